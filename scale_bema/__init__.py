@@ -1,0 +1,1 @@
+"""Bias-corrected weight averaging (BEMA), in place on each rank's shard."""

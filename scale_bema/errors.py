@@ -1,0 +1,25 @@
+"""Errors whose message is written for the user: commands print them without a traceback."""
+
+
+class ScaleBemaError(Exception):
+    """Base of every error that this package raises on purpose."""
+
+
+class InputError(ScaleBemaError, ValueError):
+    """A setting, an argument or a file of the user's cannot be used."""
+
+
+class UnsupportedError(ScaleBemaError, NotImplementedError):
+    """The engine is set up in a way whose weights cannot be mapped correctly."""
+
+
+class UsageError(ScaleBemaError, RuntimeError):
+    """A call came at a moment when it would do harm, such as a step inside a swap."""
+
+
+class NonFiniteError(ScaleBemaError, FloatingPointError):
+    """The weights, their average or the loss hold NaN or infinity."""
+
+
+class CheckpointError(ScaleBemaError, RuntimeError):
+    """Stored state cannot be written, or is damaged, or belongs to another run."""
