@@ -1,0 +1,20 @@
+"""Typed batches, and what a rank of each parallel group sees of them."""
+
+from scale_bema.batches.describe import FieldShape, describe_shapes
+from scale_bema.batches.example import Example
+from scale_bema.batches.levels import GlobalBatch, MicroBatch, RankBatch, ScoredBatch
+from scale_bema.batches.views import ContextBatch, StageActivation, StageInput, TensorRankView
+
+__all__ = [
+    "ContextBatch",
+    "Example",
+    "FieldShape",
+    "GlobalBatch",
+    "MicroBatch",
+    "RankBatch",
+    "ScoredBatch",
+    "StageActivation",
+    "StageInput",
+    "TensorRankView",
+    "describe_shapes",
+]

@@ -1,0 +1,152 @@
+"""A step's batch on its way down: all rows, one rank's share, a micro-batch, its scores."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Self
+
+import numpy as np
+import torch
+from jaxtyping import Float, Float32, Int64
+from torch import Tensor
+from torch.nn.functional import pad
+
+from scale_bema.batches.balance import deal_rows
+from scale_bema.batches.checked import Checked, check_tensor, tensor_specs
+from scale_bema.batches.example import Example
+from scale_bema.batches.rows import FILLER_LEN, Rows, require_positive, require_rank, round_up
+from scale_bema.errors import InputError
+from scale_bema.parallel.layout import Layout
+
+
+@dataclass(frozen=True, eq=False)
+class GlobalBatch(Rows):
+    """Every row of one optimizer step. Each rank builds the same one, so none is sent."""
+
+    @classmethod
+    def collate(cls, examples: Sequence[Example], pad_id: int) -> Self:
+        """Pad `examples` to the longest of them."""
+        if pad_id is None or pad_id < 0:
+            raise InputError(f"pad_id must be a token id, not {pad_id}. The EOS id will do.")
+        examples = list(examples)
+        prompts = torch.tensor([example.prompt_len for example in examples], dtype=torch.int64)
+        responses = torch.tensor([example.response_len for example in examples], dtype=torch.int64)
+        seq_len = max([FILLER_LEN, *(prompts + responses).tolist()])
+        response_len = max([1, *responses.tolist()])
+        tokens = np.full((len(examples), seq_len), pad_id, dtype=np.int64)
+        loss_mask = np.zeros((len(examples), response_len), dtype=np.float32)
+        for row, example in enumerate(examples):
+            tokens[row, : len(example.tokens)] = example.tokens
+            weights = 1.0 if example.loss_mask is None else example.loss_mask
+            loss_mask[row, : example.response_len] = weights
+        return cls(
+            tokens=torch.from_numpy(tokens),
+            attention_mask=(torch.arange(seq_len) < (prompts + responses)[:, None]).long(),
+            prompt_len=prompts,
+            response_mask=(torch.arange(response_len) < responses[:, None]).long(),
+            loss_mask=torch.from_numpy(loss_mask),
+            pad_id=pad_id,
+        )
+
+    def share(self, layout: Layout, data_rank: int, micro_batch_size: int) -> "RankBatch":
+        """One data-parallel rank's rows, with about as many tokens as any other rank's.
+
+        Filler rows give all ranks the same number of full micro-batches: a rank that ran fewer
+        would leave the others waiting in a collective.
+        """
+        require_rank("data_rank", data_rank, layout.data)
+        mine = self[deal_rows(self._real_lengths().tolist(), layout.data)[data_rank]]
+        mine = mine._resized(*mine._tight_widths())
+        return mine._as(RankBatch).pad_rows(rows_per_rank(len(self), layout, micro_batch_size))
+
+
+def rows_per_rank(rows: int, layout: Layout, micro_batch_size: int) -> int:
+    """The rows in each share of a global batch, fillers included."""
+    require_positive("micro_batch_size", micro_batch_size)
+    return round_up(rows, layout.data * micro_batch_size) // layout.data
+
+
+@dataclass(frozen=True, eq=False)
+class RankBatch(Rows):
+    """A data-parallel rank's share of a step. All ranks of its model copy hold it."""
+
+    def micro_batches(
+        self, micro_batch_size: int, layout: Layout, same_width: bool = False
+    ) -> list["MicroBatch"]:
+        """Consecutive rows, each group padded to its longest and to `layout.seq_multiple`.
+
+        With `same_width` all are as wide as the widest, for a pipeline that sizes its receive
+        buffers once a step.
+        """
+        require_positive("micro_batch_size", micro_batch_size)
+        if len(self) % micro_batch_size:
+            raise InputError(
+                f"A share of {len(self)} rows does not divide into micro-batches of "
+                f"{micro_batch_size}. Give share() the same micro_batch_size."
+            )
+        whole = self._as(MicroBatch)
+        starts = range(0, len(self), micro_batch_size)
+        parts = [whole[start : start + micro_batch_size] for start in starts]
+        return [
+            part._resized(*(whole if same_width else part)._tight_widths(layout.seq_multiple))
+            for part in parts
+        ]
+
+
+@dataclass(frozen=True, eq=False)
+class MicroBatch(Rows):
+    """The rows of one forward pass."""
+
+    @property
+    def targets(self) -> Int64[Tensor, "batch seq_len"]:
+        """The next token at each position, and `pad_id` where there is none."""
+        return pad(self.tokens[:, 1:], (0, 1), value=self.pad_id)
+
+    @property
+    def position_ids(self) -> Int64[Tensor, "batch seq_len"]:
+        return torch.arange(self.seq_len, device=self.tokens.device).repeat(len(self), 1)
+
+    @property
+    def loss_weights(self) -> Float32[Tensor, "batch seq_len"]:
+        """`loss_mask`, moved to line up with `targets`."""
+        weights = self.loss_mask.new_zeros(self.tokens.shape)
+        return weights.scatter_add(1, self._predicting_positions(), self.loss_mask)
+
+    def score(self, token_log_probs: Float[Tensor, "batch seq_len"]) -> "ScoredBatch":
+        """Pick the responses out of `token_log_probs[b, i] = log p(targets[b, i])`."""
+        sizes = {"batch": len(self), "seq_len": self.seq_len}
+        check_log_probs("MicroBatch.score", token_log_probs, sizes)
+        picked = token_log_probs.gather(1, self._predicting_positions())
+        return ScoredBatch(picked.masked_fill(self.response_mask == 0, 0.0), self.loss_mask)
+
+    def _predicting_positions(self) -> Int64[Tensor, "batch response_len"]:
+        """For each response column, the position whose logits predict its token."""
+        columns = torch.arange(self.response_len, device=self.tokens.device)
+        return (self.prompt_len[:, None] - 1 + columns).clamp(max=self.seq_len - 1)
+
+
+@dataclass(frozen=True, eq=False)
+class ScoredBatch(Checked):
+    """A micro-batch's responses, as the model rated them."""
+
+    log_probs: Annotated[
+        Float[Tensor, "batch response_len"], "right-padded; column j is token prompt_len + j"
+    ]
+    loss_mask: Annotated[
+        Float32[Tensor, "batch response_len"], "right-padded; column j is token prompt_len + j"
+    ]
+
+    @property
+    def loss_sum(self) -> Float[Tensor, ""]:
+        """The summed loss, in float32 or wider. Divide it by the global batch's `loss_tokens`."""
+        return weighted_loss(self.log_probs, self.loss_mask)
+
+
+def check_log_probs(owner: str, value: Tensor, sizes: dict[str, int]) -> None:
+    """Hold an argument named `token_log_probs` to a float dtype and to `sizes`, in their order."""
+    spec = replace(tensor_specs(ScoredBatch)[0], name="token_log_probs", dims=tuple(sizes))
+    check_tensor(owner, spec, value, sizes)
+
+
+def weighted_loss(log_probs: Tensor, weights: Tensor) -> Tensor:
+    # Filled and not just multiplied, because 0 × NaN is NaN.
+    return -(log_probs.masked_fill(weights == 0, 0.0) * weights).sum()
