@@ -1,0 +1,27 @@
+"""Reading, tokenising and ordering examples."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from scale_bema.data.config import DataConfig
+
+if TYPE_CHECKING:
+    from scale_bema.batches import Example
+    from scale_bema.data.load import Data, load_data
+    from scale_bema.data.order import Order
+
+__all__ = ["Data", "DataConfig", "Example", "Order", "load_data"]
+
+# Imported on first use, so that reading a config does not wait for torch.
+_MODULES = {
+    "Data": "scale_bema.data.load",
+    "Example": "scale_bema.batches",
+    "Order": "scale_bema.data.order",
+    "load_data": "scale_bema.data.load",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name]), name)

@@ -1,0 +1,67 @@
+"""The settings under `data`."""
+
+from dataclasses import dataclass
+
+from scale_bema.errors import InputError
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """What to train and evaluate on."""
+
+    train: str | None = None
+    """A JSON Lines, JSON, CSV, Parquet or text file, a glob, a dataset folder, or a hub dataset
+    such as `openai/gsm8k,subset=main,split=train`. Without it, Python's help topics are used."""
+
+    eval: str | None = None
+    """Held-out data, in the same forms. Without it, a small part of `train` is held out."""
+
+    prompt_key: str | None = None
+    """The key or column of the prompt. Usual names, such as `question`, are found without it."""
+
+    response_key: str | None = None
+    """The key or column of the response, on which the loss falls."""
+
+    messages_key: str | None = None
+    """The key or column of a conversation. The loss falls on the assistant's turns."""
+
+    text_key: str | None = None
+    """The key or column of plain text. The loss falls on all of it."""
+
+    max_length: int = 1024
+    """The most tokens in one example. Longer plain text is split; anything else is cut."""
+
+    max_eval_examples: int | None = None
+    """Evaluate on only this many held-out examples, the first ones."""
+
+    def __post_init__(self) -> None:
+        for name in ("train", "eval", "prompt_key", "response_key", "messages_key", "text_key"):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, str) and value.strip()):
+                raise InputError(f"data.{name} must be a non-empty string, not {value!r}.")
+        _require_count("max_length", self.max_length, least=2)
+        if self.max_eval_examples is not None:
+            _require_count("max_eval_examples", self.max_eval_examples, least=1)
+        self._check_keys()
+
+    def _check_keys(self) -> None:
+        pair = "prompt_key" if self.prompt_key else "response_key"
+        given = [
+            f"data.{name}" for name in (pair, "messages_key", "text_key") if getattr(self, name)
+        ]
+        if len(given) > 1:
+            raise InputError(
+                f"{' and '.join(given)} describe different kinds of row. Give only one kind."
+            )
+        if given and self.train is None and self.eval is None:
+            raise InputError(f"{given[0]} is set, but data.train names no data to read it from.")
+        if self.prompt_key and self.prompt_key == self.response_key:
+            raise InputError(
+                f"data.prompt_key and data.response_key are both {self.prompt_key!r}. "
+                "To train on one column, give it as data.text_key."
+            )
+
+
+def _require_count(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise InputError(f"data.{name} must be a whole number of at least {least}, not {value!r}.")

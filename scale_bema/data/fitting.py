@@ -1,0 +1,62 @@
+"""Makes each row fit the length limit, and counts what that cost."""
+
+from collections.abc import Iterable, Iterator
+
+from scale_bema.data.encoding import Passage
+from scale_bema.data.store import Encoded
+
+
+class Fitter:
+    """Splits plain text, cuts anything else, and drops rows that leave nothing to train on."""
+
+    def __init__(self, limit: int, bos: list[int]) -> None:
+        self._limit, self._bos = limit, bos
+        self._rows = self._lost_tokens = 0
+        self._counts = dict.fromkeys(("empty", "split", "cut", "all prompt"), 0)
+        self._first: dict[str, str] = {}
+
+    def fit(self, rows: Iterable[tuple[Passage, Encoded]]) -> Iterator[Encoded]:
+        for passage, (ids, mask) in rows:
+            self._rows += 1
+            kept = mask.rfind(1, 0, self._limit) + 1
+            if 1 not in mask:
+                self._count("empty", passage)
+            elif len(ids) <= self._limit:
+                yield ids, mask
+            elif passage.split:
+                self._count("split", passage)
+                yield from self._windows(ids)
+            elif not kept:
+                self._count("all prompt", passage)
+            else:
+                # No EOS at the cut: it would teach the model to stop in mid-sentence.
+                self._count("cut", passage)
+                self._lost_tokens += mask.count(1, kept)
+                yield ids[:kept], mask[:kept]
+
+    def report(self) -> list[str]:
+        limit = f"{self._limit:,} tokens (data.max_length)"
+        fates = {
+            "empty": "dropped for an empty text or response, or no assistant turn",
+            "split": f"split into examples of at most {limit}, losing nothing",
+            "cut": f"truncated to {limit}, losing {self._lost_tokens:,} response tokens",
+            "all prompt": f"dropped because the prompt alone fills {limit}",
+        }
+        return [
+            f"{count:,} of {self._rows:,} rows {fates[fate]}; the first is {self._first[fate]}."
+            for fate, count in self._counts.items()
+            if count
+        ]
+
+    def _count(self, fate: str, passage: Passage) -> None:
+        self._counts[fate] += 1
+        self._first.setdefault(fate, passage.where)
+
+    def _windows(self, ids: list[int]) -> Iterator[Encoded]:
+        """Pieces that predict each token once. Each opens with BOS, or else the token before."""
+        bos = self._bos if len(self._bos) < self._limit else []
+        opening = len(bos) or 1
+        step = self._limit - opening
+        for start in range(opening, len(ids), step):
+            body = ids[start : start + step]
+            yield (bos or [ids[start - 1]]) + body, bytes(opening) + b"\1" * len(body)

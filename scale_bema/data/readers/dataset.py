@@ -1,0 +1,76 @@
+"""Hub datasets and dataset folders, through the `datasets` library."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from scale_bema.data.rows import Row, show, show_keys
+from scale_bema.errors import InputError
+
+# Our name for each option, and `load_dataset`'s.
+OPTIONS = {"subset": "name", "split": "split", "revision": "revision"}
+
+
+def read_dataset(
+    name: str, options: list[str], splits: tuple[str, ...], notes: list[str]
+) -> Iterator[Row]:
+    """The rows of one split. `options` are such as `split=test`."""
+    arguments = _parse_options(name, options)
+    loaded = _load(name, arguments)
+    split = arguments.get("split")
+    if isinstance(loaded, dict):
+        if split is None:
+            split = _choose_split(name, list(loaded), splits)
+            notes.append(f"{name}: no split was given, so {split!r} is read.")
+        if split not in loaded:
+            raise InputError(f"{name} has no split {show(split)}. It has: {show_keys(loaded)}.")
+        loaded = loaded[split]
+    label = f"{name}, split {split}" if split else name
+    # Arrow batches, so that images and audio in other columns are not decoded.
+    batches = loaded.with_format("arrow").iter(batch_size=1024)
+    for number, values in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+        yield Row(f"{label}, row {number}", values)
+
+
+def _parse_options(name: str, options: list[str]) -> dict[str, str]:
+    arguments = {}
+    for option in options:
+        key, _, value = option.partition("=")
+        if key not in OPTIONS or not value.strip():
+            raise InputError(
+                f"{name}: cannot use the option {show(option)}. "
+                "Write it as NAME,subset=SUBSET,split=SPLIT,revision=REVISION; each is optional."
+            )
+        arguments[OPTIONS[key]] = value.strip()
+    return arguments
+
+
+def _load(name: str, arguments: dict[str, str]) -> Any:
+    import datasets
+
+    folder = Path(name)
+    has_splits = (folder / "dataset_dict.json").is_file()
+    is_saved = has_splits or (folder / "state.json").is_file()
+    if is_saved and set(arguments) - ({"split"} if has_splits else set()):
+        allowed = "only split=" if has_splits else "no option"
+        raise InputError(f"{name} was written by save_to_disk, and takes {allowed}.")
+    try:
+        if is_saved:
+            return datasets.load_from_disk(name)
+        return datasets.load_dataset(name, **arguments)
+    except Exception as error:  # The library, the hub client and Arrow share no error class.
+        what = "the dataset folder" if folder.is_dir() else "a file, a folder or a hub dataset"
+        cause = f" ({error.__cause__})" if error.__cause__ else ""
+        raise InputError(
+            f"Cannot load {name} as {what}: {error}{cause}\n"
+            f"A subset and a split are given as {name},subset=SUBSET,split=SPLIT."
+        ) from error
+
+
+def _choose_split(name: str, found: list[str], wanted: tuple[str, ...]) -> str:
+    for split in wanted:
+        if split in found:
+            return split
+    if len(found) == 1:
+        return found[0]
+    raise InputError(f"{name} has the splits {show_keys(found)}. Name one: {name},split=SPLIT.")

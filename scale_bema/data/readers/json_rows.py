@@ -1,0 +1,164 @@
+"""JSON Lines and JSON. People give either one the other's suffix, so the content decides."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from scale_bema.data.readers.decoding import numbered_lines
+from scale_bema.data.rows import MAX_ROW_CHARACTERS, Row, show
+from scale_bema.errors import InputError
+
+# A document is held in memory whole, by every rank. JSON Lines are streamed and have no limit.
+MAX_DOCUMENT_CHARACTERS = 2_000_000_000
+
+# Keys under which exports keep their list of rows.
+WRAPPERS = ("data", "rows", "records", "examples", "items", "instances", "train")
+
+# Not strict, so that a tab typed inside a string is a tab.
+DECODER = json.JSONDecoder(strict=False)
+SPACE = re.compile(r"\s*")
+
+
+def read_json(file: TextIO, name: str, by_line: bool) -> Iterator[Row]:
+    """The objects in a file. `by_line` says that its suffix promises one on each line."""
+    head = file.read(MAX_ROW_CHARACTERS).lstrip()
+    file.seek(0)
+    first, _, rest = head.partition("\n")
+    first = first.strip()
+    if by_line:
+        is_document = first == "{" or first.startswith("[")
+    else:
+        is_document = not (first.startswith("{") and first.endswith("}") and rest.strip())
+    del head, rest
+    return _read_document(file, name) if is_document else _read_lines(file, name)
+
+
+def parse_json(text: str, where: str) -> Any:
+    try:
+        return DECODER.decode(text)
+    except (ValueError, RecursionError) as error:
+        raise _invalid(where, error) from None
+
+
+def _read_lines(file: TextIO, name: str) -> Iterator[Row]:
+    for number, line in numbered_lines(file, name):
+        if line.strip():
+            where = f"{name}, line {number}"
+            yield _row(where, parse_json(line.rstrip(), where))
+
+
+def _read_document(file: TextIO, name: str) -> Iterator[Row]:
+    text = file.read(MAX_DOCUMENT_CHARACTERS + 1)
+    if len(text) > MAX_DOCUMENT_CHARACTERS:
+        raise InputError(
+            f"{name} is longer than the limit of {MAX_DOCUMENT_CHARACTERS:,} characters for one "
+            "JSON document. Save it as JSON Lines."
+        )
+    cursor = Cursor(text, name)
+    while not cursor.at_end():
+        if cursor.skip("["):
+            yield from _read_array(cursor)
+        else:
+            yield from _unwrap(_row(*cursor.value()), name)
+
+
+def _read_array(cursor: "Cursor") -> Iterator[Row]:
+    while not cursor.skip("]"):
+        yield _row(*cursor.value())
+        if not cursor.skip(",") and not cursor.sees("]"):
+            raise InputError(f"{cursor.where()}: not valid JSON: expected ',' or ']' after a row.")
+
+
+def _unwrap(outer: Row, name: str) -> Iterator[Row]:
+    """The rows in an object: a list under a usual key, a table by columns, or else itself."""
+    lists = [
+        value
+        for key, value in outer.values.items()
+        if key.casefold() in WRAPPERS and isinstance(value, list)
+    ]
+    columns = list(outer.values.values())
+    if len(lists) == 1:
+        rows = lists[0]
+    elif columns and all(_is_column(column, columns[0]) for column in columns):
+        indices = columns[0] if isinstance(columns[0], dict) else range(len(columns[0]))
+        rows = [{key: column[i] for key, column in outer.values.items()} for i in indices]
+    else:
+        yield outer
+        return
+    for number, row in enumerate(rows, 1):
+        yield _row(f"{name}, row {number}", row)
+
+
+def _is_column(value: Any, first: Any) -> bool:
+    """Whether `value` is a column like `first`, as pandas or `Dataset.to_dict` writes them."""
+    if isinstance(value, dict) and isinstance(first, dict):
+        return value.keys() == first.keys() and all(map(str.isdigit, value))
+    if isinstance(value, list) and isinstance(first, list):
+        # A list of objects is one row's conversation.
+        return len(value) == len(first) and not any(isinstance(cell, dict) for cell in value)
+    return False
+
+
+class Cursor:
+    """Walks a document one value at a time, which `json.load` cannot: it forgets their lines."""
+
+    def __init__(self, text: str, name: str) -> None:
+        self._text, self._name = text, name
+        self._position, self._line, self._values_on_line = 0, 1, 0
+        self._move_to(0)
+
+    def where(self) -> str:
+        # A line alone would not find a row in a minified file.
+        nth = f", row {self._values_on_line + 1}" if self._values_on_line else ""
+        return f"{self._name}, line {self._line}{nth}"
+
+    def at_end(self) -> bool:
+        return self._position == len(self._text)
+
+    def sees(self, mark: str) -> bool:
+        return self._text.startswith(mark, self._position)
+
+    def skip(self, mark: str) -> bool:
+        seen = self.sees(mark)
+        if seen:
+            self._move_to(self._position + len(mark))
+        return seen
+
+    def value(self) -> tuple[str, Any]:
+        """Where the next value starts, and the value."""
+        where = self.where()
+        try:
+            value, end = DECODER.raw_decode(self._text, self._position)
+        except json.JSONDecodeError as error:
+            raise _invalid(f"{self._name}, line {error.lineno}", error) from None
+        except (ValueError, RecursionError) as error:
+            raise _invalid(where, error) from None
+        self._values_on_line += 1
+        self._move_to(end)
+        return where, value
+
+    def _move_to(self, position: int) -> None:
+        space = SPACE.match(self._text, position)
+        position = space.end() if space else position
+        if newlines := self._text.count("\n", self._position, position):
+            self._line, self._values_on_line = self._line + newlines, 0
+        self._position = position
+
+
+def _row(where: str, value: Any) -> Row:
+    if not isinstance(value, dict):
+        raise InputError(f"{where}: a row must be a JSON object with keys, not {show(value)}.")
+    return Row(where, value)
+
+
+def _invalid(where: str, error: Exception) -> InputError:
+    if isinstance(error, RecursionError):
+        return InputError(f"{where}: the JSON is nested too deeply to read.")
+    if isinstance(error, json.JSONDecodeError):
+        near = show(error.doc[max(error.pos - 25, 0) : error.pos + 25])
+        problem = error.msg.removesuffix(" at")
+        return InputError(
+            f"{where}: not valid JSON: {problem} at column {error.colno}, near {near}."
+        )
+    return InputError(f"{where}: not valid JSON: {error}")

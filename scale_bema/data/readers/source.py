@@ -1,0 +1,102 @@
+"""From what the user typed for `data.train` or `data.eval` to its rows."""
+
+import difflib
+import glob
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from scale_bema.data.readers.dataset import read_dataset
+from scale_bema.data.readers.decoding import COMPRESSIONS, numbered_lines, open_text
+from scale_bema.data.readers.json_rows import read_json
+from scale_bema.data.readers.tables import read_csv, read_parquet
+from scale_bema.data.rows import Row
+from scale_bema.errors import InputError
+
+FORMATS = {
+    ".jsonl": "json lines",
+    ".ndjson": "json lines",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".parquet": "parquet",
+    ".txt": "text",
+    ".text": "text",
+}
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+DATASET_OPTION = re.compile(r",\s*(?=\w+=)")
+
+
+def read_rows(
+    source: str, splits: tuple[str, ...], is_header: Callable[[list[str]], bool], notes: list[str]
+) -> Iterator[Row]:
+    """The rows of a file, a glob, a dataset folder or a hub dataset.
+
+    `splits` are those to look for in a dataset, best first, when `source` names none.
+    `is_header` tells a table's header from a title above it.
+    """
+    try:
+        files = _find_files(source)
+        for path in files:
+            yield from _read_file(path, is_header, notes)
+        if not files:
+            name, *options = DATASET_OPTION.split(source)
+            yield from read_dataset(_dataset_name(name), options, splits, notes)
+    except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error) as error:
+        raise InputError(f"Cannot read {source}: {error}") from error
+
+
+def _find_files(source: str) -> list[Path]:
+    path = Path(source).expanduser()
+    if path.is_file():
+        return [path]
+    # Sorted, because each rank must read them in the same order.
+    matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
+    return [Path(match) for match in matches if Path(match).is_file()]
+
+
+def _dataset_name(name: str) -> str:
+    """`name` as a folder or a hub name. A mistyped file is refused here, not sought on the hub."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return str(path)
+    if path.is_file():
+        raise InputError(f"{name} is a file. Only a dataset has a subset, split or revision.")
+    if path.exists():
+        raise InputError(f"{name} is not a regular file. Every rank must be able to read it.")
+    if HUB_NAME.fullmatch(name) and _suffix(path) not in FORMATS:
+        return name
+    nearby = sorted(entry.name for entry in path.parent.iterdir()) if path.parent.is_dir() else []
+    close = difflib.get_close_matches(path.name, nearby, n=1)
+    hint = f" Did you mean {path.with_name(close[0])}?" if close else ""
+    raise InputError(f"There is no file or folder {name} (seen from {Path.cwd()}).{hint}")
+
+
+def _suffix(path: Path) -> str:
+    compressed = path.suffix.lower() in COMPRESSIONS
+    return Path(path.stem if compressed else path.name).suffix.lower()
+
+
+def _read_file(
+    path: Path, is_header: Callable[[list[str]], bool], notes: list[str]
+) -> Iterator[Row]:
+    kind = FORMATS.get(_suffix(path))
+    if kind is None:
+        raise InputError(
+            f"{path}: the name must end in one of {', '.join(FORMATS)}, which tells its format. "
+            "Save a spreadsheet as CSV."
+        )
+    if kind == "parquet":
+        yield from read_parquet(path)
+        return
+    with open_text(path, notes) as file:
+        if kind == "csv":
+            yield from read_csv(file, str(path), is_header)
+        elif kind == "text":
+            for number, line in numbered_lines(file, str(path)):
+                if line.strip():
+                    yield Row(f"{path}, line {number}", {"text": line.rstrip()})
+        else:
+            yield from read_json(file, str(path), by_line=kind == "json lines")

@@ -1,0 +1,112 @@
+"""CSV and Parquet. CSV cells stay text as typed: `007`, `1,5` and `NA` are answers, not numbers."""
+
+import csv
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+from scale_bema.data.readers.decoding import numbered_lines
+from scale_bema.data.rows import MAX_ROW_CHARACTERS, Row, plain_name, show, show_keys
+from scale_bema.errors import InputError
+
+DELIMITERS = ",;\t|"
+MAX_TITLE_LINES = 50
+EXCEL_HINT = re.compile(r"sep=.\s*", re.IGNORECASE)
+
+
+class Header(NamedTuple):
+    line: int
+    names: list[str]
+    delimiter: str
+
+
+def read_csv(file: TextIO, name: str, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
+    """The rows below a table's header."""
+    # The limit is the process's, so it is only ever raised. The default is 128 kB.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    lines = (line for _, line in numbered_lines(file, name))
+    head = list(islice(lines, MAX_TITLE_LINES + 1))
+    header = _find_header(head, is_header)
+    if header is None:
+        return
+    _require_distinct(header.names, f"{name}, line {header.line}")
+    # Only a header typed as `a, b` shows that a space after a delimiter is not part of the cell.
+    spaced = f"{header.delimiter} " in head[header.line - 1]
+    for where, cells in _read_cells(chain(head[header.line :], lines), name, header, spaced):
+        stripped = [cell.strip() for cell in cells]
+        if not any(stripped) or stripped == header.names:
+            continue
+        if any(stripped[_width(header.names) :]):
+            raise InputError(
+                f"{where}: {len(cells)} cells, but the header has {_width(header.names)} "
+                f"({show_keys(filter(None, header.names))}). "
+                f"Put double quotes around any cell that holds {header.delimiter!r}."
+            )
+        values = zip(header.names, cells, strict=False)
+        yield Row(where, {key: cell for key, cell in values if key})
+
+
+def _find_header(head: list[str], is_header: Callable[[list[str]], bool]) -> Header | None:
+    """The first line that names usable columns. Failing that the first, for the error to quote."""
+    first = None
+    for number, line in enumerate(head, 1):
+        if not line.strip(DELIMITERS + ' "\n') or EXCEL_HINT.fullmatch(line):
+            continue
+        readings = [Header(number, _names(line, mark), mark) for mark in DELIMITERS]
+        readings.sort(key=lambda header: -len(header.names))
+        first = first or readings[0]
+        for header in readings:
+            if is_header(header.names):
+                return header
+    return first
+
+
+def _names(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    return [cell.strip() for cell in cells]
+
+
+def _width(names: list[str]) -> int:
+    """Columns up to the last that has a name."""
+    return max((column for column, name in enumerate(names, 1) if name), default=0)
+
+
+def _require_distinct(names: list[str], where: str) -> None:
+    seen = set()
+    for name in filter(None, names):
+        if plain_name(name) in seen:
+            raise InputError(f"{where}: two columns are named {show(name)}. Rename one.")
+        seen.add(plain_name(name))
+
+
+def _read_cells(
+    lines: Iterable[str], name: str, header: Header, spaced: bool
+) -> Iterator[tuple[str, list[str]]]:
+    # Strict, or one unclosed quote would swallow the rows after it.
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
+    while True:
+        where = f"{name}, line {header.line + reader.line_num + 1}"
+        try:
+            yield where, next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            raise InputError(
+                f"{where}: not valid CSV: {error}. Look for a double quote that is not closed, "
+                'or one inside a quoted cell that is not written as "".'
+            ) from None
+
+
+def read_parquet(path: Path) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            batches = (batch.to_pylist() for batch in file.iter_batches(batch_size=1024))
+            for number, values in enumerate(chain.from_iterable(batches), 1):
+                yield Row(f"{path}, row {number}", values)
+    except pyarrow.ArrowException as error:
+        raise InputError(f"{path} cannot be read as Parquet: {error}") from error

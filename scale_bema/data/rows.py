@@ -1,0 +1,42 @@
+"""A row of the user's data, and where it came from."""
+
+import reprlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from scale_bema.errors import InputError
+
+# About four million tokens. Tokenising takes over a hundred bytes of memory for each character.
+MAX_ROW_CHARACTERS = 16_000_000
+
+
+class Row(NamedTuple):
+    where: str
+    """The start of any message about it, such as `train.jsonl, line 12`."""
+
+    values: dict[str, Any]
+
+
+def too_long(where: str) -> InputError:
+    return InputError(
+        f"{where}: the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. "
+        "Split it into several rows."
+    )
+
+
+def plain_name(key: str) -> str:
+    """A key without what people vary when they type it: case, spacing and word separators."""
+    return "".join(key.casefold().replace("_", " ").replace("-", " ").split())
+
+
+def show(value: object) -> str:
+    """A user's value for a message: short, and with control characters escaped."""
+    shortener = reprlib.Repr()
+    shortener.maxstring, shortener.maxlevel = 60, 2
+    return shortener.repr(value)
+
+
+def show_keys(keys: Iterable[str]) -> str:
+    shown = [show(key) for key in keys]
+    more = f" and {len(shown) - 20} more" if len(shown) > 20 else ""
+    return ", ".join(shown[:20]) + more or "none"

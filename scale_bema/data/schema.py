@@ -1,0 +1,115 @@
+"""Which keys of a row hold what."""
+
+import json
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from scale_bema.data.config import DataConfig
+from scale_bema.data.rows import MAX_ROW_CHARACTERS, Row, plain_name, show, show_keys, too_long
+from scale_bema.errors import InputError
+
+# The usual names, best first.
+MESSAGES_KEYS = ("messages", "conversations", "conversation")
+PROMPT_KEYS = ("prompt", "question", "instruction", "problem", "query", "input")
+RESPONSE_KEYS = ("response", "completion", "output", "solution", "answer", "target")
+TEXT_KEYS = ("text", "content")
+# In the Alpaca and Dolly layouts an instruction means nothing without this second part.
+CONTEXT_KEYS = ("input", "context")
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The kind of a source's rows, and the keys to read."""
+
+    kind: Literal["pair", "chat", "text"]
+    keys: tuple[str, ...]
+    context_key: str | None = None
+
+    def describe(self, found: Collection[str]) -> str:
+        labels = {"pair": ("prompt", "response"), "chat": ("messages",), "text": ("text",)}
+        parts = [
+            f"{label} from {show(key)}"
+            for label, key in zip(labels[self.kind], self.keys, strict=True)
+        ]
+        if self.context_key:
+            parts[0] += f" and {show(self.context_key)}"
+        used = {*self.keys, self.context_key, "tools" if self.kind == "chat" else None}
+        unused = [key for key in found if key not in used]
+        return ", ".join(parts) + (f"; not used: {show_keys(unused)}" if unused else "")
+
+
+def find_schema(keys: Collection[str], config: DataConfig) -> Schema | None:
+    """The schema that the settings name or, where they name none, that the keys suggest."""
+    wants_pair = config.prompt_key or config.response_key
+    free = not (wants_pair or config.messages_key or config.text_key)
+    if (free or config.messages_key) and (key := _find(keys, config.messages_key, MESSAGES_KEYS)):
+        return Schema("chat", (key,))
+    if (free or wants_pair) and (pair := _find_pair(keys, config)):
+        return pair
+    if (free or config.text_key) and (key := _find(keys, config.text_key, TEXT_KEYS)):
+        return Schema("text", (key,))
+    return None
+
+
+def require_schema(row: Row, config: DataConfig) -> Schema:
+    if schema := find_schema(row.values, config):
+        return schema
+    found = f"Keys found: {show_keys(row.values)}."
+    for setting in ("prompt_key", "response_key", "messages_key", "text_key"):
+        key = getattr(config, setting)
+        if key and not _find(row.values, key, ()):
+            raise InputError(f"{row.where}: there is no key {show(key)} (data.{setting}). {found}")
+    raise InputError(
+        f"{row.where}: cannot tell what to train on. {found} Name them with data.prompt_key and "
+        "data.response_key, or data.messages_key, or data.text_key."
+    )
+
+
+def _find_pair(keys: Collection[str], config: DataConfig) -> Schema | None:
+    given_response = _find(keys, config.response_key, ())
+    prompt = _find([key for key in keys if key != given_response], config.prompt_key, PROMPT_KEYS)
+    response = _find([key for key in keys if key != prompt], config.response_key, RESPONSE_KEYS)
+    if not (prompt and response):
+        return None
+    others = [key for key in keys if key != response]
+    context = _find(others, None, CONTEXT_KEYS) if plain_name(prompt) == "instruction" else None
+    return Schema("pair", (prompt, response), context)
+
+
+def _find(keys: Collection[str], given: str | None, usual: tuple[str, ...]) -> str | None:
+    """The key as this row spells it."""
+    for wanted in (given,) if given else usual:
+        if wanted in keys:
+            return wanted
+        for key in keys:
+            if plain_name(key) == plain_name(wanted):
+                return key
+    return None
+
+
+def optional_value(row: Row, key: str) -> Any:
+    found = _find(row.values, key, ())
+    return row.values[found] if found else None
+
+
+def required_value(row: Row, key: str) -> Any:
+    value = optional_value(row, key)
+    if value is None:
+        problem = "a null for" if _find(row.values, key, ()) else "no key"
+        raise InputError(
+            f"{row.where}: there is {problem} {show(key)}. Keys found: {show_keys(row.values)}."
+        )
+    return value
+
+
+def as_text(value: Any, key: str, where: str) -> str:
+    """A value as text that a tokenizer takes. A number is an answer too."""
+    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+        return json.dumps(value)
+    if not isinstance(value, str):
+        raise InputError(f"{where}: {show(key)} must be text, not {show(value)}.")
+    if len(value) > MAX_ROW_CHARACTERS:
+        raise too_long(where)
+    return value
