@@ -1,1 +1,22 @@
 """Bias-corrected weight averaging (BEMA), in place on each rank's shard."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from scale_bema.averaging.config import BEMAConfig
+from scale_bema.errors import ScaleBemaError
+
+if TYPE_CHECKING:
+    from scale_bema.callback import BEMACallback
+    from scale_bema.hook import BEMA, attach
+
+__all__ = ["BEMA", "BEMACallback", "BEMAConfig", "ScaleBemaError", "attach"]
+
+# These need torch, which the metrics and snapshot commands start without.
+_LAZY = {"BEMA": "hook", "attach": "hook", "BEMACallback": "callback"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)

@@ -1,0 +1,1 @@
+"""The method, written once over shards: settings, state, update, read and swap."""

@@ -1,0 +1,74 @@
+"""BEMA's settings and the two schedules that follow from them."""
+
+import math
+from dataclasses import dataclass, fields
+from numbers import Real
+
+from scale_bema.errors import InputError
+
+
+@dataclass(frozen=True)
+class BEMAConfig:
+    """Settings of the bias-corrected average. Names and defaults are TRL's."""
+
+    update_freq: int = 400
+    """Applied optimizer steps between two updates of the average."""
+    ema_power: float = 0.5
+    """How fast β, the weight of the newest weights in an update, decays. 0 means no averaging."""
+    bias_power: float = 0.2
+    """How fast the correction α decays. 0 keeps α at 1: the strongest correction, not none."""
+    lag: float = 10
+    """Head start of both schedules. A larger one makes early α and β smaller."""
+    update_after: int = 0
+    """The step whose weights are θ₀, where the average starts. It does not reset t."""
+    multiplier: float = 1.0
+    """How far one step moves both schedules."""
+    min_ema_multiplier: float = 0.0
+    """Floor under β, from 0 to 1."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = _checked(field.name, getattr(self, field.name), whole=field.type is int)
+            object.__setattr__(self, field.name, value)
+        if self.update_freq < 1:
+            raise InputError("update_freq must be at least 1, not 0.")
+        if self.min_ema_multiplier > 1:
+            raise InputError(
+                f"min_ema_multiplier is a floor under β and cannot exceed 1, "
+                f"but it is {self.min_ema_multiplier}."
+            )
+        # Both schedules only fall, so the first update is the worst case.
+        first = self.update_after + self.update_freq
+        clock = self._clock(first)
+        if clock < 1 and (self.ema_power > 0 or (clock == 0 and self.bias_power > 0)):
+            harm = "β would exceed 1" if self.ema_power > 0 else "α would be infinite"
+            raise InputError(
+                f"lag + multiplier·t is {clock:g} at the first update (t = {first}), so {harm}. "
+                f"Raise lag or multiplier until it is at least 1."
+            )
+
+    def beta(self, step: int) -> float:
+        """The weight of θ in an update after `step` applied steps."""
+        return max(math.pow(self._clock(step), -self.ema_power), self.min_ema_multiplier)
+
+    def alpha(self, step: int) -> float:
+        """The weight of θ − θ₀ in a read after `step` applied steps."""
+        return math.pow(self._clock(step), -self.bias_power)
+
+    def _clock(self, step: int) -> float:
+        return self.lag + self.multiplier * step
+
+
+def _checked(name: str, value: object, *, whole: bool) -> float:
+    """`value` as a plain int or float, so that NumPy's numbers can be stored as JSON too."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise InputError(f"{name} must be a finite number, not {value!r}.")
+    number = float(value)
+    if number < 0:
+        hint = ""
+        if name == "bias_power":
+            hint = ' 0 is the strongest correction; for none, read the weights as "ema".'
+        raise InputError(f"{name} cannot be negative, but it is {value}.{hint}")
+    if whole and not number.is_integer():
+        raise InputError(f"{name} counts steps and must be a whole number, not {value}.")
+    return int(number) if whole else number

@@ -1,0 +1,129 @@
+"""Showing the model averaged weights for a while, and leaving no trace of it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from scale_bema.averaging import kernels
+from scale_bema.averaging.average import Average
+from scale_bema.errors import NonFiniteError, UsageError
+from scale_bema.parallel.ranks import RollCall
+
+
+class Swap:
+    """Writes averaged weights to the working copy, and the live ones back."""
+
+    def __init__(self, average: Average) -> None:
+        self._average, self._adapter = average, average.adapter
+        self._roll_call = RollCall() if self._adapter.publish_is_collective else None
+        self._depth = 0
+        self._alpha: float | None = None  # of the weights on show; None for the live ones
+        self._backups: dict[int, torch.Tensor] = {}  # masters that double as working weights
+        self._stranded = False
+
+    def refuse(self, action: str) -> None:
+        """Raise unless the model is free to train."""
+        self._check_not_stranded()
+        if self._depth:
+            raise UsageError(
+                f"{action} was called inside `with bema.swapped()`, where the model holds averaged "
+                f"weights. Nothing was changed; call it after the block."
+            )
+
+    def live_masters(self) -> list[torch.Tensor]:
+        """θ, whether or not a swap has overwritten it in the engine."""
+        masters = self._adapter.masters()
+        return [self._backups.get(index, master.data) for index, master in enumerate(masters)]
+
+    @contextmanager
+    def showing(self, alpha: float | None) -> Iterator[None]:
+        """Let the model compute with the weights read with `alpha`. Swaps may nest."""
+        self._check_not_stranded()
+        outer, failed = self._alpha, False
+        self._depth += 1
+        try:
+            if alpha != outer and not self._show(alpha):
+                culprit = self._average.name_non_finite(self._adapter.working())
+                raise NonFiniteError(
+                    f"{culprit} holds NaN or infinity in the averaged weights at step "
+                    f"{self._average.progress.step}. Go back to a checkpoint from before that."
+                )
+            yield
+        except BaseException:
+            failed = True
+            raise
+        finally:
+            self._depth -= 1
+            if self._alpha != outer:
+                self._return_to(outer, failed=failed)
+
+    def _return_to(self, alpha: float | None, *, failed: bool) -> None:
+        # A rank that failed alone must not enter a collective: the others may be waiting for it
+        # in a different one. Without the restore its error goes up, and the launcher ends the job.
+        if self._roll_call and not self._stranded:
+            self._stranded = not self._roll_call.answer(wait=failed)
+        if not self._stranded:
+            self._show(alpha)
+
+    def _check_not_stranded(self) -> None:
+        if self._stranded:
+            raise UsageError(
+                "An error left `with bema.swapped()` on this rank while other ranks stayed in it, "
+                "so the live weights could not be put back. Restart from a checkpoint."
+            )
+
+    @torch.no_grad()
+    def _show(self, alpha: float | None) -> bool:
+        """Put the weights read with `alpha` in the model. Returns whether they are finite."""
+        self._adapter.settle()
+        workings = [working.data for working in self._adapter.working()]
+        if self._alpha is None:
+            # Under mixed precision the masters are the backup.
+            self._backups = {
+                index: master.detach().clone()
+                for index, master in enumerate(self._adapter.masters())
+                if master.data_ptr() == workings[index].data_ptr()
+            }
+        self._alpha = alpha
+        sums = []
+        for working, ema, theta, theta0 in zip(
+            workings, self._average.ema, self.live_masters(), self._average.theta0, strict=True
+        ):
+            if alpha is None:
+                working.copy_(theta)
+            else:
+                sums.append(kernels.read_into(working, ema, theta, theta0, alpha))
+        if alpha is None:
+            self._backups = {}
+        self._adapter.publish()
+        torch.clear_autocast_cache()
+        return all(total.isfinite() for total in sums)
+
+
+@contextmanager
+def leaving_no_trace(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Undo what an evaluation changes besides weights: modes, buffers and torch's random state."""
+    layers = [layer for module in modules for layer in module.modules()]
+    modes = [layer.training for layer in layers]
+    # Other buffers are caches, such as rotary tables, which a layer keeps in step with attributes.
+    buffers = [
+        (layer, name, buffer, buffer.detach().clone())
+        for layer in layers
+        for name, buffer in layer.named_buffers(recurse=False)
+        if name not in layer._non_persistent_buffers_set
+    ]
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(gpus):
+            yield
+    finally:
+        for layer, training in zip(layers, modes, strict=True):
+            layer.training = training
+        for layer, name, buffer, values in buffers:
+            layer._buffers[name] = buffer
+            if buffer.shape == values.shape:
+                buffer.data.copy_(values)
+            else:
+                buffer.data = values

@@ -1,0 +1,1 @@
+"""Writing shards to disk and reading them back, in any layout."""

@@ -1,0 +1,124 @@
+"""Folders that appear complete or not at all."""
+
+import ctypes
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from scale_bema.errors import CheckpointError
+from scale_bema.parallel import ranks
+
+VISIBILITY_SECONDS = 60.0
+"""How long a network file system may take to show one rank a folder that another has made."""
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+@contextmanager
+def staged(target: Path, *, shared: bool = True) -> Iterator[Path]:
+    """Yield a hidden folder that replaces `target` if the block succeeds. All ranks call it.
+
+    With `shared`, every rank may write to it; otherwise rank 0 alone does. The block must fail on
+    all ranks or on none, which `ranks.together` sees to.
+    """
+    first = ranks.rank() == 0
+    target = target.resolve()
+    staging = _hidden(target, "partial")
+    doing = f"Writing {target}"
+    try:
+        with ranks.together(CheckpointError, doing):
+            if first:
+                recover(target)
+                staging.mkdir(parents=True)
+        if shared:
+            _check_shared(staging)
+        yield staging
+        with ranks.together(CheckpointError, doing):
+            if first:
+                _flush(staging)
+                _replace(staging, target)
+    finally:
+        if first:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def readable(target: Path) -> Path:
+    """`target`, or where its last complete contents are if a kill interrupted their replacement."""
+    previous = _hidden(target.resolve(), "previous")
+    return previous if not target.exists() and previous.is_dir() else target
+
+
+def recover(target: Path) -> None:
+    """Tidy up after a write to `target` that was killed."""
+    previous = _hidden(target, "previous")
+    if previous.is_dir() and not target.exists():
+        previous.rename(target)
+    for leftover in (previous, _hidden(target, "partial")):
+        if leftover.exists():
+            shutil.rmtree(leftover)
+
+
+def remove(target: Path) -> None:
+    """Delete a folder so that it is never seen half deleted."""
+    recover(target)
+    shutil.rmtree(target.rename(_hidden(target, "partial")))
+
+
+def _hidden(target: Path, suffix: str) -> Path:
+    return target.with_name(f".{target.name}.{suffix}")
+
+
+def _check_shared(folder: Path) -> None:
+    if ranks.world_size() == 1:
+        return
+    token = folder / ranks.from_first(f".shared-{secrets.token_hex(8)}")
+    with ranks.together(CheckpointError, f"Writing to {folder}"):
+        if ranks.rank() == 0:
+            token.touch()
+    deadline = time.monotonic() + VISIBILITY_SECONDS
+    with ranks.together(CheckpointError, f"Reading {folder}"):
+        while not token.exists():
+            if time.monotonic() > deadline:
+                raise CheckpointError(
+                    f"Rank {ranks.rank()} cannot see what rank 0 wrote in {folder.parent}: the "
+                    f"ranks do not share a file system there. Nothing was saved; choose a folder "
+                    f"that every machine mounts."
+                )
+            time.sleep(0.1)
+    if ranks.rank() == 0:
+        token.unlink()
+
+
+def _flush(folder: Path) -> None:
+    for path in (*folder.rglob("*"), folder):
+        _fsync(path)
+
+
+def _fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _replace(staging: Path, target: Path) -> None:
+    if not target.exists():
+        staging.rename(target)
+    elif not _exchange(staging, target):
+        previous = target.rename(_hidden(target, "previous"))
+        staging.rename(target)
+        previous.rename(staging)
+    _fsync(target.parent)
+
+
+def _exchange(a: Path, b: Path) -> bool:
+    """Swap two folders in one step, where the system and the file system can."""
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    if renameat2 is None:
+        return False
+    return renameat2(_AT_FDCWD, bytes(a), _AT_FDCWD, bytes(b), _RENAME_EXCHANGE) == 0

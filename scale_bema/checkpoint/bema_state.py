@@ -1,0 +1,86 @@
+"""Saving and loading the average."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from scale_bema.averaging.average import Average, Progress
+from scale_bema.averaging.config import BEMAConfig
+from scale_bema.averaging.shard import Piece, paired
+from scale_bema.checkpoint import assembly, atomic, store
+from scale_bema.checkpoint.restore import Restore
+from scale_bema.errors import CheckpointError
+from scale_bema.parallel import ranks
+
+KIND = "scale_bema average"
+
+
+def save(average: Average, target: Path) -> None:
+    """Replace `target` with the state, in one step."""
+    with ranks.together(CheckpointError, f"Writing {target}"):
+        if ranks.rank() == 0:
+            _check_replaceable(target)
+    with atomic.staged(target) as staging:
+        write(average, staging)
+
+
+def write(average: Average, folder: Path) -> None:
+    """Write the state inside a folder that is already being staged."""
+    groups = {
+        name: [assembly.finite(Piece.of(*pair)) for pair in paired(average.adapter.shards, tensors)]
+        for name, tensors in _tensors(average, average.progress).items()
+    }
+    meta = {
+        "config": asdict(average.config),
+        "progress": asdict(average.progress),
+        "engine_step": average.adapter.applied_steps(),
+    }
+    store.write(folder, KIND, groups, meta)
+
+
+def settings(saved: store.Store) -> tuple[BEMAConfig, Progress]:
+    return BEMAConfig(**saved.meta["config"]), Progress(**saved.meta["progress"])
+
+
+class Load:
+    """A saved state that all ranks have checked against `average`, ready to be taken over."""
+
+    def __init__(self, average: Average, folder: Path) -> None:
+        with ranks.together(CheckpointError, f"Reading {folder}"):
+            saved = store.Store(atomic.readable(folder), KIND)
+            config, self._progress = settings(saved)
+            _check_same_settings(config, average.config, folder)
+        self.engine_step: int | None = saved.meta["engine_step"]
+        self._average, self._restore = average, Restore(saved)
+        for name, tensors in _tensors(average, self._progress).items():
+            self._restore.check(name, paired(average.adapter.shards, tensors))
+
+    def apply(self) -> None:
+        self._restore.apply()
+        self._average.progress = self._progress
+
+
+def _tensors(average: Average, progress: Progress) -> dict[str, list]:
+    # Until θ₀ is taken there is nothing to keep but the count of steps.
+    return {} if progress.origin is None else {"ema": average.ema, "theta0": average.theta0}
+
+
+def _check_same_settings(saved: BEMAConfig, current: BEMAConfig, folder: Path) -> None:
+    changes = [
+        f"{name} was {value} and is now {getattr(current, name)}"
+        for name, value in asdict(saved).items()
+        if value != getattr(current, name)
+    ]
+    if changes:
+        raise CheckpointError(
+            f"The BEMA settings differ from those saved in {folder}: {'; '.join(changes)}. "
+            f"Use the saved ones to go on with that average."
+        )
+
+
+def _check_replaceable(target: Path) -> None:
+    for entry in target.iterdir() if target.exists() else ():
+        if entry.name != store.MANIFEST and not entry.match("rank-[0-9]*.*"):
+            raise CheckpointError(
+                f"{target} holds {entry.name}, which saving there would delete. Give the state a "
+                f"folder of its own, such as {target / 'bema_state'}."
+            )

@@ -1,0 +1,138 @@
+"""Whole tensors in safetensors files, streamed from the ranks that hold their pieces."""
+
+import json
+import shutil
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from scale_bema.averaging.shard import Piece, Shard
+from scale_bema.checkpoint import assembly, atomic, tensor_file
+from scale_bema.checkpoint.model_format import ModelFormat
+from scale_bema.checkpoint.tensor_file import Spec
+from scale_bema.errors import CheckpointError, InputError
+from scale_bema.parallel import ranks
+
+MAX_FILE_BYTES = 5 * 10**9
+RECORD = "scale_bema.json"
+"""Says which weights a folder holds, and marks it as one that a later export may replace."""
+
+_WEIGHT_SUFFIXES = (".safetensors", ".safetensors.index.json", ".bin")
+
+
+def export(
+    target: Path,
+    pieces: Iterable[Piece],
+    model_format: ModelFormat,
+    record: Mapping[str, object],
+    max_file_bytes: int = MAX_FILE_BYTES,
+) -> None:
+    """Write the model that the owned `pieces` make up. All ranks call it; rank 0 writes."""
+    if max_file_bytes < 1:
+        raise InputError(f"max_file_bytes must be positive, not {max_file_bytes}.")
+    first, doing = ranks.rank() == 0, f"Exporting to {target}"
+    mine: dict[str, list[Piece]] = defaultdict(list)
+    with ranks.together(CheckpointError, doing):
+        kept = _files_to_keep(target) if first else []
+        for piece in pieces:
+            if piece.shard.owned and (key := model_format.rename(piece.shard.key)):
+                mine[key].append(piece._replace(shard=replace(piece.shard, key=key)))
+    specs = assembly.catalogue(piece for some in mine.values() for piece in some)
+    files = _plan_files(specs, model_format.stem, max_file_bytes)
+
+    with atomic.staged(target, shared=False) as staging:
+        for name, contents in files.items():
+            _stream(staging / name, contents, mine, doing)
+        with ranks.together(CheckpointError, doing):
+            if first:
+                for path in kept:
+                    shutil.copyfile(path, staging / path.name)
+                if len(files) > 1:
+                    _write_index(staging / f"{model_format.stem}.safetensors.index.json", files)
+                model_format.write_extras(staging, main_dtype(specs.values()))
+                (staging / RECORD).write_text(json.dumps({"version": 1, **record}, indent=2))
+
+
+def main_dtype(specs: Iterable[Spec]) -> torch.dtype:
+    """The floating-point dtype that most of a model's bytes have."""
+    sizes = defaultdict(int, {torch.float32: 0})
+    for spec in specs:
+        sizes[spec.dtype] += spec.nbytes if spec.dtype.is_floating_point else 0
+    return max(sizes, key=sizes.__getitem__)
+
+
+def _files_to_keep(target: Path) -> list[Path]:
+    """The files in `target` that are not weights. Raises if replacing it would lose anything."""
+    if not target.exists():
+        return []
+    if not target.is_dir() or target.samefile("."):
+        raise InputError(f"Cannot export to {target}: it must be a folder of its own.")
+    ours = (target / RECORD).exists()
+    entries = sorted(target.iterdir())
+    for entry in entries:
+        if entry.is_dir() or (entry.name.endswith(_WEIGHT_SUFFIXES) and not ours):
+            raise InputError(
+                f"{target} already holds {entry.name}, which no earlier export wrote. "
+                f"Choose a new folder."
+            )
+    return [entry for entry in entries if not entry.match("*model*.safetensors*")]
+
+
+def _plan_files(specs: Mapping[str, Spec], stem: str, limit: int) -> dict[str, dict[str, Spec]]:
+    groups: list[dict[str, Spec]] = [{}]
+    used = 0
+    # Wide dtypes come first, so that every tensor is aligned when its file is mapped.
+    for key in sorted(specs, key=lambda key: (-specs[key].dtype.itemsize, key)):
+        # PEFT reads an adapter from one file only.
+        if used and used + specs[key].nbytes > limit and stem == "model":
+            groups.append({})
+            used = 0
+        groups[-1][key] = specs[key]
+        used += specs[key].nbytes
+    if len(groups) == 1:
+        return {f"{stem}.safetensors": groups[0]}
+    return {
+        f"{stem}-{number:05d}-of-{len(groups):05d}.safetensors": group
+        for number, group in enumerate(groups, start=1)
+    }
+
+
+def _write_index(path: Path, files: Mapping[str, Mapping[str, Spec]]) -> None:
+    size = sum(spec.nbytes for contents in files.values() for spec in contents.values())
+    weight_map = {key: name for name, contents in files.items() for key in contents}
+    index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+    path.write_text(json.dumps(index, indent=2))
+
+
+def _stream(
+    path: Path, specs: Mapping[str, Spec], mine: Mapping[str, Sequence[Piece]], doing: str
+) -> None:
+    """Write one file, a block at a time.
+
+    Each rank puts its elements in a block of zeros, and the blocks are summed as integers. That
+    is exact for any dtype, and needs no connection from rank 0 to every other rank.
+    """
+
+    def append(data: bytes | memoryview) -> None:
+        if ranks.rank() == 0:
+            with path.open("ab") as file:
+                file.write(data)
+
+    with ranks.together(CheckpointError, doing):
+        append(tensor_file.header(specs))
+    for key, (shape, dtype) in specs.items():
+        for block in tensor_file.blocks(Shard.whole(key, shape), dtype):
+            with ranks.together(CheckpointError, doing):
+                length = block.numel * dtype.itemsize
+                words = torch.zeros(-(-length // 8), dtype=torch.int64, device=ranks.device())
+                values = words.view(dtype)[: block.numel].view(block.size)
+                assembly.fill(block, values, mine.get(key, ()))
+            if ranks.world_size() > 1:
+                dist.reduce(words, dst=0)
+            with ranks.together(CheckpointError, doing):
+                if ranks.rank() == 0:
+                    append(tensor_file.raw(values))

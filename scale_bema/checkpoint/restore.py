@@ -1,0 +1,42 @@
+"""Loading local tensors from a store in two phases, so that a failure changes nothing."""
+
+from collections.abc import Iterable
+
+import torch
+
+from scale_bema.averaging.shard import Piece, Shard
+from scale_bema.checkpoint import assembly
+from scale_bema.checkpoint.store import Store
+from scale_bema.errors import CheckpointError
+from scale_bema.parallel import ranks
+
+Targets = Iterable[tuple[Shard, torch.Tensor]]
+
+
+class Restore:
+    """Copies that have been checked and not yet made. Every rank calls every method."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._doing = f"Reading {store.folder}"
+        self._copies: list[tuple[Shard, torch.Tensor, list[Piece]]] = []
+
+    def check(self, group: str, targets: Targets) -> None:
+        """Verify that `group` has exactly the ranks' tensors, undamaged, and note the copies."""
+        keys = set()
+        with ranks.together(CheckpointError, self._doing):
+            for shard, local in targets:
+                self._copies.append((shard, local, self._store.pieces(group, shard)))
+                keys.add(shard.key)
+        stored = list(self._store.tensors[group])
+        holders = ranks.total([key in keys for key in stored])
+        if extra := [key for key, count in zip(stored, holders, strict=True) if not count]:
+            raise CheckpointError(
+                f"{self._store.folder} is from another model: it has {extra[0]}, which this one "
+                f"lacks or does not train."
+            )
+
+    def apply(self) -> None:
+        with ranks.together(CheckpointError, self._doing):
+            for shard, local, pieces in self._copies:
+                assembly.fill(shard, shard.view(local.data), pieces)

@@ -1,0 +1,77 @@
+"""Writing a safetensors file block by block. The library needs all of a file in memory at once."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from scale_bema.averaging.shard import Shape, Shard
+
+BLOCK_BYTES = 32 << 20
+"""How much of a tensor is in flight at once, unless a single row is larger."""
+
+DTYPE_CODES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
+
+
+class Spec(NamedTuple):
+    """A tensor without its values."""
+
+    shape: Shape
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def header(specs: Mapping[str, Spec]) -> bytes:
+    """The start of a file whose tensors follow in the order of `specs`."""
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    position = 0
+    for name, spec in specs.items():
+        span = [position, position + spec.nbytes]
+        entries[name] = {
+            "dtype": DTYPE_CODES[spec.dtype],
+            "shape": spec.shape,
+            "data_offsets": span,
+        }
+        position += spec.nbytes
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def raw(tensor: torch.Tensor) -> memoryview:
+    """A tensor's bytes. For a contiguous CPU tensor they are its own memory."""
+    flat = tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data
+
+
+def blocks(shard: Shard, dtype: torch.dtype) -> Iterator[Shard]:
+    """A box as runs of whole rows, each of about `BLOCK_BYTES` at most."""
+    if not shard.size:
+        yield shard
+    elif shard.numel:
+        rows, *inner = shard.size
+        stride = max(1, BLOCK_BYTES // (math.prod(inner) * dtype.itemsize))
+        for row in range(0, rows, stride):
+            offset = (shard.offset[0] + row, *shard.offset[1:])
+            yield replace(shard, offset=offset, size=(min(stride, rows - row), *inner))

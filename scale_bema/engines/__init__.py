@@ -1,0 +1,1 @@
+"""One folder for each training engine. Only that folder imports the engine."""

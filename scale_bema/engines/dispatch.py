@@ -1,0 +1,35 @@
+"""Choosing the adapter for what `attach` was given, without importing any other engine."""
+
+from importlib import import_module
+from typing import Any
+
+from torch import nn
+
+from scale_bema.averaging.adapter import Adapter
+from scale_bema.errors import InputError
+
+
+def adapter_for(model: Any, optimizer: Any, **options: Any) -> Adapter:
+    chunks = model if isinstance(model, list | tuple) else [model]
+    if not chunks or not all(isinstance(chunk, nn.Module) for chunk in chunks):
+        raise InputError(
+            f"attach takes a DeepSpeed engine, Megatron model chunks or a torch module, "
+            f"not a {type(model).__name__}."
+        )
+    if _inherits(model, "deepspeed.runtime.engine"):
+        engine = "deepspeed"
+    elif optimizer is None:
+        raise InputError(
+            "attach needs `optimizer=` to see the steps of this model. Under DeepSpeed, pass the "
+            "engine that `deepspeed.initialize` returned instead of the model."
+        )
+    elif _inherits(optimizer, "megatron.") or _inherits(chunks[0], "megatron."):
+        engine = "megatron"
+    else:
+        engine = "torch"
+    module = import_module(f"scale_bema.engines.{engine}.adapter")
+    return module.build_adapter(model, optimizer, **options)
+
+
+def _inherits(value: object, package: str) -> bool:
+    return any(cls.__module__.startswith(package) for cls in type(value).__mro__)

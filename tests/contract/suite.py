@@ -1,0 +1,245 @@
+"""What the hook promises under every engine. An engine's tests supply a `Job` and run CHECKS.
+
+Each check runs on every rank, and takes a function that builds the same job afresh.
+"""
+
+import contextlib
+import warnings
+from abc import ABC, abstractmethod
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from scale_bema import BEMAConfig
+from scale_bema.errors import UsageError
+from tests import oracle
+
+SETTINGS = {"update_freq": 2, "update_after": 1, "lag": 3}
+CONFIG = BEMAConfig(**SETTINGS)
+
+
+class Job(ABC):
+    """A small seeded training job. It must not use scale_bema, except in `attach`."""
+
+    dtype = torch.float32
+    """Of the working weights."""
+
+    @abstractmethod
+    def attach(self, config):
+        """Return the hook."""
+
+    @abstractmethod
+    def step(self, index):
+        """Apply one optimizer step, on data that depends on `index` alone."""
+
+    @abstractmethod
+    def evaluate(self):
+        """Run a forward pass without gradients and return a float."""
+
+    @abstractmethod
+    def masters(self):
+        """Every trained parameter, gathered whole from the masters, by its name in an export."""
+
+    @abstractmethod
+    def working(self):
+        """The same, from the weights that the model computes with."""
+
+    def local_elements(self):
+        """How many master elements the engine gives this rank."""
+        raise NotImplementedError
+
+
+def arrays(tensors):
+    return {name: tensor.detach().double().cpu().numpy().copy() for name, tensor in tensors.items()}
+
+
+def exported(folder):
+    return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
+
+
+def assert_close(actual, expected, dtype=torch.float32):
+    """Within fp32 arithmetic and one rounding to `dtype`."""
+    rounding = torch.finfo(dtype).eps / 2
+    for name, values in expected.items():
+        np.testing.assert_allclose(actual[name], values, 1e-6 + rounding, 3e-7, err_msg=name)
+
+
+def assert_same(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name, values in expected.items():
+        np.testing.assert_array_equal(actual[name], values, err_msg=name)
+
+
+def train(job, steps):
+    """Returns the masters before the first step and after each."""
+    trajectory = [arrays(job.masters())]
+    for index in steps:
+        job.step(index)
+        trajectory.append(arrays(job.masters()))
+    return trajectory
+
+
+class Collectives(TorchDispatchMode):
+    """Records every call that reaches a process group."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if any(t is not torch.Tensor and t.__name__ == "DTensor" for t in types):
+            return NotImplemented  # seen again as plain operations
+        if "c10d" in func.namespace:
+            self.calls.append(str(func))
+        return func(*args, **(kwargs or {}))
+
+
+def matches_the_oracle(build, folder):
+    job = build()
+    bema = job.attach(CONFIG)
+    trajectory = train(job, range(5))
+    for step in (5, 6):  # on an update, then between two
+        assert bema.step == step
+        for weights in ("bema", "ema", "live"):
+            expected = oracle.average(trajectory, weights, **SETTINGS)
+            with bema.swapped(weights):
+                assert_close(arrays(job.working()), expected, job.dtype)
+            bema.export(folder / weights, weights)
+            assert_close(arrays(exported(folder / weights)), expected, job.dtype)
+            dist.barrier()
+        trajectory += train(job, [step])[1:]
+    averaged, live = (oracle.average(trajectory, w, **SETTINGS) for w in ("bema", "live"))
+    assert max(np.abs(averaged[name] - live[name]).max() for name in live) > 1e-3
+    assert bema.state_bytes <= 8 * job.local_elements()
+
+
+def leaves_training_bit_identical(build, folder):
+    plain = build()
+    expected = train(plain, range(7))[-1]
+    expected_loss = plain.evaluate()
+
+    job = build()
+    bema = job.attach(CONFIG)
+    train(job, range(3))
+    live_loss = job.evaluate()
+    with bema.swapped():
+        averaged_loss = job.evaluate()
+        with bema.swapped("live"):
+            assert job.evaluate() == live_loss
+        assert job.evaluate() == averaged_loss
+        bema.export(folder / "inside")
+    assert any(_from_all(averaged_loss != live_loss))
+    bema.export(folder / "outside")
+    assert_same(arrays(exported(folder / "inside")), arrays(exported(folder / "outside")))
+    job.step(3)
+    with pytest.raises(KeyError), bema.swapped("ema"):  # straight after a step
+        job.evaluate()
+        raise KeyError
+    job.step(4)
+    with bema.swapped(), pytest.raises(UsageError, match="inside `with bema.swapped"):
+        job.step(5)
+    job.step(5)
+    bema.detach()
+    job.step(6)
+    assert bema.step == 6
+    assert_same(arrays(job.masters()), expected)
+    assert job.evaluate() == expected_loss
+
+
+def adds_no_collective(build, folder):
+    calls = []
+    for config in (None, BEMAConfig(update_freq=1)):
+        job = build()
+        bema = config and job.attach(config)
+        with Collectives() as seen:
+            job.step(0)
+            job.step(1)
+        calls.append(sorted(seen.calls))
+    assert bema.step == 2
+    assert calls[0] == calls[1]
+    assert calls[0] or dist.get_world_size() == 1
+
+
+def gives_live_weights_before_the_first_update(build, folder):
+    job = build()
+    bema = job.attach(BEMAConfig())
+    live = train(job, range(1))[-1]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with bema.swapped():
+            assert_close(arrays(job.working()), live, job.dtype)
+        bema.export(folder / "early")
+    assert sum("update_freq=400" in str(warning.message) for warning in caught) == 1
+    assert_close(arrays(exported(folder / "early")), live, job.dtype)
+
+
+def saves_and_loads(build, folder):
+    """A new hook that loads the state goes on like the old: before, at and after `update_after`."""
+    reference = build()
+    bema = reference.attach(CONFIG)
+    train(reference, range(5))
+    bema.export(folder / "uninterrupted")
+
+    job = build()
+    bema = job.attach(CONFIG)
+    for index in range(5):
+        with bema.swapped() if index == 4 else contextlib.nullcontext():
+            bema.save(folder / "state")
+        bema.detach()
+        bema = job.attach(CONFIG)
+        bema.load(folder / "state")
+        assert bema.step == index
+        job.step(index)
+    bema.export(folder / "resumed")
+    assert_same(arrays(exported(folder / "resumed")), arrays(exported(folder / "uninterrupted")))
+
+
+def _from_all(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+CHECKS = [
+    matches_the_oracle,
+    leaves_training_bit_identical,
+    adds_no_collective,
+    gives_live_weights_before_the_first_update,
+    saves_and_loads,
+]
+
+
+def run_all(build, folder):
+    """Run every check in one launch."""
+    for check in CHECKS:
+        check(build, folder / check.__name__)
+
+
+def save_state(build, folder):
+    """First half of a resharding test. Leaves `state` and the export `before` in `folder`."""
+    job = build()
+    bema = job.attach(CONFIG)
+    train(job, range(4))
+    bema.save(folder / "state")
+    bema.export(folder / "before", "ema")
+
+
+def load_state(build, folder):
+    """Second half, in another layout: the state must come through bit for bit."""
+    from scale_bema.checkpoint import bema_state, store
+
+    bema = build().attach(CONFIG)
+    bema.load(folder / "state")
+    assert bema.step == 4
+    bema.save(folder / "again")
+    stores = [store.Store(folder / name, bema_state.KIND) for name in ("state", "again")]
+    for group in ("ema", "theta0"):
+        for key, spec in stores[0].tensors[group].items():
+            # Padding rows may differ in number between layouts.
+            shapes = zip(spec.shape, stores[1].tensors[group][key].shape, strict=True)
+            region = tuple(slice(0, min(pair)) for pair in shapes)
+            assert torch.equal(*(s.whole(group, key).read(region) for s in stores)), key
