@@ -1,0 +1,49 @@
+"""Finds the subcommand and runs it. Importing no other keeps torch out of the light ones."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from scale_bema.errors import ScaleBemaError
+
+# Each name is a module of this package with `main(argv: list[str]) -> int`.
+COMMANDS = {
+    "export": "write the BEMA, EMA or live model from a trainer checkpoint",
+    "metrics": "merge TensorBoard logs, check them, list a run's attempts",
+    "shapes": "print each parallel group's batch shapes",
+    "snapshot": "freeze a copy of the code and print its path",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    command = _parser().parse_args(argv[:1]).command
+    try:
+        return importlib.import_module(f"scale_bema.cli.{command}").main(argv[1:])
+    except ScaleBemaError as error:
+        print(f"scale-bema {command}: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="scale-bema", epilog="`scale-bema COMMAND --help` lists a command's options."
+    )
+    parser.add_argument("--version", action="version", version=version("scale-bema"))
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,133 @@
+"""`attempts.jsonl`: a line for each launch, from which follows what code made which steps."""
+
+import dataclasses
+import json
+import os
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from scale_bema.errors import InputError
+from scale_bema.metrics import jsonl
+from scale_bema.provenance import Snapshot
+from scale_bema.provenance.changes import describe_changes, printable
+from scale_bema.provenance.launch import describe_launch
+from scale_bema.provenance.store import read_manifest
+
+FILE_NAME = "attempts.jsonl"
+FORMAT_VERSION = 1  # Also that of the lines which the attempt adds to metrics.jsonl.
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One launch of a run."""
+
+    number: int
+    """Counts from 1."""
+    run_id: str
+    """The same for all attempts in a folder."""
+    resume_step: int
+    time: str
+    host: str
+    command: list[str]
+    layout: dict[str, Any] | None = None
+    snapshot: str | None = None
+    """The snapshot's name."""
+    snapshot_path: str | None = None
+    """Relative to the run's folder if it lies inside, so that the run can be moved."""
+    commit: str | None = None
+    steps: range = range(0)
+    """The steps of today's curve that this attempt made. Empty if it was wholly abandoned."""
+
+
+def read_attempts(folder: Path) -> list[Attempt]:
+    """The launches of the run in `folder`, oldest first, each with the steps that it made."""
+    folder = Path(folder)
+    attempts = recorded_attempts(folder)
+    if not attempts:
+        raise InputError(f"{folder} is not the folder of a run: it records no attempt.")
+    rows = jsonl.read_rows(folder / jsonl.FILE_NAME)
+    last = max((row["step"] for row in rows), default=0)
+    last = max(last, attempts[-1].resume_step)
+    for index in reversed(range(len(attempts))):
+        start = attempts[index].resume_step
+        attempts[index] = dataclasses.replace(attempts[index], steps=range(start + 1, last + 1))
+        last = min(last, start)
+    return attempts
+
+
+def recorded_attempts(folder: Path) -> list[Attempt]:
+    """As `read_attempts`, without their steps."""
+    path = folder / FILE_NAME
+    try:
+        lines = path.read_bytes().splitlines()
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    attempts = []
+    for number, line in enumerate(lines, start=1):
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            continue  # A launch that was killed while it wrote this line made no step.
+        try:
+            if (version := record.pop("version")) != FORMAT_VERSION:
+                raise InputError(
+                    f"{path} has format {version}; this release reads {FORMAT_VERSION}."
+                )
+            attempts.append(Attempt(**record))
+        except (AttributeError, KeyError, TypeError):
+            raise InputError(f"Line {number} of {path} is not the record of an attempt.") from None
+    return attempts
+
+
+def next_attempt(
+    folder: Path, previous: Attempt | None, resume_step: int, snapshot: Snapshot | None
+) -> Attempt:
+    launch = snapshot.manifest["launch"] if snapshot else describe_launch()
+    attempt = Attempt(
+        number=previous.number + 1 if previous else 1,
+        run_id=previous.run_id if previous else uuid.uuid4().hex[:8],
+        resume_step=resume_step,
+        **{key: launch[key] for key in ("time", "host", "command", "layout")},
+    )
+    if snapshot is None:
+        return attempt
+    inside = snapshot.path.is_relative_to(folder.resolve())
+    return dataclasses.replace(
+        attempt,
+        snapshot=snapshot.name,
+        snapshot_path=str(snapshot.path.relative_to(folder.resolve()) if inside else snapshot.path),
+        commit=(snapshot.manifest["git"] or {}).get("commit"),
+    )
+
+
+def record_attempt(folder: Path, attempt: Attempt) -> None:
+    record = {"version": FORMAT_VERSION, **dataclasses.asdict(attempt)}
+    del record["steps"]
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / FILE_NAME).open("a+b") as file:
+        file.seek(max(file.tell() - 1, 0))
+        after_a_kill = file.read(1) not in (b"", b"\n")
+        file.write(b"\n" * after_a_kill + json.dumps(record).encode() + b"\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def change_notice(folder: Path, previous: Attempt, snapshot: Snapshot) -> list[str]:
+    """Lines that say how the code differs from that of the `previous` attempt, if it does."""
+    if previous.snapshot_path is None or previous.snapshot == snapshot.name:
+        return []
+    try:
+        changes = describe_changes(
+            read_manifest(folder / previous.snapshot_path), snapshot.manifest
+        )
+    except InputError:
+        changes = ["the earlier snapshot is gone, so the files cannot be compared"]
+    title = (
+        f"The code changed since attempt {previous.number}: "
+        f"snapshot {previous.snapshot} -> {snapshot.name}"
+    )
+    return [printable(title), *(f"  {line}" for line in changes)]

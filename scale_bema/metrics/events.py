@@ -1,0 +1,102 @@
+"""TensorBoard's event files.
+
+The messages and checksums are TensorBoard's. The framing is read here, because its own reader
+ends at damage without a word and does not say where in the file a record lies.
+"""
+
+import functools
+import os
+import struct
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
+
+_HEADER = struct.Struct("<QI")  # The data's length, and the checksum of that length.
+_FOOTER = struct.Struct("<I")  # The data's checksum.
+# The checksum is computed in Python. Records this long hold images, histograms and graphs, and
+# are checked only when they hold a scalar too.
+_ALWAYS_CHECKED_BYTES = 4096
+
+
+def version_record(wall_time: float) -> bytes:
+    """Starts each file. Readers honour restart markers from version 2 on."""
+    return _record(Event(wall_time=wall_time, file_version="brain.Event:2"))
+
+
+def restart_record(first_abandoned: int, wall_time: float) -> bytes:
+    marker = SessionLog(status=SessionLog.START)
+    return _record(Event(wall_time=wall_time, step=first_abandoned, session_log=marker))
+
+
+def scalars_record(step: int, values: Mapping[str, float], wall_time: float) -> bytes:
+    event = Event(wall_time=wall_time, step=step)
+    for tag, value in values.items():
+        event.summary.value.add(tag=tag, simple_value=value)
+    return _record(event)
+
+
+def is_restart(event: Any) -> bool:
+    return event.HasField("session_log") and event.session_log.status == SessionLog.START
+
+
+class EventReader:
+    """Yields a file's good events. After that, `problems` says what else was in it."""
+
+    def __init__(self, path: Path, *, check_data: bool = True) -> None:
+        self.path = path
+        self.end = 0
+        """The offset just past the record that was read last."""
+        self.problems: list[str] = []
+        self._check_data = check_data
+
+    def __iter__(self) -> Iterator[Any]:
+        damaged = 0
+        for data, checksum in self._records():
+            try:
+                event = Event.FromString(data)
+            except DecodeError:
+                damaged += 1
+                continue
+            if self._must_check(data, event) and masked_crc32c(data) != checksum:
+                damaged += 1
+            else:
+                yield event
+        if damaged:
+            self.problems.append(f"has {damaged:,} damaged record(s), which are left out")
+
+    def _must_check(self, data: bytes, event: Any) -> bool:
+        return self._check_data and (
+            len(data) <= _ALWAYS_CHECKED_BYTES
+            or any(value.ByteSize() <= _ALWAYS_CHECKED_BYTES for value in event.summary.value)
+        )
+
+    def _records(self) -> Iterator[tuple[bytes, int]]:
+        with self.path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            while len(header := file.read(_HEADER.size)) == _HEADER.size:
+                length, checksum = _HEADER.unpack(header)
+                if checksum != _length_checksum(length):
+                    self.problems.append(f"cannot be read past byte {self.end:,} of {size:,}")
+                    return
+                end = self.end + _HEADER.size + length + _FOOTER.size
+                if end > size or len(body := file.read(length + _FOOTER.size)) <= length + 3:
+                    break
+                self.end = end
+                yield body[:length], _FOOTER.unpack_from(body, length)[0]
+        if self.end < size:
+            self.problems.append(f"is cut off at byte {self.end:,}; the records before it are read")
+
+
+def _record(event: Any) -> bytes:
+    data = event.SerializeToString()
+    header = _HEADER.pack(len(data), _length_checksum(len(data)))
+    return header + data + _FOOTER.pack(masked_crc32c(data))
+
+
+@functools.lru_cache(maxsize=4096)
+def _length_checksum(length: int) -> int:
+    return masked_crc32c(struct.pack("<Q", length))

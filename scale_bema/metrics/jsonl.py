@@ -1,0 +1,78 @@
+"""`metrics.jsonl`: one line for each step, in order. The record that the other sinks follow."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from scale_bema.metrics.appender import Appender
+
+FILE_NAME = "metrics.jsonl"
+RESERVED = ("step", "attempt", "wall_time")
+
+
+class JsonlSink:
+    def __init__(self, folder: Path, attempt: int, last_step: int | None) -> None:
+        self._file = Appender(folder / FILE_NAME)
+        self._attempt = attempt
+        self._last_step = last_step
+
+    def write(self, step: int, values: Mapping[str, float], wall_time: float) -> None:
+        if step == self._last_step:
+            # More tags for the last line take the place of its closing brace.
+            self._file.append(f", {json.dumps(values)[1:]}\n".encode(), replacing=len("}\n"))
+            return
+        self._last_step = step
+        row = {"step": step, "attempt": self._attempt, "wall_time": wall_time, **values}
+        self._file.append(f"{json.dumps(row)}\n".encode())
+
+    def flush(self) -> None:
+        self._file.sync()
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def read_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """The file's whole lines. A kill may have left a part of one."""
+    return (row for row, _ in _rows_with_ends(path))
+
+
+def values_of(row: Mapping[str, Any]) -> dict[str, float]:
+    return {tag: value for tag, value in row.items() if tag not in RESERVED}
+
+
+def cut_rows(folder: Path, first_abandoned: int, attempt: int) -> dict[str, Any] | None:
+    """Move the lines from step `first_abandoned` on to `abandoned/`. Gives the last that stays."""
+    path = folder / FILE_NAME
+    last, keep = None, 0
+    for row, end in _rows_with_ends(path):
+        if row["step"] >= first_abandoned:
+            break
+        last, keep = row, end
+    if path.is_file() and keep < path.stat().st_size:
+        # They show how a run diverged, and are all that is left after a restart by mistake.
+        aside = folder / "abandoned" / f"before-attempt-{attempt}.jsonl"
+        aside.parent.mkdir(exist_ok=True)
+        with path.open("rb") as source, aside.open("ab") as target:
+            source.seek(keep)
+            shutil.copyfileobj(source, target)
+        os.truncate(path, keep)
+    return last
+
+
+def _rows_with_ends(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
+    if not path.is_file():
+        return
+    end = 0
+    with path.open("rb") as lines:
+        for line in lines:
+            end += len(line)
+            try:
+                row = json.loads(line)
+            except (ValueError, RecursionError):
+                continue
+            if line.endswith(b"\n") and isinstance(row, dict) and type(row.get("step")) is int:
+                yield row, end

@@ -1,0 +1,80 @@
+"""Questions to git. None of them writes to the repository."""
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from scale_bema.errors import ScaleBemaError
+
+TIMEOUT_SECONDS = 60
+_DEFAULT_BRANCHES = ("origin/HEAD", "origin/main", "origin/master", "main", "master")
+# Set inside a git hook or `git bisect run`, where they would point us at another repository.
+_LOCATION_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
+
+
+class GitError(ScaleBemaError):
+    """Git is missing, refuses the repository or takes too long."""
+
+
+def git(folder: Path, *args: str, stdin: bytes = b"", ok: Sequence[int] = (0,)) -> bytes:
+    env = {name: value for name, value in os.environ.items() if name not in _LOCATION_VARIABLES}
+    env |= {"GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0"}
+    # `git diff` would otherwise rewrite the index, and collide with the user's own commands.
+    command = ["git", "-C", str(folder), "-c", "diff.autoRefreshIndex=false", *args]
+    try:
+        done = subprocess.run(
+            command, input=stdin, capture_output=True, env=env, timeout=TIMEOUT_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise GitError(f"git took more than {TIMEOUT_SECONDS} s in {folder}") from None
+    except OSError as error:
+        raise GitError(f"git cannot be run: {error}") from None
+    if done.returncode not in ok:
+        reason = done.stderr.decode(errors="replace").strip().partition("\n")[0]
+        raise GitError(f"git failed in {folder}: {reason}")
+    return done.stdout
+
+
+def git_paths(folder: Path, *args: str) -> list[str]:
+    """The paths printed by a command that was given `-z`."""
+    return _split(git(folder, *args))
+
+
+def git_value(folder: Path, *args: str) -> str | None:
+    """One line of output, or None where git has no answer, as for HEAD before the first commit."""
+    return os.fsdecode(git(folder, *args, ok=(0, 1))).strip() or None
+
+
+def commit_of(folder: Path, name: str) -> str | None:
+    return git_value(folder, "rev-parse", "--quiet", "--verify", f"{name}^{{commit}}")
+
+
+def recorded_commit(folder: Path, commit: str, submodule: str) -> str | None:
+    """The submodule's commit that `commit` pins, if it has one and the submodule has fetched it."""
+    pinned = git_value(folder, "rev-parse", "--quiet", "--verify", f"{commit}:{submodule}")
+    return commit_of(folder / submodule, pinned) if pinned else None
+
+
+def merge_base(folder: Path) -> tuple[str | None, str | None]:
+    """The default branch and the commit at which HEAD left it."""
+    configured = git_value(folder, "config", "init.defaultBranch")
+    for branch in filter(None, (*_DEFAULT_BRANCHES, configured)):
+        if tip := commit_of(folder, branch):
+            return branch, git_value(folder, "merge-base", "HEAD", tip)
+    return None, None
+
+
+def ignored_without_repository(folder: Path, paths: Sequence[str]) -> set[str]:
+    """Those of `paths` that the .gitignore files of a folder without a repository rule out."""
+    with tempfile.TemporaryDirectory() as empty:
+        git(Path(empty), "init", "--quiet", "--bare", "--template=")
+        listed = b"".join(os.fsencode(f"./{path}") + b"\0" for path in paths)
+        location = (f"--git-dir={empty}", "--work-tree=.")
+        output = git(folder, *location, "check-ignore", "-z", "--stdin", stdin=listed, ok=(0, 1))
+    return {path.removeprefix("./") for path in _split(output)}
+
+
+def _split(output: bytes) -> list[str]:
+    return [os.fsdecode(path) for path in output.split(b"\0") if path]

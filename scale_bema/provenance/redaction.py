@@ -1,0 +1,171 @@
+"""Takes secrets out of configs, command lines and the text of files.
+
+A secret is known by its name (`api_key`) or by its form (`hf_…`). Training code is full of keys
+and tokens that are none, so names are judged by their last words: `prompt_key`, `eos_token`,
+`max_tokens` and `tokenizer` stay.
+"""
+
+import dataclasses
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from typing import Any
+
+from scale_bema.errors import InputError
+
+REDACTED = "REDACTED"  # A bare word is valid wherever the secret was: YAML, shell, a URL.
+MAX_DEPTH = 100
+
+_PASSWORDS = {"password", "passwd", "passphrase"}
+_SECRETS = _PASSWORDS | {"secret", "secrets", "apikey", "authtoken", "authorization", "credentials"}
+_BEFORE_SECRET_KEY = re.compile(
+    "api|access|account|anthropic|app|auth|aws|client|comet|encryption|hf|licen[cs]e|master|openai"
+    "|private|secret|service|signing|ssh|subscription|wandb"
+)
+_BEFORE_PLAIN_TOKEN = re.compile(
+    "[be]o[a-z]|pad|padding|unk|sep|cls|mask|special|start|begin|end|stop|first|last|next|new|per"
+    "|image|video|audio|prefix|suffix|middle|prompt|response|answer|think|placeholder|sentinel"
+)
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_NO_VALUE = re.compile(r"(?i)|true|false|yes|no|null|none|~|<.*>|\[.*\]|\$\{.*\}|\$[A-Z_]+")
+
+# Every repeat is bounded or starts at a word's edge, which keeps the scan of a long line linear.
+_KNOWN_FORM = re.compile(
+    r"""(?<![\w-])(?:
+        hf_[A-Za-z0-9]{30,} | wandb_v1_\w{30,} | gh[pousr]_[A-Za-z0-9]{30,} | github_pat_\w{30,}
+      | glpat-[\w-]{20,} | nvapi-[\w-]{30,} | sk-(?=[\w-]{0,200}[A-Z])[\w-]{30,}
+      | xox[abprs]-[\w-]{20,} | (?:AKIA|ASIA)[A-Z0-9]{16}\b | AIza[\w-]{35}
+      | eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{10,}
+    )""",
+    re.VERBOSE | re.ASCII,
+)
+_AFTER_A_CUE = (
+    re.compile(r"(://[^\s/:@'\"]{0,200}:)[^\s/@'\"${<%][^\s/@'\"]{0,500}(?=@)"),
+    re.compile(r"(https?://)[\w-]{20,500}(?=@)"),
+    re.compile(r"(Bearer )(?=[\w.~+/-]{0,200}\d)[\w.~+/=-]{12,}"),
+    re.compile(r"(wandb(?: |\.)login\b[^\n]{0,80}?)\b[0-9a-f]{40}\b"),
+)
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w.-])
+    (?P<name>[\w.-]{0,100}(?i:key|token|secret|passw(?:or)?d|passphrase|authorization))
+    (?P<sign>["']?\]?(?::[ ]str)?[ \t]{0,40}[:=][ \t]{0,40} | [ \t]{1,40})
+    (?: (?P<quote>["'])(?P<quoted>[^"'\n\\]{1,4096})(?P=quote)
+      | (?P<bare>[^\s"'`\\,;&(){}\[\]=|>][^\s"'`\\,;&(){}\[\]]{0,4095}) )""",
+    re.VERBOSE,
+)
+_CUE = re.compile(r"key|token|secret|passw|passphrase|authorization")
+_PRIVATE_KEY = re.compile(
+    r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,10}-----(?s:.){0,200}?[A-Za-z0-9+/]{40}"
+    # A diff's hunk may show only the end of a key.
+    r"|[A-Za-z0-9+/]{40}(?s:.){0,100}?-----END [A-Z ]{0,20}PRIVATE KEY"
+)
+
+
+def redact(obj: Any) -> Any:
+    """A copy of `obj` made of JSON's types, with each secret replaced by "REDACTED"."""
+    return _redact(obj, secret=False, depth=0)
+
+
+def redact_command(command: Sequence[str] | str) -> list[str]:
+    """The words of a command without the values of `--hf_token X`, `--api-key=X` and the like."""
+    words = shlex.split(command) if isinstance(command, str) else [str(word) for word in command]
+    return redact(words)
+
+
+def redact_text(text: str, *, settings: bool) -> str:
+    """`text` without its secrets.
+
+    In `settings` (YAML, shell and so on) a bare word is a value. In code it is a variable, and a
+    frozen copy must still run, so there only a quoted string that looks random is replaced.
+    """
+    text = _KNOWN_FORM.sub(REDACTED, text)
+    for pattern in _AFTER_A_CUE:
+        text = pattern.sub(rf"\g<1>{REDACTED}", text)
+    return "\n".join(
+        _ASSIGNMENT.sub(lambda match: _redact_assignment(match, settings), line)
+        if _CUE.search(line.lower())
+        else line
+        for line in text.split("\n")
+    )
+
+
+def holds_private_key(text: str) -> bool:
+    return "PRIVATE KEY" in text and _PRIVATE_KEY.search(text) is not None
+
+
+def _redact(obj: Any, secret: bool, depth: int) -> Any:
+    if depth > MAX_DEPTH:
+        raise InputError(f"The config is nested more than {MAX_DEPTH} deep, or contains itself.")
+    if isinstance(obj, Enum):
+        obj = obj.value
+    if dataclasses.is_dataclass(obj) and not isinstance(obj, type):
+        obj = {field.name: getattr(obj, field.name) for field in dataclasses.fields(obj)}
+    elif type(obj).__name__.endswith("Namespace"):
+        obj = vars(obj)
+    if isinstance(obj, Mapping):
+        return {str(k): _redact_entry(str(k), v, secret, depth) for k, v in obj.items()}
+    if isinstance(obj, set | frozenset):
+        obj = sorted(obj, key=str)
+    if isinstance(obj, Sequence) and not isinstance(obj, str | bytes):
+        pairs = zip([None, *obj], obj, strict=False)
+        return [
+            _redact(item, secret or _is_secret_flags_value(before, item), depth + 1)
+            for before, item in pairs
+        ]
+    if obj is None or isinstance(obj, bool | int | float):
+        return obj
+    return _redact_string(str(obj), secret)
+
+
+def _redact_entry(name: str, value: Any, secret: bool, depth: int) -> Any:
+    if type(value) is int and _is_password(name):
+        return REDACTED
+    return _redact(value, secret or _is_secret_name(name), depth + 1)
+
+
+def _redact_string(text: str, secret: bool) -> str:
+    if (secret and not _NO_VALUE.fullmatch(text)) or holds_private_key(text):
+        return REDACTED
+    option = re.fullmatch(r"(?s)([\w.+-]+)=(.*)", text)
+    if option and _is_secret_name(option[1]) and not _NO_VALUE.fullmatch(option[2]):
+        return f"{option[1]}={REDACTED}"
+    return redact_text(text, settings=True)
+
+
+def _redact_assignment(match: re.Match[str], settings: bool) -> str:
+    name, quote = match["name"], match["quote"] or ""
+    value = match["quoted"] or match["bare"]
+    is_flag = name.startswith("--")
+    if not _is_secret_name(name) or (match["sign"].isspace() and not is_flag):
+        return match[0]
+    # A reference or a path says where the secret is kept, and the code needs it.
+    if _NO_VALUE.fullmatch(value) or re.match(r"[$<{%!*]|--|~/|\./|/[a-z]+/", value):
+        return match[0]
+    if settings:
+        found = not value.isdecimal() and (_is_password(name) or len(value) >= 8)
+    else:
+        found = bool(quote or is_flag) and _looks_random(value, 6 if _is_password(name) else 12)
+    return f"{name}{match['sign']}{quote}{REDACTED}{quote}" if found else match[0]
+
+
+def _looks_random(value: str, length: int) -> bool:
+    return len(value) >= length and bool(re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[^\s{}]+", value))
+
+
+def _is_secret_flags_value(before: Any, item: Any) -> bool:
+    is_flag = isinstance(before, str) and re.fullmatch(r"--?[\w.-]+", before) is not None
+    return is_flag and _is_secret_name(before) and not str(item).startswith("--")
+
+
+def _is_password(name: str) -> bool:
+    return name.lower().endswith(tuple(_PASSWORDS))
+
+
+def _is_secret_name(name: str) -> bool:
+    *_, before, last = ["", "", *(word.lower() for word in _WORD.findall(name))]
+    if last == "key":
+        return _BEFORE_SECRET_KEY.fullmatch(before) is not None
+    if last == "token":
+        return _BEFORE_PLAIN_TOKEN.fullmatch(before) is None
+    return last in _SECRETS or _is_password(name)
