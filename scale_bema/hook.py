@@ -184,10 +184,10 @@ class _Connection:
         if load is not None and (load.engine_step is None or step in (None, load.engine_step)):
             load.apply()
             return
-        found = "no BEMA state" if load is None else f"BEMA state of step {load.engine_step}"
+        found = "no BEMA state" if load is None else f"the BEMA state of step {load.engine_step}"
         self.average.progress = Progress(step or 0)
         warnings.warn(
-            f"The loaded checkpoint has {found}, so the average starts again at step {step or 0}.",
+            f"The load brought {found}, so the average starts again at step {step or 0}.",
             stacklevel=2,
         )
 

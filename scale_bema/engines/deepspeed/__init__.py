@@ -1,0 +1,1 @@
+"""DeepSpeed: the adapter for the hook, and the learner for the trainer."""

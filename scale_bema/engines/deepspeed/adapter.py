@@ -1,0 +1,141 @@
+"""The hook's view of a DeepSpeed engine."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+
+from scale_bema.averaging.adapter import Adapter, Listener
+from scale_bema.averaging.shard import Shard
+from scale_bema.engines.deepspeed.partitions import partitions_of, zero3_slice
+from scale_bema.engines.deepspeed.placement import Placement, place
+from scale_bema.errors import InputError, UnsupportedError, UsageError
+
+STATE_FOLDER = "bema"
+"""Where the average goes in each tag folder of an engine checkpoint."""
+
+
+def build_adapter(engine: Any, optimizer: Any = None, **options: Any) -> "DeepSpeedAdapter":
+    if options:
+        raise InputError(f"A DeepSpeed engine takes no option {next(iter(options))!r} in attach.")
+    try:
+        return DeepSpeedAdapter(engine)
+    except AttributeError as error:
+        raise UnsupportedError(
+            f"DeepSpeed {deepspeed.__version__} lacks an internal name that scale_bema reads "
+            f"({error}). The tested release is 0.20."
+        ) from error
+
+
+class DeepSpeedAdapter(Adapter):
+    def __init__(self, engine: Any) -> None:
+        super().__init__()
+        self._engine = engine
+        self.partitions = partitions_of(engine)
+        self.modules = [getattr(engine.module, "_orig_mod", engine.module)]
+        self.publish_is_collective = self.partitions.collective
+        placements = {id(p.tensor): p for p in place(engine, self.modules[0]).values()}
+
+        def locate(parameter: torch.Tensor) -> Placement:
+            if id(parameter) not in placements:
+                raise UnsupportedError(
+                    "The optimizer trains a tensor that is not a parameter of the engine's "
+                    "module, so it has no name to be saved under. Register it in the module."
+                )
+            return placements[id(parameter)]
+
+        self.shards = self.partitions.shards(locate)
+
+    def masters(self) -> list[torch.Tensor]:
+        return self.partitions.masters()
+
+    def working(self) -> list[torch.Tensor]:
+        if getattr(self._engine.optimizer, "offloaded_states", None):
+            raise UsageError("The engine's states are offloaded: call `reload_states()` first.")
+        return self.partitions.working()
+
+    def unaveraged(self) -> list[tuple[Shard, torch.Tensor]]:
+        trained = {id(p) for parameters in self.partitions.parameters() for p in parameters}
+        pairs = []
+        for placement in place(self._engine, self.modules[0]).values():
+            if id(placement.tensor) in trained:
+                continue
+            if (partition := getattr(placement.tensor, "ds_tensor", None)) is not None:
+                pairs += [(shard, partition) for shard in zero3_slice(placement)]
+            else:
+                pairs += [(shard, placement.tensor) for shard in placement.replicated()]
+        return pairs
+
+    def applied_steps(self) -> int:
+        return self._engine.global_steps - self._engine.skipped_steps
+
+    def settle(self) -> None:
+        self.partitions.settle()
+
+    def publish(self) -> None:
+        self.partitions.publish()
+
+    def connect(self, listener: Listener) -> None:
+        engine = self._engine
+        # Both `step` and a pipeline's `train_batch` end here, once for each accumulation boundary.
+        self.intercept(engine, "_take_model_step", partial(self._take_step, listener))
+        self.intercept(engine, "save_checkpoint", partial(self._save, listener))
+        self.intercept(engine, "load_checkpoint", partial(self._load, listener))
+        # Refused at the door, before a gradient of averaged weights or a counter can change.
+        calls = {"step": "step", "backward": "backward", "_backward_prologue": "backward"}
+        if engine.pipeline_parallelism:
+            calls["train_batch"] = "train_batch"
+        for name, known_as in calls.items():
+            self.intercept(engine, name, partial(_outside_swaps, listener, f"engine.{known_as}()"))
+
+    def _take_step(self, listener: Listener, step: Callable, *args: Any, **kwargs: Any) -> None:
+        # Under `torch_autocast`, torch's scaler skips a step without DeepSpeed knowing.
+        scaler = self._engine.torch_autocast_z0_gradscaler or getattr(
+            self._engine.optimizer, "torch_autocast_gradscaler", None
+        )
+        scale = scaler and scaler.get_scale()
+        listener.before_step()
+        step(*args, **kwargs)
+        if self._engine.was_step_applied() and not (scaler and scaler.get_scale() < scale):
+            listener.after_step()
+
+    def _save(self, listener: Listener, save: Callable, *args: Any, **kwargs: Any) -> Any:
+        given = _arguments(self._engine, "save_checkpoint", args, kwargs)
+        tag = f"global_step{self._engine.global_steps}" if given["tag"] is None else given["tag"]
+        # The average goes first, so that `latest` never points to a checkpoint without it.
+        if given["save_dir"]:
+            listener.save(Path(given["save_dir"], str(tag), STATE_FOLDER))
+        with listener.live():
+            return save(*args, **kwargs)
+
+    def _load(self, listener: Listener, load: Callable, *args: Any, **kwargs: Any) -> Any:
+        given = _arguments(self._engine, "load_checkpoint", args, kwargs)
+        root, tag = Path(given["load_dir"]), given["tag"]
+        universal = self._engine.load_universal_checkpoint()
+        latest = root / ("latest_universal" if universal else "latest")
+        if tag is None and latest.is_file():
+            tag = latest.read_text().strip()
+        if tag is None or not (root / str(tag)).is_dir():
+            return load(*args, **kwargs)  # DeepSpeed reports that there is nothing to load
+        state = root / str(tag) / STATE_FOLDER
+        if universal and not state.exists():  # `ds_to_universal` leaves it in the source folder
+            state = root / str(tag).removesuffix("_universal") / STATE_FOLDER
+        with listener.loading(None if given["load_module_only"] else state):
+            return load(*args, **kwargs)
+
+
+def _outside_swaps(listener: Listener, name: str, call: Callable, *args: Any, **kwargs: Any) -> Any:
+    listener.refuse_in_swap(name)
+    return call(*args, **kwargs)
+
+
+def _arguments(engine: Any, method: str, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    bound = inspect.signature(getattr(deepspeed.DeepSpeedEngine, method)).bind(
+        engine, *args, **kwargs
+    )
+    bound.apply_defaults()
+    return bound.arguments

@@ -1,0 +1,251 @@
+"""Where each of DeepSpeed's optimizers keeps the master and working weights.
+
+Nearly every name here is private to DeepSpeed, and is used nowhere else in the package.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import deepspeed.comm as dist
+import torch
+from deepspeed.runtime.utils import all_gather_dp_groups
+
+from scale_bema.averaging.shard import Shard, cut
+from scale_bema.engines.deepspeed.placement import Placement
+from scale_bema.errors import UnsupportedError
+
+Locate = Callable[[torch.Tensor], Placement]
+Tensors = list[torch.Tensor]
+
+
+class Partitions(ABC):
+    """One kind of optimizer's tensors. All the lists run in parallel."""
+
+    collective = False
+    """Whether `publish` waits for other ranks."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer = optimizer
+
+    @abstractmethod
+    def parameters(self) -> Sequence[Tensors]:
+        """The model's parameters that each master stands for."""
+
+    @abstractmethod
+    def masters(self) -> Tensors: ...
+
+    @abstractmethod
+    def working(self) -> Tensors: ...
+
+    def shards(self, locate: Locate) -> list[list[Shard]]:
+        """As found when nothing is partitioned: each master holds its parameters back to back."""
+        result = []
+        for parameters in self.parameters():
+            shards, at = [], 0
+            for parameter in parameters:
+                shards += cut(locate(parameter).replicated(), 0, parameter.numel(), at=at)
+                at += parameter.numel()
+            result.append(shards)
+        return result
+
+    def stepper(self, index: int) -> torch.optim.Optimizer:
+        """The torch optimizer that steps a master."""
+        return self.optimizer.optimizer
+
+    def settle(self) -> None:  # noqa: B027
+        """See `Adapter.settle`."""
+
+    def publish(self) -> None:  # noqa: B027
+        """See `Adapter.publish`."""
+
+
+class Plain(Partitions):
+    """Stage 0 in fp32: a torch optimizer on the parameters themselves."""
+
+    def __init__(self, optimizer: Any) -> None:
+        super().__init__(optimizer)
+        groups = optimizer.param_groups
+        self._trained = [p for group in groups for p in group["params"] if p.requires_grad]
+
+    def parameters(self) -> Sequence[Tensors]:
+        return [[parameter] for parameter in self._trained]
+
+    def masters(self) -> Tensors:
+        return self._trained
+
+    def working(self) -> Tensors:
+        return self._trained
+
+    def stepper(self, index: int) -> torch.optim.Optimizer:
+        return self.optimizer
+
+
+class Unfused(Partitions):
+    """Stage 0 in half precision: one master for each parameter."""
+
+    def parameters(self) -> Sequence[Tensors]:
+        return [[parameter] for parameter in self.working()]
+
+    def masters(self) -> Tensors:
+        return [master for group in self.optimizer.fp32_groups for master in group]
+
+    def working(self) -> Tensors:
+        return [parameter for group in self.optimizer.fp16_groups for parameter in group]
+
+
+class Fused(Partitions):
+    """Stage 0 in half precision with FusedAdam: one flat master for each group."""
+
+    def parameters(self) -> Sequence[Tensors]:
+        return self.optimizer.fp16_groups
+
+    def masters(self) -> Tensors:
+        return self.optimizer.fp32_groups_flat
+
+    def working(self) -> Tensors:
+        return self.optimizer.fp16_groups_flat
+
+
+class Zero12(Partitions):
+    """Stages 1 and 2: every rank has a group's flat working weights, and masters of one slice."""
+
+    collective = True
+
+    def parameters(self) -> Sequence[Tensors]:
+        return self.optimizer.bit16_groups
+
+    def masters(self) -> Tensors:
+        return self.optimizer.single_partition_of_fp32_groups
+
+    def _flats(self) -> Tensors:
+        return self.optimizer.bit16_groups_flat
+
+    def _slices(self) -> Sequence[Tensors]:
+        return self.optimizer.parallel_partitioned_bit16_groups
+
+    def working(self) -> Tensors:
+        groups = self.optimizer.real_dp_process_group
+        return [s[dist.get_rank(group)] for s, group in zip(self._slices(), groups, strict=True)]
+
+    def shards(self, locate: Locate) -> list[list[Shard]]:
+        # Addresses tell the truth under `round_robin_gradients` and alignment padding, where
+        # DeepSpeed's own `_hp_mapping` does not.
+        result = []
+        for parameters, own in zip(self.parameters(), self.working(), strict=True):
+            shards = []
+            for parameter in parameters:
+                placement = locate(parameter)
+                if parameter.untyped_storage().data_ptr() != own.untyped_storage().data_ptr():
+                    raise UnsupportedError(
+                        f"{placement.shards[0].key} has been moved out of ZeRO's flat buffer, so "
+                        f"the optimizer no longer trains it."
+                    )
+                begin = int(own.storage_offset() - parameter.storage_offset())
+                shards += cut(placement.shards, begin, begin + own.numel())
+            result.append(shards)
+        return result
+
+    def publish(self) -> None:
+        # The second half of `update_lp_params`, whose first half would undo a swap.
+        all_gather_dp_groups(
+            groups_flat=self._flats(),
+            partitioned_param_groups=self._slices(),
+            dp_process_group=self.optimizer.real_dp_process_group,
+            start_alignment_factor=self.optimizer.nccl_start_alignment_factor,
+            allgather_bucket_size=self.optimizer.allgather_bucket_size,
+        )
+
+
+class BF16(Zero12):
+    """BF16_Optimizer: stage 1's layout under other names."""
+
+    def parameters(self) -> Sequence[Tensors]:
+        return self.optimizer.bf16_groups
+
+    def masters(self) -> Tensors:
+        return self.optimizer.fp32_groups_flat_partition
+
+    def _flats(self) -> Tensors:
+        return self.optimizer.bf16_groups_flat
+
+    def _slices(self) -> Sequence[Tensors]:
+        return self.optimizer.bf16_partitioned_groups
+
+
+class Zero3(Partitions):
+    """Stage 3: a rank has an equal slice of every parameter, in flat sub-groups."""
+
+    collective = True
+
+    def parameters(self) -> Sequence[Tensors]:
+        return self.optimizer.fp16_groups
+
+    def masters(self) -> Tensors:
+        return self.optimizer.fp32_partitioned_groups_flat
+
+    def working(self) -> Tensors:
+        return self.optimizer.fp16_partitioned_groups_flat
+
+    def shards(self, locate: Locate) -> list[list[Shard]]:
+        def of(parameter: torch.Tensor) -> list[Shard]:
+            _, at, _ = self.optimizer.grad_position[self.optimizer.get_param_id(parameter)]
+            return zero3_slice(locate(parameter), at)
+
+        return [[shard for p in group for shard in of(p)] for group in self.parameters()]
+
+    def stepper(self, index: int) -> torch.optim.Optimizer:
+        # With partial offload, the sub-groups that stay on the device have their own optimizer.
+        on_device = getattr(self.optimizer, "subgroup_to_device", {}).get(index, "cpu") != "cpu"
+        return self.optimizer.backup_optimizer if on_device else self.optimizer.optimizer
+
+    def settle(self) -> None:
+        # Releasing a gathered parameter fills hpZ's secondary copy, so that is dropped second.
+        self.optimizer.empty_partition_cache()
+        self.optimizer.invalidate_secondary_tensor()
+
+    def publish(self) -> None:
+        # Small parameters stay gathered between steps, and some models rely on that.
+        self.optimizer.checkpoint_event_epilogue()
+
+
+def zero3_slice(placement: Placement, at: int = 0) -> list[Shard]:
+    """This rank's part of a stage 3 parameter. The last slices may be partly or all padding."""
+    parameter: Any = placement.tensor
+    size = parameter.ds_tensor.ds_numel
+    begin = dist.get_rank(parameter.ds_process_group) * size
+    return cut(placement.shards, begin, begin + size, at=at)
+
+
+# By exact class: the subclasses (ZenFlow, SuperOffload) write masters after `step` has returned.
+_KINDS: dict[str, type[Partitions]] = {
+    "DeepSpeedZeroOptimizer_Stage3": Zero3,
+    "DeepSpeedZeroOptimizer": Zero12,
+    "BF16_Optimizer": BF16,
+    "FP16_Optimizer": Fused,
+    "FP16_UnfusedOptimizer": Unfused,
+}
+
+
+def partitions_of(engine: Any) -> Partitions:
+    """The right kind for an engine, or an error that names what cannot be mapped."""
+    optimizer = engine.optimizer
+    name = type(optimizer).__name__
+    if optimizer is None or name == "DeepSpeedZeRoOffload":
+        raise UnsupportedError("This DeepSpeed engine has no optimizer, so it has no steps.")
+    for key, offload in (
+        ("offload_optimizer", engine.zero_offload_optimizer()),
+        ("offload_param", engine.zero_offload_param()),
+    ):
+        if offload is not None and offload.device == "nvme":
+            raise UnsupportedError(
+                f'NVMe offload ({key}.device = "nvme") is not supported: the weights are not in '
+                f'memory between steps. Offload to "cpu" instead.'
+            )
+    if engine.zero_quantized_nontrainable_weights():
+        raise UnsupportedError("`zero_quantized_nontrainable_weights` is not supported.")
+    if name in _KINDS:
+        return _KINDS[name](optimizer)
+    if optimizer is engine.basic_optimizer:
+        return Plain(optimizer)
+    raise UnsupportedError(f"DeepSpeed's {name} is not supported: its weights cannot be mapped.")

@@ -1,0 +1,129 @@
+"""Where each of a module's tensors lies in the whole model, before ZeRO partitions it.
+
+Pipeline stages, experts and AutoTP all divide a model while leaving local names as they are.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import deepspeed.comm as dist
+import numpy as np
+import torch
+from deepspeed.checkpoint.affine import ParamAffineMap
+from deepspeed.checkpoint.constants import DS_AUTOTP_UC_META
+from deepspeed.moe.layer import MoE
+from deepspeed.utils import groups
+from torch import nn
+
+from scale_bema.averaging.shard import Shard
+from scale_bema.errors import UnsupportedError
+
+_EXPERT = re.compile(r"(.*?)\.?deepspeed_moe\.experts\.deepspeed_experts\.(\d+)\.")
+
+
+class Placement(NamedTuple):
+    tensor: torch.Tensor
+    shards: list[Shard]
+    """Owned, unless another pipeline stage or tensor rank stores the same elements."""
+    first_replica: bool
+    """Whether this is the first of the data-parallel ranks that hold the tensor."""
+
+    def replicated(self) -> list[Shard]:
+        """The shards of a tensor that ZeRO leaves whole on every data-parallel rank."""
+        return [replace(s, owned=s.owned and self.first_replica) for s in self.shards]
+
+
+def place(engine: Any, module: nn.Module) -> dict[str, Placement]:
+    """Every parameter and persistent buffer by its local name, a tied one under its first."""
+    _check_mappable(engine, module)
+    tensor_rank = groups.get_tensor_model_parallel_rank() if engine.autotp_size() > 1 else 0
+    first_data_rank = dist.get_rank(engine.seq_data_parallel_group) == 0
+    placements = {}
+    for name, tensor in _named_tensors(module):
+        shape = tuple(getattr(tensor, "ds_shape", tensor.shape))
+        if expert := _EXPERT.match(name):
+            moe: Any = module.get_submodule(expert[1])
+            group = moe.expert_group_name
+            number = groups._get_expert_parallel_rank(group) * moe.num_local_experts
+            key = f"{name[: expert.start(2)]}{number + int(expert[2])}{name[expert.end(2) :]}"
+            first = groups._get_expert_data_parallel_rank(group) == 0
+            placements[name] = Placement(tensor, [Shard.whole(key, shape)], first)
+        elif engine.autotp_size() > 1 and _is_split(tensor):
+            shards = list(_tensor_parallel_shards(name, tensor, tensor_rank))
+            placements[name] = Placement(tensor, shards, first_data_rank)
+        else:
+            owned = tensor_rank == 0 and not _tied_to_earlier_stage(name, module)
+            shards = [Shard.whole(name, shape, owned=owned)]
+            placements[name] = Placement(tensor, shards, first_data_rank)
+    return placements
+
+
+def _named_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    yield from module.named_parameters()
+    for name, buffer in module.named_buffers():
+        path, _, leaf = name.rpartition(".")
+        if leaf not in module.get_submodule(path)._non_persistent_buffers_set:
+            yield name, buffer
+
+
+def _check_mappable(engine: Any, module: nn.Module) -> None:
+    stages = getattr(engine, "num_stages", 1) if engine.pipeline_parallelism else 1
+    known = dist.get_world_size(engine.seq_data_parallel_group) * stages
+    if known * max(engine.autotp_size(), 1) != dist.get_world_size():
+        raise UnsupportedError(
+            "This engine has model parallelism from a custom `mpu`, which does not say where a "
+            "rank's weights lie in the whole model. Use AutoTP or Megatron-Core."
+        )
+    for layer in module.modules():
+        if type(layer).__name__ == "AutoEPMoELayer":
+            raise UnsupportedError("DeepSpeed's AutoEP is not supported; its `MoE` layer is.")
+        if isinstance(layer, MoE) and layer.enable_expert_tensor_parallelism:
+            raise UnsupportedError("`enable_expert_tensor_parallelism` is not supported.")
+
+
+def _tied_to_earlier_stage(name: str, module: Any) -> bool:
+    prefix, _, rest = name.partition(".")
+    tie = getattr(module, "tied_comms", {}).get(rest.partition(".")[0])
+    return prefix == "tied_modules" and tie is not None and tie["ranks"][0] != dist.get_rank()
+
+
+def _is_split(tensor: torch.Tensor) -> bool:
+    if (meta := getattr(tensor, DS_AUTOTP_UC_META, None)) is not None:
+        return not meta["replicated"]
+    return getattr(tensor, "tensor_model_parallel", False)
+
+
+def _tensor_parallel_shards(name: str, tensor: torch.Tensor, rank: int) -> Iterator[Shard]:
+    """AutoTP describes a split as strided blocks. Those that are plain boxes are shards."""
+    unmappable = UnsupportedError(f"AutoTP splits {name} in a way that cannot be mapped.")
+    described = getattr(tensor, DS_AUTOTP_UC_META, {}).get("conversion", {}).get("affine_map")
+    if described is None:
+        raise unmappable
+    split = ParamAffineMap.from_dict(described)
+    whole = split.logical_shape
+    for block in split.pieces_by_rank[rank]:
+        if not block.numel:
+            continue
+        if (
+            block.scale != 1
+            or len(block.shape) != len(whole)
+            or not _has_strides_of(whole, block.shape, block.source_strides)
+            or not _has_strides_of(block.shape, block.shape, block.dest_strides)
+        ):
+            raise unmappable
+        offset = tuple(int(index) for index in np.unravel_index(block.source_offset, whole))
+        owned = rank == min(block.locations)
+        yield Shard(name, whole, offset, block.shape, block.dest_offset, owned)
+
+
+def _has_strides_of(
+    dense: tuple[int, ...], size: tuple[int, ...], strides: tuple[int, ...]
+) -> bool:
+    """Whether a block of `size` steps through memory like a contiguous tensor of shape `dense`."""
+    return all(
+        length == 1 or stride == math.prod(dense[axis + 1 :])
+        for axis, (length, stride) in enumerate(zip(size, strides, strict=True))
+    )
