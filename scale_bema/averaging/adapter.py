@@ -3,7 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -86,6 +86,10 @@ class Adapter(ABC):
 
     def publish(self) -> None:  # noqa: B027
         """Make the model compute with what was written to `working()`."""
+
+    def keeping_gradients(self) -> AbstractContextManager[None]:
+        """Surround a swap, if the engine allows a backward pass in it, to drop its gradients."""
+        return nullcontext()
 
     def disconnect(self) -> None:
         """Leave the engine as `connect` found it."""

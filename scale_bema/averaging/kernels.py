@@ -16,12 +16,12 @@ def update(emas: Sequence[torch.Tensor], masters: Sequence[torch.Tensor], beta: 
     """EMA ← EMA + β·(θ − EMA), in one pass."""
     alike_emas, alike_masters = [], []
     for ema, master in zip(emas, masters, strict=True):
-        if master.dtype is ema.dtype:
+        if master.dtype is ema.dtype and master.device == ema.device:
             alike_emas.append(ema)
             alike_masters.append(master)
         else:
             for ema_part, master_part in _chunks(ema, master):
-                ema_part.lerp_(master_part.to(ema.dtype), beta)
+                ema_part.lerp_(master_part.to(ema), beta)
     if alike_emas:
         torch._foreach_lerp_(alike_emas, alike_masters, beta)
 
@@ -33,7 +33,7 @@ def corrected(
     """EMA + α·(θ − θ₀). At α = 0 it is the EMA itself, whatever θ holds."""
     if alpha == 0:
         return ema
-    moved = theta.to(ema.dtype) - theta0
+    moved = theta.to(ema) - theta0
     return torch.add(ema, moved, alpha=alpha, out=moved)
 
 

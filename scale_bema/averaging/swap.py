@@ -82,7 +82,7 @@ class Swap:
         if self._alpha is None:
             # Under mixed precision the masters are the backup.
             self._backups = {
-                index: master.detach().clone()
+                index: master.detach().to(self._average.ema[index].device, copy=True)
                 for index, master in enumerate(self._adapter.masters())
                 if master.data_ptr() == workings[index].data_ptr()
             }
