@@ -81,7 +81,8 @@ class BEMA:
         Afterwards, even if the block raises, training goes on as if it had not run.
         """
         alpha = self._average.correction(weights)
-        with leaving_no_trace(self._average.adapter.modules), self._connected.swap.showing(alpha):
+        adapter, swap = self._average.adapter, self._connected.swap
+        with leaving_no_trace(adapter.modules), adapter.preserving(), swap.showing(alpha):
             yield
 
     def export(

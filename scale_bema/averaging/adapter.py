@@ -91,6 +91,10 @@ class Adapter(ABC):
         """Surround a swap, if the engine allows a backward pass in it, to drop its gradients."""
         return nullcontext()
 
+    def preserving(self) -> AbstractContextManager[None]:
+        """Surround a swap, to put back engine state that it moves, such as random generators."""
+        return nullcontext()
+
     def disconnect(self) -> None:
         """Leave the engine as `connect` found it."""
         while self._undo:
