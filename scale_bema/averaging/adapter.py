@@ -87,10 +87,6 @@ class Adapter(ABC):
     def publish(self) -> None:  # noqa: B027
         """Make the model compute with what was written to `working()`."""
 
-    def keeping_gradients(self) -> AbstractContextManager[None]:
-        """Surround a swap, if the engine allows a backward pass in it, to drop its gradients."""
-        return nullcontext()
-
     def preserving(self) -> AbstractContextManager[None]:
         """Surround a swap, to put back engine state that it moves, such as random generators."""
         return nullcontext()
