@@ -52,7 +52,7 @@ class Checked:
 
     def __post_init__(self) -> None:
         sizes = self._required_sizes()
-        for spec in tensor_specs(type(self)):
+        for spec in self._specs():
             value = getattr(self, spec.name)
             if value is not None or not spec.optional:
                 check_tensor(type(self).__name__, spec, value, sizes)
@@ -72,8 +72,12 @@ class Checked:
         """Sizes known beforehand. Any other is set by the first field that has the dimension."""
         return {}
 
+    def _specs(self) -> tuple[TensorSpec, ...]:
+        cls: type = type(self)
+        return tensor_specs(cls)
+
     def _tensors(self) -> dict[str, Tensor]:
-        values = {spec.name: getattr(self, spec.name) for spec in tensor_specs(type(self))}
+        values = {spec.name: getattr(self, spec.name) for spec in self._specs()}
         return {name: value for name, value in values.items() if value is not None}
 
 

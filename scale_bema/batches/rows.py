@@ -45,9 +45,9 @@ class Rows(Checked):
     def __len__(self) -> int:
         return self.tokens.shape[0]
 
-    def __getitem__(self, rows: int | slice | Sequence[int]) -> Self:
+    def __getitem__(self, rows: int | slice | list[int] | Tensor) -> Self:
         """Some of the rows, at the same widths. One index gives a batch of one row."""
-        index = rows if isinstance(rows, slice) else torch.as_tensor(rows).long().reshape(-1)
+        index = torch.arange(len(self))[rows].reshape(-1)
         return self._with({name: tensor[index] for name, tensor in self._tensors().items()})
 
     @property
@@ -71,7 +71,7 @@ class Rows(Checked):
     def chunk(self, chunks: int) -> list[Self]:
         """Exactly `chunks` batches of consecutive rows, whose sizes differ by at most one."""
         require_positive("chunks", chunks)
-        return [self[rows.tolist()] for rows in torch.arange(len(self)).tensor_split(chunks)]
+        return [self[rows] for rows in torch.arange(len(self)).tensor_split(chunks)]
 
     @classmethod
     def concatenate(cls, batches: Sequence["Rows"]) -> Self:

@@ -3,11 +3,13 @@
 import re
 from datetime import datetime
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any
 
-from scale_bema.data.encoding import Passage, Span, stop_tokens
+from jinja2 import TemplateError
+
+from scale_bema.data.encoding import Passage, Span, shared_length, stop_tokens
 from scale_bema.data.messages import Message
+from scale_bema.data.rows import show
 from scale_bema.errors import InputError
 
 FALLBACK_TEMPLATE = (
@@ -21,21 +23,30 @@ FALLBACK_TEMPLATE = (
 
 # Text that no dataset holds, and that a template passes through as it is.
 MARK = "5b0e7c1d9a3f4e62"
+MARKED = {"role": "assistant", "content": MARK}
 GENERATION_TAG = re.compile(r"(\{%[-+]?)\s*(?:end)?generation\s*([-+]?%\})")
 
 # Some templates print today's date. The tokens would then differ on resume, or between ranks.
-TODAY = datetime(2025, 1, 1)
+DATE_CALL = re.compile(r"""\bstrftime_now\(\s*(["'])(.*?)\1\s*\)""")
+FIXED_DATE = datetime(2025, 1, 1)
 
 
 class ChatFormat:
     """A tokenizer's chat template, or the fallback when it has none."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, with_tools: bool) -> None:
         self._tokenizer = tokenizer
         self.is_fallback = not tokenizer.chat_template
-        stops = sorted(stop_tokens(tokenizer), key=len, reverse=True)
-        self._stops = tuple(stops)
-        self._next_stop = re.compile(rf"\s*(?:{'|'.join(map(re.escape, stops))})")
+        template = FALLBACK_TEMPLATE
+        if not self.is_fallback:
+            template = tokenizer.get_chat_template(tools=[] if with_tools else None)
+        template = DATE_CALL.sub(lambda call: repr(FIXED_DATE.strftime(call[2])), template)
+        self._template, self._tags = GENERATION_TAG.subn(rf"\1 print '{MARK}' \2", template)
+
+        self._stops = tuple(sorted(stop_tokens(tokenizer), key=len, reverse=True))
+        stop = f"(?:{'|'.join(map(re.escape, self._stops))})"
+        self._next_stop = re.compile(rf"\s*{stop}")
+        self._next_eos = re.compile(rf"\s*{stop}?{re.escape(tokenizer.eos_token)}")
 
     def passage(
         self, where: str, messages: list[Message], tools: list[Any] | None, context: int = 0
@@ -46,33 +57,26 @@ class ChatFormat:
         if not trained:
             return Passage(where, "", [])
         try:
-            if GENERATION_TAG.search(self._template(tools)):
+            if self._tags:
                 text, spans = self._tagged(messages, tools)
-                if len(spans) == len(turns):
-                    spans = [span for i, span in zip(turns, spans, strict=True) if i in trained]
+                spans = _choose_tagged(spans, turns, trained)
             else:
                 text = self._render(messages, tools)
-                located = (self._locate(text, messages, tools, turn) for turn in trained)
-                spans = [span for span in located if span]
+                spans = [self._locate(text, messages, tools, turn) for turn in trained]
+            _require_tool_calls(text, [messages[turn] for turn in trained])
         except Exception as error:  # A template is a program, and can raise anything.
-            raise InputError(f"{where}: the chat template refuses this row: {error}") from error
+            raise InputError(f"{where}: the chat template cannot take this row: {error}") from error
         spans = [(start, self._through_stop(text, start, end)) for start, end in spans]
         return Passage(where, text, spans, templated=not self.is_fallback)
 
-    def _template(self, tools: list[Any] | None) -> str:
-        if self.is_fallback:
-            return FALLBACK_TEMPLATE
-        return self._tokenizer.get_chat_template(tools=tools)
-
     def _render(self, messages: list[Message], tools: list[Any] | None, **options: Any) -> str:
         return self._tokenizer.apply_chat_template(
-            messages, tools=tools, tokenize=False, strftime_now=TODAY.strftime, **options
+            messages, tools=tools, chat_template=self._template, tokenize=False, **options
         )
 
     def _tagged(self, messages: list[Message], tools: list[Any] | None) -> tuple[str, list[Span]]:
         """The text, and the parts of it that the template wraps in generation tags."""
-        template = GENERATION_TAG.sub(rf"\1 print '{MARK}' \2", self._template(tools))
-        pieces = self._render(messages, tools, chat_template=template).split(MARK)
+        pieces = self._render(messages, tools).split(MARK)
         spans, position = [], 0
         for outside, inside in zip(pieces[::2], pieces[1::2], strict=False):
             start = position + len(outside)
@@ -82,43 +86,54 @@ class ChatFormat:
 
     def _locate(
         self, text: str, messages: list[Message], tools: list[Any] | None, turn: int
-    ) -> Span | None:
+    ) -> Span:
         """The part of `text` that changes when one turn is replaced by a mark.
 
         Rendering ever longer prefixes would not do: templates treat the last turn differently,
         move the system prompt and strip earlier reasoning. Nor would searching for the content,
         which the user's turn may hold too.
         """
-        marked = [*messages[:turn], {"role": "assistant", "content": MARK}, *messages[turn + 1 :]]
-        before, found, after = self._render(marked, tools).partition(MARK)
+        earlier, later = messages[:turn], messages[turn + 1 :]
+        try:
+            before, found, after = self._render([*earlier, MARKED, *later], tools).partition(MARK)
+            start = shared_length(before, text)
+            end = len(text) - shared_length(after[::-1], text[start:][::-1])
+        except TemplateError:  # It refuses a tool's result once the mark has replaced the call.
+            before, found, _ = self._render([*earlier, MARKED], tools).partition(MARK)
+            start = shared_length(before, text)
+            end = shared_length(self._render(messages[: turn + 1], tools), text)
         if not found:
-            return None
-        start = _shared_length(before, text)
-        end = len(text) - _shared_length(after[::-1], text[start:][::-1])
-        if turn and self._writes_after_prompt:
-            prompt = self._render(messages[:turn], tools, add_generation_prompt=True)
+            raise ValueError(f"it leaves out the content of message {turn + 1}.")
+        if later and later[0]["role"] == "tool":
+            # Some templates write a tool's result inside the turn that called the tool.
+            marked = [*messages[: turn + 1], later[0] | {"content": MARK}]
+            call, found, _ = self._render(marked, tools).partition(MARK)
+            end = min(end, len(call)) if found and text.startswith(call) else end
+        if earlier and self._writes_after_prompt:
+            prompt = self._render(earlier, tools, add_generation_prompt=True)
             start = min(start, len(prompt)) if text.startswith(prompt) else start
         return start, end
 
     def _through_stop(self, text: str, start: int, end: int) -> int:
         """`end`, moved past the end-of-turn marker: the model has to learn to stop."""
+        if eos := self._next_eos.match(text, end):
+            return eos.end()
         if text[start:end].rstrip().endswith(self._stops):
             return end
         if stop := self._next_stop.match(text, end):
             return stop.end()
-        closing = self._sample[1].rstrip()
+        closing = "" if self._tags else self._sample[1].rstrip()
         return end + len(closing) if text.startswith(closing, end) else end
 
     @cached_property
     def _sample(self) -> tuple[str, str, str, str]:
         """For a bare exchange: the text before the answer and after it, and the question without
         and with the generation prompt."""
-        question, answer = {"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}
-        options = {"chat_template": self._template(None)}
+        question = {"role": "user", "content": "?"}
         try:
-            before, _, after = self._render([question, answer], None, **options).partition(MARK)
-            asked = self._render([question], None, **options)
-            prompted = self._render([question], None, add_generation_prompt=True, **options)
+            before, _, after = self._render([question, MARKED], None).partition(MARK)
+            asked = self._render([question], None)
+            prompted = self._render([question], None, add_generation_prompt=True)
         except Exception:  # It wants more, such as a system prompt. Rows do without the sample.
             return "", "", "", ""
         return before, after, asked, prompted
@@ -130,11 +145,28 @@ class ChatFormat:
         return prompted not in (asked, before)
 
 
+def _choose_tagged(spans: list[Span], turns: list[int], trained: list[int]) -> list[Span]:
+    """Those of a template's tagged parts that belong to the `trained` turns."""
+    if trained == turns:
+        return spans
+    if len(spans) != len(turns):
+        raise ValueError(
+            f"it tags {len(spans)} parts for {len(turns)} assistant turns, so it is not clear "
+            "which belong to the turns that get no loss."
+        )
+    return [span for turn, span in zip(turns, spans, strict=True) if turn in trained]
+
+
+def _require_tool_calls(text: str, turns: list[Message]) -> None:
+    """A template that knows no tools drops their calls, and would train an empty turn."""
+    for turn in turns:
+        for call in turn.get("tool_calls") or []:
+            name = (call.get("function") or call).get("name")
+            if name and name not in text:
+                raise ValueError(f"it leaves out the call of the tool {show(name)}.")
+
+
 def _says_something(message: Message) -> bool:
     """False for an empty turn, and for one that the data excludes with `"weight": 0`."""
     has_content = message["content"].strip() or message.get("tool_calls")
     return bool(has_content) and message.get("weight") != 0
-
-
-def _shared_length(part: str, text: str) -> int:
-    return len(part) if text.startswith(part) else len(commonprefix([part, text]))

@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-# With EOS, about 128 tokens of the byte-level tokenizer.
+# With EOS, at most 128 tokens of the byte-level tokenizer.
 PASSAGE_CHARACTERS = 127
+
+# In ASCII each character is one token.
+STRAIGHT = str.maketrans("‘’“”–—", "''\"\"--")
 
 EOS, PAD = "<|endoftext|>", "<|pad|>"
 
@@ -23,6 +26,7 @@ def embedded_texts() -> list[str]:
     )
     # Topics quote each other at length, which would put held-out text in the training set.
     prose = " ".join(filter(_is_prose, dict.fromkeys(paragraphs)))
+    prose = prose.translate(STRAIGHT).encode("ascii", "ignore").decode()
     return textwrap.wrap(prose, PASSAGE_CHARACTERS, break_on_hyphens=False)
 
 

@@ -1,8 +1,7 @@
 """From text to token ids, with a mask that says which of them the loss falls on."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
-from os.path import commonprefix
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from scale_bema.data.rows import MAX_ROW_CHARACTERS, show, too_long
@@ -29,11 +28,21 @@ class Passage(NamedTuple):
     templated: bool = False
     """Written by the tokenizer's chat template, which places BOS and ends turns itself."""
 
+    empty_prompt: bool = False
+    """Usable, but more often a wrong column than meant, so it is reported."""
+
 
 def stop_tokens(tokenizer: Any) -> dict[str, int]:
     """The tokens that can end a turn. Many are added tokens that are not listed as special."""
     added = {text: id_ for text, id_ in tokenizer.get_added_vocab().items() if text.strip()}
     return added | {tokenizer.eos_token: tokenizer.eos_token_id}
+
+
+def shared_length(part: Sequence[Any], whole: Sequence[Any]) -> int:
+    """The length of the start that two strings, or two lists, have in common."""
+    if whole[: len(part)] == part:
+        return len(part)
+    return bisect_left(range(len(part)), True, key=lambda i: part[: i + 1] != whole[: i + 1])
 
 
 class Encoder:
@@ -66,7 +75,7 @@ class Encoder:
 
         def tokens_before(position: int) -> int:
             prefix = self._tokenize(passage.text[:position])["input_ids"]
-            return len(commonprefix([prefix, ids]))
+            return shared_length(prefix, ids)
 
         return [(tokens_before(start), tokens_before(end)) for start, end in passage.spans]
 

@@ -12,13 +12,15 @@ class Fitter:
     def __init__(self, limit: int, bos: list[int]) -> None:
         self._limit, self._bos = limit, bos
         self._rows = self._lost_tokens = 0
-        self._counts = dict.fromkeys(("empty", "split", "cut", "all prompt"), 0)
+        self._counts = dict.fromkeys(("empty", "no prompt", "split", "cut", "all prompt"), 0)
         self._first: dict[str, str] = {}
 
     def fit(self, rows: Iterable[tuple[Passage, Encoded]]) -> Iterator[Encoded]:
         for passage, (ids, mask) in rows:
             self._rows += 1
             kept = mask.rfind(1, 0, self._limit) + 1
+            if passage.empty_prompt and kept:
+                self._count("no prompt", passage)
             if 1 not in mask:
                 self._count("empty", passage)
             elif len(ids) <= self._limit:
@@ -38,6 +40,7 @@ class Fitter:
         limit = f"{self._limit:,} tokens (data.max_length)"
         fates = {
             "empty": "dropped for an empty text or response, or no assistant turn",
+            "no prompt": "kept although the prompt is empty",
             "split": f"split into examples of at most {limit}, losing nothing",
             "cut": f"truncated to {limit}, losing {self._lost_tokens:,} response tokens",
             "all prompt": f"dropped because the prompt alone fills {limit}",

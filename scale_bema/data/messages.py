@@ -40,7 +40,9 @@ def _as_message(raw: Any, where: str) -> Message:
     if not isinstance(raw, dict):
         raise InputError(f"{where}: expected an object with 'role' and 'content', not {show(raw)}.")
     # Arrow gives every message every key, with nulls that templates would take for values.
-    message = {KEYS.get(plain_name(k), k): value for k, value in raw.items() if value is not None}
+    message = {
+        KEYS.get(plain_name(k)) or str(k): value for k, value in raw.items() if value is not None
+    }
     if message.get("tool_calls"):
         message.setdefault("content", "")
     for key in ("role", "content"):

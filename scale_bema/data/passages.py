@@ -1,6 +1,5 @@
 """From a row to its text, with the parts that the loss falls on."""
 
-from functools import cached_property
 from typing import Any
 
 from scale_bema.data.chat import ChatFormat
@@ -15,6 +14,7 @@ class Formatter:
 
     def __init__(self, schema: Schema, tokenizer: Any, notes: list[str]) -> None:
         self._schema, self._tokenizer, self._notes = schema, tokenizer, notes
+        self._chats: dict[bool, ChatFormat] = {}
 
     def passage(self, row: Row) -> Passage:
         keys = self._schema.keys
@@ -39,16 +39,19 @@ class Formatter:
         if prompt and not prompt[-1].isspace() and not response[:1].isspace():
             prompt += "\n"
         text = prompt + response
-        return Passage(row.where, text, [(len(prompt), len(text))] if response.strip() else [])
+        spans = [(len(prompt), len(text))] if response.strip() else []
+        return Passage(row.where, text, spans, empty_prompt=not prompt.strip())
 
     def _conversation(self, row: Row, context: list[Message], rest: list[Message]) -> Passage:
         raw_tools = row.values.get("tools")
         tools = as_list(raw_tools, "tools", row.where) if raw_tools else None
-        return self._chat.passage(row.where, context + rest, tools, len(context))
+        return self._chat(bool(tools)).passage(row.where, context + rest, tools, len(context))
 
-    @cached_property
-    def _chat(self) -> ChatFormat:
-        chat = ChatFormat(self._tokenizer)
+    def _chat(self, with_tools: bool) -> ChatFormat:
+        """A tokenizer may have a second template for conversations with tools."""
+        if with_tools in self._chats:
+            return self._chats[with_tools]
+        chat = self._chats[with_tools] = ChatFormat(self._tokenizer, with_tools)
         if chat.is_fallback:
             self._notes.append(
                 "The tokenizer has no chat template, so each turn is written as 'User: ...' or "

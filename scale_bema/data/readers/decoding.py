@@ -57,7 +57,7 @@ def _find_encoding(path: Path, notes: list[str]) -> str:
             return encoding
     if head.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    if b"\0" in head:
+    if head.count(b"\0") > len(head) // 10:
         raise InputError(f"{path} is binary, or UTF-16 with no byte order mark. Save it as UTF-8.")
     line, western = _first_line_not_utf8(path)
     if line is None:

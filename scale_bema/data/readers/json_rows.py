@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, TextIO
 
-from scale_bema.data.readers.decoding import numbered_lines
+from scale_bema.data.readers.decoding import BLOCK, numbered_lines
 from scale_bema.data.rows import MAX_ROW_CHARACTERS, Row, show
 from scale_bema.errors import InputError
 
@@ -49,7 +50,9 @@ def _read_lines(file: TextIO, name: str) -> Iterator[Row]:
 
 
 def _read_document(file: TextIO, name: str) -> Iterator[Row]:
-    text = file.read(MAX_DOCUMENT_CHARACTERS + 1)
+    # In blocks, since `read` allocates all that it is asked for.
+    blocks = iter(lambda: file.read(BLOCK), "")
+    text = "".join(islice(blocks, MAX_DOCUMENT_CHARACTERS // BLOCK + 1))
     if len(text) > MAX_DOCUMENT_CHARACTERS:
         raise InputError(
             f"{name} is longer than the limit of {MAX_DOCUMENT_CHARACTERS:,} characters for one "

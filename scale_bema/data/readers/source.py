@@ -93,7 +93,7 @@ def _read_file(
         return
     with open_text(path, notes) as file:
         if kind == "csv":
-            yield from read_csv(file, str(path), is_header)
+            yield from read_csv(file, str(path), is_header, notes)
         elif kind == "text":
             for number, line in numbered_lines(file, str(path)):
                 if line.strip():

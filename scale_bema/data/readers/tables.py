@@ -22,7 +22,9 @@ class Header(NamedTuple):
     delimiter: str
 
 
-def read_csv(file: TextIO, name: str, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
+def read_csv(
+    file: TextIO, name: str, is_header: Callable[[list[str]], bool], notes: list[str]
+) -> Iterator[Row]:
     """The rows below a table's header."""
     # The limit is the process's, so it is only ever raised. The default is 128 kB.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
@@ -31,16 +33,19 @@ def read_csv(file: TextIO, name: str, is_header: Callable[[list[str]], bool]) ->
     header = _find_header(head, is_header)
     if header is None:
         return
+    if any(map(_has_cells, head[: header.line - 1])):
+        notes.append(f"{name}: line {header.line} is the header; the lines above it are skipped.")
     _require_distinct(header.names, f"{name}, line {header.line}")
     # Only a header typed as `a, b` shows that a space after a delimiter is not part of the cell.
     spaced = f"{header.delimiter} " in head[header.line - 1]
+    width = _width(header.names)
     for where, cells in _read_cells(chain(head[header.line :], lines), name, header, spaced):
         stripped = [cell.strip() for cell in cells]
         if not any(stripped) or stripped == header.names:
             continue
-        if any(stripped[_width(header.names) :]):
+        if any(stripped[width:]):
             raise InputError(
-                f"{where}: {len(cells)} cells, but the header has {_width(header.names)} "
+                f"{where}: {len(cells)} cells, but the header has {width} "
                 f"({show_keys(filter(None, header.names))}). "
                 f"Put double quotes around any cell that holds {header.delimiter!r}."
             )
@@ -52,7 +57,7 @@ def _find_header(head: list[str], is_header: Callable[[list[str]], bool]) -> Hea
     """The first line that names usable columns. Failing that the first, for the error to quote."""
     first = None
     for number, line in enumerate(head, 1):
-        if not line.strip(DELIMITERS + ' "\n') or EXCEL_HINT.fullmatch(line):
+        if not _has_cells(line):
             continue
         readings = [Header(number, _names(line, mark), mark) for mark in DELIMITERS]
         readings.sort(key=lambda header: -len(header.names))
@@ -61,6 +66,10 @@ def _find_header(head: list[str], is_header: Callable[[list[str]], bool]) -> Hea
             if is_header(header.names):
                 return header
     return first
+
+
+def _has_cells(line: str) -> bool:
+    return bool(line.strip(DELIMITERS + ' "\n')) and not EXCEL_HINT.fullmatch(line)
 
 
 def _names(line: str, delimiter: str) -> list[str]:

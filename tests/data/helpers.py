@@ -1,0 +1,47 @@
+import json
+from itertools import groupby
+
+from scale_bema.data import DataConfig, load_data
+from scale_bema.data.embedded import EOS, embedded_tokenizer
+
+BYTES = embedded_tokenizer()
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def load(source, tokenizer=BYTES, **settings):
+    """All of `source` as the training set."""
+    return load_data(DataConfig(train=str(source), eval=str(source), **settings), tokenizer)
+
+
+def marked(example, tokenizer=BYTES):
+    """An example's text, with «» around what the loss falls on and $ for EOS."""
+    weights = [0] * example.prompt_len + list(example.loss_mask)
+    text = ""
+    for trained, run in groupby(zip(example.tokens, weights, strict=True), lambda pair: pair[1]):
+        piece = tokenizer.decode([token for token, _ in run])
+        text += f"«{piece}»" if trained else piece
+    return text.replace(EOS, "$")
+
+
+def read(source, tokenizer=BYTES, **settings):
+    return [marked(example, tokenizer) for example in load(source, tokenizer, **settings).train]
+
+
+def tokenizer_with(template=None, added=(), wraps=None):
+    """The byte tokenizer with BOS, a chat template, or a pattern that it wraps each text in."""
+    from tokenizers.processors import TemplateProcessing
+
+    tokenizer = embedded_tokenizer()
+    tokenizer.add_special_tokens({"bos_token": "<s>"})
+    tokenizer.add_tokens(list(added))
+    tokenizer.chat_template = template
+    if wraps:
+        special = [("<s>", tokenizer.bos_token_id), (EOS, tokenizer.eos_token_id)]
+        tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+            single=wraps, special_tokens=special
+        )
+    return tokenizer

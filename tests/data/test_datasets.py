@@ -1,0 +1,81 @@
+"""Local folders go through the same `datasets` calls as hub names do."""
+
+import pytest
+
+from scale_bema.data import DataConfig, load_data
+from scale_bema.errors import InputError
+from tests.data.helpers import BYTES, load, marked, read, write_jsonl
+
+pytestmark = pytest.mark.slow
+
+CARD = """---
+configs:
+- config_name: easy
+  data_files:
+  - {split: train, path: easy-train.jsonl}
+  - {split: test, path: easy-test.jsonl}
+- config_name: hard
+  data_files:
+  - {split: a, path: hard-a.jsonl}
+  - {split: b, path: hard-b.jsonl}
+---
+"""
+
+
+@pytest.fixture(autouse=True)
+def datasets(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    return datasets
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = tmp_path / "sums"
+    folder.mkdir()
+    (folder / "README.md").write_text(CARD)
+    for name in ("easy-train", "easy-test", "hard-a", "hard-b"):
+        write_jsonl(folder / f"{name}.jsonl", [{"prompt": name, "response": n} for n in "12"])
+    return folder
+
+
+def test_each_role_takes_its_usual_split(folder):
+    source = f"{folder},subset=easy"
+    data = load_data(DataConfig(train=source, eval=source), BYTES)
+    assert marked(data.train[0]) == "easy-train\n«1$»"
+    assert marked(data.eval[0]) == "easy-test\n«1$»"
+
+
+def test_a_subset_and_a_slice_of_a_split(folder):
+    assert read(f"{folder},subset=hard,split=b[1:]") == ["hard-b\n«2$»"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("", "easy.*hard"),
+        (",subset=medium", "medium"),
+        (",subset=hard", "has the splits 'a', 'b'"),
+        (",subset=easy,split=dev", "dev"),
+        (",config=easy", "cannot use the option 'config=easy'"),
+    ],
+)
+def test_a_choice_that_is_missing_or_wrong_is_named(folder, options, message):
+    with pytest.raises(InputError, match=message):
+        load(f"{folder}{options}")
+
+
+def test_folders_written_by_save_to_disk(tmp_path, datasets):
+    turns = [{"role": "user", "content": "a", "name": "x"}, {"role": "assistant", "content": "b"}]
+    rows = datasets.Dataset.from_list([{"messages": turns}])
+    rows.save_to_disk(tmp_path / "one")
+    datasets.DatasetDict(dev=rows).save_to_disk(tmp_path / "many")
+    for source in ("one", "many", "many,split=dev"):
+        assert read(tmp_path / source) == ["User: a\nAssistant:« b$»"]
+    with pytest.raises(InputError, match="no split 'test'"):
+        load(tmp_path / "many,split=test")
+    with pytest.raises(InputError, match="takes no option"):
+        load(tmp_path / "one,split=test")
