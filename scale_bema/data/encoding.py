@@ -51,7 +51,7 @@ class Encoder:
     def __init__(self, tokenizer: Any) -> None:
         if tokenizer.eos_token_id is None:
             raise InputError("The tokenizer has no EOS token, so nothing could end a response.")
-        self._tokenizer = tokenizer
+        self._tokenizer, self._eos = tokenizer, tokenizer.eos_token_id
         self._stop_ids = set(stop_tokens(tokenizer).values())
         self.bos = _leading_ids(tokenizer)
 
@@ -87,7 +87,7 @@ class Encoder:
         length = mask.rfind(1) + 1
         if not length:
             return [], b""
-        ids, mask, eos = ids[:length], mask[:length], self._tokenizer.eos_token_id
+        ids, mask, eos = ids[:length], mask[:length], self._eos
         # A template may close its turn with a marker and then a newline.
         closed = not self._stop_ids.isdisjoint(ids[-2:]) if templated else ids[-1] == eos
         if not closed:
