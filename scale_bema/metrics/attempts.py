@@ -1,5 +1,6 @@
 """`attempts.jsonl`: a line for each launch, from which follows what code made which steps."""
 
+import bisect
 import dataclasses
 import json
 import os
@@ -38,7 +39,7 @@ class Attempt:
     """Relative to the run's folder if it lies inside, so that the run can be moved."""
     commit: str | None = None
     steps: range = range(0)
-    """The steps of today's curve that this attempt made. Empty if it was wholly abandoned."""
+    """Its part of today's curve, up to the last step it logged. Empty if all was abandoned."""
 
 
 def read_attempts(folder: Path) -> list[Attempt]:
@@ -47,13 +48,12 @@ def read_attempts(folder: Path) -> list[Attempt]:
     attempts = recorded_attempts(folder)
     if not attempts:
         raise InputError(f"{folder} is not the folder of a run: it records no attempt.")
-    rows = jsonl.read_rows(folder / jsonl.FILE_NAME)
-    last = max((row["step"] for row in rows), default=0)
-    last = max(last, attempts[-1].resume_step)
+    logged = [row["step"] for row in jsonl.read_rows(folder / jsonl.FILE_NAME)]
     for index in reversed(range(len(attempts))):
         start = attempts[index].resume_step
-        attempts[index] = dataclasses.replace(attempts[index], steps=range(start + 1, last + 1))
-        last = min(last, start)
+        steps = range(start + 1, (logged[-1] if logged else 0) + 1)
+        attempts[index] = dataclasses.replace(attempts[index], steps=steps)
+        del logged[bisect.bisect_right(logged, start) :]
     return attempts
 
 

@@ -132,7 +132,7 @@ class _Evaluator(SimpleEval):
     def _eval(self, node: ast.AST) -> Any:
         result = super()._eval(node)
         if isinstance(result, float) and math.isnan(result):
-            raise NotANumber(f"{ast.unparse(node)} is NaN.")
+            raise NotANumber(f"`{ast.unparse(node)}` gives NaN.")
         return result
 
     # Neither stops early, as Python would: a NaN or a wrong tag counts wherever it stands.

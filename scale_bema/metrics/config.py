@@ -23,7 +23,7 @@ class MetricsConfig:
     """The W&B team or user. Default: W&B's own."""
 
     wandb_name: str | None = None
-    """The run's name in W&B. Default: the name of the run's folder."""
+    """The run's name in W&B. Default: $WANDB_NAME, or else the name of the run's folder."""
 
     wandb_mode: Literal["online", "offline"] | None = None
     """`offline` writes files for `wandb sync`. Default: $WANDB_MODE, or else online."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from scale_bema.errors import InputError
-from scale_bema.metrics.jsonl import read_rows, values_of
+from scale_bema.metrics.jsonl import parse_row, values_of
 from scale_bema.metrics.series import Data, Series
 
 MAX_BYTES = 2 * 10**9
@@ -36,16 +36,14 @@ def read_data(path: Path) -> Data:
 
 def _read_lines(path: Path) -> dict[str, dict[int, Any]]:
     tags: dict[str, dict[int, Any]] = defaultdict(dict)
-    rows = 0
-    for row in read_rows(path):
-        rows += 1
-        for tag, value in values_of(row).items():
-            tags[tag][row["step"]] = value
-    # A gate must not pass on a part of the file. Only a last line may be unfinished.
     with path.open("rb") as lines:
-        expected = sum(line.endswith(b"\n") and not line.isspace() for line in lines)
-    if rows < expected:
-        raise InputError(f'{expected - rows:,} line(s) of {path} are not JSON with a "step".')
+        for number, line in enumerate(lines, start=1):
+            if row := parse_row(line):
+                for tag, value in values_of(row).items():
+                    tags[tag][row["step"]] = value
+            # A gate must not pass on a part of the file. Only the last line may be unfinished.
+            elif line.endswith(b"\n") and not line.isspace():
+                raise InputError(f'Line {number} of {path} is not a JSON object with a "step".')
     return tags
 
 

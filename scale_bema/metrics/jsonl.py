@@ -1,8 +1,6 @@
 """`metrics.jsonl`: one line for each step, in order. The record that the other sinks follow."""
 
 import json
-import os
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +8,7 @@ from typing import Any
 from scale_bema.metrics.appender import Appender
 
 FILE_NAME = "metrics.jsonl"
+ABANDONED = "abandoned"
 RESERVED = ("step", "attempt", "wall_time")
 
 
@@ -40,6 +39,14 @@ def read_rows(path: Path) -> Iterator[dict[str, Any]]:
     return (row for row, _ in _rows_with_ends(path))
 
 
+def parse_row(line: bytes) -> dict[str, Any] | None:
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return row if isinstance(row, dict) and type(row.get("step")) is int else None
+
+
 def values_of(row: Mapping[str, Any]) -> dict[str, float]:
     return {tag: value for tag, value in row.items() if tag not in RESERVED}
 
@@ -47,32 +54,40 @@ def values_of(row: Mapping[str, Any]) -> dict[str, float]:
 def cut_rows(folder: Path, first_abandoned: int, attempt: int) -> dict[str, Any] | None:
     """Move the lines from step `first_abandoned` on to `abandoned/`. Gives the last that stays."""
     path = folder / FILE_NAME
+    if not path.is_file():
+        return None
     last, keep = None, 0
     for row, end in _rows_with_ends(path):
         if row["step"] >= first_abandoned:
             break
         last, keep = row, end
-    if path.is_file() and keep < path.stat().st_size:
+    with path.open("r+b") as file:
+        file.seek(keep)
         # They show how a run diverged, and are all that is left after a restart by mistake.
-        aside = folder / "abandoned" / f"before-attempt-{attempt}.jsonl"
-        aside.parent.mkdir(exist_ok=True)
-        with path.open("rb") as source, aside.open("ab") as target:
-            source.seek(keep)
-            shutil.copyfileobj(source, target)
-        os.truncate(path, keep)
+        if abandoned := file.read().lstrip():
+            (folder / ABANDONED).mkdir(exist_ok=True)
+            with (folder / ABANDONED / f"before-attempt-{attempt}.jsonl").open("ab") as aside:
+                aside.write(abandoned)
+        # The sink counts on one plain line break, which an editor may have changed.
+        file.seek(keep)
+        file.write(b"\n" if last else b"")
+        file.truncate()
     return last
 
 
+def were_abandoned(folder: Path, steps: range) -> bool:
+    """Whether an earlier resume set aside any of these steps."""
+    paths = (folder / ABANDONED).glob("*.jsonl") if steps else ()
+    return any(row["step"] in steps for path in paths for row in read_rows(path))
+
+
 def _rows_with_ends(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each row, and the offset just past its closing brace."""
     if not path.is_file():
         return
-    end = 0
+    start = 0
     with path.open("rb") as lines:
         for line in lines:
-            end += len(line)
-            try:
-                row = json.loads(line)
-            except (ValueError, RecursionError):
-                continue
-            if line.endswith(b"\n") and isinstance(row, dict) and type(row.get("step")) is int:
-                yield row, end
+            if row := parse_row(line):
+                yield row, start + len(line.rstrip())
+            start += len(line)

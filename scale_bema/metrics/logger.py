@@ -127,6 +127,15 @@ class MetricLogger:
             self._tags = set(jsonl.values_of(last))
         last_step = last["step"] if last else None
         self._sinks[jsonl.FILE_NAME] = jsonl.JsonlSink(self._folder, attempt.number, last_step)
+        gap = range((last_step or 0) + 1, self._step + 1)
+        if jsonl.were_abandoned(self._folder, gap):
+            logger.warning(
+                "The metrics lack steps %d to %d: this launch resumes from a checkpoint that an "
+                "earlier one had gone back behind. Its steps are in %s.",
+                gap[0],
+                gap[-1],
+                self._folder / jsonl.ABANDONED,
+            )
 
     def _open_tensorboard(self, attempt: Attempt, first_abandoned: int, enabled: bool) -> None:
         # Imported here, since protobuf and numpy would slow down every command that starts.

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from scale_bema.errors import InputError
+from scale_bema.provenance.git import GitError, git_paths
 from scale_bema.provenance.rules import is_environment, is_snapshot
 
 _PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
@@ -28,13 +29,23 @@ def find_project(source: Path) -> Project:
     for folder in folders:
         if is_snapshot(folder):
             return Project("snapshot", folder)
-        if (folder / ".git").exists():
+        if (folder / ".git").exists() and not _is_dotfiles(folder, source):
             return _checkout(folder)
         if folder.name in ("site-packages", "dist-packages") and folder != source:
             return Project("package", folder, only=source.relative_to(folder).parts[0])
         if is_environment(folder) and source.parent == folder / "bin":
             return Project("package", source.parent, only=source.name)
     return _plain_folder(source, folders)
+
+
+def _is_dotfiles(repository: Path, source: Path) -> bool:
+    """A home folder that is kept in git is not the project of everything below it."""
+    if repository != Path.home().resolve():
+        return False
+    try:
+        return not git_paths(repository, "--literal-pathspecs", "ls-files", "-z", "--", str(source))
+    except GitError:
+        return True
 
 
 def _checkout(root: Path) -> Project:

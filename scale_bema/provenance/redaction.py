@@ -28,20 +28,25 @@ _BEFORE_PLAIN_TOKEN = re.compile(
     "|image|video|audio|prefix|suffix|middle|prompt|response|answer|think|placeholder|sentinel"
 )
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_NUMBER = re.compile(r"[-+]?[\d._]+[eE][-+]?\d+")
 _NO_VALUE = re.compile(r"(?i)|true|false|yes|no|null|none|~|<.*>|\[.*\]|\$\{.*\}|\$[A-Z_]+")
 
 # Every repeat is bounded or starts at a word's edge, which keeps the scan of a long line linear.
 _KNOWN_FORM = re.compile(
-    r"""(?<![\w-])(?:
+    r"""\b(?:
         hf_[A-Za-z0-9]{30,} | wandb_v1_\w{30,} | gh[pousr]_[A-Za-z0-9]{30,} | github_pat_\w{30,}
       | glpat-[\w-]{20,} | nvapi-[\w-]{30,} | sk-(?=[\w-]{0,200}[A-Z])[\w-]{30,}
       | xox[abprs]-[\w-]{20,} | (?:AKIA|ASIA)[A-Z0-9]{16}\b | AIza[\w-]{35}
-      | eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{10,}
+      | eyJ[\w-]{10,1000}+\.eyJ[\w-]{10,8000}+\.[\w-]{10,}
     )""",
     re.VERBOSE | re.ASCII,
 )
 _AFTER_A_CUE = (
-    re.compile(r"(://[^\s/:@'\"]{0,200}:)[^\s/@'\"${<%][^\s/@'\"]{0,500}(?=@)"),
+    # In a URL of these three schemes, `a:b@c` is a repository or an image with its version.
+    re.compile(
+        r"(://(?<!github://)(?<!git://)(?<!docker://)[^\s/:@'\"]{0,200}:)"
+        r"[^\s/@'\"${<%][^\s/@'\"]{0,500}(?=@)"
+    ),
     re.compile(r"(https?://)[\w-]{20,500}(?=@)"),
     re.compile(r"(Bearer )(?=[\w.~+/-]{0,200}\d)[\w.~+/=-]{12,}"),
     re.compile(r"(wandb(?: |\.)login\b[^\n]{0,80}?)\b[0-9a-f]{40}\b"),
@@ -49,17 +54,14 @@ _AFTER_A_CUE = (
 _ASSIGNMENT = re.compile(
     r"""(?<![\w.-])
     (?P<name>[\w.-]{0,100}(?i:key|token|secret|passw(?:or)?d|passphrase|authorization))
-    (?P<sign>["']?\]?(?::[ ]str)?[ \t]{0,40}[:=][ \t]{0,40} | [ \t]{1,40})
+    (?P<sign> :- | ["'],[ ]?(?=["']) | ["']?\]?(?::[ ]str)?[ \t]{0,40}[:=][ \t]{0,40} | [ \t]{1,40})
     (?: (?P<quote>["'])(?P<quoted>[^"'\n\\]{1,4096})(?P=quote)
       | (?P<bare>[^\s"'`\\,;&(){}\[\]=|>][^\s"'`\\,;&(){}\[\]]{0,4095}) )""",
     re.VERBOSE,
 )
 _CUE = re.compile(r"key|token|secret|passw|passphrase|authorization")
-_PRIVATE_KEY = re.compile(
-    r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,10}-----(?s:.){0,200}?[A-Za-z0-9+/]{40}"
-    # A diff's hunk may show only the end of a key.
-    r"|[A-Za-z0-9+/]{40}(?s:.){0,100}?-----END [A-Z ]{0,20}PRIVATE KEY"
-)
+_KEY_FENCE = re.compile(r"-----(BEGIN|END) [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,10}-----")
+_BASE64 = re.compile(r"[A-Za-z0-9+/]{40}")
 
 
 def redact(obj: Any) -> Any:
@@ -91,7 +93,15 @@ def redact_text(text: str, *, settings: bool) -> str:
 
 
 def holds_private_key(text: str) -> bool:
-    return "PRIVATE KEY" in text and _PRIVATE_KEY.search(text) is not None
+    """Whether a key's first or last line has base64 beside it: a diff may show only one end."""
+    for fence in _KEY_FENCE.finditer(text):
+        after, before = (
+            text[fence.end() : fence.end() + 240],
+            text[max(fence.start() - 140, 0) : fence.start()],
+        )
+        if _BASE64.search(after if fence[1] == "BEGIN" else before):
+            return True
+    return False
 
 
 def _redact(obj: Any, secret: bool, depth: int) -> Any:
@@ -142,8 +152,9 @@ def _redact_assignment(match: re.Match[str], settings: bool) -> str:
     # A reference or a path says where the secret is kept, and the code needs it.
     if _NO_VALUE.fullmatch(value) or re.match(r"[$<{%!*]|--|~/|\./|/[a-z]+/", value):
         return match[0]
-    if settings:
-        found = not value.isdecimal() and (_is_password(name) or len(value) >= 8)
+    if settings and "," not in match["sign"]:
+        is_word = value.isascii() and re.search("[A-Za-z]", value) and not _NUMBER.fullmatch(value)
+        found = bool(is_word) and (_is_password(name) or len(value) >= 8)
     else:
         found = bool(quote or is_flag) and _looks_random(value, 6 if _is_password(name) else 12)
     return f"{name}{match['sign']}{quote}{REDACTED}{quote}" if found else match[0]

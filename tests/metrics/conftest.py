@@ -1,0 +1,8 @@
+import pytest
+
+from tests.provenance.repo import isolate
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch):
+    isolate(monkeypatch)

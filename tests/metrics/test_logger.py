@@ -1,0 +1,227 @@
+"""After any resumes, each sink's own reader finds one value for each tag and step."""
+
+import json
+import math
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
+
+from scale_bema.errors import InputError
+from scale_bema.metrics import MetricLogger, MetricsConfig, read_attempts
+from tests.metrics import readers
+from tests.metrics.logs import dump
+
+QUIET = MetricsConfig(console_every=0)
+
+
+def attempt(folder, resume_step, last_step, value, config=QUIET):
+    with MetricLogger(folder, config, resume_step=resume_step) as metrics:
+        for step in range(resume_step + 1, last_step + 1):
+            metrics.log(step, {"loss": value})
+
+
+def assert_every_sink_shows(folder, expected):
+    assert readers.read_jsonl(folder) == expected
+    assert readers.read_accumulator(folder / "tensorboard") == expected
+    assert readers.read_plugin_accumulator(folder / "tensorboard") == expected
+    dumped = dump(folder, "--error-on-conflicts")
+    assert {t: [(int(s), v) for s, v in steps.items()] for t, steps in dumped.items()} == expected
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 6)), min_size=1, max_size=6))
+def test_any_history_of_resumes(launches):
+    made_by = []  # The oracle: for each step that stands, the attempt that made it.
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name) / "run"
+        for number, (steps_lost, steps_made) in enumerate(launches, start=1):
+            resume_step = max(len(made_by) - steps_lost, 0)
+            attempt(folder, resume_step, resume_step + steps_made, number)
+            made_by[resume_step:] = [number] * steps_made
+        expected = list(enumerate(made_by, start=1))
+        assert_every_sink_shows(folder, {"loss": expected} if made_by else {})
+        assert [(step, a.number) for a in read_attempts(folder) for step in a.steps] == expected
+
+
+@pytest.mark.slow
+def test_the_server_behind_tensorboards_pages_shows_no_abandoned_point(tmp_path):
+    with MetricLogger(tmp_path / "run", QUIET) as metrics:
+        for step in range(1, 6):
+            metrics.log(step, {"loss": 1} | ({"eval": 1} if step == 4 else {}))
+    attempt(tmp_path / "run", 2, 3, value=2)
+    shown = readers.read_data_server(tmp_path / "run/tensorboard", tmp_path)
+    assert shown == {"loss": [(1, 1), (2, 1), (3, 2)]}
+
+
+@pytest.mark.parametrize(
+    ("module", "read"),
+    [
+        (event_accumulator, readers.read_accumulator),
+        (plugin_event_accumulator, readers.read_plugin_accumulator),
+    ],
+)
+def test_a_reader_that_has_already_loaded_the_abandoned_points(tmp_path, module, read):
+    attempt(tmp_path, 0, 5, value=1)
+    live = module.EventAccumulator(str(tmp_path / "tensorboard"))
+    assert len(read(tmp_path, live)["loss"]) == 5
+    attempt(tmp_path, 2, 3, value=2)
+    assert read(tmp_path, live) == {"loss": [(1, 1), (2, 1), (3, 2)]}
+
+
+def test_a_second_call_for_a_step_adds_only_new_tags(tmp_path):
+    folder = tmp_path / "run"
+    with MetricLogger(folder, QUIET) as metrics:
+        metrics.log(1, {"loss": 1})
+        metrics.log(1, {"loss": 9, "early": 2})
+    for value in (3, 9):
+        with MetricLogger(folder, QUIET, resume_step=1) as metrics:
+            metrics.log(1, {"early": 9, "final": value})
+    assert_every_sink_shows(folder, {"loss": [(1, 1)], "early": [(1, 2)], "final": [(1, 3)]})
+    assert len((folder / "metrics.jsonl").read_text().splitlines()) == 1
+
+
+@pytest.mark.parametrize("ending", [b"", b"\r\n", b"\n\n"])
+def test_a_log_that_an_editor_saved(tmp_path, ending):
+    attempt(tmp_path, 0, 1, value=1)
+    path = tmp_path / "metrics.jsonl"
+    path.write_bytes(path.read_bytes().rstrip() + ending)
+    with MetricLogger(tmp_path, QUIET, resume_step=1) as metrics:
+        metrics.log(1, {"eval": 2})
+    assert readers.read_jsonl(tmp_path) == {"loss": [(1, 1)], "eval": [(1, 2)]}
+
+
+def test_a_start_from_scratch_sets_the_old_lines_aside(tmp_path):
+    folder = tmp_path / "run"
+    for value in (1, 2):
+        with MetricLogger(folder, QUIET) as metrics:
+            metrics.log(0, {"baseline": value})
+    assert_every_sink_shows(folder, {"baseline": [(0, 2)]})
+    assert json.loads((folder / "abandoned/before-attempt-2.jsonl").read_text())["baseline"] == 1
+
+
+KILLED = """
+import os, signal, sys
+from scale_bema.metrics import MetricLogger
+metrics = MetricLogger(sys.argv[1])
+for step in range(1, 6):
+    metrics.log(step, {"loss": 1})
+    if step == 3:
+        metrics.flush()
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_resume_after_a_kill_in_the_middle_of_a_write(tmp_path):
+    folder = tmp_path / "run"
+    assert subprocess.run([sys.executable, "-c", KILLED, folder]).returncode == -signal.SIGKILL
+    for path in (*folder.glob("*.jsonl"), *folder.glob("tensorboard/*")):
+        with path.open("ab") as file:
+            file.write(b'{"step": 6, "lo')
+    attempt(folder, 3, 4, value=2)
+    assert_every_sink_shows(folder, {"loss": [(1, 1), (2, 1), (3, 1), (4, 2)]})
+    assert [a.steps for a in read_attempts(folder)] == [range(1, 4), range(4, 5)]
+
+
+def test_resume_on_a_node_whose_clock_is_behind(tmp_path, monkeypatch):
+    attempt(tmp_path / "run", 0, 3, value=1)
+    earlier = time.time() - 3600
+    monkeypatch.setattr(time, "time", lambda: earlier)
+    attempt(tmp_path / "run", 1, 2, value=2)
+    assert_every_sink_shows(tmp_path / "run", {"loss": [(1, 1), (2, 2)]})
+
+
+def test_an_attempt_without_tensorboard_still_cuts_its_files(tmp_path):
+    attempt(tmp_path, 0, 3, value=1)
+    attempt(tmp_path, 1, 5, value=2, config=MetricsConfig(console_every=0, tensorboard=False))
+    assert readers.read_accumulator(tmp_path / "tensorboard") == {"loss": [(1, 1)]}
+
+
+def test_other_ranks_write_nothing(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("RANK", "1")
+    attempt(tmp_path / "run", 0, 3, value=1, config=MetricsConfig(wandb_project="p"))
+    assert not list(tmp_path.iterdir()) and not capsys.readouterr().out
+
+
+def test_console_lines(tmp_path):
+    lines = []
+    with MetricLogger(tmp_path, MetricsConfig(console_every=4), echo=lines.append) as metrics:
+        for step in range(1, 7):
+            more = {"eval/a\x1b[2J": 123456.7} if step == 6 else {}
+            metrics.log(step, {"train/loss": 1 / step} | more)
+    assert lines == [
+        "step 1 | loss 1",
+        "step 4 | loss 0.25",
+        r"step 6 | loss 0.1667 | eval/a\x1b[2J 123,457",
+    ]
+
+
+def test_odd_values_are_left_out_and_the_rest_is_logged(tmp_path, caplog):
+    with MetricLogger(tmp_path, QUIET) as metrics:
+        metrics.log(2, {"nan": math.nan, "big": 1e300, "mfu": None, "text": "a", "step": 7})
+        metrics.log(1, {"late": 1})
+        with pytest.raises(InputError, match="whole number"):
+            metrics.log(2.5, {})
+    expected = {"nan": [(2, math.nan)], "big": [(2, 1e300)]}
+    assert sorted(map(str, readers.read_jsonl(tmp_path).items())) == sorted(
+        map(str, expected.items())
+    )
+    assert readers.read_accumulator(tmp_path / "tensorboard")["big"] == [(2, math.inf)]
+    assert all(word in caplog.text for word in ("'text'", "'step'", "step 1 came after step 2"))
+
+
+def test_failing_sinks_leave_the_others_alone(tmp_path, caplog):
+    def broken_echo(line):
+        raise BrokenPipeError
+
+    (tmp_path / "tensorboard").write_text("not a folder")
+    with MetricLogger(tmp_path, MetricsConfig(console_every=1), echo=broken_echo) as metrics:
+        for step in (1, 2):
+            metrics.log(step, {"loss": step})
+    assert readers.read_jsonl(tmp_path) == {"loss": [(1, 1), (2, 2)]}
+    assert caplog.text.count("TensorBoard failed") == caplog.text.count("console failed") == 1
+
+
+def test_a_folder_that_cannot_be_made(tmp_path, capsys, caplog):
+    (tmp_path / "file").touch()
+    attempt(tmp_path / "file/run", 0, 1, value=1, config=MetricsConfig())
+    assert capsys.readouterr().out == "step 1 | loss 1\n"
+    assert "metrics.jsonl failed" in caplog.text
+
+
+FULL_DISK = """
+import resource, sys
+from scale_bema.metrics import MetricLogger
+normal = resource.getrlimit(resource.RLIMIT_FSIZE)
+with MetricLogger(sys.argv[1]) as metrics:
+    for step in range(1, 21):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (333, normal[1]) if step < 15 else normal)
+        metrics.log(step, {"a": step})
+        metrics.log(step, {"b": step})
+        metrics.flush()
+"""
+
+
+@pytest.mark.slow
+def test_nothing_is_lost_to_a_disk_that_is_full_for_a_while(tmp_path):
+    command = [sys.executable, "-c", FULL_DISK, tmp_path / "run"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stderr.count("failed, and training goes on") == 2
+    line = [(step, step) for step in range(1, 21)]
+    assert_every_sink_shows(tmp_path / "run", {"a": line, "b": line})
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"console_every": -1}, {"wandb_name": "a"}, {"wandb_mode": "x", "wandb_project": "p"}],
+)
+def test_bad_settings_are_refused(setting):
+    with pytest.raises(InputError):
+        MetricsConfig(**setting)
