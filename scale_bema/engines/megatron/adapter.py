@@ -1,0 +1,238 @@
+"""The hook's view of Megatron-Core model chunks and their optimizer."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import random
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from scale_bema.averaging.adapter import Adapter, Listener
+from scale_bema.averaging.shard import Shard, cut, paired
+from scale_bema.engines.megatron import hf_model, optimizers
+from scale_bema.engines.megatron.architecture import Architecture
+from scale_bema.engines.megatron.hf_names import HuggingFaceNames
+from scale_bema.engines.megatron.optimizers import Master
+from scale_bema.engines.megatron.placement import Placed, place, unwrapped
+from scale_bema.errors import InputError, NonFiniteError, UnsupportedError
+from scale_bema.parallel import ranks
+
+# A Megatron checkpoint is made of views that are written later, so the live weights cannot be put
+# back just for these calls.
+_MODEL_CHECKPOINTING = ("sharded_state_dict", "state_dict_for_save_checkpoint", "load_state_dict")
+_OPTIMIZER_CHECKPOINTING = (
+    "sharded_state_dict",
+    "state_dict",
+    "save_parameter_state",
+    "load_state_dict",
+    "load_parameter_state",
+    "reload_model_params",
+)
+
+
+def build_adapter(model: Any, optimizer: Any, *, hf_config: Any = None) -> "MegatronAdapter":
+    """With `hf_config`, states and exports use that Hugging Face model's names and shapes."""
+    chunks = list(model) if isinstance(model, list | tuple) else [model]
+    described = None if hf_config is None else hf_model.HuggingFaceModel(hf_config)
+    return MegatronAdapter(chunks, optimizer, described)
+
+
+class MegatronAdapter(Adapter):
+    def __init__(
+        self,
+        chunks: Sequence[nn.Module],
+        optimizer: Any,
+        described: hf_model.HuggingFaceModel | None = None,
+    ) -> None:
+        super().__init__()
+        self.modules, self._optimizer, self._described = chunks, optimizer, described
+        self._named: Callable[[list[Shard]], list[Shard]] = list
+        self._gathering: list[Any] = [chunk for chunk in chunks if _gathers_weights(chunk)]
+        self.publish_is_collective = bool(self._gathering)
+        self._stepping = False
+        # Pipeline stages hold different layers, so a refusal may come up on one of them only.
+        with ranks.together(UnsupportedError, "Mapping the Megatron model"):
+            for chunk in chunks:
+                optimizers.refuse_options(getattr(chunk, "ddp_config", None))
+            self.trained = optimizers.masters_of(optimizer)
+            if described is not None:
+                hf_model.check_same_function(described.config, unwrapped(chunks[0]))
+                self._named = HuggingFaceNames(Architecture.of(described.config))
+            placed = {id(entry.tensor): entry for entry in place(chunks)}
+            self.shards = [self._shards_of(master, placed) for master in self.trained]
+            others = self.unaveraged()
+        if described is not None:
+            everything = paired(self.shards, self.masters()) + others
+            hf_model.check_complete(described.config, [shard for shard, _ in everything])
+
+    @property
+    def described(self) -> Any:
+        return self._described
+
+    def masters(self) -> list[torch.Tensor]:
+        return [master.tensor for master in self.trained]
+
+    def working(self) -> list[torch.Tensor]:
+        return [master.working() for master in self.trained]
+
+    def unaveraged(self) -> list[tuple[Shard, torch.Tensor]]:
+        trained = {id(master.parameter) for master in self.trained}
+        return [
+            (replace(shard, owned=shard.owned and entry.first_copy), entry.tensor)
+            for entry in place(self.modules)
+            # Under the distributed optimizer, a parameter without a master here has one elsewhere.
+            if id(entry.tensor) not in trained
+            and not (self._gathering and entry.tensor.requires_grad)
+            for shard in self._named(entry.shards)
+        ]
+
+    def applied_steps(self) -> int | None:
+        """A collective, because a rank may have no masters and so no count of its own."""
+        counts = (optimizers.steps_taken(master) for master in self.trained)
+        mine = max((count for count in counts if count is not None), default=None)
+        known = [count for count in ranks.to_first(mine) if count is not None]
+        return ranks.from_first(max(known, default=None))
+
+    def settle(self) -> None:
+        # A forced gather that finds one in flight only waits for it, and would publish nothing.
+        for group in self._bucket_groups():
+            if group.param_gather_handle is not None:
+                group.start_param_sync(force_sync=True)
+
+    def publish(self) -> None:
+        for chunk in self._gathering:
+            chunk.start_param_sync(force_sync=True)
+        for model in map(unwrapped, self.modules):
+            if hasattr(model, "set_is_first_microbatch"):
+                model.set_is_first_microbatch()  # drops Transformer Engine's cached FP8 weights
+
+    @contextmanager
+    def preserving(self) -> Iterator[None]:
+        tracker = random._CUDA_RNG_STATE_TRACKER
+        streams = {} if tracker is None else tracker.get_states()
+        streams = {name: _copy_of_state(state) for name, state in streams.items()}
+        # The backward pass marks the weights as due for a gather after the coming step. A swap
+        # between the two gathers, which would clear the mark and leave the model a step behind.
+        due = [group for group in self._bucket_groups() if not group.param_gather_dispatched]
+        try:
+            yield
+        finally:
+            if streams:
+                _restore_streams(tracker, streams)
+            for group in due:
+                group.param_gather_dispatched = group.param_gather_handle is not None
+
+    def connect(self, listener: Listener) -> None:
+        self._watch_steps(listener)
+
+        def refuse(owner: object, name: str, action: str) -> None:
+            def refusing(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+                listener.refuse_in_swap(action)
+                return method(*args, **kwargs)
+
+            if hasattr(owner, name):
+                self.intercept(owner, name, refusing)
+
+        def guard_backward(module: nn.Module, inputs: Any, outputs: Any) -> None:
+            for output in tree_leaves(outputs):
+                if isinstance(output, torch.Tensor) and output.grad_fn is not None:
+                    output.register_hook(lambda _: listener.refuse_in_swap("A backward pass"))
+
+        for name in _OPTIMIZER_CHECKPOINTING:
+            refuse(self._optimizer, name, f"The optimizer's {name}()")
+        for chunk in self.modules:
+            # All ranks pass here before a step sends anything. The backward pass starts on the
+            # last stage, whose refusal alone would leave the other stages waiting.
+            refuse(chunk, "zero_grad_buffer", "zero_grad_buffer(), which starts a training step,")
+            model = unwrapped(chunk)
+            self.on_disconnect(model.register_forward_hook(guard_backward).remove)
+            for name in _MODEL_CHECKPOINTING:
+                refuse(model, name, f"The model's {name}()")
+
+    def _watch_steps(self, listener: Listener) -> None:
+        optimizer = self._optimizer
+        if isinstance(optimizer, torch.optim.Optimizer):
+            before = optimizer.register_step_pre_hook(lambda *_: listener.before_step())
+            after = optimizer.register_step_post_hook(lambda *_: listener.after_step())
+            self.on_disconnect(before.remove)
+            self.on_disconnect(after.remove)
+            return
+
+        def step(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if self._stepping:
+                return method(*args, **kwargs)
+            listener.before_step()
+            self._stepping = True
+            try:
+                result = method(*args, **kwargs)
+            finally:
+                self._stepping = False
+            applied, grad_norm = result[:2] if isinstance(result, tuple) else (result, None)
+            if applied:
+                if grad_norm is not None and not math.isfinite(grad_norm):
+                    self._refuse_ruined_masters(grad_norm)
+                listener.after_step()
+            return result
+
+        # `step` calls the second, and loops that clip gradients their own way call only that.
+        self.intercept(optimizer, "step", step)
+        self.intercept(optimizer, "step_with_ready_grads", step)
+
+    def _refuse_ruined_masters(self, grad_norm: float) -> None:
+        """Without a loss scale, Megatron applies a step whatever its gradient holds.
+
+        All ranks see the same norm, so all come here. A norm that merely overflowed clips the
+        gradient to zero and does no harm.
+        """
+        with ranks.together():
+            for shard, master in paired(self.shards, self.masters()):
+                if not shard.view(master.detach()).isfinite().all():
+                    raise NonFiniteError(
+                        f"Megatron applied a step whose gradient norm is {grad_norm}, and "
+                        f"{shard.key} now holds NaN or infinity: training has diverged. The "
+                        f"average is as it was before the step."
+                    )
+
+    def _shards_of(self, master: Master, placed: dict[int, Placed]) -> list[Shard]:
+        entry = placed.get(id(master.parameter))
+        if entry is None:
+            raise InputError(
+                f"The optimizer trains a parameter of shape {tuple(master.parameter.shape)} that "
+                f"is not in the model. Pass all of this rank's model chunks, as a list."
+            )
+        shards = self._named(entry.shards)
+        if master.begin is None:
+            stores = entry.first_copy
+        else:
+            stores = master.instance == 0
+            shards = cut(shards, master.begin, master.begin + master.tensor.numel())
+        return [replace(shard, owned=shard.owned and stores) for shard in shards]
+
+    def _bucket_groups(self) -> list[Any]:
+        return [
+            group
+            for chunk in self._gathering
+            for group in (*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups)
+        ]
+
+
+def _gathers_weights(chunk: nn.Module) -> bool:
+    return getattr(getattr(chunk, "ddp_config", None), "use_distributed_optimizer", False)
+
+
+def _copy_of_state(state: torch.Tensor | torch.Generator) -> torch.Tensor:
+    return state.get_state() if isinstance(state, torch.Generator) else state.clone()
+
+
+def _restore_streams(tracker: Any, saved: dict[str, torch.Tensor]) -> None:
+    states = tracker.get_states()
+    for name, state in saved.items():
+        if isinstance(states.get(name), torch.Generator):
+            states[name].set_state(state)  # in place: CUDA graphs refer to this very object
+        else:
+            states[name] = state
+    tracker.set_states(states)

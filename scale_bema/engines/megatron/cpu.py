@@ -1,0 +1,123 @@
+"""Lets Megatron-Core, which assumes a GPU, train on a CPU.
+
+Only the device is faked: models, schedules, optimizers and collectives stay Megatron's own. The
+patches change torch for the whole process, so `import scale_bema` and `attach` never apply them.
+"""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils._device
+
+_CPU = torch.device("cpu")
+_FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
+
+
+@functools.cache
+def patch_if_no_gpu() -> None:
+    """Make "cuda" mean the CPU. Does nothing where there is a GPU."""
+    if torch.cuda.is_available():
+        return
+    _patch_devices()
+    _patch_streams()
+    _patch_random()
+    _patch_experts()
+    # Megatron compiles many small functions, which takes minutes here and gains nothing.
+    torch.compiler.set_stance("force_eager")
+
+
+def _patch_devices() -> None:
+    # torch caches which functions `with torch.device(...)` redirects. Were the cache filled with
+    # the wrappers, `from_pretrained` would leave rotary tables uninitialised.
+    torch.utils._device._device_constructors()
+    for name in _FACTORIES:
+        setattr(torch, name, _on_cpu(getattr(torch, name)))
+    _set(torch.cuda, current_device=lambda: _CPU)
+    _set(torch.Tensor, cuda=lambda tensor, *args, **kwargs: tensor, type=_type_as_on_gpu)
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @functools.wraps(factory)
+    def make(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if str(kwargs.get("device")).startswith("cuda"):
+            kwargs["device"] = _CPU
+        return factory(*args, **kwargs)
+
+    return make
+
+
+def _type_as_on_gpu(tensor: torch.Tensor, dtype: Any = None, **kwargs: Any) -> Any:
+    """Megatron's optimizers tell precisions apart by names like "torch.cuda.HalfTensor"."""
+    real_type: Any = torch._C.TensorBase.type
+    if dtype is None:
+        return real_type(tensor).replace("torch.", "torch.cuda.")
+    if isinstance(dtype, str):
+        dtype = dtype.replace(".cuda", "")
+    return real_type(tensor, dtype, **kwargs)
+
+
+class _InOrder:
+    """A stream or an event. On a CPU all work is done when its call returns."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def _done(self, *args: Any, **kwargs: Any) -> "_InOrder":
+        return self
+
+    record = record_event = synchronize = wait = wait_event = wait_stream = _done
+
+
+def _patch_streams() -> None:
+    _set(
+        torch.cuda,
+        Stream=_InOrder,
+        current_stream=_InOrder,
+        default_stream=_InOrder,
+        stream=contextlib.nullcontext,
+        synchronize=lambda device=None: None,
+        is_current_stream_capturing=lambda: False,
+    )
+    _set(torch.Tensor, record_stream=lambda tensor, stream: None)
+
+
+def _patch_random() -> None:
+    """Let Megatron's tracker switch the CPU's generator, as it would a GPU's."""
+    from megatron.core.tensor_parallel import random
+
+    for module in (torch.cuda, torch.cuda.random):
+        _set(
+            module,
+            get_rng_state=lambda device=None: torch.get_rng_state(),
+            manual_seed=torch.default_generator.manual_seed,
+        )
+    _set(random, _set_cuda_rng_state=lambda state, *args, **kwargs: torch.set_rng_state(state))
+    # It warns whenever the CPU's generator moves inside a fork, which is now the point.
+    logging.getLogger(random.__name__).setLevel(logging.ERROR)
+
+
+def _patch_experts() -> None:
+    from megatron.core.transformer.moe import moe_utils
+
+    # 0.16 reads this name, and defines it only if Transformer Engine is installed.
+    if not hasattr(moe_utils, "te_general_gemm"):
+        _set(moe_utils, te_general_gemm=None)
+    exchange = torch.distributed.all_to_all_single
+
+    # The dispatcher turns its counts into numbers only as part of copying them off a GPU.
+    def all_to_all_single(*tensors: Any, **options: Any) -> Any:
+        for name in ("input_split_sizes", "output_split_sizes"):
+            if isinstance(options.get(name), torch.Tensor):
+                options[name] = options[name].tolist()
+        return exchange(*tensors, **options)
+
+    _set(torch.distributed, all_to_all_single=all_to_all_single)
+
+
+def _set(owner: object, **attributes: object) -> None:
+    for name, value in attributes.items():
+        setattr(owner, name, value)

@@ -1,0 +1,57 @@
+"""The Hugging Face model that a GPTModel stands for, as far as an export needs it."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from scale_bema.averaging.shard import Shard
+from scale_bema.engines.megatron.architecture import Architecture
+from scale_bema.engines.megatron.hf_names import tensor_shapes
+from scale_bema.errors import InputError
+from scale_bema.parallel import ranks
+
+
+@dataclass
+class HuggingFaceModel:
+    """Has the attributes that an export reads from a Transformers model."""
+
+    config: Any
+    generation_config: Any = None
+    main_input_name: str = "input_ids"
+
+
+def check_same_function(hf_config: Any, model: Any) -> None:
+    """Refuse a GPTModel whose weights would fit the config's model, and compute something else."""
+    wanted, config = Architecture.of(hf_config), model.config
+    for name, expected, actual in [
+        ("num_attention_heads", wanted.heads, config.num_attention_heads),
+        ("num_query_groups", wanted.kv_heads, config.num_query_groups),
+        ("normalization", "RMSNorm", config.normalization),
+        ("layernorm_epsilon", hf_config.rms_norm_eps, config.layernorm_epsilon),
+        ("layernorm_zero_centered_gamma", False, config.layernorm_zero_centered_gamma),
+        ("activation_func", "silu", getattr(config.activation_func, "__name__", None)),
+        ("position_embedding_type", "rope", getattr(model, "position_embedding_type", None)),
+        ("rotary_interleaved", False, config.rotary_interleaved),
+        ("rotary_percent", 1.0, getattr(model, "rotary_percent", None)),
+        ("rotary_base", hf_config.rope_parameters["rope_theta"], getattr(model, "rotary_base", 0)),
+    ]:
+        if actual != expected:
+            raise InputError(
+                f"The Megatron model has {name}={actual!r}, and the Hugging Face config describes "
+                f"one with {expected!r}."
+            )
+
+
+def check_complete(hf_config: Any, shards: Iterable[Shard]) -> None:
+    """Refuse a GPTModel that would leave a tensor of the export empty. A collective."""
+    shapes = tensor_shapes(Architecture.of(hf_config))
+    mine = dict.fromkeys(shapes, 0)
+    for shard in shards:
+        mine[shard.key] += shard.numel * shard.owned
+    for (key, shape), count in zip(shapes.items(), ranks.total([*mine.values()]), strict=True):
+        if count != math.prod(shape):
+            raise InputError(
+                f"The Hugging Face config describes a model with {key} of shape {shape}, and the "
+                f"Megatron model has {int(count)} elements for it."
+            )

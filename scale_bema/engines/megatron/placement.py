@@ -1,0 +1,112 @@
+"""Where a rank's tensors lie in the whole model, as Megatron's own checkpoints would put them."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from torch import nn
+
+from scale_bema.averaging.shard import Shard
+from scale_bema.errors import UnsupportedError
+
+
+@dataclass
+class Placed:
+    """A local parameter or buffer, with its boxes in the whole model."""
+
+    name: str
+    tensor: torch.Tensor
+    shards: list[Shard] = field(default_factory=list)
+    """Owned by one rank of each model copy. Only one of the copies should store them."""
+    first_copy: bool = True
+    """Whether this is the first of the data-parallel ranks that hold the tensor."""
+
+
+def unwrapped(chunk: nn.Module) -> Any:
+    """The model inside data-parallel and half-precision wrappers."""
+    while isinstance(getattr(chunk, "module", None), nn.Module):
+        chunk = chunk.get_submodule("module")
+    return chunk
+
+
+def place(chunks: Sequence[nn.Module]) -> list[Placed]:
+    """Every parameter, and every buffer that a checkpoint would hold."""
+    return [placed for chunk in chunks for placed in _place_chunk(chunk)]
+
+
+def _place_chunk(chunk: nn.Module) -> list[Placed]:
+    model = unwrapped(chunk)
+    for name, parameter in model.named_parameters():
+        if type(parameter) is not nn.Parameter:
+            raise UnsupportedError(
+                f"{name} is a {type(parameter).__name__}. Under Megatron, scale_bema averages "
+                f"plain parameters only: not quantised ones, nor those of FSDP."
+            )
+    named = [*model.named_parameters(), *model.named_buffers()]
+    local = [Placed(name, tensor) for name, tensor in named if tensor.numel()]
+    # A checkpoint's entries are views, such as the halves of a gated MLP's first matrix, so
+    # addresses are all that ties them to their parameters.
+    by_address = sorted(local, key=lambda placed: placed.tensor.data_ptr())
+    addresses = [placed.tensor.data_ptr() for placed in by_address]
+    for entry in _entries(chunk):
+        holder = by_address[bisect_right(addresses, entry.data.data_ptr()) - 1]
+        start = (entry.data.data_ptr() - holder.tensor.data_ptr()) // holder.tensor.itemsize
+        inside = 0 <= start <= holder.tensor.numel() - entry.data.numel()
+        if inside and entry.data.is_contiguous() and holder.tensor.is_contiguous():
+            _add(holder, entry, start)
+    for placed in local:
+        if placed.shards or isinstance(placed.tensor, nn.Parameter):
+            _check_covered(placed, model)
+    return [placed for placed in local if placed.shards]
+
+
+def _entries(chunk: nn.Module) -> Iterator[ShardedTensor]:
+    model = unwrapped(chunk)
+    if not hasattr(model, "sharded_state_dict"):
+        raise UnsupportedError(
+            f"{type(model).__name__} has no `sharded_state_dict`, which is how a Megatron model "
+            f"tells where its parameters lie in the whole."
+        )
+    # With the layer's number in the key, a key means the same in every pipeline layout.
+    metadata: dict[str, Any] = {"non_homogeneous_layers": True}
+    if hasattr(chunk, "dp_cp_group"):
+        metadata["dp_cp_group"] = chunk.dp_cp_group
+    # Through the class, because the adapter makes the instance refuse this call inside a swap.
+    for value in nested_values(type(model).sharded_state_dict(model, metadata=metadata)):
+        built = [value.build()] if isinstance(value, ShardedTensorFactory) else [value]
+        for entry in nested_values(built):
+            if isinstance(entry, ShardedTensor) and entry.data.numel():
+                yield entry
+
+
+def _add(holder: Placed, entry: ShardedTensor, start: int) -> None:
+    replica = entry.replica_id if isinstance(entry.replica_id, tuple) else (entry.replica_id,)
+    *within_copy, data_rank = replica
+    holder.first_copy = data_rank == 0
+    shard = Shard(
+        entry.key,
+        tuple(entry.global_shape),
+        tuple(entry.global_offset),
+        (1,) * entry.prepend_axis_num + tuple(entry.local_shape),
+        start,
+        owned=not any(within_copy),
+        padded=entry.allow_shape_mismatch,
+    )
+    for index, known in enumerate(holder.shards):
+        if known.start == start:  # a tied parameter, under its second name
+            holder.shards[index] = replace(known, owned=known.owned or shard.owned)
+            return
+    holder.shards.append(shard)
+
+
+def _check_covered(placed: Placed, model: nn.Module) -> None:
+    if sum(shard.numel for shard in placed.shards) != placed.tensor.numel():
+        layer = model.get_submodule(placed.name.rpartition(".")[0])
+        raise UnsupportedError(
+            f"scale_bema cannot place {placed.name} in the whole model: the sharded state dict of "
+            f"its {type(layer).__name__} leaves it out, or holds a copy or a transposed view of it."
+        )
