@@ -1,6 +1,6 @@
 """Time and memory of `scale-bema metrics dump`, beside TensorBoard's EventAccumulator.
 
-    python benchmarks/metrics_dump.py [--points 250000 500000 1000000]
+    python benchmarks/metrics_dump.py [--points 250000 1000000]
 
 The logs are those of PyTorch's SummaryWriter, one point in each record: ten tags, in five attempts
 that each repeat the last twentieth of the one before. Each reader runs in a process of its own,
@@ -58,7 +58,7 @@ def check_dump(path: Path, last_step: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--points", type=int, nargs="+", default=[250_000, 500_000, 1_000_000])
+    parser.add_argument("--points", type=int, nargs="+", default=[250_000, 1_000_000])
     sizes = parser.parse_args().points
     print("| Points | dump, CPU s | dump, MB | EventAccumulator, CPU s | EventAccumulator, MB |")
     print("|---|---|---|---|---|")

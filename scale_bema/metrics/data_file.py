@@ -20,7 +20,9 @@ def read_data(path: Path) -> Data:
             raise InputError(f"{path} is a folder. Give a file of the form {_FORM}.")
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is larger than the limit of {MAX_BYTES // 10**9} GB.")
-        tags = _read_lines(path) if path.suffix == ".jsonl" else json.loads(path.read_bytes())
+        tags = (
+            _read_lines(path) if path.suffix.lower() == ".jsonl" else json.loads(path.read_bytes())
+        )
     except InputError:
         raise
     except OSError as error:
@@ -43,7 +45,9 @@ def _read_lines(path: Path) -> dict[str, dict[int, Any]]:
                     tags[tag][row["step"]] = value
             # A gate must not pass on a part of the file. Only the last line may be unfinished.
             elif line.endswith(b"\n") and not line.isspace():
-                raise InputError(f'Line {number} of {path} is not a JSON object with a "step".')
+                raise InputError(f'Line {number} of {path} is not like {{"step": 1, "tag": 0.5}}.')
+    if not tags:
+        raise InputError(f'{path} has no metrics. Each line is like {{"step": 1, "tag": 0.5}}.')
     return tags
 
 

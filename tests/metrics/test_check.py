@@ -159,7 +159,8 @@ def test_null_is_nan(check):
 def test_a_runs_jsonl(check):
     lines = b'{"step": 1, "attempt": 1, "a": 1}\n{"step": 2, "a": 3}'
     for content, status in ((lines, 0), (lines + b'\n{"step": 3, "a', 0), (b"oops\n" + lines, 2)):
-        assert check('mean(data["a"]) == 2', content=content, name="metrics.jsonl")[0] == status
+        assert check('mean(data["a"]) == 2', content=content, name="metrics.JSONL")[0] == status
+    assert "has no metrics" in check("1 < 2", content=b"", name="metrics.jsonl")[1]
 
 
 @pytest.mark.parametrize(

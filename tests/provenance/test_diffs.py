@@ -60,6 +60,20 @@ def test_the_repository_is_not_written_to(repo, out):
     assert "model.py" not in (snapshot.path / ".provenance/head.diff").read_text()
 
 
+def test_a_merge_conflict_and_repositories_that_head_does_not_know(repo, out, caplog):
+    git(repo, "checkout", "--quiet", "-b", "feature")
+    commit(repo, {"train.py": "theirs\n"})
+    git(repo, "checkout", "--quiet", "main")
+    commit(repo, {"train.py": "ours\n"})
+    with pytest.raises(AssertionError):
+        git(repo, "merge", "feature")
+    write(make_repo(repo / "cloned", {"a.py": ""}), {"a.py": "edited\n"})
+    git(write(repo / "unborn", {"b.py": "new\n"}), "init", "--quiet")
+    diff = (snap(repo, out).path / ".provenance/head.diff").read_text()
+    assert all(part in diff for part in ("+theirs", "+++ b/cloned/a.py", "+++ b/unborn/b.py"))
+    assert not caplog.text
+
+
 NAMES = ["a.py", "sp ace.py", "d/é ü.yaml", 'q"uote.py', "-x.py", "[a]*.py", "t\tab.sh", ":(x).py"]
 TEXTS = st.lists(st.sampled_from([b"a\n", b"\r\n", b"\xff", b"diff --git a b\n", b"-- "]))
 TREES = st.dictionaries(st.sampled_from(NAMES), TEXTS.map(b"".join))

@@ -132,6 +132,35 @@ def test_rank_zero_on_slurms_second_node(repo, out, monkeypatch):
     assert take_snapshot(out, source=repo) is not None
 
 
+WITHOUT_A_LAUNCHER = """
+import sys
+import torch.distributed as dist
+from scale_bema.metrics import MetricLogger
+from scale_bema.provenance import take_snapshot
+
+rank, folder = int(sys.argv[1]), sys.argv[2]
+dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+snapshot = take_snapshot(f"{folder}/rank{rank}/code")
+with MetricLogger(f"{folder}/rank{rank}", snapshot=snapshot) as metrics:
+    metrics.log(1, {"loss": 1})
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+def test_ranks_that_only_their_process_group_tells_apart(repo, tmp_path):
+    command = [sys.executable, "-c", WITHOUT_A_LAUNCHER]
+    ranks = [subprocess.Popen([*command, rank, tmp_path], cwd=repo) for rank in "01"]
+    try:
+        assert [process.wait(timeout=120) for process in ranks] == [0, 0]
+    finally:
+        for process in ranks:
+            process.kill()
+    assert [path.name for path in tmp_path.glob("rank*")] == ["rank0"]
+    assert list(tmp_path.glob("rank0/code/*/train.py"))
+
+
 def test_disabled(repo, out):
     assert take_snapshot(out, SnapshotConfig(enabled=False), source=repo) is None
     assert not out.exists()
