@@ -5,6 +5,7 @@ Importing takes ten seconds and a fork takes none, so every test can afford fres
 
 import faulthandler
 import functools
+import gc
 import importlib
 import multiprocessing
 import os
@@ -53,6 +54,7 @@ def _launch(world_size, call, folder):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
+    gc.freeze()  # the engines collect garbage often, and need not walk all that was imported
     fork = multiprocessing.get_context("fork")
     ranks = [
         fork.Process(target=_rank, args=(rank, world_size, port, call, folder))

@@ -35,7 +35,7 @@ def staged(target: Path, *, shared: bool = True) -> Iterator[Path]:
                 recover(target)
                 staging.mkdir(parents=True)
         if shared:
-            _check_shared(staging)
+            check_shared(staging)
         yield staging
         with ranks.together(CheckpointError, doing):
             if first:
@@ -72,7 +72,8 @@ def _hidden(target: Path, suffix: str) -> Path:
     return target.with_name(f".{target.name}.{suffix}")
 
 
-def _check_shared(folder: Path) -> None:
+def check_shared(folder: Path) -> None:
+    """Raise on every rank unless all of them see the same `folder`."""
     if ranks.world_size() == 1:
         return
     token = folder / ranks.from_first(f".shared-{secrets.token_hex(8)}")
@@ -84,7 +85,7 @@ def _check_shared(folder: Path) -> None:
         while not token.exists():
             if time.monotonic() > deadline:
                 raise CheckpointError(
-                    f"Rank {ranks.rank()} cannot see what rank 0 wrote in {folder.parent}: the "
+                    f"Rank {ranks.rank()} cannot see what rank 0 wrote in {folder}: the "
                     f"ranks do not share a file system there. Nothing was saved; choose a folder "
                     f"that every machine mounts."
                 )

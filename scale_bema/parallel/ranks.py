@@ -33,11 +33,20 @@ def device() -> torch.device:
 
 def total(values: Sequence[float]) -> list[float]:
     """Each value summed over all ranks, in float64."""
+    return _reduce(values, dist.ReduceOp.SUM)
+
+
+def largest(values: Sequence[float]) -> list[float]:
+    """Each value's maximum over all ranks."""
+    return _reduce(values, dist.ReduceOp.MAX)
+
+
+def _reduce(values: Sequence[float], operation: Any) -> list[float]:
     if world_size() == 1:
         return list(values)
-    summed = torch.tensor(values, dtype=torch.float64, device=device())
-    dist.all_reduce(summed)
-    return summed.tolist()
+    reduced = torch.tensor(values, dtype=torch.float64, device=device())
+    dist.all_reduce(reduced, operation)
+    return reduced.tolist()
 
 
 def from_first(value: T) -> T:

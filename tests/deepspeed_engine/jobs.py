@@ -71,6 +71,7 @@ def from_all(value, group=None):
 
 class EngineJob(Job):
     def __init__(self, stage, precision="fp32", lr=1e-2, **config):
+        deepspeed.init_distributed()
         torch.manual_seed(0)
         self.dtype = DTYPES[precision]
         model = self.model()
@@ -84,8 +85,9 @@ class EngineJob(Job):
         return Odd()
 
     def optimizer(self, model, lr):
-        matrices = [p for p in model.parameters() if p.ndim > 1]
-        others = [p for p in model.parameters() if p.ndim <= 1]
+        trained = [p for p in model.parameters() if p.requires_grad]
+        matrices = [p for p in trained if p.ndim > 1]
+        others = [p for p in trained if p.ndim <= 1]
         parameters = [{"params": matrices}, {"params": others, "weight_decay": 0}]
         return {"optimizer": torch.optim.AdamW(parameters, lr=lr, eps=1e-4)}
 

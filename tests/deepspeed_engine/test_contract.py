@@ -7,6 +7,7 @@ from tests.deepspeed_engine.launch import build, on_ranks
 
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 OFFLOAD_ALL = {**OFFLOAD, "offload_param": {"device": "cpu"}}
+BF16_MASTERS = {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
 FP32_GRADIENTS = {"grad_accum_dtype": "fp32"}
 
 QUICK = {
@@ -26,7 +27,7 @@ SLOW = {
     "bf16-optimizer": (3, build("EngineJob", 1, "bf16", data_types=FP32_GRADIENTS)),
     "bf16-masters": (
         2,
-        build("EngineJob", 2, "bf16", bf16={"bf16_master_weights_and_grads": True}),
+        build("EngineJob", 2, "bf16", bf16=BF16_MASTERS),
     ),
     "round-robin": (3, build("EngineJob", 2, "bf16", zero={"round_robin_gradients": True})),
     "zero2-offload": (2, build("EngineJob", 2, "bf16", zero=OFFLOAD)),

@@ -1,0 +1,6 @@
+"""Fine-tune a model with BEMA. Start it with `deepspeed` or `torchrun`; `--help` lists the flags."""
+
+from scale_bema.train import main
+
+if __name__ == "__main__":
+    main()

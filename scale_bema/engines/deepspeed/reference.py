@@ -1,0 +1,47 @@
+"""A DeepSpeed engine, with or without an optimizer, that is given averaged weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from scale_bema.averaging.shard import Shard
+from scale_bema.engines.deepspeed.partitions import zero3_slice
+from scale_bema.engines.deepspeed.placement import place
+from scale_bema.errors import UnsupportedError
+
+
+class Reference:
+    """A `checkpoint.reference.Receiver`."""
+
+    def __init__(self, engine: Any) -> None:
+        offload = engine.zero_offload_param()
+        if offload is not None and offload.device == "nvme":
+            raise UnsupportedError("A reference model that is offloaded to NVMe is not supported.")
+        if engine.zero_quantized_nontrainable_weights():
+            raise UnsupportedError("`zero_quantized_nontrainable_weights` is not supported.")
+        self._engine = engine
+        self.module = getattr(engine.module, "_orig_mod", engine.module)
+
+    def tensors(self) -> list[tuple[Shard, torch.Tensor]]:
+        pairs = []
+        for placement in place(self._engine, self.module).values():
+            if (partition := getattr(placement.tensor, "ds_tensor", None)) is not None:
+                pairs += [(shard, partition) for shard in zero3_slice(placement)]
+            else:
+                pairs += [(shard, placement.tensor) for shard in placement.replicated()]
+        return pairs
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        if not self._engine.zero_optimization_partition_weights():
+            yield
+            return
+        optimizer = self._engine.optimizer
+        optimizer.empty_partition_cache()
+        for parameter in self.module.parameters():
+            parameter.ds_secondary_tensor = None  # hpZ's copy
+        yield
+        if hasattr(optimizer, "checkpoint_event_epilogue"):
+            optimizer.checkpoint_event_epilogue()  # gathers the small parameters again

@@ -1,0 +1,3 @@
+from scale_bema.train import main
+
+main()

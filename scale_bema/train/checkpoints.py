@@ -1,0 +1,100 @@
+"""Saving a run, and going on from where it was saved."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from scale_bema.checkpoint import atomic, steps, trainer_state
+from scale_bema.checkpoint.store import Store
+from scale_bema.errors import CheckpointError, InputError
+from scale_bema.hook import BEMA
+from scale_bema.parallel import ranks
+from scale_bema.train import folder
+from scale_bema.train.job import Job
+from scale_bema.train.resolve import IDENTITY
+from scale_bema.train.settings import RunConfig
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A checkpoint that every rank has opened."""
+
+    path: Path
+    state: Store
+
+    @classmethod
+    def open(cls, path: Path) -> "Saved":
+        with ranks.together(CheckpointError, f"Reading {path}"):
+            state = trainer_state.open_state(path)
+        return cls(path, state)
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return trainer_state.run_record(self.state)
+
+
+def save(job: Job) -> None:
+    """Write the job's present step, and only then delete the checkpoints that are too old."""
+    if job.saved_step == job.step:
+        return
+    root, learner = job.folder / folder.CHECKPOINTS, job.learner
+    record = {
+        "step": job.step,
+        "examples": job.examples,
+        "data": job.data.fingerprint,
+        "settings": {name: getattr(job.config, name) for name in IDENTITY},
+        "bema": job.bema and asdict(job.bema.config),
+        "counters": learner.counters(),
+    }
+    with atomic.staged(steps.folder_for(root, job.step)) as staging:
+        states = learner.optimizer_states()
+        trainer_state.write(staging, learner.adapter, states, job.model_format, record)
+        if job.bema:
+            job.bema.save(staging / trainer_state.AVERAGE)
+    job.saved_step = job.step
+    with ranks.together(CheckpointError, f"Deleting old checkpoints in {root}"):
+        if ranks.rank() == 0:
+            steps.keep_newest(root, job.config.keep_checkpoints)
+
+
+def check_resumable(saved: Saved, config: RunConfig, fingerprint: str, *, own: bool) -> None:
+    """Raise if `config` describes another run. `own` is False for `--resume_from`."""
+    record = saved.record
+    changes = [
+        f"{name} was {value} and is now {getattr(config, name)}"
+        for name, value in record["settings"].items()
+        if value != getattr(config, name) and (own or name == "engine")
+    ]
+    if own and record["data"] != fingerprint:
+        changes.append("the tokenised training data differs")
+    if own and record["bema"] and not config.bema.enabled:
+        changes.append("it had --bema, whose average would be lost")
+    if record["bema"] and config.bema.enabled:
+        changes += [
+            f"bema.{name} was {value} and is now {getattr(config.bema, name)}"
+            for name, value in record["bema"].items()
+            if value != getattr(config.bema, name)
+        ]
+    if changes:
+        raise InputError(
+            f"{saved.path} belongs to a run with other settings: {'; '.join(changes)}. Use those "
+            f"settings to go on with it, or another --output_dir for a new run."
+        )
+    if record["step"] > config.steps:
+        raise InputError(f"{saved.path} is past the end of this run of {config.steps} steps.")
+
+
+def restore_training(job: Job, saved: Saved) -> None:
+    learner = job.learner
+    trainer_state.restore(saved.state, learner.adapter, learner.optimizer_states())
+    learner.load_counters(saved.record["counters"])
+    job.step, job.examples = saved.record["step"], saved.record["examples"]
+
+
+def restore_average(bema: BEMA, saved: Saved) -> str | None:
+    """Returns a note if there is no average to restore."""
+    if saved.record["bema"] is None:
+        step = max(saved.record["step"], bema.config.update_after)
+        return f"The checkpoint has no BEMA state, so the average starts at step {step}."
+    bema.load(saved.path / trainer_state.AVERAGE)
+    return None

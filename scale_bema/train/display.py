@@ -1,0 +1,54 @@
+"""What a person sees of a run. Only rank 0 prints."""
+
+from collections.abc import Mapping
+from typing import Self
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+
+from scale_bema.parallel import ranks
+
+_LABELS = {"live": "live", "ema": "EMA", "bema": "BEMA"}
+
+
+class Display:
+    """Lines of text, under a progress bar if the output is a terminal."""
+
+    def __init__(self) -> None:
+        self._console = Console(quiet=ranks.rank() != 0, markup=False, emoji=False, highlight=False)
+        self._progress = Progress(
+            *Progress.get_default_columns(),
+            MofNCompleteColumn(),
+            console=self._console,
+            transient=True,
+            disable=self._console.quiet or not self._console.is_terminal,
+        )
+        self._training = self._progress.add_task("Training")
+        self._evaluating = self._progress.add_task("Evaluating", visible=False)
+
+    def __enter__(self) -> Self:
+        if not self._progress.disable:
+            self._progress.start()
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        if not self._progress.disable:
+            self._progress.stop()
+
+    def say(self, text: str) -> None:
+        self._console.print(text, soft_wrap=True)
+
+    def trained(self, step: int, steps: int) -> None:
+        self._progress.update(self._training, completed=step, total=steps)
+
+    def evaluated(self, fraction: float) -> None:
+        self._progress.update(self._evaluating, completed=100 * fraction, visible=fraction < 1)
+
+    def losses(self, by_step: Mapping[int, Mapping[str, float]], examples: int) -> None:
+        kinds = list(next(iter(by_step.values())))
+        table = Table("step", *(_LABELS[kind] for kind in kinds))
+        for step, losses in by_step.items():
+            table.add_row(str(step), *(f"{losses[kind]:.4f}" for kind in kinds))
+        self.say(f"Held-out loss per response token, on {examples} examples:")
+        self._console.print(table)

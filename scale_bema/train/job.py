@@ -1,0 +1,37 @@
+"""What one rank of a running job holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from scale_bema.batches import Example, GlobalBatch, RankBatch
+from scale_bema.checkpoint.model_format import ModelFormat
+from scale_bema.data import Data
+from scale_bema.engines.learner import Learner
+from scale_bema.hook import BEMA
+from scale_bema.train.settings import RunConfig
+
+
+@dataclass
+class Job:
+    config: RunConfig
+    folder: Path
+    data: Data
+    tokenizer: Any
+    learner: Learner
+    model_format: ModelFormat
+    bema: BEMA | None = None
+    step: int = 0
+    """Batches trained on, including any that an overflow made the optimizer skip."""
+    examples: int = 0
+    """The position in the data order."""
+    saved_step: int | None = None
+    """The step of the newest checkpoint in `folder`."""
+
+    def batch(self, examples: Sequence[Example]) -> tuple[GlobalBatch, RankBatch]:
+        """The whole batch and this rank's share, worked out alike on every rank."""
+        assert self.config.micro_batch_size
+        whole = GlobalBatch.collate(examples, self.tokenizer.eos_token_id or 0)
+        layout, rank = self.learner.layout, self.learner.data_rank
+        return whole, whole.share(layout, rank, self.config.micro_batch_size)

@@ -1,0 +1,84 @@
+"""The training loop."""
+
+import math
+
+from scale_bema.data import Order
+from scale_bema.errors import NonFiniteError
+from scale_bema.metrics import MetricLogger
+from scale_bema.parallel import ranks
+from scale_bema.train import checkpoints, schedule
+from scale_bema.train.display import Display
+from scale_bema.train.evaluation import Interrupted, evaluate
+from scale_bema.train.job import Job
+from scale_bema.train.measures import StepMeter
+from scale_bema.train.preemption import StopSignals
+
+
+class Loop:
+    def __init__(
+        self, job: Job, signals: StopSignals, metrics: MetricLogger, display: Display
+    ) -> None:
+        self._job, self._signals, self._metrics, self._display = job, signals, metrics, display
+        self._order = Order(len(job.data.train), job.config.seed)
+        self._meter = StepMeter(job)
+        self.held_out: dict[int, dict[str, float]] = {}
+        """The losses of this launch's evaluations, by step."""
+
+    def run(self) -> bool:
+        """Train to the last step, or save and return False when asked to stop sooner."""
+        job, config = self._job, self._job.config
+        leave_at = job.step + (config.exit_after_steps or math.inf)
+        try:
+            # A checkpoint comes before its step's evaluation, which may therefore be owed.
+            self._evaluate_if_due()
+            while job.step < config.steps:
+                signalled = self._step()
+                if signalled or leave_at <= job.step < config.steps:
+                    raise Interrupted
+                if self._due(config.save_every):
+                    self._save()
+                self._evaluate_if_due()
+        except Interrupted:
+            self._save()
+            return False
+        return True
+
+    def _step(self) -> bool:
+        """Train on one global batch. Returns whether any rank has been told to stop."""
+        job, config = self._job, self._job.config
+        assert config.global_batch_size
+        self._meter.start()
+        rows = self._order.take(job.examples, config.global_batch_size)
+        whole, share = job.batch([job.data.train[row] for row in rows])
+        job.step += 1
+        job.examples += len(rows)
+
+        job.learner.reseed(schedule.step_seed(config.seed, job.step))
+        lr = schedule.learning_rate(config, job.step)
+        result = job.learner.train_step(share, whole.loss_tokens, lr)
+
+        loss_sum, signalled = ranks.total([result.loss_sum, self._signals.received])
+        loss = loss_sum / whole.loss_tokens
+        self._metrics.log(job.step, self._meter.read(whole, loss, result))
+        self._display.trained(job.step, config.steps)
+        # Under fp16 an overflow is routine, as long as the engine skips the step.
+        if not math.isfinite(loss) and (result.applied or config.precision != "fp16"):
+            raise NonFiniteError(
+                f"The loss is {loss} at step {job.step}: training has diverged. The checkpoints "
+                f"are untouched; go on from one with --resume_from and a lower --lr."
+            )
+        return bool(signalled)
+
+    def _evaluate_if_due(self) -> None:
+        job = self._job
+        if self._due(job.config.eval_every):
+            losses = self.held_out[job.step] = evaluate(job, self._signals, self._display.evaluated)
+            self._metrics.log(job.step, {f"eval/{kind}/loss": v for kind, v in losses.items()})
+
+    def _save(self) -> None:
+        self._metrics.flush()  # no step that a checkpoint covers may be missing from the curves
+        checkpoints.save(self._job)
+
+    def _due(self, every: int) -> bool:
+        step = self._job.step
+        return step == self._job.config.steps or (every > 0 and step > 0 and step % every == 0)

@@ -1,0 +1,72 @@
+"""The model to train: a Hugging Face one by name, or the tiny default that needs no download."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from scale_bema.data.embedded import embedded_tokenizer
+from scale_bema.errors import InputError
+
+
+def model_config(name: str | None) -> Any:
+    if name is None:
+        return _tiny_config()
+    config = _load(transformers.AutoConfig, name, "model")
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(f"{name} is a {config.model_type} model, which is not a causal LM.")
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"{name} is quantised, and the trainer fine-tunes all weights.")
+    return config
+
+
+def model_tokenizer(name: str | None) -> Any:
+    if name is None:
+        return embedded_tokenizer()
+    tokenizer = _load(transformers.AutoTokenizer, name, "tokenizer")
+    if not tokenizer.encode("text", add_special_tokens=False):
+        raise InputError(f"{name} has no tokenizer files.")
+    return tokenizer
+
+
+@contextmanager
+def pretrained(name: str | None, seed: int) -> Iterator[str]:
+    """A name or folder that an engine can load. Each rank builds the same tiny model itself."""
+    if name is not None:
+        yield name
+        return
+    with tempfile.TemporaryDirectory(prefix="scale_bema-") as folder:
+        torch.manual_seed(seed)
+        transformers.AutoModelForCausalLM.from_config(_tiny_config()).save_pretrained(folder)
+        yield folder
+
+
+def _load(auto: Any, name: str, what: str) -> Any:
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise InputError(f"The model folder {name} does not exist.")
+    try:
+        return auto.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot load the {what} {name}: {error}") from error
+
+
+def _tiny_config() -> Any:
+    """Its sizes divide by 2 and 3, so that it runs in many layouts."""
+    tokenizer = embedded_tokenizer()
+    return transformers.LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=96,
+        intermediate_size=192,
+        num_hidden_layers=4,
+        num_attention_heads=12,
+        num_key_value_heads=6,
+        max_position_embeddings=1024,
+        tie_word_embeddings=True,
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+        pad_token_id=None,
+    )

@@ -1,0 +1,150 @@
+"""One launch of a run, from its settings to its exported models."""
+
+import sys
+from dataclasses import asdict, replace
+from datetime import timedelta
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from scale_bema.checkpoint import assembly, live
+from scale_bema.checkpoint.export import export
+from scale_bema.checkpoint.model_format import format_for
+from scale_bema.checkpoint.offline import find_checkpoint
+from scale_bema.data import Data, load_data
+from scale_bema.engines.learner import Learner
+from scale_bema.errors import InputError
+from scale_bema.hook import BEMA
+from scale_bema.metrics import MetricLogger
+from scale_bema.parallel import launch, ranks
+from scale_bema.parallel.layout import Layout
+from scale_bema.provenance import take_snapshot
+from scale_bema.train import checkpoints, folder, model, resolve
+from scale_bema.train.display import Display
+from scale_bema.train.job import Job
+from scale_bema.train.loop import Loop
+from scale_bema.train.preemption import StopSignals
+from scale_bema.train.settings import RunConfig
+
+
+def train(config: RunConfig, signals: StopSignals | None = None) -> dict[str, float] | None:
+    """Train or resume. Returns the final held-out losses, or None if the run stopped early."""
+    launch.start(timedelta(minutes=config.distributed_timeout_minutes))
+    transformers.logging.disable_progress_bar()
+    display, path = Display(), resolve.output_dir(config)
+    with ranks.together(InputError, "Reading the model's config"):
+        model_config = model.model_config(config.model)
+        # A layout that cannot work is refused before a folder is made for it.
+        resolve.resolve(config, ranks.world_size(), model_config)
+
+    with folder.claimed(path) as newest:
+        job = _prepare(replace(config, output_dir=str(path)), model_config, newest, display)
+        settings = asdict(job.config)
+        snapshot = take_snapshot(
+            path / "code",
+            config.snapshot,
+            source=Path(getattr(sys.modules["__main__"], "__file__", None) or __file__),
+            run_config=settings,
+            layout=asdict(job.learner.layout),
+            exclude=[path],
+        )
+        metrics = MetricLogger(
+            path,
+            config.metrics,
+            resume_step=job.step,
+            snapshot=snapshot,
+            run_config=settings,
+            echo=display.say,
+        )
+        with metrics, display:
+            loop = Loop(job, signals or StopSignals(), metrics, display)
+            finished = loop.run()
+        if not finished:
+            if ranks.rank() == 0:
+                (path / folder.STOPPED).touch()
+            display.say(f"Saved and stopped at step {job.step}. The same command goes on from it.")
+            return None
+        display.losses(loop.held_out, len(job.data.eval))
+        _export(job, display)
+        return loop.held_out[job.step]
+
+
+def _prepare(config: RunConfig, model_config: Any, newest: Path | None, display: Display) -> Job:
+    """Check everything that can be checked, and only then load the model."""
+    path, source = resolve.output_dir(config), newest
+    with ranks.together(InputError, "Finding the checkpoint"):
+        if source is None and config.resume_from is not None:
+            source = find_checkpoint(Path(config.resume_from))
+    saved = checkpoints.Saved.open(source) if source else None
+    config, layout, notes = resolve.resolve(
+        config, ranks.world_size(), model_config, saved.record if saved else None
+    )
+    tokenizer, data = _read_data(config, model_config)
+    if saved:
+        checkpoints.check_resumable(saved, config, data.fingerprint, own=newest is not None)
+    elif ranks.rank() == 0 and (path / "metrics.jsonl").exists():
+        notes.append(f"The earlier attempt in {path} left no checkpoint: starting from step 0.")
+    for line in (*data.notes, *notes, _summary(config, layout)):
+        display.say(line)
+
+    learner = _build_learner(config, layout, model_config)
+    model_format = format_for(learner.adapter.described, tokenizer)
+    job = Job(config, path, data, tokenizer, learner, model_format)
+    if saved:
+        checkpoints.restore_training(job, saved)
+        job.saved_step = job.step if newest else None
+        display.say(f"Resuming after step {job.step}, from {saved.path}.")
+    if bema_config := config.bema.config():
+        job.bema = BEMA(learner.adapter, bema_config)
+        if saved and (note := checkpoints.restore_average(job.bema, saved)):
+            display.say(note)
+    folder.write_config(path, config)
+    return job
+
+
+def _read_data(config: RunConfig, model_config: Any) -> tuple[Any, Data]:
+    with ranks.together(InputError, "Reading the data"):
+        tokenizer = model.model_tokenizer(config.model)
+        positions = getattr(model_config.get_text_config(), "max_position_embeddings", None)
+        data = load_data(config.data, tokenizer, max_positions=positions)
+    first = ranks.from_first((data.fingerprint, len(data.eval)))
+    with ranks.together():
+        if (data.fingerprint, len(data.eval)) != first:
+            raise InputError(f"Rank {ranks.rank()} has read other data than rank 0.")
+    return tokenizer, data
+
+
+def _build_learner(config: RunConfig, layout: Layout, model_config: Any) -> Learner:
+    with model.pretrained(config.model, config.seed) as source:
+        try:
+            engine = import_module(f"scale_bema.engines.{config.engine}.learner")
+            return engine.build_learner(replace(config, model=source), layout, model_config)
+        except ModuleNotFoundError as error:
+            if error.name != config.engine:
+                raise
+            raise InputError(
+                f"--engine {config.engine} is not installed. Install scale_bema with its "
+                f"`{config.engine}` extra."
+            ) from error
+
+
+def _summary(config: RunConfig, layout: Layout) -> str:
+    engine = f"DeepSpeed ZeRO-{config.zero_stage}" if config.engine == "deepspeed" else "Megatron"
+    return (
+        f"Training {config.model or 'the tiny default model'} with {engine} in {config.precision} "
+        f"on {layout.world_size} rank(s) (data {layout.data} × tensor {layout.tensor} × pipeline "
+        f"{layout.pipeline}): {config.steps} steps of {config.global_batch_size} examples, "
+        f"lr {config.lr:g}, in {config.output_dir}."
+    )
+
+
+def _export(job: Job, display: Display) -> None:
+    if job.bema:
+        job.bema.export(job.folder / "bema", tokenizer=job.tokenizer)
+        display.say(f"Averaged weights: {job.folder / 'bema'}")
+    adapter = job.learner.adapter
+    pieces = [*map(assembly.finite, live.trained_pieces(adapter)), *live.unaveraged_pieces(adapter)]
+    export(job.folder / "model", pieces, job.model_format, {"weights": "live", "step": job.step})
+    display.say(f"Live weights: {job.folder / 'model'}")

@@ -1,0 +1,15 @@
+import pytest
+
+from tests.deepspeed_engine.launch import on_ranks
+from tests.train import runs
+
+
+@pytest.fixture(scope="session")
+def inputs(tmp_path_factory):
+    """A small model with dropout, 23 training examples and 7 held-out ones."""
+    folder = tmp_path_factory.mktemp("inputs")
+    on_ranks(1, runs.small_model, folder / "model")
+    on_ranks(1, runs.small_model, folder / "dropout", attention_dropout=0.2)
+    runs.write_sums(folder / "train.jsonl", 23)
+    runs.write_sums(folder / "test.jsonl", 7, start=100)
+    return folder

@@ -1,0 +1,219 @@
+"""Stopping, being killed, and going on."""
+
+import errno
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch.distributed as dist
+
+from scale_bema.cli.main import main as cli
+from tests.deepspeed_engine.launch import on_ranks
+from tests.ranks import RankFailed
+from tests.train import runs
+
+pytestmark = pytest.mark.slow
+
+BEMA = ["--bema.update_freq", 2, "--bema.update_after", 2]
+
+
+@pytest.fixture(scope="module")
+def whole(inputs, tmp_path_factory):
+    """An uninterrupted run on 2 ranks, with a checkpoint at every step."""
+    folder = tmp_path_factory.mktemp("whole")
+    runs.run(2, runs.flags(inputs, folder, *BEMA, "--save_every", 1, "--keep_checkpoints", 9))
+    return folder
+
+
+def cut_at(step, whole, folder):
+    """What `whole` would have left, had it been killed just before its next checkpoint."""
+    shutil.copytree(whole, folder, ignore=lambda at, _: ["bema", "model"] * (at == str(whole)))
+    for later in range(step + 1, 7):
+        shutil.rmtree(folder / f"checkpoints/step-{later:08d}")
+    return folder
+
+
+def saved_steps(folder):
+    return sorted(path.name for path in (folder / "checkpoints").iterdir())
+
+
+def assert_same_run(actual, expected, tolerance=0.0):
+    for name in ("bema", "model"):
+        runs.assert_same_weights(actual / name, expected / name, tolerance)
+    for tag in ("train/loss", "eval/bema/loss"):
+        curve = pytest.approx(runs.curve(expected, tag), abs=tolerance, rel=0)
+        assert runs.curve(actual, tag) == curve
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        pytest.param(["--lr_decay_style", "cosine"], id="zero3-fp32"),
+        pytest.param(["--zero_stage", 2, "--precision", "bf16"], id="zero2-bf16"),
+        pytest.param(["--zero_stage", 0, "--precision", "fp16", "--steps", 8], id="zero0-fp16"),
+    ],
+)
+def test_stops_before_at_and_after_update_after_change_no_bit(more, inputs, tmp_path):
+    more = [*BEMA, "--model", inputs / "dropout", "--eval_every", 3, *more]
+    runs.run(2, runs.flags(inputs, tmp_path / "whole", *more))
+    for _ in range(3):
+        assert (
+            runs.run(2, runs.flags(inputs, tmp_path / "cut", *more, "--exit_after_steps=1")) is None
+        )
+        assert (tmp_path / "cut/stopped").exists()
+    runs.run(2, runs.flags(inputs, tmp_path / "cut", *more))
+    assert_same_run(tmp_path / "cut", tmp_path / "whole")
+    assert len(saved_steps(tmp_path / "cut")) == 2
+    assert not (tmp_path / "cut/stopped").exists()
+
+
+@pytest.mark.parametrize(("world_size", "stage"), [(3, 3), (1, 2)])
+def test_goes_on_in_another_layout(world_size, stage, inputs, whole, tmp_path):
+    folder = cut_at(4, whole, tmp_path / "run")
+    argv = runs.flags(inputs, folder, "--bema.update_after", 2, "--zero_stage", stage)
+    # Neither the global batch nor update_freq is given: both come from the checkpoint.
+    at = argv.index("--global_batch_size")
+    runs.run(world_size, argv[:at] + argv[at + 2 :])
+    assert_same_run(folder, whole, tolerance=1e-5)
+
+
+def launch_and_signal(argv, number, step):
+    """The last rank alone gets a signal, during `step`."""
+    from scale_bema.train import schedule
+
+    step_seed = schedule.step_seed
+
+    def signalling(seed, now):
+        if now == step and dist.get_rank() == dist.get_world_size() - 1:
+            os.kill(os.getpid(), number)
+        return step_seed(seed, now)
+
+    schedule.step_seed = signalling
+    return runs.launch(argv)
+
+
+def test_a_signal_on_one_rank_saves_and_stops_all(inputs, whole, tmp_path):
+    argv = runs.flags(inputs, tmp_path, *BEMA)
+    assert on_ranks(2, launch_and_signal, argv, signal.SIGTERM, 2) == [None, None]
+    assert on_ranks(2, launch_and_signal, argv, signal.SIGUSR1, 5) == [None, None]
+    assert saved_steps(tmp_path) == ["step-00000002", "step-00000005"]
+    runs.run(2, argv)
+    assert_same_run(tmp_path, whole)
+
+
+def launch_and_die(argv, victim, module, function):
+    """Rank `victim` is killed on its first call of a function in `scale_bema.checkpoint`."""
+    if dist.get_rank() == victim:
+        owner = sys.modules[f"scale_bema.checkpoint.{module}"]
+        setattr(owner, function, lambda *args: os.kill(os.getpid(), signal.SIGKILL))
+    return runs.launch(argv)
+
+
+@pytest.mark.parametrize(
+    "moment", [(1, "sealed", "write"), (0, "atomic", "_replace"), (0, "export", "_stream")], ids=str
+)
+def test_a_kill_during_a_save_or_an_export_loses_nothing(moment, inputs, whole, tmp_path):
+    folder = cut_at(4, whole, tmp_path / "run")
+    argv = runs.flags(inputs, folder, *BEMA, "--keep_checkpoints", 1)
+    with pytest.raises(RankFailed):
+        on_ranks(2, launch_and_die, argv, *moment)
+    assert not (folder / "bema").exists()
+    runs.run(2, argv)
+    assert_same_run(folder, whole)
+    assert saved_steps(folder) == ["step-00000006"]
+
+
+def launch_on_a_full_disk(argv):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    if dist.get_rank() == 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+    return runs.launch(argv)
+
+
+def test_a_failed_write_on_one_rank_is_named_on_all(inputs, whole, tmp_path):
+    folder = cut_at(1, whole, tmp_path / "run")
+    argv = runs.flags(inputs, folder, *BEMA, "--keep_checkpoints", 1)
+    message = runs.refusal(2, argv, launch_on_a_full_disk)
+    assert "rank 1" in message and os.strerror(errno.EFBIG) in message
+    assert saved_steps(folder) == ["step-00000001"]
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ([*BEMA, "--lr", 0.5], "lr was 0.01 and is now 0.5"),
+        ([*BEMA, "--bema.lag", 4], "bema.lag was 10.0 and is now 4.0"),
+        ([*BEMA, "--data.max_length", 20], "training data differs"),
+        ([*BEMA, "--steps", 3], "past the end"),
+        ([], "it had --bema"),
+    ],
+)
+def test_another_run_never_overwrites_a_folder(more, message, inputs, whole):
+    before = {path: path.read_bytes() for path in whole.rglob("*") if path.is_file()}
+    assert message in runs.refusal(1, runs.flags(inputs, whole, *more))
+    assert {path: path.read_bytes() for path in whole.rglob("*") if path.is_file()} == before
+
+
+def test_a_folder_with_other_results_is_refused(inputs, tmp_path):
+    (tmp_path / "model").mkdir()
+    assert "not a run of this trainer" in runs.refusal(2, runs.flags(inputs, tmp_path))
+
+
+def test_a_second_job_is_refused_until_the_first_is_killed(inputs, tmp_path):
+    holder = (
+        "import fcntl, sys; lock = open(sys.argv[1], 'w'); fcntl.flock(lock, fcntl.LOCK_EX); "
+        "print(flush=True); input()"
+    )
+    argv = runs.flags(inputs, tmp_path, "--steps", 1)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", holder, tmp_path / ".lock"], **pipes) as first:
+        first.stdout.readline()
+        assert "Another job" in runs.refusal(2, argv)
+        first.kill()
+    assert runs.run(2, argv)
+
+
+def test_a_damaged_checkpoint_is_named_on_all_ranks(inputs, whole, tmp_path):
+    folder = cut_at(4, whole, tmp_path / "run")
+    shard = folder / "checkpoints/step-00000004/state/rank-00001.safetensors"
+    content = bytearray(shard.read_bytes())
+    content[-5] ^= 1
+    shard.write_bytes(content)
+    assert f"{shard} is damaged" in runs.refusal(2, runs.flags(inputs, folder, *BEMA))
+
+
+def test_averaging_can_start_on_resume(inputs, whole, tmp_path, capsys):
+    runs.run(2, runs.flags(inputs, tmp_path, "--exit_after_steps", 2))
+    runs.run(2, runs.flags(inputs, tmp_path, "--bema.update_freq", 2))
+    assert "no BEMA state, so the average starts at step 2" in capsys.readouterr().out
+    runs.assert_same_weights(tmp_path / "bema", whole / "bema")
+
+
+def test_a_new_run_can_branch_from_a_checkpoint(inputs, whole, tmp_path):
+    source = whole / "checkpoints/step-00000004"
+    runs.run(2, runs.flags(inputs, tmp_path, *BEMA, "--resume_from", source, "--lr", 0))
+    assert list(runs.curve(tmp_path, "train/loss")) == [5, 6]
+    assert cli(["export", str(source), "--weights=live", f"--output_dir={tmp_path / 'then'}"]) == 0
+    runs.assert_same_weights(tmp_path / "model", tmp_path / "then")
+
+
+@pytest.mark.parametrize(("kind", "name"), [("bema", "bema"), ("live", "model")])
+def test_the_export_command_equals_the_trainers_export(kind, name, whole, tmp_path):
+    argv = [f"--weights={kind}", f"--output_dir={tmp_path}", "--max_file_bytes=9000"]
+    assert cli(["export", str(whole), *argv]) == 0
+    runs.assert_same_weights(tmp_path, whole / name)
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    for file in ("config.json", "generation_config.json", "tokenizer.json"):
+        assert (tmp_path / file).read_bytes() == (whole / name / file).read_bytes()
+
+
+def test_the_export_command_warns_before_the_first_update(whole, tmp_path):
+    early = str(whole / "checkpoints/step-00000003")
+    with pytest.warns(UserWarning, match="first comes at step 4"):
+        assert cli(["export", early, f"--output_dir={tmp_path / 'early'}"]) == 0
+    assert cli(["export", early, "--weights=live", f"--output_dir={tmp_path / 'live'}"]) == 0
+    runs.assert_same_weights(tmp_path / "early", tmp_path / "live")
