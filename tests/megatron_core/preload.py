@@ -1,5 +1,9 @@
 """Imported once by the process that the test ranks are forked from."""
 
+from transformers import AutoTokenizer, LlamaForCausalLM, Qwen3ForCausalLM  # noqa: F401
+
+import scale_bema.train.config
+import scale_bema.train.run  # noqa: F401
 from scale_bema.engines.megatron import cpu, learner  # noqa: F401
 from tests.megatron_core import jobs  # noqa: F401
 

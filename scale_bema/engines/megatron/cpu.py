@@ -7,6 +7,7 @@ patches change torch for the whole process, so `import scale_bema` and `attach` 
 import contextlib
 import functools
 import logging
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -83,6 +84,7 @@ def _patch_streams() -> None:
         is_current_stream_capturing=lambda: False,
     )
     _set(torch.Tensor, record_stream=lambda tensor, stream: None)
+    warnings.filterwarnings("ignore", ".*CUDA_DEVICE_MAX_CONNECTIONS")
 
 
 def _patch_random() -> None:

@@ -1,0 +1,60 @@
+"""The two layers that Megatron lacks without Transformer Engine.
+
+Its fallback norm refuses sequence parallelism. Its fallback attention refuses context parallelism
+and stores a score for every pair of positions.
+"""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+
+
+class RMSNorm(nn.RMSNorm):
+    def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
+        super().__init__(hidden_size, eps)
+        # Tells Megatron to sum the gradient over the tensor ranks, which see different positions.
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+
+class CausalAttention(nn.Module):
+    """torch's fused attention. Context ranks gather keys and values, and keep their own queries."""
+
+    def __init__(self, config: Any, **unused: Any) -> None:
+        super().__init__()
+        self.config = config
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, *mask: Any, **unused: Any) -> Any:
+        """Takes [positions, batch, heads, head_dim]. Right padding needs no mask."""
+        visible = None
+        if self.config.context_parallel_size > 1:
+            group = parallel_state.get_context_parallel_group()
+            positions = _positions_by_rank(len(query), group.size(), query.device)
+            visible = positions.flatten() <= positions[group.rank(), :, None]
+            key, value = (
+                tensor_parallel.gather_from_sequence_parallel_region(part, group=group)
+                for part in (key, value)
+            )
+        repeats = query.shape[2] // key.shape[2]
+        key, value = key.repeat_interleave(repeats, 2), value.repeat_interleave(repeats, 2)
+        dropout = self.config.attention_dropout if self.training else 0.0
+        # Tensor ranks hold different heads, so each draws from a stream of its own.
+        with tensor_parallel.get_cuda_rng_tracker().fork() if dropout else nullcontext():
+            mixed = scaled_dot_product_attention(
+                query.permute(1, 2, 0, 3),
+                key.permute(1, 2, 0, 3),
+                value.permute(1, 2, 0, 3),
+                attn_mask=visible,
+                dropout_p=dropout,
+                is_causal=visible is None,
+            )
+        return mixed.permute(2, 0, 1, 3).flatten(2).contiguous()
+
+
+def _positions_by_rank(local_len: int, ranks: int, device: torch.device) -> Tensor:
+    """Row r has the positions that context rank r holds, as `ContextBatch` deals them."""
+    chunks = torch.arange(local_len * ranks, device=device).view(2 * ranks, -1)
+    return torch.cat([chunks[:ranks], chunks[ranks:].flip(0)], dim=1)
