@@ -1,4 +1,4 @@
-"""Fine-tune a model with BEMA. Start it with `deepspeed` or `torchrun`; `--help` lists the flags."""
+"""Fine-tune a model with BEMA, under `deepspeed` or `torchrun`. `--help` lists the flags."""
 
 from scale_bema.train import main
 

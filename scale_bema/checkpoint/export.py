@@ -1,6 +1,7 @@
 """Whole tensors in safetensors files, streamed from the ranks that hold their pieces."""
 
 import json
+import re
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,6 +23,7 @@ RECORD = "scale_bema.json"
 """Says which weights a folder holds, and marks it as one that a later export may replace."""
 
 _WEIGHT_SUFFIXES = (".safetensors", ".safetensors.index.json", ".bin")
+_OUR_WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 def export(
@@ -79,7 +81,7 @@ def _files_to_keep(target: Path) -> list[Path]:
                 f"{target} already holds {entry.name}, which no earlier export wrote. "
                 f"Choose a new folder."
             )
-    return [entry for entry in entries if not entry.match("*model*.safetensors*")]
+    return [entry for entry in entries if not _OUR_WEIGHTS.fullmatch(entry.name)]
 
 
 def _plan_files(specs: Mapping[str, Spec], stem: str, limit: int) -> dict[str, dict[str, Spec]]:

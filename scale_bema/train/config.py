@@ -13,6 +13,7 @@ from scale_bema.errors import InputError
 from scale_bema.train.settings import RunConfig
 
 MAX_YAML_BYTES = 1 << 20
+MAX_YAML_DEPTH = 16
 
 
 def parse_config(argv: Sequence[str]) -> RunConfig:
@@ -26,7 +27,7 @@ def parse_config(argv: Sequence[str]) -> RunConfig:
     try:
         for path in files:
             source = str(path)
-            values = parser.parse_object(_read_yaml(path), cfg_base=values)
+            values = parser.parse_object(_read_yaml(path), namespace=values)
         source = "the command line"
         values = parser.parse_args(flags, namespace=values)
     except ArgumentError as error:
@@ -93,7 +94,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         content = yaml.load(path.read_bytes(), _Loader) or {}
     except OSError as error:
         raise InputError(f"Cannot read the config {path}: {error.strerror}.") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} must map the names of settings to their values.")
@@ -110,7 +111,17 @@ def _read_yaml(path: Path) -> dict[str, Any]:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which YAML would silently keep the last."""
+    """Refuses a repeated key, of which YAML would silently keep the last, and deep nesting."""
+
+    _depth = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        self._depth += 1
+        if self._depth > MAX_YAML_DEPTH:
+            raise yaml.YAMLError(f"it is more than {MAX_YAML_DEPTH} levels deep")
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from scale_bema.data.embedded import embedded_tokenizer
 from scale_bema.errors import InputError
@@ -41,7 +42,11 @@ def pretrained(name: str | None, seed: int) -> Iterator[str]:
         return
     with tempfile.TemporaryDirectory(prefix="scale_bema-") as folder:
         torch.manual_seed(seed)
-        transformers.AutoModelForCausalLM.from_config(_tiny_config()).save_pretrained(folder)
+        model = transformers.AutoModelForCausalLM.from_config(_tiny_config())
+        # Not `save_pretrained`, which writes on rank 0 alone.
+        model.config.to_json_file(Path(folder, "config.json"))
+        weights = {name: parameter.data for name, parameter in model.named_parameters()}
+        save_file(weights, Path(folder, "model.safetensors"), {"format": "pt"})
         yield folder
 
 

@@ -140,7 +140,7 @@ def leaves_training_bit_identical(build, folder):
         job.evaluate()
         raise KeyError
     job.step(4)
-    with bema.swapped(), pytest.raises(UsageError, match="inside `with bema.swapped"):
+    with bema.swapped(), pytest.raises(UsageError, match=r"inside `with bema.swapped"):
         job.step(5)
     job.step(5)
     bema.detach()

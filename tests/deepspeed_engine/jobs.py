@@ -190,6 +190,26 @@ class LlamaJob(EngineJob):
         return self.engine(input_ids=tokens, labels=tokens).loss
 
 
+class PretrainedJob(LlamaJob):
+    def __init__(self, folder, *args):
+        self.folder = folder
+        super().__init__(*args)
+
+    def model(self):
+        return AutoModelForCausalLM.from_pretrained(self.folder)
+
+
+class OneLayerJob(EngineJob):
+    def model(self):
+        return nn.Linear(6, 4, bias=False)
+
+    def optimizer(self, model, lr):
+        return {"optimizer": torch.optim.AdamW(model.parameters(), lr=lr)}
+
+    def loss(self, tokens):
+        return (self.engine(tokens.to(self.dtype) / 13).float() - 3).square().mean()
+
+
 class LoraJob(LlamaJob):
     def model(self):
         config = LoraConfig(r=3, target_modules=["q_proj", "down_proj"], init_lora_weights=False)

@@ -40,15 +40,17 @@ def _default_zero() -> dict[str, Any]:
 def _choose_optimizer(config: dict[str, Any], *, on_cpu: bool) -> None:
     """AdamW unless the JSON names another; torch's own where DeepSpeed's would need compiling."""
     offloaded = lookup(config, "zero_optimization.offload_optimizer.device") == "cpu"
-    if not config.get("optimizer"):
-        params: dict[str, Any] = dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto")
-        if on_cpu or not offloaded:
-            params.update(torch_adam=True, fused=True)
-        config["optimizer"] = {"type": "AdamW", "params": params}
-    params = config["optimizer"].setdefault("params", {})
+    optimizer = config.setdefault("optimizer", {})
+    params = optimizer.setdefault("params", {})
+    if "type" not in optimizer and (on_cpu or not offloaded):
+        params.update(torch_adam=True, fused=True)
     params.setdefault("lr", "auto")
-    if on_cpu and config["optimizer"].get("type", "").lower() in ("adam", "adamw"):
-        params.setdefault("torch_adam", True)
+    params.setdefault("weight_decay", "auto")
+    if str(optimizer.setdefault("type", "AdamW")).lower() in ("adam", "adamw"):
+        params.setdefault("betas", "auto")
+        params.setdefault("eps", "auto")
+        if on_cpu:
+            params.setdefault("torch_adam", True)
     config.setdefault("zero_allow_untested_optimizer", True)
 
 

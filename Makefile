@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV := .venv
+# The DeepSpeed launcher and the tests look for commands on PATH.
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+
+.PHONY: setup demo test test-quick lint
+
+setup: $(VENV)/.installed
+
+# torch goes first, so that no other package chooses its version.
+$(VENV)/.installed: pyproject.toml constraints.txt
+	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --constraint constraints.txt torch
+	$(VENV)/bin/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# Two ranks, or one on a machine with a single GPU.
+RANKS ?= $(shell test "$$(nvidia-smi --list-gpus 2>/dev/null | wc -l)" -eq 1 && echo 1 || echo 2)
+
+demo: setup
+	$(VENV)/bin/deepspeed --num_gpus $(RANKS) launch/train.py --bema $(ARGS)
+
+test: setup
+	$(VENV)/bin/pytest $(ARGS)
+
+test-quick: setup
+	$(VENV)/bin/pytest -m "not slow" $(ARGS)
+
+lint: setup
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports

@@ -1,0 +1,127 @@
+"""Kill the trainer at random moments, and check that it always ends in the same weights.
+
+    python benchmarks/kills.py --kills 30 [trainer flags, such as --engine megatron]
+
+Each trial starts a 2-rank run, sends SIGKILL to one rank or to both at a random moment between
+the first step and the end, and runs the same command again. A checkpoint follows every step, so
+many kills land in a save. Ranks are forked from this process, which spares them the imports.
+"""
+
+import argparse
+import gc
+import importlib
+import multiprocessing
+import os
+import random
+import shutil
+import socket
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
+
+from scale_bema.train.config import parse_config
+from scale_bema.train.run import train
+
+RANKS = 2
+TIMEOUT = 120
+FLAGS = [
+    *("--bema.update_freq=2", "--bema.update_after=1", "--steps=6", "--save_every=1"),
+    *("--keep_checkpoints=1", "--data.max_length=16", "--data.max_eval_examples=4"),
+    "--snapshot.enabled=false",
+]
+
+
+def rank_main(rank: int, port: int, flags: list[str], log: Path) -> None:
+    output = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    train(parse_config(flags))
+
+
+class Launch:
+    """One start of the run in `folder`."""
+
+    def __init__(self, folder: Path, flags: list[str]) -> None:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        self.folder, self.log = folder, folder.with_suffix(".log")
+        flags = [*flags, f"--output_dir={folder}"]
+        fork = multiprocessing.get_context("fork")
+        self.ranks = [
+            fork.Process(target=rank_main, args=(rank, port, flags, self.log), daemon=True)
+            for rank in range(RANKS)
+        ]
+        for process in self.ranks:
+            process.start()
+
+    def wait_for_training(self) -> None:
+        while not (self.folder / "attempts.jsonl").exists():
+            if not all(process.is_alive() for process in self.ranks):
+                raise SystemExit(self.log.read_text())
+            time.sleep(0.002)
+
+    def join(self) -> list[int | None]:
+        for process in self.ranks:
+            process.join(TIMEOUT)
+            if process.is_alive():
+                raise SystemExit(f"A rank hangs:\n{self.log.read_text()}")
+        return [process.exitcode for process in self.ranks]
+
+    def finish(self) -> list[bytes]:
+        if any(self.join()):
+            raise SystemExit(self.log.read_text())
+        return [(self.folder / n / "model.safetensors").read_bytes() for n in ("bema", "model")]
+
+
+def moment(folder: Path) -> str:
+    """What the leftovers say that a killed run was doing."""
+    if list(folder.glob("checkpoints/.step-*")):
+        return "saving or deleting a checkpoint"
+    return "exporting" if list(folder.glob(".*.partial")) else "training or evaluating"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--kills", type=int, default=30)
+    args, more = parser.parse_known_args()
+    flags = [*FLAGS, *more]
+    if parse_config(flags).engine == "deepspeed":  # Megatron is patched first, on its own ranks
+        importlib.import_module("scale_bema.engines.deepspeed.learner")
+    importlib.import_module("transformers.models.llama.modeling_llama")
+    gc.freeze()
+    chance, moments = random.Random(0), Counter[str]()
+    with tempfile.TemporaryDirectory() as scratch:
+        whole = Launch(Path(scratch, "whole"), flags)
+        whole.wait_for_training()
+        started = time.monotonic()
+        expected = whole.finish()
+        duration = time.monotonic() - started
+
+        folder = Path(scratch, "killed")
+        while moments.total() < args.kills:
+            launch = Launch(folder, flags)
+            launch.wait_for_training()
+            time.sleep(chance.uniform(0, duration))
+            victims = chance.choice([(0,), (1,), (0, 1)])
+            for rank in victims:
+                launch.ranks[rank].kill()
+            # A survivor must end by itself, and it may tidy up, so the folder is read first.
+            during = moment(folder)
+            launch.join()
+            if not (folder / "model").exists():  # otherwise the run had ended, and does not count
+                if Launch(folder, flags).finish() != expected:
+                    raise SystemExit(f"Other weights after killing ranks {victims} while {during}.")
+                moments[during] += 1
+                print(f"{moments.total():3d}: ranks {victims} killed while {during}", flush=True)
+            shutil.rmtree(folder)
+    print(f"All {args.kills} runs ended bit-identical to the uninterrupted one: {dict(moments)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""Saved state: it comes back whole, or is refused by name with nothing changed."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from scale_bema.checkpoint import atomic, sealed
+from scale_bema.errors import CheckpointError
+from tests import oracle
+from tests.averaging.scripted import read, scripted
+
+SAMPLES = Path(__file__).with_name("samples")
+
+
+def trained(steps, shapes=((3, 5), ()), **settings):
+    generator = torch.Generator().manual_seed(steps)
+    values = [[torch.randn(s, generator=generator) for s in shapes] for _ in range(steps + 1)]
+    model, optimizer, bema = scripted(*values[0], **{"update_freq": 1, **settings})
+    for weights in values[1:]:
+        optimizer.step(weights)
+    return model, bema
+
+
+@pytest.fixture
+def state(tmp_path):
+    trained(3)[1].save(tmp_path / "state")
+    return tmp_path / "state"
+
+
+def refusal(state, **settings):
+    model, bema = trained(2, **settings)
+    before = read(model, bema)
+    with pytest.raises(CheckpointError) as error:
+        bema.load(state)
+    assert bema.step == 2
+    torch.testing.assert_close(read(model, bema), before, rtol=0, atol=0)
+    return str(error.value)
+
+
+FILES = ["manifest.json", "rank-00000.json", "rank-00000.safetensors"]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_missing_or_truncated_file_is_named(name, state):
+    content = (state / name).read_bytes()
+    (state / name).write_bytes(content[:-1])
+    assert str(state / name) in refusal(state)
+    (state / name).unlink()
+    assert f"{state / name} is missing" in refusal(state)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_flipped_bit_anywhere_is_named(name, state):
+    content = (state / name).read_bytes()
+    for position in range(0, len(content), 7):
+        damaged = bytearray(content)
+        damaged[position] ^= 1 << position % 3
+        (state / name).write_bytes(damaged)
+        assert f"{state / name} is damaged" in refusal(state)
+
+
+def test_files_of_another_save_are_named(state, tmp_path):
+    trained(4)[1].save(tmp_path / "other")
+    for name in FILES[1:]:
+        shutil.copy(tmp_path / "other" / name, state)
+    assert "belongs to another checkpoint" in refusal(state)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"shapes": ((5, 3), ())}, "0 has shape (3, 5) there and (5, 3) here"),
+        ({"shapes": ((3, 5), (), (2,))}, "another model: it has no 2"),
+        ({"shapes": ((3, 5),)}, "another model: it has 1, which this one lacks"),
+        ({"ema_power": 0.3}, "ema_power was 0.5 and is now 0.3"),
+    ],
+)
+def test_another_model_or_other_settings_are_named(settings, message, state):
+    assert message in refusal(state, **settings)
+
+
+def test_a_later_format_asks_for_an_upgrade(state):
+    manifest, _ = sealed.read(state / "manifest.json")
+    sealed.write(state / "manifest.json", {**manifest, "version": 2})
+    assert "format version 2" in refusal(state)
+
+
+def test_the_values_are_plain_safetensors(state):
+    assert set(load_file(state / FILES[2])) == {"ema/0@0,0", "ema/1@", "theta0/0@0,0", "theta0/1@"}
+
+
+def test_saving_never_deletes_other_files(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(CheckpointError, match=r"notes.txt"):
+        trained(1)[1].save(tmp_path)
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_state_survives_a_kill_between_two_renames(state, monkeypatch):
+    """File systems that cannot exchange folders, such as NFS, need two."""
+    monkeypatch.setattr(atomic, "_exchange", lambda a, b: False)
+    state.rename(state.with_name(".state.previous"))
+    state.with_name(".state.partial").mkdir()
+    _, bema = trained(1)
+    bema.load(state)
+    assert bema.step == 3
+    trained(5)[1].save(state)
+    bema.load(state)
+    assert bema.step == 5
+    assert list(state.parent.iterdir()) == [state]
+
+
+def test_the_stored_sample_of_version_1_loads():
+    """Written by 3 ZeRO-3 ranks, with the trajectory beside it."""
+    trajectory = json.loads((SAMPLES / "average-v1-trajectory.json").read_text())
+    model, _, bema = scripted(*trajectory[-1].values(), update_freq=2)
+    bema.load(SAMPLES / "average-v1")
+    expected = oracle.average(trajectory, update_freq=2)
+    for actual, values in zip(read(model, bema), expected.values(), strict=True):
+        np.testing.assert_allclose(actual, values, rtol=0, atol=1e-6)

@@ -1,0 +1,259 @@
+"""What is particular to the hook under DeepSpeed: skips, engine checkpoints, refusals, failures."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from scale_bema import BEMAConfig, attach
+from scale_bema.checkpoint import atomic
+from scale_bema.errors import CheckpointError, UnsupportedError, UsageError
+from scale_bema.parallel.ranks import RollCall
+from tests import oracle
+from tests.contract.suite import (
+    CONFIG,
+    SETTINGS,
+    arrays,
+    assert_close,
+    assert_same,
+    exported,
+    train,
+)
+from tests.deepspeed_engine.launch import job, on_ranks
+
+pytestmark = pytest.mark.slow
+
+
+def skips_overflows():
+    for stage, precision in ((0, "fp16"), (2, "fp16"), (3, "fp16"), (3, "bf16")):
+        run = job("EngineJob", stage, precision)
+        bema = run.attach(CONFIG)
+        trajectory = train(run, range(2))
+        run.step(2, factor=float("inf") if dist.get_rank() == 1 else 1.0)
+        assert (bema.step, run.engine.global_steps) == (2, 3)
+        trajectory += train(run, range(3, 6))[1:]
+        with bema.swapped():
+            assert_close(arrays(run.working()), oracle.average(trajectory, **SETTINGS), run.dtype)
+
+
+def test_an_overflow_skip_is_not_a_step():
+    on_ranks(2, skips_overflows)
+
+
+def resumes_with_the_engine(stage, precision, folder):
+    reference = job("EngineJob", stage, precision)
+    bema = reference.attach(CONFIG)
+    final = train(reference, range(6))[-1]
+    bema.export(folder / "whole")
+
+    first = job("EngineJob", stage, precision)
+    bema = first.attach(CONFIG)
+    train(first, range(4))
+    with bema.swapped():
+        averaged = arrays(first.working())
+        first.engine.save_checkpoint(folder / "saved")
+        assert_same(arrays(first.working()), averaged)
+        with pytest.raises(UsageError, match="Loading a checkpoint"):
+            first.engine.load_checkpoint(folder / "saved")
+    assert_same(train(first, range(4, 6))[-1], final)
+
+    second = job("EngineJob", stage, precision)
+    bema = second.attach(CONFIG)
+    assert second.engine.load_checkpoint(folder / "nothing") == (None, None)
+    second.engine.load_checkpoint(folder / "saved")
+    assert bema.step == 4
+    assert_same(train(second, range(4, 6))[-1], final)
+    bema.export(folder / "resumed")
+    assert_same(arrays(exported(folder / "resumed")), arrays(exported(folder / "whole")))
+
+
+@pytest.mark.parametrize(("stage", "precision"), [(0, "fp32"), (2, "bf16"), (3, "fp32")])
+def test_engine_checkpoints_carry_the_average_even_from_a_swap(stage, precision, tmp_path):
+    on_ranks(2, resumes_with_the_engine, stage, precision, tmp_path)
+
+
+def starts_at_a_checkpoint_without_state(folder):
+    first = job("EngineJob", 3)
+    train(first, range(3))
+    first.engine.save_checkpoint(folder, tag="plain")
+    second = job("EngineJob", 3)
+    bema = second.attach(BEMAConfig(update_freq=2))
+    with pytest.warns(UserWarning, match="no BEMA state, so the average starts again at step 3"):
+        second.engine.load_checkpoint(folder)
+    trajectory = train(second, range(3, 7))
+    expected = oracle.average([trajectory[0]] * 3 + trajectory, update_freq=2, update_after=3)
+    with bema.swapped():
+        assert_close(arrays(second.working()), expected)
+
+
+def test_a_checkpoint_without_state_starts_the_average_there(tmp_path):
+    on_ranks(2, starts_at_a_checkpoint_without_state, tmp_path)
+
+
+def damage_changes_nothing(folder):
+    run = job("EngineJob", 3)
+    bema = run.attach(CONFIG)
+    train(run, range(3))
+    run.engine.save_checkpoint(folder)
+    live = train(run, range(3, 5))[-1]
+    bema.export(folder / "before")
+    if dist.get_rank() == 0:
+        os.truncate(folder / "global_step3/bema/rank-00001.safetensors", 100)
+    dist.barrier()
+    with pytest.raises(CheckpointError, match=r"rank-00001.safetensors is truncated"):
+        run.engine.load_checkpoint(folder)
+    assert_same(arrays(run.masters()), live)
+    bema.export(folder / "after")
+    assert_same(arrays(exported(folder / "after")), arrays(exported(folder / "before")))
+
+
+def test_one_damaged_shard_stops_the_load_on_every_rank(tmp_path):
+    on_ranks(2, damage_changes_nothing, tmp_path)
+
+
+def saves_to_separate_disks(folder):
+    atomic.VISIBILITY_SECONDS = 0.2
+    (folder / str(dist.get_rank())).mkdir()
+    os.chdir(folder / str(dist.get_rank()))
+    run = job("EngineJob", 3)
+    bema = run.attach(CONFIG)
+    train(run, range(3))
+    with pytest.raises(CheckpointError, match="do not share a file system"):
+        bema.save("state")
+    bema.export("export")  # needs no shared folder
+
+
+def test_ranks_without_a_shared_folder_write_no_partial_state(tmp_path):
+    on_ranks(2, saves_to_separate_disks, tmp_path)
+    assert [path.name for path in tmp_path.glob("*/*")] == ["export"]
+    assert exported(tmp_path / "0/export").keys() >= {"frozen.weight", "shift", "embed.weight"}
+
+
+def survives_awkward_swaps(stage):
+    expected = train(job("EngineJob", stage, "bf16"), range(5))[-1]
+    run = job("EngineJob", stage, "bf16")
+    bema = run.attach(CONFIG)
+    train(run, range(3))
+
+    def fail(module, args):
+        raise KeyError
+
+    hook = run.engine.module.gate.register_forward_pre_hook(fail)
+    with pytest.raises(KeyError), bema.swapped():  # in the middle of a forward pass
+        run.evaluate()
+    hook.remove()
+    assert run.engine.module.training
+    for micro in range(2):  # and between the micro-batches of one step
+        run.engine.backward(run.loss(run.tokens(3, micro)))
+        run.engine.step()
+        with bema.swapped():
+            run.evaluate()
+    assert_same(train(run, [4])[-1], expected)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_swap_leaves_no_trace_at_awkward_moments(stage):
+    on_ranks(2, survives_awkward_swaps, stage)
+
+
+def fails_alone_in_a_swap():
+    RollCall.patience = 0.3
+    run = job("EngineJob", 2)
+    bema = run.attach(CONFIG)
+    train(run, range(3))
+    if dist.get_rank() == 0:
+        with pytest.raises(KeyError), bema.swapped():
+            raise KeyError
+        with pytest.raises(UsageError, match="other ranks stayed in it"):
+            run.step(3)
+        dist.barrier()
+    else:
+        swap = bema.swapped()
+        swap.__enter__()
+        dist.barrier()  # stands for an evaluation's collective, which rank 0 never joined
+        fails_alone_in_a_swap.unfinished = swap
+
+
+def test_an_error_on_one_rank_gets_out_of_a_swap():
+    on_ranks(2, fails_alone_in_a_swap)
+
+
+def stays_accurate():
+    run = job("OneLayerJob", 1, "bf16", lr=1e-5, accumulation=1)
+    bema = run.attach(BEMAConfig(update_freq=1))
+    (master,) = run.engine.optimizer.single_partition_of_fp32_groups
+    trajectory = [{"weight": master.detach().double().numpy()}]
+    for index in range(3000):
+        run.step(index)
+        trajectory.append({"weight": master.detach().double().numpy()})
+    bema.save("state")
+    return trajectory
+
+
+def test_3000_bf16_updates_stay_accurate(tmp_path):
+    from safetensors.numpy import load_file
+
+    (trajectory,) = on_ranks(1, inside, tmp_path, stays_accurate)
+    ema = load_file(tmp_path / "state/rank-00000.safetensors")["ema/weight@0,0"].ravel()
+    expected = oracle.average(trajectory, "ema", update_freq=1)["weight"]
+    moved = np.linalg.norm(trajectory[-1]["weight"] - trajectory[0]["weight"])
+    assert moved > 0.01
+    assert np.linalg.norm(ema - expected) < 1e-4 * moved
+
+
+def inside(folder, function):
+    os.chdir(folder)
+    return function()
+
+
+def exports_a_pretrained_model(folder):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from tests.train.runs import small_model
+
+    if dist.get_rank() == 0:
+        small_model(folder / "source")
+    dist.barrier()
+    run = job("PretrainedJob", folder / "source", 3, "bf16")
+    bema = run.attach(CONFIG)
+    trajectory = train(run, range(3))
+    bema.export(folder / "bema", max_file_bytes=4000)
+
+    model = AutoModelForCausalLM.from_pretrained(folder / "bema")
+    assert len(list((folder / "bema").glob("*.safetensors"))) > 2
+    assert model.dtype == torch.bfloat16
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert model.generation_config.max_new_tokens == 17
+    assert AutoTokenizer.from_pretrained(folder / "bema").encode("ab")
+    expected = oracle.average(trajectory, **SETTINGS)
+    assert_close(arrays(dict(model.named_parameters())), expected, torch.bfloat16)
+
+
+def test_an_export_is_a_whole_hugging_face_folder(tmp_path):
+    on_ranks(2, exports_a_pretrained_model, tmp_path)
+
+
+def refuses_by_name():
+    import deepspeed
+
+    run = job("EngineJob", 3)
+    # Really swapping to NVMe needs libaio and a compiler, and the refusal reads only the config.
+    offload = deepspeed.runtime.zero.offload_config.DeepSpeedZeroOffloadOptimizerConfig
+    run.engine._config.zero_config.offload_optimizer = offload(device="nvme", nvme_path="unused")
+    with pytest.raises(UnsupportedError, match="NVMe offload"):
+        attach(run.engine)
+
+    engine, *_ = deepspeed.initialize(model=torch.nn.Linear(2, 2), config={"train_batch_size": 1})
+    with pytest.raises(UnsupportedError, match="has no optimizer"):
+        attach(engine)
+
+    run = job("EngineJob", 0)
+    before = set(vars(run.engine))
+    run.attach(CONFIG).detach()
+    assert set(vars(run.engine)) == before
+
+
+def test_what_cannot_be_mapped_is_refused_by_name():
+    on_ranks(1, refuses_by_name)

@@ -1,0 +1,151 @@
+"""Flags, YAML and DeepSpeed JSON."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from scale_bema import BEMAConfig
+from scale_bema.engines.deepspeed.engine_config import engine_config
+from scale_bema.errors import InputError, ScaleBemaError
+from scale_bema.train.config import parse_config
+from scale_bema.train.resolve import output_dir, resolve
+
+
+def from_yaml(tmp_path, text, *flags):
+    (tmp_path / "run.yaml").write_bytes(text.encode())
+    return parse_config([*flags, "--config", str(tmp_path / "run.yaml")])
+
+
+def resolved(tmp_path, deepspeed_json, *flags, world_size=2):
+    text = deepspeed_json if isinstance(deepspeed_json, str) else json.dumps(deepspeed_json)
+    (tmp_path / "ds.json").write_bytes(text.encode())
+    config = parse_config(["--deepspeed_config", str(tmp_path / "ds.json"), *flags])
+    return resolve(config, world_size, SimpleNamespace())
+
+
+def test_flags_override_yaml_wherever_they_stand(tmp_path):
+    text = "\ufefflr: 1e-4\r\nsteps: 7\r\nbema:\r\n  lag: 3\r\ndata.max_length: 64\r\n"
+    config = from_yaml(tmp_path, text, "--local_rank=1", "--steps", "9", "--bema.update-freq=2")
+    assert (config.lr, config.steps, config.data.max_length) == (1e-4, 9, 64)
+    assert config.bema.config() == BEMAConfig(update_freq=2, lag=3)
+
+
+def test_the_ways_to_switch_averaging(tmp_path):
+    assert parse_config([]).bema.config() is None
+    assert parse_config(["--bema", "--steps", "3"]).bema.config()
+    assert from_yaml(tmp_path, "bema: true").bema.config()
+    assert from_yaml(tmp_path, "bema: {lag: 3}", "--bema", "false").bema.config() is None
+
+
+@pytest.mark.parametrize("text", ["007", "1e3", "no", "a: b", "[x]", "$(id) 'x'", "-x"])
+def test_text_stays_text(text):
+    config = parse_config(["--output_dir", text, "--data.train", "f", "--data.prompt_key", text])
+    assert (config.output_dir, config.data.prompt_key) == (text, text)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--step 3", "Did you mean steps"),
+        ("--update_freq 3", "Did you mean bema.update_freq"),
+        ("--steps", "--steps needs a value"),
+        ("--steps 0", "steps must be a whole number from 1 up"),
+        ("--steps many", "steps"),
+        ("--lr .nan", "lr must be 0 or more"),
+        ("--adam_beta2 1", "adam_beta2 must be at least 0 and below 1"),
+        ("--bema.update_freq 0", "update_freq must be at least 1"),
+        ("--bema.update_freq 2.5", "update_freq"),
+        ("--precision fp8", "precision"),
+        ("--tensor-model-parallel-size 2", "setting of --engine megatron"),
+        ("--engine megatron --zero_stage 2", "setting of --engine deepspeed"),
+        ("--config missing.yaml", "Cannot read the config missing.yaml"),
+        ("train.jsonl", "Expected a flag"),
+    ],
+)
+def test_bad_flags_are_named(flags, message):
+    with pytest.raises(InputError, match=message):
+        parse_config(flags.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("stepz: 3", "no setting 'stepz'"),
+        ("steps: 3\nsteps: 4", "line 2 repeats 'steps'"),
+        ("steps: [", "not valid YAML"),
+        ("- steps", "must map"),
+        ("steps: &a [*a]", "nested too deeply"),
+        pytest.param("steps: " + "[" * 5000, "16 levels deep", id="deep"),
+        ("steps: !!python/name:os.system", "not valid YAML"),
+    ],
+)
+def test_bad_yaml_is_named(text, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        from_yaml(tmp_path, text)
+
+
+@pytest.mark.parametrize(("steps", "update_freq"), [(1, 1), (100, 10), (10**6, 400)])
+def test_update_freq_suits_the_run(steps, update_freq):
+    config, _, notes = resolve(parse_config(["--bema", f"--steps={steps}"]), 1, None)
+    assert config.bema.update_freq == update_freq
+    assert f"update_freq={update_freq}," in notes[0]
+
+
+def test_only_the_same_command_shares_a_default_folder():
+    folders = [output_dir(parse_config(f)) for f in (["--bema"], ["--bema"], ["--seed=1"], [])]
+    assert folders[0] == folders[1] and len(set(folders)) == 3
+
+
+def test_auto_values_follow_the_settings(tmp_path):
+    users = {
+        "fp16": {"enabled": "auto", "loss_scale_window": 1000},
+        "bf16": {"enabled": "auto"},
+        "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": "auto", "eps": 1e-6}},
+        "scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto"}},
+        "zero_optimization": {"stage": 2, "reduce_bucket_size": "auto", "sub_group_size": "auto"},
+        "gradient_accumulation_steps": 4,
+        "train_batch_size": "auto",
+        "train_micro_batch_size_per_gpu": 3,
+    }
+    text = "\ufeff" + json.dumps(users, indent=2).replace("\n", "\r\n")
+    config, layout, _ = resolved(tmp_path, text, "--lr=0.5", "--precision=fp16", "--steps=9")
+    filled = engine_config(config, layout, 10, on_cpu=False)
+    assert (config.global_batch_size, filled["train_batch_size"]) == (24, 24)
+    assert filled["optimizer"]["params"] == {
+        "lr": 0.5,
+        "betas": [0.9, 0.999],
+        "eps": 1e-6,
+        "weight_decay": 0,
+    }
+    assert filled["scheduler"]["params"] == {"total_num_steps": 9}
+    assert filled["zero_optimization"] == {"stage": 2, "reduce_bucket_size": 100}
+    assert filled["fp16"] == {"enabled": True, "loss_scale_window": 1000}
+    assert filled["bf16"] == {"enabled": False}
+
+
+def test_a_setting_that_the_json_leaves_out_still_applies(tmp_path):
+    users = {"optimizer": {"type": "AdamW", "params": {"lr": 0.1}}}
+    config, layout, _ = resolved(tmp_path, users, "--weight_decay=0.3", "--adam_beta2=0.95")
+    params = engine_config(config, layout, 10, on_cpu=False)["optimizer"]["params"]
+    assert params == {"lr": 0.1, "betas": [0.9, 0.95], "eps": 1e-8, "weight_decay": 0.3}
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "message"),
+    [
+        ({"optimizer": {"params": {"lr": 0.1}}}, ["--lr=0.2"], "lr is 0.2, but .* makes it 0.1"),
+        ({"bf16": {"enabled": True}}, ["--precision=fp16"], "makes it bf16"),
+        ({"train_batch_size": "8"}, [], 'must be a number or "auto"'),
+        ({"train_batch_size": 0}, [], "global_batch_size must be"),
+        ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, [], "NVMe offload"),
+        ({"optimizer": {"type": "Muon"}}, [], "cannot checkpoint the optimizer Muon"),
+        ('{"a": 1,}', [], "not valid JSON: .* line 1"),
+        ('{"a": 1, "a": 2}', [], "a appears twice"),
+        ("[]", [], "must hold a JSON object"),
+        pytest.param('{"a":' * 50 + "1" + "}" * 50, [], "16 levels", id="deep"),
+    ],
+)
+def test_bad_deepspeed_json_is_named(content, flags, message, tmp_path):
+    with pytest.raises(ScaleBemaError, match=message):
+        resolved(tmp_path, content, *flags)
