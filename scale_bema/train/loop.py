@@ -13,6 +13,11 @@ from scale_bema.train.job import Job
 from scale_bema.train.measures import StepMeter
 from scale_bema.train.preemption import StopSignals
 
+MAX_SKIPS = 5
+"""Steps in a row that the engine may skip before the run counts as diverged."""
+MAX_FP16_SKIPS = 100
+"""The same under fp16, where the loss scale may have to be halved 32 times."""
+
 
 class Loop:
     def __init__(
@@ -21,6 +26,7 @@ class Loop:
         self._job, self._signals, self._metrics, self._display = job, signals, metrics, display
         self._order = Order(len(job.data.train), job.config.seed)
         self._meter = StepMeter(job)
+        self._skips = 0
         self.held_out: dict[int, dict[str, float]] = {}
         """The losses of this launch's evaluations, by step."""
 
@@ -35,7 +41,8 @@ class Loop:
                 signalled = self._step()
                 if signalled or leave_at <= job.step < config.steps:
                     raise Interrupted
-                if self._due(config.save_every):
+                # Weights that overflow must not push good checkpoints out of retention.
+                if job.step == config.steps or (self._due(config.save_every) and not self._skips):
                     self._save()
                 self._evaluate_if_due()
         except Interrupted:
@@ -61,13 +68,22 @@ class Loop:
         loss = loss_sum / whole.loss_tokens
         self._metrics.log(job.step, self._meter.read(whole, loss, result))
         self._display.trained(job.step, config.steps)
-        # Under fp16 an overflow is routine, as long as the engine skips the step.
-        if not math.isfinite(loss) and (result.applied or config.precision != "fp16"):
-            raise NonFiniteError(
-                f"The loss is {loss} at step {job.step}: training has diverged. The checkpoints "
-                f"are untouched; go on from one with --resume_from and a lower --lr."
-            )
+        self._check_health(loss, applied=result.applied)
         return bool(signalled)
+
+    def _check_health(self, loss: float, *, applied: bool) -> None:
+        """A skipped step now and then is routine. A run that only skips would never say so."""
+        self._skips = 0 if applied else self._skips + 1
+        if applied and not math.isfinite(loss):
+            problem = f"The loss is {loss}"
+        elif self._skips >= (MAX_FP16_SKIPS if self._job.config.precision == "fp16" else MAX_SKIPS):
+            problem = f"The gradients have not been finite for {self._skips} steps"
+        else:
+            return
+        raise NonFiniteError(
+            f"{problem} at step {self._job.step}: training has diverged. Go on from an earlier "
+            f"checkpoint with --resume_from and a lower --lr."
+        )
 
     def _evaluate_if_due(self) -> None:
         job = self._job

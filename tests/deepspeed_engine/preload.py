@@ -4,8 +4,10 @@ import logging
 import warnings
 
 import deepspeed
+import deepspeed.runtime.zero.muon.muon_optimizer  # seconds of every engine's start otherwise
 import peft  # noqa: F401
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM  # noqa: F401
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import scale_bema.train.run  # noqa: F401
 from scale_bema.engines.deepspeed import cpu
@@ -13,3 +15,4 @@ from scale_bema.engines.deepspeed import cpu
 cpu.prepare()
 deepspeed.logger.setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", "`torch.distributed", FutureWarning)
+get_checkpoint_conversion_mapping("llama")

@@ -111,7 +111,7 @@ def test_auto_values_follow_the_settings(tmp_path):
     text = "\ufeff" + json.dumps(users, indent=2).replace("\n", "\r\n")
     config, layout, _ = resolved(tmp_path, text, "--lr=0.5", "--precision=fp16", "--steps=9")
     filled = engine_config(config, layout, 10, on_cpu=False)
-    assert (config.global_batch_size, filled["train_batch_size"]) == (24, 24)
+    assert (config.global_batch_size, filled["gradient_accumulation_steps"]) == (24, 4)
     assert filled["optimizer"]["params"] == {
         "lr": 0.5,
         "betas": [0.9, 0.999],

@@ -168,7 +168,18 @@ def test_a_deepspeed_scheduler_and_optimizer_are_followed_across_a_resume(inputs
 
 @pytest.mark.slow
 def test_divergence_ends_every_rank_and_keeps_the_checkpoints(inputs, tmp_path):
-    more = ["--lr", 1e30, "--weight_decay", 1, "--save_every", 1, "--keep_checkpoints", 1]
+    more = [
+        "--lr",
+        1e30,
+        "--weight_decay",
+        1,
+        "--save_every",
+        1,
+        "--steps",
+        20,
+        "--keep_checkpoints",
+        1,
+    ]
     assert "diverged" in runs.refusal(2, runs.flags(inputs, tmp_path, *more))
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000001"]
 

@@ -18,10 +18,10 @@ def engine_config(
     # Rows without loss fill a batch up to what DeepSpeed's arithmetic needs.
     rows_at_once = settings.micro_batch_size * layout.data
     accumulation = -(-settings.global_batch_size // rows_at_once)
+    config.pop("train_batch_size", None)  # DeepSpeed derives it
     config.update(
         train_micro_batch_size_per_gpu=settings.micro_batch_size,
         gradient_accumulation_steps=accumulation,
-        train_batch_size=rows_at_once * accumulation,
         gradient_clipping=settings.clip_grad,
     )
     _choose_optimizer(config, on_cpu=on_cpu)
