@@ -8,27 +8,34 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
-from torch import nn
+import torch
 
 from scale_bema.averaging.adapter import Adapter
-from scale_bema.averaging.average import Average, Progress, Weights
+from scale_bema.averaging.average import Average, Progress, Weights, state_device
 from scale_bema.averaging.config import BEMAConfig
 from scale_bema.averaging.shard import Piece
 from scale_bema.averaging.swap import Swap, leaving_no_trace
 from scale_bema.checkpoint import assembly, atomic, bema_state
 from scale_bema.checkpoint.export import MAX_FILE_BYTES, export
 from scale_bema.checkpoint.model_format import format_for
-from scale_bema.engines.dispatch import adapter_for
+from scale_bema.checkpoint.reference import Destination
+from scale_bema.engines.dispatch import adapter_for, receiver_for
 from scale_bema.errors import CheckpointError, InputError, UsageError
 from scale_bema.parallel import ranks
 
-_attached: WeakSet[nn.Module] = WeakSet()
+_attached: WeakValueDictionary[int, "_Connection"] = WeakValueDictionary()
+"""By the id of a module. An entry goes when both its hook and its optimizer are gone."""
 
 
 def attach(
-    model: Any, config: BEMAConfig | None = None, *, optimizer: Any = None, **options: Any
+    model: Any,
+    config: BEMAConfig | None = None,
+    *,
+    optimizer: Any = None,
+    device: str | torch.device | None = None,
+    **options: Any,
 ) -> "BEMA":
     """Start averaging a model's weights. Every rank calls it, and the loop stays as it is.
 
@@ -37,6 +44,7 @@ def attach(
             FSDP2).
         config: BEMA's settings.
         optimizer: The optimizer that trains `model`. A DeepSpeed engine has its own.
+        device: Where this rank keeps its share of the state. By default, beside the weights.
         options: Settings that only one engine has.
     """
     if config is not None and not isinstance(config, BEMAConfig):
@@ -44,20 +52,29 @@ def attach(
             f"The second argument of attach is a BEMAConfig, not a {type(config).__name__}. "
             f"Pass an optimizer as `optimizer=`."
         )
-    return BEMA(adapter_for(model, optimizer, **options), config or BEMAConfig())
+    return BEMA(adapter_for(model, optimizer, **options), config or BEMAConfig(), device=device)
 
 
 class BEMA:
     """A running average of one model. Made by `attach`; every rank calls every method."""
 
-    def __init__(self, adapter: Adapter, config: BEMAConfig) -> None:
-        if any(module in _attached for module in adapter.modules):
+    def __init__(
+        self,
+        adapter: Adapter,
+        config: BEMAConfig,
+        *,
+        device: str | torch.device | None = None,
+        step: int | None = None,
+    ) -> None:
+        """`step` is where t starts: by default at the engine's own count, or 0."""
+        if any(id(module) in _attached for module in adapter.modules):
             raise UsageError("BEMA is already attached to this model. Call `detach()` on it first.")
         self.config = config
         self._detached_at: int | None = None
-        self._connection: _Connection | None = _Connection(Average(adapter, config))
+        average = Average(adapter, config, state_device(device), step)
+        self._connection: _Connection | None = _Connection(average)
         adapter.connect(self._connection)
-        _attached.update(adapter.modules)
+        _attached.update(dict.fromkeys(map(id, adapter.modules), self._connection))
 
     @property
     def step(self) -> int:
@@ -85,6 +102,25 @@ class BEMA:
         with leaving_no_trace(adapter.modules), adapter.preserving(), swap.showing(alpha):
             yield
 
+    def copy_to(
+        self, reference: Any, weights: Weights = "bema", *, adapter: str | None = None
+    ) -> None:
+        """Overwrite a reference model with what `export` would write. No rank gathers a model.
+
+        Args:
+            reference: A torch module (plain, DDP or FSDP2) or a DeepSpeed engine, with the
+                trained model's names and shapes. It may be partitioned in any other way.
+            weights: "bema", "ema" or "live".
+            adapter: Copy only the trained PEFT adapter, into the adapter of this name.
+                `reference` may then be the trained model itself.
+        """
+        source, alpha = self._average.adapter, self._average.correction(weights)
+        with ranks.together(doing="Reading the weights"):
+            destination = Destination(receiver_for(reference), adapter)
+            pieces = self._pieces(alpha)
+        destination.check(source.described, pieces, source.working())
+        destination.fill(source.described, pieces)
+
     def export(
         self,
         path: str | os.PathLike[str],
@@ -104,10 +140,9 @@ class BEMA:
         average, adapter = self._average, self._average.adapter
         alpha = average.correction(weights)
         with ranks.together(CheckpointError, f"Exporting to {path}"):
-            averaged = average.pieces(self._connected.swap.live_masters(), alpha)
-            pieces = [*map(assembly.finite, averaged)]
-            pieces += [Piece.of(*pair) for pair in adapter.unaveraged()]
-            model_format = format_for(adapter.described, tokenizer)
+            trained = [shard.key for shards in adapter.shards for shard in shards]
+            model_format = format_for(adapter.described, tokenizer, trained)
+            pieces = [*model_format.with_copies(self._pieces(alpha))]
         record = {
             "weights": "live" if alpha is None else weights,
             "step": self.step,
@@ -130,10 +165,17 @@ class BEMA:
             self._connection.refuse_in_swap("bema.detach()")
             adapter = self._average.adapter
             adapter.disconnect()
-            _attached.difference_update(adapter.modules)
+            for module in adapter.modules:
+                _attached.pop(id(module), None)
             self._detached_at = self.step
             self._connection.release()
             self._connection = None
+
+    def _pieces(self, alpha: float | None) -> list[Piece]:
+        """This rank's part of every tensor of the model, with the trained ones read at `alpha`."""
+        averaged = self._average.pieces(self._connected.swap.live_masters(), alpha)
+        unaveraged = self._average.adapter.unaveraged()
+        return [*map(assembly.finite, averaged), *(Piece.of(*pair) for pair in unaveraged)]
 
     @property
     def _connected(self) -> "_Connection":

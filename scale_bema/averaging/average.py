@@ -10,7 +10,7 @@ import torch
 from scale_bema.averaging import kernels
 from scale_bema.averaging.adapter import Adapter
 from scale_bema.averaging.config import BEMAConfig
-from scale_bema.averaging.shard import Piece, Region, Shard
+from scale_bema.averaging.shard import Piece, Region, Shard, paired
 from scale_bema.errors import InputError, NonFiniteError, UnsupportedError
 
 Weights = Literal["bema", "ema", "live"]
@@ -54,24 +54,39 @@ class Progress:
 class Average:
     """The EMA and θ₀, as fp32 tensors laid out like the adapter's masters."""
 
-    def __init__(self, adapter: Adapter, config: BEMAConfig) -> None:
-        self.adapter, self.config = adapter, config
-        self.progress = Progress(adapter.applied_steps() or 0)
-        masters = adapter.masters()
-        for master in masters:
+    def __init__(
+        self,
+        adapter: Adapter,
+        config: BEMAConfig,
+        device: torch.device | None = None,
+        step: int | None = None,
+    ) -> None:
+        self.adapter, self.config, self._device = adapter, config, device
+        self.progress = Progress((adapter.applied_steps() or 0) if step is None else step)
+        self.ema: list[torch.Tensor] = []
+        self.theta0: list[torch.Tensor] = []
+        self._warned = False
+        # Allocated now, so that a lack of memory shows at the start and not at `update_after`.
+        self._extend()
+
+    @torch.no_grad()
+    def _extend(self) -> None:
+        """Give state to the masters that have none. One that was frozen so far is its own mean."""
+        for master in self.adapter.masters()[len(self.ema) :]:
             if not master.is_floating_point() or master.is_meta:
                 raise UnsupportedError(
                     f"Trained weights of dtype {master.dtype} on device {master.device} "
                     f"cannot be averaged."
                 )
-        # Allocated now, so that a lack of memory shows at the start and not at `update_after`.
-        self.ema = [_fp32_like(master) for master in masters]
-        self.theta0 = [_fp32_like(master) for master in masters]
-        self._warned = False
+            ema = master.detach().to(self._device or master.device, torch.float32, copy=True)
+            self.theta0.append(ema.clone())
+            self.ema.append(ema)
 
     @torch.no_grad()
     def before_step(self) -> None:
         """Take θ₀ at the last moment, so that weights loaded after `attach` count."""
+        if len(self.adapter.shards) > len(self.ema):
+            self._extend()
         if self.progress.origin is None and self.progress.step >= self.config.update_after:
             for ema, theta0, master in zip(
                 self.ema, self.theta0, self.adapter.masters(), strict=True
@@ -132,8 +147,24 @@ def corrected_piece(live: Piece, ema: Piece, theta0: Piece, alpha: float) -> Pie
     return live._replace(read=read)
 
 
-def _fp32_like(master: torch.Tensor) -> torch.Tensor:
-    return torch.zeros(master.shape, dtype=torch.float32, device=master.device)
+def live_pieces(adapter: Adapter) -> list[Piece]:
+    """Every tensor that the model computes with."""
+    pairs = [*paired(adapter.shards, adapter.working()), *adapter.unaveraged()]
+    return [Piece.of(*pair) for pair in pairs]
+
+
+def state_device(device: str | torch.device | None) -> torch.device | None:
+    """The `device` argument, checked."""
+    if device is None:
+        return None
+    try:
+        parsed = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f'`device` is "cpu", an accelerator or None, not {device!r}.') from error
+    accelerator = torch.accelerator.current_accelerator()
+    if parsed.type not in ("cpu", accelerator and accelerator.type):
+        raise InputError(f"The state cannot be kept on device {device!r} on this machine.")
+    return parsed
 
 
 def _is_finite(shard: Shard, tensor: torch.Tensor) -> bool:

@@ -115,7 +115,7 @@ class _Loader(yaml.SafeLoader):
 
     _depth = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         self._depth += 1
         if self._depth > MAX_YAML_DEPTH:
             raise yaml.YAMLError(f"it is more than {MAX_YAML_DEPTH} levels deep")
