@@ -1,0 +1,81 @@
+"""Adding the averaged weights' metrics to each of a Trainer's evaluations."""
+
+from collections.abc import Callable
+from typing import Any
+
+from scale_bema.hook import BEMA
+
+Metrics = dict[str, Any]
+
+
+class Evaluation:
+    """Runs `Trainer.evaluate` twice, and lets callbacks see one evaluation with both results.
+
+    Two whole passes, because subclasses compute metrics in `evaluate` and in `log` too. The
+    averaged one is first and silent, so its results are there when the live ones are reported.
+    """
+
+    def __init__(self, trainer: Any, bema: BEMA) -> None:
+        self._trainer, self._bema = trainer, bema
+        self._silent = False
+        self._twins: dict[str, tuple[str, Any]] | None = None
+        """While evaluating: for a live metric, the name and value of the averaged one."""
+
+    def evaluate(self, evaluate: Callable[..., Metrics], *args: Any, **kwargs: Any) -> Metrics:
+        if self._twins is not None:  # it calls itself for each of several datasets
+            return evaluate(*args, **kwargs)
+        prefix = kwargs.get("metric_key_prefix", args[2] if len(args) > 2 else "eval")
+        self._twins = {}
+        try:
+            averaged = self._averaged_pass(lambda: evaluate(*args, **kwargs))
+            self._twins = {
+                key: (name, value)
+                for key, value in (averaged or {}).items()
+                if (name := _twin_name(key, prefix))
+            }
+            return self._add_twins(evaluate(*args, **kwargs))
+        finally:
+            self._twins = None
+
+    def on_log(self, event: Callable, args: Any, state: Any, control: Any, logs: Metrics) -> Any:
+        if self._silent:
+            return control
+        if self._twins and state.log_history:
+            self._add_twins(state.log_history[-1])
+        return event(args, state, control, self._add_twins(logs))
+
+    def on_evaluate(
+        self, event: Callable, args: Any, state: Any, control: Any, metrics: Metrics
+    ) -> Any:
+        return control if self._silent else event(args, state, control, self._add_twins(metrics))
+
+    def on_prediction_step(self, event: Callable, args: Any, state: Any, control: Any) -> Any:
+        return control if self._silent else event(args, state, control)
+
+    def _averaged_pass(self, evaluate: Callable[[], Metrics]) -> Metrics:
+        history = self._trainer.state.log_history
+        length = len(history)
+        # A schedule-free optimizer moves the weights when an evaluation starts. Inside the swap,
+        # that move would be undone without its knowledge.
+        if callable(getattr(self._trainer.optimizer, "eval", None)):
+            self._trainer.optimizer.eval()
+        self._silent = True
+        try:
+            with self._bema.swapped():
+                return evaluate()
+        finally:
+            self._silent = False
+            del history[length:]
+
+    def _add_twins(self, metrics: Metrics) -> Metrics:
+        if self._twins and metrics:
+            metrics.update([self._twins[key] for key in metrics if key in self._twins])
+        return metrics
+
+
+def _twin_name(key: str, prefix: str) -> str | None:
+    """`eval_loss` becomes `eval_bema_loss`. TRL's own metrics say `eval` under any prefix."""
+    for start in (prefix, "eval"):
+        if key.startswith(f"{start}_"):
+            return f"{start}_bema{key.removeprefix(start)}"
+    return None

@@ -1,0 +1,72 @@
+"""What the callback keeps in the Trainer's output folder, and where."""
+
+import itertools
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from scale_bema.checkpoint.export import RECORD
+from scale_bema.errors import CheckpointError
+from scale_bema.parallel import ranks
+
+EXPORT, BEST_EXPORT = "bema", "bema_best"
+STATE, REFERENCE = "bema_state", "bema_reference"
+"""In each checkpoint, so that they are rotated with it."""
+
+
+@contextmanager
+def entering(checkpoint: Path) -> Iterator[Path]:
+    """Yield a hidden folder for `STATE` and `REFERENCE`, then move them into `checkpoint`.
+
+    The Trainer resumes from its newest checkpoint folder, finished or not, so that folder must
+    not appear while the state is still being written.
+    """
+    staging = checkpoint.with_name(".bema-checkpoint")
+    first, doing = ranks.rank() == 0, f"Writing {checkpoint}"
+    with ranks.together(CheckpointError, doing):
+        if first and staging.exists():  # left by a kill
+            shutil.rmtree(staging)
+    yield staging
+    with ranks.together(CheckpointError, doing):
+        if first:
+            checkpoint.mkdir(parents=True, exist_ok=True)
+            staging.mkdir(exist_ok=True)
+            for name in (STATE, REFERENCE):
+                if (checkpoint / name).exists():  # from an earlier run to the same step
+                    (checkpoint / name).rename(staging / f"{name}.old")
+                if (staging / name).exists():
+                    (staging / name).rename(checkpoint / name)
+            shutil.rmtree(staging)
+
+
+def find_state(checkpoint: Path) -> Path | None:
+    """The state in a checkpoint. A DeepSpeed engine has put it in its own tag folder."""
+    found = None
+    with ranks.together(CheckpointError, f"Reading {checkpoint}"):
+        if ranks.rank() == 0:
+            places = [checkpoint / STATE]
+            if (checkpoint / "latest").is_file():
+                places.insert(0, checkpoint / (checkpoint / "latest").read_text().strip() / "bema")
+            found = next((place for place in places if place.is_dir()), None)
+    return ranks.from_first(found)
+
+
+def make_room(target: Path) -> None:
+    """Move aside a folder that an export would refuse to replace, such as one that TRL wrote."""
+    with ranks.together(CheckpointError, f"Exporting to {target}"):
+        if ranks.rank() == 0 and target.exists() and not _is_replaceable(target):
+            names = (target.with_name(f"{target.name}.old{n}") for n in itertools.count(1))
+            aside = target.rename(next(name for name in names if not name.exists()))
+            warnings.warn(
+                f"{target} held files that scale_bema did not write. They are now in {aside}.",
+                stacklevel=2,
+            )
+
+
+def _is_replaceable(target: Path) -> bool:
+    if not target.is_dir():
+        return False
+    entries = list(target.iterdir())
+    return not entries or (target / RECORD in entries and not any(map(Path.is_dir, entries)))

@@ -1,0 +1,50 @@
+"""The callback, and Accelerate's objects, on two real ranks."""
+
+import peft
+import pytest
+
+from tests.callback import distributed
+from tests.callback.trainers import assert_model_has
+from tests.ranks import run_ranks
+
+pytestmark = pytest.mark.slow
+
+
+def on_two_ranks(function, *args, **kwargs):
+    return run_ranks(2, function, *args, preload="tests.callback.preload", **kwargs)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3", "fsdp"])
+def test_train_evaluate_and_resume(engine, tmp_path):
+    on_two_ranks(distributed.train_evaluate_and_resume, tmp_path, engine)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+def test_a_second_train_call(engine, tmp_path):
+    on_two_ranks(distributed.train_twice, tmp_path, engine)
+
+
+@pytest.mark.parametrize("engine", ["zero3", "fsdp"])
+def test_lora(engine, tmp_path):
+    expected, _ = on_two_ranks(distributed.train_an_adapter, tmp_path, engine)
+    assert_model_has(peft.AutoPeftModel.from_pretrained(tmp_path / "bema"), expected)
+
+
+def test_a_model_that_transformers_shards(tmp_path):
+    on_two_ranks(distributed.train_a_model_sharded_at_load, tmp_path)
+
+
+def test_a_model_that_transformers_makes_tensor_parallel(tmp_path):
+    on_two_ranks(distributed.loop_under_transformers_tensor_parallelism, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("engine", "adapter"), [("zero2", False), ("zero3", False), ("zero3", True), ("fsdp", False)]
+)
+def test_dpo_reference_follows_the_average(engine, adapter, tmp_path):
+    on_two_ranks(distributed.follow_with_a_reference, tmp_path, engine, adapter)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero2"])
+def test_attach_takes_what_accelerate_prepared(engine, tmp_path):
+    on_two_ranks(distributed.loop_under_accelerate, tmp_path, engine)
