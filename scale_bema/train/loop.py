@@ -12,6 +12,7 @@ from scale_bema.train.evaluation import Interrupted, evaluate
 from scale_bema.train.job import Job
 from scale_bema.train.measures import StepMeter
 from scale_bema.train.preemption import StopSignals
+from scale_bema.train.profiling import Profiler
 
 MAX_SKIPS = 5
 """Steps in a row that the engine may skip before the run counts as diverged."""
@@ -30,7 +31,7 @@ class Loop:
         self.held_out: dict[int, dict[str, float]] = {}
         """The losses of this launch's evaluations, by step."""
 
-    def run(self) -> bool:
+    def run(self, profiler: Profiler) -> bool:
         """Train to the last step, or save and return False when asked to stop sooner."""
         job, config = self._job, self._job.config
         leave_at = job.step + (config.exit_after_steps or math.inf)
@@ -38,17 +39,23 @@ class Loop:
             # A checkpoint comes before its step's evaluation, which may therefore be owed.
             self._evaluate_if_due()
             while job.step < config.steps:
-                signalled = self._step()
-                if signalled or leave_at <= job.step < config.steps:
-                    raise Interrupted
-                # Weights that overflow must not push good checkpoints out of retention.
-                if job.step == config.steps or (self._due(config.save_every) and not self._skips):
-                    self._save()
-                self._evaluate_if_due()
+                with profiler.step(job.step + 1):
+                    self._advance(leave_at)
         except Interrupted:
             self._save()
             return False
         return True
+
+    def _advance(self, leave_at: float) -> None:
+        """One step, and the checkpoint and evaluation that are due after it."""
+        job, config = self._job, self._job.config
+        signalled = self._step()
+        if signalled or leave_at <= job.step < config.steps:
+            raise Interrupted
+        # Weights that overflow must not push good checkpoints out of retention.
+        if job.step == config.steps or (self._due(config.save_every) and not self._skips):
+            self._save()
+        self._evaluate_if_due()
 
     def _step(self) -> bool:
         """Train on one global batch. Returns whether any rank has been told to stop."""

@@ -26,6 +26,7 @@ from scale_bema.train.display import Display
 from scale_bema.train.job import Job
 from scale_bema.train.loop import Loop
 from scale_bema.train.preemption import StopSignals
+from scale_bema.train.profiling import Profiler
 from scale_bema.train.settings import RunConfig
 
 
@@ -34,6 +35,7 @@ def train(config: RunConfig, signals: StopSignals | None = None) -> dict[str, fl
     launch.start(timedelta(minutes=config.distributed_timeout_minutes))
     transformers.logging.disable_progress_bar()
     display, path = Display(), resolve.output_dir(config)
+    profiler = Profiler(config.profile, path, ranks.rank(), ranks.world_size())
     with ranks.together(InputError, "Reading the model's config"):
         model_config = model.model_config(config.model)
         # A layout that cannot work is refused before a folder is made for it.
@@ -58,9 +60,9 @@ def train(config: RunConfig, signals: StopSignals | None = None) -> dict[str, fl
             run_config=settings,
             echo=display.say,
         )
-        with metrics, display:
+        with metrics, display, profiler:
             loop = Loop(job, signals or StopSignals(), metrics, display)
-            finished = loop.run()
+            finished = loop.run(profiler)
         if not finished:
             if ranks.rank() == 0:
                 (path / folder.STOPPED).touch()

@@ -12,6 +12,7 @@ from scale_bema.engines.settings import TrainingSettings
 from scale_bema.errors import InputError
 from scale_bema.metrics import MetricsConfig
 from scale_bema.provenance import SnapshotConfig
+from scale_bema.train.profiling import ProfileConfig
 
 
 @dataclass
@@ -66,6 +67,7 @@ class RunConfig(MegatronSettings, DeepSpeedSettings):
     bema: BEMASettings = field(default_factory=BEMASettings)
     data: DataConfig = field(default_factory=DataConfig)
     metrics: MetricsConfig = field(default_factory=MetricsConfig)
+    profile: ProfileConfig = field(default_factory=ProfileConfig)
     snapshot: SnapshotConfig = field(default_factory=SnapshotConfig)
 
     def __post_init__(self) -> None:
@@ -76,6 +78,7 @@ class RunConfig(MegatronSettings, DeepSpeedSettings):
                     raise InputError(f"{name} must be {expected}, not {value}.")
         if self.lr is not None and self.min_lr > self.lr:
             raise InputError(f"min_lr {self.min_lr} is above lr {self.lr}.")
+        self.profile.check_within(self.steps)
         self.bema.config()
         self._check_engine()
         getattr(super(), "__post_init__", lambda: None)()

@@ -1,0 +1,96 @@
+"""Tracing a window of steps with torch.profiler, on chosen ranks."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from scale_bema.errors import InputError
+
+FOLDER = "profiles"
+MAX_STEPS = 1000
+
+
+@dataclass
+class ProfileConfig:
+    """A torch.profiler trace of a few steps, in the run's `profiles/`."""
+
+    first_step: int | None = None
+    """The first step to trace, counted from 1. Profiling is off without it."""
+    steps: int = 3
+    """How many steps to trace. A trace stays in memory until its last step."""
+    ranks: list[int] = field(default_factory=lambda: [0])
+    """The global ranks that trace, such as `[0,8]`. Each writes a file of its own."""
+
+    def __post_init__(self) -> None:
+        if self.first_step is None:
+            if (self.steps, self.ranks) != (ProfileConfig.steps, [0]):
+                raise InputError("Profiling has settings, but is off without profile.first_step.")
+        elif self.first_step < 1:
+            raise InputError(f"profile.first_step counts from 1, and cannot be {self.first_step}.")
+        if not 1 <= self.steps <= MAX_STEPS:
+            raise InputError(f"profile.steps must be from 1 to {MAX_STEPS}, not {self.steps}.")
+        if not self.ranks or min(self.ranks) < 0:
+            raise InputError(f"profile.ranks must list ranks from 0 up, not {self.ranks}.")
+
+    def check_within(self, steps: int) -> None:
+        if (self.first_step or 0) > steps:
+            raise InputError(f"profile.first_step is {self.first_step}, in a run of {steps} steps.")
+
+
+class Profiler:
+    """Surrounds the loop, and with `step` each step. A run that stops early keeps its trace."""
+
+    def __init__(self, config: ProfileConfig, run: Path, rank: int, world_size: int) -> None:
+        if max(config.ranks) >= world_size:
+            raise InputError(
+                f"profile.ranks has rank {max(config.ranks)}, and this job's last is "
+                f"{world_size - 1}."
+            )
+        first = config.first_step if rank in config.ranks else None
+        self._window = range(first, first + config.steps) if first else range(0)
+        self._folder, self._rank = run / FOLDER, rank
+        self._profile: Any = None
+        self._traced: list[int] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._finish()
+
+    @contextmanager
+    def step(self, number: int) -> Iterator[None]:
+        if number not in self._window:
+            yield
+            return
+        from torch import profiler  # not at the top: reading settings must not wait for torch
+
+        if self._profile is None:
+            self._profile = profiler.profile()
+            with warnings.catch_warnings():  # about later cycles, of which there are none
+                warnings.filterwarnings("ignore", ".*Profiler clears events")
+                self._profile.start()
+        self._traced.append(number)
+        with profiler.record_function(f"step {number}"):
+            yield
+        if number == self._window[-1]:
+            self._finish()
+
+    def _finish(self) -> None:
+        profile, self._profile = self._profile, None
+        if profile is None:
+            return
+        profile.stop()
+        name = f"rank{self._rank}.steps{self._traced[0]}-{self._traced[-1]}.pt.trace.json.gz"
+        partial = self._folder / f".{name}"
+        try:
+            self._folder.mkdir(exist_ok=True)
+            profile.export_chrome_trace(str(partial))
+            partial.replace(self._folder / name)
+        except (OSError, RuntimeError) as error:  # a trace is not worth a run
+            with suppress(OSError):
+                partial.unlink()
+            warnings.warn(f"The trace {self._folder / name} was not written: {error}", stacklevel=1)
