@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 
 import pytest
+import torch
 import transformers
 
 from tests.megatron_core import runs
@@ -41,6 +42,19 @@ def test_layout(name, llama, data, reference, tmp_path):
     launch(world_size, runs.train, runs.flags(llama, data, tmp_path, **settings))
     assert min(reference["grad_norm"]) > runs.CLIP
     assert_agrees(tmp_path, reference)
+
+
+def _timeout_of_megatrons_groups(argv):
+    from megatron.core import parallel_state
+
+    runs.train(argv)
+    backend = parallel_state.get_tensor_model_parallel_group()._get_backend(torch.device("cpu"))
+    return backend.options._timeout.total_seconds()
+
+
+def test_megatrons_groups_wait_as_long_as_the_run_says(llama, data, tmp_path):
+    argv = runs.flags(llama, data, tmp_path, steps=1, distributed_timeout_minutes=1.5)
+    assert launch(1, _timeout_of_megatrons_groups, argv) == [90]
 
 
 @pytest.mark.skipif(find_spec("deepspeed") is None, reason="DeepSpeed is not installed")

@@ -7,6 +7,8 @@ from tests.contract import suite
 from tests.megatron_core.jobs import Setup
 from tests.megatron_core.launch import launch
 
+pytestmark = pytest.mark.slow
+
 BF16, FP16 = torch.bfloat16, torch.float16
 ALL_TO_ALL = {"moe_token_dispatcher_type": "alltoall"}
 ROUTER_BIAS = {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
@@ -17,6 +19,7 @@ SETUPS = {
     "dp3-distributed": (3, Setup(distributed=True)),
     "dp2-distributed-bf16-frozen": (2, Setup(distributed=True, dtype=BF16, frozen="linear_fc2")),
     "dp2-overlap": (2, Setup(distributed=True, overlap=True)),
+    "tp2": (2, Setup(tp=2)),
     "tp2-bf16-dropout": (2, Setup(tp=2, dtype=BF16, dropout=0.1)),
     "tp2-sequence": (2, Setup(tp=2, sequence_parallel=True, tied=False)),
     "pp2-fp16": (2, Setup(pp=2, dtype=FP16)),
@@ -33,11 +36,6 @@ SETUPS = {
 }
 
 
-def test_tensor_parallel(tmp_path):
-    launch(2, suite.run_all, Setup(tp=2), tmp_path)
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("name", SETUPS)
 def test_contract(name, tmp_path):
     world_size, setup = SETUPS[name]
@@ -52,7 +50,6 @@ RESHARDINGS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", RESHARDINGS)
 def test_state_loads_in_another_layout(name, tmp_path):
     halves = suite.save_state, suite.load_state

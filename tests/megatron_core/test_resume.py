@@ -49,3 +49,19 @@ def test_in_another_layout(llama, data, reference, tmp_path):
     assert launch(4, runs.train, first)[0] == [None]
     launch(4, runs.train, runs.flags(llama, data, tmp_path, **PP2 | DISTRIBUTED))
     assert_agrees(tmp_path, reference)
+
+
+def _save_as_a_fused_adam_does(argv):
+    from scale_bema.engines.megatron.learner import MegatronLearner
+
+    states = MegatronLearner.optimizer_states
+    MegatronLearner.optimizer_states = lambda learner: [
+        {name: state[name] for name in ("exp_avg", "exp_avg_sq")} for state in states(learner)
+    ]
+    runs.train(argv)
+
+
+def test_from_an_adam_that_keeps_no_count_for_each_tensor(llama, data, reference, tmp_path):
+    launch(1, _save_as_a_fused_adam_does, runs.flags(llama, data, tmp_path, exit_after_steps=2))
+    launch(1, runs.train, runs.flags(llama, data, tmp_path))
+    assert_agrees(tmp_path, reference)

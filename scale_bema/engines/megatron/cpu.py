@@ -24,6 +24,7 @@ def patch_if_no_gpu() -> None:
     if torch.cuda.is_available():
         return
     _patch_devices()
+    _patch_named_devices()
     _patch_streams()
     _patch_random()
     _patch_experts()
@@ -46,6 +47,7 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
     def make(*args: Any, **kwargs: Any) -> torch.Tensor:
         if str(kwargs.get("device")).startswith("cuda"):
             kwargs["device"] = _CPU
+        kwargs.pop("pin_memory", None)
         return factory(*args, **kwargs)
 
     return make
@@ -59,6 +61,23 @@ def _type_as_on_gpu(tensor: torch.Tensor, dtype: Any = None, **kwargs: Any) -> A
     if isinstance(dtype, str):
         dtype = dtype.replace(".cuda", "")
     return real_type(tensor, dtype, **kwargs)
+
+
+class _TorchWithOneDevice:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    def device(self, *args: Any) -> torch.device:
+        return _CPU
+
+
+def _patch_named_devices() -> None:
+    """In 0.21 these call `torch.device("cuda", index)`, and a type cannot be wrapped in place."""
+    from megatron.core.models.common.embeddings import rotary_pos_embedding
+    from megatron.core.pipeline_parallel import schedules
+
+    for module in (rotary_pos_embedding, schedules):
+        _set(module, torch=_TorchWithOneDevice())
 
 
 class _InOrder:

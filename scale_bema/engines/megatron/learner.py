@@ -46,7 +46,7 @@ _NOISE = (
 def build_learner(settings: MegatronSettings, layout: Layout, model_config: Any) -> Learner:
     warnings.filterwarnings("ignore", "|".join(_NOISE))
     cpu.patch_if_no_gpu()
-    _start_groups(layout, chunks_per_rank(settings))
+    _start_groups(settings, layout)
     return MegatronLearner(settings, layout, model_config)
 
 
@@ -113,9 +113,14 @@ class MegatronLearner:
 
     def load_counters(self, counters: dict[str, Any]) -> None:
         self._applied = counters["applied_steps"]
-        for inner in {master.optimizer for master in self.adapter.trained}:
-            if not isinstance(inner, torch.optim.AdamW):  # a fused Adam counts in its groups
-                for group in inner.param_groups:
+        # torch's Adam counts for each tensor and a fused one for each group. Either may have saved.
+        for master, moments in zip(self.adapter.trained, self.optimizer_states(), strict=True):
+            moments.pop("step", None)
+            if isinstance(master.optimizer, torch.optim.AdamW):
+                if moments:
+                    moments["step"] = torch.tensor(float(self._applied))
+            else:
+                for group in master.optimizer.param_groups:
                     group["step"] = self._applied
         if state := counters.get("loss_scaler"):
             for scaler in self._scalers():
@@ -126,15 +131,24 @@ class MegatronLearner:
         return [part.grad_scaler for part in parts if getattr(part, "grad_scaler", None)]
 
 
-def _start_groups(layout: Layout, chunks: int) -> None:
+def _start_groups(settings: MegatronSettings, layout: Layout) -> None:
     parallel_state.destroy_model_parallel()  # those of an earlier run in this process
-    parallel_state.initialize_model_parallel(
-        tensor_model_parallel_size=layout.tensor,
-        pipeline_model_parallel_size=layout.pipeline,
-        virtual_pipeline_model_parallel_size=chunks if chunks > 1 else None,
-        context_parallel_size=layout.context,
-        create_gloo_process_groups=False,  # only Megatron's own checkpoints use them
-    )
+    chunks = chunks_per_rank(settings)
+    # New groups inherit the default group's device. With one, NCCL allocates for each of them at
+    # once and runs its sends and receives in turn, which the interleaved schedule must overlap.
+    world: Any = torch.distributed.group.WORLD
+    bound, world.bound_device_id = world.bound_device_id, None
+    try:
+        parallel_state.initialize_model_parallel(
+            tensor_model_parallel_size=layout.tensor,
+            pipeline_model_parallel_size=layout.pipeline,
+            virtual_pipeline_model_parallel_size=chunks if chunks > 1 else None,
+            context_parallel_size=layout.context,
+            distributed_timeout_minutes=settings.distributed_timeout_minutes,
+            create_gloo_process_groups=False,  # only Megatron's own checkpoints use them
+        )
+    finally:
+        world.bound_device_id = bound
 
 
 def _data_parallel(chunks: list[Any], settings: MegatronSettings) -> list[Any]:

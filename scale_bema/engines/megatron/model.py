@@ -1,11 +1,12 @@
 """Building this rank's chunks of a GPTModel that computes what a Hugging Face model does."""
 
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from megatron.core import parallel_state
+from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.transformer_block import (
@@ -21,28 +22,11 @@ from scale_bema.engines.megatron.settings import (
     MegatronSettings,
     chunks_per_rank,
     padded_vocab_size,
+    uses_transformer_engine,
 )
-from scale_bema.errors import InputError, UnsupportedError
 from scale_bema.parallel.layout import Layout
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def uses_transformer_engine(settings: MegatronSettings, model: Architecture) -> bool:
-    usable = torch.cuda.is_available() and find_spec("transformer_engine") is not None
-    # Megatron has one switch for these two, and only its own layers can drop a bias afterwards.
-    fits = model.attention_output_bias == model.mlp_bias
-    if settings.transformer_impl != "transformer_engine":
-        return settings.transformer_impl is None and usable and fits
-    if not usable:
-        raise InputError(
-            "transformer_impl=transformer_engine needs a GPU and the transformer_engine package."
-        )
-    if not fits:
-        raise UnsupportedError(
-            "A model with biases in only one of attention and the MLP needs transformer_impl=local."
-        )
-    return True
 
 
 def build_chunks(
@@ -50,7 +34,7 @@ def build_chunks(
 ) -> list[nn.Module]:
     """One chunk, or several under a virtual pipeline. Their matrices are all zero."""
     model = Architecture.of(hf_config)
-    fused = uses_transformer_engine(settings, model)
+    fused = uses_transformer_engine(settings, model, usable=HAVE_TE and device.type == "cuda")
     config = _transformer_config(settings, layout, model, hf_config, fused)
     count, stage = chunks_per_rank(settings), parallel_state.get_pipeline_model_parallel_rank()
     chunks = []
@@ -66,6 +50,7 @@ def build_chunks(
             share_embeddings_and_output_weights=model.tied_embeddings,
             position_embedding_type="rope",
             rotary_base=hf_config.rope_parameters["rope_theta"],
+            pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
             vp_stage=vp_stage,
         ).to(device)
         _scale_rope(chunk, hf_config)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from scale_bema.engines.megatron.architecture import Architecture
 from scale_bema.engines.settings import TrainingSettings
-from scale_bema.errors import InputError
+from scale_bema.errors import InputError, UnsupportedError
 from scale_bema.parallel.layout import Layout
 
 
@@ -36,6 +36,8 @@ class MegatronSettings(TrainingSettings):
     """Recompute attention, or whole layers as `activation_checkpointing` does."""
     transformer_impl: Literal["local", "transformer_engine"] | None = None
     """Whose layers to use. By default Transformer Engine's, on a GPU where it is installed."""
+    distributed_timeout_minutes: float = 30
+    """How long a rank waits for the others before it ends the job."""
 
 
 _PARALLEL_SIZES = (
@@ -84,6 +86,28 @@ def chunks_per_rank(settings: MegatronSettings) -> int:
 def padded_vocab_size(settings: MegatronSettings, vocab_size: int) -> int:
     multiple = settings.make_vocab_size_divisible_by * settings.tensor_model_parallel_size
     return -(-vocab_size // multiple) * multiple
+
+
+def uses_transformer_engine(
+    settings: MegatronSettings, model: Architecture, *, usable: bool
+) -> bool:
+    """Whether to build its layers. `usable` says that there is a GPU, and that it imports."""
+    obstacle = None
+    # Megatron has one switch for these two, and only its own layers can drop a bias afterwards.
+    if model.attention_output_bias != model.mlp_bias:
+        obstacle = "A model with biases in only one of attention and the MLP"
+    # Its context parallelism exists only in the half-precision attention kernels.
+    elif settings.context_parallel_size > 1 and settings.precision == "fp32":
+        obstacle = "Context parallelism in fp32"
+    if settings.transformer_impl != "transformer_engine":
+        return settings.transformer_impl is None and usable and not obstacle
+    if not usable:
+        raise InputError(
+            "transformer_impl=transformer_engine needs a GPU and the transformer_engine package."
+        )
+    if obstacle:
+        raise UnsupportedError(f"{obstacle} needs transformer_impl=local.")
+    return True
 
 
 def _check_settings(settings: MegatronSettings) -> None:

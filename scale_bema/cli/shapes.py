@@ -1,0 +1,131 @@
+"""Print the shape of every batch tensor that a run's ranks would hold, without starting any.
+
+Takes the trainer's own --config and flags as well as the options below.
+"""
+
+import argparse
+import sys
+from typing import Any
+
+from transformers import LlamaConfig
+
+from scale_bema.batches import FieldShape, describe_shapes
+from scale_bema.engines.deepspeed import settings as deepspeed
+from scale_bema.engines.megatron import settings as megatron
+from scale_bema.errors import InputError
+from scale_bema.parallel.layout import Layout
+from scale_bema.train.config import parse_config
+from scale_bema.train.model import model_config
+from scale_bema.train.resolve import resolve
+from scale_bema.train.settings import RunConfig
+
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_FROM_THE_MODEL = ("hidden_size", "local_vocab")
+
+
+def main(argv: list[str]) -> int:
+    args, trainer_flags = _parser().parse_known_args(argv)
+    config = parse_config(trainer_flags)
+    fetched = _fetch(config)
+    model = fetched or _stand_in(config)
+    world_size = _least_world_size(config) if args.world_size is None else args.world_size
+    config, layout, _ = resolve(config, world_size, model)
+    assert config.global_batch_size and config.micro_batch_size and config.precision
+    text = model.get_text_config()
+    seq_len = _longest(config, text) if args.seq_len is None else args.seq_len
+    response_len = seq_len // 2 if args.response_len is None else args.response_len
+    rows = describe_shapes(
+        layout,
+        global_batch_size=config.global_batch_size,
+        micro_batch_size=config.micro_batch_size,
+        seq_len=seq_len,
+        response_len=response_len,
+        hidden_size=text.hidden_size,
+        vocab_size=megatron.padded_vocab_size(config, text.vocab_size),
+        dtype=_DTYPES[config.precision],
+    )
+    print(
+        f"{config.engine} on {layout.world_size} rank(s): data {layout.data} × tensor "
+        f"{layout.tensor} × pipeline {layout.pipeline} × context {layout.context}"
+        f"{', sequence parallel' if layout.sequence_parallel else ''}. Longest row: "
+        f"seq_len={seq_len}, response_len={response_len}.\n"
+    )
+    built = [row for row in rows if _is_built(row, config, layout)]
+    print(_table(built, unknown=() if fetched else _FROM_THE_MODEL))
+    return 0
+
+
+def _fetch(config: RunConfig) -> Any:
+    """The model's config, or None if a hub withholds it: the model is gated, or we are offline."""
+    try:
+        return model_config(config.model)
+    except InputError as error:
+        if not isinstance(error.__cause__, OSError):
+            raise
+        print(
+            f"{str(error).splitlines()[0]}\nThe model's own sizes are therefore shown by name, and "
+            f"the layout is not checked against it. --model also takes a folder that has only its "
+            f"config.json.\n",
+            file=sys.stderr,
+        )
+        return None
+
+
+def _stand_in(config: RunConfig) -> Any:
+    """The smallest model that the layout fits, so a layout that fits it fits the real one too."""
+    heads = max(1, config.tensor_model_parallel_size)
+    return LlamaConfig(
+        num_hidden_layers=config.pipeline_model_parallel_size * megatron.chunks_per_rank(config),
+        num_attention_heads=heads,
+        hidden_size=2 * heads,
+        intermediate_size=heads,
+        max_position_embeddings=config.data.max_length,
+    )
+
+
+def _least_world_size(config: RunConfig) -> int:
+    if config.engine == "megatron":
+        return megatron.model_ranks(config)
+    return deepspeed.lookup(deepspeed.read_json(config), "tensor_parallel.autotp_size") or 1
+
+
+def _longest(config: RunConfig, model: Any) -> int:
+    positions = getattr(model, "max_position_embeddings", None)
+    return min(config.data.max_length, positions or config.data.max_length)
+
+
+def _is_built(row: FieldShape, config: RunConfig, layout: Layout) -> bool:
+    """DeepSpeed's ranks score whole micro-batches. Megatron's take views of them instead."""
+    if config.engine == "deepspeed":
+        return row.group in ("global", "data")
+    return row.cls != "ScoredBatch" and (row.cls != "StageActivation" or layout.pipeline > 1)
+
+
+def _table(rows: list[FieldShape], unknown: tuple[str, ...]) -> str:
+    def shape(row: FieldShape) -> str:
+        sizes = zip(row.dims, row.shape, strict=True)
+        return f"[{', '.join(dim if dim in unknown else str(size) for dim, size in sizes)}]"
+
+    lines = [("group", "tensor", "shape", "dtype", "dimensions")] + [
+        (row.group, f"{row.cls}.{row.field}", shape(row), row.dtype, " ".join(row.dims))
+        for row in rows
+    ]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="scale-bema shapes",
+        usage="%(prog)s [--config FILE] [trainer flags] [options]",
+        description=__doc__,
+        allow_abbrev=False,
+    )
+    for name, meaning in (
+        ("world_size", "ranks in the job (default: those of one copy of the model)"),
+        ("seq_len", "tokens in the longest row (default: data.max_length)"),
+        ("response_len", "tokens in the longest response (default: half of seq_len)"),
+    ):
+        spellings = f"--{name}", f"--{name.replace('_', '-')}"
+        parser.add_argument(*spellings, metavar="N", type=int, help=meaning)
+    return parser
