@@ -1,11 +1,15 @@
 """Adding the averaged weights' metrics to each of a Trainer's evaluations."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from scale_bema.hook import BEMA
 
 Metrics = dict[str, Any]
+
+_VLLM_STEPS = ("_last_loaded_step", "_last_vllm_sync_step")
+"""Where TRL's online trainers note the step whose weights vLLM holds."""
 
 
 class Evaluation:
@@ -60,12 +64,21 @@ class Evaluation:
         if callable(getattr(self._trainer.optimizer, "eval", None)):
             self._trainer.optimizer.eval()
         self._silent = True
+        self._expire_vllm_weights()
         try:
             with self._bema.swapped():
                 return evaluate()
         finally:
             self._silent = False
             del history[length:]
+            self._expire_vllm_weights()
+
+    def _expire_vllm_weights(self) -> None:
+        """TRL sends vLLM the weights once a step. A swap changes them within a step."""
+        if getattr(self._trainer, "use_vllm", False):
+            for name in _VLLM_STEPS:
+                if hasattr(self._trainer, name):
+                    setattr(self._trainer, name, -sys.maxsize)
 
     def _add_twins(self, metrics: Metrics) -> Metrics:
         if self._twins and metrics:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from scale_bema.checkpoint import atomic
 from scale_bema.checkpoint.export import RECORD
 from scale_bema.errors import CheckpointError
 from scale_bema.parallel import ranks
@@ -14,6 +15,14 @@ from scale_bema.parallel import ranks
 EXPORT, BEST_EXPORT = "bema", "bema_best"
 STATE, REFERENCE = "bema_state", "bema_reference"
 """In each checkpoint, so that they are rotated with it."""
+
+
+def check_shared(output_dir: Path) -> None:
+    """Raise now, and not at the first checkpoint, unless all ranks can write the state there."""
+    with ranks.together(CheckpointError, f"Creating {output_dir}"):
+        if ranks.rank() == 0:
+            output_dir.mkdir(parents=True, exist_ok=True)
+    atomic.check_shared(output_dir)
 
 
 @contextmanager

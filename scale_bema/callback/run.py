@@ -7,9 +7,11 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
+from torch import nn
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from scale_bema.averaging.config import BEMAConfig
+from scale_bema.averaging.names import named_tensors
 from scale_bema.callback import folders
 from scale_bema.callback.caller import TrainCall
 from scale_bema.callback.evaluation import Evaluation
@@ -38,11 +40,16 @@ class Run:
     ) -> None:
         trainer = self._trainer = call.trainer
         self._state, self._output_dir = trainer.state, call.output_dir
+        _refuse_rivals(trainer)
+        settings = trainer.args
+        self._saves_state = not settings.save_only_model or settings.load_best_model_at_end
+        if self._saves_state and settings.save_strategy != "no":
+            folders.check_shared(self._output_dir)
         self._adapter = adapter_for(trainer.model_wrapped, trainer.optimizer, **options)
         self._close_earlier_runs()
         format_for(self._adapter.described)  # raises now if the export would at the end
         self._reference = schedule and ReferenceSync(trainer, self._adapter, schedule)
-        self._exported = False
+        self._final_parameters: list[tuple[int, torch.Size]] | None = None
         self.bema = BEMA(self._adapter, config, device=device, step=self._state.global_step)
         _open.add(self)
         if call.resumed_from is not None:
@@ -55,16 +62,16 @@ class Run:
             evaluation = Evaluation(trainer, self.bema)
             self._intercept(trainer, "evaluate", evaluation.evaluate)
             for event in ("on_log", "on_evaluate", "on_prediction_step"):
-                self._intercept(trainer.callback_handler, event, getattr(evaluation, event))
+                self._adapter.intercept(trainer.callback_handler, event, getattr(evaluation, event))
 
     def after_step(self) -> None:
         if self._reference:
             self._reference.after_step(self.bema, self._state.global_step)
 
     def finish(self) -> None:
-        if not self._exported:
+        if self._final_parameters is None:
             self._export(folders.EXPORT)
-            self._exported = True
+            self._final_parameters = _parameters(self._trainer.model)
 
     def close(self) -> None:
         self.bema.detach()
@@ -72,19 +79,21 @@ class Run:
 
     def _close_earlier_runs(self) -> None:
         for run in list(_open):
-            if run._state is self._state:
-                raise UsageError(
-                    "This Trainer has two BEMACallbacks, which would write to the same folders. "
-                    "Remove one."
-                )
             if run._trainer is self._trainer or run._adapter.modules == self._adapter.modules:
                 run.close()
 
+    def _is_current(self) -> bool:
+        """No longer once the Trainer has started again, or its model was exchanged or rebuilt."""
+        return self._trainer.state is self._state and (
+            self._final_parameters is None
+            or self._final_parameters == _parameters(self._trainer.model)
+        )
+
     def _intercept(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         def while_current(method: Callable, *args: Any, **kwargs: Any) -> Any:
-            if self._trainer.state is self._state:
+            if self._is_current():
                 return wrapper(method, *args, **kwargs)
-            self.close()  # the Trainer has started again, without the callback
+            self.close()
             return method(*args, **kwargs)
 
         self._adapter.intercept(owner, name, while_current)
@@ -103,8 +112,7 @@ class Run:
 
     def _save_checkpoint(self, save: Callable, *args: Any, **kwargs: Any) -> Any:
         """Ours goes first: a checkpoint that the Trainer has finished is then complete."""
-        settings = self._trainer.args
-        if not settings.save_only_model or settings.load_best_model_at_end:
+        if self._saves_state:
             name = f"{PREFIX_CHECKPOINT_DIR}-{self._state.global_step}"
             with folders.entering(self._output_dir / name) as staging:
                 if not self._trainer.is_deepspeed_enabled:
@@ -130,3 +138,18 @@ class Run:
     def _export(self, name: str) -> None:
         folders.make_room(self._output_dir / name)
         self.bema.export(self._output_dir / name, tokenizer=self._trainer.processing_class)
+
+
+def _refuse_rivals(trainer: Any) -> None:
+    """By name, so that TRL's callback counts too."""
+    kinds = [type(callback).__mro__ for callback in trainer.callback_handler.callbacks]
+    if sum(any(cls.__name__ == "BEMACallback" for cls in kind) for kind in kinds) > 1:
+        raise UsageError(
+            "This Trainer has two BEMACallbacks, which would write to the same folders. Remove one."
+        )
+
+
+def _parameters(model: nn.Module) -> list[tuple[int, torch.Size]]:
+    """Each one's identity and whole shape, which ZeRO-3 keeps in `ds_shape`."""
+    parameters = (t for t in named_tensors(model).values() if isinstance(t, nn.Parameter))
+    return [(id(p), getattr(p, "ds_shape", p.shape)) for p in parameters]

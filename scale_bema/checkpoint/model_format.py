@@ -44,15 +44,50 @@ def format_for(model: Any, tokenizer: Any = None, trained: Collection[str] = ())
     if getattr(model, "peft_config", None):
         return _adapter_format(model, tokenizer, set(map(plain_name, trained)))
     if hasattr(getattr(model, "config", None), "save_pretrained"):
-        return ModelFormat(write_extras=partial(_write_pretrained, model, tokenizer))
+        names = _published_names(model)
+        return ModelFormat(
+            rename=lambda key: names.get(plain_name(key), plain_name(key)),
+            write_extras=partial(_write_pretrained, model, tokenizer),
+        )
     return ModelFormat(write_extras=lambda folder, _: _write_tokenizer(model, tokenizer, folder))
+
+
+def _is_transformers_model(model: Any) -> bool:
+    return any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__)
+
+
+def _published_names(model: Any) -> dict[str, str]:
+    """The names that Transformers changed as it loaded, which other programs still expect.
+
+    Where it also rearranged tensors, as it fuses experts, all names stay as they are in memory.
+    """
+    if not _is_transformers_model(model):
+        return {}
+    from transformers.core_model_loading import revert_weight_conversion
+
+    stand_ins = _stand_ins(named_tensors(model))
+    keys = {id(stand_in): key for key, stand_in in stand_ins.items()}
+    try:
+        published = revert_weight_conversion(model, stand_ins)
+    except (RuntimeError, ValueError):  # a rearrangement that has no inverse, or needs values
+        return {}
+    if set(map(id, published.values())) != keys.keys():
+        return {}
+    return {keys[id(stand_in)]: name for name, stand_in in published.items()}
+
+
+def _stand_ins(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Tensors without values, of the whole shapes, which ZeRO-3 keeps in `ds_shape`."""
+    return {
+        key: torch.empty(getattr(tensor, "ds_shape", tensor.shape), device="meta")
+        for key, tensor in tensors.items()
+    }
 
 
 def _write_pretrained(model: Any, tokenizer: Any, folder: Path, dtype: torch.dtype) -> None:
     config = copy.deepcopy(model.config)
     config.dtype = dtype
-    classes = type(model).__mro__
-    if any(cls.__name__ == "PreTrainedModel" for cls in classes):
+    if _is_transformers_model(model):
         config.architectures = [_own_class(model).__name__]
         if model._auto_class is not None:
             from transformers.dynamic_module_utils import custom_object_save
@@ -158,7 +193,7 @@ def _adapter_names(model: Any, adapter: str, tensors: Mapping[str, torch.Tensor]
     )
     if config.is_prompt_learning:
         raise unsupported
-    stand_ins = {key: torch.empty(tensor.shape, device="meta") for key, tensor in tensors.items()}
+    stand_ins = _stand_ins(tensors)
     keys = {id(stand_in): key for key, stand_in in stand_ins.items()}
     try:
         kept = get_peft_model_state_dict(model, stand_ins, adapter, save_embedding_layers=False)

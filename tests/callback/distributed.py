@@ -13,6 +13,8 @@ from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
 from scale_bema import attach
+from scale_bema.checkpoint import atomic
+from scale_bema.errors import CheckpointError
 from tests import oracle
 from tests.callback import preference
 from tests.callback.test_peft import base_in, lora
@@ -98,6 +100,7 @@ def train_evaluate_and_resume(folder, engine):
     for step, metrics in zip((0, 4, 6, 8), record.evaluations, strict=True):
         expected = loss_with(record.average(step), whole.eval_dataset)
         assert metrics["eval_bema_loss"] == pytest.approx(expected)
+    assert whole.evaluate()["eval_bema_loss"] == whole.state.best_metric
     assert_close(weights_in(folder / "whole" / "bema"), record.average())
     assert_close(weights_in(folder / "whole" / "bema_best"), record.average(4))
     config = json.loads((folder / "whole" / "bema" / "config.json").read_text())
@@ -113,6 +116,28 @@ def train_twice(folder, engine):
     for _ in range(2):
         twice.train()
         assert_close(weights_in(folder / "bema"), record.average())
+        assert "eval_bema_loss" in twice.evaluate()
+
+
+def train_in_bf16(folder):
+    ours, record = callback(), Recorder()
+    config = zero(3) | {"bf16": {"enabled": True}}
+    model = tiny_model(torch.bfloat16)
+    trainer(folder, [ours, record], model, deepspeed=config, bf16=True).train()
+    return record.average()
+
+
+def train_without_a_shared_folder(folder):
+    atomic.VISIBILITY_SECONDS = 0.1
+    own = folder / f"machine{dist.get_rank()}"
+    saving = trainer(own, [callback()], save_strategy="steps")
+    with pytest.raises(CheckpointError, match="do not share a file system"):
+        saving.train()
+    assert saving.state.global_step == 0
+
+    record = Recorder()
+    trainer(own, [callback(), record], save_strategy="steps", save_only_model=True).train()
+    assert_close(weights_in(folder / "machine0" / "bema"), record.average())
 
 
 def train_an_adapter(folder, engine):

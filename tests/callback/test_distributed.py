@@ -2,6 +2,8 @@
 
 import peft
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 from tests.callback import distributed
 from tests.callback.trainers import assert_model_has
@@ -28,6 +30,17 @@ def test_a_second_train_call(engine, tmp_path):
 def test_lora(engine, tmp_path):
     expected, _ = on_two_ranks(distributed.train_an_adapter, tmp_path, engine)
     assert_model_has(peft.AutoPeftModel.from_pretrained(tmp_path / "bema"), expected)
+
+
+def test_zero3_in_bf16_averages_the_masters(tmp_path):
+    expected, _ = on_two_ranks(distributed.train_in_bf16, tmp_path)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "bema")
+    assert loaded.dtype == torch.bfloat16
+    assert_model_has(loaded, expected, torch.bfloat16)
+
+
+def test_checkpoints_without_a_shared_folder_are_refused_at_the_start(tmp_path):
+    on_two_ranks(distributed.train_without_a_shared_folder, tmp_path)
 
 
 def test_a_model_that_transformers_shards(tmp_path):

@@ -7,7 +7,16 @@ from transformers import AutoModelForCausalLM
 
 from scale_bema.data.embedded import embedded_tokenizer
 from scale_bema.errors import UnsupportedError
-from tests.callback.trainers import Recorder, assert_model_has, callback, rows, tiny_model, trainer
+from tests.callback.trainers import (
+    Recorder,
+    assert_model_has,
+    callback,
+    rows,
+    tiny_model,
+    trainer,
+    weights_in,
+)
+from tests.contract.suite import assert_same
 
 pytestmark = pytest.mark.slow
 
@@ -80,6 +89,42 @@ def test_peft_loads_the_average(name, tmp_path):
             peft.AutoPeftModelForCausalLM if name == "get_peft_model" else peft.AutoPeftModel
         )
         assert torch.equal(automatic.from_pretrained(tmp_path / "bema")(tokens).logits, expected)
+
+
+def test_an_adapter_resumes(tmp_path):
+    def run(folder, checkpoint=None):
+        model = ADAPTERS["get_peft_model"](base_in(tmp_path / "base"))
+        settings = {"save_strategy": "steps", "save_steps": 4}
+        trainer(tmp_path / folder, [callback()], model, **settings).train(checkpoint)
+        return weights_in(tmp_path / folder / "bema")
+
+    whole = run("whole")
+    assert_same(run("resumed", str(tmp_path / "whole" / "checkpoint-4")), whole)
+
+
+def test_the_best_adapter_gets_an_export_of_its_own(tmp_path):
+    record = Recorder()
+    ours = trainer(
+        tmp_path,
+        [callback(), record],
+        ADAPTERS["get_peft_model"](base_in(tmp_path / "base")),
+        max_steps=8,
+        eval_strategy="steps",
+        eval_steps=4,
+        save_strategy="steps",
+        save_steps=4,
+        load_best_model_at_end=True,
+        metric_for_best_model="bema_loss",
+    )
+    ours.train()
+    assert ours.state.best_global_step == 4  # the tokens are random, and the adapter overfits
+    assert ours.evaluate()["eval_bema_loss"] == ours.state.best_metric
+    for folder, step in (("bema", 8), ("bema_best", 4)):
+        loaded = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / folder)
+        assert_model_has(loaded, record.average(step))
+
+    ours.model.merge_and_unload()
+    assert "eval_bema_loss" not in ours.evaluate()
 
 
 def test_an_adapter_that_cannot_be_exported_is_refused_before_training(tmp_path):

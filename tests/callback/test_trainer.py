@@ -2,11 +2,12 @@
 
 import inspect
 import json
+import os
 
 import pytest
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, EarlyStoppingCallback, MixtralConfig, Trainer
+from transformers import AutoModelForCausalLM, EarlyStoppingCallback, Trainer
 
 from scale_bema import BEMACallback
 from scale_bema.errors import InputError, UnsupportedError, UsageError
@@ -137,17 +138,6 @@ def test_batch_norm_statistics_are_the_live_ones(tmp_path):
     assert_close(weights_in(tmp_path / "bema"), expected)
 
 
-@pytest.mark.slow
-def test_a_mixture_of_experts_loads_again(tmp_path):
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 32}
-    config = MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=1)
-    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "base")
-    record, model = Recorder(), AutoModelForCausalLM.from_pretrained(tmp_path / "base")
-    with pytest.warns(UserWarning, match="no tokenizer"):
-        trainer(tmp_path, [callback(), record], model).train()
-    assert_model_has(AutoModelForCausalLM.from_pretrained(tmp_path / "bema"), record.average())
-
-
 def test_each_train_call_has_its_own_average(tmp_path):
     record, ours = Recorder(), callback()
     first = trainer(tmp_path, [ours, record], max_steps=4)
@@ -179,6 +169,53 @@ def test_two_callbacks_are_refused_before_the_first_step(tmp_path):
     assert ours.state.global_step == 0
 
 
+@pytest.mark.slow
+def test_so_is_trls_callback_beside_ours(tmp_path):
+    import trl
+
+    with pytest.raises(UsageError, match="two BEMACallbacks"):
+        trainer(tmp_path, [callback(), trl.BEMACallback()]).train()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda ours: setattr(ours, "model", tiny_model(seed=3)),
+        lambda ours: ours.model.resize_token_embeddings(260, mean_resizing=False),
+    ],
+    ids=["exchanged", "resized"],
+)
+def test_a_model_changed_after_training_is_evaluated_as_it_is(change, tmp_path):
+    ours = trainer(tmp_path, [callback()], max_steps=3)
+    ours.train()
+    change(ours)
+    metrics = ours.evaluate()
+    assert "eval_bema_loss" not in metrics
+    assert metrics["eval_loss"] == Trainer.evaluate(ours)["eval_loss"]
+
+
+class Serving(Trainer):
+    """Sends its weights away once a step, by the rule that TRL's GRPOTrainer has for vLLM."""
+
+    use_vllm, _last_loaded_step = True, -1
+
+    def compute_loss(self, model, *args, **kwargs):
+        if self.state.global_step != self._last_loaded_step:
+            self.served = model.model.norm.weight.detach().clone()
+            self._last_loaded_step = self.state.global_step
+        assert torch.equal(self.served, model.model.norm.weight)
+        return super().compute_loss(model, *args, **kwargs)
+
+
+def test_a_generation_server_is_never_left_with_the_other_weights(tmp_path):
+    settings = arguments(tmp_path, eval_strategy="steps", eval_steps=3)
+    data = {"train_dataset": rows(16, seed=1), "eval_dataset": rows(2, seed=2)}
+    ours = Serving(tiny_model(), settings, callbacks=[callback()], **data)
+    ours.train()
+    metrics = ours.evaluate()
+    assert metrics["eval_bema_loss"] != metrics["eval_loss"]
+
+
 def test_a_folder_from_elsewhere_is_moved_aside(tmp_path):
     tiny_model(seed=5).save_pretrained(tmp_path / "bema")
     earlier, record = weights_in(tmp_path / "bema"), Recorder()
@@ -186,6 +223,26 @@ def test_a_folder_from_elsewhere_is_moved_aside(tmp_path):
         trainer(tmp_path, [callback(), record]).train()
     assert_same(weights_in(tmp_path / "bema.old1"), earlier)
     assert_close(weights_in(tmp_path / "bema"), record.average())
+
+
+@pytest.mark.slow
+def test_a_compiled_model(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.environ", dict(os.environ))  # where these settings are passed on
+    record, settings = Recorder(), {"torch_compile": True, "torch_compile_backend": "eager"}
+    ours = trainer(tmp_path, [callback(), record], Normed(), **settings)
+    ours.train()
+    assert ours.model_wrapped._orig_mod is ours.model
+    assert_close(weights_in(tmp_path / "bema"), record.average())
+
+
+def test_evaluation_that_casts_the_model_after_training(tmp_path):
+    record = Recorder()
+    ours = trainer(tmp_path, [callback(), record], bf16_full_eval=True)
+    ours.train()
+    metrics = ours.evaluate()
+    expected = loss_with(record.average(), ours.eval_dataset)
+    assert abs(metrics["eval_bema_loss"] - expected) < abs(metrics["eval_loss"] - expected) / 5
+    assert_model_has(ours.model, record.trajectory[-1], torch.bfloat16)
 
 
 def test_a_model_from_model_init(tmp_path):

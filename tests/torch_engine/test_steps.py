@@ -142,6 +142,15 @@ def test_a_new_layer_is_averaged_from_its_first_value():
     assert_follows(bema, job, trajectory + run(job, range(3, 7), step)[1:])
 
 
+def test_a_swap_that_would_miss_a_replaced_parameter_is_refused():
+    job = Plain()
+    bema = job.attach(CONFIG)
+    run(job, range(3))
+    job.module.gate = nn.Linear(7, 1)
+    with pytest.raises(UsageError, match=r"gate\.weight was replaced"), bema.swapped():
+        job.evaluate()
+
+
 def test_export_has_live_statistics_and_loads_strictly(tmp_path):
     job = Plain(Vision)
     bema = job.attach(CONFIG)

@@ -90,6 +90,7 @@ class TorchAdapter(Adapter):
             self._replicas.broadcast()
 
     def preserving(self) -> AbstractContextManager[None]:
+        self._tensors()  # a swap would not reach a parameter that has been replaced
         return gradients.set_aside(self._model, self._ddp)
 
     def connect(self, listener: Listener) -> None:

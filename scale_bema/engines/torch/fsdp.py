@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
@@ -19,9 +20,15 @@ def reshard(model: nn.Module) -> None:
         aborted = state._is_root and state._state_ctx.iter_forward_root is not None
         if aborted and hasattr(state, "_reset_iter_state"):
             state._reset_iter_state()
-    for group in _groups(model):
+        # The next gather would wait for this event alone, and not for the write that follows.
+        state._state_ctx.post_optim_event = None
+    groups = list(_groups(model))
+    for group in groups:
         group.wait_for_unshard()
         group._to_sharded()
+    # Under CPU offload, a pass may still be copying the shards that the host is about to write.
+    for device in {group.device for group in groups if group.device.type != "cpu"}:
+        torch.accelerator.synchronize(device)
 
 
 def gradient_slots(model: nn.Module) -> Iterator[Slot]:
