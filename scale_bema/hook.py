@@ -1,31 +1,32 @@
 """The hook that users hold: `attach`, and the object that it returns."""
 
 import os
-import time
-import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 
+from scale_bema.averaging import tuning
 from scale_bema.averaging.adapter import Adapter
-from scale_bema.averaging.average import Average, Progress, Weights, state_device
+from scale_bema.averaging.average import Average
 from scale_bema.averaging.config import BEMAConfig
+from scale_bema.averaging.family import Choice, Family, Weights
+from scale_bema.averaging.residence import Offload, Residence, state_device
 from scale_bema.averaging.shard import Piece
-from scale_bema.averaging.swap import Swap, leaving_no_trace
-from scale_bema.checkpoint import assembly, atomic, bema_state
+from scale_bema.averaging.swap import leaving_no_trace
+from scale_bema.checkpoint import assembly, bema_state
 from scale_bema.checkpoint.export import MAX_FILE_BYTES, export
 from scale_bema.checkpoint.model_format import format_for
 from scale_bema.checkpoint.reference import Destination
+from scale_bema.connection import Connection
 from scale_bema.engines.dispatch import adapter_for, receiver_for
 from scale_bema.errors import CheckpointError, InputError, UsageError
 from scale_bema.parallel import ranks
 
-_attached: WeakValueDictionary[int, "_Connection"] = WeakValueDictionary()
+_attached: WeakValueDictionary[int, Connection] = WeakValueDictionary()
 """By the id of a module. An entry goes when both its hook and its optimizer are gone."""
 
 
@@ -34,7 +35,8 @@ def attach(
     config: BEMAConfig | None = None,
     *,
     optimizer: Any = None,
-    device: str | torch.device | None = None,
+    extra: Mapping[str, BEMAConfig] | None = None,
+    offload: Offload | None = None,
     **options: Any,
 ) -> "BEMA":
     """Start averaging a model's weights. Every rank calls it, and the loop stays as it is.
@@ -44,15 +46,18 @@ def attach(
             FSDP2).
         config: BEMA's settings.
         optimizer: The optimizer that trains `model`. A DeepSpeed engine has its own.
-        device: Where this rank keeps its share of the state. By default, beside the weights.
+        extra: More averages of the same run, by name. They share θ₀ with the main one.
+        offload: What to keep in pinned host memory instead of beside the weights: "theta0",
+            which only reads need, or "all" of the state.
         options: Settings that only one engine has.
     """
     if config is not None and not isinstance(config, BEMAConfig):
         raise InputError(
             f"The second argument of attach is a BEMAConfig, not a {type(config).__name__}. "
-            f"Pass an optimizer as `optimizer=`."
+            f"Pass an optimizer as `optimizer=`, and more averages as `extra=`."
         )
-    return BEMA(adapter_for(model, optimizer, **options), config or BEMAConfig(), device=device)
+    adapter = adapter_for(model, optimizer, **options)
+    return BEMA(adapter, config or BEMAConfig(), extra=extra, offload=offload)
 
 
 class BEMA:
@@ -63,16 +68,18 @@ class BEMA:
         adapter: Adapter,
         config: BEMAConfig,
         *,
+        extra: Mapping[str, BEMAConfig] | None = None,
+        offload: Offload | None = None,
         device: str | torch.device | None = None,
         step: int | None = None,
     ) -> None:
-        """`step` is where t starts: by default at the engine's own count, or 0."""
+        """`device` holds the state. `step` is where t starts, in place of the engine's count."""
         if any(id(module) in _attached for module in adapter.modules):
             raise UsageError("BEMA is already attached to this model. Call `detach()` on it first.")
-        self.config = config
+        self.config, self.family = config, Family(config, {} if extra is None else extra)
         self._detached_at: int | None = None
-        average = Average(adapter, config, state_device(device), step)
-        self._connection: _Connection | None = _Connection(average)
+        average = Average(adapter, self.family, Residence(offload, state_device(device)), step)
+        self._connection: Connection | None = Connection(average)
         adapter.connect(self._connection)
         _attached.update(dict.fromkeys(map(id, adapter.modules), self._connection))
 
@@ -84,7 +91,7 @@ class BEMA:
     @property
     def state_bytes(self) -> int:
         """The memory that the average takes on this rank."""
-        return sum(tensor.nbytes for tensor in (*self._average.ema, *self._average.theta0))
+        return sum(tensor.nbytes for tensors in self._average.state.values() for tensor in tensors)
 
     @property
     def seconds(self) -> float:
@@ -92,40 +99,72 @@ class BEMA:
         return self._connected.seconds
 
     @contextmanager
-    def swapped(self, weights: Weights = "bema") -> Iterator[None]:
-        """Let the model compute with the "bema", "ema" or "live" weights inside a `with` block.
+    def swapped(
+        self,
+        weights: Weights | Choice = "bema",
+        *,
+        alpha: float | None = None,
+        average: str | None = None,
+    ) -> Iterator[None]:
+        """Let the model compute with other weights inside a `with` block.
 
         Afterwards, even if the block raises, training goes on as if it had not run.
+
+        Args:
+            weights: "bema", "ema", "live", or the `best` of `tune`.
+            alpha: An α in place of the schedule's. It may be negative.
+            average: The name of an extra average to read.
         """
-        alpha = self._average.correction(weights)
+        blend = self._average.blend(Choice.of(weights, average, alpha))
         adapter, swap = self._average.adapter, self._connected.swap
-        with leaving_no_trace(adapter.modules), adapter.preserving(), swap.showing(alpha):
+        with leaving_no_trace(adapter.modules), adapter.preserving(), swap.showing(blend):
             yield
 
+    def tune(
+        self, evaluate: Callable[[], Any], *, maximize: bool = False, probes: int = 4
+    ) -> tuning.Tuning:
+        """Find the best of the live weights and of each average, at its own α and at others.
+
+        Args:
+            evaluate: Called inside a swap for each candidate, and returns a number. The numbers
+                of the ranks are averaged; a rank that has none returns None.
+            maximize: Whether a larger number is better.
+            probes: The most α to try for each average, beyond 0 and the schedule's.
+        """
+
+        def score(choice: Choice) -> Any:
+            with self.swapped(choice):
+                return evaluate()
+
+        self._average.blend(Choice())  # warns if there is nothing to tune yet
+        return tuning.tune(self.family, self._average.progress, score, probes, maximize)
+
     def copy_to(
-        self, reference: Any, weights: Weights = "bema", *, adapter: str | None = None
+        self, reference: Any, weights: Weights | Choice = "bema", *, adapter: str | None = None
     ) -> None:
         """Overwrite a reference model with what `export` would write. No rank gathers a model.
 
         Args:
             reference: A torch module (plain, DDP or FSDP2) or a DeepSpeed engine, with the
                 trained model's names and shapes. It may be partitioned in any other way.
-            weights: "bema", "ema" or "live".
+            weights: As for `swapped`.
             adapter: Copy only the trained PEFT adapter, into the adapter of this name.
                 `reference` may then be the trained model itself.
         """
-        source, alpha = self._average.adapter, self._average.correction(weights)
+        source = self._average.adapter
         with ranks.together(doing="Reading the weights"):
             destination = Destination(receiver_for(reference), adapter)
-            pieces = self._pieces(alpha)
+            pieces = self._pieces(Choice.of(weights, None, None))
         destination.check(source.described, pieces, source.working())
         destination.fill(source.described, pieces)
 
     def export(
         self,
         path: str | os.PathLike[str],
-        weights: Weights = "bema",
+        weights: Weights | Choice = "bema",
         *,
+        alpha: float | None = None,
+        average: str | None = None,
         tokenizer: Any = None,
         max_file_bytes: int = MAX_FILE_BYTES,
     ) -> None:
@@ -133,21 +172,16 @@ class BEMA:
 
         Args:
             path: A new folder, or an earlier export to replace. Only rank 0 writes to it.
-            weights: "bema", "ema" or "live".
+            weights, alpha, average: As for `swapped`.
             tokenizer: Saved with the model. By default, the one beside its pretrained weights.
             max_file_bytes: A larger model is split into several files.
         """
-        average, adapter = self._average, self._average.adapter
-        alpha = average.correction(weights)
+        choice, adapter = Choice.of(weights, average, alpha), self._average.adapter
+        record = self.family.record(choice, self._average.progress)
         with ranks.together(CheckpointError, f"Exporting to {path}"):
             trained = [shard.key for shards in adapter.shards for shard in shards]
             model_format = format_for(adapter.described, tokenizer, trained)
-            pieces = [*model_format.with_copies(self._pieces(alpha))]
-        record = {
-            "weights": "live" if alpha is None else weights,
-            "step": self.step,
-            "bema": asdict(self.config),
-        }
+            pieces = [*model_format.with_copies(self._pieces(choice))]
         export(Path(path), pieces, model_format, record, max_file_bytes)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -171,14 +205,15 @@ class BEMA:
             self._connection.release()
             self._connection = None
 
-    def _pieces(self, alpha: float | None) -> list[Piece]:
-        """This rank's part of every tensor of the model, with the trained ones read at `alpha`."""
-        averaged = self._average.pieces(self._connected.swap.live_masters(), alpha)
+    def _pieces(self, choice: Choice) -> list[Piece]:
+        """This rank's part of every tensor of the model, with the trained ones as chosen."""
+        blend = self._average.blend(choice)
+        averaged = self._average.pieces(blend, self._connected.swap.live_masters())
         unaveraged = self._average.adapter.unaveraged()
         return [*map(assembly.finite, averaged), *(Piece.of(*pair) for pair in unaveraged)]
 
     @property
-    def _connected(self) -> "_Connection":
+    def _connected(self) -> Connection:
         if self._connection is None:
             raise UsageError("This BEMA hook has been detached, and its state is gone.")
         return self._connection
@@ -186,54 +221,3 @@ class BEMA:
     @property
     def _average(self) -> Average:
         return self._connected.average
-
-
-class _Connection:
-    """The hook as its engine sees it: an `adapter.Listener`."""
-
-    def __init__(self, average: Average) -> None:
-        self.average, self.swap = average, Swap(average)
-        self.seconds = 0.0
-
-    def before_step(self) -> None:
-        self.refuse_in_swap("The optimizer's step")
-        started = time.perf_counter()
-        self.average.before_step()
-        self.seconds += time.perf_counter() - started
-
-    def after_step(self) -> None:
-        started = time.perf_counter()
-        self.average.after_step()
-        self.seconds += time.perf_counter() - started
-
-    def refuse_in_swap(self, action: str) -> None:
-        self.swap.refuse(action)
-
-    def live(self) -> AbstractContextManager[None]:
-        return self.swap.showing(None)
-
-    def save(self, folder: Path) -> None:
-        bema_state.save(self.average, folder)
-
-    @contextmanager
-    def loading(self, folder: Path | None) -> Iterator[None]:
-        self.refuse_in_swap("Loading a checkpoint")
-        load = None
-        if ranks.from_first(folder is not None and atomic.readable(folder).exists()):
-            assert folder is not None
-            load = bema_state.Load(self.average, folder)
-        yield
-        step = self.average.adapter.applied_steps()
-        if load is not None and (load.engine_step is None or step in (None, load.engine_step)):
-            load.apply()
-            return
-        found = "no BEMA state" if load is None else f"the BEMA state of step {load.engine_step}"
-        self.average.progress = Progress(step or 0)
-        warnings.warn(
-            f"The load brought {found}, so the average starts again at step {step or 0}.",
-            stacklevel=2,
-        )
-
-    def release(self) -> None:
-        """Free the state, even if a wrapper that could not be removed still refers to it."""
-        self.average.ema, self.average.theta0 = [], []

@@ -1,4 +1,4 @@
-"""BEMA in float64 on whole weights, from the paper's formulas. Shares no code with the product."""
+"""The paper's averages in float64, on whole weights. Shares no code with the product."""
 
 import numpy as np
 
@@ -14,20 +14,34 @@ def average(
     update_after=0,
     multiplier=1.0,
     min_ema_multiplier=0.0,
+    method="bema",
+    decay=None,
+    alpha=None,
 ):
     """The weights after the last step. `trajectory[t]` maps names to arrays after t steps."""
     now = len(trajectory) - 1
     updates = range(update_after + update_freq, now + 1, update_freq)
+    wanted = method if weights == "bema" else weights
     result = {}
     for name in trajectory[now]:
         theta = [np.asarray(step[name], dtype=np.float64) for step in trajectory]
         if weights == "live" or not updates:
             result[name] = theta[now]
             continue
-        ema = theta[update_after]
+        first = ema = twice = debiased = theta[update_after]
         for t in updates:
-            beta = max(1 / (lag + multiplier * t) ** ema_power, min_ema_multiplier)
+            clock = lag + multiplier * t
+            beta = max(1 / clock**ema_power, min_ema_multiplier) if decay is None else 1 - decay
             ema = (1 - beta) * ema + beta * theta[t]
-        alpha = 1 / (lag + multiplier * now) ** bias_power if weights == "bema" else 0
-        result[name] = ema + alpha * (theta[now] - theta[update_after])
+            twice = (1 - beta) * twice + beta * ema
+            if wanted == "ouema":
+                a = 1 / clock**bias_power
+                debiased = (1 - beta) * debiased + beta * (theta[t] - a * first) / (1 - a)
+        correction = 1 / (lag + multiplier * now) ** bias_power if alpha is None else alpha
+        result[name] = {
+            "bema": ema + correction * (theta[now] - first),
+            "ema": ema,
+            "ouema": debiased,
+            "dema": 2 * ema - twice,
+        }[wanted]
     return result

@@ -1,181 +1,133 @@
-"""This rank's share of the running average, and when it moves."""
+"""This rank's share of the running averages, and when they move."""
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, get_args
 
 import torch
+from torch.profiler import record_function
 
 from scale_bema.averaging import kernels
 from scale_bema.averaging.adapter import Adapter
-from scale_bema.averaging.config import BEMAConfig
-from scale_bema.averaging.shard import Piece, Region, Shard, paired
-from scale_bema.errors import InputError, NonFiniteError, UnsupportedError
+from scale_bema.averaging.family import Choice, Family, Progress
+from scale_bema.averaging.methods import LIVE, THETA, Blend
+from scale_bema.averaging.probe import Probe
+from scale_bema.averaging.residence import Residence
+from scale_bema.averaging.shard import Piece, Region, paired
+from scale_bema.errors import NonFiniteError, UnsupportedError
 
-Weights = Literal["bema", "ema", "live"]
-
-# Checking every weight before an update would be a second pass over memory. NaN reaches nearly all
-# weights within a step, so a sample protects the average; reads and saves check every element.
-_PROBED_TENSORS = 8
-_PROBED_ELEMENTS = 1024
-
-
-@dataclass
-class Progress:
-    """How far the average has come. The same on every rank."""
-
-    step: int = 0
-    """t, the number of applied optimizer steps."""
-    origin: int | None = None
-    """The step at which θ₀ was taken, once it has been."""
-
-    def updates(self, config: BEMAConfig) -> int:
-        return 0 if self.origin is None else (self.step - self.origin) // config.update_freq
-
-    def correction(self, config: BEMAConfig, weights: Weights) -> float | None:
-        """The α with which to read `weights`, or None if they are the live ones."""
-        if weights not in get_args(Weights):
-            raise InputError(f'The weights to read are "bema", "ema" or "live", not {weights!r}.')
-        if weights == "live" or not self.updates(config):
-            return None
-        return config.alpha(self.step) if weights == "bema" else 0.0
-
-    def why_live(self, config: BEMAConfig) -> str:
-        origin = max(self.step, config.update_after) if self.origin is None else self.origin
-        return (
-            f"BEMA has made no update yet, so these are the live weights: this is step "
-            f"{self.step}, and with update_freq={config.update_freq} and "
-            f"update_after={config.update_after} the first comes at step "
-            f"{origin + config.update_freq}. Lower update_freq for a run this short."
-        )
+Tensors = Sequence[torch.Tensor]
 
 
 class Average:
-    """The EMA and θ₀, as fp32 tensors laid out like the adapter's masters."""
+    """The state: for each of the family's names, fp32 tensors laid out like the masters."""
 
     def __init__(
-        self,
-        adapter: Adapter,
-        config: BEMAConfig,
-        device: torch.device | None = None,
-        step: int | None = None,
+        self, adapter: Adapter, family: Family, residence: Residence, step: int | None = None
     ) -> None:
-        self.adapter, self.config, self._device = adapter, config, device
+        self.adapter, self.family, self.residence = adapter, family, residence
         self.progress = Progress((adapter.applied_steps() or 0) if step is None else step)
-        self.ema: list[torch.Tensor] = []
-        self.theta0: list[torch.Tensor] = []
-        self._warned = False
+        self.state: dict[str, list[torch.Tensor]] = {name: [] for name in family.kept}
+        self._covered = 0  # how many masters have state
+        self._probe = Probe()
+        self._warned: set[str | None] = set()
         # Allocated now, so that a lack of memory shows at the start and not at `update_after`.
         self._extend()
 
     @torch.no_grad()
     def _extend(self) -> None:
         """Give state to the masters that have none. One that was frozen so far is its own mean."""
-        for master in self.adapter.masters()[len(self.ema) :]:
+        for master in self.adapter.masters()[self._covered :]:
             if not master.is_floating_point() or master.is_meta:
                 raise UnsupportedError(
                     f"Trained weights of dtype {master.dtype} on device {master.device} "
                     f"cannot be averaged."
                 )
-            ema = master.detach().to(self._device or master.device, torch.float32, copy=True)
-            self.theta0.append(ema.clone())
-            self.ema.append(ema)
+            for name, tensors in self.state.items():
+                tensors.append(self.residence.allocate(name, master))
+            self._covered += 1
 
-    @torch.no_grad()
+    def restart(self, progress: Progress) -> None:
+        """Go on from `progress`, which belongs to state or weights that were just loaded."""
+        self.progress = progress
+        self._probe.forget()
+
     def before_step(self) -> None:
         """Take θ₀ at the last moment, so that weights loaded after `attach` count."""
-        if len(self.adapter.shards) > len(self.ema):
+        self.residence.hold_device()
+        if len(self.adapter.shards) > self._covered:
             self._extend()
-        if self.progress.origin is None and self.progress.step >= self.config.update_after:
-            for ema, theta0, master in zip(
-                self.ema, self.theta0, self.adapter.masters(), strict=True
-            ):
-                ema.copy_(theta0.copy_(master))
+        if self.progress.origin is None and self.progress.step >= self.family.main.update_after:
+            for tensors in self.state.values():
+                for tensor, master in zip(tensors, self.adapter.masters(), strict=True):
+                    tensor.copy_(master.detach(), non_blocking=master.is_cuda)
             self.progress.origin = self.progress.step
 
     def after_step(self) -> None:
         self.progress.step += 1
-        step, origin = self.progress.step, self.progress.origin
-        if origin is None or (step - origin) % self.config.update_freq:
+        if (step := self._probe.late_failure()) is not None:
+            raise self._diverged(step, "Go back to a checkpoint from before that.")
+        if not (moves := self.family.due(self.progress)):
             return
         masters = self.adapter.masters()
-        if not _sample_is_finite(masters):
-            raise NonFiniteError(
-                f"{self.name_non_finite(masters)} holds NaN or infinity after step {step}: "
-                f"training has diverged. This rank's average is as it was before the step."
-            )
-        kernels.update(self.ema, masters, self.config.beta(step))
+        names = [name for move in moves for name in move.toward.terms]
+        with record_function("bema.update"):
+            if not self._probe.sample(masters, self.progress.step):
+                outcome = "This rank's average is as it was before the step."
+                raise self._diverged(self.progress.step, outcome)
+            with self.residence.aside(masters, names):
+                for state, toward, beta in moves:
+                    terms = self.terms(toward, masters)
+                    kernels.update(self.state[state], terms, toward.alpha, beta, masters)
 
-    def correction(self, weights: Weights) -> float | None:
-        """As `Progress.correction`, and warns once if there is no average to read yet."""
-        alpha = self.progress.correction(self.config, weights)
-        if alpha is None and weights != "live" and not self._warned:
-            self._warned = True
-            warnings.warn(self.progress.why_live(self.config), stacklevel=2)
-        return alpha
+    def blend(self, choice: Choice) -> Blend:
+        """As `Family.blend`, and warns once if there is no average to read yet."""
+        blend = self.family.blend(choice, self.progress)
+        if blend == LIVE and choice.weights != "live" and choice.average not in self._warned:
+            self._warned.add(choice.average)
+            warnings.warn(self.progress.why_live(self.family.configs[choice.average]), stacklevel=2)
+        return blend
 
-    def pieces(self, thetas: Sequence[torch.Tensor], alpha: float | None) -> list[Piece]:
-        """The weights read with `alpha`, in the model's dtype. Nothing is computed yet."""
-        pieces = []
-        for shards, working, ema, theta, theta0 in zip(
-            self.adapter.shards, self.adapter.working(), self.ema, thetas, self.theta0, strict=True
-        ):
-            for shard in shards:
-                piece = Piece.of(shard, theta, working.dtype)
-                if alpha is not None:
-                    state = Piece.of(shard, ema), Piece.of(shard, theta0)
-                    piece = corrected_piece(piece, *state, alpha)
-                pieces.append(piece)
-        return pieces
+    def terms(self, blend: Blend, thetas: Tensors) -> list[Tensors]:
+        return [thetas if name == THETA else self.state[name] for name in blend.terms]
 
-    def name_non_finite(self, tensors: Sequence[torch.Tensor]) -> str:
+    def pieces(self, blend: Blend, thetas: Tensors) -> list[Piece]:
+        """The weights that `blend` gives, in the model's dtype. Nothing is computed yet."""
+        self.residence.drain()
+        per_master = zip(
+            self.adapter.shards, self.adapter.working(), *self.terms(blend, thetas), strict=True
+        )
+        return [
+            blended([Piece.of(shard, term) for term in terms], blend.alpha, working.dtype)
+            for shards, working, *terms in per_master
+            for shard in shards
+        ]
+
+    def name_non_finite(self, tensors: Tensors) -> str:
         """The first parameter that is not finite in `tensors`, which are laid out like masters."""
-        for shards, tensor in zip(self.adapter.shards, tensors, strict=True):
-            for shard in shards:
-                if not _is_finite(shard, tensor):
-                    return shard.key
+        for shard, tensor in paired(self.adapter.shards, tensors):
+            if not shard.view(tensor.detach()).sum(dtype=torch.float32).isfinite():
+                return shard.key
         return "The padding between parameters"
 
+    def _diverged(self, step: int, outcome: str) -> NonFiniteError:
+        return NonFiniteError(
+            f"{self.name_non_finite(self.adapter.masters())} holds NaN or infinity after step "
+            f"{step}: training has diverged. {outcome}"
+        )
 
-def corrected_piece(live: Piece, ema: Piece, theta0: Piece, alpha: float) -> Piece:
-    """BEMA over three pieces that hold the same box."""
+
+def blended(terms: Sequence[Piece], alpha: float, dtype: torch.dtype) -> Piece:
+    """A blend of pieces that hold the same box, to be written as `dtype`."""
+    if len(terms) == 1:
+        return terms[0]._replace(dtype=dtype)
 
     def read(region: Region) -> torch.Tensor:
-        return kernels.corrected(ema.read(region), live.read(region), theta0.read(region), alpha)
+        return kernels.blend([term.read(region) for term in terms], alpha)
 
-    return live._replace(read=read)
+    return Piece(terms[0].shard, dtype, read)
 
 
 def live_pieces(adapter: Adapter) -> list[Piece]:
     """Every tensor that the model computes with."""
     pairs = [*paired(adapter.shards, adapter.working()), *adapter.unaveraged()]
     return [Piece.of(*pair) for pair in pairs]
-
-
-def state_device(device: str | torch.device | None) -> torch.device | None:
-    """The `device` argument, checked."""
-    if device is None:
-        return None
-    try:
-        parsed = torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise InputError(f'`device` is "cpu", an accelerator or None, not {device!r}.') from error
-    accelerator = torch.accelerator.current_accelerator()
-    if parsed.type not in ("cpu", accelerator and accelerator.type):
-        raise InputError(f"The state cannot be kept on device {device!r} on this machine.")
-    return parsed
-
-
-def _is_finite(shard: Shard, tensor: torch.Tensor) -> bool:
-    return bool(shard.view(tensor.detach()).sum(dtype=torch.float32).isfinite())
-
-
-@torch.no_grad()
-def _sample_is_finite(masters: Sequence[torch.Tensor]) -> bool:
-    sums = [
-        master.view(-1)[:: 1 + master.numel() // _PROBED_ELEMENTS].sum(dtype=torch.float32)
-        for master in masters[:: 1 + len(masters) // _PROBED_TENSORS]
-        if master.is_contiguous()
-    ]
-    return all(total.isfinite() for total in sums)

@@ -3,13 +3,16 @@
 import math
 from dataclasses import dataclass, fields
 from numbers import Real
+from typing import Literal, get_args
 
 from scale_bema.errors import InputError
+
+Method = Literal["bema", "ema", "ouema", "dema"]
 
 
 @dataclass(frozen=True)
 class BEMAConfig:
-    """Settings of the bias-corrected average. Names and defaults are TRL's."""
+    """Settings of the bias-corrected average. The first seven are TRL's, with its defaults."""
 
     update_freq: int = 400
     """Applied optimizer steps between two updates of the average."""
@@ -25,11 +28,18 @@ class BEMAConfig:
     """How far one step moves both schedules."""
     min_ema_multiplier: float = 0.0
     """Floor under β, from 0 to 1."""
+    method: Method = "bema"
+    """Or "ema"; "ouema", an EMA of (θ − α·θ₀)/(1 − α); or "dema", 2·EMA − EMA(EMA)."""
+    decay: float | None = None
+    """A constant decay such as 0.999: β is 1 − decay in every update, in place of its schedule."""
 
     def __post_init__(self) -> None:
+        if self.method not in get_args(Method):
+            raise InputError(f"method is one of {get_args(Method)}, not {self.method!r}.")
         for field in fields(self):
-            value = _checked(field.name, getattr(self, field.name), whole=field.type is int)
-            object.__setattr__(self, field.name, value)
+            value = getattr(self, field.name)
+            if field.name != "method" and not (field.name == "decay" and value is None):
+                object.__setattr__(self, field.name, _checked(field.name, value, field.type is int))
         if self.update_freq < 1:
             raise InputError("update_freq must be at least 1, not 0.")
         if self.min_ema_multiplier > 1:
@@ -37,18 +47,39 @@ class BEMAConfig:
                 f"min_ema_multiplier is a floor under β and cannot exceed 1, "
                 f"but it is {self.min_ema_multiplier}."
             )
-        # Both schedules only fall, so the first update is the worst case.
+        self._check_decay()
+        self._check_first_update()
+
+    def _check_decay(self) -> None:
+        if self.decay is None:
+            return
+        if self.decay >= 1:
+            raise InputError(f"decay must be below 1 for the average to move, not {self.decay}.")
+        for name in ("ema_power", "min_ema_multiplier"):
+            if getattr(self, name) != getattr(BEMAConfig, name):
+                raise InputError(f"decay replaces the schedule that {name} shapes. Set only one.")
+
+    def _check_first_update(self) -> None:
+        """Both schedules only fall, so the first update is the worst case."""
         first = self.update_after + self.update_freq
         clock = self._clock(first)
-        if clock < 1 and (self.ema_power > 0 or (clock == 0 and self.bias_power > 0)):
-            harm = "β would exceed 1" if self.ema_power > 0 else "α would be infinite"
+        too_heavy = clock < 1 and self.ema_power > 0 and self.decay is None
+        if too_heavy or (clock == 0 and self.bias_power > 0):
             raise InputError(
-                f"lag + multiplier·t is {clock:g} at the first update (t = {first}), so {harm}. "
+                f"lag + multiplier·t is {clock:g} at the first update (t = {first}), so "
+                f"{'β would exceed 1' if too_heavy else 'α would be infinite'}. "
                 f"Raise lag or multiplier until it is at least 1."
+            )
+        if self.method == "ouema" and self.alpha(first) >= 1:
+            raise InputError(
+                f"ouema divides by 1 − α, and α is {self.alpha(first):g} at the first update "
+                f"(t = {first}). It needs bias_power above 0 and lag + multiplier·t above 1."
             )
 
     def beta(self, step: int) -> float:
         """The weight of θ in an update after `step` applied steps."""
+        if self.decay is not None:
+            return 1 - self.decay
         return max(math.pow(self._clock(step), -self.ema_power), self.min_ema_multiplier)
 
     def alpha(self, step: int) -> float:
@@ -59,7 +90,7 @@ class BEMAConfig:
         return self.lag + self.multiplier * step
 
 
-def _checked(name: str, value: object, *, whole: bool) -> float:
+def _checked(name: str, value: object, whole: bool) -> float:
     """`value` as a plain int or float, so that NumPy's numbers can be stored as JSON too."""
     if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
         raise InputError(f"{name} must be a finite number, not {value!r}.")

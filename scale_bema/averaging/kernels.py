@@ -1,61 +1,129 @@
-"""The arithmetic of an update and of a read, with temporaries no larger than a chunk."""
+"""The arithmetic of an update and of a read, with temporaries no larger than a chunk.
 
+`terms` are the tensors of a `Blend`: its base alone, or base, plus and minus.
+"""
+
+import functools
 import math
+import os
 from collections.abc import Iterator, Sequence
+from importlib import import_module
+from types import ModuleType
 
 import torch
 
+Tensors = Sequence[torch.Tensor]
+
 # On a CPU a chunk should stay in cache between the passes over it. On an accelerator it should
 # outlast a kernel launch.
-CPU_CHUNK = 1 << 18
+CPU_CHUNK = 1 << 16
 DEVICE_CHUNK = 1 << 24
 
 
 @torch.no_grad()
-def update(emas: Sequence[torch.Tensor], masters: Sequence[torch.Tensor], beta: float) -> None:
-    """EMA ← EMA + β·(θ − EMA), in one pass."""
-    alike_emas, alike_masters = [], []
-    for ema, master in zip(emas, masters, strict=True):
-        if master.dtype is ema.dtype and master.device == ema.device:
-            alike_emas.append(ema)
-            alike_masters.append(master)
+def update(
+    states: Tensors, terms: Sequence[Tensors], alpha: float, beta: float, masters: Tensors
+) -> None:
+    """state ← state + β·(blend − state), for lists of tensors. It runs where the masters are."""
+    plain_states, plain_targets = [], []
+    for state, master, *own in zip(states, masters, *terms, strict=True):
+        target = own[0]
+        if not alpha and target.dtype is state.dtype and state.device == master.device:
+            plain_states.append(state)
+            plain_targets.append(target)
         else:
-            for ema_part, master_part in _chunks(ema, master):
-                ema_part.lerp_(master_part.to(ema), beta)
-    if alike_emas:
-        torch._foreach_lerp_(alike_emas, alike_masters, beta)
+            _update_one(state, own, alpha, beta, master.device)
+    if plain_states:
+        torch._foreach_lerp_(plain_states, plain_targets, beta)
+
+
+def _update_one(
+    state: torch.Tensor, terms: Tensors, alpha: float, beta: float, device: torch.device
+) -> None:
+    for home, *parts in _chunks([state, *terms], device):
+        staged, *parts = (_fetch(part, device) for part in (home, *parts))
+        if _can_fuse([staged, *parts]):
+            _fused().update(staged, parts, alpha, beta)
+        else:
+            staged.lerp_(blend(parts, alpha), beta)
+        if staged is not home:
+            home.copy_(staged, non_blocking=not staged.is_cpu)
 
 
 @torch.no_grad()
-def corrected(
-    ema: torch.Tensor, theta: torch.Tensor, theta0: torch.Tensor, alpha: float
-) -> torch.Tensor:
-    """EMA + α·(θ − θ₀). At α = 0 it is the EMA itself, whatever θ holds."""
-    if alpha == 0:
-        return ema
-    moved = theta.to(ema) - theta0
-    return torch.add(ema, moved, alpha=alpha, out=moved)
+def read_into(outs: Tensors, terms: Sequence[Tensors], alpha: float) -> bool:
+    """Write each blend to its tensor in `outs`. Returns whether all values were finite."""
+    alarms: dict[torch.device, torch.Tensor] = {}  # each stays finite while its device's values do
+    for out, *own in zip(outs, *terms, strict=True):
+        device = _workplace(own)
+        if device not in alarms:
+            alarms[device] = torch.zeros((), dtype=torch.float32, device=device)
+        for out_part, *parts in _chunks([out, *own], device):
+            parts = [_fetch(part, device) for part in parts]
+            if _can_fuse([out_part, *parts]):
+                _fused().read_into(out_part, parts, alpha, alarms[device])
+            else:
+                values = blend(parts, alpha)
+                alarms[device] += values.sum()
+                out_part.copy_(values)
+    return all(alarm.isfinite() for alarm in alarms.values())
 
 
-@torch.no_grad()
-def read_into(
-    out: torch.Tensor, ema: torch.Tensor, theta: torch.Tensor, theta0: torch.Tensor, alpha: float
-) -> torch.Tensor:
-    """Write the corrected average to `out`. The returned scalar is finite if all of it is."""
-    total = ema.new_zeros(())
-    for out_part, ema_part, theta_part, theta0_part in _chunks(out, ema, theta, theta0):
-        values = corrected(ema_part, theta_part, theta0_part, alpha)
-        total += values.sum()
-        out_part.copy_(values)
-    return total
+def blend(terms: Tensors, alpha: float) -> torch.Tensor:
+    """base + α·(plus − minus) in fp32. A base alone may come back uncopied."""
+    if len(terms) == 1:
+        return terms[0].float()
+    device = _workplace(terms)
+    base, plus, minus = (_fetch(term, device) for term in terms)
+    moved = plus - minus  # fp32, because `minus` is always state
+    return torch.add(base, moved, alpha=alpha, out=moved)
 
 
-def _chunks(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
-    """Matching views of tensors that have one shape."""
-    limit = CPU_CHUNK if tensors[0].is_cpu else DEVICE_CHUNK
-    if tensors[0].numel() <= limit:
+@functools.cache
+def why_not_fused(device: torch.device | str) -> str | None:
+    """None if the Triton kernels are used on `device`. The first call tries them out."""
+    if torch.device(device).type != "cuda":
+        return "the Triton kernels need a CUDA device"
+    if os.environ.get("SCALE_BEMA_TRITON") == "0":
+        return "SCALE_BEMA_TRITON is 0"
+    try:
+        ones = torch.ones(16, dtype=torch.float32, device=device)
+        _fused().update(ones.clone(), [ones], 0.0, 0.5)
+    except Exception as error:  # no triton, no C compiler for its launcher, too old a card, …
+        return f"Triton does not work: {type(error).__name__}: {error}"
+    return None
+
+
+def _fused() -> ModuleType:
+    return import_module("scale_bema.averaging.fused")
+
+
+def _can_fuse(tensors: Tensors) -> bool:
+    first = tensors[0]
+    return (
+        first.is_cuda
+        and all(tensor.device == first.device and tensor.is_contiguous() for tensor in tensors)
+        and why_not_fused(first.device) is None
+    )
+
+
+def _workplace(terms: Tensors) -> torch.device:
+    """An accelerator if a term is on one."""
+    return next((term for term in terms if not term.is_cpu), terms[0]).device
+
+
+def _fetch(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if tensor.device == device:
+        return tensor
+    return tensor.to(device, non_blocking=device.type != "cpu")
+
+
+def _chunks(tensors: Tensors, device: torch.device) -> Iterator[Tensors]:
+    """Matching views of tensors that have one shape. A fused kernel has no temporary to bound."""
+    limit = CPU_CHUNK if device.type == "cpu" else DEVICE_CHUNK
+    if tensors[0].numel() <= limit or (tensors[0].device == device and _can_fuse(tensors)):
         return iter([tensors])
     if all(tensor.is_contiguous() for tensor in tensors):
-        tensors = tuple(tensor.view(-1) for tensor in tensors)
+        tensors = [tensor.view(-1) for tensor in tensors]
     rows = max(1, limit // math.prod(tensors[0].shape[1:]))
     return zip(*(tensor.split(rows) for tensor in tensors), strict=True)

@@ -5,9 +5,11 @@ from contextlib import contextmanager
 
 import torch
 from torch import nn
+from torch.profiler import record_function
 
 from scale_bema.averaging import kernels
 from scale_bema.averaging.average import Average
+from scale_bema.averaging.methods import LIVE, Blend
 from scale_bema.errors import NonFiniteError, UsageError
 from scale_bema.parallel.ranks import RollCall
 
@@ -19,7 +21,7 @@ class Swap:
         self._average, self._adapter = average, average.adapter
         self._roll_call = RollCall() if self._adapter.publish_is_collective else None
         self._depth = 0
-        self._alpha: float | None = None  # of the weights on show; None for the live ones
+        self._shown = LIVE
         self._backups: dict[int, torch.Tensor] = {}  # masters that double as working weights
         self._stranded = False
 
@@ -38,13 +40,13 @@ class Swap:
         return [self._backups.get(index, master.data) for index, master in enumerate(masters)]
 
     @contextmanager
-    def showing(self, alpha: float | None) -> Iterator[None]:
-        """Let the model compute with the weights read with `alpha`. Swaps may nest."""
+    def showing(self, blend: Blend) -> Iterator[None]:
+        """Let the model compute with the weights that `blend` gives. Swaps may nest."""
         self._check_not_stranded()
-        outer, failed = self._alpha, False
+        outer, failed = self._shown, False
         self._depth += 1
         try:
-            if alpha != outer and not self._show(alpha):
+            if blend != outer and not self._show(blend):
                 culprit = self._average.name_non_finite(self._adapter.working())
                 raise NonFiniteError(
                     f"{culprit} holds NaN or infinity in the averaged weights at step "
@@ -56,16 +58,16 @@ class Swap:
             raise
         finally:
             self._depth -= 1
-            if self._alpha != outer:
+            if self._shown != outer:
                 self._return_to(outer, failed=failed)
 
-    def _return_to(self, alpha: float | None, *, failed: bool) -> None:
+    def _return_to(self, blend: Blend, *, failed: bool) -> None:
         # A rank that failed alone must not enter a collective: the others may be waiting for it
         # in a different one. Without the restore its error goes up, and the launcher ends the job.
         if self._roll_call and not self._stranded:
             self._stranded = not self._roll_call.answer(wait=failed)
         if not self._stranded:
-            self._show(alpha)
+            self._show(blend)
 
     def _check_not_stranded(self) -> None:
         if self._stranded:
@@ -75,31 +77,35 @@ class Swap:
             )
 
     @torch.no_grad()
-    def _show(self, alpha: float | None) -> bool:
-        """Put the weights read with `alpha` in the model. Returns whether they are finite."""
+    def _show(self, blend: Blend) -> bool:
+        """Put the weights that `blend` gives in the model. Returns whether they are finite."""
+        self._average.residence.drain()
         self._adapter.settle()
         workings = [working.data for working in self._adapter.working()]
-        if self._alpha is None:
-            # Under mixed precision the masters are the backup.
-            self._backups = {
-                index: master.detach().to(self._average.ema[index].device, copy=True)
-                for index, master in enumerate(self._adapter.masters())
-                if master.data_ptr() == workings[index].data_ptr()
-            }
-        self._alpha = alpha
-        sums = []
-        for working, ema, theta, theta0 in zip(
-            workings, self._average.ema, self.live_masters(), self._average.theta0, strict=True
-        ):
-            if alpha is None:
-                working.copy_(theta)
-            else:
-                sums.append(kernels.read_into(working, ema, theta, theta0, alpha))
-        if alpha is None:
+        if self._shown == LIVE:
+            self._back_up(workings)
+        self._shown, finite = blend, True
+        terms = self._average.terms(blend, self.live_masters())
+        if blend == LIVE:
+            with record_function("bema.restore"):
+                for working, theta in zip(workings, terms[0], strict=True):
+                    working.copy_(theta)
             self._backups = {}
+        else:
+            with record_function("bema.read"):
+                finite = kernels.read_into(workings, terms, blend.alpha)
         self._adapter.publish()
         torch.clear_autocast_cache()
-        return all(total.isfinite() for total in sums)
+        return finite
+
+    def _back_up(self, workings: Sequence[torch.Tensor]) -> None:
+        """Under mixed precision the masters are the backup. Otherwise it goes beside the state."""
+        beside = next(iter(self._average.state.values()))
+        self._backups = {
+            index: master.detach().to(beside[index].device, copy=True)
+            for index, master in enumerate(self._adapter.masters())
+            if master.data_ptr() == workings[index].data_ptr()
+        }
 
 
 @contextmanager

@@ -3,8 +3,8 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from scale_bema.averaging.average import Average, Progress
-from scale_bema.averaging.config import BEMAConfig
+from scale_bema.averaging.average import Average
+from scale_bema.averaging.family import Family, Progress
 from scale_bema.averaging.shard import Piece, paired
 from scale_bema.checkpoint import assembly, atomic, store
 from scale_bema.checkpoint.restore import Restore
@@ -30,15 +30,15 @@ def write(average: Average, folder: Path) -> None:
         for name, tensors in _tensors(average, average.progress).items()
     }
     meta = {
-        "config": asdict(average.config),
+        "config": average.family.as_json(),
         "progress": asdict(average.progress),
         "engine_step": average.adapter.applied_steps(),
     }
     store.write(folder, KIND, groups, meta)
 
 
-def settings(saved: store.Store) -> tuple[BEMAConfig, Progress]:
-    return BEMAConfig(**saved.meta["config"]), Progress(**saved.meta["progress"])
+def settings(saved: store.Store) -> tuple[Family, Progress]:
+    return Family.from_json(saved.meta["config"]), Progress(**saved.meta["progress"])
 
 
 class Load:
@@ -47,8 +47,8 @@ class Load:
     def __init__(self, average: Average, folder: Path) -> None:
         with ranks.together(CheckpointError, f"Reading {folder}"):
             saved = store.Store(atomic.readable(folder), KIND)
-            config, self._progress = settings(saved)
-            _check_same_settings(config, average.config, folder)
+            family, self._progress = settings(saved)
+            _check_same_settings(family, average.family, folder)
         self.engine_step: int | None = saved.meta["engine_step"]
         self._average, self._restore = average, Restore(saved)
         for name, tensors in _tensors(average, self._progress).items():
@@ -56,21 +56,17 @@ class Load:
 
     def apply(self) -> None:
         self._restore.apply()
-        self._average.progress = self._progress
+        self._average.restart(self._progress)
 
 
 def _tensors(average: Average, progress: Progress) -> dict[str, list]:
+    average.residence.drain()
     # Until θ₀ is taken there is nothing to keep but the count of steps.
-    return {} if progress.origin is None else {"ema": average.ema, "theta0": average.theta0}
+    return {} if progress.origin is None else average.state
 
 
-def _check_same_settings(saved: BEMAConfig, current: BEMAConfig, folder: Path) -> None:
-    changes = [
-        f"{name} was {value} and is now {getattr(current, name)}"
-        for name, value in asdict(saved).items()
-        if value != getattr(current, name)
-    ]
-    if changes:
+def _check_same_settings(saved: Family, current: Family, folder: Path) -> None:
+    if changes := current.changes_since(saved):
         raise CheckpointError(
             f"The BEMA settings differ from those saved in {folder}: {'; '.join(changes)}. "
             f"Use the saved ones to go on with that average."

@@ -2,10 +2,11 @@
 
 import shutil
 import warnings
-from dataclasses import asdict
 from pathlib import Path
 
-from scale_bema.averaging.average import Weights, corrected_piece
+from scale_bema.averaging.average import blended
+from scale_bema.averaging.family import Choice
+from scale_bema.averaging.methods import LIVE, THETA
 from scale_bema.checkpoint import assembly, bema_state, steps, trainer_state
 from scale_bema.checkpoint.export import MAX_FILE_BYTES, export
 from scale_bema.checkpoint.model_format import ModelFormat
@@ -24,8 +25,8 @@ def find_checkpoint(path: Path) -> Path:
 
 
 def export_checkpoint(
-    checkpoint: Path, target: Path, weights: Weights = "bema", max_file_bytes: int = MAX_FILE_BYTES
-) -> Weights:
+    checkpoint: Path, target: Path, choice: Choice, max_file_bytes: int = MAX_FILE_BYTES
+) -> str:
     """Write what the trainer would have exported at that step. Returns which weights they are."""
     state = trainer_state.open_state(checkpoint)
     files = checkpoint / trainer_state.MODEL_FILES
@@ -36,18 +37,15 @@ def export_checkpoint(
         state.whole("masters", key)._replace(dtype=DTYPES[code])
         for key, code in state.meta["dtypes"].items()
     ]
-    written: Weights = "live"
-    if weights != "live":
+    if choice.weights != "live":
         average = _open_average(checkpoint, state)
-        config, progress = bema_state.settings(average)
-        if (alpha := progress.correction(config, weights)) is None:
-            warnings.warn(progress.why_live(config), stacklevel=2)
-        else:
-            written = weights
-            record |= {"weights": weights, "step": progress.step, "bema": asdict(config)}
-            for index, live in enumerate(pieces):
-                ema, theta0 = (average.whole(group, live.shard.key) for group in ("ema", "theta0"))
-                pieces[index] = corrected_piece(live, ema, theta0, alpha)
+        family, progress = bema_state.settings(average)
+        blend, record = family.blend(choice, progress), family.record(choice, progress)
+        if blend == LIVE:
+            warnings.warn(progress.why_live(family.configs[choice.average]), stacklevel=2)
+        for index, live in enumerate(pieces):
+            terms = [live if n == THETA else average.whole(n, live.shard.key) for n in blend.terms]
+            pieces[index] = blended(terms, blend.alpha, live.dtype)
     pieces = [*map(assembly.finite, pieces)]
     pieces += [state.whole("unaveraged", key) for key in state.tensors["unaveraged"]]
 
@@ -55,7 +53,7 @@ def export_checkpoint(
         shutil.copytree(files, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
 
     export(target, pieces, ModelFormat(write_extras=copy_files), record, max_file_bytes)
-    return written
+    return record["weights"]
 
 
 def _open_average(checkpoint: Path, state: Store) -> Store:

@@ -1,9 +1,10 @@
 """Saving a run, and going on from where it was saved."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from scale_bema.averaging.family import Family
 from scale_bema.checkpoint import atomic, steps, trainer_state
 from scale_bema.checkpoint.store import Store
 from scale_bema.errors import CheckpointError, InputError
@@ -43,7 +44,7 @@ def save(job: Job) -> None:
         "examples": job.examples,
         "data": job.data.fingerprint,
         "settings": {name: getattr(job.config, name) for name in IDENTITY},
-        "bema": job.bema and asdict(job.bema.config),
+        "bema": job.bema and job.bema.family.as_json(),
         "counters": learner.counters(),
     }
     with atomic.staged(steps.folder_for(root, job.step)) as staging:
@@ -69,12 +70,8 @@ def check_resumable(saved: Saved, config: RunConfig, fingerprint: str, *, own: b
         changes.append("the tokenised training data differs")
     if own and record["bema"] and not config.bema.enabled:
         changes.append("it had --bema, whose average would be lost")
-    if record["bema"] and config.bema.enabled:
-        changes += [
-            f"bema.{name} was {value} and is now {getattr(config.bema, name)}"
-            for name, value in record["bema"].items()
-            if value != getattr(config.bema, name)
-        ]
+    if record["bema"] and (family := config.bema.family()):
+        changes += [f"bema.{c}" for c in family.changes_since(Family.from_json(record["bema"]))]
     if changes:
         raise InputError(
             f"{saved.path} belongs to a run with other settings: {'; '.join(changes)}. Use those "

@@ -103,11 +103,17 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         entries = value.items() if name in _GROUPS and isinstance(value, dict) else [(None, value)]
         for inner, entry in entries:
             key = _known(f"{name}.{inner}" if inner else str(name), str(path))
-            items = entry if isinstance(entry, list) else [entry]
-            if any(isinstance(item, list | dict) for item in items):
+            if _is_deeper(entry, 2 if key == "bema.extra" else int(isinstance(entry, list))):
                 raise InputError(f"In {path}: the value of {key} is nested too deeply.")
             flat[key] = entry
     return flat
+
+
+def _is_deeper(value: object, levels: int) -> bool:
+    if not isinstance(value, list | dict):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return not levels or any(_is_deeper(item, levels - 1) for item in items)
 
 
 class _Loader(yaml.SafeLoader):

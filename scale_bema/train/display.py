@@ -1,5 +1,6 @@
 """What a person sees of a run. Only rank 0 prints."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Self
 
@@ -8,8 +9,6 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 from scale_bema.parallel import ranks
-
-_LABELS = {"live": "live", "ema": "EMA", "bema": "BEMA"}
 
 
 class Display:
@@ -46,9 +45,16 @@ class Display:
         self._progress.update(self._evaluating, completed=100 * fraction, visible=fraction < 1)
 
     def losses(self, by_step: Mapping[int, Mapping[str, float]], examples: int) -> None:
-        kinds = list(next(iter(by_step.values())))
-        table = Table("step", *(_LABELS[kind] for kind in kinds))
+        """A row for each step and average. Names are "live", "bema", "slow/bema" and the like."""
+        rows: dict[str, dict[str, str]] = defaultdict(dict)
         for step, losses in by_step.items():
-            table.add_row(str(step), *(f"{losses[kind]:.4f}" for kind in kinds))
+            for name, loss in losses.items():
+                average, _, kind = name.rpartition("/")
+                heading = kind if kind in ("live", "tuned") else kind.upper()
+                rows[f"{step} {average}".strip()][heading] = f"{loss:.4f}"
+        headings = list(dict.fromkeys(heading for row in rows.values() for heading in row))
+        table = Table("step", *headings)
+        for label, row in rows.items():
+            table.add_row(label, *(row.get(heading, "") for heading in headings))
         self.say(f"Held-out loss per response token, on {examples} examples:")
         self._console.print(table)

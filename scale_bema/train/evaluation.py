@@ -1,9 +1,10 @@
 """Held-out loss of the live and averaged weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
-from scale_bema.averaging.average import Weights
+from scale_bema.averaging.family import Choice, Family
+from scale_bema.batches import Example
 from scale_bema.parallel import ranks
 from scale_bema.train.job import Job
 from scale_bema.train.preemption import StopSignals
@@ -13,31 +14,42 @@ class Interrupted(Exception):
     """A rank was told to stop during an evaluation. Raised on all of them."""
 
 
-def evaluate(job: Job, signals: StopSignals, advance: Callable[[float], None]) -> dict[str, float]:
-    """Loss per response token for each kind of weights. `advance` gets the fraction done."""
-    kinds: tuple[Weights, ...] = ("live", "ema", "bema") if job.bema else ("live",)
-    losses: dict[str, float] = {}
-    for number, weights in enumerate(kinds):
-        with job.bema.swapped(weights) if job.bema else nullcontext():
-            losses[weights] = held_out_loss(
-                job, signals, lambda done, before=number: advance((before + done) / len(kinds))
-            )
-    return losses
+def reported(family: Family | None) -> dict[str, Choice]:
+    """The weights that an evaluation covers, by the name that their tag has."""
+    choices = {"live": Choice("live")}
+    for name, config in family.configs.items() if family else ():
+        prefix = f"{name}/" if name else ""
+        if config.method == "bema":
+            choices[f"{prefix}ema"] = Choice("ema", name)
+        choices[prefix + config.method] = Choice(config.method, name)
+    return choices
 
 
-def held_out_loss(job: Job, signals: StopSignals, advance: Callable[..., None]) -> float:
-    """Every example counts once: a short last batch is filled with rows that have no loss."""
-    examples, size = job.data.eval, job.config.global_batch_size
-    assert size
-    # Rows of like length waste the least on padding.
-    order = sorted(range(len(examples)), key=lambda index: len(examples[index].tokens))
-    loss_sum = tokens = 0.0
-    for start in range(0, len(order), size):
-        whole, share = job.batch([examples[index] for index in order[start : start + size]])
-        part, stop = ranks.total([job.learner.evaluate(share), signals.received])
-        if stop:
-            raise Interrupted
-        loss_sum += part
-        tokens += whole.loss_tokens
-        advance(min(1.0, (start + size) / len(order)))
-    return loss_sum / tokens
+class Evaluator:
+    def __init__(self, job: Job, signals: StopSignals, advance: Callable[[float], None]) -> None:
+        """`advance` gets the fraction done of each pass over examples."""
+        self._job, self._signals, self._advance = job, signals, advance
+
+    def held_out(self, choice: Choice) -> float:
+        with self._job.bema.swapped(choice) if self._job.bema else nullcontext():
+            return self.loss(self._job.data.eval)
+
+    def loss(self, examples: Sequence[Example]) -> float:
+        """Per response token, of the weights that the model holds.
+
+        Every example counts once: a short last batch is filled with rows that have no loss.
+        """
+        job, size = self._job, self._job.config.global_batch_size
+        assert size
+        # Rows of like length waste the least on padding.
+        order = sorted(range(len(examples)), key=lambda index: len(examples[index].tokens))
+        loss_sum = tokens = 0.0
+        for start in range(0, len(order), size):
+            whole, share = job.batch([examples[index] for index in order[start : start + size]])
+            part, stop = ranks.total([job.learner.evaluate(share), self._signals.received])
+            if stop:
+                raise Interrupted
+            loss_sum += part
+            tokens += whole.loss_tokens
+            self._advance(min(1.0, (start + size) / len(order)))
+        return loss_sum / tokens

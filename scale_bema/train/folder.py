@@ -18,10 +18,10 @@ from scale_bema.provenance import redact
 from scale_bema.train.settings import RunConfig
 
 CONFIG, CHECKPOINTS, STOPPED = "config.yaml", "checkpoints", "stopped"
-EXPORTS = ("bema", "model")
+EXPORTS = ("bema", "model", "tuned")
 
 _HEADER = "# The resolved settings of a scale_bema run. Format version 1.\n"
-_OUTPUTS = (*EXPORTS, CHECKPOINTS, CONFIG, STOPPED, "metrics.jsonl", "tensorboard")
+_OUTPUTS = (*EXPORTS, CHECKPOINTS, CONFIG, STOPPED, "metrics.jsonl", "tuning.json", "tensorboard")
 
 
 @contextmanager
@@ -41,12 +41,17 @@ def claimed(folder: Path) -> Iterator[Path | None]:
 
 
 def write_config(folder: Path, config: RunConfig) -> None:
-    with ranks.together(InputError, f"Writing to {folder}"):
+    text = yaml.safe_dump(redact(asdict(config)), sort_keys=False, allow_unicode=True)
+    write_text(folder / CONFIG, _HEADER + text)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Rank 0 replaces the file in one step. Every rank calls it."""
+    with ranks.together(InputError, f"Writing {path}"):
         if ranks.rank() == 0:
-            text = yaml.safe_dump(redact(asdict(config)), sort_keys=False, allow_unicode=True)
-            partial = folder / f".{CONFIG}.partial"
-            partial.write_text(_HEADER + text, encoding="utf-8")
-            partial.replace(folder / CONFIG)
+            partial = path.with_name(f".{path.name}.partial")
+            partial.write_text(text, encoding="utf-8")
+            partial.replace(path)
 
 
 def _check_ours(folder: Path) -> None:

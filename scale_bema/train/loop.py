@@ -1,14 +1,16 @@
 """The training loop."""
 
+import functools
 import math
 
+from scale_bema.averaging.tuning import Tuning
 from scale_bema.data import Order
 from scale_bema.errors import NonFiniteError
 from scale_bema.metrics import MetricLogger
 from scale_bema.parallel import ranks
 from scale_bema.train import checkpoints, schedule
 from scale_bema.train.display import Display
-from scale_bema.train.evaluation import Interrupted, evaluate
+from scale_bema.train.evaluation import Evaluator, Interrupted, reported
 from scale_bema.train.job import Job
 from scale_bema.train.measures import StepMeter
 from scale_bema.train.preemption import StopSignals
@@ -27,7 +29,9 @@ class Loop:
         self._job, self._signals, self._metrics, self._display = job, signals, metrics, display
         self._order = Order(len(job.data.train), job.config.seed)
         self._meter = StepMeter(job)
+        self._evaluator = Evaluator(job, signals, display.evaluated)
         self._skips = 0
+        self.tuning: Tuning | None = None
         self.held_out: dict[int, dict[str, float]] = {}
         """The losses of this launch's evaluations, by step."""
 
@@ -94,9 +98,15 @@ class Loop:
 
     def _evaluate_if_due(self) -> None:
         job = self._job
-        if self._due(job.config.eval_every):
-            losses = self.held_out[job.step] = evaluate(job, self._signals, self._display.evaluated)
-            self._metrics.log(job.step, {f"eval/{kind}/loss": v for kind, v in losses.items()})
+        if not self._due(job.config.eval_every):
+            return
+        choices = reported(job.bema.family if job.bema else None)
+        if job.bema and job.tuning_examples and job.step == job.config.steps:
+            self.tuning = job.bema.tune(lambda: self._evaluator.loss(job.tuning_examples))
+            choices["tuned"] = self.tuning.best
+        held_out = functools.cache(self._evaluator.held_out)  # the winner may be one of the others
+        losses = self.held_out[job.step] = {name: held_out(c) for name, c in choices.items()}
+        self._metrics.log(job.step, {f"eval/{name}/loss": loss for name, loss in losses.items()})
 
     def _save(self) -> None:
         self._metrics.flush()  # no step that a checkpoint covers may be missing from the curves

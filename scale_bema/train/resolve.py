@@ -10,11 +10,14 @@ from typing import Any
 import torch
 
 from scale_bema.averaging.config import BEMAConfig
+from scale_bema.averaging.family import Family
+from scale_bema.data import DataConfig
 from scale_bema.engines.deepspeed import settings as deepspeed_settings
 from scale_bema.engines.settings import Precision
 from scale_bema.errors import InputError
 from scale_bema.parallel.layout import Layout
-from scale_bema.train.settings import BEMASettings, RunConfig
+from scale_bema.train.bema_settings import BEMASettings
+from scale_bema.train.settings import RunConfig
 
 IDENTITY = (
     *("engine", "model", "precision", "seed", "global_batch_size", "clip_grad", "weight_decay"),
@@ -27,8 +30,11 @@ def output_dir(config: RunConfig) -> Path:
     """By default named after the settings, so that only the same command resumes it."""
     if config.output_dir is not None:
         return Path(config.output_dir)
-    named = [getattr(config, name) for name in IDENTITY], config.data, config.deepspeed_config
-    digest = hashlib.sha256(repr((named, config.bema, config.resume_from)).encode()).hexdigest()
+    # Only what is set counts, so that a later release with more settings finds the same folder.
+    data = {k: v for k, v in asdict(config.data).items() if v != getattr(DataConfig, k)}
+    bema = config.bema.family() and config.bema.given()
+    named = [getattr(config, name) for name in (*IDENTITY, "deepspeed_config", "resume_from")]
+    digest = hashlib.sha256(repr((named, data, bema)).encode()).hexdigest()
     return Path("runs", f"{Path(config.model or 'tiny').name}-{digest[:8]}")
 
 
@@ -95,10 +101,10 @@ def _best_precision() -> Precision:
 
 
 def _bema(config: RunConfig, earlier: Mapping[str, Any] | None, notes: list[str]) -> BEMASettings:
-    chosen = config.bema.config()
-    if chosen is None:
+    family = config.bema.family()
+    if family is None:
         return BEMASettings(enabled=False)
-    start = chosen.update_after
+    start = family.main.update_after
     if earlier and earlier["bema"] is None:
         start = max(start, earlier["step"])
     if config.bema.update_freq is None:
@@ -107,14 +113,16 @@ def _bema(config: RunConfig, earlier: Mapping[str, Any] | None, notes: list[str]
         else:
             frequency = suited_update_freq(config.steps - start)
             why = f"chosen for {config.steps} steps"
-        chosen = replace(chosen, update_freq=frequency)
+        family = Family.from_json(config.bema.given() | {"update_freq": frequency})
         notes.append(f"BEMA: update_freq={frequency}, {why}.")
-    if start + chosen.update_freq > config.steps:
-        notes.append(
-            f"BEMA would make its first update at step {start + chosen.update_freq}, after this "
-            f"run's end, so bema/ will hold the live weights. Lower update_freq or update_after."
-        )
-    return BEMASettings(enabled=True, **asdict(chosen))
+    for name, average in family.configs.items():
+        if (first := start + average.update_freq) > config.steps:
+            notes.append(
+                f"BEMA would make its first update at step {first}, after this run's end, so "
+                f"{f'the average {name}' if name else 'bema/'} will hold the live weights. "
+                f"Lower update_freq or update_after."
+            )
+    return replace(config.bema, enabled=True, **family.as_json())
 
 
 def suited_update_freq(steps: int) -> int:

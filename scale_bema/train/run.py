@@ -9,8 +9,6 @@ from typing import Any
 
 import transformers
 
-from scale_bema.checkpoint import assembly, live
-from scale_bema.checkpoint.export import export
 from scale_bema.checkpoint.model_format import format_for
 from scale_bema.checkpoint.offline import find_checkpoint
 from scale_bema.data import Data, load_data
@@ -21,7 +19,7 @@ from scale_bema.metrics import MetricLogger
 from scale_bema.parallel import launch, ranks
 from scale_bema.parallel.layout import Layout
 from scale_bema.provenance import take_snapshot
-from scale_bema.train import checkpoints, folder, model, resolve
+from scale_bema.train import checkpoints, folder, model, resolve, results, tuned
 from scale_bema.train.display import Display
 from scale_bema.train.job import Job
 from scale_bema.train.loop import Loop
@@ -69,7 +67,7 @@ def train(config: RunConfig, signals: StopSignals | None = None) -> dict[str, fl
             display.say(f"Saved and stopped at step {job.step}. The same command goes on from it.")
             return None
         display.losses(loop.held_out, len(job.data.eval))
-        _export(job, display)
+        results.write(job, loop.held_out[job.step], loop.tuning, display)
         return loop.held_out[job.step]
 
 
@@ -84,6 +82,7 @@ def _prepare(config: RunConfig, model_config: Any, newest: Path | None, display:
         config, ranks.world_size(), model_config, saved.record if saved else None
     )
     tokenizer, data = _read_data(config, model_config)
+    data, tuning_examples = tuned.split(data, config.bema)
     if saved:
         checkpoints.check_resumable(saved, config, data.fingerprint, own=newest is not None)
     elif ranks.rank() == 0 and (path / "metrics.jsonl").exists():
@@ -93,13 +92,14 @@ def _prepare(config: RunConfig, model_config: Any, newest: Path | None, display:
 
     learner = _build_learner(config, layout, model_config)
     model_format = format_for(learner.adapter.described, tokenizer)
-    job = Job(config, path, data, tokenizer, learner, model_format)
+    job = Job(config, path, data, tokenizer, learner, model_format, tuning_examples)
     if saved:
         checkpoints.restore_training(job, saved)
         job.saved_step = job.step if newest else None
         display.say(f"Resuming after step {job.step}, from {saved.path}.")
-    if bema_config := config.bema.config():
-        job.bema = BEMA(learner.adapter, bema_config)
+    if family := config.bema.family():
+        offload = config.bema.offload
+        job.bema = BEMA(learner.adapter, family.main, extra=family.extra, offload=offload)
         if saved and (note := checkpoints.restore_average(job.bema, saved)):
             display.say(note)
     folder.write_config(path, config)
@@ -140,13 +140,3 @@ def _summary(config: RunConfig, layout: Layout) -> str:
         f"{layout.pipeline}): {config.steps} steps of {config.global_batch_size} examples, "
         f"lr {config.lr:g}, in {config.output_dir}."
     )
-
-
-def _export(job: Job, display: Display) -> None:
-    if job.bema:
-        job.bema.export(job.folder / "bema", tokenizer=job.tokenizer)
-        display.say(f"Averaged weights: {job.folder / 'bema'}")
-    adapter = job.learner.adapter
-    pieces = [*map(assembly.finite, live.trained_pieces(adapter)), *live.unaveraged_pieces(adapter)]
-    export(job.folder / "model", pieces, job.model_format, {"weights": "live", "step": job.step})
-    display.say(f"Live weights: {job.folder / 'model'}")

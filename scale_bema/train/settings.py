@@ -1,10 +1,9 @@
 """Everything that can be set for a run."""
 
 import math
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from scale_bema.averaging.config import BEMAConfig
 from scale_bema.data import DataConfig
 from scale_bema.engines.deepspeed.settings import DeepSpeedSettings
 from scale_bema.engines.megatron.settings import MegatronSettings
@@ -12,36 +11,8 @@ from scale_bema.engines.settings import TrainingSettings
 from scale_bema.errors import InputError
 from scale_bema.metrics import MetricsConfig
 from scale_bema.provenance import SnapshotConfig
+from scale_bema.train.bema_settings import BEMASettings
 from scale_bema.train.profiling import ProfileConfig
-
-
-@dataclass
-class BEMASettings:
-    """Weight averaging. Unset values are `BEMAConfig`'s defaults."""
-
-    enabled: bool | None = None
-    """Average the weights. A bare `--bema`, or any other setting here, turns it on."""
-    update_freq: int | None = None
-    """Steps between updates. By default chosen to suit the run's length."""
-    ema_power: float | None = None
-    """How fast β decays (0.5)."""
-    bias_power: float | None = None
-    """How fast α decays (0.2). 0 is the strongest correction, not none."""
-    lag: float | None = None
-    """Head start of both schedules (10)."""
-    update_after: int | None = None
-    """The step at which the average starts (0)."""
-    multiplier: float | None = None
-    """How far one step moves both schedules (1)."""
-    min_ema_multiplier: float | None = None
-    """Floor under β (0)."""
-
-    def given(self) -> dict[str, Any]:
-        return {k: v for k, v in asdict(self).items() if k != "enabled" and v is not None}
-
-    def config(self) -> BEMAConfig | None:
-        on = bool(self.given()) if self.enabled is None else self.enabled
-        return BEMAConfig(**self.given()) if on else None
 
 
 @dataclass(kw_only=True)
@@ -79,7 +50,6 @@ class RunConfig(MegatronSettings, DeepSpeedSettings):
         if self.lr is not None and self.min_lr > self.lr:
             raise InputError(f"min_lr {self.min_lr} is above lr {self.lr}.")
         self.profile.check_within(self.steps)
-        self.bema.config()
         self._check_engine()
         getattr(super(), "__post_init__", lambda: None)()
 

@@ -16,13 +16,14 @@ class Scripted(torch.optim.Optimizer):
             parameter.copy_(torch.as_tensor(value))
 
 
-def scripted(*initial, **settings):
+def scripted(*initial, extra=None, offload=None, **settings):
     """Returns the model, the optimizer and the hook. Parameters are named "0", "1" and so on."""
     model = nn.ParameterList(nn.Parameter(torch.as_tensor(value).clone()) for value in initial)
     optimizer = Scripted(model.parameters())
-    return model, optimizer, attach(model, BEMAConfig(**settings), optimizer=optimizer)
+    bema = attach(model, BEMAConfig(**settings), optimizer=optimizer, extra=extra, offload=offload)
+    return model, optimizer, bema
 
 
-def read(model, bema, weights="bema"):
-    with bema.swapped(weights):
+def read(model, bema, weights="bema", **choice):
+    with bema.swapped(weights, **choice):
         return [parameter.detach().clone() for parameter in model]

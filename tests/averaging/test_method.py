@@ -20,13 +20,13 @@ REFERENCE = json.loads(Path(__file__).with_name("reference_averages.json").read_
 pytestmark = pytest.mark.filterwarnings("ignore:BEMA has made no update")
 
 
-@pytest.mark.parametrize("case", REFERENCE["cases"], ids=lambda case: str(case["settings"]))
+@pytest.mark.parametrize("case", REFERENCE["cases"], ids=lambda c: f"{c['method']}{c['settings']}")
 def test_equals_trl_and_the_papers_code(case):
     trajectory, seen = REFERENCE["trajectory"], {}
-    model, optimizer, bema = scripted(trajectory[0], **case["settings"])
+    model, optimizer, bema = scripted(trajectory[0], method=case["method"], **case["settings"])
     for step, weights in enumerate(trajectory[1:], start=1):
         optimizer.step([weights])
-        seen[str(step)] = read(model, bema, case["method"])[0]
+        seen[str(step)] = read(model, bema)[0]
     for step, expected in case["weights_at_step"].items():
         np.testing.assert_allclose(seen[step], expected, rtol=0, atol=2e-7)
         past = [{"w": weights} for weights in trajectory[: int(step) + 1]]
@@ -60,13 +60,14 @@ def test_every_read_matches_the_oracle_and_changes_nothing(settings, seed):
         np.testing.assert_array_equal(model[0].detach(), values[step])
 
 
+@pytest.mark.parametrize("method", ["bema", "ema", "ouema", "dema"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_tensor_of_several_chunks(dtype):
+def test_a_tensor_of_several_chunks(dtype, method):
     values = torch.randn(3, 2 * CPU_CHUNK + 3, generator=torch.Generator().manual_seed(0)).to(dtype)
-    model, optimizer, bema = scripted(values[0], update_freq=1)
+    model, optimizer, bema = scripted(values[0], update_freq=1, method=method)
     optimizer.step([values[1]])
     optimizer.step([values[2]])
-    expected = oracle.average([{"w": row.double()} for row in values], update_freq=1)["w"]
+    expected = oracle.average([{"w": row.double()} for row in values], method, update_freq=1)["w"]
     torch.testing.assert_close(read(model, bema)[0], torch.from_numpy(expected).to(dtype))
 
 

@@ -29,7 +29,7 @@ class Job(ABC):
     """Of the working weights."""
 
     @abstractmethod
-    def attach(self, config):
+    def attach(self, config, **options):
         """Return the hook."""
 
     @abstractmethod
@@ -198,6 +198,40 @@ def saves_and_loads(build, folder):
     assert_same(arrays(exported(folder / "resumed")), arrays(exported(folder / "uninterrupted")))
 
 
+def keeps_and_tunes_several_averages(build, folder):
+    extra = {
+        "ouema": SETTINGS | {"method": "ouema", "update_freq": 1},
+        "dema": SETTINGS | {"method": "dema", "update_freq": 1, "decay": 0.6},
+    }
+    options = {"extra": {name: BEMAConfig(**own) for name, own in extra.items()}}
+    job = build()
+    bema = job.attach(CONFIG, **options)
+    trajectory = train(job, range(3))
+    bema.save(folder / "state")
+    bema.detach()
+    bema = job.attach(CONFIG, **options)
+    bema.load(folder / "state")
+    for name, settings in extra.items():
+        expected = oracle.average(trajectory, **settings)
+        with bema.swapped(average=name):
+            assert_close(arrays(job.working()), expected, job.dtype)
+
+    # The ranks disagree, and each alone would choose otherwise. Their mean is least at the target.
+    target = oracle.average(trajectory, alpha=-0.5, **SETTINGS)
+    bias = iter(np.cos(np.arange(9)) * (2 * dist.get_rank() + 1 - dist.get_world_size()))
+
+    def distance():
+        shown = arrays(job.working())
+        return sum(np.square(shown[name] - target[name]).sum() for name in target) + next(bias)
+
+    tuning = bema.tune(distance, probes=2)
+    assert _from_all(tuning) == [tuning] * dist.get_world_size()
+    assert tuning.best.alpha == pytest.approx(-0.5, abs=0.05)
+    bema.export(folder / "tuned", tuning.best)
+    expected = oracle.average(trajectory, alpha=tuning.best.alpha, **SETTINGS)
+    assert_close(arrays(exported(folder / "tuned")), expected, job.dtype)
+
+
 def _from_all(value):
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
@@ -210,6 +244,7 @@ CHECKS = [
     adds_no_collective,
     gives_live_weights_before_the_first_update,
     saves_and_loads,
+    keeps_and_tunes_several_averages,
 ]
 
 

@@ -91,8 +91,8 @@ class EngineJob(Job):
         parameters = [{"params": matrices}, {"params": others, "weight_decay": 0}]
         return {"optimizer": torch.optim.AdamW(parameters, lr=lr, eps=1e-4)}
 
-    def attach(self, config):
-        return attach(self.engine, config)
+    def attach(self, config, **options):
+        return attach(self.engine, config, **options)
 
     def tokens(self, *seeds):
         rank = dist.get_rank(self.engine.data_parallel_group)

@@ -83,8 +83,8 @@ class Plain(Job):
     def wrap(self, model):
         return model
 
-    def attach(self, config):
-        return attach(self.model, config, optimizer=self.optimizer, **self.options)
+    def attach(self, config, **options):
+        return attach(self.model, config, optimizer=self.optimizer, **self.options, **options)
 
     def loss(self, index):
         return self.model(100 * index + self.data_rank)

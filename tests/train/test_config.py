@@ -28,14 +28,14 @@ def test_flags_override_yaml_wherever_they_stand(tmp_path):
     text = "\ufefflr: 1e-4\r\nsteps: 7\r\nbema:\r\n  lag: 3\r\ndata.max_length: 64\r\n"
     config = from_yaml(tmp_path, text, "--local_rank=1", "--steps", "9", "--bema.update-freq=2")
     assert (config.lr, config.steps, config.data.max_length) == (1e-4, 9, 64)
-    assert config.bema.config() == BEMAConfig(update_freq=2, lag=3)
+    assert config.bema.family().main == BEMAConfig(update_freq=2, lag=3)
 
 
 def test_the_ways_to_switch_averaging(tmp_path):
-    assert parse_config([]).bema.config() is None
-    assert parse_config(["--bema", "--steps", "3"]).bema.config()
-    assert from_yaml(tmp_path, "bema: true").bema.config()
-    assert from_yaml(tmp_path, "bema: {lag: 3}", "--bema", "false").bema.config() is None
+    assert parse_config([]).bema.family() is None
+    assert parse_config(["--bema", "--steps", "3"]).bema.family()
+    assert from_yaml(tmp_path, "bema: true").bema.family()
+    assert from_yaml(tmp_path, "bema: {lag: 3}", "--bema", "false").bema.family() is None
 
 
 @pytest.mark.parametrize("text", ["007", "1e3", "no", "a: b", "[x]", "$(id) 'x'", "-x"])
@@ -149,3 +149,24 @@ def test_a_setting_that_the_json_leaves_out_still_applies(tmp_path):
 def test_bad_deepspeed_json_is_named(content, flags, message, tmp_path):
     with pytest.raises(ScaleBemaError, match=message):
         resolved(tmp_path, content, *flags)
+
+
+def test_extra_averages_start_from_the_main_ones_settings(tmp_path):
+    text = "bema:\n  lag: 3\n  extra:\n    slow: {update_freq: 50, decay: 9e-1}\n"
+    by_flag = ["--bema.lag=3", "--bema.extra", "{slow: {update_freq: 50, decay: 0.9}}"]
+    for config in (from_yaml(tmp_path, text), parse_config(by_flag)):
+        assert config.bema.family().extra == {"slow": BEMAConfig(50, lag=3, decay=0.9)}
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ("{slow: {freq: 5}}", "bema.extra.slow has no setting 'freq'"),
+        ("{slow: {update_freq: 0}}", "In the average slow: update_freq must be at least 1"),
+        ("{slow: {lag: [1]}}", "nested too deeply"),
+        ("[1]", "bema.extra"),
+    ],
+)
+def test_a_bad_extra_average_is_named(extra, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        from_yaml(tmp_path, f"bema.extra: {extra}")

@@ -1,0 +1,72 @@
+"""The trainer's settings under `bema`."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from scale_bema.averaging.config import BEMAConfig, Method
+from scale_bema.averaging.family import Family
+from scale_bema.errors import InputError
+
+_OF_AN_AVERAGE = [setting.name for setting in fields(BEMAConfig)]
+
+
+@dataclass
+class BEMASettings:
+    """Weight averaging. Unset values are `BEMAConfig`'s defaults."""
+
+    enabled: bool | None = None
+    """Average the weights. A bare `--bema`, or any other setting here, turns it on."""
+    update_freq: int | None = None
+    """Steps between updates. By default chosen to suit the run's length."""
+    ema_power: float | None = None
+    """How fast β decays (0.5)."""
+    bias_power: float | None = None
+    """How fast α decays (0.2). 0 is the strongest correction, not none."""
+    lag: float | None = None
+    """Head start of both schedules (10)."""
+    update_after: int | None = None
+    """The step at which the average starts (0)."""
+    multiplier: float | None = None
+    """How far one step moves both schedules (1)."""
+    min_ema_multiplier: float | None = None
+    """Floor under β (0)."""
+    method: Method | None = None
+    """The kind of average (bema)."""
+    decay: float | None = None
+    """A constant decay for each update, in place of β's schedule."""
+    extra: dict[str, dict[str, int | float | str | None]] = field(default_factory=dict)
+    """More averages, each with the settings in which it differs: `{slow: {update_freq: 50}}`."""
+    offload: Literal["theta0", "all"] | None = None
+    """The part of the state to keep in pinned host memory."""
+    tune: bool = False
+    """At the end, search α and the averages for the best weights, and write them to `tuned/`."""
+    tune_examples: int | None = None
+    """Held-out examples that choose those weights, and are left out of every reported loss. By
+    default a quarter, and at most 256. Setting it turns tuning on."""
+
+    def __post_init__(self) -> None:
+        if self.tune_examples is not None and self.tune_examples < 1:
+            raise InputError(f"bema.tune_examples must be at least 1, not {self.tune_examples}.")
+        for name, own in self.extra.items():
+            if unknown := own.keys() - _OF_AN_AVERAGE:
+                raise InputError(
+                    f"bema.extra.{name} has no setting {min(unknown)!r}. It takes "
+                    f"{', '.join(_OF_AN_AVERAGE)}."
+                )
+        self.family()
+
+    @property
+    def tunes(self) -> bool:
+        return self.enabled is not False and (self.tune or self.tune_examples is not None)
+
+    def given(self) -> dict[str, Any]:
+        """The settings that shape the averages, as far as they are set."""
+        values = {name: getattr(self, name) for name in _OF_AN_AVERAGE}
+        values["extra"] = self.extra or None
+        return {name: value for name, value in values.items() if value is not None}
+
+    def family(self) -> Family | None:
+        """The run's averages, or None if averaging is off."""
+        asked = self.given() or self.offload or self.tunes
+        on = asked if self.enabled is None else self.enabled
+        return Family.from_json(self.given()) if on else None
