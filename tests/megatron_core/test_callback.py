@@ -14,7 +14,8 @@ from tests.megatron_core.launch import launch
 
 pytestmark = pytest.mark.slow
 
-HAS_CALLBACKS = tuple(map(int, version("megatron-core").split(".")[:2])) >= (0, 20)
+RELEASE = tuple(map(int, version("megatron-core").split(".")[:2]))
+HAS_CALLBACKS = RELEASE >= (0, 20)
 needs_callbacks = pytest.mark.skipif(not HAS_CALLBACKS, reason="needs megatron-core 0.20")
 
 SETTINGS = {"update_freq": 2, "lag": 3}
@@ -80,8 +81,13 @@ def _pretrain(folder, *extra, with_bema=True, evaluate="bema"):
 
     sys.argv = ["pretrain", *FLAGS.split(), f"--save={folder}", f"--load={folder}", *extra]
     prepare()
-    config = argument_utils.pretrain_cfg_container_from_args(arguments.parse_and_validate_args())
+    args = arguments.parse_and_validate_args()
+    model = argument_utils.gpt_config_from_args(args)
+    config = argument_utils.pretrain_cfg_container_from_args(args, model)
     global_vars.set_run_config(config)
+    if RELEASE == (0, 20):
+        global_vars.initialize_runtime_services(args, training=True)
+        argument_utils.resolve_tokenizer_vocab_size(config, args.padded_vocab_size)
     try:
         training.pretrain(
             config, _datasets, ModelType.encoder_or_decoder, _forward, callbacks=manager

@@ -8,17 +8,16 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, get_args
 
-from scale_bema.averaging.family import Weights
 from scale_bema.averaging.config import BEMAConfig
+from scale_bema.averaging.family import Weights
 from scale_bema.checkpoint import atomic
 from scale_bema.errors import InputError, UnsupportedError
 from scale_bema.hook import BEMA, attach
 from scale_bema.parallel import ranks
 
 try:
-    from megatron.training import checkpointing, training
+    from megatron.training import checkpointing, global_vars, training
     from megatron.training.callbacks import Callback, CallbackContext
-    from megatron.training.global_vars import get_args, get_run_config
 except ModuleNotFoundError as error:
     if error.name not in ("megatron.training", "megatron.training.callbacks"):
         raise
@@ -38,7 +37,7 @@ class MegatronBEMACallback(Callback):
         config: BEMA's settings.
         evaluate: The weights that Megatron's validation and test runs see.
         export_to: Where the BEMA weights go when training ends. By default `bema` under `--save`.
-        hf_config: The equal Hugging Face model's config, for an export in that format.
+        options: Passed on to `attach`, such as `hf_config` for an export in Hugging Face format.
     """
 
     def __init__(
@@ -47,18 +46,18 @@ class MegatronBEMACallback(Callback):
         *,
         evaluate: Weights = "live",
         export_to: str | os.PathLike[str] | None = None,
-        hf_config: Any = None,
+        **options: Any,
     ) -> None:
         if evaluate not in get_args(Weights):
             raise InputError(f'evaluate is "bema", "ema" or "live", not {evaluate!r}.')
         self._config, self._evaluate, self._export_to = config, evaluate, export_to
-        self._hf_config, self._swap = hf_config, ExitStack()
+        self._options, self._swap = options, ExitStack()
         self.bema: BEMA | None = None
         """The hook, once Megatron has built the model."""
 
     def on_data_init_start(self, context: CallbackContext) -> None:
         """The first event after Megatron has loaded its checkpoint."""
-        settings = get_run_config().checkpoint
+        settings = global_vars.get_run_config().checkpoint
         if settings.non_persistent_ckpt_type is not None:
             raise UnsupportedError(
                 "BEMA's state is not saved with non-persistent checkpoints, so a restart from one "
@@ -67,10 +66,11 @@ class MegatronBEMACallback(Callback):
         if context.optimizer is None:
             raise UnsupportedError("This run has no optimizer, whose master weights BEMA follows.")
         self.bema = attach(
-            context.model, self._config, optimizer=context.optimizer, hf_config=self._hf_config
+            context.model, self._config, optimizer=context.optimizer, **self._options
         )
         # 0.20 keeps the iteration among its arguments.
-        if iteration := (getattr(context, "train_state", None) or get_args()).iteration:
+        progress = getattr(context, "train_state", None) or global_vars.get_args()
+        if iteration := progress.iteration:
             self._resume(self.bema, settings.load, iteration)
         self._save_with_checkpoints()
 
@@ -88,7 +88,7 @@ class MegatronBEMACallback(Callback):
 
     def on_train_end(self, context: CallbackContext) -> None:
         self._swap.close()
-        root = get_run_config().checkpoint.save
+        root = global_vars.get_run_config().checkpoint.save
         if self.bema is not None and (target := self._export_to or (root and Path(root, "bema"))):
             self.bema.export(target)
 
@@ -115,7 +115,7 @@ class MegatronBEMACallback(Callback):
         @functools.wraps(save)
         def save_checkpoint(iteration: int, *args: Any, **kwargs: Any) -> Any:
             self._swap.close()
-            root = kwargs.get("save") or get_run_config().checkpoint.save
+            root = kwargs.get("save") or global_vars.get_run_config().checkpoint.save
             if self.bema is not None:
                 self.bema.save(_state_folder(root, iteration))
             return save(iteration, *args, **kwargs)
