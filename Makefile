@@ -3,7 +3,7 @@ VENV := .venv
 # The DeepSpeed launcher and the tests look for commands on PATH.
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: setup demo test test-quick lint
+.PHONY: setup demo test test-quick gpu lint
 
 setup: $(VENV)/.installed
 
@@ -12,6 +12,10 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --constraint constraints.txt torch
 	$(VENV)/bin/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	@# A CPU build of torch has no triton. Kept apart, it serves only the tests of the kernels.
+	$(VENV)/bin/python -c "import triton" 2>/dev/null || test "$$(uname)" != Linux || \
+		$(VENV)/bin/pip install --quiet --constraint constraints.txt --no-deps --upgrade \
+		--target $(VENV)/triton triton
 	touch $@
 
 # Two ranks, or one on a machine with a single GPU.
@@ -25,6 +29,11 @@ test: setup
 
 test-quick: setup
 	$(VENV)/bin/pytest -m "not slow" $(ARGS)
+
+gpu: setup
+	$(VENV)/bin/python -c "import torch; torch.cuda.init()"
+	$(VENV)/bin/pytest tests/gpu
+	$(VENV)/bin/python -m benchmarks.hook kernels
 
 lint: setup
 	$(VENV)/bin/ruff check

@@ -16,7 +16,7 @@ Tensors = Sequence[torch.Tensor]
 
 # On a CPU a chunk should stay in cache between the passes over it. On an accelerator it should
 # outlast a kernel launch.
-CPU_CHUNK = 1 << 16
+CPU_CHUNK = 1 << 18
 DEVICE_CHUNK = 1 << 24
 
 

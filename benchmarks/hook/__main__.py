@@ -1,0 +1,44 @@
+"""Measure what the hook costs. Each part prints a table and writes it as JSON and a plot.
+
+`kernels` needs only torch, and uses a GPU if there is one. The other parts run on one CPU core.
+"""
+
+import argparse
+import os
+import shlex
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import torch
+
+from benchmarks.hook import report
+from benchmarks.hook.engines import ENGINES
+from benchmarks.hook.models import MODELS
+
+PARTS = ("kernels", "update", "swap", "step", "growth", "offline")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.hook", description=__doc__)
+    parser.add_argument("part", choices=PARTS)
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--output_dir", type=Path, default=Path("runs/benchmarks"))
+    args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    args.output_dir.mkdir(parents=True, exist_ok=True)
+    torch.set_num_threads(1)
+
+    if args.part != "kernels":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    table = import_module(f"benchmarks.hook.{args.part}").measure(args)
+    command = f"{parser.prog} {shlex.join(sys.argv[1:])}"
+    print(f"\n{table.markdown()}\n\n{command}\n{report.hardware(report.machine())}")
+    report.write(table, command, args.output_dir / args.part)
+
+
+if __name__ == "__main__":
+    main()

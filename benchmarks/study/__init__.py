@@ -1,0 +1,1 @@
+"""Which average is best, and when: `python -m benchmarks.study --help`, and docs/choosing.md."""

@@ -1,0 +1,94 @@
+"""The CUDA paths. They need only torch, with the triton that comes with it: `make gpu`."""
+
+import numpy as np
+import pytest
+import torch
+
+from scale_bema import BEMAConfig, attach
+from scale_bema.averaging import kernels
+from scale_bema.errors import NonFiniteError
+from tests import oracle
+from tests.averaging.scripted import read, scripted
+from tests.kernels.cases import arithmetic
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+OFFLOADS = [None, "theta0", "all"]
+
+
+@pytest.fixture(params=["triton", "torch"])
+def path(request, monkeypatch):
+    monkeypatch.setenv("SCALE_BEMA_TRITON", str(int(request.param == "triton")))
+    monkeypatch.setattr(kernels, "DEVICE_CHUNK", 1000)
+    kernels.why_not_fused.cache_clear()
+    reason = kernels.why_not_fused(torch.device("cuda", 0))
+    assert (reason is None) == (request.param == "triton"), reason
+    yield
+    kernels.why_not_fused.cache_clear()
+
+
+def test_the_kernels_arithmetic():
+    arithmetic("cuda")
+
+
+def test_the_kernels_reach_past_2_to_the_31_elements():
+    from scale_bema.averaging import fused
+
+    size = 2**31 + 5000
+    if torch.cuda.mem_get_info()[0] < 7 * size:
+        pytest.skip("needs 15 GB of GPU memory")
+    state = torch.zeros(size, device="cuda")
+    weights = torch.zeros(size, dtype=torch.bfloat16, device="cuda")
+    weights[-1] = 8
+    fused.update(state, [weights], 0.0, 0.25)
+    fused.read_into(weights, [state], 0.0, torch.zeros((), device="cuda"))
+    assert weights[-2:].tolist() == [0, 2]
+
+
+@pytest.mark.usefixtures("path")
+@pytest.mark.parametrize("offload", OFFLOADS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("method", ["bema", "ouema", "dema"])
+def test_steps_do_not_wait_for_the_device_and_match_the_oracle(method, dtype, offload, tmp_path):
+    values = torch.randn(6, 2500, generator=torch.Generator().manual_seed(0)).to("cuda", dtype)
+    settings = {"update_freq": 1, "method": method}
+    model, optimizer, bema = scripted(values[0], offload=offload, **settings)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for row in values[1:]:
+            optimizer.step([row])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    bema.save(tmp_path / "state")
+    bema.load(tmp_path / "state")
+    expected = oracle.average([{"w": row.double().cpu()} for row in values], **settings)["w"]
+    actual = read(model, bema)[0].double().cpu()
+    np.testing.assert_allclose(actual, expected, rtol=torch.finfo(dtype).eps, atol=5e-6)
+    assert torch.equal(model[0], values[-1])
+
+
+def test_the_next_step_does_not_overtake_an_offloaded_update():
+    """The transfer takes far longer than the step, which would overwrite weights not yet read."""
+    start = torch.zeros(1 << 26, device="cuda")
+    model, optimizer, bema = scripted(start, offload="all", update_freq=1, decay=0.5, method="ema")
+    for value in torch.tensor([16.0, 0.0, 16.0, 0.0], device="cuda"):
+        optimizer.step([value])
+    assert read(model, bema)[0].unique().tolist() == [5]
+
+
+@pytest.mark.parametrize(("offload", "bytes_per_element"), [(None, 8), ("theta0", 4), ("all", 0)])
+def test_state_on_the_device(offload, bytes_per_element):
+    layer = torch.nn.Linear(4096, 4096, bias=False, device="cuda")
+    optimizer = torch.optim.SGD(layer.parameters())
+    before = torch.cuda.memory_allocated()
+    attach(layer, BEMAConfig(), optimizer=optimizer, offload=offload)
+    assert torch.cuda.memory_allocated() - before <= bytes_per_element * 4096**2
+
+
+def test_divergence_is_reported_by_a_later_step():
+    _, optimizer, _ = scripted(torch.ones(3, device="cuda"), update_freq=1)
+    ruined = torch.full([3], torch.nan, device="cuda")
+    optimizer.step([ruined])
+    torch.cuda.synchronize()
+    with pytest.raises(NonFiniteError, match="after step 1"):
+        optimizer.step([ruined])
