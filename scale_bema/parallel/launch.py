@@ -1,83 +1,154 @@
 """Joining the other ranks, under whichever launcher started this one."""
 
 import os
+import re
 import socket
-import subprocess
+import zlib
+from collections.abc import Mapping
 from datetime import timedelta
+from typing import Literal
 
 import torch
 import torch.distributed as dist
 
 from scale_bema.errors import InputError
 
+Launcher = Literal["environment", "mpi", "slurm", "none"]
+
+_MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "PMI_SIZE")
+
 
 def start(timeout: timedelta) -> None:
     """Choose this rank's device and open the default process group, unless that is done."""
     if dist.is_initialized():
         return
-    os.environ.update(_discover())
-    os.environ.setdefault("LOCAL_RANK", "0")
-    local_rank, device = int(os.environ["LOCAL_RANK"]), None
+    env = os.environ
+    env.update(discover(env, torch.cuda.device_count() if torch.cuda.is_available() else 0))
+    device = None
     if torch.cuda.is_available():
-        gpus = torch.cuda.device_count()
-        if local_rank >= gpus:
-            raise InputError(
-                f"Local rank {local_rank} has no GPU: this process sees {gpus}. Start at most one "
-                f"rank for each GPU, and let every rank see all the GPUs of its machine."
-            )
-        device = torch.device("cuda", local_rank)
+        device = torch.device("cuda", int(env["LOCAL_RANK"]))
         torch.cuda.set_device(device)
-    elif "OMP_NUM_THREADS" not in os.environ:
+    elif "OMP_NUM_THREADS" not in env:
         # Left alone, every rank would start a thread on every core.
-        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+        neighbours = int(env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or 1)
         torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
     backend = "nccl" if device else "gloo"
-    if os.environ["WORLD_SIZE"] == "1":  # no port is needed, so such jobs never collide
+    if int(env["WORLD_SIZE"]) == 1:  # no port is needed, so such jobs never collide
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     else:
         dist.init_process_group(backend, timeout=timeout, device_id=device)
 
 
-def _discover() -> dict[str, str]:
-    """The variables that torchrun and the DeepSpeed launcher set, where another did not."""
-    env = os.environ
+def launcher(env: Mapping[str, str]) -> Launcher:
+    """The innermost launcher. Its ranks also inherit the variables of those around it."""
     if "RANK" in env and "WORLD_SIZE" in env:
-        return {}
-    if "SLURM_STEP_NUM_TASKS" in env and "OMPI_COMM_WORLD_SIZE" not in env:
-        return _from_slurm()
-    if "OMPI_COMM_WORLD_SIZE" in env or "PMI_SIZE" in env:
-        return _from_mpi()
-    return {"RANK": "0", "WORLD_SIZE": "1"}
+        return "environment"
+    if "SLURM_STEP_NUM_TASKS" in env:
+        # srun's own PMI variables repeat its task count. An mpiexec starts one task on each
+        # machine, and the ranks under that.
+        tasks = env["SLURM_STEP_NUM_TASKS"]
+        under_mpiexec = "OMPI_COMM_WORLD_SIZE" in env or "MPI_LOCALRANKID" in env
+        return "mpi" if under_mpiexec or env.get("PMI_SIZE", tasks) != tasks else "slurm"
+    return "mpi" if any(name in env for name in (*_MPI_SIZES, "PMIX_RANK")) else "none"
 
 
-def _from_slurm() -> dict[str, str]:
-    env = os.environ
-    address = env.get("MASTER_ADDR")
-    if address is None:
-        command = ["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]]
-        address = subprocess.check_output(command, text=True, timeout=60).split()[0]
+def discover(env: Mapping[str, str], gpus: int) -> dict[str, str]:
+    """The variables that torchrun would have set, for a process that sees `gpus` GPUs."""
+    kind = launcher(env)
+    read = {"environment": _from_variables, "slurm": _from_slurm, "mpi": _from_mpi}
+    found = read[kind](env) if kind != "none" else _alone()
+    if gpus == 1 and kind in ("slurm", "mpi"):
+        # The scheduler gave each task a GPU of its own, and DeepSpeed takes LOCAL_RANK for its
+        # index. Should two ranks have the same one after all, NCCL refuses them.
+        found["LOCAL_RANK"] = "0"
+    if 0 < gpus <= int(found["LOCAL_RANK"]):
+        raise InputError(
+            f"Local rank {found['LOCAL_RANK']} has no GPU: this process sees {gpus}. Start at "
+            f"most one rank for each GPU, and let every rank see all the GPUs of its machine."
+        )
+    if "OMPI_COMM_WORLD_LOCAL_RANK" in env:  # DeepSpeed insists that the two agree
+        found["OMPI_COMM_WORLD_LOCAL_RANK"] = found["LOCAL_RANK"]
+    return found
+
+
+def _alone() -> dict[str, str]:
+    return {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+
+
+def _from_variables(env: Mapping[str, str]) -> dict[str, str]:
+    rank, size = _number(env, "RANK"), _number(env, "WORLD_SIZE")
+    if rank >= size:
+        raise InputError(f"RANK is {rank}, which a job of WORLD_SIZE {size} does not have.")
+    for name in ("MASTER_ADDR", "MASTER_PORT"):
+        if size > 1 and not env.get(name):
+            raise InputError(f"RANK and WORLD_SIZE are set, but not {name}, where the ranks meet.")
+    # A script that exports RANK for each of srun's tasks may leave the local rank out.
+    local = next((name for name in ("LOCAL_RANK", "SLURM_LOCALID") if name in env), None)
+    return {"LOCAL_RANK": str(_number(env, local) if local else 0)}
+
+
+def _from_slurm(env: Mapping[str, str]) -> dict[str, str]:
+    # Jobs and steps that share a machine get different ports, below the kernel's ephemeral ones.
+    step = f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
     return {
-        "RANK": env["SLURM_PROCID"],
-        "LOCAL_RANK": env["SLURM_LOCALID"],
-        "WORLD_SIZE": env["SLURM_STEP_NUM_TASKS"],
-        "MASTER_ADDR": address,
-        # Jobs that share a machine get different ports.
-        "MASTER_PORT": env.get("MASTER_PORT", str(20000 + int(env["SLURM_JOB_ID"]) % 10000)),
+        "RANK": str(_number(env, "SLURM_PROCID")),
+        "LOCAL_RANK": str(_number(env, "SLURM_LOCALID")),
+        "WORLD_SIZE": str(_number(env, "SLURM_STEP_NUM_TASKS")),
+        "MASTER_ADDR": env.get("MASTER_ADDR") or _first_host(env.get("SLURM_STEP_NODELIST", "")),
+        "MASTER_PORT": env.get("MASTER_PORT") or str(15000 + zlib.crc32(step.encode()) % 14000),
     }
 
 
-def _from_mpi() -> dict[str, str]:
+def _first_host(nodelist: str) -> str:
+    """`gpu07` of `gpu[07-09,12],big1`. Containers often have no scontrol to ask."""
+    host = re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodelist).partition(",")[0]
+    if not re.fullmatch(r"[\w.-]+", host):
+        raise InputError(
+            f"SLURM_STEP_NODELIST is {nodelist!r}, which names no host. Set MASTER_ADDR to the "
+            f"machine of rank 0."
+        )
+    return host
+
+
+def _from_mpi(env: Mapping[str, str]) -> dict[str, str]:
+    started = next((_number(env, name) for name in _MPI_SIZES if name in env), None)
+    if started == 1:
+        return _alone()
     try:
         from mpi4py import MPI
-    except ImportError as error:
-        raise InputError("Under mpiexec, install the `mpi` extra (mpi4py).") from error
+    except (ImportError, RuntimeError) as error:
+        raise InputError(
+            f"Under mpiexec, the ranks find each other with mpi4py, which does not load: {error}. "
+            f"Install scale_bema with its `mpi` extra."
+        ) from error
     world, host = MPI.COMM_WORLD, socket.gethostname()
+    if started not in (None, world.size):
+        # Each rank would otherwise train alone, as rank 0 of 1.
+        raise InputError(
+            f"mpiexec started {started} ranks, and mpi4py sees {world.size}: they belong to "
+            f"different MPI installations. Use the mpiexec of the library that mpi4py loads."
+        )
     hosts = world.allgather(host)
+    address, port = world.bcast(_meeting_point(env, host) if world.rank == 0 else None)
     return {
         "RANK": str(world.rank),
         "LOCAL_RANK": str(hosts[: world.rank].count(host)),
         "LOCAL_WORLD_SIZE": str(hosts.count(host)),
         "WORLD_SIZE": str(world.size),
-        "MASTER_ADDR": os.environ.get("MASTER_ADDR", hosts[0]),
-        "MASTER_PORT": os.environ.get("MASTER_PORT", "29500"),
+        "MASTER_ADDR": address,
+        "MASTER_PORT": port,
     }
+
+
+def _meeting_point(env: Mapping[str, str], host: str) -> tuple[str, str]:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        free_port = probe.getsockname()[1]
+    return env.get("MASTER_ADDR") or host, env.get("MASTER_PORT") or str(free_port)
+
+
+def _number(env: Mapping[str, str], name: str) -> int:
+    value = env.get(name)
+    if value is None or not re.fullmatch(r"[0-9]{1,9}", value.strip()):
+        raise InputError(f"The launcher's {name} must be a whole number from 0 up, not {value!r}.")
+    return int(value)
