@@ -39,7 +39,7 @@ ended=false
 trap 'ended=true' TERM
 trap ':' USR1
 
-# One task for each GPU, so that Slurm's signals reach the ranks: torchrun passes on no SIGUSR1.
+# One task for each GPU, so that Slurm's signals reach the ranks: torchrun would die of SIGUSR1.
 status=0
 srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
     "${PYTHON:-python}" "$@" || status=$?

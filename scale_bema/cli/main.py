@@ -11,8 +11,12 @@ from scale_bema.errors import ScaleBemaError
 
 # Each name is a module of this package with `main(argv: list[str]) -> int`.
 COMMANDS = {
+    "average": "average the checkpoints of a Transformers run that is over",
+    "doctor": "say which engines, devices and kernels work here",
     "export": "write the BEMA, EMA or live model from a trainer checkpoint",
     "metrics": "merge TensorBoard logs, check them, list a run's attempts",
+    "plan": "project the average's memory and update time on each rank",
+    "report": "plot runs' losses and say which weights to use",
     "shapes": "print each parallel group's batch shapes",
     "snapshot": "freeze a copy of the code and print its path",
 }
