@@ -228,6 +228,7 @@ def _hugging_face_export(setup, folder):
     job = setup()
     for changes, complaint in [
         ({"num_key_value_heads": 4}, "num_query_groups=2"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "rotary frequencies"),
         ({"intermediate_size": 32}, r"linear_fc\d\.\w+ has shape"),
         ({"mlp_bias": False}, r"without decoder\.layers\.\d\.mlp\.linear_fc\d\.bias"),
         ({"num_hidden_layers": 3}, r"with model\.layers\.2\."),

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from scale_bema.averaging.shard import Shard
 from scale_bema.engines.megatron.architecture import Architecture
 from scale_bema.engines.megatron.hf_names import tensor_shapes
@@ -41,6 +43,23 @@ def check_same_function(hf_config: Any, model: Any) -> None:
                 f"The Megatron model has {name}={actual!r}, and the Hugging Face config describes "
                 f"one with {expected!r}."
             )
+    rotary = model.rotary_pos_emb
+    frequencies = rotary.inv_freq.cpu() / (rotary.seq_len_interpolation_factor or 1)
+    expected = rotary_frequencies(hf_config)
+    if frequencies.shape != expected.shape or not frequencies.allclose(expected, 1e-4, 0):
+        raise InputError(
+            f"The Megatron model scales its rotary frequencies otherwise than the Hugging Face "
+            f"config, which has {hf_config.rope_parameters}."
+        )
+
+
+def rotary_frequencies(hf_config: Any) -> torch.Tensor:
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS  # slow, and seldom needed
+
+    if (kind := hf_config.rope_parameters["rope_type"]) != "default":
+        return ROPE_INIT_FUNCTIONS[kind](hf_config)[0]
+    width = Architecture.of(hf_config).head_dim
+    return hf_config.rope_parameters["rope_theta"] ** -(torch.arange(0, width, 2) / width)
 
 
 def check_complete(hf_config: Any, shards: Iterable[Shard]) -> None:

@@ -14,10 +14,10 @@ from megatron.core.transformer.transformer_block import (
     get_num_layers_to_build,
 )
 from torch import nn
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from scale_bema.engines.megatron import layers
 from scale_bema.engines.megatron.architecture import Architecture
+from scale_bema.engines.megatron.hf_model import rotary_frequencies
 from scale_bema.engines.megatron.settings import (
     MegatronSettings,
     chunks_per_rank,
@@ -127,9 +127,9 @@ def _local_spec(model: Architecture, config: TransformerConfig, vp_stage: int | 
 
 def _scale_rope(chunk: GPTModel, hf_config: Any) -> None:
     """Megatron's own llama3 scaling has Llama 3.1's constants built in."""
-    if (kind := hf_config.rope_parameters["rope_type"]) != "default":
-        frequencies, _ = ROPE_INIT_FUNCTIONS[kind](hf_config)
-        chunk.rotary_pos_emb.inv_freq = frequencies.to(chunk.rotary_pos_emb.inv_freq)
+    if hf_config.rope_parameters["rope_type"] != "default":
+        rotary = chunk.rotary_pos_emb
+        rotary.inv_freq = rotary_frequencies(hf_config).to(rotary.inv_freq)
 
 
 def _drop_absent_biases(chunk: GPTModel, model: Architecture) -> None:
