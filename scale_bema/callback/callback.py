@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from scale_bema.averaging.residence import state_device
 from scale_bema.averaging.config import BEMAConfig
+from scale_bema.averaging.residence import state_device
 from scale_bema.callback.caller import train_call
 from scale_bema.callback.reference import SyncSchedule
 from scale_bema.callback.run import Run

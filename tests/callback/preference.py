@@ -59,13 +59,15 @@ def check_reference_follows(folder, model=lambda: None, **changes):
     """It is updated at steps 1, 4 and 7, and a run that resumes at step 5 goes on alike."""
     record = Recorder()
     settings = {"max_steps": 8, "save_strategy": "steps", "save_steps": 5} | changes
-    trainer = dpo(folder / "whole", [callback(**SYNC), record], model(), **settings)
+    # Both now: once a ZeRO-3 Trainer exists, the same seed gives other frozen weights.
+    first, second = model(), model()
+    trainer = dpo(folder / "whole", [callback(**SYNC), record], first, **settings)
     watcher = Watcher(trainer)
     trainer.train()
     for step, weights in watcher.seen.items():
         assert_close(weights, record.average(step - (step - 1) % 3))
     assert_close(watcher.seen[8], record.average(7))
 
-    resumed = dpo(folder / "resumed", [callback(**SYNC)], model(), **settings)
+    resumed = dpo(folder / "resumed", [callback(**SYNC)], second, **settings)
     resumed.train(str(folder / "whole" / "checkpoint-5"))
     assert_same(weights_in(folder / "resumed" / "bema"), weights_in(folder / "whole" / "bema"))

@@ -263,6 +263,7 @@ def test_a_model_from_model_init(tmp_path):
     [
         ({"update_freq": 0}, "update_freq"),
         ({"device": "disk"}, "device"),
+        ({"device": "meta"}, "cannot be kept on device"),
         ({"ref_model_update_freq": 0}, "ref_model_update_freq"),
         ({"ref_model_update_after": 1.5}, "ref_model_update_after"),
     ],

@@ -17,7 +17,7 @@ SET_UPS = {
     "bf16 weights": (1, partial(Plain, dtype=torch.bfloat16)),
     "vision": (1, partial(Plain, Vision)),
     "compiled and checkpointed": (1, jobs.Wrapped),
-    "state on a named device": (1, partial(Plain, options={"device": "cpu"})),
+    "offloaded state": (1, partial(Plain, options={"offload": "all"})),
     "ddp": (2, partial(DDP, Vision)),
     "ddp split": (3, SplitDDP),
     "ddp split vision": (2, partial(SplitDDP, Vision, gradient_as_bucket_view=True)),

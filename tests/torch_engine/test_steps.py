@@ -208,8 +208,7 @@ def test_unmappable_models_are_refused(build, message):
         ({"optimizer": []}, "empty list"),
         ({"optimizer": torch.optim.SGD(nn.Linear(1, 1).parameters())}, "holds none of"),
         ({"shard": True}, "no option 'shard'"),
-        ({"device": "gpu"}, "not 'gpu'"),
-        ({"device": "meta"}, "cannot be kept on device 'meta'"),
+        ({"offload": "gpu"}, "not 'gpu'"),
     ],
 )
 def test_bad_arguments_are_named(arguments, message):
