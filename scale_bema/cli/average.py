@@ -1,0 +1,75 @@
+"""`scale-bema average`: the averaged model of a Transformers run that is over."""
+
+import argparse
+from dataclasses import fields
+from pathlib import Path
+from typing import get_args
+
+from rich.console import Console
+from rich.progress import Progress
+
+from scale_bema.averaging.config import BEMAConfig, Method
+from scale_bema.provenance.changes import printable
+
+_NUMBERS = {
+    "ema_power": "how fast β, the weight of the newest checkpoint, decays",
+    "bias_power": "how fast the correction α decays; 0 is the strongest correction",
+    "lag": "head start of both schedules",
+    "multiplier": "how far one step moves both schedules",
+    "min_ema_multiplier": "floor under β",
+}
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
+    given = {name: value for name, value in vars(args).items() if value is not None}
+    settings = {
+        field.name: given[field.name] for field in fields(BEMAConfig) if field.name in given
+    }
+
+    # After parsing, so that help and mistakes do not wait for torch.
+    from scale_bema.checkpoint.replay import Request, average_checkpoints
+
+    options = {name: value for name, value in given.items() if name not in settings}
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    progress = Progress(console=console, transient=True)
+    task = progress.add_task("Averaging", total=1)
+
+    def advance(fraction: float) -> None:
+        if console.is_terminal:
+            progress.start()  # not sooner: a download shows a bar of its own
+            progress.advance(task, fraction)
+
+    try:
+        record = average_checkpoints(
+            Request(settings=settings, **options), lambda s: console.print(printable(s)), advance
+        )
+    finally:
+        if progress.live.is_started:
+            progress.stop()
+    alpha = f", with α = {record['alpha']:.3g}," if "alpha" in record else ""
+    wrote = f"Wrote the {record['weights']} weights of step {record['step']}{alpha}"
+    print(printable(f"{wrote} to {args.target}"))
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="scale-bema average",
+        description="Average the checkpoint-N folders of a Transformers run. It needs no GPU.",
+    )
+    add = parser.add_argument
+    add("root", metavar="CHECKPOINTS_DIR", type=Path, help="the folder that holds checkpoint-N")
+    add("--output_dir", dest="target", metavar="DIR", type=Path, required=True, help="a new folder")
+    add("--initial", metavar="MODEL", help="θ₀ as a folder or a Hub name (checkpoint-0)")
+    add("--last_step", metavar="N", type=int, help="leave out the checkpoints after this one")
+    add("--max_file_bytes", metavar="N", type=int, help="split the weights into such files (5 GB)")
+    add = parser.add_argument_group("the average").add_argument
+    add("--method", choices=get_args(Method), help="(bema)")
+    add("--alpha", metavar="X", type=float, help="an α in place of the schedule's")
+    add("--decay", metavar="X", type=float, help="a constant decay for each checkpoint")
+    add("--update_after", metavar="N", type=int, help="take θ₀ from checkpoint-N and start there")
+    add("--update_freq", metavar="N", type=int, help="update only at multiples of N steps")
+    for name, meaning in _NUMBERS.items():
+        add(f"--{name}", metavar="X", type=float, help=f"{meaning} ({getattr(BEMAConfig, name)})")
+    return parser

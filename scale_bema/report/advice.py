@@ -1,0 +1,120 @@
+"""Which of a run's weights to use, and where to get them."""
+
+import math
+import shlex
+from typing import NamedTuple
+
+from scale_bema.metrics.tuning_record import describe
+from scale_bema.report.run import LIVE, TUNED, Run, Weights
+
+
+class Place(NamedTuple):
+    """A folder, or a command that writes one."""
+
+    text: str
+    is_command: bool = False
+
+    @property
+    def lead(self) -> str:
+        return "export them with" if self.is_command else "they are in"
+
+
+class Advice(NamedTuple):
+    words: str
+    place: Place | None = None
+    step: int | None = None
+    weights: Weights | None = None
+
+    @property
+    def sentence(self) -> str:
+        if self.place is None:
+            return f"{self.words}."
+        return f"{self.words}; {self.place.lead} {self.place.text}"
+
+
+def advise(run: Run) -> Advice:
+    """The lowest held-out loss among the newest weights that can still be had."""
+    saved = {*run.checkpoints, *run.exports.values(), run.last_step}
+    for step in sorted(saved, reverse=True):
+        if advice := _advise_at(run, step):
+            return advice
+    for step, losses in reversed(run.held_out.items()):
+        if ranked := _ranked(losses):
+            return Advice(
+                f"This folder holds no weights to recommend; at step {step:,} the lowest held-out "
+                f"loss, {losses[ranked[0]]:.4f}, was that of {_name(run, ranked[0], step)}"
+            )
+    return Advice("This folder holds no weights to recommend, and no finite held-out loss")
+
+
+def _advise_at(run: Run, step: int) -> Advice | None:
+    losses = run.held_out.get(step, {})
+    if LIVE not in losses:
+        place = _place(run, LIVE, step)
+        words = f"Use the live weights of step {step:,}, since no average was compared with them"
+        return place and Advice(words, place, step, LIVE)
+    for weights in _ranked(losses):
+        if place := _place(run, weights, step):
+            words = f"Use {_name(run, weights, step)} at step {step:,}, {_why(weights, losses)}"
+            return Advice(words, place, step, weights)
+        if weights == LIVE:  # whatever follows is no better
+            break
+    return None
+
+
+def _ranked(losses: dict[Weights, float]) -> list[Weights]:
+    """Best first. In a tie the live weights lead, and then those that have a folder."""
+    finite = [weights for weights, loss in losses.items() if not math.isnan(loss)]
+    favoured = (LIVE, _main(losses), TUNED)
+    return sorted(finite, key=lambda w: (losses[w], *(w != other for other in favoured)))
+
+
+def _main(losses: dict[Weights, float]) -> Weights | None:
+    """What bema/ holds: the main average, as its method defines it."""
+    methods = map(Weights, ("bema", "ouema", "dema", "ema"))
+    return next((weights for weights in methods if weights in losses), None)
+
+
+def _why(chosen: Weights, losses: dict[Weights, float]) -> str:
+    loss = losses[chosen]
+    rival = LIVE if chosen != LIVE else next((w for w in _ranked(losses) if w != LIVE), None)
+    if rival is None:
+        others = "no average has a finite one" if len(losses) > 1 else "no average was evaluated"
+        return f"with a held-out loss of {loss:.4f} ({others})"
+    other = losses[rival]
+    if math.isnan(other):
+        return f"with a held-out loss of {loss:.4f} (that of the live weights is not finite)"
+    digits = next((n for n in range(4, 10) if f"{loss:.{n}f}" != f"{other:.{n}f}"), 4)
+    whose = "the live weights" if rival == LIVE else "the best average"
+    gone = ", which is no longer saved" if other < loss else ""
+    return f"with a held-out loss of {loss:.{digits}f} against {other:.{digits}f} for {whose}{gone}"
+
+
+def _name(run: Run, weights: Weights, step: int) -> str:
+    if weights == TUNED and run.tuning and run.tuning["step"] == step:
+        return f"the tuned weights ({describe(run.tuning['best'])})"
+    name = f"the {Weights(weights.kind)} weights"
+    return name if weights.average is None else f"{name} of the average {weights.average}"
+
+
+def _place(run: Run, weights: Weights, step: int) -> Place | None:
+    winner = run.tuning["best"] if run.tuning and run.tuning["step"] == step else None
+    folders = {LIVE: "model", TUNED: "tuned", _main(run.held_out.get(step, {})): "bema"}
+    if (name := folders.get(weights)) in run.exports and run.exports.get("model", step) == step:
+        # An average counts applied steps. A folder may be left from before the run was extended.
+        applied = step - sum(skipped <= step for skipped in run.skipped)
+        current = name and run.exports[name] == (step if weights == LIVE else applied)
+        if name and current and (weights != TUNED or winner):
+            return Place(str(run.folder / name))
+    if step not in run.checkpoints or (weights == TUNED and not winner):
+        return None
+    options = {"weights": weights.kind, "average": weights.average}
+    if weights == TUNED and winner:
+        options = {"weights": winner["weights"], "average": winner["average"]}
+        options["alpha"] = winner["alpha"] if winner["searched"] else None
+    label = "-".join(filter(None, [weights.average, weights.kind]))
+    options["output_dir"] = str(run.folder / f"step-{step}-{label}")
+    # With `=`, a value may start with a dash.
+    flags = [f"--{name}={shlex.quote(str(v))}" for name, v in options.items() if v is not None]
+    words = ["scale-bema export", shlex.quote(str(run.checkpoints[step])), *flags]
+    return Place(" ".join(words), is_command=True)

@@ -1,0 +1,101 @@
+"""The plots as images, and the PNG that has a row of them for each run."""
+
+import io
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import matplotlib.style
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from PIL import Image, PngImagePlugin
+
+from scale_bema.provenance.changes import printable
+from scale_bema.report import panels
+from scale_bema.report.advice import Advice, advise
+from scale_bema.report.run import Run
+
+MAKER = "scale-bema report"
+"""Near the start of both files. It marks them as ones that a later report may replace."""
+
+_DPI, _PANEL_INCHES, _LINE_INCHES, _CHARACTERS_PER_INCH = 130, (4.6, 3.9), 0.2, 11
+_STYLE = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.titlesize": 11,
+    "grid.color": "#EEEEEE",
+    "font.size": 9,
+}
+
+
+class Section(NamedTuple):
+    """One run's part of the report."""
+
+    run: Run
+    advice: Advice
+    plots: dict[str, Image.Image]
+    """By title."""
+
+
+def section(run: Run) -> Section:
+    plots = {}
+    for draw in (panels.training, panels.held_out, panels.search):
+        with _drawing():
+            figure = Figure(_PANEL_INCHES, _DPI, layout="constrained")
+            if draw(axes := figure.add_subplot(), run):
+                plots[axes.get_title()] = _image(figure)
+    return Section(run, advise(run), plots)
+
+
+def sheet(sections: Sequence[Section]) -> Image.Image:
+    """Each run's name and advice, above its plots."""
+    inches = _PANEL_INCHES[0] * max(2, *(len(each.plots) for each in sections))
+    rows = [row for each in sections for row in ([_heading(each, inches)], [*each.plots.values()])]
+    rows = [row for row in rows if row]
+    whole = Image.new("RGB", (rows[0][0].width, sum(row[0].height for row in rows)), "white")
+    top = 0
+    for row in rows:
+        for place, image in enumerate(row):
+            whole.paste(image, (place * image.width, top))
+        top += row[0].height
+    return whole
+
+
+def png(image: Image.Image) -> bytes:
+    data, info = io.BytesIO(), PngImagePlugin.PngInfo()
+    info.add_text("Software", MAKER)
+    image.save(data, "PNG", pnginfo=info)
+    return data.getvalue()
+
+
+def _heading(part: Section, inches: float) -> Image.Image:
+    def wrapped(text: str, room: float) -> list[str]:
+        width = int(room * _CHARACTERS_PER_INCH)
+        return textwrap.wrap(printable(text), width, break_on_hyphens=False)
+
+    lines = [(line, "bold") for line in wrapped(part.run.name, 0.8 * inches)]
+    for text in (part.run.status, part.advice.sentence):
+        lines += [(line, "normal") for line in wrapped(text, inches)]
+    with _drawing():
+        figure = Figure((inches, (len(lines) + 1.5) * _LINE_INCHES), _DPI)
+        for number, (line, weight) in enumerate(lines):
+            height = 1 - (number + 1.8) / (len(lines) + 1.5)
+            figure.text(0.01, height, line, size=10, weight=weight, parse_math=False)
+        return _image(figure)
+
+
+@contextmanager
+def _drawing() -> Iterator[None]:
+    """Without the user's matplotlibrc, which might hand names to TeX."""
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        yield
+
+
+def _image(figure: Figure) -> Image.Image:
+    data, size = FigureCanvasAgg(figure).print_to_buffer()
+    return Image.frombytes("RGBA", size, data).convert("RGB")

@@ -1,0 +1,146 @@
+"""What a run's folder says of its losses, its launches and the weights that it still holds."""
+
+import json
+import math
+import re
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from scale_bema.errors import InputError
+from scale_bema.metrics import jsonl, tuning_record
+from scale_bema.metrics.attempts import recorded_attempts
+
+_EVALUATION = re.compile(r"eval/(?:([^/]+)/(?!live|tuned))?(live|ema|bema|ouema|dema|tuned)/loss")
+_LIMIT = 1e30
+"""A loss beyond ± this counts as not finite. No axis could show it beside the others."""
+
+
+class Weights(NamedTuple):
+    """One of the models that a run evaluates."""
+
+    kind: str
+    average: str | None = None
+
+    def __str__(self) -> str:
+        words = self.kind if self.kind in ("live", "tuned") else self.kind.upper()
+        return words if self.average is None else f"{words} ({self.average})"
+
+
+LIVE, TUNED = Weights("live"), Weights("tuned")
+
+
+@dataclass
+class Run:
+    """Every loss is finite or NaN."""
+
+    name: str
+    folder: Path
+    steps: array = field(default_factory=lambda: array("d"))
+    losses: array = field(default_factory=lambda: array("d"))
+    """The training loss at each of `steps`."""
+    held_out: dict[int, dict[Weights, float]] = field(default_factory=lambda: defaultdict(dict))
+    skipped: list[int] = field(default_factory=list)
+    damaged_lines: int = 0
+    last_step: int = 0
+    planned_steps: int | None = None
+    resumes: list[int] = field(default_factory=list)
+    tuning: dict[str, Any] | None = None
+    checkpoints: dict[int, Path] = field(default_factory=dict)
+    exports: dict[str, int] = field(default_factory=dict)
+    """The step that each of model/, bema/ and tuned/ records."""
+
+    @property
+    def status(self) -> str:
+        damage = f" {self.damaged_lines:,} line(s) of {jsonl.FILE_NAME} could not be read."
+        return self._progress() + (damage if self.damaged_lines else "")
+
+    def _progress(self) -> str:
+        where = f"step {self.last_step:,}"
+        if self.planned_steps is not None:
+            where += f" of {self.planned_steps:,}"
+        if self.exports.get("model") == self.last_step >= (self.planned_steps or 0):
+            return f"Finished at {where}."
+        if (self.folder / "stopped").exists():
+            return f"Stopped at {where}; the same command goes on from there."
+        if self.losses and math.isnan(self.losses[-1]):
+            return f"The training loss is not finite at {where}, the last one logged."
+        return f"{'Not finished: logged' if self.planned_steps else 'Logged'} up to {where}."
+
+
+def read_run(folder: Path, name: str) -> Run:
+    attempts, log = recorded_attempts(folder), folder / jsonl.FILE_NAME
+    if not attempts and not log.is_file():
+        raise InputError(f"{folder} is not the folder of a run: it has no {jsonl.FILE_NAME}.")
+    run = Run(name, folder.absolute(), tuning=tuning_record.read_record(folder))
+    try:
+        _read_log(run, log)
+    except OSError as error:
+        raise InputError(f"{log} cannot be read: {error.strerror}.") from None
+    for attempt in attempts:  # going back to an earlier step abandons the resumes after it
+        run.resumes = [step for step in run.resumes if step < attempt.resume_step]
+        run.resumes += [attempt.resume_step] if attempt.resume_step else []
+    for path in folder.glob("checkpoints/step-*"):
+        if re.fullmatch(r"step-[0-9]+", path.name):
+            run.checkpoints[int(path.name.removeprefix("step-"))] = path.absolute()
+    for export in ("model", "bema", "tuned"):
+        if (step := _whole_number(folder / export / "scale_bema.json", "step")) is not None:
+            run.exports[export] = step
+    run.planned_steps = _whole_number(folder / "config.yaml", "steps")
+    return run
+
+
+def finite_or_nan(value: object) -> float:
+    return float(value) if isinstance(value, int | float) and abs(value) < _LIMIT else math.nan
+
+
+def _read_log(run: Run, log: Path) -> None:
+    known: set[str] = set()
+    evaluations: dict[str, Weights] = {}
+    for row in _rows(run, log):
+        step = row["step"]
+        if not run.last_step <= step < 2**53:
+            raise InputError(f"{log} has step {step} after {run.last_step}: it is not one run's.")
+        run.last_step = step
+        if not known.issuperset(row):
+            known.update(row)
+            matches = filter(None, map(_EVALUATION.fullmatch, row))
+            evaluations |= {match[0]: Weights(match[2], match[1]) for match in matches}
+        if "train/loss" in row:
+            run.steps.append(step)
+            run.losses.append(finite_or_nan(row["train/loss"]))
+        if "train/skipped" in row:
+            run.skipped.append(step)
+        for tag, weights in evaluations.items():
+            if tag in row:
+                if not isinstance(row[tag], int | float | None):  # jq writes NaN as null
+                    raise InputError(f"{tag} at step {step} in {log} is not a number.")
+                run.held_out[step][weights] = finite_or_nan(row[tag])
+    run.held_out = dict(run.held_out)
+    if not (run.steps or run.held_out) and log.is_file() and log.stat().st_size:
+        raise InputError(f"{log} has no line with a whole-number step and a loss.")
+
+
+def _rows(run: Run, log: Path) -> Iterator[dict[str, Any]]:
+    if not log.is_file():
+        return
+    with log.open("rb") as lines:
+        for line in lines:
+            if row := jsonl.parse_row(line):
+                yield row
+            elif line.strip() and line.endswith(b"\n"):  # the last may still be being written
+                run.damaged_lines += 1
+
+
+def _whole_number(path: Path, key: str) -> int | None:
+    """None if the file does not give it. The report then claims nothing that depends on it."""
+    try:
+        value = (json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_bytes())[key]
+    except (OSError, ValueError, yaml.YAMLError, RecursionError, KeyError, TypeError):
+        return None
+    return value if type(value) is int else None
