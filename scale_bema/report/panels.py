@@ -170,11 +170,10 @@ def _scale(axes: Axes, which: str, losses: Iterable[float]) -> None:
 
 def _legend(axes: Axes) -> None:
     """No label starts with a user's name, since matplotlib hides those that start with `_`."""
-    if axes.get_legend_handles_labels()[0]:
+    if labels := axes.get_legend_handles_labels()[1]:
+        columns = 3 if sum(sorted(map(len, labels))[-3:]) <= 50 else 2
         below: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2)}
-        for text in axes.legend(
-            ncols=3, fontsize=8, columnspacing=1, frameon=False, **below
-        ).get_texts():
+        for text in axes.legend(ncols=columns, fontsize=8, frameon=False, **below).get_texts():
             text.set_parse_math(False)
 
 

@@ -29,6 +29,7 @@ _STYLE = {
     "axes.titlesize": 11,
     "grid.color": "#EEEEEE",
     "font.size": 9,
+    "legend.columnspacing": 1,
 }
 
 
