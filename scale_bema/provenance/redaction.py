@@ -54,11 +54,18 @@ _AFTER_A_CUE = (
 _ASSIGNMENT = re.compile(
     r"""(?<![\w.-])
     (?P<name>[\w.-]{0,100}(?i:key|token|secret|passw(?:or)?d|passphrase|authorization))
-    (?P<sign> :- | ["'],[ ]?(?=["']) | ["']?\]?(?::[ ]str)?[ \t]{0,40}[:=][ \t]{0,40} | [ \t]{1,40})
-    (?: (?P<quote>["'])(?P<quoted>[^"'\n\\]{1,4096})(?P=quote)
+    (?P<sign> :- | \\?["'],[ ]?(?=\\?["'])
+      | (?:\\?["'])?\]?(?::[ ]str)?[ \t]{0,40}[:=][ \t]{0,40} | [ \t]{1,40} )
+    # Quotes are escaped in a notebook's cells, and in JSON on a command line.
+    (?: (?P<quote>\\?["'])(?P<quoted>[^"'\n\\]{1,4096})(?P=quote)
       | (?P<bare>[^\s"'`\\,;&(){}\[\]=|>][^\s"'`\\,;&(){}\[\]]{0,4095}) )""",
     re.VERBOSE,
 )
+_SETS_VARIABLE = re.compile(r"(?:\bexport|(?P<no_sign>\bENV|%env|\bsetenv)) \Z")
+_TOO_LONG_FOR_A_NAME = re.compile(r"[A-Za-z0-9+/-]{32,}")
+_PART_OF_TENSOR_NAME = re.compile(r"[a-z_]++(\d{1,2}[a-z_]*)?|\d{1,3}")
+# W&B's older keys look like commits, and configs keep them under `wandb:` as plain `key`.
+_WANDB_KEY = re.compile(r"""(\bkey\\?["']?[ \t]{0,40}[:=][ \t]{0,40}\\?["']?)[0-9a-f]{40}\b""")
 _CUE = re.compile(r"key|token|secret|passw|passphrase|authorization")
 _KEY_FENCE = re.compile(r"-----(BEGIN|END) [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,10}-----")
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{40}")
@@ -79,11 +86,14 @@ def redact_text(text: str, *, settings: bool) -> str:
     """`text` without its secrets.
 
     In `settings` (YAML, shell and so on) a bare word is a value. In code it is a variable, and a
-    frozen copy must still run, so there only a quoted string that looks random is replaced.
+    frozen copy must still run, so there a value must look random, and be quoted, exported or too
+    long for a variable.
     """
     text = _KNOWN_FORM.sub(REDACTED, text)
     for pattern in _AFTER_A_CUE:
         text = pattern.sub(rf"\g<1>{REDACTED}", text)
+    if "wandb" in text:
+        text = _WANDB_KEY.sub(rf"\g<1>{REDACTED}", text)
     return "\n".join(
         _ASSIGNMENT.sub(lambda match: _redact_assignment(match, settings), line)
         if _CUE.search(line.lower())
@@ -104,7 +114,7 @@ def holds_private_key(text: str) -> bool:
     return False
 
 
-def _redact(obj: Any, secret: bool, depth: int) -> Any:
+def _redact(obj: Any, secret: bool, depth: int, section: str = "") -> Any:
     if depth > MAX_DEPTH:
         raise InputError(f"The config is nested more than {MAX_DEPTH} deep, or contains itself.")
     if isinstance(obj, Enum):
@@ -114,7 +124,7 @@ def _redact(obj: Any, secret: bool, depth: int) -> Any:
     elif type(obj).__name__.endswith("Namespace"):
         obj = vars(obj)
     if isinstance(obj, Mapping):
-        return {str(k): _redact_entry(str(k), v, secret, depth) for k, v in obj.items()}
+        return {str(k): _redact_entry(section, str(k), v, secret, depth) for k, v in obj.items()}
     if isinstance(obj, set | frozenset):
         obj = sorted(obj, key=str)
     if isinstance(obj, Sequence) and not isinstance(obj, str | bytes):
@@ -128,10 +138,11 @@ def _redact(obj: Any, secret: bool, depth: int) -> Any:
     return _redact_string(str(obj), secret)
 
 
-def _redact_entry(name: str, value: Any, secret: bool, depth: int) -> Any:
+def _redact_entry(section: str, name: str, value: Any, secret: bool, depth: int) -> Any:
     if type(value) is int and _is_password(name):
         return REDACTED
-    return _redact(value, secret or _is_secret_name(name), depth + 1)
+    secret = secret or _is_secret_name(name) or _is_secret_name(f"{section}.{name}")
+    return _redact(value, secret, depth + 1, section=name)
 
 
 def _redact_string(text: str, secret: bool) -> str:
@@ -147,7 +158,12 @@ def _redact_assignment(match: re.Match[str], settings: bool) -> str:
     name, quote = match["name"], match["quote"] or ""
     value = match["quoted"] or match["bare"]
     is_flag = name.startswith("--")
-    if not _is_secret_name(name) or (match["sign"].isspace() and not is_flag):
+    command = _SETS_VARIABLE.search(match.string, max(match.start() - 8, 0), match.start())
+    takes_space = is_flag or (command is not None and command["no_sign"])
+    if not _is_secret_name(name) or (match["sign"].isspace() and not takes_space):
+        return match[0]
+    # Code that converts weights is full of `hf_key = "model.layers.0.mlp.up_proj.weight"`.
+    if name.lower().endswith("key") and _is_tensor_name(value):
         return match[0]
     # A reference or a path says where the secret is kept, and the code needs it.
     if _NO_VALUE.fullmatch(value) or re.match(r"[$<{%!*]|--|~/|\./|/[a-z]+/", value):
@@ -156,12 +172,17 @@ def _redact_assignment(match: re.Match[str], settings: bool) -> str:
         is_word = value.isascii() and re.search("[A-Za-z]", value) and not _NUMBER.fullmatch(value)
         found = bool(is_word) and (_is_password(name) or len(value) >= 8)
     else:
-        found = bool(quote or is_flag) and _looks_random(value, 6 if _is_password(name) else 12)
+        is_literal = quote or is_flag or command or _TOO_LONG_FOR_A_NAME.match(value)
+        found = bool(is_literal) and _looks_random(value, 6 if _is_password(name) else 12)
     return f"{name}{match['sign']}{quote}{REDACTED}{quote}" if found else match[0]
 
 
 def _looks_random(value: str, length: int) -> bool:
     return len(value) >= length and bool(re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[^\s{}]+", value))
+
+
+def _is_tensor_name(value: str) -> bool:
+    return "." in value and all(map(_PART_OF_TENSOR_NAME.fullmatch, value.split(".")))
 
 
 def _is_secret_flags_value(before: Any, item: Any) -> bool:

@@ -1,6 +1,7 @@
 import argparse
 import dataclasses
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,11 @@ def test_secret_names(name):
 def test_plain_names(name):
     untouched = {name: HEX_FAKE, "args": [f"--{name}", HEX_FAKE, f"{name}={HEX_FAKE}"]}
     assert redact(untouched) == untouched
+
+
+def test_a_section_names_the_key_in_it():
+    config = {"wandb": {"key": "abc", "project": "p"}, "data": {"key": "text"}, "api": {"url": "u"}}
+    assert redact(config) == config | {"wandb": {"key": "REDACTED", "project": "p"}}
 
 
 def test_what_is_no_value_stays():
@@ -91,6 +97,7 @@ def test_other_types_become_jsons():
     assert config.args.token == "abc"
 
 
+@pytest.mark.slow
 @given(
     st.recursive(
         st.none() | st.integers() | st.text(max_size=8),
@@ -140,6 +147,33 @@ def test_no_secret_reaches_any_file_of_a_snapshot(repo, out):
     assert snap(snapshot.path, out) == snapshot
 
 
+def test_secrets_in_notebooks_notes_and_scripts_and_in_their_diffs(repo, out):
+    cells = [
+        'os.environ["WANDB_API_KEY"] = "KEY"\n',
+        'os.environ.setdefault("WANDB_API_KEY", "KEY")\n',
+        'login(token="KEY")\n',
+        "%env WANDB_API_KEY KEY\n",
+    ]
+    files = {
+        "look.ipynb": json.dumps({"cells": [{"source": cells}]}, indent=1),
+        "NOTES.md": "Run `WANDB_API_KEY=KEY python train.py`.\n",
+        "submit": "#!/bin/bash\nexport PGPASSWORD=KEY\n",
+        "Dockerfile": "ENV WANDB_API_KEY KEY\n",
+        "start.py": 'os.system("WANDB_API_KEY=KEY python train.py")\n',
+        "run.sh": 'train --logger "{\\"api_key\\": \\"KEY\\"}"\n',
+        "sft.yaml": "wandb:\n  a: 1\n  b: 1\n  c: 1\n  d: 1\n  key: KEY\n",
+    }
+
+    def filled(secret):
+        return {name: re.sub(r"\bKEY\b", secret, text) for name, text in files.items()}
+
+    commit(repo, filled(HEX_FAKE[::-1]))
+    snapshot = snap(write(repo, filled(HEX_FAKE)), out)
+    assert {name: (snapshot.path / name).read_text() for name in files} == filled("REDACTED")
+    everything = all_bytes(snapshot.path).decode()
+    assert HEX_FAKE not in everything and HEX_FAKE[::-1] not in everything
+
+
 def test_ordinary_training_code_is_copied_byte_for_byte(repo, out):
     files = {
         "auth.py": (
@@ -155,6 +189,12 @@ def test_ordinary_training_code_is_copied_byte_for_byte(repo, out):
             "token: null\nprivate_key: /etc/keys/a\nmax_tokens: 40960000\n"
             "weight_per_token: 0.00000125\nrouter_token: 1.25e-0006\n"
         ),
+        "convert.py": (
+            'hf_key = "model.layers.0.mlp.fc1.weight"\n'
+            "api_key = read_the_key_from_the_vault_of_version_2\n"
+        ),
+        "names.yaml": "hf_key: lm_head.weight\n",
+        "README.md": "export HF_TOKEN=your_token_here\n",
         "vocab.json": '{"password": 1234, "token": 56789012, "merges": ["token", "izations"]}',
         ".env.example": "HF_TOKEN=\n",
     }
