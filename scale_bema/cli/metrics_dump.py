@@ -75,6 +75,9 @@ def _parser() -> argparse.ArgumentParser:
 def _refuse_harmful_outputs(log_dir: Path, output: Path | None, clean: Path | None) -> None:
     if output and ("tfevents" in output.name or output.resolve() == log_dir.resolve()):
         raise InputError(f"{output} names the logs. Write the JSON to another file.")
+    # It would replace a run's own records, and `check` reads such a name line by line.
+    if output and output.suffix.lower() == ".jsonl":
+        raise InputError(f"{output} is a name for JSON Lines. A dump is JSON: end it in .json.")
     if clean and clean.resolve().is_relative_to(log_dir.resolve()):
         raise InputError(f"{clean} is inside {log_dir}, where the next dump would read it again.")
     if clean and any(clean.glob("*tfevents*")):

@@ -223,3 +223,12 @@ def test_mistakes(logs, tmp_path, monkeypatch, capsys, arguments, message):
     monkeypatch.chdir(tmp_path)
     assert main(["metrics", "dump", *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "attempts.jsonl"])
+def test_a_runs_own_records_are_never_overwritten(logs, capsys, name):
+    write_events(logs, points(1, [1], 1))
+    (logs / name).write_text("kept")
+    assert main(["metrics", "dump", str(logs), "--output_path", str(logs / name)]) == 2
+    assert "end it in .json" in capsys.readouterr().err
+    assert (logs / name).read_text() == "kept"

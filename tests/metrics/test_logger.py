@@ -36,6 +36,7 @@ def assert_every_sink_shows(folder, expected):
     assert {t: [(int(s), v) for s, v in steps.items()] for t, steps in dumped.items()} == expected
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 6)), min_size=1, max_size=6))
 def test_any_history_of_resumes(launches):
@@ -161,6 +162,24 @@ def test_console_lines(tmp_path):
         "step 4 | loss 0.25",
         r"step 6 | loss 0.1667 | eval/a\x1b[2J 123,457",
     ]
+
+
+def test_the_trainers_step_fits_one_console_line_and_more_tags_go_on_in_the_next(tmp_path):
+    step = {"train/loss": 1.23456, "train/lr": 9.0451e-5, "train/grad_norm": 0.87654}
+    step |= {"perf/tokens_per_second": 1234567.8, "perf/peak_memory_gib": 71.26, "perf/mfu": 0.412}
+    step |= {"bema/seconds": 0.001, "bema/alpha": 0.4, "bema/beta": 0.1}
+    losses = {f"eval/{name}/bema/loss": 1.5 for name in ("one", "two", "three", "four")}
+    lines = []
+    with MetricLogger(tmp_path, echo=lines.append) as metrics:
+        metrics.log(10000, step)
+        metrics.log(10000, losses)
+    assert lines == [
+        "step 10000 | loss 1.235 | lr 9.045e-05 | grad_norm 0.8765 | 1,234,568 tok/s | 71.3 GiB"
+        " | MFU 41%",
+        "step 10000 | eval/one/bema/loss 1.5 | eval/two/bema/loss 1.5 | eval/three/bema/loss 1.5",
+        "step 10000 | eval/four/bema/loss 1.5",
+    ]
+    assert readers.read_jsonl(tmp_path).keys() == {*step, *losses}
 
 
 def test_odd_values_are_left_out_and_the_rest_is_logged(tmp_path, caplog):
