@@ -24,6 +24,7 @@ FALLBACK_TEMPLATE = (
 # Text that no dataset holds, and that a template passes through as it is.
 MARK = "5b0e7c1d9a3f4e62"
 MARKED = {"role": "assistant", "content": MARK}
+SAMPLE_CONTENT = {"user": "c83a1f60d7e24b95", "assistant": "e49d06b2a7c15f38"}
 GENERATION_TAG = re.compile(r"(\{%[-+]?)\s*(?:end)?generation\s*([-+]?%\})")
 
 # Some templates print today's date. The tokens would then differ on resume, or between ranks.
@@ -48,6 +49,12 @@ class ChatFormat:
         self._next_stop = re.compile(rf"\s*{stop}")
         self._next_eos = re.compile(rf"\s*{stop}?{re.escape(tokenizer.eos_token)}")
 
+        # Templates of models that also take images loop over a content's parts, and make nothing
+        # of a string.
+        lost = self._lost_roles(as_parts=False)
+        self._as_parts = lost != [] and self._lost_roles(as_parts=True) == []
+        self._lost = [] if self._as_parts else lost
+
     def passage(
         self, where: str, messages: list[Message], tools: list[Any] | None, context: int = 0
     ) -> Passage:
@@ -63,6 +70,8 @@ class ChatFormat:
             else:
                 text = self._render(messages, tools)
                 spans = [self._locate(text, messages, tools, turn) for turn in trained]
+            if self._lost:
+                raise ValueError(f"it leaves out the content of the {self._lost[0]}'s turns.")
             _require_tool_calls(text, [messages[turn] for turn in trained])
         except Exception as error:  # A template is a program, and can raise anything.
             raise InputError(f"{where}: the chat template cannot take this row: {error}") from error
@@ -70,9 +79,24 @@ class ChatFormat:
         return Passage(where, text, spans, templated=not self.is_fallback)
 
     def _render(self, messages: list[Message], tools: list[Any] | None, **options: Any) -> str:
+        return self._apply(messages, self._as_parts, tools=tools, **options)
+
+    def _apply(self, messages: list[Message], as_parts: bool, **options: Any) -> str:
+        if as_parts:
+            messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
         return self._tokenizer.apply_chat_template(
-            messages, tools=tools, chat_template=self._template, tokenize=False, **options
+            messages, chat_template=self._template, tokenize=False, **options
         )
+
+    def _lost_roles(self, as_parts: bool) -> list[str] | None:
+        """Those whose content is missing from a sample. None if the template refuses the sample."""
+        exchange = [{"role": role, "content": text} for role, text in SAMPLE_CONTENT.items()]
+        try:
+            # Twice, for a template that takes the first message to be the system's.
+            text = self._apply(exchange * 2, as_parts)
+        except Exception:
+            return None
+        return [role for role, content in SAMPLE_CONTENT.items() if content not in text]
 
     def _tagged(self, messages: list[Message], tools: list[Any] | None) -> tuple[str, list[Span]]:
         """The text, and the parts of it that the template wraps in generation tags."""

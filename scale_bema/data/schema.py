@@ -48,7 +48,8 @@ def find_schema(keys: Collection[str], config: DataConfig) -> Schema | None:
         return Schema("chat", (key,))
     if (free or wants_pair) and (pair := _find_pair(keys, config)):
         return pair
-    if (free or config.text_key) and (key := _find(keys, config.text_key, TEXT_KEYS)):
+    may_be_text = config.text_key or (free and not _is_message(keys))
+    if may_be_text and (key := _find(keys, config.text_key, TEXT_KEYS)):
         return Schema("text", (key,))
     return None
 
@@ -61,10 +62,20 @@ def require_schema(row: Row, config: DataConfig) -> Schema:
         key = getattr(config, setting)
         if key and not _find(row.values, key, ()):
             raise InputError(f"{row.where}: there is no key {show(key)} (data.{setting}). {found}")
+    if _is_message(row.values):
+        raise InputError(
+            f"{row.where}: this row is a single message. {found} Write each conversation as one "
+            'row, {"messages": [...]}, or set data.text_key to train on the content as plain text.'
+        )
     raise InputError(
         f"{row.where}: cannot tell what to train on. {found} Name them with data.prompt_key and "
         "data.response_key, or data.messages_key, or data.text_key."
     )
+
+
+def _is_message(keys: Collection[str]) -> bool:
+    """Its `content` is no plain text: the loss would fall on the user's turns, out of context."""
+    return {"role", "content"} <= set(map(plain_name, keys))
 
 
 def _find_pair(keys: Collection[str], config: DataConfig) -> Schema | None:

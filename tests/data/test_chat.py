@@ -130,6 +130,8 @@ def test_other_spellings_of_a_conversation(render, row):
         (turns("hello"), PLAIN, "no assistant turn"),
         (CHAT, "{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         (CHAT, "{{ messages[0].content }}", "leaves out the content of message 2"),
+        (CHAT, TAGGED.replace("  {{ m.content }}", "."), "content of the assistant's turns"),
+        (CHAT, PLAIN.replace("m.content", "m.content if loop.index is even"), "the user's turns"),
         (TOOL_CHAT, PLAIN, "leaves out the call of the tool 'get_time'"),
     ],
 )
@@ -164,6 +166,14 @@ def trained_parts(text):
 def test_published_templates(render, name, end):
     parts = trained_parts(render(CHAT, published(name), [end]))
     assert parts == [f"a{end}", f"b{end}"]
+
+
+@pytest.mark.parametrize("tags", ["", "_training"], ids=["plain", "tagged"])
+@pytest.mark.parametrize("name", ["idefics3", "smolvlm", "llava_next"])
+def test_templates_that_take_content_only_as_a_list_of_parts(render, name, tags):
+    text = render(turns("QUESTION", "ANSWER"), published(name + tags), ["<end_of_utterance>"])
+    (answer,) = trained_parts(text)
+    assert "ANSWER" in answer and "QUESTION" in text.partition("«")[0]
 
 
 @pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gemma4", "gptoss"])

@@ -79,3 +79,18 @@ def test_folders_written_by_save_to_disk(tmp_path, datasets):
         load(tmp_path / "many,split=test")
     with pytest.raises(InputError, match="takes no option"):
         load(tmp_path / "one,split=test")
+
+
+@pytest.mark.parametrize(("rank", "shown"), [("0", True), ("1", False)])
+def test_only_rank_0_shows_progress_bars(folder, datasets, monkeypatch, capsys, rank, shown):
+    monkeypatch.setenv("RANK", rank)
+    monkeypatch.setenv("TQDM_POSITION", "-1")  # Has `datasets` draw them without a terminal.
+    were_off = datasets.are_progress_bars_disabled()
+    datasets.enable_progress_bars()
+    try:
+        load(f"{folder},subset=easy")
+        assert ("Generating train split" in capsys.readouterr().err) == shown
+        assert not datasets.are_progress_bars_disabled()
+    finally:
+        if were_off:
+            datasets.disable_progress_bars()

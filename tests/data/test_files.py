@@ -68,6 +68,7 @@ def test_compressed_files(tmp_path, suffix, module):
         load(path)
 
 
+@pytest.mark.slow
 def test_parquet(tmp_path):
     import pyarrow
     import pyarrow.parquet
@@ -127,6 +128,7 @@ BROKEN = {
     "object.jsonl": ('{"question": "a", "answer": {"b": 1}}', "line 1: 'answer' must be text"),
     "scalar.jsonl": (LINES + "7", "line 3: a row must be a JSON object"),
     "unknown.jsonl": ('{"a": "x", "b": "y"}', "cannot tell what to train on. Keys found: 'a', 'b'"),
+    "turns.jsonl": ('[{"role": "user", "content": "hi"}]\n' * 2, "line 1: this row is a single"),
     "surrogate.jsonl": (LINES + '{"question": "a", "answer": "\\ud83d"}', "line 3: '\\ud83d' is"),
     "deep.jsonl": ('{"text": ' + "[" * 200_000, "line 1: the JSON is nested too deeply"),
     "deep.json": ("[" * 200_000, "line 1: the JSON is nested too deeply"),
@@ -160,6 +162,11 @@ def test_a_broken_file_is_refused_with_its_name_line_and_cause(tmp_path, name):
         load(tmp_path / name)
     assert str(tmp_path / name) in str(caught.value)
     assert message in str(caught.value)
+
+
+def test_single_messages_are_plain_text_on_request(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"role": "user", "content": "hi"}])
+    assert read(path, text_key="content") == ["h«i$»"]
 
 
 def test_a_row_past_the_size_limit_is_refused(tmp_path):

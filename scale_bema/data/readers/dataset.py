@@ -6,6 +6,7 @@ from typing import Any
 
 from scale_bema.data.rows import Row, show, show_keys
 from scale_bema.errors import InputError
+from scale_bema.provenance.launch import global_rank
 
 # Our name for each option, and `load_dataset`'s.
 OPTIONS = {"subset": "name", "split": "split", "revision": "revision"}
@@ -54,6 +55,9 @@ def _load(name: str, arguments: dict[str, str]) -> Any:
     if is_saved and set(arguments) - ({"split"} if has_splits else set()):
         allowed = "only split=" if has_splits else "no option"
         raise InputError(f"{name} was written by save_to_disk, and takes {allowed}.")
+    hide_bars = global_rank() != 0 and not datasets.are_progress_bars_disabled()
+    if hide_bars:
+        datasets.disable_progress_bars()
     try:
         if is_saved:
             return datasets.load_from_disk(name)
@@ -65,6 +69,9 @@ def _load(name: str, arguments: dict[str, str]) -> Any:
             f"Cannot load {name} as {what}: {error}{cause}\n"
             f"A subset and a split are given as {name},subset=SUBSET,split=SPLIT."
         ) from error
+    finally:
+        if hide_bars:
+            datasets.enable_progress_bars()
 
 
 def _choose_split(name: str, found: list[str], wanted: tuple[str, ...]) -> str:
