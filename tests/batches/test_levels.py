@@ -35,6 +35,7 @@ def test_every_row_goes_to_one_rank_and_ranks_run_equally_often(items, layout, m
     assert sorted(seen) == sorted(as_rows(items))
 
 
+@pytest.mark.slow
 @given(examples, layouts(), micro_sizes)
 def test_token_counts_differ_by_at_most_one_row(items, layout, micro_size):
     tokens = [share.real_tokens for share in shares(items, layout, micro_size)]
@@ -47,6 +48,7 @@ def test_long_rows_are_spread_over_ranks():
     assert [share.real_tokens for share in shares(items, Layout(2), 1)] == [102, 102]
 
 
+@pytest.mark.slow
 @given(examples, layouts(), micro_sizes)
 def test_micro_batches_are_no_wider_than_the_layout_needs(items, layout, micro_size):
     for share in shares(items, layout, micro_size):

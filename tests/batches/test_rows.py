@@ -68,6 +68,7 @@ def test_every_kind_of_index_gives_a_batch(batch, rows):
     assert unpadded(batch[rows]) == [([6, 7, 8], 2, [1.0])]
 
 
+@pytest.mark.slow
 @given(examples, st.integers(1, 12))
 def test_chunks_join_to_the_batch_they_came_from(items, count):
     chunks = GlobalBatch.collate(items, PAD).chunk(count)
