@@ -60,7 +60,8 @@ def test_printed_shapes_are_those_on_real_ranks(name, llama, tmp_path, capsys):
     file = tmp_path / "alike.jsonl"
     file.write_text("".join(f'{{"prompt": "Say {n}.", "response": "{n}!!"}}\n' for n in range(5)))
     data = DataConfig(train=str(file), eval=str(file))
-    argv = runs.flags(llama, data, tmp_path / "run", engine, steps=2, **settings)
+    # It stops before the evaluation, whose last batch may be short.
+    argv = runs.flags(llama, data, tmp_path / "run", engine, exit_after_steps=1, **settings)
     seen = run_ranks(world_size, _watch_a_run, argv, preload=PRELOADS[engine])
 
     example = load_data(data, runs.embedded_tokenizer()).train[0]
