@@ -66,8 +66,8 @@ def _local_indices(key: str, tensor: DTensor, coordinate: list[int]) -> list[tor
             indices[dim].view(shape), tensor.device_mesh.size(axis), with_padding=False
         )
         indices[dim] = parts[coordinate[axis]].flatten()
-    size, found = tuple(map(len, indices)), local(tensor)
-    if size != found.shape and (math.prod(size) or found.numel()):
+    size, found = torch.Size(map(len, indices)), local(tensor)
+    if size != found.shape and (size.numel() or found.numel()):
         raise unmappable
     return indices
 
