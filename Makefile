@@ -32,7 +32,7 @@ test-quick: setup
 
 gpu: setup
 	$(VENV)/bin/python -c "import torch; torch.cuda.init()"
-	$(VENV)/bin/pytest tests/gpu
+	SCALE_BEMA_TEST_GPU=1 $(VENV)/bin/pytest tests/gpu
 	$(VENV)/bin/python -m benchmarks.hook kernels
 
 lint: setup

@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from scale_bema.averaging.average import Average
@@ -11,6 +11,7 @@ from scale_bema.averaging.family import Progress
 from scale_bema.averaging.methods import LIVE
 from scale_bema.averaging.swap import Swap
 from scale_bema.checkpoint import atomic, bema_state
+from scale_bema.errors import CheckpointError
 from scale_bema.parallel import ranks
 
 
@@ -35,26 +36,31 @@ class Connection:
     def refuse_in_swap(self, action: str) -> None:
         self.swap.refuse(action)
 
-    def live(self) -> AbstractContextManager[None]:
-        return self.swap.showing(LIVE)
-
-    def save(self, folder: Path) -> None:
-        bema_state.save(self.average, folder)
+    @contextmanager
+    def saving(self, folder: Path) -> Iterator[None]:
+        # The state goes first, so that no complete checkpoint lacks it. Where it replaces another,
+        # both stay until the engine has finished, and a load takes the one that fits the weights.
+        replacing = bool(_present(folder))
+        bema_state.save(self.average, _next(folder) if replacing else folder)
+        with self.swap.showing(LIVE):
+            yield
+        with ranks.together(CheckpointError, f"Writing {folder}"):
+            if replacing and ranks.rank() == 0:
+                atomic.promote(_next(folder), folder)
 
     @contextmanager
     def loading(self, folder: Path | None) -> Iterator[None]:
         self.refuse_in_swap("Loading a checkpoint")
         self.average.residence.drain()
-        load = None
-        if ranks.from_first(folder is not None and atomic.readable(folder).exists()):
-            assert folder is not None
-            load = bema_state.Load(self.average, folder)
+        places = [] if folder is None else _present(folder)
+        loads = [bema_state.Load(self.average, place) for place in places]
         yield
         step = self.average.adapter.applied_steps()
-        if load is not None and (load.engine_step is None or step in (None, load.engine_step)):
-            load.apply()
-            return
-        found = "no BEMA state" if load is None else f"the BEMA state of step {load.engine_step}"
+        for load in loads:
+            if load.engine_step is None or step in (None, load.engine_step):
+                load.apply()
+                return
+        found = f"the BEMA state of step {loads[-1].engine_step}" if loads else "no BEMA state"
         self.average.restart(Progress(step or 0))
         warnings.warn(
             f"The load brought {found}, so the average starts again at step {step or 0}.",
@@ -65,3 +71,12 @@ class Connection:
         """Free the state, even if a wrapper that could not be removed still refers to it."""
         self.average.residence.drain()
         self.average.state.clear()
+
+
+def _next(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.next")
+
+
+def _present(folder: Path) -> list[Path]:
+    """The states that rank 0 finds for `folder`, the newer first."""
+    return ranks.from_first([p for p in (_next(folder), folder) if atomic.readable(p).exists()])

@@ -57,7 +57,9 @@ def attach(
             f"Pass an optimizer as `optimizer=`, and more averages as `extra=`."
         )
     adapter = adapter_for(model, optimizer, **options)
-    return BEMA(adapter, config or BEMAConfig(), extra=extra, offload=offload)
+    bema = BEMA(adapter, config or BEMAConfig(), extra=extra, offload=offload)
+    bema._average.expects_load = bema.step > bema.config.update_after
+    return bema
 
 
 class BEMA:
@@ -186,7 +188,7 @@ class BEMA:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write this rank's share of the state to a folder that all ranks see."""
-        self._connected.save(Path(path))
+        bema_state.save(self._average, Path(path))
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Take over a saved state, from any world size or layout. A failure changes nothing."""

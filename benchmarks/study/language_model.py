@@ -11,7 +11,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from benchmarks.held_out_loss import held_out_loss, last_logged
+from benchmarks.held_out_loss import held_out_loss
 from benchmarks.study.results import METHODS, Seed, Setting
 from scale_bema.averaging.family import Choice
 from scale_bema.checkpoint.offline import export_checkpoint, find_checkpoint
@@ -57,15 +57,16 @@ def _flags(args: Namespace, seed: int) -> list[str]:
 
 
 def _read(run: Path, args: Namespace) -> Seed:
-    logged, trials = last_logged(run), json.loads((run / "tuning.json").read_text())["trials"]
-    seed = Seed(logged["eval/live/loss"], {m: [] for m in METHODS}, [], logged["eval/tuned/loss"])
+    record = json.loads((run / "tuning.json").read_text())
+    unseen, trials = record["unseen"], record["trials"]
+    seed = Seed(unseen["live"], {method: [] for method in METHODS}, [], unseen["tuned"])
     for frequency in args.update_freq:
         name = None if frequency == args.update_freq[0] else f"bema-{frequency}"
         prefix = f"{name}/" if name else ""
         for method in ("ema", "bema"):
-            seed.losses[method].append(logged[f"eval/{prefix}{method}/loss"])
+            seed.losses[method].append(unseen[prefix + method])
         for method in ("ouema", "dema"):
-            seed.losses[method].append(logged[f"eval/{method}-{frequency}/{method}/loss"])
+            seed.losses[method].append(unseen[f"{method}-{frequency}/{method}"])
         # What tuning would have chosen had the run kept this average alone.
         own = (t for t in trials if t["average"] == name or t["weights"] == "live")
         best = min(own, key=lambda trial: trial["loss"])

@@ -25,11 +25,8 @@ class Listener(Protocol):
     def refuse_in_swap(self, action: str) -> None:
         """Raise if averaged weights are swapped in. `action` names the call, for the message."""
 
-    def live(self) -> AbstractContextManager[None]:
-        """Put the live weights back for a while, as an engine's checkpoint needs."""
-
-    def save(self, folder: Path) -> None:
-        """Write the state beside an engine's checkpoint."""
+    def saving(self, folder: Path) -> AbstractContextManager[None]:
+        """Surround an engine's save: write the state to `folder`, and show the live weights."""
 
     def loading(self, folder: Path | None) -> AbstractContextManager[None]:
         """Surround an engine's load: check the state in `folder` before it, take it over after it.

@@ -27,6 +27,8 @@ class Average:
         self.adapter, self.family, self.residence = adapter, family, residence
         self.progress = Progress((adapter.applied_steps() or 0) if step is None else step)
         self.state: dict[str, list[torch.Tensor]] = {name: [] for name in family.kept}
+        self.expects_load = False
+        """Whether starting afresh deserves a warning, as in a run that seems to have resumed."""
         self._covered = 0  # how many masters have state
         self._probe = Probe()
         self._warned: set[str | None] = set()
@@ -48,7 +50,7 @@ class Average:
 
     def restart(self, progress: Progress) -> None:
         """Go on from `progress`, which belongs to state or weights that were just loaded."""
-        self.progress = progress
+        self.progress, self.expects_load = progress, False
         self._probe.forget()
 
     def before_step(self) -> None:
@@ -61,6 +63,13 @@ class Average:
                 for tensor, master in zip(tensors, self.adapter.masters(), strict=True):
                     tensor.copy_(master.detach(), non_blocking=master.is_cuda)
             self.progress.origin = self.progress.step
+            if self.expects_load:
+                warnings.warn(
+                    f"BEMA was attached at step {self.progress.step} and no state was loaded, so "
+                    f"the average starts here. To go on with a saved one, call `bema.load`, or "
+                    f"under DeepSpeed attach before `engine.load_checkpoint`.",
+                    stacklevel=2,
+                )
 
     def after_step(self) -> None:
         self.progress.step += 1

@@ -112,7 +112,7 @@ class Family:
 
     @property
     def configs(self) -> dict[str | None, BEMAConfig]:
-        return {None: self.main, **self.extra}
+        return dict([(None, self.main), *self.extra.items()])
 
     @property
     def kept(self) -> list[str]:

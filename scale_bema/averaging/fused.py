@@ -53,9 +53,9 @@ def read_kernel(
     inside = offsets < count
     value = _blend(base, plus, minus, alpha, offsets, inside, CORRECTED)
     tl.store(out + offsets, value.to(out.dtype.element_ty), mask=inside)
-    # Only a value that is not finite is stored, so the blocks need neither a sum nor an atomic.
-    finite = tl.abs(value) < float("inf")
-    tl.store(alarm + tl.zeros([BLOCK], tl.int32), value, mask=~finite)
+    # Only a sum that is not finite is stored, so the blocks need no atomic.
+    total = tl.sum(value)
+    tl.store(alarm, total, mask=~(tl.abs(total) < float("inf")))
 
 
 def update(state: torch.Tensor, terms: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
@@ -66,7 +66,7 @@ def update(state: torch.Tensor, terms: Sequence[torch.Tensor], alpha: float, bet
 def read_into(
     out: torch.Tensor, terms: Sequence[torch.Tensor], alpha: float, alarm: torch.Tensor
 ) -> None:
-    """Write the blend to `out`, and any value that is not finite to the fp32 scalar `alarm`."""
+    """Write the blend to `out`, and make the fp32 scalar `alarm` NaN or infinite if it is."""
     _launch(read_kernel, out, terms, alpha, alarm)
 
 

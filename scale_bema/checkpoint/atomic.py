@@ -68,6 +68,15 @@ def remove(target: Path) -> None:
     shutil.rmtree(target.rename(_hidden(target, "partial")))
 
 
+def promote(complete: Path, target: Path) -> None:
+    """Let a complete folder take the place of `target`."""
+    recover(target)
+    if target.exists():
+        remove(target)
+    complete.rename(target)
+    _fsync(target.parent)
+
+
 def _hidden(target: Path, suffix: str) -> Path:
     return target.with_name(f".{target.name}.{suffix}")
 

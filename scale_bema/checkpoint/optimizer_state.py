@@ -17,8 +17,8 @@ PREFIX = "optimizer."
 
 States = Sequence[dict[str, Any]]
 """The optimizer's state dict of each of an adapter's masters."""
-Counts = dict[str, dict[str, dict[str, float]]]
-"""Single numbers such as Adam's step, by parameter and name, each tagged "tensor" or "number"."""
+Counts = dict[str, dict[str, float]]
+"""Single numbers such as Adam's step, by parameter and name."""
 
 
 def collect(adapter: Adapter, states: States) -> tuple[dict[str, list[Piece]], Counts]:
@@ -41,11 +41,11 @@ def collect(adapter: Adapter, states: States) -> tuple[dict[str, list[Piece]], C
     return {group: moments.get(group, []) for group in groups}, merged
 
 
-def _as_count(name: str, value: Any) -> dict[str, float]:
+def _as_count(name: str, value: Any) -> float:
     if isinstance(value, int | float):
-        return {"number": value}
+        return value
     if isinstance(value, torch.Tensor) and value.numel() == 1:
-        return {"tensor": value.item()}
+        return value.item()
     raise UnsupportedError(
         f"The optimizer's {name!r} is neither one number nor one for each weight, so it cannot "
         f"be saved by shard."
@@ -69,7 +69,5 @@ def prepare(
         restore.check(group, targets)
     for shards, master, state in slots:
         for name, count in next((counts[s.key] for s in shards if s.key in counts), {}).items():
-            if "number" in count:
-                state[name] = count["number"]
-            else:
-                state[name] = torch.tensor(count["tensor"], device=master.device)
+            # As torch keeps them. An engine whose optimizers differ converts them afterwards.
+            state[name] = torch.tensor(count, dtype=torch.float32, device=master.device)

@@ -17,12 +17,14 @@ import torch
 
 from scale_bema.averaging.shard import Piece, Region, Shard
 from scale_bema.checkpoint import assembly, sealed, tensor_file
-from scale_bema.checkpoint.tensor_file import BLOCK_BYTES, DTYPE_CODES, DTYPES, Spec
+from scale_bema.checkpoint.tensor_file import DTYPE_CODES, DTYPES, Spec
 from scale_bema.errors import CheckpointError
 from scale_bema.parallel import ranks
 
 MANIFEST = "manifest.json"
 VERSION = 1
+SPAN_BYTES = 1 << 18
+"""Each so many bytes of a piece have a checksum, so a rank verifies little more than it reads."""
 
 
 def write(folder: Path, kind: str, groups: Mapping[str, Iterable[Piece]], meta: object) -> None:
@@ -62,17 +64,34 @@ def _write_values(path: Path, groups: Mapping[str, Sequence[Piece]]) -> dict[str
     with path.open("wb") as file:
         file.write(head)
         for group, (shard, dtype, read) in named.values():
-            position, crc = file.tell(), 0
+            position, checksums = file.tell(), _Checksums()
             for block in tensor_file.blocks(shard, dtype):
                 common = shard.overlap(block)
                 assert common is not None
                 data = tensor_file.raw(read(common[0]).to(dtype))
                 file.write(data)
-                crc = zlib.crc32(data, crc)
-            entries.append([group, shard.key, shard.offset, shard.size, position, crc])
+                checksums.add(data)
+            entries.append([group, shard.key, shard.offset, shard.size, position, checksums.spans])
         file.flush()
         os.fsync(file.fileno())
         return {"bytes": file.tell(), "header": [len(head), zlib.crc32(head)], "pieces": entries}
+
+
+class _Checksums:
+    """The CRC-32 of each span of some bytes, however they are cut up when they come."""
+
+    def __init__(self) -> None:
+        self.spans: list[int] = []
+        self._room = 0
+
+    def add(self, data: memoryview) -> None:
+        while data:
+            if not self._room:
+                self.spans.append(0)
+                self._room = SPAN_BYTES
+            part, data = data[: self._room], data[self._room :]
+            self.spans[-1] = zlib.crc32(part, self.spans[-1])
+            self._room -= len(part)
 
 
 @dataclass(frozen=True)
@@ -83,11 +102,24 @@ class _Stored:
     dtype: torch.dtype
     path: Path
     position: int
-    crc: int
+    unverified: dict[int, int]
+    """The checksums of the spans that have not been checked yet, by their number."""
 
-    def verify(self) -> None:
-        length = self.shard.numel * self.dtype.itemsize
-        _verify(self.path, self.position, length, self.crc, f"the values of {self.shard.key}")
+    def verify(self, region: Region) -> None:
+        """Check the spans from the first element of `region` to its last."""
+        first = last = 0
+        for part, length in zip(region, self.shard.size, strict=True):
+            first, last = first * length + part.start, last * length + part.stop - 1
+        width, total = self.dtype.itemsize, self.shard.numel * self.dtype.itemsize
+        with self.path.open("rb") as file:
+            for span in range(first * width // SPAN_BYTES, last * width // SPAN_BYTES + 1):
+                if span in self.unverified:
+                    file.seek(self.position + span * SPAN_BYTES)
+                    data = file.read(min(SPAN_BYTES, total - span * SPAN_BYTES))
+                    _check(
+                        data, self.unverified[span], self.path, f"the values of {self.shard.key}"
+                    )
+                    del self.unverified[span]
 
     def read(self, region: Region) -> torch.Tensor:
         size, skipped = self.shard.size, 0
@@ -102,13 +134,8 @@ class _Stored:
         return values[region]
 
 
-def _verify(path: Path, position: int, length: int, expected: int, what: str) -> None:
-    crc = 0
-    with path.open("rb") as file:
-        file.seek(position)
-        for done in range(0, length, BLOCK_BYTES):
-            crc = zlib.crc32(file.read(min(BLOCK_BYTES, length - done)), crc)
-    if crc != expected:
+def _check(data: bytes, expected: int, path: Path, what: str) -> None:
+    if zlib.crc32(data) != expected:
         raise CheckpointError(f"{path} is damaged: the checksum of {what} does not match.")
 
 
@@ -131,13 +158,13 @@ class Store:
                 group: {k: Spec(tuple(t["shape"]), DTYPES[t["dtype"]]) for k, t in tensors.items()}
                 for group, tensors in manifest["tensors"].items()
             }
-            # Indexes are read only until the wanted elements are found. Starting at this rank's
-            # own place means one index each when the layout has not changed.
+            # Indexes are read only until the wanted elements are found: first this rank's own,
+            # then the first, which has what all ranks replicate, then the nearest.
             files = list(manifest["files"].items())
             own = ranks.rank() * len(files) // ranks.world_size()
-            self._unread = files[own:] + files[:own]
+            order = sorted(range(len(files)), key=lambda n: (n != own, n != 0, abs(n - own)))
+            self._unread = [files[number] for number in order]
         self._found: dict[tuple[str, str], list[_Stored]] = defaultdict(list)
-        self._verified: set[_Stored] = set()
 
     def pieces(self, group: str, shard: Shard) -> list[Piece]:
         """The stored pieces that hold the elements of `shard`, after checking their checksums."""
@@ -157,12 +184,10 @@ class Store:
                 self._read_index(wanted=shard.key)
                 continue
             stored, seen = found[seen], seen + 1
-            if common := _common_elements(shard, stored.shard):
-                if stored not in self._verified:
-                    stored.verify()
-                    self._verified.add(stored)
+            if common := shard.overlap(stored.shard):
+                stored.verify(common[1])
                 pieces.append(Piece(stored.shard, stored.dtype, stored.read))
-                missing -= common
+                missing -= _common_elements(shard, stored.shard)
         return pieces
 
     def whole(self, group: str, key: str) -> Piece:
@@ -195,11 +220,13 @@ class Store:
                     f"{path} is {'truncated' if size < index['bytes'] else 'damaged'}: it has "
                     f"{size} bytes and was written with {index['bytes']}."
                 )
-            _verify(path, 0, index["header"][0], index["header"][1], "its header")
-            for group, key, offset, box, position, crc in index["pieces"]:
+            with path.open("rb") as file:
+                _check(file.read(index["header"][0]), index["header"][1], path, "its header")
+            for group, key, offset, box, position, checksums in index["pieces"]:
                 shape, dtype = self.tensors[group][key]
                 shard = Shard(key, shape, tuple(offset), tuple(box))
-                self._found[group, key].append(_Stored(shard, dtype, path, position, crc))
+                stored = _Stored(shard, dtype, path, position, dict(enumerate(checksums)))
+                self._found[group, key].append(stored)
 
     @contextmanager
     def _well_formed(self) -> Iterator[None]:

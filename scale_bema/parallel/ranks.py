@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -29,6 +30,12 @@ def device() -> torch.device:
         if accelerator is not None:
             return torch.device(accelerator.type, torch.accelerator.current_device_index())
     return torch.device("cpu")
+
+
+def spread_timeout(timeout: timedelta) -> None:
+    """Give every group this timeout. Engines make their own groups with torch's default."""
+    for group in dist.distributed_c10d._world.pg_map:
+        dist.distributed_c10d._set_pg_timeout(timeout, group)
 
 
 def total(values: Sequence[float]) -> list[float]:

@@ -41,8 +41,8 @@ class BEMASettings:
     tune: bool = False
     """At the end, search α and the averages for the best weights, and write them to `tuned/`."""
     tune_examples: int | None = None
-    """Held-out examples that choose those weights, and are left out of every reported loss. By
-    default a quarter, and at most 256. Setting it turns tuning on."""
+    """How many held-out examples choose those weights; the others check the choice. By default a
+    quarter, and at most 256. Setting it turns tuning on."""
 
     def __post_init__(self) -> None:
         if self.tune_examples is not None and self.tune_examples < 1:

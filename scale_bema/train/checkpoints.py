@@ -7,6 +7,7 @@ from typing import Any
 from scale_bema.averaging.family import Family
 from scale_bema.checkpoint import atomic, steps, trainer_state
 from scale_bema.checkpoint.store import Store
+from scale_bema.engines.deepspeed import settings as deepspeed_settings
 from scale_bema.errors import CheckpointError, InputError
 from scale_bema.hook import BEMA
 from scale_bema.parallel import ranks
@@ -44,6 +45,7 @@ def save(job: Job) -> None:
         "examples": job.examples,
         "data": job.data.fingerprint,
         "settings": {name: getattr(job.config, name) for name in IDENTITY},
+        "optimization": _optimization(job.config),
         "bema": job.bema and job.bema.family.as_json(),
         "counters": learner.counters(),
     }
@@ -66,6 +68,12 @@ def check_resumable(saved: Saved, config: RunConfig, fingerprint: str, *, own: b
         for name, value in record["settings"].items()
         if value != getattr(config, name) and (own or name == "engine")
     ]
+    before, now = record["optimization"], _optimization(config)
+    changes += [
+        f"{name} was {before.get(name)} and is now {now.get(name)}"
+        for name in before | now
+        if before.get(name) != now.get(name) and (own or name == "optimizer.type")
+    ]
     if own and record["data"] != fingerprint:
         changes.append("the tokenised training data differs")
     if own and record["bema"] and not config.bema.enabled:
@@ -79,6 +87,10 @@ def check_resumable(saved: Saved, config: RunConfig, fingerprint: str, *, own: b
         )
     if record["step"] > config.steps:
         raise InputError(f"{saved.path} is past the end of this run of {config.steps} steps.")
+
+
+def _optimization(config: RunConfig) -> dict[str, Any]:
+    return deepspeed_settings.optimization(deepspeed_settings.read_json(config))
 
 
 def restore_training(job: Job, saved: Saved) -> None:

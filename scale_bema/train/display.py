@@ -44,7 +44,7 @@ class Display:
     def evaluated(self, fraction: float) -> None:
         self._progress.update(self._evaluating, completed=100 * fraction, visible=fraction < 1)
 
-    def losses(self, by_step: Mapping[int, Mapping[str, float]], examples: int) -> None:
+    def losses(self, by_step: Mapping[int, Mapping[str, float]], examples: str) -> None:
         """A row for each step and average. Names are "live", "bema", "slow/bema" and the like."""
         rows: dict[str, dict[str, str]] = defaultdict(dict)
         for step, losses in by_step.items():
@@ -56,5 +56,5 @@ class Display:
         table = Table("step", *headings)
         for label, row in rows.items():
             table.add_row(label, *(row.get(heading, "") for heading in headings))
-        self.say(f"Held-out loss per response token, on {examples} examples:")
+        self.say(f"Held-out loss per response token, on {examples}:")
         self._console.print(table)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from typing import NamedTuple
 
 from scale_bema.averaging.family import Choice, Family
 from scale_bema.batches import Example
@@ -12,6 +13,18 @@ from scale_bema.train.preemption import StopSignals
 
 class Interrupted(Exception):
     """A rank was told to stop during an evaluation. Raised on all of them."""
+
+
+class Loss(NamedTuple):
+    total: float = 0.0
+    tokens: float = 0.0
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.tokens
+
+    def plus(self, other: "Loss") -> "Loss":
+        return Loss(self.total + other.total, self.tokens + other.tokens)
 
 
 def reported(family: Family | None) -> dict[str, Choice]:
@@ -32,10 +45,10 @@ class Evaluator:
 
     def held_out(self, choice: Choice) -> float:
         with self._job.bema.swapped(choice) if self._job.bema else nullcontext():
-            return self.loss(self._job.data.eval)
+            return self.loss(self._job.data.eval).mean
 
-    def loss(self, examples: Sequence[Example]) -> float:
-        """Per response token, of the weights that the model holds.
+    def loss(self, examples: Sequence[Example]) -> Loss:
+        """Of the weights that the model holds.
 
         Every example counts once: a short last batch is filled with rows that have no loss.
         """
@@ -43,13 +56,12 @@ class Evaluator:
         assert size
         # Rows of like length waste the least on padding.
         order = sorted(range(len(examples)), key=lambda index: len(examples[index].tokens))
-        loss_sum = tokens = 0.0
+        loss = Loss()
         for start in range(0, len(order), size):
             whole, share = job.batch([examples[index] for index in order[start : start + size]])
             part, stop = ranks.total([job.learner.evaluate(share), self._signals.received])
             if stop:
                 raise Interrupted
-            loss_sum += part
-            tokens += whole.loss_tokens
+            loss = loss.plus(Loss(part, whole.loss_tokens))
             self._advance(min(1.0, (start + size) / len(order)))
-        return loss_sum / tokens
+        return loss

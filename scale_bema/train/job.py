@@ -21,8 +21,6 @@ class Job:
     tokenizer: Any
     learner: Learner
     model_format: ModelFormat
-    tuning_examples: Sequence[Example] = ()
-    """Held out, and not among those of `data`."""
     bema: BEMA | None = None
     step: int = 0
     """Batches trained on, including any that an overflow made the optimizer skip."""

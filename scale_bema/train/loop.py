@@ -1,14 +1,12 @@
 """The training loop."""
 
-import functools
 import math
 
-from scale_bema.averaging.tuning import Tuning
 from scale_bema.data import Order
 from scale_bema.errors import NonFiniteError
 from scale_bema.metrics import MetricLogger
 from scale_bema.parallel import ranks
-from scale_bema.train import checkpoints, schedule
+from scale_bema.train import checkpoints, schedule, tuned
 from scale_bema.train.display import Display
 from scale_bema.train.evaluation import Evaluator, Interrupted, reported
 from scale_bema.train.job import Job
@@ -31,7 +29,7 @@ class Loop:
         self._meter = StepMeter(job)
         self._evaluator = Evaluator(job, signals, display.evaluated)
         self._skips = 0
-        self.tuning: Tuning | None = None
+        self.tuned: tuned.Tuned | None = None
         self.held_out: dict[int, dict[str, float]] = {}
         """The losses of this launch's evaluations, by step."""
 
@@ -101,11 +99,12 @@ class Loop:
         if not self._due(job.config.eval_every):
             return
         choices = reported(job.bema.family if job.bema else None)
-        if job.bema and job.tuning_examples and job.step == job.config.steps:
-            self.tuning = job.bema.tune(lambda: self._evaluator.loss(job.tuning_examples))
-            choices["tuned"] = self.tuning.best
-        held_out = functools.cache(self._evaluator.held_out)  # the winner may be one of the others
-        losses = self.held_out[job.step] = {name: held_out(c) for name, c in choices.items()}
+        if job.config.bema.tunes and job.step == job.config.steps:
+            self.tuned = tuned.tune(job, self._evaluator, choices)
+            losses = self.tuned.overall
+        else:
+            losses = {name: self._evaluator.held_out(choice) for name, choice in choices.items()}
+        self.held_out[job.step] = losses
         self._metrics.log(job.step, {f"eval/{name}/loss": loss for name, loss in losses.items()})
 
     def _save(self) -> None:

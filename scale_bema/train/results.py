@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping
 
-from scale_bema.averaging.tuning import Tuning
 from scale_bema.checkpoint import assembly, live
 from scale_bema.checkpoint.export import export
-from scale_bema.train import tuned
 from scale_bema.train.display import Display
 from scale_bema.train.job import Job
+from scale_bema.train.tuned import Tuned, write_record
 
 
-def write(job: Job, losses: Mapping[str, float], tuning: Tuning | None, display: Display) -> None:
+def write(job: Job, losses: Mapping[str, float], tuned: Tuned | None, display: Display) -> None:
+    if tuned is not None:
+        others = len(job.data.eval) - tuned.examples
+        display.losses({job.step: tuned.unseen}, f"the {others} that took no part in tuning")
     adapter = job.learner.adapter
     pieces = [*map(assembly.finite, live.trained_pieces(adapter)), *live.unaveraged_pieces(adapter)]
     export(job.folder / "model", pieces, job.model_format, {"weights": "live", "step": job.step})
@@ -19,10 +21,15 @@ def write(job: Job, losses: Mapping[str, float], tuning: Tuning | None, display:
         return
     job.bema.export(job.folder / "bema", tokenizer=job.tokenizer)
     display.say(f"Averaged weights: {job.folder / 'bema'}")
-    if tuning is not None:
-        job.bema.export(job.folder / "tuned", tuning.best, tokenizer=job.tokenizer)
-        winner = tuned.write_record(job.folder, tuning, job.step, len(job.tuning_examples))
+    if tuned is not None:
+        job.bema.export(job.folder / "tuned", tuned.tuning.best, tokenizer=job.tokenizer)
+        winner = write_record(job.folder, tuned, job.step)
         display.say(f"Tuned weights, which are {winner}: {job.folder / 'tuned'}")
+        if tuned.unseen["tuned"] > tuned.unseen["live"]:
+            display.say(
+                "They lost to the live weights on the examples that took no part in tuning. "
+                "Use model/, or raise bema.tune_examples."
+            )
     elif losses[job.bema.config.method] > min(losses.values()):
         display.say(
             "bema/ does not have the lowest loss of these. To search for the best weights without "

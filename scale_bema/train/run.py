@@ -66,8 +66,8 @@ def train(config: RunConfig, signals: StopSignals | None = None) -> dict[str, fl
                 (path / folder.STOPPED).touch()
             display.say(f"Saved and stopped at step {job.step}. The same command goes on from it.")
             return None
-        display.losses(loop.held_out, len(job.data.eval))
-        results.write(job, loop.held_out[job.step], loop.tuning, display)
+        display.losses(loop.held_out, f"{len(job.data.eval)} examples")
+        results.write(job, loop.held_out[job.step], loop.tuned, display)
         return loop.held_out[job.step]
 
 
@@ -82,7 +82,7 @@ def _prepare(config: RunConfig, model_config: Any, newest: Path | None, display:
         config, ranks.world_size(), model_config, saved.record if saved else None
     )
     tokenizer, data = _read_data(config, model_config)
-    data, tuning_examples = tuned.split(data, config.bema)
+    tuned.examples_that_choose(config.bema, len(data.eval))  # refused now, not after training
     if saved:
         checkpoints.check_resumable(saved, config, data.fingerprint, own=newest is not None)
     elif ranks.rank() == 0 and (path / "metrics.jsonl").exists():
@@ -91,8 +91,9 @@ def _prepare(config: RunConfig, model_config: Any, newest: Path | None, display:
         display.say(line)
 
     learner = _build_learner(config, layout, model_config)
+    ranks.spread_timeout(timedelta(minutes=config.distributed_timeout_minutes))
     model_format = format_for(learner.adapter.described, tokenizer)
-    job = Job(config, path, data, tokenizer, learner, model_format, tuning_examples)
+    job = Job(config, path, data, tokenizer, learner, model_format)
     if saved:
         checkpoints.restore_training(job, saved)
         job.saved_step = job.step if newest else None

@@ -1,41 +1,71 @@
 """The trainer's part in tuning: the examples that choose, and the record of what won."""
 
+import functools
 import json
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from scale_bema.averaging.family import Choice
 from scale_bema.averaging.tuning import Trial, Tuning
-from scale_bema.batches import Example
-from scale_bema.data import Data
 from scale_bema.errors import InputError
 from scale_bema.metrics.tuning_record import FILE_NAME, VERSION, describe
 from scale_bema.train import folder
 from scale_bema.train.bema_settings import BEMASettings
+from scale_bema.train.evaluation import Evaluator, Loss
+from scale_bema.train.job import Job
 
 MAX_DEFAULT_EXAMPLES = 256
 
 
-def split(data: Data, settings: BEMASettings) -> tuple[Data, Sequence[Example]]:
-    """Take the examples that choose out of those that report, whose losses they would flatter."""
+@dataclass(frozen=True)
+class Tuned:
+    tuning: Tuning
+    examples: int
+    """How many of the held-out examples chose."""
+    unseen: dict[str, float]
+    """The losses on the other ones, which the choice cannot flatter."""
+    overall: dict[str, float]
+    """The losses on all of them, as at every other evaluation."""
+
+
+def examples_that_choose(settings: BEMASettings, held_out: int) -> int:
+    """So many, the last ones. 0 without tuning."""
     if not settings.tunes:
-        return data, ()
-    count = settings.tune_examples or max(1, min(len(data.eval) // 4, MAX_DEFAULT_EXAMPLES))
-    if count >= len(data.eval):
+        return 0
+    count = settings.tune_examples or max(1, min(held_out // 4, MAX_DEFAULT_EXAMPLES))
+    if count >= held_out:
         raise InputError(
-            f"Tuning takes {count} of the {len(data.eval)} held-out examples, which leaves none to "
-            f"report on. Hold out more, or lower bema.tune_examples."
+            f"Tuning takes {count} of the {held_out} held-out examples, which leaves none to check "
+            f"its choice on. Hold out more, or lower bema.tune_examples."
         )
-    note = f"eval: the last {count:,} are for tuning, and losses are reported on the others."
-    return replace(data, eval=data.eval[:-count], notes=[*data.notes, note]), data.eval[-count:]
+    return count
 
 
-def write_record(run: Path, tuning: Tuning, step: int, examples: int) -> str:
+def tune(job: Job, evaluator: Evaluator, choices: Mapping[str, Choice]) -> Tuned:
+    """Find the best weights, and evaluate them beside `choices`."""
+    bema, count = job.bema, examples_that_choose(job.config.bema, len(job.data.eval))
+    assert bema is not None
+    others, choosing = job.data.eval[:-count], job.data.eval[-count:]
+    tuning = bema.tune(lambda: evaluator.loss(choosing).mean)
+
+    @functools.cache  # the winner may be one of `choices`
+    def losses(choice: Choice) -> tuple[Loss, Loss]:
+        with bema.swapped(choice):
+            return evaluator.loss(others), evaluator.loss(choosing)
+
+    parts = {name: losses(choice) for name, choice in {**choices, "tuned": tuning.best}.items()}
+    unseen = {name: part.mean for name, (part, _) in parts.items()}
+    return Tuned(tuning, count, unseen, {name: a.plus(b).mean for name, (a, b) in parts.items()})
+
+
+def write_record(run: Path, tuned: Tuned, step: int) -> str:
     """Every rank calls it. Returns the winner in words."""
-    best = next(_entry(trial) for trial in tuning.trials if trial.choice == tuning.best)
-    record = {"version": VERSION, "step": step, "examples": examples, "best": best}
-    record["trials"] = [_entry(trial) for trial in tuning.trials]
+    trials = tuned.tuning.trials
+    best = next(_entry(trial) for trial in trials if trial.choice == tuned.tuning.best)
+    record = {"version": VERSION, "step": step, "examples": tuned.examples, "best": best}
+    record |= {"unseen": tuned.unseen, "trials": [*map(_entry, trials)]}
     folder.write_text(run / FILE_NAME, json.dumps(record, indent=1) + "\n")
     return describe(best)
 

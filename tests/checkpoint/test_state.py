@@ -9,7 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from scale_bema.checkpoint import atomic, sealed
+from scale_bema.averaging.shard import Shard
+from scale_bema.checkpoint import atomic, sealed, tensor_file
+from scale_bema.checkpoint.bema_state import KIND
+from scale_bema.checkpoint.store import SPAN_BYTES, Store
 from scale_bema.errors import CheckpointError
 from tests import oracle
 from tests.averaging.scripted import read, scripted
@@ -123,3 +126,22 @@ def test_the_stored_sample_of_version_1_loads():
     expected = oracle.average(trajectory, update_freq=2)
     for actual, values in zip(read(model, bema), expected.values(), strict=True):
         np.testing.assert_allclose(actual, values, rtol=0, atol=1e-6)
+
+
+def test_a_rank_verifies_the_spans_that_it_reads_and_no_others(tmp_path, monkeypatch):
+    rows = SPAN_BYTES // 4 // 128  # of one span
+    monkeypatch.setattr(tensor_file, "BLOCK_BYTES", 100_000)  # blocks that straddle the spans
+    trained(1, shapes=((3 * rows + 1, 128),))[1].save(tmp_path / "state")
+    with (tmp_path / "state" / FILES[2]).open("r+b") as file:
+        start = 8 + int.from_bytes(file.read(8), "little")
+        file.seek(start + 2 * SPAN_BYTES - 4)  # the last element of the second span
+        file.write(b"\0" * 4)
+
+    def open_rows(first, count):
+        shard = Shard("0", (3 * rows + 1, 128), (first, 0), (count, 128))
+        return Store(tmp_path / "state", KIND).pieces("ema", shard)
+
+    assert open_rows(0, rows) and open_rows(2 * rows, rows + 1)
+    for first, count in ((rows - 1, 2), (2 * rows - 1, 1)):
+        with pytest.raises(CheckpointError, match="the values of 0"):
+            open_rows(first, count)

@@ -1,6 +1,7 @@
 """Running the trainer on forked ranks, and reading what it leaves."""
 
 import json
+import os
 
 import torch
 from safetensors.torch import load_file
@@ -53,12 +54,13 @@ def flags(inputs, folder, *more):
     ]
 
 
-def launch(argv):
+def launch(argv, cwd="."):
     """On a rank: one launch of the trainer. Returns its losses, or the error that it raised."""
     from scale_bema.train.config import parse_config
     from scale_bema.train.preemption import StopSignals
     from scale_bema.train.run import train
 
+    os.chdir(cwd)
     try:
         with StopSignals() as signals:
             return train(parse_config([str(word) for word in argv]), signals)
@@ -66,8 +68,8 @@ def launch(argv):
         return error
 
 
-def run(world_size, argv):
-    results = on_ranks(world_size, launch, argv)
+def run(world_size, argv, cwd="."):
+    results = on_ranks(world_size, launch, argv, cwd)
     assert not isinstance(results[0], Exception), results[0]
     assert all(result == results[0] for result in results)
     return results[0]

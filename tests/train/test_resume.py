@@ -1,6 +1,7 @@
 """Stopping, being killed, and going on."""
 
 import errno
+import json
 import os
 import resource
 import shutil
@@ -217,3 +218,18 @@ def test_the_export_command_warns_before_the_first_update(whole, tmp_path):
         assert cli(["export", early, f"--output_dir={tmp_path / 'early'}"]) == 0
     assert cli(["export", early, "--weights=live", f"--output_dir={tmp_path / 'live'}"]) == 0
     runs.assert_same_weights(tmp_path / "early", tmp_path / "live")
+
+
+def test_another_optimizer_in_the_deepspeed_json_is_refused(inputs, tmp_path):
+    def command(folder, optimizer, *more):
+        (tmp_path / "ds.json").write_text(json.dumps({"optimizer": optimizer}))
+        return runs.flags(
+            inputs, tmp_path / folder, "--deepspeed_config", tmp_path / "ds.json", *more
+        )
+
+    sgd = {"type": "SGD", "params": {"momentum": 0.9}}
+    runs.run(1, command("run", sgd, "--exit_after_steps", 1))
+    other = {"type": "SGD", "params": {"momentum": 0.5}}
+    assert "momentum was 0.9 and is now 0.5" in runs.refusal(1, command("run", other))
+    adam = command("new", {"type": "AdamW"}, "--resume_from", tmp_path / "run")
+    assert "optimizer.type was sgd and is now adamw" in runs.refusal(1, adam)

@@ -21,7 +21,8 @@ def test_extra_averages_resume_and_are_tuned_after_the_run_is_over(inputs, tmp_p
     assert "extra was ['slow', 'twice']" in refusal(2, flags(inputs, parts, "--bema"))
     assert "tuned" not in run(2, flags(inputs, parts, *EXTRA))
     assert run(2, flags(inputs, parts, *EXTRA, "--bema.tune_examples", 3)) == losses
-    assert curve(parts, "eval/live/loss") == {6: losses["live"]}
+    assert curve(parts, "eval/live/loss") == {6: pytest.approx(losses["live"])}
+    assert curve(parts, "eval/tuned/loss") == {6: losses["tuned"]}
     for name in ("bema", "tuned"):
         assert_same_weights(parts / name, whole / name)
 
@@ -35,11 +36,11 @@ def test_extra_averages_resume_and_are_tuned_after_the_run_is_over(inputs, tmp_p
     assert main(["export", str(whole), "--output_dir", str(tmp_path / "out"), *choice]) == 0
     assert_same_weights(tmp_path / "out", whole / "tuned")
 
-    # Tuning leaves bema/ standard, and reports on the first four examples alone.
+    # Tuning leaves bema/ standard, and checks its choice on the first four examples alone.
     plain = run(2, flags(inputs, tmp_path / "plain", "--bema", "--data.max_eval_examples", 4))
-    assert plain.items() <= losses.items()
+    assert plain.items() <= record["unseen"].items()
     assert_same_weights(tmp_path / "plain/bema", whole / "bema")
 
 
-def test_tuning_must_leave_examples_to_report_on(inputs, tmp_path):
+def test_tuning_must_leave_examples_to_check_on(inputs, tmp_path):
     assert "takes 7 of the 7" in refusal(1, flags(inputs, tmp_path, "--bema.tune_examples", 7))

@@ -106,10 +106,9 @@ class DeepSpeedAdapter(Adapter):
     def _save(self, listener: Listener, save: Callable, *args: Any, **kwargs: Any) -> Any:
         given = _arguments(self._engine, "save_checkpoint", args, kwargs)
         tag = f"global_step{self._engine.global_steps}" if given["tag"] is None else given["tag"]
-        # The average goes first, so that `latest` never points to a checkpoint without it.
-        if given["save_dir"]:
-            listener.save(Path(given["save_dir"], str(tag), STATE_FOLDER))
-        with listener.live():
+        if not given["save_dir"]:
+            return save(*args, **kwargs)  # DeepSpeed refuses it
+        with listener.saving(Path(given["save_dir"], str(tag), STATE_FOLDER)):
             return save(*args, **kwargs)
 
     def _load(self, listener: Listener, load: Callable, *args: Any, **kwargs: Any) -> Any:

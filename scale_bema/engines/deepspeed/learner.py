@@ -115,6 +115,10 @@ class DeepSpeedLearner:
 
     def load_counters(self, counters: dict[str, Any]) -> None:
         vars(self._engine).update(counters["engine"])
+        for index, state in enumerate(self.optimizer_states()):
+            stepper = self.adapter.partitions.stepper(index)
+            if "step" in state and type(stepper).__module__.startswith("deepspeed."):
+                state["step"] = int(state["step"])  # its compiled optimizers take no tensor
         if (scaler := self._loss_scaler()) is not None:
             vars(scaler).update(counters["scaler"])
         if self._engine.lr_scheduler is not None and counters["scheduler"]:

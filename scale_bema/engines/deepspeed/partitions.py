@@ -9,6 +9,7 @@ from typing import Any
 
 import deepspeed.comm as dist
 import torch
+from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.utils import all_gather_dp_groups
 
 from scale_bema.averaging.shard import Shard, cut
@@ -205,6 +206,7 @@ class Zero3(Partitions):
         self.optimizer.invalidate_secondary_tensor()
 
     def publish(self) -> None:
+        get_accelerator().synchronize()  # the stream that gathers does not wait for the writes
         # Small parameters stay gathered between steps, and some models rely on that.
         self.optimizer.checkpoint_event_epilogue()
 
@@ -244,6 +246,11 @@ def partitions_of(engine: Any) -> Partitions:
             )
     if engine.zero_quantized_nontrainable_weights():
         raise UnsupportedError("`zero_quantized_nontrainable_weights` is not supported.")
+    if engine.is_deepcompile_enabled() and engine.zero_optimization_partition_weights():
+        raise UnsupportedError(
+            "DeepCompile under ZeRO-3 is not supported: it keeps gathered weights out of a swap's "
+            "reach."
+        )
     if name in _KINDS:
         return _KINDS[name](optimizer)
     if optimizer is engine.basic_optimizer:

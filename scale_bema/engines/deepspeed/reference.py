@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from deepspeed.accelerator import get_accelerator
 
 from scale_bema.averaging.shard import Shard
 from scale_bema.engines.deepspeed.partitions import zero3_slice
@@ -43,5 +44,6 @@ class Reference:
         for parameter in self.module.parameters():
             parameter.ds_secondary_tensor = None  # hpZ's copy
         yield
+        get_accelerator().synchronize()  # the stream that gathers does not wait for the writes
         if hasattr(optimizer, "checkpoint_event_epilogue"):
             optimizer.checkpoint_event_epilogue()  # gathers the small parameters again

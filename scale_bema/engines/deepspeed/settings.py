@@ -82,6 +82,23 @@ def stated_settings(config: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in stated.items() if value is not None}
 
 
+def optimization(config: dict[str, Any]) -> dict[str, Any]:
+    """What the JSON says about how weights move, beyond what the trainer's settings say."""
+    found = {"optimizer.type": str(lookup(config, "optimizer.type") or "AdamW").lower()}
+    found["scheduler.type"] = lookup(config, "scheduler.type")
+    for section in ("optimizer.params", "scheduler.params"):
+        parameters = lookup(config, section)
+        for name in parameters if isinstance(parameters, dict) else ():
+            found[f"{section}.{name}"] = lookup(parameters, name)
+    # The run's length may change, and so may which implementation of an optimizer runs.
+    free = ("betas", "torch_adam", "fused", "total_num_steps")
+    return {
+        path: value
+        for path, value in found.items()
+        if value is not None and path not in SYNONYMS and path.rpartition(".")[2] not in free
+    }
+
+
 def plan_layout(settings: DeepSpeedSettings, world_size: int, model_config: Any) -> Layout:
     tensor = lookup(read_json(settings), "tensor_parallel.autotp_size") or 1
     return Layout(world_size, tensor=tensor)
