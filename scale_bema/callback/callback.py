@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from scale_bema.averaging.config import BEMAConfig
+from scale_bema.averaging.config import BEMAConfig, Method
 from scale_bema.averaging.residence import state_device
 from scale_bema.callback.caller import train_call
 from scale_bema.callback.reference import SyncSchedule
@@ -27,6 +27,7 @@ class BEMACallback(TrainerCallback):
         ref_model_update_after: The step from which those steps are counted.
         evaluate: Add `eval_bema_*` metrics to each evaluation, which then takes two passes.
         shard_state: Under DDP, split the state across the ranks instead of copying it to each.
+        method, decay: As in `BEMAConfig`.
     """
 
     def __init__(
@@ -45,10 +46,11 @@ class BEMACallback(TrainerCallback):
         *,
         evaluate: bool = True,
         shard_state: bool = False,
+        method: Method = "bema",
+        decay: float | None = None,
     ) -> None:
-        self.config = BEMAConfig(
-            update_freq, ema_power, bias_power, lag, update_after, multiplier, min_ema_multiplier
-        )
+        schedules = ema_power, bias_power, lag, update_after, multiplier, min_ema_multiplier
+        self.config = BEMAConfig(update_freq, *schedules, method=method, decay=decay)
         schedule = SyncSchedule(ref_model_update_freq, ref_model_update_after)
         self._options: dict[str, Any] = {
             "device": state_device(device),

@@ -52,7 +52,9 @@ def export_checkpoint(
     def copy_files(folder: Path, _: object) -> None:
         shutil.copytree(files, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
 
-    export(target, pieces, ModelFormat(write_extras=copy_files), record, max_file_bytes)
+    names = state.meta["exported_as"]
+    model_format = ModelFormat(rename=lambda key: names.get(key, key), write_extras=copy_files)
+    export(target, pieces, model_format, record, max_file_bytes)
     return record["weights"]
 
 

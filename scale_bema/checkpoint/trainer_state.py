@@ -34,7 +34,10 @@ def write(
         **moments,
     }
     dtypes = {key: DTYPE_CODES[spec.dtype] for key, spec in in_model.items()}
-    store.write(folder / STATE, KIND, groups, {"run": run, "dtypes": dtypes, "counts": counts})
+    keys = [*in_model, *assembly.catalogue(p for p in groups["unaveraged"] if p.shard.owned)]
+    renamed = {key: name for key in keys if (name := model_format.rename(key)) != key}
+    meta = {"run": run, "dtypes": dtypes, "counts": counts, "exported_as": renamed}
+    store.write(folder / STATE, KIND, groups, meta)
     with ranks.together(CheckpointError, f"Writing {folder / MODEL_FILES}"):
         if ranks.rank() == 0:
             (folder / MODEL_FILES).mkdir()

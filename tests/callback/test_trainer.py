@@ -54,6 +54,13 @@ def test_a_last_step_between_updates_counts(tmp_path):
     assert_model_has(AutoModelForCausalLM.from_pretrained(tmp_path / "bema"), record.average())
 
 
+def test_another_method_with_a_constant_decay(tmp_path):
+    record, settings = Recorder(), {"method": "dema", "decay": 0.6}
+    trainer(tmp_path, [callback(**settings), record]).train()
+    expected = record.average(**settings)
+    assert_model_has(AutoModelForCausalLM.from_pretrained(tmp_path / "bema"), expected)
+
+
 def test_bf16_is_averaged_in_fp32_and_exported_as_it_came(tmp_path):
     record, ours = Recorder(), callback(update_freq=1)
     trainer(tmp_path, [ours, record], tiny_model(torch.bfloat16), max_steps=12).train()

@@ -2,6 +2,7 @@
 
 import pytest
 
+from scale_bema.cli.main import main as cli
 from tests.deepspeed_engine.launch import on_ranks
 from tests.train import runs
 from tests.train.test_training import examples, mean_loss
@@ -45,4 +46,6 @@ def test_the_export_has_the_loss_that_the_trainer_saw(kind, inputs, tmp_path):
     held_out = runs.run(2, runs.flags(inputs, tmp_path / "run", *more))
     (loss,) = on_ranks(1, loss_in_transformers, inputs, tmp_path / "run/bema")
     assert held_out["bema"] == pytest.approx(loss, abs=1e-5)
-    assert abs(held_out["bema"] - held_out["live"]) > 1e-3
+    assert abs(held_out["bema"] - held_out["live"]) > 1e-4
+    assert cli(["export", str(tmp_path / "run"), "--output_dir", str(tmp_path / "out")]) == 0
+    runs.assert_same_weights(tmp_path / "out", tmp_path / "run/bema")

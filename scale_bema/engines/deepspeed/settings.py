@@ -143,3 +143,5 @@ def _check_supported(config: dict[str, Any], path: Path) -> None:
         )
     if (lookup(config, "sequence_parallel_size") or 1) != 1:
         raise UnsupportedError(f"The trainer does not run sequence_parallel_size in {path}.")
+    if lookup(config, "tensor_parallel.vocab_parallel_lm_head"):
+        raise UnsupportedError(f"The trainer does not run vocab_parallel_lm_head in {path}.")
