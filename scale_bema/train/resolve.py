@@ -1,6 +1,7 @@
 """Filling in what the user left open, from the DeepSpeed JSON, the run so far and the hardware."""
 
 import hashlib
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from importlib import import_module
@@ -126,5 +127,9 @@ def _bema(config: RunConfig, earlier: Mapping[str, Any] | None, notes: list[str]
 
 
 def suited_update_freq(steps: int) -> int:
-    """About ten updates in a run, and never fewer than the default would give."""
-    return max(1, min(steps // 10, BEMAConfig.update_freq))
+    """Leaves the EMA a little more lag than α corrects, which is where standard BEMA does best.
+
+    Under the default schedules that lag depends on √steps / update_freq: see docs/choosing.md.
+    """
+    suited = min(round(2.5 * math.sqrt(max(steps, 0))), steps // 4, BEMAConfig.update_freq)
+    return max(1, suited)

@@ -9,7 +9,7 @@ from scale_bema import BEMAConfig
 from scale_bema.engines.deepspeed.engine_config import engine_config
 from scale_bema.errors import InputError, ScaleBemaError
 from scale_bema.train.config import parse_config
-from scale_bema.train.resolve import output_dir, resolve
+from scale_bema.train.resolve import output_dir, resolve, suited_update_freq
 
 
 def from_yaml(tmp_path, text, *flags):
@@ -170,3 +170,10 @@ def test_extra_averages_start_from_the_main_ones_settings(tmp_path):
 def test_a_bad_extra_average_is_named(extra, message, tmp_path):
     with pytest.raises(InputError, match=message):
         from_yaml(tmp_path, f"bema.extra: {extra}")
+
+
+@pytest.mark.parametrize(
+    ("steps", "update_freq"), [(-5, 1), (3, 1), (20, 5), (100, 25), (1000, 79), (10**6, 400)]
+)
+def test_the_update_freq_that_suits_a_run(steps, update_freq):
+    assert suited_update_freq(steps) == update_freq
