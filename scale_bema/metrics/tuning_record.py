@@ -34,6 +34,8 @@ def read_record(run: Path) -> dict[str, Any] | None:
                     raise InputError(f"Entry {number} under `trials` in {path} is not a trial.")
             if best not in trials or not math.isfinite(best["loss"]):
                 raise InputError(f"`best` in {path} is not one of its trials with a finite loss.")
+            if not isinstance(record.get("unseen", {}), dict):
+                raise InputError(f"`unseen` in {path} does not map names to losses.")
             return record
     raise InputError(f"{path} needs a version, a step, examples, the best trial and all trials.")
 

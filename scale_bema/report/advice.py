@@ -48,7 +48,9 @@ def advise(run: Run) -> Advice:
 
 
 def _advise_at(run: Run, step: int) -> Advice | None:
-    losses = run.held_out.get(step, {})
+    # The held-out loss of tuned weights is flattered by the examples that chose them.
+    unseen = run.unseen(step)
+    losses = unseen or run.held_out.get(step, {})
     if LIVE not in losses:
         place = _place(run, LIVE, step)
         words = f"Use the live weights of step {step:,}, since no average was compared with them"
@@ -56,6 +58,7 @@ def _advise_at(run: Run, step: int) -> Advice | None:
     for weights in _ranked(losses):
         if place := _place(run, weights, step):
             words = f"Use {_name(run, weights, step)} at step {step:,}, {_why(weights, losses)}"
+            words += ", on the examples that took no part in tuning" if unseen else ""
             return Advice(words, place, step, weights)
         if weights == LIVE:  # whatever follows is no better
             break

@@ -55,6 +55,16 @@ class Run:
     exports: dict[str, int] = field(default_factory=dict)
     """The step that each of model/, bema/ and tuned/ records."""
 
+    def unseen(self, step: int) -> dict[Weights, float]:
+        """The losses on the examples that took no part in tuning, if `step` is where it was."""
+        if self.tuning is None or self.tuning["step"] != step:
+            return {}
+        return {
+            Weights(match[2], match[1]): finite_or_nan(loss)
+            for name, loss in self.tuning.get("unseen", {}).items()
+            if (match := _EVALUATION.fullmatch(f"eval/{name}/loss"))
+        }
+
     @property
     def status(self) -> str:
         damage = f" {self.damaged_lines:,} line(s) of {jsonl.FILE_NAME} could not be read."

@@ -70,6 +70,21 @@ def test_a_finished_run(losses, start, end, tmp_path):
 GOOD = {"live": 2, "ema": 3, "bema": 1}
 
 
+@pytest.mark.parametrize(
+    ("unseen", "start", "end"),
+    [
+        ({"bema": 6, "tuned": 7}, "the live", "RUN/model"),
+        ({"bema": 6, "tuned": 4}, "the tuned", "RUN/tuned"),
+        ({"bema": 6, "tuned": NAN, "slow/ema": 4}, "the EMA weights of the average slow", "ema"),
+    ],
+)
+def test_the_examples_that_chose_have_no_say(unseen, start, end, tmp_path):
+    record = tuning(30) | {"unseen": {"live": 5} | unseen}
+    said = sentence(tmp_path, {30: GOOD | {"tuned": 0.5}}, exports=ALL, tuning=record)
+    assert said.startswith(f"Use {start}") and said.endswith(end), said
+    assert "5.0000" in said and "took no part in tuning" in said
+
+
 def test_a_run_that_was_extended_has_stale_folders_and_tuning(tmp_path):
     held_out = {30: GOOD | {"tuned": 0.5}, 40: GOOD}
     how = {"exports": ALL, "tuning": tuning(30), "steps": 45, "checkpoints": [30, 40]}
@@ -153,6 +168,7 @@ def test_status_and_resumes(tmp_path):
         ({"version": 2}, "has format 2"),
         ({"step": "30"}, "needs a version, a step"),
         ({"best": trial("live", 0.1)}, "`best`"),
+        ({"unseen": [1.0]}, "`unseen`"),
         ({"trials": [trial("bema", 1, searched=True)]}, "Entry 1"),
         ({"trials": [trial("live", 1), trial("live", 10**400)]}, "Entry 2"),
         ({"trials": [trial("best", 1)]}, "Entry 1"),

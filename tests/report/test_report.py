@@ -1,5 +1,6 @@
 """The files that `scale-bema report` writes."""
 
+import json
 import math
 import shlex
 import shutil
@@ -151,7 +152,8 @@ def test_the_advice_on_a_real_run_leads_to_the_weights_with_the_lowest_loss(tmp_
     assert stopped.status.startswith("Stopped at step 3 of 6")
     assert main(shlex.split(advise(stopped).place.text)[1:]) == 0
 
-    losses = runs.run(1, flags)
+    runs.run(1, flags)
+    losses = json.loads((folder / "tuning.json").read_text())["unseen"]
     assert main(["report", str(folder)]) == 0
     assert len(Page(folder / "report.html").images) == 3
     run = read_run(folder, "run")
