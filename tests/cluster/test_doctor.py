@@ -17,7 +17,11 @@ def site(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_what_the_tests_run_on_is_usable(capsys):
+def test_what_the_tests_run_on_is_usable(tmp_path, monkeypatch, capsys):
+    # The tests hide any GPU from torch. Were it still listed, that would count as broken.
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     status, output = main(["doctor"]), capsys.readouterr().out
     assert status == 0, output
     usable = {line.split()[1] for line in output.splitlines() if line.startswith("ok ")}
