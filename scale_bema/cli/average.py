@@ -1,6 +1,5 @@
 """`scale-bema average`: the averaged model of a Transformers run that is over."""
 
-import argparse
 from dataclasses import fields
 from pathlib import Path
 from typing import get_args
@@ -9,6 +8,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from scale_bema.averaging.config import BEMAConfig, Method
+from scale_bema.cli.flags import Parser
 from scale_bema.provenance.changes import printable
 
 _NUMBERS = {
@@ -53,8 +53,8 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser() -> Parser:
+    parser = Parser(
         prog="scale-bema average",
         description="Average the checkpoint-N folders of a Transformers run. It needs no GPU.",
     )

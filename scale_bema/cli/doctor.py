@@ -3,7 +3,6 @@
 Exits with 1 if something is broken. An optional part that is merely absent is no failure.
 """
 
-import argparse
 import json
 import signal
 import subprocess
@@ -11,12 +10,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from scale_bema.cli.doctor_checks import CHECKS, MARK, Finding
+from scale_bema.cli.flags import Parser
 
 TIMEOUT_SECONDS = 300
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="scale-bema doctor", description=__doc__)
+    parser = Parser(prog="scale-bema doctor", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"only these: {', '.join(CHECKS)}")
     parts = parser.parse_args(argv).parts or list(CHECKS)
     if unknown := [part for part in parts if part not in CHECKS]:

@@ -1,18 +1,18 @@
 """Show a run's launches, and which snapshot made which steps."""
 
-import argparse
 import dataclasses
 import json
 from pathlib import Path
 from typing import Any
 
+from scale_bema.cli.flags import Parser
 from scale_bema.cli.metrics_tables import print_table
 from scale_bema.metrics import Attempt, read_attempts
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="scale-bema metrics attempts", description=__doc__)
-    parser.add_argument("folder", metavar="RUN_DIR", type=Path, help="the run's output folder")
+    parser = Parser(prog="scale-bema metrics attempts", description=__doc__)
+    parser.add_argument("folder", metavar="RUN", type=Path, help="the run's output folder")
     parser.add_argument("--json", action="store_true", help="print all that is recorded, as JSON")
     args = parser.parse_args(argv)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rich.text import Text
 
+from scale_bema.cli.flags import Parser
 from scale_bema.cli.metrics_tables import print_table
 from scale_bema.metrics.checks import MAX_LENGTH, Outcome, run_check
 from scale_bema.metrics.data_file import read_data
@@ -22,7 +23,7 @@ examples:
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="scale-bema metrics check",
         description=__doc__,
         epilog=_EXAMPLES,

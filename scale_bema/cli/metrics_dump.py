@@ -1,9 +1,9 @@
 """Merge the TensorBoard event files under a folder into one value for each tag and step."""
 
-import argparse
 import sys
 from pathlib import Path
 
+from scale_bema.cli.flags import Parser
 from scale_bema.cli.metrics_tables import print_table
 from scale_bema.errors import InputError
 from scale_bema.metrics.dump import write_json, write_tensorboard
@@ -44,28 +44,25 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="scale-bema metrics dump", description=__doc__)
+def _parser() -> Parser:
+    parser = Parser(prog="scale-bema metrics dump", description=__doc__)
     parser.add_argument(
         "log_dir", metavar="LOG_DIR", type=Path, help="searched recursively; or one event file"
     )
     parser.add_argument(
         "--output_path",
-        "--output-path",
         metavar="FILE",
         type=Path,
         help='write {"tag": {"step": value}} here; without it, print a summary of each tag',
     )
     parser.add_argument(
         "--tensorboard_dir",
-        "--tensorboard-dir",
         metavar="DIR",
         type=Path,
         help="write the merged curves as a new TensorBoard folder",
     )
     parser.add_argument(
         "--error-on-conflicts",
-        "--error_on_conflicts",
         action="store_true",
         help="exit with 1 and write nothing if a tag has different values for one step",
     )

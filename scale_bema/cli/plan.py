@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from scale_bema.averaging.family import Family
+from scale_bema.cli.flags import Parser
 from scale_bema.cli.plan_costs import Cost, Machine, cost_of, measured_bandwidth
 from scale_bema.cli.plan_shares import Share, share_of
 from scale_bema.engines.deepspeed import settings as deepspeed
@@ -76,11 +77,10 @@ def _machine(args: argparse.Namespace, *, masters_on_host: bool) -> tuple[Machin
 
 def _describe(plan: Plan) -> str:
     config, layout, share = plan.config, plan.layout, plan.share
-    engine = f"DeepSpeed ZeRO-{config.zero_stage}" if config.engine == "deepspeed" else "Megatron"
     rows = [
         ("", "sharded", "full copy"),
         *zip(
-            ("state on the device", "state on the host", "an update", "the mean step"),
+            ("state on the device", "state on the host", "an update", "mean cost a step"),
             _column(plan, plan.sharded),
             _column(plan, plan.full_copy),
             strict=True,
@@ -94,8 +94,7 @@ def _describe(plan: Plan) -> str:
     return "\n".join(
         [
             f"{config.model or 'The tiny default model'}: {share.whole:,} parameters.",
-            f"{engine} on {layout.world_size:,} rank(s): data {layout.data} × tensor "
-            f"{layout.tensor} × pipeline {layout.pipeline} × context {layout.context}.",
+            f"{config.describe_engine(layout)}.",
             f"The fullest rank has {share.fullest:,} masters, and keeps "
             f"{len(plan.family.kept)} fp32 value(s) for each ({'; '.join(averages)}).",
             "",
@@ -133,22 +132,18 @@ def _bandwidth(text: str) -> float:
     return value
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser() -> Parser:
+    parser = Parser(
         prog="scale-bema plan",
         usage="%(prog)s [--config FILE] [trainer flags] --world-size N [options]",
         description=__doc__,
-        allow_abbrev=False,
     )
-    parser.add_argument(
-        "--world-size", "--world_size", metavar="N", type=int, required=True, help="ranks in all"
-    )
+    parser.add_argument("--world-size", metavar="N", type=int, required=True, help="ranks in all")
     for name, default, meaning in (
         ("memory", None, "of the memory that holds the masters (default: measured here)"),
         ("link", 25.0, "between a GPU and its host, for bema.offload (default: 25)"),
     ):
-        spellings = f"--{name}-bandwidth", f"--{name}_bandwidth"
         parser.add_argument(
-            *spellings, metavar="GB/S", type=_bandwidth, default=default, help=meaning
+            f"--{name}-bandwidth", metavar="GB/S", type=_bandwidth, default=default, help=meaning
         )
     return parser

@@ -1,9 +1,9 @@
 """`scale-bema report`: runs' losses as a PNG and an HTML page, and which weights to use."""
 
-import argparse
 import os
 from pathlib import Path
 
+from scale_bema.cli.flags import Parser
 from scale_bema.errors import InputError
 from scale_bema.provenance.changes import printable
 from scale_bema.report.run import read_run
@@ -12,7 +12,7 @@ MAX_RUNS = 32
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="scale-bema report",
         description="Write report.png and report.html, and say which weights of each run to use.",
     )

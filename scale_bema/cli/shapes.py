@@ -3,13 +3,13 @@
 Takes the trainer's own --config and flags as well as the options below.
 """
 
-import argparse
 import sys
 from typing import Any
 
 from transformers import LlamaConfig
 
 from scale_bema.batches import FieldShape, describe_shapes
+from scale_bema.cli.flags import Parser
 from scale_bema.engines.deepspeed import settings as deepspeed
 from scale_bema.engines.megatron import settings as megatron
 from scale_bema.errors import InputError
@@ -45,10 +45,8 @@ def main(argv: list[str]) -> int:
         dtype=_DTYPES[config.precision],
     )
     print(
-        f"{config.engine} on {layout.world_size} rank(s): data {layout.data} × tensor "
-        f"{layout.tensor} × pipeline {layout.pipeline} × context {layout.context}"
-        f"{', sequence parallel' if layout.sequence_parallel else ''}. Longest row: "
-        f"seq_len={seq_len}, response_len={response_len}.\n"
+        f"{config.describe_engine(layout)}. Longest row: seq_len={seq_len}, "
+        f"response_len={response_len}.\n"
     )
     built = [row for row in rows if _is_built(row, config, layout)]
     print(_table(built, unknown=() if fetched else _FROM_THE_MODEL))
@@ -114,18 +112,16 @@ def _table(rows: list[FieldShape], unknown: tuple[str, ...]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser() -> Parser:
+    parser = Parser(
         prog="scale-bema shapes",
         usage="%(prog)s [--config FILE] [trainer flags] [options]",
         description=__doc__,
-        allow_abbrev=False,
     )
     for name, meaning in (
         ("world_size", "ranks in the job (default: those of one copy of the model)"),
         ("seq_len", "tokens in the longest row (default: data.max_length)"),
         ("response_len", "tokens in the longest response (default: half of seq_len)"),
     ):
-        spellings = f"--{name}", f"--{name.replace('_', '-')}"
-        parser.add_argument(*spellings, metavar="N", type=int, help=meaning)
+        parser.add_argument(f"--{name}", metavar="N", type=int, help=meaning)
     return parser

@@ -1,8 +1,8 @@
 """Freeze a copy of the project's code, and print only its path."""
 
-import argparse
 from pathlib import Path
 
+from scale_bema.cli.flags import Parser
 from scale_bema.errors import InputError
 from scale_bema.provenance import SnapshotConfig
 from scale_bema.provenance.launch import describe_launch
@@ -34,8 +34,8 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="scale-bema snapshot", description=__doc__)
+def _parser() -> Parser:
+    parser = Parser(prog="scale-bema snapshot", description=__doc__)
     parser.add_argument("name", metavar="NAME", help="starts the folder's name; a hash ends it")
     parser.add_argument(
         "--source",
@@ -66,7 +66,6 @@ def _parser() -> argparse.ArgumentParser:
     for name, what in (("max_file_mb", "one file"), ("max_total_mb", "all files together")):
         parser.add_argument(
             f"--{name}",
-            f"--{name.replace('_', '-')}",
             metavar="MB",
             type=float,
             default=getattr(SnapshotConfig, name),

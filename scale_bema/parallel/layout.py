@@ -17,8 +17,9 @@ class Layout:
 
     def __post_init__(self) -> None:
         for name in ("world_size", "tensor", "pipeline", "context"):
-            if getattr(self, name) < 1:
-                raise InputError(f"The {name} size must be at least 1, not {getattr(self, name)}.")
+            if (size := getattr(self, name)) < 1:
+                group = name.removesuffix("_size")
+                raise InputError(f"The {group} size must be at least 1, not {size}.")
         if self.world_size % self.model_ranks:
             fitting = (self.world_size // self.model_ranks + 1) * self.model_ranks
             raise InputError(

@@ -134,10 +134,8 @@ def _build_learner(config: RunConfig, layout: Layout, model_config: Any) -> Lear
 
 
 def _summary(config: RunConfig, layout: Layout) -> str:
-    engine = f"DeepSpeed ZeRO-{config.zero_stage}" if config.engine == "deepspeed" else "Megatron"
     return (
-        f"Training {config.model or 'the tiny default model'} with {engine} in {config.precision} "
-        f"on {layout.world_size} rank(s) (data {layout.data} × tensor {layout.tensor} × pipeline "
-        f"{layout.pipeline}): {config.steps} steps of {config.global_batch_size} examples, "
-        f"lr {config.lr:g}, in {config.output_dir}."
+        f"Training {config.model or 'the tiny default model'} in {config.precision} with "
+        f"{config.describe_engine(layout)}: {config.steps} steps of {config.global_batch_size} "
+        f"examples, lr {config.lr:g}, in {config.output_dir}."
     )

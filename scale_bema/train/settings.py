@@ -10,6 +10,7 @@ from scale_bema.engines.megatron.settings import MegatronSettings
 from scale_bema.engines.settings import TrainingSettings
 from scale_bema.errors import InputError
 from scale_bema.metrics import MetricsConfig
+from scale_bema.parallel.layout import Layout
 from scale_bema.provenance import SnapshotConfig
 from scale_bema.train.bema_settings import BEMASettings
 from scale_bema.train.profiling import ProfileConfig
@@ -52,6 +53,15 @@ class RunConfig(MegatronSettings, DeepSpeedSettings):
         self.profile.check_within(self.steps)
         self._check_engine()
         getattr(super(), "__post_init__", lambda: None)()
+
+    def describe_engine(self, layout: Layout) -> str:
+        """The engine and its ranks in words, once the settings are resolved."""
+        engine = f"DeepSpeed ZeRO-{self.zero_stage}" if self.engine == "deepspeed" else "Megatron"
+        return (
+            f"{engine} on {layout.world_size:,} rank(s) (data {layout.data} × tensor "
+            f"{layout.tensor} × pipeline {layout.pipeline} × context {layout.context}"
+            f"{', sequence parallel' if layout.sequence_parallel else ''})"
+        )
 
     def _check_engine(self) -> None:
         other, owner = {

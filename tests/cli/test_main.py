@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from scale_bema.cli.flags import Parser
 from scale_bema.cli.main import COMMANDS, main
 from tests.provenance.repo import isolate, make_repo
 
@@ -42,6 +43,17 @@ def test_wrong_usage(argv, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(argv)
     assert "usage: scale-bema" in capsys.readouterr().err
+
+
+def test_hyphens_and_underscores_count_alike_in_a_flags_name_only():
+    parser = Parser()
+    parser.add_argument("--output_dir")
+    parser.add_argument_group().add_argument("--world-size")
+    parser.add_argument("rest")
+    words = ["--output-dir=a-b_c", "--world_size", "d_e", "--output", "--", "--output-dir"]
+    args, unknown = parser.parse_known_args(words)
+    assert vars(args) == {"output_dir": "a-b_c", "world_size": "d_e", "rest": "--output-dir"}
+    assert unknown == ["--output"]
 
 
 def test_an_error_is_one_line(tmp_path, capsys):
