@@ -12,6 +12,8 @@ from types import ModuleType
 
 import torch
 
+from scale_bema.averaging import native
+
 Tensors = Sequence[torch.Tensor]
 
 # On a CPU a chunk should stay in cache between the passes over it. On an accelerator it should
@@ -25,6 +27,10 @@ def update(
     states: Tensors, terms: Sequence[Tensors], alpha: float, beta: float, masters: Tensors
 ) -> None:
     """state ← state + β·(blend − state), for lists of tensors. It runs where the masters are."""
+    # Offloaded state may still be on its way to the host, so the masters must be there too.
+    on_host = terms[0] is masters or all(master.is_cpu for master in masters)
+    if not alpha and on_host and native.update(states, terms[0], beta):
+        return
     plain_states, plain_targets = [], []
     for state, master, *own in zip(states, masters, *terms, strict=True):
         target = own[0]
@@ -54,7 +60,11 @@ def _update_one(
 def read_into(outs: Tensors, terms: Sequence[Tensors], alpha: float) -> bool:
     """Write each blend to its tensor in `outs`. Returns whether all values were finite."""
     alarms: dict[torch.device, torch.Tensor] = {}  # each stays finite while its device's values do
+    finite = True
     for out, *own in zip(outs, *terms, strict=True):
+        if (verdict := native.read_into(out, own, alpha)) is not None:
+            finite &= verdict
+            continue
         device = _workplace(own)
         if device not in alarms:
             alarms[device] = torch.zeros((), dtype=torch.float32, device=device)
@@ -66,7 +76,7 @@ def read_into(outs: Tensors, terms: Sequence[Tensors], alpha: float) -> bool:
                 values = blend(parts, alpha)
                 alarms[device] += values.sum()
                 out_part.copy_(values)
-    return all(alarm.isfinite() for alarm in alarms.values())
+    return finite and all(alarm.isfinite() for alarm in alarms.values())
 
 
 def blend(terms: Tensors, alpha: float) -> torch.Tensor:
