@@ -24,9 +24,10 @@ def printed(argv, capsys):
 
 def _watch_a_run(argv):
     """The last of each kind is the one that is used: earlier ones are steps on the way to it."""
+    from scale_bema.batches import GlobalBatch
     from scale_bema.batches.checked import Checked
 
-    seen, check = {}, Checked.__post_init__
+    seen, check, share = {}, Checked.__post_init__, GlobalBatch.share
 
     def record(batch):
         check(batch)
@@ -34,7 +35,12 @@ def _watch_a_run(argv):
             dtype = str(tensor.dtype).removeprefix("torch.")
             seen[f"{type(batch).__name__}.{name}"] = (list(tensor.shape), dtype)
 
-    Checked.__post_init__ = record
+    def share_and_record(whole, *args):
+        mine = share(whole, *args)
+        record(whole)  # sharing has built smaller ones
+        return mine
+
+    Checked.__post_init__, GlobalBatch.share = record, share_and_record
     runs.train(argv)
     return seen
 
@@ -58,10 +64,11 @@ def test_printed_shapes_are_those_on_real_ranks(name, llama, tmp_path, capsys):
     if find_spec(engine) is None:
         pytest.skip(f"{engine} is not installed")
     file = tmp_path / "alike.jsonl"
-    file.write_text("".join(f'{{"prompt": "Say {n}.", "response": "{n}!!"}}\n' for n in range(5)))
+    file.write_text("".join(f'{{"prompt": "Say {n}.", "response": "{n}!!"}}\n' for n in range(7)))
     data = DataConfig(train=str(file), eval=str(file))
-    # It stops before the evaluation, whose last batch may be short.
-    argv = runs.flags(llama, data, tmp_path / "run", engine, exit_after_steps=1, **settings)
+    # Seven rows need a filler, and leave no micro-batch of fillers alone, which would be narrower.
+    one_step = {"global_batch_size": 7, "exit_after_steps": 1}
+    argv = runs.flags(llama, data, tmp_path / "run", engine, **settings | one_step)
     seen = run_ranks(world_size, _watch_a_run, argv, preload=PRELOADS[engine])
 
     example = load_data(data, runs.embedded_tokenizer()).train[0]
