@@ -69,8 +69,7 @@ class Connection:
 
     def release(self) -> None:
         """Free the state, even if a wrapper that could not be removed still refers to it."""
-        self.average.residence.drain()
-        self.average.state.clear()
+        self.average.release()
 
 
 def _next(folder: Path) -> Path:

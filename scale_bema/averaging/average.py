@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch.profiler import record_function
 
-from scale_bema.averaging import kernels
+from scale_bema.averaging import kernels, native
 from scale_bema.averaging.adapter import Adapter
 from scale_bema.averaging.family import Choice, Family, Progress
 from scale_bema.averaging.methods import LIVE, THETA, Blend
@@ -30,6 +30,7 @@ class Average:
         self.expects_load = False
         """Whether starting afresh deserves a warning, as in a run that seems to have resumed."""
         self._covered = 0  # how many masters have state
+        self._in_c = {name: native.Updater(tensors) for name, tensors in self.state.items()}
         self._probe = Probe()
         self._warned: set[str | None] = set()
         # Allocated now, so that a lack of memory shows at the start and not at `update_after`.
@@ -52,6 +53,11 @@ class Average:
         """Go on from `progress`, which belongs to state or weights that were just loaded."""
         self.progress, self.expects_load = progress, False
         self._probe.forget()
+
+    def release(self) -> None:
+        self.residence.drain()
+        self.state.clear()
+        self._in_c.clear()
 
     def before_step(self) -> None:
         """Take θ₀ at the last moment, so that weights loaded after `attach` count."""
@@ -86,7 +92,8 @@ class Average:
             with self.residence.aside(masters, names):
                 for state, toward, beta in moves:
                     terms = self.terms(toward, masters)
-                    kernels.update(self.state[state], terms, toward.alpha, beta, masters)
+                    states, in_c = self.state[state], self._in_c[state]
+                    kernels.update(states, terms, toward.alpha, beta, masters, in_c)
 
     def blend(self, choice: Choice) -> Blend:
         """As `Family.blend`, and warns once if there is no average to read yet."""

@@ -24,12 +24,20 @@ DEVICE_CHUNK = 1 << 24
 
 @torch.no_grad()
 def update(
-    states: Tensors, terms: Sequence[Tensors], alpha: float, beta: float, masters: Tensors
+    states: Tensors,
+    terms: Sequence[Tensors],
+    alpha: float,
+    beta: float,
+    masters: Tensors,
+    in_c: native.Updater | None = None,
 ) -> None:
-    """state ← state + β·(blend − state), for lists of tensors. It runs where the masters are."""
+    """state ← state + β·(blend − state), for lists of tensors. It runs where the masters are.
+
+    A caller that updates `states` again and again keeps their `in_c`.
+    """
     # Offloaded state may still be on its way to the host, so the masters must be there too.
     on_host = terms[0] is masters or all(master.is_cpu for master in masters)
-    if not alpha and on_host and native.update(states, terms[0], beta):
+    if not alpha and on_host and (in_c or native.Updater(states))(terms[0], beta):
         return
     plain_states, plain_targets = [], []
     for state, master, *own in zip(states, masters, *terms, strict=True):

@@ -1,6 +1,6 @@
 """Calls into `_native.c`, which is built at installation where there is a C compiler.
 
-Each function declines tensors that the C code cannot take, and `kernels` then uses torch.
+Each call declines tensors that the C code cannot take, and `kernels` then uses torch.
 """
 
 import ctypes
@@ -30,19 +30,33 @@ def _plain(tensors: Sequence[Tensor], *dtypes: torch.dtype) -> bool:
     return all(t.is_cpu and t.dtype in dtypes and t.is_contiguous() for t in tensors)
 
 
-def update(states: Sequence[Tensor], targets: Sequence[Tensor], beta: float) -> bool:
-    """state ← state + β·(target − state). Returns False if it declines."""
-    code = _usable()
-    if code is None or not _plain([*targets, *states], torch.float32):
-        return False
-    sizes = array("q", map(Tensor.numel, states))
-    if sizes != array("q", map(Tensor.numel, targets)):
-        return False
-    columns = [*(array("Q", map(Tensor.data_ptr, some)) for some in (states, targets)), sizes]
-    code.update(
-        c_int64(len(sizes)), *(c_void_p(c.buffer_info()[0]) for c in columns), c_float(beta)
-    )
-    return True
+class Updater:
+    """Updates one list of state tensors, which may grow but never move.
+
+    Checking thousands of small tensors would cost a quarter of their update. The checks are
+    therefore repeated only when a target's address or size has changed.
+    """
+
+    def __init__(self, states: Sequence[Tensor]) -> None:
+        self._states = states
+        self._seen: tuple[array[int], list[int]] | None = None
+        self._columns: list[array[int]] = []
+
+    def __call__(self, targets: Sequence[Tensor], beta: float) -> bool:
+        """state ← state + β·(target − state). Returns False if it declines."""
+        if (code := _usable()) is None or not all(target.is_cpu for target in targets[:1]):
+            return False
+        seen = array("Q", map(Tensor.data_ptr, targets)), [target.nbytes for target in targets]
+        if seen != self._seen:
+            self._seen, self._columns = seen, []
+            alike = [state.shape for state in self._states] == [target.shape for target in targets]
+            if alike and _plain([*targets, *self._states], torch.float32):
+                addresses = array("Q", map(Tensor.data_ptr, self._states))
+                self._columns = [addresses, seen[0], array("q", map(Tensor.numel, targets))]
+        if self._columns:
+            pointers = (c_void_p(column.buffer_info()[0]) for column in self._columns)
+            code.update(c_int64(len(targets)), *pointers, c_float(beta))
+        return bool(self._columns)
 
 
 def read_into(out: Tensor, terms: Sequence[Tensor], alpha: float) -> bool | None:

@@ -12,7 +12,7 @@ from scale_bema.parallel import ranks
 MAX_ALPHA = 2.0
 """The search stays within ± this."""
 _RESOLUTION = 0.02
-_FIRST_STRIDE = 0.25
+_LEAST_STRIDE = 0.25
 
 
 class Trial(NamedTuple):
@@ -84,8 +84,8 @@ def next_alpha(costs: Mapping[float, float]) -> float | None:
         low, high = alphas[place - 1], alphas[place + 1]
         if guess is None:
             guess = (best + (low if best - low > high - best else high)) / 2
-    elif guess is None:
-        stride = max(alphas[-1] - alphas[0], _FIRST_STRIDE)
+    elif guess is None or abs(guess - best) < _RESOLUTION:  # nothing is known beyond the edge
+        stride = max(alphas[-1] - alphas[0] if guess is None else 0, _LEAST_STRIDE)
         guess = best - stride if place == 0 else best + stride
     guess = round(max(-MAX_ALPHA, min(MAX_ALPHA, guess)), 3)
     return None if any(abs(guess - alpha) < _RESOLUTION for alpha in alphas) else guess

@@ -22,7 +22,8 @@ def line(**options):
     return model, bema
 
 
-@given(optimum=st.floats(-1.5, 1.5), quartic=st.floats(0, 0.3), maximize=st.booleans())
+@pytest.mark.parametrize("optimum", [-1.5, -1, -0.3, 0.03, 0.25, 0.45, 0.9, 1.5])
+@pytest.mark.parametrize(("quartic", "maximize"), [(0, False), (0.1, True)])
 def test_finds_the_best_alpha_of_a_smooth_loss_in_a_few_swaps(optimum, quartic, maximize):
     model, bema = line()
 

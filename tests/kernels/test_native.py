@@ -24,7 +24,7 @@ def test_an_update_equals_lerp(sizes, beta):
     pairs = [draw(2, size) for size in sizes]
     expected = [state.lerp(target, beta) for state, target in pairs]
     states, targets = ([pair[side] for pair in pairs] for side in (0, 1))
-    assert native.update(states, targets, beta)
+    assert native.Updater(states)(targets, beta)
     torch.testing.assert_close(states, expected, rtol=0, atol=0)
 
 
@@ -38,6 +38,16 @@ def test_a_read_equals_torchs_and_stays_inside_its_slice(size, alpha, dtype):
     assert native.read_into(buffer[1:-1], terms, alpha) is True
     assert torch.equal(buffer[1:-1], kernels.blend(terms, alpha).to(dtype))
     assert buffer[0] == buffer[-1] == 7
+
+
+def test_an_updater_follows_targets_that_move_or_change():
+    states, targets = [torch.zeros(4)], [torch.full([4], 8.0)]
+    update = native.Updater(states)
+    assert update(targets, 0.5) and update(targets, 0.5)
+    states.append(torch.zeros(2))
+    assert update([torch.zeros(4), torch.ones(2)], 0.5)
+    assert not update([torch.zeros(4).half(), torch.ones(2)], 0.5)
+    assert [state.tolist() for state in states] == [[3] * 4, [0.5] * 2]
 
 
 def test_a_tie_rounds_to_even():
@@ -61,6 +71,6 @@ def test_one_value_that_is_not_finite_is_reported_and_written(bad, place):
 )
 def test_what_the_c_code_cannot_take_is_declined(other):
     ones = torch.ones(3, 4)
-    assert not native.update([ones], [other], 0.5)
+    assert not native.Updater([ones])([other], 0.5)
     assert native.read_into(ones, [other], 0) is None
     assert native.read_into(other, [ones], 0) is None
