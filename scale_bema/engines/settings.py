@@ -42,3 +42,5 @@ class TrainingSettings:
     """Recompute each layer's activations in the backward pass, to save memory."""
     seed: int = 0
     """Seeds the data order, dropout and the tiny model's weights."""
+    distributed_timeout_minutes: float = 30
+    """How long a rank waits for the others before it ends the job."""

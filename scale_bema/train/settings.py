@@ -34,8 +34,6 @@ class RunConfig(MegatronSettings, DeepSpeedSettings):
     """Another run's checkpoint to go on from, until this run has one. Settings may differ."""
     exit_after_steps: int | None = None
     """Save and stop once this launch has taken so many steps."""
-    distributed_timeout_minutes: float = 30
-    """How long a rank waits for the others before it ends the job."""
     bema: BEMASettings = field(default_factory=BEMASettings)
     data: DataConfig = field(default_factory=DataConfig)
     metrics: MetricsConfig = field(default_factory=MetricsConfig)

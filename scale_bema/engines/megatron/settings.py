@@ -36,8 +36,6 @@ class MegatronSettings(TrainingSettings):
     """Recompute attention, or whole layers as `activation_checkpointing` does."""
     transformer_impl: Literal["local", "transformer_engine"] | None = None
     """Whose layers to use. By default Transformer Engine's, on a GPU where it is installed."""
-    distributed_timeout_minutes: float = 30
-    """How long a rank waits for the others before it ends the job."""
 
 
 _PARALLEL_SIZES = (
