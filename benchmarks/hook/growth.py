@@ -1,6 +1,7 @@
 """`attach`, save, load and export at ten times the elements, and ten times the tensors."""
 
 import tempfile
+import warnings
 from argparse import Namespace
 from pathlib import Path
 
@@ -18,6 +19,7 @@ CALLS = ("attach", "save", "load", "export")
 
 
 def measure(args: Namespace) -> Table:
+    warnings.filterwarnings("ignore", "BEMA was attached at step")  # as it is in every round
     table = Table("Time at ten times the size, as a multiple: 10 is linear (fastest)", CALLS)
     for engine in args.engines:
         for growth, sizes in GROWTH.items():
