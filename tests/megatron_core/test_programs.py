@@ -36,7 +36,7 @@ def test_the_example_loop(tmp_path):
 
 
 def test_the_shipped_config_and_its_exports(tmp_path):
-    config = "--config", "configs/megatron/tp2_pp2.yaml"
+    config = "--config", "configs/megatron/tp2_pp2.yaml", "--data.max_eval_examples", 4
     torchrun(4, "launch/train.py", *config, "--bema", "--steps", 6, "--output_dir", tmp_path)
     losses = runs.logged(tmp_path, "train/loss")
     assert losses[-1] < losses[0] - 1

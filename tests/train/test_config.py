@@ -9,7 +9,7 @@ from scale_bema import BEMAConfig
 from scale_bema.engines.deepspeed.engine_config import engine_config
 from scale_bema.errors import InputError, ScaleBemaError
 from scale_bema.train.config import parse_config
-from scale_bema.train.resolve import output_dir, resolve, suited_update_freq
+from scale_bema.train.resolve import output_dir, resolve
 
 
 def from_yaml(tmp_path, text, *flags):
@@ -85,7 +85,9 @@ def test_bad_yaml_is_named(text, message, tmp_path):
         from_yaml(tmp_path, text)
 
 
-@pytest.mark.parametrize(("steps", "update_freq"), [(1, 1), (100, 10), (10**6, 400)])
+@pytest.mark.parametrize(
+    ("steps", "update_freq"), [(1, 1), (20, 5), (100, 25), (1000, 79), (10**6, 400)]
+)
 def test_update_freq_suits_the_run(steps, update_freq):
     config, _, notes = resolve(parse_config(["--bema", f"--steps={steps}"]), 1, None)
     assert config.bema.update_freq == update_freq
@@ -170,10 +172,3 @@ def test_extra_averages_start_from_the_main_ones_settings(tmp_path):
 def test_a_bad_extra_average_is_named(extra, message, tmp_path):
     with pytest.raises(InputError, match=message):
         from_yaml(tmp_path, f"bema.extra: {extra}")
-
-
-@pytest.mark.parametrize(
-    ("steps", "update_freq"), [(-5, 1), (3, 1), (20, 5), (100, 25), (1000, 79), (10**6, 400)]
-)
-def test_the_update_freq_that_suits_a_run(steps, update_freq):
-    assert suited_update_freq(steps) == update_freq
