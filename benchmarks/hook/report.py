@@ -69,7 +69,7 @@ def _plot(table: Table, footer: str, path: Path) -> None:
     axes = figure.subplots()
     for offset, column in enumerate(table.plotted):
         places = [slots * index + offset for index in range(len(table.rows))]
-        bars = axes.barh(places, [row[column] for row in table.rows], 1, label=column, log=True)
+        bars = axes.barh(places, [row[column] for row in table.rows], 1, label=column)
         axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=7)
     labels = [", ".join(v for v in row.values() if isinstance(v, str)) for row in table.rows]
     axes.set_yticks([slots * index + slots / 2 - 1 for index in range(len(labels))], labels)
