@@ -3,11 +3,13 @@
     python benchmarks/kills.py --kills 30 [trainer flags, such as --engine megatron]
 
 Each trial starts a 2-rank run, sends SIGKILL to one rank or to both at a random moment between
-the first step and the end, and runs the same command again. A checkpoint follows every step, so
-many kills land in a save. Ranks are forked from this process, which spares them the imports.
+the first step and the end, and runs the same command again. A checkpoint follows every step, and
+every other kill waits on for one to begin. Ranks are forked from this process, which spares them
+the imports.
 """
 
 import argparse
+import contextlib
 import gc
 import importlib
 import multiprocessing
@@ -15,6 +17,7 @@ import os
 import random
 import shutil
 import socket
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -28,7 +31,7 @@ from scale_bema.train.run import train
 RANKS = 2
 TIMEOUT = 120
 FLAGS = [
-    *("--bema.update_freq=2", "--bema.update_after=1", "--steps=6", "--save_every=1"),
+    *("--bema.update_freq=2", "--bema.update_after=1", "--steps=4", "--save_every=1"),
     *("--keep_checkpoints=1", "--data.max_length=16", "--data.max_eval_examples=4"),
     "--snapshot.enabled=false",
 ]
@@ -41,6 +44,7 @@ def rank_main(rank: int, port: int, flags: list[str], log: Path) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     train(parse_config(flags))
+    log.with_suffix(".modules").write_text(" ".join(sys.modules))
 
 
 class Launch:
@@ -61,10 +65,14 @@ class Launch:
             process.start()
 
     def wait_for_training(self) -> None:
-        while not (self.folder / "attempts.jsonl").exists():
+        while not (self.folder / "metrics.jsonl").exists():
             if not all(process.is_alive() for process in self.ranks):
                 raise SystemExit(self.log.read_text())
             time.sleep(0.002)
+
+    def wait_for_a_save(self) -> None:
+        while moment(self.folder) == "training or evaluating" and self.ranks[0].is_alive():
+            time.sleep(0.001)
 
     def join(self) -> list[int | None]:
         for process in self.ranks:
@@ -98,6 +106,12 @@ def main() -> None:
     gc.freeze()
     chance, moments = random.Random(0), Counter[str]()
     with tempfile.TemporaryDirectory() as scratch:
+        Launch(Path(scratch, "first"), flags).finish()
+        if "deepspeed" in sys.modules:  # and what the ranks import only as they go
+            for name in Path(scratch, "first.modules").read_text().split():
+                with contextlib.suppress(ImportError):
+                    importlib.import_module(name)
+            gc.freeze()
         whole = Launch(Path(scratch, "whole"), flags)
         whole.wait_for_training()
         started = time.monotonic()
@@ -109,6 +123,9 @@ def main() -> None:
             launch = Launch(folder, flags)
             launch.wait_for_training()
             time.sleep(chance.uniform(0, duration))
+            if moments.total() % 2:
+                launch.wait_for_a_save()
+                time.sleep(chance.uniform(0, 0.03))
             victims = chance.choice([(0,), (1,), (0, 1)])
             for rank in victims:
                 launch.ranks[rank].kill()
