@@ -67,10 +67,6 @@ class Connection:
             stacklevel=2,
         )
 
-    def release(self) -> None:
-        """Free the state, even if a wrapper that could not be removed still refers to it."""
-        self.average.release()
-
 
 def _next(folder: Path) -> Path:
     return folder.with_name(f"{folder.name}.next")

@@ -17,7 +17,7 @@ from scale_bema.averaging.family import Choice, Family, Weights
 from scale_bema.averaging.residence import Offload, Residence, state_device
 from scale_bema.averaging.shard import Piece
 from scale_bema.averaging.swap import leaving_no_trace
-from scale_bema.checkpoint import assembly, bema_state
+from scale_bema.checkpoint import assembly, bema_state, live
 from scale_bema.checkpoint.export import MAX_FILE_BYTES, export
 from scale_bema.checkpoint.model_format import format_for
 from scale_bema.checkpoint.reference import Destination
@@ -204,15 +204,14 @@ class BEMA:
             for module in adapter.modules:
                 _attached.pop(id(module), None)
             self._detached_at = self.step
-            self._connection.release()
+            self._average.release()
             self._connection = None
 
     def _pieces(self, choice: Choice) -> list[Piece]:
         """This rank's part of every tensor of the model, with the trained ones as chosen."""
         blend = self._average.blend(choice)
         averaged = self._average.pieces(blend, self._connected.swap.live_masters())
-        unaveraged = self._average.adapter.unaveraged()
-        return [*map(assembly.finite, averaged), *(Piece.of(*pair) for pair in unaveraged)]
+        return [*map(assembly.finite, averaged), *live.unaveraged_pieces(self._average.adapter)]
 
     @property
     def _connected(self) -> Connection:

@@ -55,6 +55,7 @@ class Average:
         self._probe.forget()
 
     def release(self) -> None:
+        """Free the state, even if a wrapper that could not be removed still refers to it."""
         self.residence.drain()
         self.state.clear()
         self._in_c.clear()
