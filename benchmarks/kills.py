@@ -100,7 +100,7 @@ def main() -> None:
     args, more = parser.parse_known_args()
     flags = [*FLAGS, *more]
     if parse_config(flags).engine == "deepspeed":  # Megatron is patched first, on its own ranks
-        importlib.import_module("scale_bema.engines.deepspeed.learner")
+        importlib.import_module("scale_bema.train.backends.deepspeed.backend")
         importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")  # slow to import
     importlib.import_module("transformers.models.llama.modeling_llama")
     gc.freeze()

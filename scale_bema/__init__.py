@@ -3,17 +3,20 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from scale_bema import old_paths
 from scale_bema.averaging.config import BEMAConfig
 from scale_bema.errors import ScaleBemaError
 
 if TYPE_CHECKING:
-    from scale_bema.callback import BEMACallback
     from scale_bema.hook import BEMA, attach
+    from scale_bema.integrations.transformers import BEMACallback
 
 __all__ = ["BEMA", "BEMACallback", "BEMAConfig", "ScaleBemaError", "attach"]
 
 # These need torch, which the metrics and snapshot commands start without.
-_LAZY = {"BEMA": "hook", "attach": "hook", "BEMACallback": "callback"}
+_LAZY = {"BEMA": "hook", "attach": "hook", "BEMACallback": "integrations.transformers"}
+
+old_paths.install()
 
 
 def __getattr__(name: str) -> Any:

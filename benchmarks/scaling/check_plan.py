@@ -26,8 +26,8 @@ def attached(flags: list[str]) -> BEMA:
     config = parse_config(["--bema", *flags])
     model_config = model.model_config(config.model)
     config, layout, _ = resolve.resolve(config, ranks.world_size(), model_config)
-    learner, family = run._build_learner(config, layout, model_config), config.bema.family()
-    return BEMA(learner.adapter, family.main, extra=family.extra, offload=config.bema.offload)
+    backend, family = run._build_backend(config, layout, model_config), config.bema.family()
+    return BEMA(backend.adapter, family.main, extra=family.extra, offload=config.bema.offload)
 
 
 def update_seconds(bema: BEMA) -> float:
@@ -38,14 +38,14 @@ def update_seconds(bema: BEMA) -> float:
     bema._connected.after_step()
     if torch.cuda.is_available():
         torch.cuda.synchronize()
-    return ranks.largest([time.perf_counter() - started])[0]
+    return ranks.all_reduce_max([time.perf_counter() - started])[0]
 
 
 def main() -> None:
     flags = [*sys.argv[1:], "--bema.update_freq=1"]
     launch.start(timedelta(minutes=30))
     bema = attached(flags)
-    state_bytes = int(ranks.largest([bema.state_bytes])[0])
+    state_bytes = int(ranks.all_reduce_max([bema.state_bytes])[0])
     measured = statistics.median(update_seconds(bema) for _ in range(UPDATES))
     # On every rank at once, so that they compete for the memory as they do in an update.
     plan = make_plan([*flags, f"--world-size={ranks.world_size()}"])

@@ -75,7 +75,7 @@ def run(scaling: str, parameters: float, args: argparse.Namespace) -> dict[str, 
     # All that the hook adds to an optimizer step, without the step's own traffic around it.
     cases["bema"] = wire.measure(bema._connected.after_step, args.repeats)
     assert bema.step > args.repeats, "the hook did not count the steps that were timed"
-    state_bytes = ranks.largest([bema.state_bytes])[0]
+    state_bytes = ranks.all_reduce_max([bema.state_bytes])[0]
     bema.detach()
     if not args.skip_gather:
         cases["gather"] = wire.measure(gathering_average(engine), args.repeats)
@@ -129,7 +129,7 @@ def main() -> None:
     deepspeed.logger.setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "`torch.distributed", FutureWarning)
     deepspeed.init_distributed(verbose=False)
-    with ranks.together(doing=f"Making {args.output_dir}"):
+    with ranks.raise_on_all_ranks(action=f"Making {args.output_dir}"):
         if ranks.rank() == 0:
             args.output_dir.mkdir(parents=True, exist_ok=True)
     sizes = {"strong": args.strong, "weak": args.weak * ranks.world_size()}

@@ -34,7 +34,7 @@ def measure(work: Callable[[], object], repeats: int) -> list[Reading]:
     which they do nothing else, and try again with a longer one if a rank needed more.
     """
     _timed(work)
-    window = 1.5 * repeats * ranks.largest([_timed(work)[0]])[0]
+    window = 1.5 * repeats * ranks.all_reduce_max([_timed(work)[0]])[0]
     while True:
         dist.barrier()
         time.sleep(SETTLE_SECONDS)
@@ -46,12 +46,12 @@ def measure(work: Callable[[], object], repeats: int) -> list[Reading]:
         time.sleep(max(0, window - needed) + SETTLE_SECONDS)
         after = _sent()
         time.sleep(SETTLE_SECONDS)
-        if (slowest := ranks.largest([needed])[0]) <= window + SETTLE_SECONDS / 2:
+        if (slowest := ranks.all_reduce_max([needed])[0]) <= window + SETTLE_SECONDS / 2:
             break
         window = 1.5 * slowest
     medians = (statistics.median(column) for column in zip(*times, strict=True))
     sent = ((late - early) / repeats for early, late in zip(before, after, strict=True))
-    return ranks.to_first(Reading(socket.gethostname(), *medians, *sent))
+    return ranks.gather_object(Reading(socket.gethostname(), *medians, *sent))
 
 
 def _timed(work: Callable[[], object]) -> tuple[float, float]:

@@ -13,9 +13,10 @@ from transformers import AutoTokenizer
 
 from benchmarks.held_out_loss import held_out_loss
 from benchmarks.study.results import METHODS, Seed, Setting
-from scale_bema.averaging.family import Choice
-from scale_bema.checkpoint.offline import export_checkpoint, find_checkpoint
+from scale_bema.averaging.average_set import Choice
 from scale_bema.data import load_data
+from scale_bema.posthoc.export import export_checkpoint
+from scale_bema.run_folder.steps import find_checkpoint
 from scale_bema.train.config import parse_config
 
 

@@ -1,1 +1,1 @@
-"""The method, written once over shards: settings, state, update, read and swap."""
+"""The averaging methods, their state on one rank, and the kernels that update and read it."""

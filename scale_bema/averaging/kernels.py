@@ -113,7 +113,7 @@ def why_not_fused(device: torch.device | str) -> str | None:
 
 
 def _fused() -> ModuleType:
-    return import_module("scale_bema.averaging.fused")
+    return import_module("scale_bema.averaging.triton_kernels")
 
 
 def _can_fuse(tensors: Tensors) -> bool:

@@ -1,1 +1,1 @@
-"""Writing shards to disk and reading them back, in any layout."""
+"""Atomic folders, and the shard store that loads at any layout."""

@@ -23,21 +23,21 @@ def staged(target: Path, *, shared: bool = True) -> Iterator[Path]:
     """Yield a hidden folder that replaces `target` if the block succeeds. All ranks call it.
 
     With `shared`, every rank may write to it; otherwise rank 0 alone does. The block must fail on
-    all ranks or on none, which `ranks.together` sees to.
+    all ranks or on none, which `ranks.raise_on_all_ranks` sees to.
     """
     first = ranks.rank() == 0
     target = target.resolve()
     staging = _hidden(target, "partial")
-    doing = f"Writing {target}"
+    action = f"Writing {target}"
     try:
-        with ranks.together(CheckpointError, doing):
+        with ranks.raise_on_all_ranks(CheckpointError, action):
             if first:
                 recover(target)
                 staging.mkdir(parents=True)
         if shared:
             check_shared(staging)
         yield staging
-        with ranks.together(CheckpointError, doing):
+        with ranks.raise_on_all_ranks(CheckpointError, action):
             if first:
                 _flush(staging)
                 _replace(staging, target)
@@ -85,12 +85,12 @@ def check_shared(folder: Path) -> None:
     """Raise on every rank unless all of them see the same `folder`."""
     if ranks.world_size() == 1:
         return
-    token = folder / ranks.from_first(f".shared-{secrets.token_hex(8)}")
-    with ranks.together(CheckpointError, f"Writing to {folder}"):
+    token = folder / ranks.broadcast_object(f".shared-{secrets.token_hex(8)}")
+    with ranks.raise_on_all_ranks(CheckpointError, f"Writing to {folder}"):
         if ranks.rank() == 0:
             token.touch()
     deadline = time.monotonic() + VISIBILITY_SECONDS
-    with ranks.together(CheckpointError, f"Reading {folder}"):
+    with ranks.raise_on_all_ranks(CheckpointError, f"Reading {folder}"):
         while not token.exists():
             if time.monotonic() > deadline:
                 raise CheckpointError(

@@ -4,32 +4,32 @@ from collections.abc import Iterable
 
 import torch
 
-from scale_bema.averaging.shard import Piece, Shard
-from scale_bema.checkpoint import assembly
 from scale_bema.checkpoint.store import Store
 from scale_bema.errors import CheckpointError
 from scale_bema.parallel import ranks
+from scale_bema.sharding import assembly
+from scale_bema.sharding.shard import LazyShard, Shard
 
 Targets = Iterable[tuple[Shard, torch.Tensor]]
 
 
-class Restore:
+class PendingLoad:
     """Copies that have been checked and not yet made. Every rank calls every method."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._doing = f"Reading {store.folder}"
-        self._copies: list[tuple[Shard, torch.Tensor, list[Piece]]] = []
+        self._action = f"Reading {store.folder}"
+        self._copies: list[tuple[Shard, torch.Tensor, list[LazyShard]]] = []
 
     def check(self, group: str, targets: Targets) -> None:
         """Verify that `group` has exactly the ranks' tensors, undamaged, and note the copies."""
         keys = set()
-        with ranks.together(CheckpointError, self._doing):
+        with ranks.raise_on_all_ranks(CheckpointError, self._action):
             for shard, local in targets:
                 self._copies.append((shard, local, self._store.pieces(group, shard)))
                 keys.add(shard.key)
         stored = list(self._store.tensors[group])
-        holders = ranks.total([key in keys for key in stored])
+        holders = ranks.all_reduce_sum([key in keys for key in stored])
         if extra := [key for key, count in zip(stored, holders, strict=True) if not count]:
             raise CheckpointError(
                 f"{self._store.folder} is from another model: it has {extra[0]}, which this one "
@@ -37,6 +37,6 @@ class Restore:
             )
 
     def apply(self) -> None:
-        with ranks.together(CheckpointError, self._doing):
+        with ranks.raise_on_all_ranks(CheckpointError, self._action):
             for shard, local, pieces in self._copies:
                 assembly.fill(shard, shard.view(local.data), pieces)

@@ -15,11 +15,12 @@ from typing import Any
 
 import torch
 
-from scale_bema.averaging.shard import Piece, Region, Shard
-from scale_bema.checkpoint import assembly, sealed, tensor_file
-from scale_bema.checkpoint.tensor_file import DTYPE_CODES, DTYPES, Spec
+from scale_bema.checkpoint import checksummed_json, tensor_file
+from scale_bema.checkpoint.tensor_file import DTYPE_CODES, DTYPES
 from scale_bema.errors import CheckpointError
 from scale_bema.parallel import ranks
+from scale_bema.sharding import assembly
+from scale_bema.sharding.shard import LazyShard, Region, Shard, TensorSpec
 
 MANIFEST = "manifest.json"
 VERSION = 1
@@ -27,7 +28,7 @@ SPAN_BYTES = 1 << 18
 """Each so many bytes of a piece have a checksum, so a rank verifies little more than it reads."""
 
 
-def write(folder: Path, kind: str, groups: Mapping[str, Iterable[Piece]], meta: object) -> None:
+def write(folder: Path, kind: str, groups: Mapping[str, Iterable[LazyShard]], meta: object) -> None:
     """Write the owned pieces of each group. Every rank calls it, with the same group names.
 
     `folder` should come from `atomic.staged`. `meta` is rank 0's, and anything that JSON holds.
@@ -36,30 +37,32 @@ def write(folder: Path, kind: str, groups: Mapping[str, Iterable[Piece]], meta: 
     tensors = {
         name: {
             key: {"shape": spec.shape, "dtype": DTYPE_CODES[spec.dtype]}
-            for key, spec in assembly.catalogue(pieces).items()
+            for key, spec in assembly.global_specs(pieces).items()
         }
         for name, pieces in owned.items()
     }
     stem, seal = f"rank-{ranks.rank():05d}", None
-    with ranks.together(CheckpointError, f"Writing {folder / stem}"):
+    with ranks.raise_on_all_ranks(CheckpointError, f"Writing {folder / stem}"):
         folder.mkdir(exist_ok=True)
         if any(owned.values()):
             index = _write_values(folder / f"{stem}.safetensors", owned)
-            seal = sealed.write(folder / f"{stem}.json", index)
-    files = {name: seal for name, seal in ranks.to_first((stem, seal)) if seal is not None}
-    with ranks.together(CheckpointError, f"Writing {folder / MANIFEST}"):
+            seal = checksummed_json.write(folder / f"{stem}.json", index)
+    files = {name: seal for name, seal in ranks.gather_object((stem, seal)) if seal is not None}
+    with ranks.raise_on_all_ranks(CheckpointError, f"Writing {folder / MANIFEST}"):
         if ranks.rank() == 0:
             content = {"meta": meta, "tensors": tensors, "files": files}
-            sealed.write(folder / MANIFEST, {"format": kind, "version": VERSION, **content})
+            checksummed_json.write(
+                folder / MANIFEST, {"format": kind, "version": VERSION, **content}
+            )
 
 
-def _write_values(path: Path, groups: Mapping[str, Sequence[Piece]]) -> dict[str, Any]:
+def _write_values(path: Path, groups: Mapping[str, Sequence[LazyShard]]) -> dict[str, Any]:
     named = {
         f"{group}/{piece.shard.key}@{','.join(map(str, piece.shard.offset))}": (group, piece)
         for group, pieces in groups.items()
         for piece in pieces
     }
-    head = tensor_file.header({n: Spec(p.shard.size, p.dtype) for n, (_, p) in named.items()})
+    head = tensor_file.header({n: TensorSpec(p.shard.size, p.dtype) for n, (_, p) in named.items()})
     entries = []
     with path.open("wb") as file:
         file.write(head)
@@ -144,7 +147,7 @@ class Store:
 
     def __init__(self, folder: Path, kind: str) -> None:
         self.folder = folder
-        manifest, _ = sealed.read(folder / MANIFEST)
+        manifest, _ = checksummed_json.read(folder / MANIFEST)
         with self._well_formed():
             if manifest["format"] != kind:
                 raise CheckpointError(f"{folder} holds a {manifest['format']}, not a {kind}.")
@@ -155,7 +158,9 @@ class Store:
                 )
             self.meta: Any = manifest["meta"]
             self.tensors = {
-                group: {k: Spec(tuple(t["shape"]), DTYPES[t["dtype"]]) for k, t in tensors.items()}
+                group: {
+                    k: TensorSpec(tuple(t["shape"]), DTYPES[t["dtype"]]) for k, t in tensors.items()
+                }
                 for group, tensors in manifest["tensors"].items()
             }
             # Indexes are read only until the wanted elements are found: first this rank's own,
@@ -166,7 +171,7 @@ class Store:
             self._unread = [files[number] for number in order]
         self._found: dict[tuple[str, str], list[_Stored]] = defaultdict(list)
 
-    def pieces(self, group: str, shard: Shard) -> list[Piece]:
+    def pieces(self, group: str, shard: Shard) -> list[LazyShard]:
         """The stored pieces that hold the elements of `shard`, after checking their checksums."""
         spec = self.tensors[group].get(shard.key)
         if spec is None:
@@ -186,11 +191,11 @@ class Store:
             stored, seen = found[seen], seen + 1
             if common := shard.overlap(stored.shard):
                 stored.verify(common[1])
-                pieces.append(Piece(stored.shard, stored.dtype, stored.read))
+                pieces.append(LazyShard(stored.shard, stored.dtype, stored.read))
                 missing -= _common_elements(shard, stored.shard)
         return pieces
 
-    def whole(self, group: str, key: str) -> Piece:
+    def whole(self, group: str, key: str) -> LazyShard:
         """A whole tensor, of which only the parts asked for are ever in memory."""
         shape, dtype = self.tensors[group][key]
         pieces = self.pieces(group, Shard.whole(key, shape))
@@ -202,7 +207,7 @@ class Store:
             assembly.fill(box, values, pieces)
             return values
 
-        return Piece(Shard.whole(key, shape), dtype, read)
+        return LazyShard(Shard.whole(key, shape), dtype, read)
 
     def _read_index(self, wanted: str) -> None:
         if not self._unread:
@@ -210,7 +215,7 @@ class Store:
         stem, seal = self._unread.pop(0)
         with self._well_formed():
             path = self.folder / f"{Path(stem).name}.safetensors"
-            index, found_seal = sealed.read(path.with_suffix(".json"))
+            index, found_seal = checksummed_json.read(path.with_suffix(".json"))
             if found_seal != seal:
                 raise CheckpointError(f"{path.with_suffix('.json')} belongs to another checkpoint.")
             if not path.is_file():

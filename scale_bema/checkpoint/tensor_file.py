@@ -4,11 +4,10 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 
-from scale_bema.averaging.shard import Shape, Shard
+from scale_bema.sharding.shard import Shard, TensorSpec
 
 BLOCK_BYTES = 32 << 20
 """How much of a tensor is in flight at once, unless a single row is larger."""
@@ -31,18 +30,7 @@ DTYPE_CODES = {
 DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 
 
-class Spec(NamedTuple):
-    """A tensor without its values."""
-
-    shape: Shape
-    dtype: torch.dtype
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-
-def header(specs: Mapping[str, Spec]) -> bytes:
+def header(specs: Mapping[str, TensorSpec]) -> bytes:
     """The start of a file whose tensors follow in the order of `specs`."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     position = 0

@@ -9,7 +9,7 @@ from rich.progress import Progress
 
 from scale_bema.averaging.config import BEMAConfig, Method
 from scale_bema.cli.flags import Parser
-from scale_bema.provenance.changes import printable
+from scale_bema.text import printable
 
 _NUMBERS = {
     "ema_power": "how fast β, the weight of the newest checkpoint, decays",
@@ -28,7 +28,7 @@ def main(argv: list[str]) -> int:
     }
 
     # After parsing, so that help and mistakes do not wait for torch.
-    from scale_bema.checkpoint.replay import Request, average_checkpoints
+    from scale_bema.posthoc.replay import Request, average_checkpoints
 
     options = {name: value for name, value in given.items() if name not in settings}
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import get_args
 
-from scale_bema.averaging.family import Choice, Weights
+from scale_bema.averaging.average_set import Choice, Weights
 from scale_bema.cli.flags import Parser
-from scale_bema.provenance.changes import printable
+from scale_bema.run_folder.steps import find_checkpoint
+from scale_bema.text import printable
 
 
 def main(argv: list[str]) -> int:
@@ -24,8 +25,8 @@ def main(argv: list[str]) -> int:
     choice = Choice(args.weights, args.average, args.alpha)
 
     # After parsing, so that help and mistakes do not wait for torch.
-    from scale_bema.checkpoint.export import MAX_FILE_BYTES
-    from scale_bema.checkpoint.offline import export_checkpoint, find_checkpoint
+    from scale_bema.export.writer import MAX_FILE_BYTES
+    from scale_bema.posthoc.export import export_checkpoint
 
     checkpoint = find_checkpoint(args.checkpoint)
     limit = MAX_FILE_BYTES if args.max_file_bytes is None else args.max_file_bytes

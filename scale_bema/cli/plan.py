@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from scale_bema.averaging.family import Family
+from scale_bema.averaging.average_set import AverageSet
 from scale_bema.cli.flags import Parser
-from scale_bema.cli.plan_costs import Cost, Machine, cost_of, measured_bandwidth
-from scale_bema.cli.plan_shares import Share, share_of
-from scale_bema.engines.deepspeed import settings as deepspeed
 from scale_bema.errors import InputError
 from scale_bema.parallel.layout import Layout
+from scale_bema.train.backends.deepspeed import settings as deepspeed
 from scale_bema.train.config import parse_config
 from scale_bema.train.model import model_config
+from scale_bema.train.plan.costs import Cost, Machine, cost_of, measured_bandwidth
+from scale_bema.train.plan.shares import Share, share_of
 from scale_bema.train.resolve import resolve
 from scale_bema.train.settings import RunConfig
 
@@ -27,7 +27,7 @@ MAX_RANKS = 1 << 20
 class Plan:
     config: RunConfig
     layout: Layout
-    family: Family
+    family: AverageSet
     share: Share
     masters_on_host: bool
     basis: str

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from scale_bema.cli.flags import Parser
 from scale_bema.errors import InputError
-from scale_bema.provenance.changes import printable
+from scale_bema.files import atomic_write
 from scale_bema.report.run import read_run
+from scale_bema.text import printable
 
 MAX_RUNS = 32
 
@@ -57,10 +58,8 @@ def _write(contents: dict[Path, bytes], mark: bytes) -> None:
                 if mark not in file.read(256):
                     raise InputError(f"{path} is not an earlier report. Choose an --output_dir.")
         for path, content in contents.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial = path.with_name(f".{path.name}.partial")
-            partial.write_bytes(content)
-            partial.replace(path)
+            with atomic_write(path) as partial:
+                partial.write_bytes(content)
     except OSError as error:
         raise InputError(
             f"{path} cannot be written: {error.strerror}. Choose another --output_dir."

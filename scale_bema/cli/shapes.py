@@ -10,10 +10,10 @@ from transformers import LlamaConfig
 
 from scale_bema.batches import FieldShape, describe_shapes
 from scale_bema.cli.flags import Parser
-from scale_bema.engines.deepspeed import settings as deepspeed
-from scale_bema.engines.megatron import settings as megatron
 from scale_bema.errors import InputError
 from scale_bema.parallel.layout import Layout
+from scale_bema.train.backends.deepspeed import settings as deepspeed
+from scale_bema.train.backends.megatron import settings as megatron
 from scale_bema.train.config import parse_config
 from scale_bema.train.model import model_config
 from scale_bema.train.resolve import resolve

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from scale_bema.errors import InputError
+from scale_bema.text import first_few
 
 # About four million tokens. Tokenising takes over a hundred bytes of memory for each character.
 MAX_ROW_CHARACTERS = 16_000_000
@@ -37,6 +38,4 @@ def show(value: object) -> str:
 
 
 def show_keys(keys: Iterable[str]) -> str:
-    shown = [show(key) for key in keys]
-    more = f" and {len(shown) - 20} more" if len(shown) > 20 else ""
-    return ", ".join(shown[:20]) + more or "none"
+    return first_few(map(show, keys), 20) or "none"

@@ -1,1 +1,1 @@
-"""One folder for each training engine. Only that folder imports the engine."""
+"""One adapter for each training engine: its shards, its step signal and its swap."""

@@ -5,9 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from scale_bema.averaging.adapter import Adapter
-from scale_bema.checkpoint.reference import Receiver
 from scale_bema.errors import InputError, UnsupportedError
+from scale_bema.sharding.adapter import Adapter, ReferenceAdapter
 
 
 def adapter_for(model: Any, optimizer: Any, **options: Any) -> Adapter:
@@ -33,7 +32,7 @@ def adapter_for(model: Any, optimizer: Any, **options: Any) -> Adapter:
     return module.build_adapter(model, optimizer, **options)
 
 
-def receiver_for(model: Any) -> Receiver:
+def reference_adapter_for(model: Any) -> ReferenceAdapter:
     """A reference model, as the engine that it runs under lets it be written."""
     if not isinstance(model, nn.Module):
         raise InputError(

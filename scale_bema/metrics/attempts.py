@@ -9,14 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from scale_bema import file_names
 from scale_bema.errors import InputError
-from scale_bema.metrics import jsonl
+from scale_bema.metrics.sinks import jsonl
 from scale_bema.provenance import Snapshot
-from scale_bema.provenance.changes import describe_changes, printable
+from scale_bema.provenance.changes import describe_changes
 from scale_bema.provenance.launch import describe_launch
 from scale_bema.provenance.store import read_manifest
+from scale_bema.text import printable
 
-FILE_NAME = "attempts.jsonl"
 FORMAT_VERSION = 1  # Also that of the lines which the attempt adds to metrics.jsonl.
 
 
@@ -48,7 +49,7 @@ def read_attempts(folder: Path) -> list[Attempt]:
     attempts = recorded_attempts(folder)
     if not attempts:
         raise InputError(f"{folder} is not the folder of a run: it records no attempt.")
-    logged = [row["step"] for row in jsonl.read_rows(folder / jsonl.FILE_NAME)]
+    logged = [row["step"] for row in jsonl.read_rows(folder / file_names.METRICS)]
     for index in reversed(range(len(attempts))):
         start = attempts[index].resume_step
         steps = range(start + 1, (logged[-1] if logged else 0) + 1)
@@ -59,7 +60,7 @@ def read_attempts(folder: Path) -> list[Attempt]:
 
 def recorded_attempts(folder: Path) -> list[Attempt]:
     """As `read_attempts`, without their steps."""
-    path = folder / FILE_NAME
+    path = folder / file_names.ATTEMPTS
     try:
         lines = path.read_bytes().splitlines()
     except (FileNotFoundError, NotADirectoryError):
@@ -108,7 +109,7 @@ def record_attempt(folder: Path, attempt: Attempt) -> None:
     record = {"version": FORMAT_VERSION, **dataclasses.asdict(attempt)}
     del record["steps"]
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / FILE_NAME).open("a+b") as file:
+    with (folder / file_names.ATTEMPTS).open("a+b") as file:
         file.seek(max(file.tell() - 1, 0))
         after_a_kill = file.read(1) not in (b"", b"\n")
         file.write(b"\n" * after_a_kill + json.dumps(record).encode() + b"\n")

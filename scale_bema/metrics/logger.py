@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol, Self
 
+from scale_bema import file_names
 from scale_bema.errors import InputError
-from scale_bema.metrics import attempts, jsonl
+from scale_bema.metrics import attempts
 from scale_bema.metrics.attempts import Attempt
 from scale_bema.metrics.config import MetricsConfig
-from scale_bema.metrics.console import ConsoleSink
-from scale_bema.metrics.wandb_sink import WandbSink
+from scale_bema.metrics.sinks import jsonl
+from scale_bema.metrics.sinks.console import ConsoleSink
+from scale_bema.metrics.sinks.wandb import WandbSink
 from scale_bema.provenance import Snapshot
 from scale_bema.provenance.launch import global_rank
 
@@ -58,7 +60,7 @@ class MetricLogger:
         attempt = self._begin_attempt(snapshot, echo)
         # A start from scratch also drops what an earlier one logged before its first step.
         first_abandoned = self._step + 1 if self._step else 0
-        with self._surviving(jsonl.FILE_NAME):
+        with self._surviving(file_names.METRICS):
             self._open_jsonl(attempt, first_abandoned)
         with self._surviving("TensorBoard"):
             self._open_tensorboard(attempt, first_abandoned, config.tensorboard)
@@ -108,11 +110,11 @@ class MetricLogger:
 
     def _begin_attempt(self, snapshot: Snapshot | None, echo: Callable[[str], None]) -> Attempt:
         earlier: list[Attempt] = []
-        with self._surviving(attempts.FILE_NAME):
+        with self._surviving(file_names.ATTEMPTS):
             earlier = attempts.recorded_attempts(self._folder)
         previous = earlier[-1] if earlier else None
         attempt = attempts.next_attempt(self._folder, previous, self._step, snapshot)
-        with self._surviving(attempts.FILE_NAME):
+        with self._surviving(file_names.ATTEMPTS):
             attempts.record_attempt(self._folder, attempt)
         with_code = [other for other in earlier if other.snapshot]
         if snapshot and with_code:
@@ -126,7 +128,7 @@ class MetricLogger:
         if last and last["step"] == self._step:
             self._tags = set(jsonl.values_of(last))
         last_step = last["step"] if last else None
-        self._sinks[jsonl.FILE_NAME] = jsonl.JsonlSink(self._folder, attempt.number, last_step)
+        self._sinks[file_names.METRICS] = jsonl.JsonlSink(self._folder, attempt.number, last_step)
         gap = range((last_step or 0) + 1, self._step + 1)
         if jsonl.were_abandoned(self._folder, gap):
             logger.warning(
@@ -134,12 +136,12 @@ class MetricLogger:
                 "earlier one had gone back behind. Its steps are in %s.",
                 gap[0],
                 gap[-1],
-                self._folder / jsonl.ABANDONED,
+                self._folder / file_names.ABANDONED,
             )
 
     def _open_tensorboard(self, attempt: Attempt, first_abandoned: int, enabled: bool) -> None:
         # Imported here, since protobuf and numpy would slow down every command that starts.
-        from scale_bema.metrics.tensorboard_sink import TensorBoardSink, cut_events
+        from scale_bema.metrics.sinks.tensorboard import TensorBoardSink, cut_events
 
         # Earlier attempts may have written events even if this one does not.
         latest = cut_events(self._folder, first_abandoned)

@@ -1,1 +1,1 @@
-"""How ranks are laid out and how they agree."""
+"""The parallel layout, launcher discovery and collectives."""

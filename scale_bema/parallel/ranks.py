@@ -1,4 +1,4 @@
-"""Agreement between ranks. Every function also works in a single process without a group."""
+"""Collectives on the default process group. Each also works in one process without a group."""
 
 import itertools
 import time
@@ -23,7 +23,7 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def device() -> torch.device:
+def collective_device() -> torch.device:
     """Where a tensor must be for a collective on the default group."""
     if dist.is_initialized() and dist.get_backend() != "gloo":
         accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -32,31 +32,31 @@ def device() -> torch.device:
     return torch.device("cpu")
 
 
-def spread_timeout(timeout: timedelta) -> None:
-    """Give every group this timeout. Engines make their own groups with torch's default."""
+def set_timeout_on_all_groups(timeout: timedelta) -> None:
+    """Engines create their process groups with torch's default timeout, not the user's."""
     for group in dist.distributed_c10d._world.pg_map:
         dist.distributed_c10d._set_pg_timeout(timeout, group)
 
 
-def total(values: Sequence[float]) -> list[float]:
+def all_reduce_sum(values: Sequence[float]) -> list[float]:
     """Each value summed over all ranks, in float64."""
-    return _reduce(values, dist.ReduceOp.SUM)
+    return _all_reduce(values, dist.ReduceOp.SUM)
 
 
-def largest(values: Sequence[float]) -> list[float]:
+def all_reduce_max(values: Sequence[float]) -> list[float]:
     """Each value's maximum over all ranks."""
-    return _reduce(values, dist.ReduceOp.MAX)
+    return _all_reduce(values, dist.ReduceOp.MAX)
 
 
-def _reduce(values: Sequence[float], operation: Any) -> list[float]:
+def _all_reduce(values: Sequence[float], operation: Any) -> list[float]:
     if world_size() == 1:
         return list(values)
-    reduced = torch.tensor(values, dtype=torch.float64, device=device())
+    reduced = torch.tensor(values, dtype=torch.float64, device=collective_device())
     dist.all_reduce(reduced, operation)
     return reduced.tolist()
 
 
-def from_first(value: T) -> T:
+def broadcast_object(value: T) -> T:
     """Rank 0's `value`, on every rank."""
     box = [value]
     if world_size() > 1:
@@ -64,7 +64,7 @@ def from_first(value: T) -> T:
     return box[0]
 
 
-def to_first(value: T) -> list[T]:
+def gather_object(value: T) -> list[T]:
     """Every rank's `value` on rank 0, and an empty list elsewhere."""
     if world_size() == 1:
         return [value]
@@ -74,54 +74,56 @@ def to_first(value: T) -> list[T]:
 
 
 @contextmanager
-def together(kind: type[ScaleBemaError] = ScaleBemaError, doing: str = "") -> Iterator[None]:
+def raise_on_all_ranks(
+    kind: type[ScaleBemaError] = ScaleBemaError, action: str = ""
+) -> Iterator[None]:
     """Run a block that makes no collective call; if it fails on any rank, raise on all of them.
 
-    Errors of this package keep their class. Others become `kind`, introduced by `doing`.
+    Errors of this package keep their class. Others become `kind`, introduced by `action`.
     """
     cause: Exception | None = None
     try:
         yield
     except Exception as error:
         cause = error
-    if not total([cause is not None])[0]:
+    if not all_reduce_sum([cause is not None])[0]:
         return
     report: tuple[type[ScaleBemaError], str] | None = None
     if isinstance(cause, ScaleBemaError):
         report = type(cause), str(cause)
     elif cause is not None:
         where = f" on rank {rank()}" if world_size() > 1 else ""
-        report = kind, f"{doing or 'A step'} failed{where}: {type(cause).__name__}: {cause}"
-    first = from_first(next(filter(None, to_first(report)), None))
+        report = kind, f"{action or 'A step'} failed{where}: {type(cause).__name__}: {cause}"
+    first = broadcast_object(next(filter(None, gather_object(report)), None))
     assert first is not None
     raise first[0](first[1]) from cause
 
 
-class RollCall:
-    """Lets a rank learn whether all others have come as far, without a collective.
+class StoreBarrier:
+    """A barrier that counts arrivals in the rendezvous store instead of making a collective.
 
-    It counts in the rendezvous store, so it works while the others are stuck in a collective.
-    Ranks must create their roll calls in the same order.
+    A rank can therefore wait at it while the others are stuck in some other collective. Ranks must
+    create their barriers in the same order.
     """
 
-    patience = 60.0
-    """Seconds that `answer` waits."""
+    timeout = 60.0
+    """Seconds that `arrive` waits."""
 
     _numbers = itertools.count()
 
     def __init__(self) -> None:
-        self._key = f"scale_bema/roll_call/{next(self._numbers)}"
+        self._key = f"scale_bema/barrier/{next(self._numbers)}"
         self._rounds = 0
 
-    def answer(self, *, wait: bool) -> bool:
-        """Say that this rank is here. With `wait`, return whether all others came in time."""
+    def arrive(self, *, wait: bool) -> bool:
+        """Count this rank in. With `wait`, return whether all others arrived in time."""
         if world_size() == 1:
             return True
         store = dist.distributed_c10d._get_default_store()
         self._rounds += 1
         key = f"{self._key}/{self._rounds}"
         present = store.add(key, 1)
-        deadline = time.monotonic() + self.patience
+        deadline = time.monotonic() + self.timeout
         while wait and present < world_size():
             if time.monotonic() > deadline:
                 return False

@@ -1,9 +1,9 @@
 """What differs between two snapshots."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-_NAMES_SHOWN = 10
+from scale_bema.text import first_few
 
 
 def changed_files(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, list[str]]:
@@ -19,20 +19,8 @@ def changed_files(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, l
 def describe_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """A line for each kind of change between two manifests."""
     changes = changed_files(old["files"], new["files"])
-    lines = [f"{kind}: {some_of(paths)}" for kind, paths in changes.items()]
+    lines = [f"{kind}: {first_few(paths)}" for kind, paths in changes.items()]
     before, after = ((manifest["git"] or {}).get("commit") or "none" for manifest in (old, new))
     if before != after:
         lines.append(f"commit: {before[:12]} -> {after[:12]}")
     return lines if changes else [*lines, "the files are the same"]
-
-
-def some_of(names: Iterable[str]) -> str:
-    """The first few names, fit for one line of a terminal."""
-    listed = [printable(name) for name in names]
-    rest = len(listed) - _NAMES_SHOWN
-    return ", ".join(listed[:_NAMES_SHOWN]) + (f" and {rest:,} more" if rest > 0 else "")
-
-
-def printable(text: str) -> str:
-    """`text` with line breaks and terminal escapes spelled out."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

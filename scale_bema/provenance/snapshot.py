@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from scale_bema.errors import InputError
-from scale_bema.provenance.changes import changed_files, some_of
+from scale_bema.provenance.changes import changed_files
 from scale_bema.provenance.config import SnapshotConfig
 from scale_bema.provenance.contents import OVER_FILE_CAP, OVER_TOTAL_CAP, read_files
 from scale_bema.provenance.git import GitError
@@ -26,6 +26,7 @@ from scale_bema.provenance.listing import Listing, list_project
 from scale_bema.provenance.project import Project, find_project
 from scale_bema.provenance.rules import Rules
 from scale_bema.provenance.store import FORMAT_VERSION, File, Snapshot, read_manifest, store
+from scale_bema.text import first_few
 
 FOLDER_VARIABLE = "CODE_SNAPSHOT_DIRNAME"
 MAX_SKIPPED_LISTED = 10_000
@@ -81,7 +82,7 @@ def freeze(
     listing = list_project(project, Rules(project.root, config.include, [*exclude, folder]))
     files = read_files(listing, config)
     if not files:
-        among = f" under {some_of(config.include)}" if config.include else ""
+        among = f" under {first_few(config.include)}" if config.include else ""
         raise InputError(f"{project.root} has no source or config file{among}.")
     _warn_of_gaps(Path(source), listing, files, config)
 
@@ -177,4 +178,4 @@ def _warn_of_gaps(
     }
     for gap, paths in gaps.items():
         if paths:
-            logger.warning("The snapshot %s: %s", gap, some_of(paths))
+            logger.warning("The snapshot %s: %s", gap, first_few(paths))

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from scale_bema.errors import InputError
+from scale_bema.files import atomic_write
 
 FORMAT_VERSION = 1
 RECORDS = ".provenance"  # Not ".snapshot", which many NFS servers reserve.
@@ -140,7 +141,5 @@ def _record_launch(snapshot: Path, manifest: Mapping[str, Any]) -> None:
 
 
 def _write_json(path: Path, value: Mapping[str, Any]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f".{uuid.uuid4().hex}")
-    unfinished.write_text(json.dumps(value, indent=1) + "\n")
-    unfinished.replace(path)
+    with atomic_write(path) as partial:
+        partial.write_text(json.dumps(value, indent=1) + "\n")

@@ -4,8 +4,8 @@ import math
 import shlex
 from typing import NamedTuple
 
-from scale_bema.metrics.tuning_record import describe
 from scale_bema.report.run import LIVE, TUNED, Run, Weights
+from scale_bema.run_folder.tuning_record import describe
 
 
 class Place(NamedTuple):

@@ -7,11 +7,11 @@ from importlib.resources import files
 
 import jinja2
 
-from scale_bema.metrics.tuning_record import describe
-from scale_bema.provenance.changes import printable
 from scale_bema.report import picture
 from scale_bema.report.picture import Section
 from scale_bema.report.run import LIVE, Weights
+from scale_bema.run_folder.tuning_record import describe
+from scale_bema.text import printable
 
 MAX_EVALUATIONS = 6
 """Columns in a run's table."""

@@ -9,9 +9,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogFormatter, MaxNLocator
 
-from scale_bema.metrics.tuning_record import describe
-from scale_bema.provenance.changes import printable
 from scale_bema.report.run import LIVE, TUNED, Run, Weights, finite_or_nan
+from scale_bema.run_folder.tuning_record import describe
+from scale_bema.text import printable
 
 MAX_POINTS = 1000
 """A longer training curve is drawn as this many means, over the range of what each stands for."""

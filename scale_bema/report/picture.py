@@ -12,10 +12,10 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image, PngImagePlugin
 
-from scale_bema.provenance.changes import printable
 from scale_bema.report import panels
 from scale_bema.report.advice import Advice, advise
 from scale_bema.report.run import Run
+from scale_bema.text import printable
 
 MAKER = "scale-bema report"
 """Near the start of both files. It marks them as ones that a later report may replace."""

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from scale_bema import file_names
 from scale_bema.errors import InputError
-from scale_bema.metrics import jsonl, tuning_record
 from scale_bema.metrics.attempts import recorded_attempts
+from scale_bema.metrics.sinks import jsonl
+from scale_bema.run_folder import steps, tuning_record
 
 _EVALUATION = re.compile(r"eval/(?:([^/]+)/(?!live|tuned))?(live|ema|bema|ouema|dema|tuned)/loss")
 _LIMIT = 1e30
@@ -67,16 +69,16 @@ class Run:
 
     @property
     def status(self) -> str:
-        damage = f" {self.damaged_lines:,} line(s) of {jsonl.FILE_NAME} could not be read."
+        damage = f" {self.damaged_lines:,} line(s) of {file_names.METRICS} could not be read."
         return self._progress() + (damage if self.damaged_lines else "")
 
     def _progress(self) -> str:
         where = f"step {self.last_step:,}"
         if self.planned_steps is not None:
             where += f" of {self.planned_steps:,}"
-        if self.exports.get("model") == self.last_step >= (self.planned_steps or 0):
+        if self.exports.get(file_names.LIVE_MODEL) == self.last_step >= (self.planned_steps or 0):
             return f"Finished at {where}."
-        if (self.folder / "stopped").exists():
+        if (self.folder / file_names.STOPPED).exists():
             return f"Stopped at {where}; the same command goes on from there."
         if self.losses and math.isnan(self.losses[-1]):
             return f"The training loss is not finite at {where}, the last one logged."
@@ -84,9 +86,9 @@ class Run:
 
 
 def read_run(folder: Path, name: str) -> Run:
-    attempts, log = recorded_attempts(folder), folder / jsonl.FILE_NAME
+    attempts, log = recorded_attempts(folder), folder / file_names.METRICS
     if not attempts and not log.is_file():
-        raise InputError(f"{folder} is not the folder of a run: it has no {jsonl.FILE_NAME}.")
+        raise InputError(f"{folder} is not the folder of a run: it has no {file_names.METRICS}.")
     run = Run(name, folder.absolute(), tuning=tuning_record.read_record(folder))
     try:
         _read_log(run, log)
@@ -95,13 +97,11 @@ def read_run(folder: Path, name: str) -> Run:
     for attempt in attempts:  # going back to an earlier step abandons the resumes after it
         run.resumes = [step for step in run.resumes if step < attempt.resume_step]
         run.resumes += [attempt.resume_step] if attempt.resume_step else []
-    for path in folder.glob("checkpoints/step-*"):
-        if re.fullmatch(r"step-[0-9]+", path.name):
-            run.checkpoints[int(path.name.removeprefix("step-"))] = path.absolute()
-    for export in ("model", "bema", "tuned"):
-        if (step := _whole_number(folder / export / "scale_bema.json", "step")) is not None:
+    run.checkpoints = steps.checkpoints(run.folder / file_names.CHECKPOINTS)
+    for export in file_names.MODELS:
+        if (step := _whole_number(folder / export / file_names.EXPORT_RECORD, "step")) is not None:
             run.exports[export] = step
-    run.planned_steps = _whole_number(folder / "config.yaml", "steps")
+    run.planned_steps = _whole_number(folder / file_names.CONFIG, "steps")
     return run
 
 

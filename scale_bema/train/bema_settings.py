@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from scale_bema.averaging.average_set import AverageSet
 from scale_bema.averaging.config import BEMAConfig, Method
-from scale_bema.averaging.family import Family
 from scale_bema.errors import InputError
 
 _OF_AN_AVERAGE = [setting.name for setting in fields(BEMAConfig)]
@@ -65,8 +65,8 @@ class BEMASettings:
         values["extra"] = self.extra or None
         return {name: value for name, value in values.items() if value is not None}
 
-    def family(self) -> Family | None:
+    def family(self) -> AverageSet | None:
         """The run's averages, or None if averaging is off."""
         asked = self.given() or self.offload or self.tunes
         on = asked if self.enabled is None else self.enabled
-        return Family.from_json(self.given()) if on else None
+        return AverageSet.from_json(self.given()) if on else None

@@ -4,14 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from scale_bema.averaging.family import Family
-from scale_bema.checkpoint import atomic, steps, trainer_state
+from scale_bema.averaging.average_set import AverageSet
+from scale_bema.checkpoint import atomic
 from scale_bema.checkpoint.store import Store
-from scale_bema.engines.deepspeed import settings as deepspeed_settings
 from scale_bema.errors import CheckpointError, InputError
+from scale_bema.file_names import AVERAGE_STATE, CHECKPOINTS
 from scale_bema.hook import BEMA
 from scale_bema.parallel import ranks
-from scale_bema.train import folder
+from scale_bema.run_folder import steps, trainer_state
+from scale_bema.train.backends.deepspeed import settings as deepspeed_settings
 from scale_bema.train.job import Job
 from scale_bema.train.resolve import IDENTITY
 from scale_bema.train.settings import RunConfig
@@ -26,7 +27,7 @@ class Saved:
 
     @classmethod
     def open(cls, path: Path) -> "Saved":
-        with ranks.together(CheckpointError, f"Reading {path}"):
+        with ranks.raise_on_all_ranks(CheckpointError, f"Reading {path}"):
             state = trainer_state.open_state(path)
         return cls(path, state)
 
@@ -39,7 +40,7 @@ def save(job: Job) -> None:
     """Write the job's present step, and only then delete the checkpoints that are too old."""
     if job.saved_step == job.step:
         return
-    root, learner = job.folder / folder.CHECKPOINTS, job.learner
+    root, backend = job.folder / CHECKPOINTS, job.backend
     record = {
         "step": job.step,
         "examples": job.examples,
@@ -47,17 +48,18 @@ def save(job: Job) -> None:
         "settings": {name: getattr(job.config, name) for name in IDENTITY},
         "optimization": _optimization(job.config),
         "bema": job.bema and job.bema.family.as_json(),
-        "counters": learner.counters(),
+        "counters": backend.counters(),
     }
     with atomic.staged(steps.folder_for(root, job.step)) as staging:
-        states = learner.optimizer_states()
-        trainer_state.write(staging, learner.adapter, states, job.model_format, record)
+        states = backend.optimizer_states()
+        trainer_state.write(staging, backend.adapter, states, job.model_format, record)
         if job.bema:
-            job.bema.save(staging / trainer_state.AVERAGE)
+            job.bema.save(staging / AVERAGE_STATE)
     job.saved_step = job.step
-    with ranks.together(CheckpointError, f"Deleting old checkpoints in {root}"):
+    with ranks.raise_on_all_ranks(CheckpointError, f"Deleting old checkpoints in {root}"):
         if ranks.rank() == 0:
-            steps.keep_newest(root, job.config.keep_checkpoints)
+            for old in [*steps.checkpoints(root).values()][: -job.config.keep_checkpoints]:
+                atomic.remove(old)
 
 
 def check_resumable(saved: Saved, config: RunConfig, fingerprint: str, *, own: bool) -> None:
@@ -79,7 +81,7 @@ def check_resumable(saved: Saved, config: RunConfig, fingerprint: str, *, own: b
     if own and record["bema"] and not config.bema.enabled:
         changes.append("it had --bema, whose average would be lost")
     if record["bema"] and (family := config.bema.family()):
-        changes += [f"bema.{c}" for c in family.changes_since(Family.from_json(record["bema"]))]
+        changes += [f"bema.{c}" for c in family.changes_since(AverageSet.from_json(record["bema"]))]
     if changes:
         raise InputError(
             f"{saved.path} belongs to a run with other settings: {'; '.join(changes)}. Use those "
@@ -94,9 +96,9 @@ def _optimization(config: RunConfig) -> dict[str, Any]:
 
 
 def restore_training(job: Job, saved: Saved) -> None:
-    learner = job.learner
-    trainer_state.restore(saved.state, learner.adapter, learner.optimizer_states())
-    learner.load_counters(saved.record["counters"])
+    backend = job.backend
+    trainer_state.restore(saved.state, backend.adapter, backend.optimizer_states())
+    backend.load_counters(saved.record["counters"])
     job.step, job.examples = saved.record["step"], saved.record["examples"]
 
 
@@ -105,5 +107,5 @@ def restore_average(bema: BEMA, saved: Saved) -> str | None:
     if saved.record["bema"] is None:
         step = max(saved.record["step"], bema.config.update_after)
         return f"The checkpoint has no BEMA state, so the average starts at step {step}."
-    bema.load(saved.path / trainer_state.AVERAGE)
+    bema.load(saved.path / AVERAGE_STATE)
     return None

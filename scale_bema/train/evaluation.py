@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
-from scale_bema.averaging.family import Choice, Family
+from scale_bema.averaging.average_set import AverageSet, Choice
 from scale_bema.batches import Example
 from scale_bema.parallel import ranks
 from scale_bema.train.job import Job
@@ -27,7 +27,7 @@ class Loss(NamedTuple):
         return Loss(self.total + other.total, self.tokens + other.tokens)
 
 
-def reported(family: Family | None) -> dict[str, Choice]:
+def reported(family: AverageSet | None) -> dict[str, Choice]:
     """The weights that an evaluation covers, by the name that their tag has."""
     choices = {"live": Choice("live")}
     for name, config in family.configs.items() if family else ():
@@ -59,7 +59,7 @@ class Evaluator:
         loss = Loss()
         for start in range(0, len(order), size):
             whole, share = job.batch([examples[index] for index in order[start : start + size]])
-            part, stop = ranks.total([job.learner.evaluate(share), self._signals.received])
+            part, stop = ranks.all_reduce_sum([job.backend.evaluate(share), self._signals.received])
             if stop:
                 raise Interrupted
             loss = loss.plus(Loss(part, whole.loss_tokens))

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from scale_bema.batches import Example, GlobalBatch, RankBatch
-from scale_bema.checkpoint.model_format import ModelFormat
 from scale_bema.data import Data
-from scale_bema.engines.learner import Learner
+from scale_bema.export.model_format import ModelFormat
 from scale_bema.hook import BEMA
+from scale_bema.train.backends.base import TrainBackend
 from scale_bema.train.settings import RunConfig
 
 
@@ -19,7 +19,7 @@ class Job:
     folder: Path
     data: Data
     tokenizer: Any
-    learner: Learner
+    backend: TrainBackend
     model_format: ModelFormat
     bema: BEMA | None = None
     step: int = 0
@@ -33,5 +33,5 @@ class Job:
         """The whole batch and this rank's share, worked out alike on every rank."""
         assert self.config.micro_batch_size
         whole = GlobalBatch.collate(examples, self.tokenizer.eos_token_id or 0)
-        layout, rank = self.learner.layout, self.learner.data_rank
+        layout, rank = self.backend.layout, self.backend.data_rank
         return whole, whole.share(layout, rank, self.config.micro_batch_size)

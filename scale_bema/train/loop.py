@@ -10,9 +10,9 @@ from scale_bema.train import checkpoints, schedule, tuned
 from scale_bema.train.display import Display
 from scale_bema.train.evaluation import Evaluator, Interrupted, reported
 from scale_bema.train.job import Job
-from scale_bema.train.measures import StepMeter
 from scale_bema.train.preemption import StopSignals
 from scale_bema.train.profiling import Profiler
+from scale_bema.train.step_metrics import StepMeter
 
 MAX_SKIPS = 5
 """Steps in a row that the engine may skip before the run counts as diverged."""
@@ -69,11 +69,11 @@ class Loop:
         job.step += 1
         job.examples += len(rows)
 
-        job.learner.reseed(schedule.step_seed(config.seed, job.step))
+        job.backend.reseed(schedule.step_seed(config.seed, job.step))
         lr = schedule.learning_rate(config, job.step)
-        result = job.learner.train_step(share, whole.loss_tokens, lr)
+        result = job.backend.train_step(share, whole.loss_tokens, lr)
 
-        loss_sum, signalled = ranks.total([result.loss_sum, self._signals.received])
+        loss_sum, signalled = ranks.all_reduce_sum([result.loss_sum, self._signals.received])
         loss = loss_sum / whole.loss_tokens
         self._metrics.log(job.step, self._meter.read(whole, loss, result))
         self._display.trained(job.step, config.steps)

@@ -2,14 +2,15 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from scale_bema import file_names
 from scale_bema.errors import InputError
+from scale_bema.files import atomic_write
 
-FOLDER = "profiles"
 MAX_STEPS = 1000
 
 
@@ -51,7 +52,7 @@ class Profiler:
             )
         first = config.first_step if rank in config.ranks else None
         self._window = range(first, first + config.steps) if first else range(0)
-        self._folder, self._rank = run / FOLDER, rank
+        self._folder, self._rank = run / file_names.PROFILES, rank
         self._profile: Any = None
         self._traced: list[int] = []
 
@@ -85,12 +86,8 @@ class Profiler:
             return
         profile.stop()
         name = f"rank{self._rank}.steps{self._traced[0]}-{self._traced[-1]}.pt.trace.json.gz"
-        partial = self._folder / f".{name}"
         try:
-            self._folder.mkdir(exist_ok=True)
-            profile.export_chrome_trace(str(partial))
-            partial.replace(self._folder / name)
-        except (OSError, RuntimeError) as error:  # a trace is not worth a run
-            with suppress(OSError):
-                partial.unlink()
+            with atomic_write(self._folder / name) as partial:
+                profile.export_chrome_trace(str(partial))
+        except (OSError, RuntimeError) as error:  # a failed trace must not end the run
             warnings.warn(f"The trace {self._folder / name} was not written: {error}", stacklevel=1)

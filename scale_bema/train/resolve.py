@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
+from scale_bema.averaging.average_set import AverageSet
 from scale_bema.averaging.config import BEMAConfig
-from scale_bema.averaging.family import Family
 from scale_bema.data import DataConfig
-from scale_bema.engines.deepspeed import settings as deepspeed_settings
-from scale_bema.engines.settings import Precision
 from scale_bema.errors import InputError
 from scale_bema.parallel.layout import Layout
+from scale_bema.train.backends.deepspeed import settings as deepspeed_settings
+from scale_bema.train.backends.settings import Precision
 from scale_bema.train.bema_settings import BEMASettings
 from scale_bema.train.settings import RunConfig
 
@@ -50,7 +50,7 @@ def resolve(
     notes: list[str] = []
     deepspeed_json = deepspeed_settings.read_json(config)
     config = _with_stated(config, deepspeed_json, notes)
-    engine = import_module(f"scale_bema.engines.{config.engine}.settings")
+    engine = import_module(f"scale_bema.train.backends.{config.engine}.settings")
     layout = engine.plan_layout(config, world_size, model_config)
 
     micro = config.micro_batch_size or 2
@@ -114,7 +114,7 @@ def _bema(config: RunConfig, earlier: Mapping[str, Any] | None, notes: list[str]
         else:
             frequency = suited_update_freq(config.steps - start)
             why = f"chosen for {config.steps} steps"
-        family = Family.from_json(config.bema.given() | {"update_freq": frequency})
+        family = AverageSet.from_json(config.bema.given() | {"update_freq": frequency})
         notes.append(f"BEMA: update_freq={frequency}, {why}.")
     for name, average in family.configs.items():
         if (first := start + average.update_freq) > config.steps:

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 
-from scale_bema.checkpoint import assembly, live
-from scale_bema.checkpoint.export import export
+from scale_bema.export.writer import export
+from scale_bema.file_names import BEMA_MODEL, LIVE_MODEL, TUNED_MODEL
+from scale_bema.sharding import assembly, live
 from scale_bema.train.display import Display
 from scale_bema.train.job import Job
 from scale_bema.train.tuned import Tuned, write_record
@@ -13,18 +14,18 @@ def write(job: Job, losses: Mapping[str, float], tuned: Tuned | None, display: D
     if tuned is not None:
         others = len(job.data.eval) - tuned.examples
         display.losses({job.step: tuned.unseen}, f"the {others} that took no part in tuning")
-    adapter = job.learner.adapter
-    pieces = [*map(assembly.finite, live.trained_pieces(adapter)), *live.unaveraged_pieces(adapter)]
-    export(job.folder / "model", pieces, job.model_format, {"weights": "live", "step": job.step})
-    display.say(f"Live weights: {job.folder / 'model'}")
+    adapter = job.backend.adapter
+    pieces = [*map(assembly.finite, live.trained_shards(adapter)), *live.unaveraged_shards(adapter)]
+    export(job.folder / LIVE_MODEL, pieces, job.model_format, {"weights": "live", "step": job.step})
+    display.say(f"Live weights: {job.folder / LIVE_MODEL}")
     if job.bema is None:
         return
-    job.bema.export(job.folder / "bema", tokenizer=job.tokenizer)
-    display.say(f"Averaged weights: {job.folder / 'bema'}")
+    job.bema.export(job.folder / BEMA_MODEL, tokenizer=job.tokenizer)
+    display.say(f"Averaged weights: {job.folder / BEMA_MODEL}")
     if tuned is not None:
-        job.bema.export(job.folder / "tuned", tuned.tuning.best, tokenizer=job.tokenizer)
+        job.bema.export(job.folder / TUNED_MODEL, tuned.tuning.best, tokenizer=job.tokenizer)
         winner = write_record(job.folder, tuned, job.step)
-        display.say(f"Tuned weights, which are {winner}: {job.folder / 'tuned'}")
+        display.say(f"Tuned weights, which are {winner}: {job.folder / TUNED_MODEL}")
         if tuned.unseen["tuned"] > tuned.unseen["live"]:
             display.say(
                 "They lost to the live weights on the examples that took no part in tuning. "

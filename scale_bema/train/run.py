@@ -8,18 +8,21 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+import yaml
 
-from scale_bema.checkpoint.model_format import format_for
-from scale_bema.checkpoint.offline import find_checkpoint
+from scale_bema import file_names
 from scale_bema.data import Data, load_data
-from scale_bema.engines.learner import Learner
 from scale_bema.errors import InputError
+from scale_bema.export.model_format import format_for
 from scale_bema.hook import BEMA
 from scale_bema.metrics import MetricLogger
 from scale_bema.parallel import launch, ranks
 from scale_bema.parallel.layout import Layout
-from scale_bema.provenance import take_snapshot
-from scale_bema.train import checkpoints, folder, model, resolve, results, tuned
+from scale_bema.provenance import redact, take_snapshot
+from scale_bema.run_folder import claim
+from scale_bema.run_folder.steps import find_checkpoint
+from scale_bema.train import checkpoints, model, resolve, results, tuned
+from scale_bema.train.backends.base import TrainBackend
 from scale_bema.train.display import Display
 from scale_bema.train.job import Job
 from scale_bema.train.loop import Loop
@@ -34,20 +37,20 @@ def train(config: RunConfig, signals: StopSignals | None = None) -> dict[str, fl
     transformers.logging.disable_progress_bar()
     display, path = Display(), resolve.output_dir(config)
     profiler = Profiler(config.profile, path, ranks.rank(), ranks.world_size())
-    with ranks.together(InputError, "Reading the model's config"):
+    with ranks.raise_on_all_ranks(InputError, "Reading the model's config"):
         model_config = model.model_config(config.model)
         # A layout that cannot work is refused before a folder is made for it.
         resolve.resolve(config, ranks.world_size(), model_config)
 
-    with folder.claimed(path) as newest:
+    with claim.claimed(path) as newest:
         job = _prepare(replace(config, output_dir=str(path)), model_config, newest, display)
         settings = asdict(job.config)
         snapshot = take_snapshot(
-            path / "code",
+            path / file_names.CODE,
             config.snapshot,
             source=Path(getattr(sys.modules["__main__"], "__file__", None) or __file__),
             run_config=settings,
-            layout=asdict(job.learner.layout),
+            layout=asdict(job.backend.layout),
             exclude=[path],
         )
         metrics = MetricLogger(
@@ -63,7 +66,7 @@ def train(config: RunConfig, signals: StopSignals | None = None) -> dict[str, fl
             finished = loop.run(profiler)
         if not finished:
             if ranks.rank() == 0:
-                (path / folder.STOPPED).touch()
+                (path / file_names.STOPPED).touch()
             display.say(f"Saved and stopped at step {job.step}. The same command goes on from it.")
             return None
         display.losses(loop.held_out, f"{len(job.data.eval)} examples")
@@ -74,7 +77,7 @@ def train(config: RunConfig, signals: StopSignals | None = None) -> dict[str, fl
 def _prepare(config: RunConfig, model_config: Any, newest: Path | None, display: Display) -> Job:
     """Check everything that can be checked, and only then load the model."""
     path, source = resolve.output_dir(config), newest
-    with ranks.together(InputError, "Finding the checkpoint"):
+    with ranks.raise_on_all_ranks(InputError, "Finding the checkpoint"):
         if source is None and config.resume_from is not None:
             source = find_checkpoint(Path(config.resume_from))
     saved = checkpoints.Saved.open(source) if source else None
@@ -85,45 +88,46 @@ def _prepare(config: RunConfig, model_config: Any, newest: Path | None, display:
     tuned.examples_that_choose(config.bema, len(data.eval))  # refused now, not after training
     if saved:
         checkpoints.check_resumable(saved, config, data.fingerprint, own=newest is not None)
-    elif ranks.rank() == 0 and (path / "metrics.jsonl").exists():
+    elif ranks.rank() == 0 and (path / file_names.METRICS).exists():
         notes.append(f"The earlier attempt in {path} left no checkpoint: starting from step 0.")
     for line in (*data.notes, *notes, _summary(config, layout)):
         display.say(line)
 
-    learner = _build_learner(config, layout, model_config)
-    ranks.spread_timeout(timedelta(minutes=config.distributed_timeout_minutes))
-    model_format = format_for(learner.adapter.described, tokenizer)
-    job = Job(config, path, data, tokenizer, learner, model_format)
+    backend = _build_backend(config, layout, model_config)
+    ranks.set_timeout_on_all_groups(timedelta(minutes=config.distributed_timeout_minutes))
+    model_format = format_for(backend.adapter.exported_model, tokenizer)
+    job = Job(config, path, data, tokenizer, backend, model_format)
     if saved:
         checkpoints.restore_training(job, saved)
         job.saved_step = job.step if newest else None
         display.say(f"Resuming after step {job.step}, from {saved.path}.")
     if family := config.bema.family():
         offload = config.bema.offload
-        job.bema = BEMA(learner.adapter, family.main, extra=family.extra, offload=offload)
+        job.bema = BEMA(backend.adapter, family.main, extra=family.extra, offload=offload)
         if saved and (note := checkpoints.restore_average(job.bema, saved)):
             display.say(note)
-    folder.write_config(path, config)
+    text = yaml.safe_dump(redact(asdict(config)), sort_keys=False, allow_unicode=True)
+    claim.write_text(path / file_names.CONFIG, claim.CONFIG_HEADER + text)
     return job
 
 
 def _read_data(config: RunConfig, model_config: Any) -> tuple[Any, Data]:
-    with ranks.together(InputError, "Reading the data"):
+    with ranks.raise_on_all_ranks(InputError, "Reading the data"):
         tokenizer = model.model_tokenizer(config.model)
         positions = getattr(model_config.get_text_config(), "max_position_embeddings", None)
         data = load_data(config.data, tokenizer, max_positions=positions)
-    first = ranks.from_first((data.fingerprint, len(data.eval)))
-    with ranks.together():
+    first = ranks.broadcast_object((data.fingerprint, len(data.eval)))
+    with ranks.raise_on_all_ranks():
         if (data.fingerprint, len(data.eval)) != first:
             raise InputError(f"Rank {ranks.rank()} has read other data than rank 0.")
     return tokenizer, data
 
 
-def _build_learner(config: RunConfig, layout: Layout, model_config: Any) -> Learner:
+def _build_backend(config: RunConfig, layout: Layout, model_config: Any) -> TrainBackend:
     with model.pretrained(config.model, config.seed) as source:
         try:
-            engine = import_module(f"scale_bema.engines.{config.engine}.learner")
-            return engine.build_learner(replace(config, model=source), layout, model_config)
+            engine = import_module(f"scale_bema.train.backends.{config.engine}.backend")
+            return engine.build_backend(replace(config, model=source), layout, model_config)
         except ModuleNotFoundError as error:
             if error.name != config.engine:
                 raise

@@ -3,7 +3,7 @@
 import hashlib
 import math
 
-from scale_bema.engines.settings import TrainingSettings
+from scale_bema.train.backends.settings import TrainingSettings
 
 
 def learning_rate(settings: TrainingSettings, step: int) -> float:

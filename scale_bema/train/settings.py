@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from scale_bema.data import DataConfig
-from scale_bema.engines.deepspeed.settings import DeepSpeedSettings
-from scale_bema.engines.megatron.settings import MegatronSettings
-from scale_bema.engines.settings import TrainingSettings
 from scale_bema.errors import InputError
 from scale_bema.metrics import MetricsConfig
 from scale_bema.parallel.layout import Layout
 from scale_bema.provenance import SnapshotConfig
+from scale_bema.train.backends.deepspeed.settings import DeepSpeedSettings
+from scale_bema.train.backends.megatron.settings import MegatronSettings
+from scale_bema.train.backends.settings import TrainingSettings
 from scale_bema.train.bema_settings import BEMASettings
 from scale_bema.train.profiling import ProfileConfig
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from scale_bema.averaging.family import Choice
-from scale_bema.averaging.tuning import Trial, Tuning
+from scale_bema.averaging.average_set import Choice
 from scale_bema.errors import InputError
-from scale_bema.metrics.tuning_record import FILE_NAME, VERSION, describe
-from scale_bema.train import folder
+from scale_bema.hook.tuning import Trial, Tuning
+from scale_bema.run_folder import claim
+from scale_bema.run_folder.tuning_record import FILE_NAME, VERSION, describe
 from scale_bema.train.bema_settings import BEMASettings
 from scale_bema.train.evaluation import Evaluator, Loss
 from scale_bema.train.job import Job
@@ -66,7 +66,7 @@ def write_record(run: Path, tuned: Tuned, step: int) -> str:
     best = next(_entry(trial) for trial in trials if trial.choice == tuned.tuning.best)
     record = {"version": VERSION, "step": step, "examples": tuned.examples, "best": best}
     record |= {"unseen": tuned.unseen, "trials": [*map(_entry, trials)]}
-    folder.write_text(run / FILE_NAME, json.dumps(record, indent=1) + "\n")
+    claim.write_text(run / FILE_NAME, json.dumps(record, indent=1) + "\n")
     return describe(best)
 
 

@@ -1,5 +1,4 @@
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +16,7 @@ from scale_bema.batches import (
 )
 from scale_bema.errors import InputError
 from scale_bema.parallel.layout import Layout
+from tests import ROOT
 from tests.batches.strategies import layouts
 
 LAYOUT = Layout(8, tensor=2, pipeline=2, context=2, sequence_parallel=True)
@@ -131,6 +131,6 @@ def documented_rows():
 
 
 def test_the_table_in_the_docs_is_that_of_the_classes():
-    page = (Path(__file__).parents[2] / "docs" / "batches.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "batches.md").read_text(encoding="utf-8")
     table = page.split("| Group | Class |")[1].split("\n\n")[0].splitlines()[2:]
     assert table == documented_rows()

@@ -2,22 +2,19 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from scale_bema.averaging.shard import Shard
-from scale_bema.checkpoint import atomic, sealed, tensor_file
-from scale_bema.checkpoint.bema_state import KIND
+from scale_bema.checkpoint import atomic, checksummed_json, tensor_file
 from scale_bema.checkpoint.store import SPAN_BYTES, Store
 from scale_bema.errors import CheckpointError
-from tests import oracle
+from scale_bema.run_folder.average_state import KIND
+from scale_bema.sharding.shard import Shard
+from tests import SAMPLES, oracle
 from tests.averaging.scripted import read, scripted
-
-SAMPLES = Path(__file__).with_name("samples")
 
 
 def trained(steps, shapes=((3, 5), ()), **settings):
@@ -88,8 +85,8 @@ def test_another_model_or_other_settings_are_named(settings, message, state):
 
 
 def test_a_later_format_asks_for_an_upgrade(state):
-    manifest, _ = sealed.read(state / "manifest.json")
-    sealed.write(state / "manifest.json", {**manifest, "version": 2})
+    manifest, _ = checksummed_json.read(state / "manifest.json")
+    checksummed_json.write(state / "manifest.json", {**manifest, "version": 2})
     assert "format version 2" in refusal(state)
 
 

@@ -265,13 +265,14 @@ def save_state(build, folder):
 
 def load_state(build, folder):
     """Second half, in another layout: the state must come through bit for bit."""
-    from scale_bema.checkpoint import bema_state, store
+    from scale_bema.checkpoint import store
+    from scale_bema.run_folder import average_state
 
     bema = build().attach(CONFIG)
     bema.load(folder / "state")
     assert bema.step == 4
     bema.save(folder / "again")
-    stores = [store.Store(folder / name, bema_state.KIND) for name in ("state", "again")]
+    stores = [store.Store(folder / name, average_state.KIND) for name in ("state", "again")]
     for group in ("ema", "theta0"):
         for key, spec in stores[0].tensors[group].items():
             # Padding rows may differ in number between layouts.

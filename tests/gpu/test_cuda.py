@@ -8,8 +8,8 @@ from scale_bema import BEMAConfig, attach
 from scale_bema.averaging import kernels
 from scale_bema.errors import NonFiniteError
 from tests import oracle
+from tests.averaging.kernel_cases import arithmetic
 from tests.averaging.scripted import read, scripted
-from tests.kernels.cases import arithmetic
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -32,7 +32,7 @@ def test_the_kernels_arithmetic():
 
 
 def test_the_kernels_reach_past_2_to_the_31_elements():
-    from scale_bema.averaging import fused
+    from scale_bema.averaging import triton_kernels
 
     size = 2**31 + 5000
     if torch.cuda.mem_get_info()[0] < 7 * size:
@@ -40,8 +40,8 @@ def test_the_kernels_reach_past_2_to_the_31_elements():
     state = torch.zeros(size, device="cuda")
     weights = torch.zeros(size, dtype=torch.bfloat16, device="cuda")
     weights[-1] = 8
-    fused.update(state, [weights], 0.0, 0.25)
-    fused.read_into(weights, [state], 0.0, torch.zeros((), device="cuda"))
+    triton_kernels.update(state, [weights], 0.0, 0.25)
+    triton_kernels.read_into(weights, [state], 0.0, torch.zeros((), device="cuda"))
     assert weights[-2:].tolist() == [0, 2]
 
 

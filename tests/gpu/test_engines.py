@@ -3,16 +3,16 @@
 import subprocess
 import sys
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
 
+from tests import ROOT
 from tests.train.runs import curve
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-CONFIGS = Path(__file__).parents[2] / "configs/deepspeed"
+CONFIGS = ROOT / "configs/deepspeed"
 
 
 def train(folder, *flags):

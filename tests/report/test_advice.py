@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scale_bema.errors import InputError
-from scale_bema.metrics.tuning_record import read_record
 from scale_bema.report.advice import advise
 from scale_bema.report.run import LIVE, TUNED, Run, Weights, read_run
+from scale_bema.run_folder.tuning_record import read_record
 from tests.report.runs import make_run, trial, tuning
 
 NAN = math.nan

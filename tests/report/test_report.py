@@ -139,7 +139,7 @@ def test_folders_that_are_no_run(log, message, tmp_path, capsys):
 
 @pytest.mark.slow
 def test_the_advice_on_a_real_run_leads_to_the_weights_with_the_lowest_loss(tmp_path):
-    from tests.deepspeed_engine.launch import on_ranks
+    from tests.engines.deepspeed.launch import on_ranks
     from tests.train import runs
 
     on_ranks(1, runs.small_model, tmp_path / "model")

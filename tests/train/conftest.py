@@ -1,6 +1,6 @@
 import pytest
 
-from tests.deepspeed_engine.launch import on_ranks
+from tests.engines.deepspeed.launch import on_ranks
 from tests.train import runs
 
 

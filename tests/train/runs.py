@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from scale_bema.errors import ScaleBemaError
-from tests.deepspeed_engine.launch import on_ranks
+from tests.engines.deepspeed.launch import on_ranks
 
 WORDS = ["shard", "rank", "step", "mean", "lag", "bias", "loss"]
 

@@ -3,7 +3,7 @@
 import pytest
 
 from scale_bema.cli.main import main as cli
-from tests.deepspeed_engine.launch import on_ranks
+from tests.engines.deepspeed.launch import on_ranks
 from tests.train import runs
 from tests.train.test_training import examples, mean_loss
 

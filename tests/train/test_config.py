@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from scale_bema import BEMAConfig
-from scale_bema.engines.deepspeed.engine_config import engine_config
 from scale_bema.errors import InputError, ScaleBemaError
+from scale_bema.train.backends.deepspeed.engine_config import engine_config
 from scale_bema.train.config import parse_config
 from scale_bema.train.resolve import output_dir, resolve
 

@@ -11,11 +11,10 @@ import pytest
 
 from scale_bema.cli.main import main as cli
 from scale_bema.metrics import read_attempts
+from tests import ROOT
 from tests.train import runs
 
 pytestmark = pytest.mark.slow
-
-ROOT = Path(__file__).parents[2]
 
 
 def deepspeed(ranks, *words):

@@ -13,7 +13,7 @@ import pytest
 import torch.distributed as dist
 
 from scale_bema.cli.main import main as cli
-from tests.deepspeed_engine.launch import on_ranks
+from tests.engines.deepspeed.launch import on_ranks
 from tests.ranks import RankFailed
 from tests.train import runs
 

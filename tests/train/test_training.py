@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from scale_bema.data import Order
-from tests import oracle
-from tests.deepspeed_engine.launch import on_ranks
+from tests import ROOT, oracle
+from tests.engines.deepspeed.launch import on_ranks
 from tests.train import runs
 
-CONFIGS = Path(__file__).parents[2] / "configs" / "deepspeed"
+CONFIGS = ROOT / "configs" / "deepspeed"
 SETTINGS = ["--bema.update_freq", 2, "--weight_decay", 0.1, "--clip_grad", 0.5]
 SCHEDULE = ["--lr_warmup_iters", 2, "--lr_decay_style", "linear"]
 RATES = [0.005, 0.01, 0.01, 0.0075, 0.005, 0.0025]

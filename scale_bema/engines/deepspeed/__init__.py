@@ -1,1 +1,1 @@
-"""DeepSpeed: the adapter for the hook, and the learner for the trainer."""
+"""The hook's adapter for DeepSpeed."""

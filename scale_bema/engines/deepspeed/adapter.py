@@ -9,11 +9,11 @@ from typing import Any
 import deepspeed
 import torch
 
-from scale_bema.averaging.adapter import Adapter, Listener
-from scale_bema.averaging.shard import Shard
 from scale_bema.engines.deepspeed.partitions import partitions_of, zero3_slice
 from scale_bema.engines.deepspeed.placement import Placement, place
 from scale_bema.errors import InputError, UnsupportedError, UsageError
+from scale_bema.sharding.adapter import Adapter, Listener
+from scale_bema.sharding.shard import Shard
 
 STATE_FOLDER = "bema"
 """Where the average goes in each tag folder of an engine checkpoint."""
@@ -37,7 +37,7 @@ class DeepSpeedAdapter(Adapter):
         self._engine = engine
         self.partitions = partitions_of(engine)
         self.modules = [getattr(engine.module, "_orig_mod", engine.module)]
-        self.publish_is_collective = self.partitions.collective
+        self.refresh_is_collective = self.partitions.collective
         placements = {id(p.tensor): p for p in place(engine, self.modules[0]).values()}
 
         def locate(parameter: torch.Tensor) -> Placement:
@@ -73,11 +73,11 @@ class DeepSpeedAdapter(Adapter):
     def applied_steps(self) -> int:
         return self._engine.global_steps - self._engine.skipped_steps
 
-    def settle(self) -> None:
-        self.partitions.settle()
+    def prepare_write(self) -> None:
+        self.partitions.prepare_write()
 
-    def publish(self) -> None:
-        self.partitions.publish()
+    def refresh_model(self) -> None:
+        self.partitions.refresh_model()
 
     def connect(self, listener: Listener) -> None:
         engine = self._engine

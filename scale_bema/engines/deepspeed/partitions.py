@@ -12,9 +12,9 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.utils import all_gather_dp_groups
 
-from scale_bema.averaging.shard import Shard, cut
 from scale_bema.engines.deepspeed.placement import Placement
 from scale_bema.errors import UnsupportedError
+from scale_bema.sharding.shard import Shard, slice_shards
 
 Locate = Callable[[torch.Tensor], Placement]
 Tensors = list[torch.Tensor]
@@ -24,7 +24,7 @@ class Partitions(ABC):
     """One kind of optimizer's tensors. All the lists run in parallel."""
 
     collective = False
-    """Whether `publish` waits for other ranks."""
+    """Whether `refresh_model` waits for other ranks."""
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
@@ -45,7 +45,7 @@ class Partitions(ABC):
         for parameters in self.parameters():
             shards, at = [], 0
             for parameter in parameters:
-                shards += cut(locate(parameter).replicated(), 0, parameter.numel(), at=at)
+                shards += slice_shards(locate(parameter).replicated(), 0, parameter.numel(), at=at)
                 at += parameter.numel()
             result.append(shards)
         return result
@@ -54,11 +54,11 @@ class Partitions(ABC):
         """The torch optimizer that steps a master."""
         return self.optimizer.optimizer
 
-    def settle(self) -> None:  # noqa: B027
-        """See `Adapter.settle`."""
+    def prepare_write(self) -> None:  # noqa: B027
+        """See `Adapter.prepare_write`."""
 
-    def publish(self) -> None:  # noqa: B027
-        """See `Adapter.publish`."""
+    def refresh_model(self) -> None:  # noqa: B027
+        """See `Adapter.refresh_model`."""
 
 
 class Plain(Partitions):
@@ -143,11 +143,11 @@ class Zero12(Partitions):
                         f"the optimizer no longer trains it."
                     )
                 begin = int(own.storage_offset() - parameter.storage_offset())
-                shards += cut(placement.shards, begin, begin + own.numel())
+                shards += slice_shards(placement.shards, begin, begin + own.numel())
             result.append(shards)
         return result
 
-    def publish(self) -> None:
+    def refresh_model(self) -> None:
         # The second half of `update_lp_params`, whose first half would undo a swap.
         all_gather_dp_groups(
             groups_flat=self._flats(),
@@ -200,12 +200,12 @@ class Zero3(Partitions):
         on_device = getattr(self.optimizer, "subgroup_to_device", {}).get(index, "cpu") != "cpu"
         return self.optimizer.backup_optimizer if on_device else self.optimizer.optimizer
 
-    def settle(self) -> None:
+    def prepare_write(self) -> None:
         # Releasing a gathered parameter fills hpZ's secondary copy, so that is dropped second.
         self.optimizer.empty_partition_cache()
         self.optimizer.invalidate_secondary_tensor()
 
-    def publish(self) -> None:
+    def refresh_model(self) -> None:
         get_accelerator().synchronize()  # the stream that gathers does not wait for the writes
         # Small parameters stay gathered between steps, and some models rely on that.
         self.optimizer.checkpoint_event_epilogue()
@@ -216,7 +216,7 @@ def zero3_slice(placement: Placement, at: int = 0) -> list[Shard]:
     parameter: Any = placement.tensor
     size = parameter.ds_tensor.ds_numel
     begin = dist.get_rank(parameter.ds_process_group) * size
-    return cut(placement.shards, begin, begin + size, at=at)
+    return slice_shards(placement.shards, begin, begin + size, at=at)
 
 
 # By exact class: the subclasses (ZenFlow, SuperOffload) write masters after `step` has returned.

@@ -18,8 +18,8 @@ from deepspeed.moe.layer import MoE
 from deepspeed.utils import groups
 from torch import nn
 
-from scale_bema.averaging.shard import Shard
 from scale_bema.errors import UnsupportedError
+from scale_bema.sharding.shard import Shard
 
 _EXPERT = re.compile(r"(.*?)\.?deepspeed_moe\.experts\.deepspeed_experts\.(\d+)\.")
 

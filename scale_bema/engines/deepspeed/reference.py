@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from scale_bema.averaging.shard import Shard
 from scale_bema.engines.deepspeed.partitions import zero3_slice
 from scale_bema.engines.deepspeed.placement import place
 from scale_bema.errors import UnsupportedError
+from scale_bema.sharding.shard import Shard
 
 
 class Reference:
-    """A `checkpoint.reference.Receiver`."""
+    """A `ReferenceAdapter`."""
 
     def __init__(self, engine: Any) -> None:
         offload = engine.zero_offload_param()

@@ -1,1 +1,1 @@
-"""Megatron-Core: the hook's adapter, and the trainer's model and step."""
+"""The hook's adapter for Megatron-Core."""

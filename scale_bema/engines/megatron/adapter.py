@@ -11,8 +11,6 @@ from megatron.core.tensor_parallel import random
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from scale_bema.averaging.adapter import Adapter, Listener
-from scale_bema.averaging.shard import Shard, cut, paired
 from scale_bema.engines.megatron import hf_model, optimizers
 from scale_bema.engines.megatron.architecture import Architecture
 from scale_bema.engines.megatron.hf_names import HuggingFaceNames
@@ -20,6 +18,8 @@ from scale_bema.engines.megatron.optimizers import Master
 from scale_bema.engines.megatron.placement import Placed, place, unwrapped
 from scale_bema.errors import InputError, NonFiniteError, UnsupportedError
 from scale_bema.parallel import ranks
+from scale_bema.sharding.adapter import Adapter, Listener
+from scale_bema.sharding.shard import Shard, slice_shards, with_tensors
 
 # A Megatron checkpoint is made of views that are written later, so the live weights cannot be put
 # back just for these calls.
@@ -52,10 +52,10 @@ class MegatronAdapter(Adapter):
         self.modules, self._optimizer, self._described = chunks, optimizer, described
         self._named: Callable[[list[Shard]], list[Shard]] = list
         self._gathering: list[Any] = [chunk for chunk in chunks if _gathers_weights(chunk)]
-        self.publish_is_collective = bool(self._gathering)
+        self.refresh_is_collective = bool(self._gathering)
         self._stepping = False
         # Pipeline stages hold different layers, so a refusal may come up on one of them only.
-        with ranks.together(UnsupportedError, "Mapping the Megatron model"):
+        with ranks.raise_on_all_ranks(UnsupportedError, "Mapping the Megatron model"):
             for chunk in chunks:
                 optimizers.refuse_options(getattr(chunk, "ddp_config", None))
             self.trained = optimizers.masters_of(optimizer)
@@ -66,11 +66,11 @@ class MegatronAdapter(Adapter):
             self.shards = [self._shards_of(master, placed) for master in self.trained]
             others = self.unaveraged()
         if described is not None:
-            everything = paired(self.shards, self.masters()) + others
+            everything = with_tensors(self.shards, self.masters()) + others
             hf_model.check_complete(described.config, [shard for shard, _ in everything])
 
     @property
-    def described(self) -> Any:
+    def exported_model(self) -> Any:
         return self._described
 
     def masters(self) -> list[torch.Tensor]:
@@ -94,16 +94,16 @@ class MegatronAdapter(Adapter):
         """A collective, because a rank may have no masters and so no count of its own."""
         counts = (optimizers.steps_taken(master) for master in self.trained)
         mine = max((count for count in counts if count is not None), default=None)
-        known = [count for count in ranks.to_first(mine) if count is not None]
-        return ranks.from_first(max(known, default=None))
+        known = [count for count in ranks.gather_object(mine) if count is not None]
+        return ranks.broadcast_object(max(known, default=None))
 
-    def settle(self) -> None:
+    def prepare_write(self) -> None:
         # A forced gather that finds one in flight only waits for it, and would publish nothing.
         for group in self._bucket_groups():
             if group.param_gather_handle is not None:
                 group.start_param_sync(force_sync=True)
 
-    def publish(self) -> None:
+    def refresh_model(self) -> None:
         for chunk in self._gathering:
             chunk.start_param_sync(force_sync=True)
         for model in map(unwrapped, self.modules):
@@ -111,7 +111,7 @@ class MegatronAdapter(Adapter):
                 model.set_is_first_microbatch()  # drops Transformer Engine's cached FP8 weights
 
     @contextmanager
-    def preserving(self) -> Iterator[None]:
+    def preserve_engine_state(self) -> Iterator[None]:
         tracker = random._CUDA_RNG_STATE_TRACKER
         streams = {} if tracker is None else tracker.get_states()
         streams = {name: _copy_of_state(state) for name, state in streams.items()}
@@ -188,8 +188,8 @@ class MegatronAdapter(Adapter):
         All ranks see the same norm, so all come here. A norm that merely overflowed clips the
         gradient to zero and does no harm.
         """
-        with ranks.together():
-            for shard, master in paired(self.shards, self.masters()):
+        with ranks.raise_on_all_ranks():
+            for shard, master in with_tensors(self.shards, self.masters()):
                 if not shard.view(master.detach()).isfinite().all():
                     raise NonFiniteError(
                         f"Megatron applied a step whose gradient norm is {grad_norm}, and "
@@ -209,7 +209,7 @@ class MegatronAdapter(Adapter):
             stores = entry.first_copy
         else:
             stores = master.instance == 0
-            shards = cut(shards, master.begin, master.begin + master.tensor.numel())
+            shards = slice_shards(shards, master.begin, master.begin + master.tensor.numel())
         return [replace(shard, owned=shard.owned and stores) for shard in shards]
 
     def _bucket_groups(self) -> list[Any]:

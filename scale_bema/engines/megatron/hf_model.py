@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from scale_bema.averaging.shard import Shard
 from scale_bema.engines.megatron.architecture import Architecture
 from scale_bema.engines.megatron.hf_names import tensor_shapes
 from scale_bema.errors import InputError
 from scale_bema.parallel import ranks
+from scale_bema.sharding.shard import Shard
 
 
 @dataclass
@@ -68,7 +68,9 @@ def check_complete(hf_config: Any, shards: Iterable[Shard]) -> None:
     mine = dict.fromkeys(shapes, 0)
     for shard in shards:
         mine[shard.key] += shard.numel * shard.owned
-    for (key, shape), count in zip(shapes.items(), ranks.total([*mine.values()]), strict=True):
+    for (key, shape), count in zip(
+        shapes.items(), ranks.all_reduce_sum([*mine.values()]), strict=True
+    ):
         if count != math.prod(shape):
             raise InputError(
                 f"The Hugging Face config describes a model with {key} of shape {shape}, and the "

@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from scale_bema.averaging.shard import Shape, Shard
 from scale_bema.engines.megatron.architecture import Architecture
 from scale_bema.errors import InputError
+from scale_bema.sharding.shard import Shape, Shard
 
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)(weight|bias)")
 _OUTSIDE_LAYERS = {

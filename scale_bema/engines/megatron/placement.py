@@ -10,8 +10,8 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from torch import nn
 
-from scale_bema.averaging.shard import Shard
 from scale_bema.errors import UnsupportedError
+from scale_bema.sharding.shard import Shard
 
 
 @dataclass

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from scale_bema.averaging.adapter import Adapter, Listener
-from scale_bema.averaging.names import first_names, named_tensors
-from scale_bema.averaging.shard import Shard
 from scale_bema.engines.torch import checks, fsdp, gradients
 from scale_bema.engines.torch.placement import local, shards_of
 from scale_bema.engines.torch.replicas import Replicas
 from scale_bema.engines.torch.wrappers import unwrap
 from scale_bema.errors import InputError, UnsupportedError, UsageError
 from scale_bema.parallel import ranks
+from scale_bema.sharding.adapter import Adapter, Listener
+from scale_bema.sharding.names import first_names, named_tensors
+from scale_bema.sharding.shard import Shard
 
 
 def build_adapter(
@@ -51,7 +51,7 @@ class TorchAdapter(Adapter):
         self._frozen: list[torch.Tensor] = []
         self._held: list[tuple[torch.Tensor, slice | None]] = []
         self.modules, self.shards = [self._model], []
-        with ranks.together():
+        with ranks.raise_on_all_ranks():
             checks.check_model(self._model)
             if shard_state and ranks.world_size() > 1:
                 if self._ddp is None:
@@ -60,7 +60,7 @@ class TorchAdapter(Adapter):
                         "model. Under FSDP2 the state is sharded anyway."
                     )
                 self._replicas = Replicas(self._ddp.process_group)
-                self.publish_is_collective = True
+                self.refresh_is_collective = True
             self._take_up_trained()
             for optimizer in optimizers:
                 checks.check_optimizer(optimizer, self._trained)
@@ -82,14 +82,14 @@ class TorchAdapter(Adapter):
             for shard in shards_of(key, tensor)
         ]
 
-    def settle(self) -> None:
+    def prepare_write(self) -> None:
         fsdp.reshard(self._model)
 
-    def publish(self) -> None:
+    def refresh_model(self) -> None:
         if self._replicas is not None:
             self._replicas.broadcast()
 
-    def preserving(self) -> AbstractContextManager[None]:
+    def preserve_engine_state(self) -> AbstractContextManager[None]:
         self._tensors()  # a swap would not reach a parameter that has been replaced
         return gradients.set_aside(self._model, self._ddp)
 

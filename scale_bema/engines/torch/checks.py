@@ -72,8 +72,8 @@ def check_replicas_agree(trained: Mapping[str, torch.Tensor]) -> None:
     if ranks.world_size() == 1:
         return
     mine = {key: (tuple(tensor.shape), _sample(tensor)) for key, tensor in trained.items()}
-    first = ranks.from_first(mine)
-    with ranks.together():
+    first = ranks.broadcast_object(mine)
+    with ranks.raise_on_all_ranks():
         if unshared := sorted(mine.keys() ^ first.keys()):
             raise UnsupportedError(
                 f"Only one of ranks 0 and {ranks.rank()} trains {unshared[0]}. Pipeline "

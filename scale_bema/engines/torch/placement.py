@@ -6,9 +6,9 @@ import math
 import torch
 from torch.distributed.tensor import DTensor
 
-from scale_bema.averaging.shard import Shard
 from scale_bema.errors import UnsupportedError
 from scale_bema.parallel import ranks
+from scale_bema.sharding.shard import Shard
 
 MAX_BOXES = 1 << 16
 """For one tensor on one rank. Fused gate and up projections take two for each expert."""

@@ -6,15 +6,15 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from scale_bema.averaging.names import first_names, named_tensors
-from scale_bema.averaging.shard import Shard
 from scale_bema.engines.torch import checks, fsdp
 from scale_bema.engines.torch.placement import local, shards_of
 from scale_bema.engines.torch.wrappers import unwrap
+from scale_bema.sharding.names import first_names, named_tensors
+from scale_bema.sharding.shard import Shard
 
 
 class Reference:
-    """A `checkpoint.reference.Receiver`."""
+    """A `ReferenceAdapter`."""
 
     def __init__(self, model: nn.Module) -> None:
         checks.check_model(model)

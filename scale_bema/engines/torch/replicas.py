@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 import torch.distributed as dist
 
-from scale_bema.averaging.shard import Shard
+from scale_bema.sharding.shard import Shard
 
 Held = tuple[Shard, torch.Tensor, slice | None]
 """A shard, its parameter, and the parameter's rows that it covers unless it covers all."""

@@ -1,0 +1,79 @@
+"""Where the state lives, and keeping state on the host in step with weights on an accelerator."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Literal, get_args
+
+import torch
+
+from scale_bema.averaging.methods import THETA0
+from scale_bema.errors import InputError
+
+Offload = Literal["theta0", "all"]
+
+
+class StatePlacement:
+    """By default each tensor of the state lies beside its master."""
+
+    def __init__(self, offload: Offload | None = None, device: torch.device | None = None) -> None:
+        if offload is not None and offload not in get_args(Offload):
+            raise InputError(f'offload is None, "theta0" or "all", not {offload!r}.')
+        self._offload, self._device = offload, device
+        self._streams: dict[torch.device, torch.Stream] = {}
+        self._in_flight = False
+
+    def allocate(self, name: str, master: torch.Tensor) -> torch.Tensor:
+        """The fp32 tensor of the state that is called `name`, for one master."""
+        on_host = self._offload == "all" or (self._offload == "theta0" and name == THETA0)
+        device = torch.device("cpu") if on_host else self._device or master.device
+        pinned = device.type == "cpu" and master.is_cuda
+        if pinned and master.device not in self._streams:
+            self._streams[master.device] = torch.Stream(master.device)
+        state = torch.empty_like(master, dtype=torch.float32, device=device, pin_memory=pinned)
+        return state.copy_(master)
+
+    @contextmanager
+    def aside(self, masters: Sequence[torch.Tensor], names: Sequence[str]) -> Iterator[None]:
+        """Run an update of `names` on a side stream if it crosses to the host.
+
+        It then overlaps the next forward and backward pass, which only read the masters.
+        """
+        if not self._streams or (self._offload == "theta0" and THETA0 not in names):
+            yield
+            return
+        with ExitStack() as stack:
+            for device, stream in self._streams.items():
+                stream.wait_stream(torch.accelerator.current_stream(device))
+                stack.enter_context(stream)
+            self._in_flight = True
+            for master in masters:
+                if master.device in self._streams:  # in case the engine frees it meanwhile
+                    master.record_stream(self._streams[master.device])
+            yield
+
+    def hold_device(self) -> None:
+        """Make the device, not the host, wait for the last update. The optimizer's step follows."""
+        if self._in_flight:
+            self._in_flight = False
+            for device, stream in self._streams.items():
+                torch.accelerator.current_stream(device).wait_stream(stream)
+
+    def drain(self) -> None:
+        """Wait until the host may read and write the state."""
+        for device in self._streams:
+            torch.accelerator.synchronize(device)
+        self._in_flight = False
+
+
+def state_device(device: str | torch.device | None) -> torch.device | None:
+    """The `device` argument, checked."""
+    if device is None:
+        return None
+    try:
+        parsed = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f'`device` is "cpu", an accelerator or None, not {device!r}.') from error
+    accelerator = torch.accelerator.current_accelerator()
+    if parsed.type not in ("cpu", accelerator and accelerator.type):
+        raise InputError(f"The state cannot be kept on device {device!r} on this machine.")
+    return parsed

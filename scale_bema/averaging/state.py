@@ -1,0 +1,148 @@
+"""This rank's share of the running averages, and when they move."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch.profiler import record_function
+
+from scale_bema.averaging import kernels, native
+from scale_bema.averaging.average_set import AverageSet, Choice, Progress
+from scale_bema.averaging.methods import LIVE, THETA, Blend
+from scale_bema.averaging.nan_check import NaNCheck
+from scale_bema.averaging.placement import StatePlacement
+from scale_bema.errors import NonFiniteError, UnsupportedError
+from scale_bema.sharding.adapter import Adapter
+from scale_bema.sharding.shard import LazyShard, Region, with_tensors
+
+Tensors = Sequence[torch.Tensor]
+
+
+class AverageState:
+    """The state: for each of the family's names, fp32 tensors laid out like the masters."""
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        family: AverageSet,
+        placement: StatePlacement,
+        step: int | None = None,
+    ) -> None:
+        self.adapter, self.family, self.placement = adapter, family, placement
+        self.progress = Progress((adapter.applied_steps() or 0) if step is None else step)
+        self.state: dict[str, list[torch.Tensor]] = {name: [] for name in family.kept}
+        self.expects_load = False
+        """Whether starting afresh deserves a warning, as in a run that seems to have resumed."""
+        self._covered = 0  # how many masters have state
+        self._in_c = {name: native.Updater(tensors) for name, tensors in self.state.items()}
+        self._probe = NaNCheck()
+        self._warned: set[str | None] = set()
+        # Allocated now, so that a lack of memory shows at the start and not at `update_after`.
+        self._extend()
+
+    @torch.no_grad()
+    def _extend(self) -> None:
+        """Give state to the masters that have none. One that was frozen so far is its own mean."""
+        for master in self.adapter.masters()[self._covered :]:
+            if not master.is_floating_point() or master.is_meta:
+                raise UnsupportedError(
+                    f"Trained weights of dtype {master.dtype} on device {master.device} "
+                    f"cannot be averaged."
+                )
+            for name, tensors in self.state.items():
+                tensors.append(self.placement.allocate(name, master))
+            self._covered += 1
+
+    def restart(self, progress: Progress) -> None:
+        """Go on from `progress`, which belongs to state or weights that were just loaded."""
+        self.progress, self.expects_load = progress, False
+        self._probe.forget()
+
+    def release(self) -> None:
+        """Free the state, even if a wrapper that could not be removed still refers to it."""
+        self.placement.drain()
+        self.state.clear()
+        self._in_c.clear()
+
+    def before_step(self) -> None:
+        """Take θ₀ at the last moment, so that weights loaded after `attach` count."""
+        self.placement.hold_device()
+        if len(self.adapter.shards) > self._covered:
+            self._extend()
+        if self.progress.origin is None and self.progress.step >= self.family.main.update_after:
+            for tensors in self.state.values():
+                for tensor, master in zip(tensors, self.adapter.masters(), strict=True):
+                    tensor.copy_(master.detach(), non_blocking=master.is_cuda)
+            self.progress.origin = self.progress.step
+            if self.expects_load:
+                warnings.warn(
+                    f"BEMA was attached at step {self.progress.step} and no state was loaded, so "
+                    f"the average starts here. To go on with a saved one, call `bema.load`, or "
+                    f"under DeepSpeed attach before `engine.load_checkpoint`.",
+                    stacklevel=2,
+                )
+
+    def after_step(self) -> None:
+        self.progress.step += 1
+        if (step := self._probe.late_failure()) is not None:
+            raise self._diverged(step, "Go back to a checkpoint from before that.")
+        if not (moves := self.family.due(self.progress)):
+            return
+        masters = self.adapter.masters()
+        names = [name for move in moves for name in move.toward.terms]
+        with record_function("bema.update"):
+            if not self._probe.sample(masters, self.progress.step):
+                outcome = "This rank's average is as it was before the step."
+                raise self._diverged(self.progress.step, outcome)
+            with self.placement.aside(masters, names):
+                for state, toward, beta in moves:
+                    terms = self.terms(toward, masters)
+                    states, in_c = self.state[state], self._in_c[state]
+                    kernels.update(states, terms, toward.alpha, beta, masters, in_c)
+
+    def blend(self, choice: Choice) -> Blend:
+        """As `AverageSet.blend`, and warns once if there is no average to read yet."""
+        blend = self.family.blend(choice, self.progress)
+        if blend == LIVE and choice.weights != "live" and choice.average not in self._warned:
+            self._warned.add(choice.average)
+            warnings.warn(self.progress.why_live(self.family.configs[choice.average]), stacklevel=2)
+        return blend
+
+    def terms(self, blend: Blend, thetas: Tensors) -> list[Tensors]:
+        return [thetas if name == THETA else self.state[name] for name in blend.terms]
+
+    def pieces(self, blend: Blend, thetas: Tensors) -> list[LazyShard]:
+        """The weights that `blend` gives, in the model's dtype. Nothing is computed yet."""
+        self.placement.drain()
+        per_master = zip(
+            self.adapter.shards, self.adapter.working(), *self.terms(blend, thetas), strict=True
+        )
+        return [
+            blended([LazyShard.of(shard, term) for term in terms], blend.alpha, working.dtype)
+            for shards, working, *terms in per_master
+            for shard in shards
+        ]
+
+    def name_non_finite(self, tensors: Tensors) -> str:
+        """The first parameter that is not finite in `tensors`, which are laid out like masters."""
+        for shard, tensor in with_tensors(self.adapter.shards, tensors):
+            if not shard.view(tensor.detach()).sum(dtype=torch.float32).isfinite():
+                return shard.key
+        return "The padding between parameters"
+
+    def _diverged(self, step: int, outcome: str) -> NonFiniteError:
+        return NonFiniteError(
+            f"{self.name_non_finite(self.adapter.masters())} holds NaN or infinity after step "
+            f"{step}: training has diverged. {outcome}"
+        )
+
+
+def blended(terms: Sequence[LazyShard], alpha: float, dtype: torch.dtype) -> LazyShard:
+    """A blend of pieces that hold the same box, to be written as `dtype`."""
+    if len(terms) == 1:
+        return terms[0]._replace(dtype=dtype)
+
+    def read(region: Region) -> torch.Tensor:
+        return kernels.blend([term.read(region) for term in terms], alpha)
+
+    return LazyShard(terms[0].shard, dtype, read)

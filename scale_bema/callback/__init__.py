@@ -1,5 +1,0 @@
-"""BEMA for the Transformers Trainer, with the arguments of TRL's callback."""
-
-from scale_bema.callback.callback import BEMACallback
-
-__all__ = ["BEMACallback"]

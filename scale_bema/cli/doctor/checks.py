@@ -1,0 +1,205 @@
+"""The checks of `scale-bema doctor`."""
+
+import json
+import platform
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import import_module, metadata
+from importlib.util import find_spec
+from typing import Literal, NamedTuple
+
+from packaging.requirements import Requirement
+
+MARK = "\nscale-bema findings: "
+"""Sets the answer apart from what an engine prints."""
+
+
+class Finding(NamedTuple):
+    status: Literal["ok", "absent", "broken"]
+    subject: str
+    detail: str
+    remedy: str = ""
+
+
+class Check(NamedTuple):
+    run: Callable[[], Iterator[Finding]]
+    remedy: str
+    """For a check that raises, crashes or hangs."""
+
+
+def _versions() -> Iterator[Finding]:
+    python = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
+    yield Finding("ok", "scale-bema", f"{metadata.version('scale-bema')}, {python}")
+    findings = [_package(requirement) for requirement in _requirements()]
+    yield Finding("ok", "packages", ", ".join(f.detail for f in findings if f.status == "ok"))
+    yield from (f._replace(status="broken") for f in findings if f.status != "ok")
+
+
+def _requirements(extra: str | None = None) -> list[Requirement]:
+    """Those of one extra, or those that scale_bema always has."""
+    declared = map(Requirement, metadata.requires("scale-bema") or [])
+    if extra is None:
+        return [r for r in declared if not r.marker or r.marker.evaluate({"extra": ""})]
+    return [r for r in declared if f'extra == "{extra}"' in str(r.marker)]
+
+
+def _package(requirement: Requirement) -> Finding:
+    name, allowed = requirement.name, requirement.specifier
+    remedy = f"pip install '{name}{allowed}'"
+    try:
+        version = metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return Finding("absent", "package", f"{name} is not installed", remedy)
+    if not allowed.contains(version, prereleases=True):
+        return Finding("broken", "package", f"{name} is {version}, outside {allowed}", remedy)
+    return Finding("ok", "package", f"{name} {version}")
+
+
+def _extra(name: str) -> Finding:
+    return _package(_requirements(name)[0])._replace(subject=name)
+
+
+def _devices() -> Iterator[Finding]:
+    import torch
+    import torch.distributed as dist
+
+    yield Finding("ok", "cpu", f"torch uses {torch.get_num_threads()} thread(s)")
+    if not torch.cuda.is_available():
+        yield _why_no_gpu(torch.version.cuda)
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        torch.ones(1, device=f"cuda:{index}").sum().item()  # fails if torch lacks this card's code
+        card = torch.cuda.get_device_properties(index)
+        detail = f"{card.name}, {card.total_memory / 1e9:.0f} GB, CUDA {torch.version.cuda}"
+        yield Finding("ok", f"gpu {index}", detail)
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    if dist.is_available() and dist.is_backend_available(backend):
+        yield Finding("ok", "collectives", f"torch has {backend}")
+    else:
+        remedy = "Install a Linux build of torch, which has it."
+        yield Finding("broken", "collectives", f"torch was built without {backend}", remedy)
+
+
+def _why_no_gpu(cuda: str | None) -> Finding:
+    cards = _output("nvidia-smi", "--list-gpus").count("UUID: GPU")
+    if not cards:
+        return Finding("absent", "gpu", "no NVIDIA GPU is visible, so ranks train on the CPU")
+    if cuda is None:
+        remedy = "Install a CUDA build of torch."
+        return Finding("broken", "gpu", f"{cards} GPU(s), and torch is a CPU build", remedy)
+    remedy = f"Check CUDA_VISIBLE_DEVICES, and that nvidia-smi shows CUDA {cuda} or later."
+    return Finding("broken", "gpu", f"{cards} GPU(s), and torch sees none", remedy)
+
+
+def _kernels() -> Iterator[Finding]:
+    import torch
+
+    from scale_bema.averaging import kernels, native
+
+    device, emas = "cuda" if torch.cuda.is_available() else "cpu", []
+    for dtype in (torch.float32, torch.bfloat16):  # the second takes the fused kernel, if any
+        ema, masters = torch.ones(64, device=device), [torch.full((64,), 5.0).to(device, dtype)]
+        kernels.update([ema], [masters], 0.0, 0.25, masters)
+        emas.append(ema)
+    if torch.cat(emas).eq(2).all():
+        yield Finding("ok", "kernels", f"an update on {device} gives the right values")
+    else:
+        remedy = "Set SCALE_BEMA_TRITON=0 to use torch's own operations."
+        yield Finding("broken", "kernels", f"an update on {device} gives wrong values", remedy)
+    if native.library():
+        yield Finding("ok", "C kernels", "they are used on a CPU, in ranks that have one thread")
+    else:
+        remedy = "They need an x86-64 CPU with AVX2, and a C compiler when scale_bema is installed."
+        yield Finding("absent", "C kernels", "torch's own operations stand in", remedy)
+    if (reason := kernels.why_not_fused(device)) is None:
+        yield Finding("ok", "triton", "the fused kernels are used")
+    else:
+        remedy = "They need the triton that torch asks for, a C compiler, and SCALE_BEMA_TRITON≠0."
+        detail = f"{reason}; torch's own operations stand in"
+        yield Finding("absent", "triton", detail, remedy if device == "cuda" else "")
+
+
+def _engine(name: str) -> Iterator[Finding]:
+    found = _extra(name)
+    # Megatron-LM is often a checkout on PYTHONPATH, with no version to look up.
+    if found.status == "absent" and name == "megatron" and _has_module("megatron.core"):
+        found = Finding("ok", name, "a checkout of megatron.core")
+    if found.status != "ok":
+        yield found
+        return
+    import_module(f"scale_bema.train.backends.{name}.backend")
+    yield found._replace(detail=f"{found.detail} loads, with its adapter")
+    if name == "megatron" and not _has_module("transformer_engine"):
+        detail = "no Transformer Engine; the trainer uses plain torch layers"
+        remedy = "For faster layers on a GPU: pip install 'transformer_engine[pytorch]'"
+        yield Finding("absent", name, detail, remedy)
+
+
+def _mpi() -> Iterator[Finding]:
+    if (found := _extra("mpi")).status != "ok":
+        yield found
+        return
+    import_module("mpi4py").rc.initialize = False
+    library = import_module("mpi4py.MPI").Get_library_version().partition("\n")[0].strip("\0")
+    detail, launcher = f"{found.detail}, with {library}", _output("mpiexec", "--version")
+    remedy = "Put that library's mpiexec first on PATH."
+    if not launcher:
+        yield Finding("absent", "mpi", f"{detail}, but no mpiexec", remedy)
+    elif ("Open MPI" in library) != ("Open MPI" in launcher or "OpenRTE" in launcher):
+        yield Finding("broken", "mpi", f"{detail}, but mpiexec is another MPI's", remedy)
+    else:
+        yield found._replace(detail=detail)
+
+
+def _tools() -> Iterator[Finding]:
+    for program, use in (
+        ("git", "for the commit and the diffs in code snapshots"),
+        ("pdsh", "to reach the machines of a DeepSpeed hostfile"),
+    ):
+        if path := shutil.which(program):
+            yield Finding("ok", program, path)
+        else:
+            yield Finding("absent", program, "not on PATH", f"Install it {use}.")
+    yield _extra("wandb")
+
+
+def _has_module(name: str) -> bool:
+    try:
+        return find_spec(name) is not None
+    except ModuleNotFoundError:  # its parent is missing too
+        return False
+
+
+def _output(*command: str) -> str:
+    """Empty if there is no such program."""
+    if not shutil.which(command[0]):
+        return ""
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60)
+    return done.stdout + done.stderr
+
+
+_TORCH = "Install a build of torch that suits this machine and its driver."
+_ENGINE = "Run `pip check`, and install {} again so that it matches this torch."
+CHECKS = {
+    "versions": Check(_versions, "Install scale_bema again with pip."),
+    "devices": Check(_devices, _TORCH),
+    "kernels": Check(_kernels, f"{_TORCH} SCALE_BEMA_TRITON=0 rules Triton out."),
+    "deepspeed": Check(
+        partial(_engine, "deepspeed"),
+        f"{_ENGINE.format('deepspeed')} On a GPU, point CUDA_HOME at a CUDA toolkit.",
+    ),
+    "megatron": Check(partial(_engine, "megatron"), _ENGINE.format("megatron-core")),
+    "mpi": Check(_mpi, "Load your cluster's MPI module, or `pip install mpich`."),
+    "tools": Check(_tools, "Install scale_bema again with pip."),
+}
+
+
+def print_findings(part: str) -> None:
+    findings: list[Finding] = []
+    try:
+        findings.extend(CHECKS[part].run())
+    except Exception as error:
+        detail = f"{type(error).__name__}: {error}"
+        findings.append(Finding("broken", part, detail, CHECKS[part].remedy))
+    print(MARK + json.dumps(findings), flush=True)

@@ -1,0 +1,47 @@
+"""Test expressions on a dump. Exits with 0 if all pass, 1 if one fails, and 2 for a mistake."""
+
+import argparse
+from pathlib import Path
+
+from rich.text import Text
+
+from scale_bema.cli.flags import Parser
+from scale_bema.cli.metrics.tables import print_table
+from scale_bema.metrics.checks.data_file import read_data
+from scale_bema.metrics.checks.evaluator import MAX_LENGTH, Outcome, run_check
+
+_EXIT_CODES = {"PASS": 0, "FAIL": 1, "ERROR": 2}
+_STYLES = {"PASS": "green", "FAIL": "bold red", "ERROR": "bold yellow"}
+_EXAMPLES = """\
+examples:
+  'data["train/loss"]["20"] < 0.9'
+  'max(data["train/grad_norm"]) < 100'
+  'mean(data["train/loss"], -10, 0, ignore_top_p=0.1) < 0.5'    the last ten steps
+  'median(data["train/loss"], 1, 11) > 1'                       steps 1 to 10
+  'ratio_above(data["train/grad_norm"], 5) < 0.02'
+"""
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser(
+        prog="scale-bema metrics check",
+        description=__doc__,
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("file", metavar="FILE", type=Path, help="a dump, or a run's metrics.jsonl")
+    parser.add_argument("checks", metavar="EXPR", nargs="+", help="a condition on `data`")
+    args = parser.parse_args(argv)
+
+    data = read_data(args.file)
+    outcomes = [run_check(expression, data) for expression in args.checks]
+    print_table(("Status", "Check", "Value", "Reason"), map(_row, outcomes))
+    print(f"{sum(outcome.status == 'PASS' for outcome in outcomes)} of {len(outcomes)} passed.")
+    return max(_EXIT_CODES[outcome.status] for outcome in outcomes)
+
+
+def _row(outcome: Outcome) -> tuple[Text, str, str, str]:
+    # Nine digits tell any two fp32 values apart, so a near miss does not look like a tie.
+    values = ", ".join(f"{value:.9g}" for value in outcome.values)
+    status = Text(outcome.status, style=_STYLES[outcome.status])
+    return status, outcome.expression[:MAX_LENGTH], values, outcome.reason

@@ -1,0 +1,1 @@
+"""Hugging Face model folders: writing one from shards, and reading one."""

@@ -1,0 +1,243 @@
+"""What an exported folder needs besides tensors, for plain, Transformers and PEFT models."""
+
+import copy
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from scale_bema.errors import InputError, UnsupportedError
+from scale_bema.sharding.names import first_names, named_tensors, plain_name
+from scale_bema.sharding.shard import LazyShard
+
+
+@dataclass(frozen=True)
+class ModelFormat:
+    """How one kind of model is written. The defaults give a bare `model.safetensors`."""
+
+    stem: str = "model"
+    """The weight files' name."""
+    rename: Callable[[str], str | None] = plain_name
+    """A parameter's name in the files, or None to leave it out."""
+    write_extras: Callable[[Path, torch.dtype], object] = lambda folder, dtype: None
+    """Writes config and tokenizer files, given the weights' dtype."""
+    copies: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The further names of tied tensors, where the loader wants to find each of them."""
+
+    def with_copies(self, pieces: Iterable[LazyShard]) -> Iterator[LazyShard]:
+        for piece in pieces:
+            yield piece
+            for key in self.copies.get(plain_name(piece.shard.key), ()):
+                yield piece._replace(shard=replace(piece.shard, key=key))
+
+
+def format_for(model: Any, tokenizer: Any = None, trained: Collection[str] = ()) -> ModelFormat:
+    """The format in which `model`'s own library would load it again.
+
+    `trained` names the parameters that have been trained, even if they are frozen now.
+    """
+    if getattr(model, "peft_config", None):
+        return _adapter_format(model, tokenizer, set(map(plain_name, trained)))
+    if hasattr(getattr(model, "config", None), "save_pretrained"):
+        names = _published_names(model)
+        return ModelFormat(
+            rename=lambda key: names.get(plain_name(key), plain_name(key)),
+            write_extras=partial(_write_pretrained, model, tokenizer),
+        )
+    return ModelFormat(write_extras=lambda folder, _: _write_tokenizer(model, tokenizer, folder))
+
+
+def _is_transformers_model(model: Any) -> bool:
+    return any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__)
+
+
+def _published_names(model: Any) -> dict[str, str]:
+    """The names that Transformers changed as it loaded, which other programs still expect.
+
+    Where it also rearranged tensors, as it fuses experts, all names stay as they are in memory.
+    """
+    if not _is_transformers_model(model):
+        return {}
+    from transformers.core_model_loading import revert_weight_conversion
+
+    stand_ins = _stand_ins(named_tensors(model))
+    keys = {id(stand_in): key for key, stand_in in stand_ins.items()}
+    try:
+        published = revert_weight_conversion(model, stand_ins)
+    except (RuntimeError, ValueError):  # a rearrangement that has no inverse, or needs values
+        return {}
+    if set(map(id, published.values())) != keys.keys():
+        return {}
+    return {keys[id(stand_in)]: name for name, stand_in in published.items()}
+
+
+def _stand_ins(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Tensors without values, of the whole shapes, which ZeRO-3 keeps in `ds_shape`."""
+    return {
+        key: torch.empty(getattr(tensor, "ds_shape", tensor.shape), device="meta")
+        for key, tensor in tensors.items()
+    }
+
+
+def _write_pretrained(model: Any, tokenizer: Any, folder: Path, dtype: torch.dtype) -> None:
+    config = copy.deepcopy(model.config)
+    config.dtype = dtype
+    if _is_transformers_model(model):
+        config.architectures = [_own_class(model).__name__]
+        if model._auto_class is not None:
+            from transformers.dynamic_module_utils import custom_object_save
+
+            # It finds the model's source files through the class of what it is given.
+            custom_object_save(object.__new__(_own_class(model)), folder, config=config)
+    config.save_pretrained(folder)
+    if (generation := getattr(model, "generation_config", None)) is not None:
+        # `save_pretrained` refuses settings that many published models have.
+        generation.to_json_file(folder / "generation_config.json")
+    _write_tokenizer(model, tokenizer, folder)
+
+
+def _own_class(model: Any) -> type:
+    """FSDP2 gives a module a new class, such as FSDPLlamaForCausalLM, that no loader knows."""
+    classes = type(model).__mro__
+    return next(cls for cls in classes if not cls.__module__.startswith("torch.distributed"))
+
+
+def _write_tokenizer(model: Any, tokenizer: Any, folder: Path) -> None:
+    source = getattr(getattr(model, "config", None), "name_or_path", None)
+    if tokenizer is None and source:
+        from transformers import AutoTokenizer
+        from transformers.utils import cached_file
+
+        try:
+            # Without its files, AutoTokenizer would make up an empty tokenizer.
+            if not any(_is_local(cached_file, source, name) for name in _TOKENIZER_FILES):
+                raise FileNotFoundError("no tokenizer files")
+            tokenizer = AutoTokenizer.from_pretrained(
+                source, local_files_only=True, trust_remote_code=False
+            )
+        except (OSError, ValueError, ImportError):
+            if getattr(model, "main_input_name", None) == "input_ids":
+                warnings.warn(
+                    f"The export has no tokenizer, because none could be loaded from {source}. "
+                    f"Pass one as `export(path, tokenizer=...)`.",
+                    stacklevel=2,
+                )
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+
+
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
+
+
+def _is_local(cached_file: Callable[..., str | None], source: str, name: str) -> bool:
+    try:
+        return cached_file(source, name, local_files_only=True) is not None
+    except OSError:
+        return False
+
+
+def active_adapter(model: Any) -> str:
+    """The name of the PEFT adapter that `model` trains."""
+    if not getattr(model, "peft_config", None):
+        raise InputError("The trained model has no PEFT adapter.")
+    names = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
+    if len(names) != 1:
+        raise UnsupportedError(f"One PEFT adapter must be active, not {len(names)}: {names}.")
+    return names[0]
+
+
+def _adapter_format(model: Any, tokenizer: Any, trained: set[str]) -> ModelFormat:
+    """The active adapter under PEFT's names, with whatever else differs from the base model."""
+    from peft import PeftModel
+
+    adapter, tensors = active_adapter(model), named_tensors(model)
+    names = _adapter_names(model, adapter, tensors)
+    first = {id(tensor): key for key, tensor in first_names(tensors).items()}
+    # PEFT loads any tensor in the file that the model has a place for.
+    included = {id(tensors[key]) for key in names}
+    changed = _changed_base_tensors(model, adapter)
+    for key in first.values():
+        tensor = tensors[key]
+        other_adapter = not model.peft_config.keys().isdisjoint(key.split("."))
+        differs = key in trained or tensor.requires_grad or id(tensor) in changed
+        if differs and id(tensor) not in included and not other_adapter:
+            names[key] = key
+    copies: dict[str, list[str]] = {}
+    for key in names:
+        if first[id(tensors[key])] != key:
+            copies.setdefault(first[id(tensors[key])], []).append(key)
+    prefix = "" if isinstance(model, PeftModel) else "base_model.model."
+
+    def rename(key: str) -> str | None:
+        name = names.get(plain_name(key))
+        return name and prefix + name
+
+    return ModelFormat(
+        "adapter_model", rename, partial(_write_adapter_config, model, adapter, tokenizer), copies
+    )
+
+
+def _adapter_names(model: Any, adapter: str, tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """PEFT is shown a stand-in for each tensor. Its answer tells which it keeps under what name."""
+    from peft import get_peft_model_state_dict
+
+    config = model.peft_config[adapter]
+    unsupported = UnsupportedError(
+        f"A {type(config).__name__} adapter cannot be exported, because PEFT computes its file "
+        f"from the weights. Call `model.save_pretrained` inside `with bema.swapped()` instead."
+    )
+    if config.is_prompt_learning:
+        raise unsupported
+    stand_ins = _stand_ins(tensors)
+    keys = {id(stand_in): key for key, stand_in in stand_ins.items()}
+    try:
+        kept = get_peft_model_state_dict(model, stand_ins, adapter, save_embedding_layers=False)
+    except (RuntimeError, IndexError) as error:
+        raise unsupported from error
+    if not all(id(stand_in) in keys for stand_in in kept.values()):
+        raise unsupported
+    return {keys[id(stand_in)]: name for name, stand_in in kept.items()}
+
+
+def _changed_base_tensors(model: Any, adapter: str) -> set[int]:
+    """The ids of what changes without a gradient: running statistics and resized embeddings."""
+    norms = (m for m in model.modules() if getattr(m, "track_running_stats", False))
+    tensors: list[torch.Tensor] = [buffer for norm in norms for buffer in norm.buffers()]
+    if _vocabulary_was_resized(model, model.peft_config[adapter].base_model_name_or_path):
+        layers = nn.ModuleList(
+            filter(None, [model.get_input_embeddings(), model.get_output_embeddings()])
+        )
+        tensors += layers.parameters()
+    return set(map(id, tensors))
+
+
+def _vocabulary_was_resized(model: Any, base: str | None) -> bool:
+    config = getattr(model, "config", None)
+    if not base or config is None or not hasattr(config, "get_text_config"):
+        return False
+    from transformers.utils import cached_file
+
+    if not _is_local(cached_file, base, "config.json"):
+        return False
+    original = type(config).from_pretrained(base, local_files_only=True)
+    sizes = {getattr(each.get_text_config(), "vocab_size", None) for each in (original, config)}
+    return len(sizes) > 1
+
+
+def _write_adapter_config(
+    model: Any, adapter: str, tokenizer: Any, folder: Path, dtype: torch.dtype
+) -> None:
+    config = copy.deepcopy(model.peft_config[adapter])
+    config.inference_mode = True
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    mapping = None
+    if config.task_type is None:  # then AutoPeftModel needs to be told the class
+        cls = _own_class(base)
+        mapping = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
+    config.save_pretrained(folder, auto_mapping_dict=mapping)
+    _write_tokenizer(model, tokenizer, folder)

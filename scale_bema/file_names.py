@@ -1,0 +1,30 @@
+"""The name of everything in a run's folder.
+
+It is below all other modules because the metric logger and the exporter, which also work without
+the trainer, write some of these.
+"""
+
+# Model folders, and the record inside each.
+LIVE_MODEL, BEMA_MODEL, TUNED_MODEL = MODELS = ("model", "bema", "tuned")
+EXPORT_RECORD = "scale_bema.json"
+
+CONFIG = "config.yaml"
+TUNING = "tuning.json"
+STOPPED = "stopped"
+LOCK = ".lock"
+CODE = "code"
+PROFILES = "profiles"
+
+METRICS = "metrics.jsonl"
+ATTEMPTS = "attempts.jsonl"
+ABANDONED = "abandoned"
+TENSORBOARD = "tensorboard"
+
+# The trainer's checkpoints, and the folders in each.
+CHECKPOINTS = "checkpoints"
+STEP_PREFIX = "step-"
+TRAINER_STATE, AVERAGE_STATE, MODEL_FILES = "state", "bema", "model_files"
+
+# What the callbacks add to another library's output folder and to its checkpoints.
+BEST_BEMA_MODEL = "bema_best"
+CALLBACK_STATE, CALLBACK_REFERENCE = "bema_state", "bema_reference"

@@ -1,0 +1,231 @@
+"""The hook that users hold: `attach`, and the object that it returns."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from scale_bema.averaging.average_set import AverageSet, Choice, Weights
+from scale_bema.averaging.config import BEMAConfig
+from scale_bema.averaging.placement import Offload, StatePlacement, state_device
+from scale_bema.averaging.state import AverageState
+from scale_bema.engines.dispatch import adapter_for, reference_adapter_for
+from scale_bema.errors import CheckpointError, InputError, UsageError
+from scale_bema.export.model_format import format_for
+from scale_bema.export.writer import MAX_FILE_BYTES, export
+from scale_bema.hook import tuning
+from scale_bema.hook.listener import EngineListener
+from scale_bema.hook.reference import ReferenceWriter
+from scale_bema.hook.swap import preserve_module_state
+from scale_bema.parallel import ranks
+from scale_bema.run_folder import average_state
+from scale_bema.sharding import assembly, live
+from scale_bema.sharding.adapter import Adapter
+from scale_bema.sharding.shard import LazyShard
+
+_attached: WeakValueDictionary[int, EngineListener] = WeakValueDictionary()
+"""By the id of a module. An entry goes when both its hook and its optimizer are gone."""
+
+
+def attach(
+    model: Any,
+    config: BEMAConfig | None = None,
+    *,
+    optimizer: Any = None,
+    extra: Mapping[str, BEMAConfig] | None = None,
+    offload: Offload | None = None,
+    **options: Any,
+) -> "BEMA":
+    """Start averaging a model's weights. Every rank calls it, and the loop stays as it is.
+
+    Args:
+        model: A DeepSpeed engine, Megatron-Core model chunks, or a torch module (plain, DDP or
+            FSDP2).
+        config: BEMA's settings.
+        optimizer: The optimizer that trains `model`. A DeepSpeed engine has its own.
+        extra: More averages of the same run, by name. They share θ₀ with the main one.
+        offload: What to keep in pinned host memory instead of beside the weights: "theta0",
+            which only reads need, or "all" of the state.
+        options: Settings that only one engine has.
+    """
+    if config is not None and not isinstance(config, BEMAConfig):
+        raise InputError(
+            f"The second argument of attach is a BEMAConfig, not a {type(config).__name__}. "
+            f"Pass an optimizer as `optimizer=`, and more averages as `extra=`."
+        )
+    adapter = adapter_for(model, optimizer, **options)
+    bema = BEMA(adapter, config or BEMAConfig(), extra=extra, offload=offload)
+    bema._average.expects_load = bema.step > bema.config.update_after
+    return bema
+
+
+class BEMA:
+    """A running average of one model. Made by `attach`; every rank calls every method."""
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        config: BEMAConfig,
+        *,
+        extra: Mapping[str, BEMAConfig] | None = None,
+        offload: Offload | None = None,
+        device: str | torch.device | None = None,
+        step: int | None = None,
+    ) -> None:
+        """`device` holds the state. `step` is where t starts, in place of the engine's count."""
+        if any(id(module) in _attached for module in adapter.modules):
+            raise UsageError("BEMA is already attached to this model. Call `detach()` on it first.")
+        self.config, self.family = config, AverageSet(config, {} if extra is None else extra)
+        self._detached_at: int | None = None
+        average = AverageState(
+            adapter, self.family, StatePlacement(offload, state_device(device)), step
+        )
+        self._connection: EngineListener | None = EngineListener(average)
+        adapter.connect(self._connection)
+        _attached.update(dict.fromkeys(map(id, adapter.modules), self._connection))
+
+    @property
+    def step(self) -> int:
+        """t: the optimizer steps applied so far."""
+        return self._average.progress.step if self._detached_at is None else self._detached_at
+
+    @property
+    def state_bytes(self) -> int:
+        """The memory that the average takes on this rank."""
+        return sum(tensor.nbytes for tensors in self._average.state.values() for tensor in tensors)
+
+    @property
+    def seconds(self) -> float:
+        """The host time that the hook has added to this rank's optimizer steps."""
+        return self._connected.seconds
+
+    @contextmanager
+    def swapped(
+        self,
+        weights: Weights | Choice = "bema",
+        *,
+        alpha: float | None = None,
+        average: str | None = None,
+    ) -> Iterator[None]:
+        """Let the model compute with other weights inside a `with` block.
+
+        Afterwards, even if the block raises, training goes on as if it had not run.
+
+        Args:
+            weights: "bema", "ema", "live", or the `best` of `tune`.
+            alpha: An α in place of the schedule's. It may be negative.
+            average: The name of an extra average to read.
+        """
+        blend = self._average.blend(Choice.of(weights, average, alpha))
+        adapter, swap = self._average.adapter, self._connected.swap
+        with (
+            preserve_module_state(adapter.modules),
+            adapter.preserve_engine_state(),
+            swap.swapped_in(blend),
+        ):
+            yield
+
+    def tune(
+        self, evaluate: Callable[[], Any], *, maximize: bool = False, probes: int = 4
+    ) -> tuning.Tuning:
+        """Find the best of the live weights and of each average, at its own α and at others.
+
+        Args:
+            evaluate: Called inside a swap for each candidate, and returns a number. The numbers
+                of the ranks are averaged; a rank that has none returns None.
+            maximize: Whether a larger number is better.
+            probes: The most α to try for each average, beyond 0 and the schedule's.
+        """
+
+        def score(choice: Choice) -> Any:
+            with self.swapped(choice):
+                return evaluate()
+
+        self._average.blend(Choice())  # warns if there is nothing to tune yet
+        return tuning.tune(self.family, self._average.progress, score, probes, maximize)
+
+    def copy_to(
+        self, reference: Any, weights: Weights | Choice = "bema", *, adapter: str | None = None
+    ) -> None:
+        """Overwrite a reference model with what `export` would write. No rank gathers a model.
+
+        Args:
+            reference: A torch module (plain, DDP or FSDP2) or a DeepSpeed engine, with the
+                trained model's names and shapes. It may be partitioned in any other way.
+            weights: As for `swapped`.
+            adapter: Copy only the trained PEFT adapter, into the adapter of this name.
+                `reference` may then be the trained model itself.
+        """
+        source = self._average.adapter
+        with ranks.raise_on_all_ranks(action="Reading the weights"):
+            destination = ReferenceWriter(reference_adapter_for(reference), adapter)
+            pieces = self._pieces(Choice.of(weights, None, None))
+        destination.check(source.exported_model, pieces, source.working())
+        destination.fill(source.exported_model, pieces)
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        weights: Weights | Choice = "bema",
+        *,
+        alpha: float | None = None,
+        average: str | None = None,
+        tokenizer: Any = None,
+        max_file_bytes: int = MAX_FILE_BYTES,
+    ) -> None:
+        """Write the weights as safetensors, in a folder that the model's own library loads.
+
+        Args:
+            path: A new folder, or an earlier export to replace. Only rank 0 writes to it.
+            weights, alpha, average: As for `swapped`.
+            tokenizer: Saved with the model. By default, the one beside its pretrained weights.
+            max_file_bytes: A larger model is split into several files.
+        """
+        choice, adapter = Choice.of(weights, average, alpha), self._average.adapter
+        record = self.family.record(choice, self._average.progress)
+        with ranks.raise_on_all_ranks(CheckpointError, f"Exporting to {path}"):
+            trained = [shard.key for shards in adapter.shards for shard in shards]
+            model_format = format_for(adapter.exported_model, tokenizer, trained)
+            pieces = [*model_format.with_copies(self._pieces(choice))]
+        export(Path(path), pieces, model_format, record, max_file_bytes)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write this rank's share of the state to a folder that all ranks see."""
+        average_state.save(self._average, Path(path))
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Take over a saved state, from any world size or layout. A failure changes nothing."""
+        self._connected.refuse_in_swap("bema.load()")
+        average_state.Load(self._average, Path(path)).apply()
+
+    def detach(self) -> None:
+        """Stop averaging, free the state and leave the engine as it was."""
+        if self._connection is not None:
+            self._connection.refuse_in_swap("bema.detach()")
+            adapter = self._average.adapter
+            adapter.disconnect()
+            for module in adapter.modules:
+                _attached.pop(id(module), None)
+            self._detached_at = self.step
+            self._average.release()
+            self._connection = None
+
+    def _pieces(self, choice: Choice) -> list[LazyShard]:
+        """This rank's part of every tensor of the model, with the trained ones as chosen."""
+        blend = self._average.blend(choice)
+        averaged = self._average.pieces(blend, self._connected.swap.live_masters())
+        return [*map(assembly.finite, averaged), *live.unaveraged_shards(self._average.adapter)]
+
+    @property
+    def _connected(self) -> EngineListener:
+        if self._connection is None:
+            raise UsageError("This BEMA hook has been detached, and its state is gone.")
+        return self._connection
+
+    @property
+    def _average(self) -> AverageState:
+        return self._connected.average

@@ -1,0 +1,80 @@
+"""The hook as its engine sees it."""
+
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from scale_bema.averaging.average_set import Progress
+from scale_bema.averaging.methods import LIVE
+from scale_bema.averaging.state import AverageState
+from scale_bema.checkpoint import atomic
+from scale_bema.errors import CheckpointError
+from scale_bema.hook.swap import Swap
+from scale_bema.parallel import ranks
+from scale_bema.run_folder import average_state
+
+
+class EngineListener:
+    """An `adapter.Listener`."""
+
+    def __init__(self, average: AverageState) -> None:
+        self.average, self.swap = average, Swap(average)
+        self.seconds = 0.0
+
+    def before_step(self) -> None:
+        self.refuse_in_swap("The optimizer's step")
+        started = time.perf_counter()
+        self.average.before_step()
+        self.seconds += time.perf_counter() - started
+
+    def after_step(self) -> None:
+        started = time.perf_counter()
+        self.average.after_step()
+        self.seconds += time.perf_counter() - started
+
+    def refuse_in_swap(self, action: str) -> None:
+        self.swap.refuse(action)
+
+    @contextmanager
+    def saving(self, folder: Path) -> Iterator[None]:
+        # The state goes first, so that no complete checkpoint lacks it. Where it replaces another,
+        # both stay until the engine has finished, and a load takes the one that fits the weights.
+        replacing = bool(_present(folder))
+        average_state.save(self.average, _next(folder) if replacing else folder)
+        with self.swap.swapped_in(LIVE):
+            yield
+        with ranks.raise_on_all_ranks(CheckpointError, f"Writing {folder}"):
+            if replacing and ranks.rank() == 0:
+                atomic.promote(_next(folder), folder)
+
+    @contextmanager
+    def loading(self, folder: Path | None) -> Iterator[None]:
+        self.refuse_in_swap("Loading a checkpoint")
+        self.average.placement.drain()
+        places = [] if folder is None else _present(folder)
+        loads = [average_state.Load(self.average, place) for place in places]
+        yield
+        step = self.average.adapter.applied_steps()
+        for load in loads:
+            if load.engine_step is None or step in (None, load.engine_step):
+                load.apply()
+                return
+        found = f"the BEMA state of step {loads[-1].engine_step}" if loads else "no BEMA state"
+        self.average.restart(Progress(step or 0))
+        warnings.warn(
+            f"The load brought {found}, so the average starts again at step {step or 0}.",
+            stacklevel=2,
+        )
+
+
+def _next(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.next")
+
+
+def _present(folder: Path) -> list[Path]:
+    """The states that rank 0 finds for `folder`, the newer first."""
+    return ranks.broadcast_object(
+        [p for p in (_next(folder), folder) if atomic.readable(p).exists()]
+    )

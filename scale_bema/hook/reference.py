@@ -1,0 +1,147 @@
+"""Copying weights into a reference model, and keeping that model's weights across a restart."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from scale_bema.checkpoint import atomic, store, tensor_file
+from scale_bema.checkpoint.restore import PendingLoad
+from scale_bema.errors import CheckpointError, InputError
+from scale_bema.export.model_format import active_adapter
+from scale_bema.parallel import ranks
+from scale_bema.sharding import assembly
+from scale_bema.sharding.adapter import ReferenceAdapter
+from scale_bema.sharding.names import plain_name
+from scale_bema.sharding.shard import LazyShard, Shard, TensorSpec
+
+KIND = "scale_bema reference model"
+
+Target = tuple[Shard, torch.Tensor]
+
+
+class ReferenceWriter:
+    """All of a reference model, or one PEFT adapter in it. Every rank calls every method."""
+
+    def __init__(self, receiver: ReferenceAdapter, adapter: str | None) -> None:
+        if adapter is not None and adapter not in getattr(receiver.module, "peft_config", ()):
+            raise InputError(f"The reference model has no PEFT adapter named {adapter!r}.")
+        self._receiver, self._adapter = receiver, adapter
+
+    def check(self, source: Any, pieces: Iterable[LazyShard], live: Iterable[torch.Tensor]) -> None:
+        """Raise unless `fill` would succeed and leave the tensors in `live` alone."""
+        specs, targets = _catalogue(self._by_key(source, pieces)), self._targets()
+        trained = {tensor.untyped_storage().data_ptr() for tensor in live if tensor.numel()}
+        with ranks.raise_on_all_ranks():
+            for shard, local in targets:
+                _check_target(shard, local, specs.get(shard.key), trained)
+        held = {shard.key for shard, _ in targets}
+        for key, holders in zip(
+            specs, ranks.all_reduce_sum([key in held for key in specs]), strict=True
+        ):
+            if not holders:
+                raise InputError(f"The reference model lacks {key}, which the trained model has.")
+
+    @torch.no_grad()
+    def fill(self, source: Any, pieces: Iterable[LazyShard]) -> None:
+        """Copy the `pieces` of the model `source`. What lies on the right rank does not travel."""
+        mine = self._by_key(source, pieces)
+        specs = _catalogue(mine)
+        wanted: dict[str, list[Target]] = defaultdict(list)
+        with self._receiver.writing():
+            for shard, local in self._targets():
+                wanted[shard.key].append((shard, shard.view(local.data)))
+            lacking = [not all(_covers(mine[key], s) for s, _ in wanted[key]) for key in specs]
+            travels = dict(zip(specs, ranks.all_reduce_sum(lacking), strict=True))
+            with ranks.raise_on_all_ranks(action="Copying to the reference model"):
+                for key in (key for key in specs if not travels[key]):
+                    for shard, out in wanted[key]:
+                        assembly.fill(shard, out, mine[key])
+            for key in filter(travels.get, specs):
+                _stream(key, specs[key], mine[key], wanted[key])
+        torch.clear_autocast_cache()
+
+    def save(self, folder: Path) -> None:
+        with atomic.staged(folder) as staging:
+            store.write(
+                staging, KIND, {"weights": [LazyShard.of(*t) for t in self._targets()]}, None
+            )
+
+    def load(self, folder: Path) -> None:
+        with ranks.raise_on_all_ranks(CheckpointError, f"Reading {folder}"):
+            restore = PendingLoad(store.Store(folder, KIND))
+        with self._receiver.writing():
+            restore.check("weights", self._targets())
+            restore.apply()
+
+    def _targets(self) -> list[Target]:
+        return [
+            (replace(shard, key=plain_name(shard.key)), local)
+            for shard, local in self._receiver.tensors()
+            if self._adapter is None or self._adapter in shard.key.split(".")
+        ]
+
+    def _by_key(self, source: Any, pieces: Iterable[LazyShard]) -> dict[str, list[LazyShard]]:
+        """The pieces to copy, under the names that they have in the reference model."""
+        active = None if self._adapter is None else active_adapter(source)
+        found: dict[str, list[LazyShard]] = defaultdict(list)
+        for piece in pieces:
+            parts = plain_name(piece.shard.key).split(".")
+            if self._adapter is not None:
+                if active not in parts:
+                    continue
+                parts = [self._adapter if part == active else part for part in parts]
+            key = ".".join(parts)
+            found[key].append(piece._replace(shard=replace(piece.shard, key=key)))
+        return found
+
+
+def _catalogue(pieces: Mapping[str, Sequence[LazyShard]]) -> dict[str, TensorSpec]:
+    return assembly.global_specs(p for some in pieces.values() for p in some if p.shard.owned)
+
+
+def _check_target(
+    shard: Shard, local: torch.Tensor, spec: TensorSpec | None, trained: set[int]
+) -> None:
+    if spec is None:
+        raise InputError(f"The reference model has {shard.key}, which the trained model lacks.")
+    if spec.shape != shard.shape:
+        raise InputError(
+            f"{shard.key} has shape {shard.shape} in the reference model and {spec.shape} in the "
+            f"trained one."
+        )
+    if local.is_meta or local.is_floating_point() != spec.dtype.is_floating_point:
+        raise InputError(
+            f"The reference model's {shard.key} cannot take {spec.dtype} values: it is "
+            f"{local.dtype} on device {local.device}."
+        )
+    if local.untyped_storage().data_ptr() in trained:
+        raise InputError(
+            f"The reference model shares {shard.key} with the trained one, so copying would "
+            f"overwrite the live weights. Use a separate copy of the model."
+        )
+
+
+def _covers(pieces: Iterable[LazyShard], box: Shard) -> bool:
+    regions = (common[0] for piece in pieces if (common := box.overlap(piece.shard)))
+    return sum(torch.Size(s.stop - s.start for s in r).numel() for r in regions) == box.numel
+
+
+def _stream(
+    key: str, spec: TensorSpec, mine: Sequence[LazyShard], wanted: Sequence[Target]
+) -> None:
+    """Show one tensor to all ranks a block at a time, as an exact sum of zeros and owned bits."""
+    owned = [piece for piece in mine if piece.shard.owned]
+    for block in tensor_file.blocks(Shard.whole(key, spec.shape), spec.dtype):
+        with ranks.raise_on_all_ranks(action="Copying to the reference model"):
+            length = -(-block.numel * spec.dtype.itemsize // 8)
+            words = torch.zeros(length, dtype=torch.int64, device=ranks.collective_device())
+            values = words.view(spec.dtype)[: block.numel].view(block.size)
+            assembly.fill(block, values, owned)
+        dist.all_reduce(words)
+        for shard, out in wanted:
+            assembly.fill(shard, out, [LazyShard.of(block, values)])

@@ -1,0 +1,1 @@
+"""Callbacks that bring the hook into other libraries' training loops."""

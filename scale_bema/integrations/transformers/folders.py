@@ -1,0 +1,79 @@
+"""What the callback keeps in the Trainer's output folder, and where."""
+
+import itertools
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from scale_bema.checkpoint import atomic
+from scale_bema.errors import CheckpointError
+from scale_bema.file_names import AVERAGE_STATE, CALLBACK_REFERENCE, CALLBACK_STATE, EXPORT_RECORD
+from scale_bema.parallel import ranks
+
+
+def check_shared(output_dir: Path) -> None:
+    """Raise now, and not at the first checkpoint, unless all ranks can write the state there."""
+    with ranks.raise_on_all_ranks(CheckpointError, f"Creating {output_dir}"):
+        if ranks.rank() == 0:
+            output_dir.mkdir(parents=True, exist_ok=True)
+    atomic.check_shared(output_dir)
+
+
+@contextmanager
+def entering(checkpoint: Path) -> Iterator[Path]:
+    """Yield a hidden folder for the callback's folders, then move them into `checkpoint`.
+
+    The Trainer resumes from its newest checkpoint folder, finished or not, so that folder must
+    not appear while the state is still being written.
+    """
+    staging = checkpoint.with_name(".bema-checkpoint")
+    first, action = ranks.rank() == 0, f"Writing {checkpoint}"
+    with ranks.raise_on_all_ranks(CheckpointError, action):
+        if first and staging.exists():  # left by a kill
+            shutil.rmtree(staging)
+    yield staging
+    with ranks.raise_on_all_ranks(CheckpointError, action):
+        if first:
+            checkpoint.mkdir(parents=True, exist_ok=True)
+            staging.mkdir(exist_ok=True)
+            for name in (CALLBACK_STATE, CALLBACK_REFERENCE):
+                if (checkpoint / name).exists():  # from an earlier run to the same step
+                    (checkpoint / name).rename(staging / f"{name}.old")
+                if (staging / name).exists():
+                    (staging / name).rename(checkpoint / name)
+            shutil.rmtree(staging)
+
+
+def find_state(checkpoint: Path) -> Path | None:
+    """The state in a checkpoint. A DeepSpeed engine has put it in its own tag folder."""
+    found = None
+    with ranks.raise_on_all_ranks(CheckpointError, f"Reading {checkpoint}"):
+        if ranks.rank() == 0:
+            places = [checkpoint / CALLBACK_STATE]
+            if (checkpoint / "latest").is_file():
+                places.insert(
+                    0, checkpoint / (checkpoint / "latest").read_text().strip() / AVERAGE_STATE
+                )
+            found = next((place for place in places if place.is_dir()), None)
+    return ranks.broadcast_object(found)
+
+
+def make_room(target: Path) -> None:
+    """Move aside a folder that an export would refuse to replace, such as one that TRL wrote."""
+    with ranks.raise_on_all_ranks(CheckpointError, f"Exporting to {target}"):
+        if ranks.rank() == 0 and target.exists() and not _is_replaceable(target):
+            names = (target.with_name(f"{target.name}.old{n}") for n in itertools.count(1))
+            aside = target.rename(next(name for name in names if not name.exists()))
+            warnings.warn(
+                f"{target} held files that scale_bema did not write. They are now in {aside}.",
+                stacklevel=2,
+            )
+
+
+def _is_replaceable(target: Path) -> bool:
+    if not target.is_dir():
+        return False
+    entries = list(target.iterdir())
+    return not entries or (target / EXPORT_RECORD in entries and not any(map(Path.is_dir, entries)))

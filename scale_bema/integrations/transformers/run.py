@@ -1,0 +1,158 @@
+"""The hook for one call of `Trainer.train`, tied to that Trainer's checkpoints and evaluations."""
+
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import nn
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from scale_bema import file_names
+from scale_bema.averaging.config import BEMAConfig
+from scale_bema.engines.dispatch import adapter_for
+from scale_bema.errors import UsageError
+from scale_bema.export.model_format import format_for
+from scale_bema.hook import BEMA
+from scale_bema.integrations.transformers import folders
+from scale_bema.integrations.transformers.caller import TrainCall
+from scale_bema.integrations.transformers.evaluation import Evaluation
+from scale_bema.integrations.transformers.reference import ReferenceSync, SyncSchedule
+from scale_bema.parallel import ranks
+from scale_bema.sharding.names import named_tensors
+
+_open: WeakSet["Run"] = WeakSet()
+
+
+class Run:
+    """Stays attached after training, for `trainer.evaluate()`, until the model trains again."""
+
+    def __init__(
+        self,
+        call: TrainCall,
+        config: BEMAConfig,
+        *,
+        device: str | torch.device | None,
+        schedule: SyncSchedule | None,
+        evaluate: bool,
+        **options: Any,
+    ) -> None:
+        trainer = self._trainer = call.trainer
+        self._state, self._output_dir = trainer.state, call.output_dir
+        _refuse_rivals(trainer)
+        settings = trainer.args
+        self._saves_state = not settings.save_only_model or settings.load_best_model_at_end
+        if self._saves_state and settings.save_strategy != "no":
+            folders.check_shared(self._output_dir)
+        self._adapter = adapter_for(trainer.model_wrapped, trainer.optimizer, **options)
+        self._close_earlier_runs()
+        format_for(self._adapter.exported_model)  # raises now if the export would at the end
+        self._reference = schedule and ReferenceSync(trainer, self._adapter, schedule)
+        self._final_parameters: list[tuple[int, torch.Size]] | None = None
+        self.bema = BEMA(self._adapter, config, device=device, step=self._state.global_step)
+        _open.add(self)
+        if call.resumed_from is not None:
+            self._resume(call.resumed_from)
+        # No event comes early enough: `on_save` follows the deletion of older checkpoints, and
+        # `on_train_end` follows the load of the best one.
+        self._intercept(trainer, "_save_checkpoint", self._save_checkpoint)
+        self._intercept(trainer, "_load_best_model", self._load_best_model)
+        if evaluate:
+            evaluation = Evaluation(trainer, self.bema)
+            self._intercept(trainer, "evaluate", evaluation.evaluate)
+            for event in ("on_log", "on_evaluate", "on_prediction_step"):
+                self._adapter.intercept(trainer.callback_handler, event, getattr(evaluation, event))
+
+    def after_step(self) -> None:
+        if self._reference:
+            self._reference.after_step(self.bema, self._state.global_step)
+
+    def finish(self) -> None:
+        if self._final_parameters is None:
+            self._export(file_names.BEMA_MODEL)
+            self._final_parameters = _parameters(self._trainer.model)
+
+    def close(self) -> None:
+        self.bema.detach()
+        _open.discard(self)
+
+    def _close_earlier_runs(self) -> None:
+        for run in list(_open):
+            if run._trainer is self._trainer or run._adapter.modules == self._adapter.modules:
+                run.close()
+
+    def _is_current(self) -> bool:
+        """No longer once the Trainer has started again, or its model was exchanged or rebuilt."""
+        return self._trainer.state is self._state and (
+            self._final_parameters is None
+            or self._final_parameters == _parameters(self._trainer.model)
+        )
+
+    def _intercept(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        def while_current(method: Callable, *args: Any, **kwargs: Any) -> Any:
+            if self._is_current():
+                return wrapper(method, *args, **kwargs)
+            self.close()
+            return method(*args, **kwargs)
+
+        self._adapter.intercept(owner, name, while_current)
+
+    def _resume(self, checkpoint: Path) -> None:
+        if (state := folders.find_state(checkpoint)) is not None:
+            self.bema.load(state)
+        else:
+            warnings.warn(
+                f"{checkpoint} has no BEMA state, so the average starts again at step "
+                f"{self._state.global_step}.",
+                stacklevel=2,
+            )
+        if self._reference and ranks.broadcast_object(
+            (checkpoint / file_names.CALLBACK_REFERENCE).is_dir()
+        ):
+            self._reference.load(checkpoint / file_names.CALLBACK_REFERENCE)
+
+    def _save_checkpoint(self, save: Callable, *args: Any, **kwargs: Any) -> Any:
+        """Ours goes first: a checkpoint that the Trainer has finished is then complete."""
+        if self._saves_state:
+            name = f"{PREFIX_CHECKPOINT_DIR}-{self._state.global_step}"
+            with folders.entering(self._output_dir / name) as staging:
+                if not self._trainer.is_deepspeed_enabled:
+                    self.bema.save(staging / file_names.CALLBACK_STATE)
+                if self._reference:
+                    self._reference.save(staging / file_names.CALLBACK_REFERENCE)
+        return save(*args, **kwargs)
+
+    def _load_best_model(self, load: Callable, *args: Any, **kwargs: Any) -> Any:
+        """Export the last step's average, then go back to the best step together with the model."""
+        self.finish()
+        result = load(*args, **kwargs)
+        best = Path(self._state.best_model_checkpoint)
+        if (state := folders.find_state(best)) is None:
+            warnings.warn(f"{best} has no BEMA state, so no best average is written.", stacklevel=2)
+            self.close()
+            return result
+        if not self._trainer.is_deepspeed_enabled:
+            self.bema.load(state)
+        self._export(file_names.BEST_BEMA_MODEL)
+        return result
+
+    def _export(self, name: str) -> None:
+        folders.make_room(self._output_dir / name)
+        self.bema.export(self._output_dir / name, tokenizer=self._trainer.processing_class)
+
+
+def _refuse_rivals(trainer: Any) -> None:
+    """By name, so that TRL's callback counts too."""
+    kinds = [type(callback).__mro__ for callback in trainer.callback_handler.callbacks]
+    if sum(any(cls.__name__ == "BEMACallback" for cls in kind) for kind in kinds) > 1:
+        raise UsageError(
+            "This Trainer has two BEMACallbacks, which would write to the same folders. Remove one."
+        )
+
+
+def _parameters(model: nn.Module) -> list[tuple[int, torch.Size]]:
+    """Each one's identity and whole shape, which ZeRO-3 keeps in `ds_shape`."""
+    parameters = (t for t in named_tensors(model).values() if isinstance(t, nn.Parameter))
+    return [(id(p), getattr(p, "ds_shape", p.shape)) for p in parameters]

@@ -1,0 +1,1 @@
+"""Pass-or-fail expressions over a run's metrics."""

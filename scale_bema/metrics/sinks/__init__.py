@@ -1,0 +1,1 @@
+"""Where the logger writes: metrics.jsonl, TensorBoard, W&B and the console."""

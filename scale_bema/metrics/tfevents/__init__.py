@@ -1,0 +1,1 @@
+"""TensorBoard event files: reading, merging and writing them."""

@@ -1,0 +1,119 @@
+"""Finds anyone's event files, and reads the scalars and restart markers of each."""
+
+import math
+import os
+import struct
+from array import array
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tensorboard.compat.proto import types_pb2
+from tensorboard.util.tensor_util import make_ndarray
+
+from scale_bema.errors import InputError
+from scale_bema.metrics.tfevents.events import EventReader, is_restart
+
+RESTART = -1
+"""In place of a tag's number: a marker that abandons what came before it, from its step on."""
+
+
+@dataclass(frozen=True)
+class EventFile:
+    """A file's points and markers as columns, in the order in which they were written."""
+
+    path: Path
+    tag: np.ndarray
+    step: np.ndarray
+    value: np.ndarray
+    time: np.ndarray
+    """Never decreases: within a file the order is known, whatever the clock did."""
+    problems: list[str]
+
+
+def find_event_files(log_dir: Path) -> tuple[list[Path], list[str]]:
+    """The event files under `log_dir`, each once, and a warning for each unreadable folder."""
+    if not os.path.exists(log_dir):  # noqa: PTH110 (Path.exists raises on too long a name)
+        raise InputError(f"{log_dir} does not exist. It must be a local folder or event file.")
+    if log_dir.is_file():
+        return [log_dir], []
+    files: dict[Path, Path] = {}
+    visited: set[Path] = set()
+    errors: list[OSError] = []
+    for name, subfolders, names in os.walk(log_dir, onerror=errors.append, followlinks=True):
+        folder = Path(name)
+        visited.add(folder.resolve())
+        subfolders[:] = [
+            sub for sub in sorted(subfolders) if (folder / sub).resolve() not in visited
+        ]
+        for path in (folder / name for name in sorted(names) if _is_event_file(name)):
+            if path.is_file():
+                files.setdefault(path.resolve(), path)
+    if not files:
+        raise InputError(f"There is no TensorBoard event file (*tfevents*) under {log_dir}.")
+    return list(files.values()), [f"{e.filename} cannot be read: {e.strerror}" for e in errors]
+
+
+def read_scalars(path: Path, tag_numbers: dict[str, int]) -> EventFile:
+    """`tag_numbers` is shared between files, and grows by this one's new tags."""
+    tags, steps, values, times = array("i"), array("q"), array("d"), array("d")
+    plugins: dict[str, str] = {}
+    time = 0.0
+    reader = EventReader(path)
+    try:
+        for event in reader:
+            points = [(RESTART, 0.0)] if is_restart(event) else []
+            for entry in event.summary.value:
+                if (number := _scalar(entry, plugins)) is not None:
+                    points.append((tag_numbers.setdefault(entry.tag, len(tag_numbers)), number))
+            for tag, number in points:
+                time = max(time, event.wall_time)
+                tags.append(tag)
+                steps.append(event.step)
+                values.append(number)
+                times.append(time)
+    except OSError as error:
+        reader.problems.append(f"cannot be read: {error.strerror}")
+    return EventFile(
+        path,
+        np.asarray(tags),
+        np.asarray(steps),
+        np.asarray(values),
+        np.asarray(times),
+        [f"{path} {problem}" for problem in reader.problems],
+    )
+
+
+def _is_event_file(name: str) -> bool:
+    # Names with a dot in front are what rsync and macOS leave beside the real file.
+    return "tfevents" in name and not name.startswith(".") and not name.endswith(".profile-empty")
+
+
+def _scalar(entry: Any, plugins: dict[str, str]) -> float | None:
+    kind = entry.WhichOneof("value")
+    if kind == "simple_value":
+        return entry.simple_value
+    if kind != "tensor":
+        return None
+    # A writer may name the plugin only in a tag's first event.
+    if plugin := entry.metadata.plugin_data.plugin_name:
+        plugins[entry.tag] = plugin
+    if plugins.get(entry.tag, "scalars") != "scalars":
+        return None
+    return _only_element(entry.tensor)
+
+
+def _only_element(tensor: Any) -> float | None:
+    if math.prod(dim.size for dim in tensor.tensor_shape.dim) != 1:
+        return None
+    if len(tensor.float_val) == 1:
+        return tensor.float_val[0]
+    try:
+        if tensor.dtype == types_pb2.DT_BFLOAT16:  # Which TensorBoard decodes only with TensorFlow.
+            upper_half = tensor.tensor_content or struct.pack("<H", tensor.half_val[0])
+            return struct.unpack("<f", b"\0\0" + upper_half)[0]
+        element = make_ndarray(tensor).item()
+    except (TypeError, ValueError, LookupError, struct.error):
+        return None
+    return float(element) if isinstance(element, int | float) else None

@@ -1,0 +1,1 @@
+"""Averaging and exporting runs that have finished."""

@@ -1,0 +1,57 @@
+"""Exporting a model from a trainer checkpoint, in one process and a block at a time."""
+
+import shutil
+import warnings
+from pathlib import Path
+
+from scale_bema import file_names
+from scale_bema.averaging.average_set import Choice
+from scale_bema.averaging.methods import LIVE, THETA
+from scale_bema.averaging.state import blended
+from scale_bema.checkpoint.store import Store
+from scale_bema.checkpoint.tensor_file import DTYPES
+from scale_bema.errors import CheckpointError, InputError
+from scale_bema.export.model_format import ModelFormat
+from scale_bema.export.writer import MAX_FILE_BYTES, export
+from scale_bema.run_folder import average_state, trainer_state
+from scale_bema.sharding import assembly
+
+
+def export_checkpoint(
+    checkpoint: Path, target: Path, choice: Choice, max_file_bytes: int = MAX_FILE_BYTES
+) -> str:
+    """Write what the trainer would have exported at that step. Returns which weights they are."""
+    state = trainer_state.open_state(checkpoint)
+    files = checkpoint / file_names.MODEL_FILES
+    if not (files / "config.json").is_file():
+        raise CheckpointError(f"{files / 'config.json'} is missing.")
+    record = {"weights": "live", "step": trainer_state.run_record(state)["step"]}
+    pieces = [
+        state.whole("masters", key)._replace(dtype=DTYPES[code])
+        for key, code in state.meta["dtypes"].items()
+    ]
+    if choice.weights != "live":
+        average = _open_average(checkpoint, state)
+        family, progress = average_state.settings(average)
+        blend, record = family.blend(choice, progress), family.record(choice, progress)
+        if blend == LIVE:
+            warnings.warn(progress.why_live(family.configs[choice.average]), stacklevel=2)
+        for index, live in enumerate(pieces):
+            terms = [live if n == THETA else average.whole(n, live.shard.key) for n in blend.terms]
+            pieces[index] = blended(terms, blend.alpha, live.dtype)
+    pieces = [*map(assembly.finite, pieces)]
+    pieces += [state.whole("unaveraged", key) for key in state.tensors["unaveraged"]]
+
+    def copy_files(folder: Path, _: object) -> None:
+        shutil.copytree(files, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+
+    names = state.meta["exported_as"]
+    model_format = ModelFormat(rename=lambda key: names.get(key, key), write_extras=copy_files)
+    export(target, pieces, model_format, record, max_file_bytes)
+    return record["weights"]
+
+
+def _open_average(checkpoint: Path, state: Store) -> Store:
+    if trainer_state.run_record(state)["bema"] is None:
+        raise InputError(f"{checkpoint} is from a run without --bema. It has only live weights.")
+    return Store(checkpoint / file_names.AVERAGE_STATE, average_state.KIND)

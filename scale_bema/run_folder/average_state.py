@@ -1,0 +1,86 @@
+"""Saving and loading the average."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from scale_bema.averaging.average_set import AverageSet, Progress
+from scale_bema.averaging.state import AverageState
+from scale_bema.checkpoint import atomic, store
+from scale_bema.checkpoint.restore import PendingLoad
+from scale_bema.errors import CheckpointError
+from scale_bema.parallel import ranks
+from scale_bema.sharding import assembly
+from scale_bema.sharding.shard import LazyShard, with_tensors
+
+KIND = "scale_bema average"
+
+
+def save(average: AverageState, target: Path) -> None:
+    """Replace `target` with the state, in one step."""
+    with ranks.raise_on_all_ranks(CheckpointError, f"Writing {target}"):
+        if ranks.rank() == 0:
+            _check_replaceable(target)
+    with atomic.staged(target) as staging:
+        write(average, staging)
+
+
+def write(average: AverageState, folder: Path) -> None:
+    """Write the state inside a folder that is already being staged."""
+    groups = {
+        name: [
+            assembly.finite(LazyShard.of(*pair))
+            for pair in with_tensors(average.adapter.shards, tensors)
+        ]
+        for name, tensors in _tensors(average, average.progress).items()
+    }
+    meta = {
+        "config": average.family.as_json(),
+        "progress": asdict(average.progress),
+        "engine_step": average.adapter.applied_steps(),
+    }
+    store.write(folder, KIND, groups, meta)
+
+
+def settings(saved: store.Store) -> tuple[AverageSet, Progress]:
+    return AverageSet.from_json(saved.meta["config"]), Progress(**saved.meta["progress"])
+
+
+class Load:
+    """A saved state that all ranks have checked against `average`, ready to be taken over."""
+
+    def __init__(self, average: AverageState, folder: Path) -> None:
+        with ranks.raise_on_all_ranks(CheckpointError, f"Reading {folder}"):
+            saved = store.Store(atomic.readable(folder), KIND)
+            family, self._progress = settings(saved)
+            _check_same_settings(family, average.family, folder)
+        self.engine_step: int | None = saved.meta["engine_step"]
+        self._average, self._restore = average, PendingLoad(saved)
+        for name, tensors in _tensors(average, self._progress).items():
+            self._restore.check(name, with_tensors(average.adapter.shards, tensors))
+
+    def apply(self) -> None:
+        self._restore.apply()
+        self._average.restart(self._progress)
+
+
+def _tensors(average: AverageState, progress: Progress) -> dict[str, list]:
+    average.placement.drain()
+    # Until θ₀ is taken there is nothing to keep but the count of steps.
+    return {} if progress.origin is None else average.state
+
+
+def _check_same_settings(saved: AverageSet, current: AverageSet, folder: Path) -> None:
+    if changes := current.changes_since(saved):
+        raise CheckpointError(
+            f"The BEMA settings differ from those saved in {folder}: {'; '.join(changes)}. "
+            f"Use the saved ones to go on with that average."
+        )
+
+
+def _check_replaceable(target: Path) -> None:
+    for entry in target.iterdir() if target.exists() else ():
+        if entry.name != store.MANIFEST and not entry.match("rank-[0-9]*.*"):
+            raise CheckpointError(
+                f"{target} holds {entry.name}, which saving there would delete. Give the state a "
+                f"folder of its own, such as {target / 'bema_state'}."
+            )

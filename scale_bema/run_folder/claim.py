@@ -1,0 +1,110 @@
+"""The run's folder: one job at a time, and nothing in it overwritten by another run."""
+
+import errno
+import fcntl
+import shutil
+import socket
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from scale_bema.checkpoint import atomic
+from scale_bema.errors import InputError
+from scale_bema.file_names import (
+    CHECKPOINTS,
+    CONFIG,
+    LOCK,
+    METRICS,
+    MODELS,
+    STEP_PREFIX,
+    STOPPED,
+    TENSORBOARD,
+    TUNING,
+)
+from scale_bema.files import atomic_write
+from scale_bema.parallel import ranks
+from scale_bema.run_folder import steps
+
+CONFIG_HEADER = "# The resolved settings of a scale_bema run. Format version 1.\n"
+"""Starts a run's config file, and marks the folder as one that the trainer may write to."""
+
+_OUTPUTS = (*MODELS, CHECKPOINTS, CONFIG, STOPPED, METRICS, TUNING, TENSORBOARD)
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[Path | None]:
+    """Hold `folder` for this job, and yield its newest checkpoint. Every rank calls it."""
+    with ExitStack() as held:
+        newest = None
+        with ranks.raise_on_all_ranks(InputError, f"Opening {folder}"):
+            if ranks.rank() == 0:
+                _check_ours(folder)
+                folder.mkdir(parents=True, exist_ok=True)
+                held.enter_context(_locked(folder))
+                newest = _recover(folder)
+        # Fail now, and not hours later at the first checkpoint.
+        atomic.check_shared(folder)
+        yield ranks.broadcast_object(newest)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Rank 0 replaces the file in one step. Every rank calls it."""
+    with ranks.raise_on_all_ranks(InputError, f"Writing {path}"):
+        if ranks.rank() == 0:
+            with atomic_write(path) as partial:
+                partial.write_text(text, encoding="utf-8")
+
+
+def _check_ours(folder: Path) -> None:
+    config, marker = folder / CONFIG, CONFIG_HEADER.partition(".")[0].encode()  # of any version
+    if config.is_file() and config.read_bytes().startswith(marker):
+        return
+    for name in _OUTPUTS:
+        if (folder / name).exists():
+            raise InputError(
+                f"{folder} already has {name}, and is not a run of this trainer. "
+                f"Choose another --output_dir."
+            )
+
+
+def _recover(folder: Path) -> Path | None:
+    """Delete what killed writes left behind, and return the newest checkpoint."""
+    for partial in (folder / CHECKPOINTS).glob(f".{STEP_PREFIX}*.partial"):
+        shutil.rmtree(partial)
+    (folder / STOPPED).unlink(missing_ok=True)
+    for name in MODELS:
+        atomic.recover(folder / name)
+    if found := steps.checkpoints(folder / CHECKPOINTS):
+        return found[max(found)]
+    if any((folder / name).exists() for name in MODELS):
+        raise InputError(
+            f"{folder} holds a finished model and no checkpoint to go on from, so training there "
+            f"would overwrite it. Choose another --output_dir."
+        )
+    return None
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The kernel drops this lock when its process dies, so it is never stale."""
+    with (folder / LOCK).open("a+") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.seek(0)
+            raise InputError(
+                f"Another job, on {file.read(255) or 'some machine'}, is running in {folder}. "
+                f"Wait for it to end, or choose another --output_dir."
+            ) from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            warnings.warn(
+                f"The file system of {folder} has no locks: a second job there cannot be refused.",
+                stacklevel=1,
+            )
+        file.truncate(0)
+        file.write(socket.gethostname())
+        file.flush()
+        yield

@@ -1,0 +1,73 @@
+"""An optimizer's state by parameter instead of by rank, so that it loads in any layout."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from scale_bema.checkpoint.restore import PendingLoad
+from scale_bema.checkpoint.store import Store
+from scale_bema.errors import CheckpointError, UnsupportedError
+from scale_bema.parallel import ranks
+from scale_bema.sharding.adapter import Adapter
+from scale_bema.sharding.shard import LazyShard
+
+PREFIX = "optimizer."
+"""Starts the name of each group of moments in a store, as in `optimizer.exp_avg`."""
+
+States = Sequence[dict[str, Any]]
+"""The optimizer's state dict of each of an adapter's masters."""
+Counts = dict[str, dict[str, float]]
+"""Single numbers such as Adam's step, by parameter and name."""
+
+
+def collect(adapter: Adapter, states: States) -> tuple[dict[str, list[LazyShard]], Counts]:
+    """This rank's pieces of each moment, and on rank 0 all counts. A collective."""
+    moments: dict[str, list[LazyShard]] = {}
+    counts: Counts = {}
+    with ranks.raise_on_all_ranks(CheckpointError, "Reading the optimizer's state"):
+        for shards, master, state in zip(adapter.shards, adapter.masters(), states, strict=True):
+            for name, value in state.items():
+                if name != "step" and getattr(value, "shape", None) == master.shape:
+                    pieces = [LazyShard.of(shard, value) for shard in shards]
+                    moments.setdefault(PREFIX + name, []).extend(pieces)
+                elif value is not None:
+                    count = _as_count(name, value)
+                    for shard in shards:
+                        counts.setdefault(shard.key, {})[name] = count
+    everyones = ranks.gather_object((list(moments), counts))
+    groups = ranks.broadcast_object(sorted({group for names, _ in everyones for group in names}))
+    merged = {key: entry for _, theirs in everyones for key, entry in theirs.items()}
+    return {group: moments.get(group, []) for group in groups}, merged
+
+
+def _as_count(name: str, value: Any) -> float:
+    if isinstance(value, int | float):
+        return value
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        return value.item()
+    raise UnsupportedError(
+        f"The optimizer's {name!r} is neither one number nor one for each weight, so it cannot "
+        f"be saved by shard."
+    )
+
+
+def prepare(
+    adapter: Adapter, states: States, saved: Store, counts: Mapping, restore: PendingLoad
+) -> None:
+    """Give a fresh optimizer its counts, and room for the moments that `restore` will fill in."""
+    slots = list(zip(adapter.shards, adapter.masters(), states, strict=True))
+    for group, specs in saved.tensors.items():
+        if not group.startswith(PREFIX):
+            continue
+        name, targets = group.removeprefix(PREFIX), []
+        for shards, master, state in slots:
+            if stored := [shard for shard in shards if shard.key in specs]:
+                if state.get(name) is None:
+                    state[name] = torch.zeros_like(master, dtype=specs[stored[0].key].dtype)
+                targets += [(shard, state[name]) for shard in stored]
+        restore.check(group, targets)
+    for shards, master, state in slots:
+        for name, count in next((counts[s.key] for s in shards if s.key in counts), {}).items():
+            # As torch keeps them. An engine whose optimizers differ converts them afterwards.
+            state[name] = torch.tensor(count, dtype=torch.float32, device=master.device)

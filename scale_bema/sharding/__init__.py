@@ -1,0 +1,1 @@
+"""Where a rank's local tensors lie in the whole model, and putting them together again."""

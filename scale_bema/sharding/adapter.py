@@ -1,0 +1,130 @@
+"""All that an engine supplies: its shards, a step signal and the two ends of a swap."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from scale_bema.sharding.shard import Shard
+
+
+class Listener(Protocol):
+    """What an adapter tells the hook, and may ask of it."""
+
+    def before_step(self) -> None:
+        """The optimizer is about to step. Raises inside a swap."""
+
+    def after_step(self) -> None:
+        """The optimizer's step was applied to the masters: it was not skipped."""
+
+    def refuse_in_swap(self, action: str) -> None:
+        """Raise if averaged weights are swapped in. `action` names the call, for the message."""
+
+    def saving(self, folder: Path) -> AbstractContextManager[None]:
+        """Surround an engine's save: write the state to `folder`, and show the live weights."""
+
+    def loading(self, folder: Path | None) -> AbstractContextManager[None]:
+        """Surround an engine's load: check the state in `folder` before it, take it over after it.
+
+        If there is none, the average starts again at the loaded weights, with a warning.
+        """
+
+
+class Adapter(ABC):
+    """One engine's weights on this rank.
+
+    The weights are a list of local tensors, which may be flat buffers of many parameters. The
+    lists of `shards`, `masters()` and `working()` run in parallel. Tensors are fetched afresh for
+    each use, because engines rebind and move them.
+    """
+
+    shards: Sequence[Sequence[Shard]]
+    """For each master, where its elements belong. Elements of no shard are padding."""
+    modules: Sequence[nn.Module]
+    """The model: one module, or a pipeline rank's chunks."""
+    refresh_is_collective: bool = False
+    """Whether `refresh_model` waits for other ranks."""
+
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], object]] = []
+
+    @abstractmethod
+    def masters(self) -> list[torch.Tensor]:
+        """The most precise copy of the trained weights. Called on every update: keep it cheap."""
+
+    @abstractmethod
+    def working(self) -> list[torch.Tensor]:
+        """The same elements in the copy that the model computes with. It may be the master."""
+
+    @abstractmethod
+    def unaveraged(self) -> list[tuple[Shard, torch.Tensor]]:
+        """Frozen parameters and persistent buffers, each shard with its local tensor."""
+
+    @abstractmethod
+    def connect(self, listener: Listener) -> None:
+        """Start reporting to `listener`, through `intercept` or `on_disconnect`."""
+
+    @property
+    def exported_model(self) -> Any:
+        """The object whose `config`, `generation_config` or `peft_config` describes an export."""
+        return self.modules[0]
+
+    def applied_steps(self) -> int | None:
+        """The engine's own count of applied optimizer steps, if it keeps one."""
+        return None
+
+    def prepare_write(self) -> None:  # noqa: B027
+        """Finish or drop whatever would overwrite or outlive a write to `working()`."""
+
+    def refresh_model(self) -> None:  # noqa: B027
+        """Make the model compute with what was written to `working()`."""
+
+    def preserve_engine_state(self) -> AbstractContextManager[None]:
+        """Surround a swap, to put back engine state that it moves, such as random generators."""
+        return nullcontext()
+
+    def disconnect(self) -> None:
+        """Leave the engine as `connect` found it."""
+        while self._undo:
+            self._undo.pop()()
+
+    def on_disconnect(self, undo: Callable[[], object]) -> None:
+        self._undo.append(undo)
+
+    def intercept(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        """Route one object's method through `wrapper(method, *args, **kwargs)` while connected."""
+        method, shadowed, connected = getattr(owner, name), name in vars(owner), True
+
+        @functools.wraps(method)
+        def intercepted(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(method, *args, **kwargs) if connected else method(*args, **kwargs)
+
+        def undo() -> None:
+            nonlocal connected
+            connected = False
+            if vars(owner).get(name) is not intercepted:
+                return  # wrapped again by someone else, whose wrapper must stay
+            if shadowed:
+                setattr(owner, name, method)
+            else:
+                delattr(owner, name)
+
+        setattr(owner, name, intercepted)
+        self.on_disconnect(undo)
+
+
+class ReferenceAdapter(Protocol):
+    """A reference model under some engine, whose weights may be overwritten."""
+
+    module: nn.Module
+
+    def tensors(self) -> list[tuple[Shard, torch.Tensor]]:
+        """Its parameters and persistent buffers, each shard with its local tensor."""
+
+    def writing(self) -> AbstractContextManager[None]:
+        """Surround a write to `tensors()`, so that no gathered copy outlives it."""

@@ -1,0 +1,60 @@
+"""Putting pieces together: which tensors they make up, and the values of any box in them."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+
+from scale_bema.errors import NonFiniteError, UnsupportedError
+from scale_bema.parallel import ranks
+from scale_bema.sharding.shard import LazyShard, Shard, TensorSpec
+
+
+def global_specs(pieces: Iterable[LazyShard]) -> dict[str, TensorSpec]:
+    """The whole tensors that all ranks' `pieces` make up. A collective.
+
+    Raises unless each has as many elements among the pieces as it should have: a mistake in an
+    engine's mapping must not become a file with holes.
+    """
+    mine: Counter[tuple[str, TensorSpec]] = Counter()
+    for shard, dtype, _ in pieces:
+        mine[shard.key, TensorSpec(shard.shape, dtype)] += shard.numel
+    counts: Counter[tuple[str, TensorSpec]] = Counter()
+    for theirs in ranks.gather_object(mine):
+        counts.update(theirs)
+    specs: dict[str, TensorSpec] = {}
+    with ranks.raise_on_all_ranks():
+        for (key, spec), count in counts.items():
+            if specs.setdefault(key, spec) != spec or count != math.prod(spec.shape):
+                raise UnsupportedError(
+                    f"The ranks hold {count} elements of {key}, whose shape is {spec.shape}: it is "
+                    f"split in a way that scale_bema cannot map, or the ranks run different models."
+                )
+    return ranks.broadcast_object(specs)
+
+
+def fill(box: Shard, out: torch.Tensor, pieces: Iterable[LazyShard]) -> None:
+    """Copy to `out`, which has the size of `box`, what `pieces` of the same tensor hold of it."""
+    for piece in pieces:
+        if common := box.overlap(piece.shard):
+            out[common[0]] = piece.read(common[1])
+
+
+def check_finite(key: str, values: torch.Tensor) -> None:
+    if values.numel() and not torch.stack(torch.aminmax(values)).isfinite().all():
+        raise NonFiniteError(
+            f"{key} holds NaN or infinity, so nothing was written. Training has diverged: go back "
+            f"to a checkpoint from before that."
+        )
+
+
+def finite(piece: LazyShard) -> LazyShard:
+    """The same piece, whose reads raise if a value is not finite in the piece's dtype."""
+
+    def read(region: tuple[slice, ...]) -> torch.Tensor:
+        values = piece.read(region).to(piece.dtype)
+        check_finite(piece.shard.key, values)
+        return values
+
+    return piece._replace(read=read)

@@ -1,0 +1,132 @@
+"""Where a run of local elements lies in a whole parameter."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+Shape = tuple[int, ...]
+Region = tuple[slice, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """A box of one parameter, which lies in row-major order in one of this rank's tensors.
+
+    A shard holds no tensor. The same shard finds its box in the master weights, in the average
+    and in the optimizer's moments, because all of them are laid out alike.
+    """
+
+    key: str
+    """The parameter's name, the same on every rank and in every layout."""
+    shape: Shape
+    """Shape of the whole parameter."""
+    offset: Shape
+    """The box's first corner in the whole parameter."""
+    size: Shape
+    """Shape of the box."""
+    start: int = 0
+    """Index of the box's first element in the flattened local tensor."""
+    owned: bool = True
+    """True on exactly one of the ranks that hold these elements: the one that stores them."""
+    padded: bool = False
+    """The parameter ends in padding rows, whose number depends on the layout."""
+
+    @classmethod
+    def whole(cls, key: str, shape: Sequence[int], *, owned: bool = True) -> "Shard":
+        """All of a parameter."""
+        return cls(key, tuple(shape), (0,) * len(shape), tuple(shape), owned=owned)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.size)
+
+    def view(self, local: torch.Tensor) -> torch.Tensor:
+        """This shard's box, as a view of the local tensor or of one laid out like it."""
+        if local.shape == self.size:  # also serves tensors that cannot be flattened in place
+            return local
+        return local.view(-1)[self.start : self.start + self.numel].view(self.size)
+
+    def overlap(self, other: "Shard") -> tuple[Region, Region] | None:
+        """The elements that both boxes hold, as an index into each, or None if there are none."""
+        mine, theirs = [], []
+        for a, m, b, n in zip(self.offset, self.size, other.offset, other.size, strict=True):
+            low, high = max(a, b), min(a + m, b + n)
+            if low >= high:
+                return None
+            mine.append(slice(low - a, high - a))
+            theirs.append(slice(low - b, high - b))
+        return tuple(mine), tuple(theirs)
+
+
+def with_tensors(
+    shards: Iterable[Iterable[Shard]], tensors: Iterable[torch.Tensor]
+) -> list[tuple[Shard, torch.Tensor]]:
+    """Each of an adapter's shards, with the one of `tensors` that it lies in."""
+    return [(s, tensor) for some, tensor in zip(shards, tensors, strict=True) for s in some]
+
+
+def slice_shards(shards: Iterable[Shard], begin: int, end: int, *, at: int = 0) -> list[Shard]:
+    """What is left of `shards` when only elements `begin:end` of their tensor are kept.
+
+    The kept elements move to index `at`. This is what every sharded optimizer does to a parameter.
+    """
+    kept = []
+    for shard in shards:
+        low, high = max(begin, shard.start), min(end, shard.start + shard.numel)
+        start = at + low - begin
+        for corner, size in _boxes(shard.size, low - shard.start, high - shard.start):
+            offset = tuple(a + b for a, b in zip(shard.offset, corner, strict=True))
+            kept.append(replace(shard, offset=offset, size=size, start=start))
+            start += math.prod(size)
+    return kept
+
+
+def _boxes(shape: Shape, begin: int, end: int) -> Iterator[tuple[Shape, Shape]]:
+    """Corner and size of the boxes, at most 2·ndim − 1, that make up a row-major range."""
+    if begin >= end:
+        return
+    if not shape:
+        yield (), ()
+        return
+    inner = shape[1:]
+    width = math.prod(inner)
+    while begin < end:
+        row, column = divmod(begin, width)
+        rows = 0 if column else (end - begin) // width
+        if rows:
+            yield (row, *(0 for _ in inner)), (rows, *inner)
+            begin += rows * width
+        else:
+            stop = min(end, (row + 1) * width)
+            for corner, size in _boxes(inner, column, column + stop - begin):
+                yield (row, *corner), (1, *size)
+            begin = stop
+
+
+class TensorSpec(NamedTuple):
+    """A tensor without its values."""
+
+    shape: Shape
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class LazyShard(NamedTuple):
+    """A shard with its values, which are produced only when asked for."""
+
+    shard: Shard
+    dtype: torch.dtype
+    """The dtype in which the values are to be written."""
+    read: Callable[[Region], torch.Tensor]
+    """The values of a part of the box."""
+
+    @classmethod
+    def of(cls, shard: Shard, local: torch.Tensor, dtype: torch.dtype | None = None) -> "LazyShard":
+        """The values that `shard` has in the tensor `local`."""
+        return cls(shard, dtype or local.dtype, shard.view(local.detach()).__getitem__)

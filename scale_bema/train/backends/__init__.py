@@ -1,0 +1,1 @@
+"""What only the trainer needs from an engine: its settings, its model and its step."""

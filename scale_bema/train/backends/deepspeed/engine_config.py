@@ -1,0 +1,97 @@
+"""The complete config for `deepspeed.initialize`, from the user's JSON and the settings."""
+
+from typing import Any
+
+from scale_bema.errors import InputError
+from scale_bema.parallel.layout import Layout
+from scale_bema.train.backends.deepspeed.settings import (
+    SYNONYMS,
+    DeepSpeedSettings,
+    lookup,
+    read_json,
+)
+
+
+def engine_config(
+    settings: DeepSpeedSettings, layout: Layout, hidden_size: int | None, *, on_cpu: bool
+) -> dict[str, Any]:
+    assert settings.micro_batch_size and settings.global_batch_size
+    config = read_json(settings) or {"zero_optimization": _default_zero()}
+    config.setdefault("zero_optimization", {})["stage"] = settings.zero_stage
+    for precision in ("bf16", "fp16"):
+        config.setdefault(precision, {})["enabled"] = settings.precision == precision
+    # Rows without loss fill a batch up to what DeepSpeed's arithmetic needs.
+    rows_at_once = settings.micro_batch_size * layout.data
+    accumulation = -(-settings.global_batch_size // rows_at_once)
+    config.pop("train_batch_size", None)  # DeepSpeed derives it
+    config.update(
+        train_micro_batch_size_per_gpu=settings.micro_batch_size,
+        gradient_accumulation_steps=accumulation,
+        gradient_clipping=settings.clip_grad,
+    )
+    if layout.tensor > 1:  # the loss needs whole logits, and AutoTP would split a tied head's
+        config["tensor_parallel"]["vocab_parallel_lm_head"] = False
+    _choose_optimizer(config, on_cpu=on_cpu)
+    return _fill(config, _auto_values(settings, hidden_size))
+
+
+def _default_zero() -> dict[str, Any]:
+    # DeepSpeed's own bucket sizes suit billions of parameters and waste gigabytes on fewer.
+    return {
+        "reduce_bucket_size": "auto",
+        "stage3_prefetch_bucket_size": "auto",
+        "stage3_param_persistence_threshold": "auto",
+    }
+
+
+def _choose_optimizer(config: dict[str, Any], *, on_cpu: bool) -> None:
+    """AdamW unless the JSON names another; torch's own where DeepSpeed's would need compiling."""
+    offloaded = lookup(config, "zero_optimization.offload_optimizer.device") == "cpu"
+    optimizer = config.setdefault("optimizer", {})
+    params = optimizer.setdefault("params", {})
+    if "type" not in optimizer and (on_cpu or not offloaded):
+        params.update(torch_adam=True, fused=True)
+    params.setdefault("lr", "auto")
+    params.setdefault("weight_decay", "auto")
+    if str(optimizer.setdefault("type", "AdamW")).lower() in ("adam", "adamw"):
+        params.setdefault("betas", "auto")
+        params.setdefault("eps", "auto")
+        if on_cpu:
+            params.setdefault("torch_adam", True)
+    config.setdefault("zero_allow_untested_optimizer", True)
+
+
+def _auto_values(settings: DeepSpeedSettings, hidden_size: int | None) -> dict[str, Any]:
+    """What "auto" stands for: the same as under Transformers' Trainer."""
+    values = {path: getattr(settings, name) for path, name in SYNONYMS.items()}
+    values |= {
+        "optimizer.params.betas": [settings.adam_beta1, settings.adam_beta2],
+        "scheduler.params.warmup_min_lr": 0,
+        "scheduler.params.warmup_max_lr": settings.lr,
+        "scheduler.params.warmup_num_steps": max(1, settings.lr_warmup_iters),
+        "scheduler.params.total_num_steps": settings.steps,
+        "amp.enabled": False,
+        "amp.opt_level": "O1",
+    }
+    hidden = hidden_size or 4096
+    return values | {
+        "zero_optimization.reduce_bucket_size": hidden * hidden,
+        "zero_optimization.stage3_prefetch_bucket_size": int(0.9 * hidden * hidden),
+        "zero_optimization.stage3_param_persistence_threshold": 10 * hidden,
+    }
+
+
+def _fill(section: dict[str, Any], values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    filled = {}
+    for key, value in section.items():
+        path = prefix + key
+        if isinstance(value, dict):
+            filled[key] = _fill(value, values, f"{path}.")
+        elif value != "auto":
+            filled[key] = value
+        elif path in values:
+            filled[key] = values[path]
+        elif prefix.startswith(("optimizer.", "scheduler.")):
+            raise InputError(f'{path} in the DeepSpeed config cannot be "auto": give it a value.')
+        # Any other "auto" is left out, which gives DeepSpeed's default.
+    return filled

@@ -1,0 +1,196 @@
+"""The trainer's model and optimizer under Megatron-Core."""
+
+import warnings
+from typing import Any
+
+import torch
+
+with warnings.catch_warnings():
+    # Megatron lists on every rank the optional GPU packages that it does without.
+    warnings.simplefilter("ignore")
+    from megatron.core import parallel_state
+    from megatron.core.distributed import (
+        DistributedDataParallel,
+        DistributedDataParallelConfig,
+        finalize_model_grads,
+    )
+    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+    from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
+
+    from scale_bema.engines.megatron.adapter import MegatronAdapter
+    from scale_bema.train.backends.megatron.forward import Pipeline
+    from scale_bema.train.backends.megatron.model import DTYPES, build_chunks
+
+from scale_bema.batches import RankBatch
+from scale_bema.engines.megatron import cpu
+from scale_bema.engines.megatron.hf_model import HuggingFaceModel
+from scale_bema.errors import InputError
+from scale_bema.parallel import ranks
+from scale_bema.parallel.layout import Layout
+from scale_bema.sharding.shard import with_tensors
+from scale_bema.train.backends.base import StepResult, TrainBackend
+from scale_bema.train.backends.megatron import pretrained
+from scale_bema.train.backends.megatron.settings import MegatronSettings, chunks_per_rank
+
+# Megatron's default of 2³² spends the first dozen or more steps on overflows.
+INITIAL_LOSS_SCALE = 2.0**16
+
+# Every rank would print these, and they are about Megatron's own code, which a user cannot change.
+_NOISE = (
+    "full scope is deprecated",
+    "If you are using transformer_engine as the transformer implementation",
+    "The .grad attribute of a Tensor that is not a leaf",
+    "`torch.distributed.(reduce_scatter_tensor|all_gather_into_tensor)` is deprecated",
+)
+
+
+def build_backend(settings: MegatronSettings, layout: Layout, model_config: Any) -> TrainBackend:
+    warnings.filterwarnings("ignore", "|".join(_NOISE))
+    cpu.patch_if_no_gpu()
+    _start_groups(settings, layout)
+    return MegatronBackend(settings, layout, model_config)
+
+
+class MegatronBackend:
+    def __init__(self, settings: MegatronSettings, layout: Layout, model_config: Any) -> None:
+        assert settings.model and settings.micro_batch_size
+        self.layout, self.data_rank = layout, parallel_state.get_data_parallel_rank()
+        self._weight_decay, self._applied = settings.weight_decay, 0
+        device = torch.device(torch.cuda.current_device())
+        self.reseed(settings.seed)
+        self._chunks = _data_parallel(
+            build_chunks(settings, layout, model_config, device), settings
+        )
+        self._optimizer = _optimizer(self._chunks, settings)
+        _connect_schedule(self._chunks, self._optimizer, settings)
+        self._pipeline = Pipeline(
+            self._chunks, layout, settings.micro_batch_size, model_config.vocab_size, device
+        )
+        described = HuggingFaceModel(model_config)
+        self.adapter: Any = MegatronAdapter(self._chunks, self._optimizer, described)
+        with ranks.raise_on_all_ranks(InputError, f"Loading {settings.model}"):
+            described.generation_config = pretrained.generation_config(settings.model)
+            targets = with_tensors(self.adapter.shards, self.adapter.masters())
+            pretrained.read_into(targets, settings.model, tied=model_config.tie_word_embeddings)
+        for working, master in zip(self.adapter.working(), self.adapter.masters(), strict=True):
+            working.copy_(master.detach())
+        self.adapter.refresh_model()
+
+    def train_step(self, batch: RankBatch, loss_tokens: float, lr: float) -> StepResult:
+        for chunk in self._chunks:
+            chunk.zero_grad_buffer()
+            chunk.train()
+        self._optimizer.zero_grad()
+        loss_sum = self._pipeline.run(batch, loss_tokens)
+        for group in self._optimizer.param_groups:
+            group.update(lr=lr, weight_decay=self._weight_decay * group["wd_mult"])
+        applied, grad_norm, _ = self._optimizer.step()
+        self._applied += applied
+        return StepResult(loss_sum, None if grad_norm is None else float(grad_norm), lr, applied)
+
+    @torch.no_grad()
+    def evaluate(self, batch: RankBatch) -> float:
+        for chunk in self._chunks:
+            chunk.eval()
+        return self._pipeline.run(batch, None)
+
+    def reseed(self, seed: int) -> None:
+        # Tensor ranks share a seed, from which Megatron derives a further stream for each.
+        stream = parallel_state.get_data_parallel_rank(with_context_parallel=True)
+        stream = stream * self.layout.pipeline + parallel_state.get_pipeline_model_parallel_rank()
+        seed = (seed + 1_000_003 * stream) % 2**62
+        torch.manual_seed(seed)
+        model_parallel_cuda_manual_seed(seed)
+
+    def optimizer_states(self) -> list[dict[str, Any]]:
+        return [master.optimizer.state[master.tensor] for master in self.adapter.trained]
+
+    def counters(self) -> dict[str, Any]:
+        counters: dict[str, Any] = {"applied_steps": self._applied}
+        for scaler in self._scalers()[:1]:
+            state = scaler.state_dict()
+            counters["loss_scaler"] = state | {"scale": state["scale"].item()}
+        return counters
+
+    def load_counters(self, counters: dict[str, Any]) -> None:
+        self._applied = counters["applied_steps"]
+        # torch's Adam counts for each tensor and a fused one for each group. Either may have saved.
+        for master, moments in zip(self.adapter.trained, self.optimizer_states(), strict=True):
+            moments.pop("step", None)
+            if isinstance(master.optimizer, torch.optim.AdamW):
+                if moments:
+                    moments["step"] = torch.tensor(float(self._applied))
+            else:
+                for group in master.optimizer.param_groups:
+                    group["step"] = self._applied
+        if state := counters.get("loss_scaler"):
+            for scaler in self._scalers():
+                scaler.load_state_dict(state | {"scale": torch.tensor([state["scale"]])})
+
+    def _scalers(self) -> list[Any]:
+        parts = getattr(self._optimizer, "chained_optimizers", [self._optimizer])
+        return [part.grad_scaler for part in parts if getattr(part, "grad_scaler", None)]
+
+
+def _start_groups(settings: MegatronSettings, layout: Layout) -> None:
+    parallel_state.destroy_model_parallel()  # those of an earlier run in this process
+    chunks = chunks_per_rank(settings)
+    # New groups inherit the default group's device. With one, NCCL allocates for each of them at
+    # once and runs its sends and receives in turn, which the interleaved schedule must overlap.
+    world: Any = torch.distributed.group.WORLD
+    bound, world.bound_device_id = world.bound_device_id, None
+    try:
+        parallel_state.initialize_model_parallel(
+            tensor_model_parallel_size=layout.tensor,
+            pipeline_model_parallel_size=layout.pipeline,
+            virtual_pipeline_model_parallel_size=chunks if chunks > 1 else None,
+            context_parallel_size=layout.context,
+            distributed_timeout_minutes=settings.distributed_timeout_minutes,
+            create_gloo_process_groups=False,  # only Megatron's own checkpoints use them
+        )
+    finally:
+        world.bound_device_id = bound
+
+
+def _data_parallel(chunks: list[Any], settings: MegatronSettings) -> list[Any]:
+    config = DistributedDataParallelConfig(
+        grad_reduce_in_fp32=True,
+        use_distributed_optimizer=settings.use_distributed_optimizer,
+        overlap_grad_reduce=settings.overlap_grad_reduce,
+        overlap_param_gather=settings.overlap_param_gather,
+    )
+    # Later chunks finish their backward pass early, and gain nothing from small buckets.
+    return [
+        DistributedDataParallel(chunk.config, config, chunk, disable_bucketing=index > 0)
+        for index, chunk in enumerate(chunks)
+    ]
+
+
+def _optimizer(chunks: list[Any], settings: MegatronSettings) -> Any:
+    config = OptimizerConfig(
+        lr=settings.lr,
+        weight_decay=settings.weight_decay,
+        adam_beta1=settings.adam_beta1,
+        adam_beta2=settings.adam_beta2,
+        adam_eps=settings.adam_eps,
+        clip_grad=settings.clip_grad,
+        params_dtype=DTYPES[settings.precision or "fp32"],
+        bf16=settings.precision == "bf16",
+        fp16=settings.precision == "fp16",
+        initial_loss_scale=INITIAL_LOSS_SCALE,
+        use_distributed_optimizer=settings.use_distributed_optimizer,
+        overlap_param_gather=settings.overlap_param_gather,
+    )
+    return get_megatron_optimizer(config, chunks, use_gloo_process_groups=False)
+
+
+def _connect_schedule(chunks: list[Any], optimizer: Any, settings: MegatronSettings) -> None:
+    def finalize(model: list[Any], tokens: Any, **options: Any) -> None:
+        finalize_model_grads(model, None, **options)  # the loss is already divided by the tokens
+
+    config = chunks[0].config
+    config.grad_scale_func = optimizer.scale_loss
+    config.finalize_model_grads_func = finalize
+    if settings.overlap_grad_reduce:
+        no_sync = [chunk.no_sync for chunk in chunks]
+        config.no_sync_func = no_sync if len(chunks) > 1 else no_sync[0]

@@ -1,0 +1,193 @@
+"""The trainer's Megatron settings, and the layout that they ask for. Needs no torch."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from scale_bema.engines.megatron.architecture import Architecture
+from scale_bema.errors import InputError, UnsupportedError
+from scale_bema.parallel.layout import Layout
+from scale_bema.train.backends.settings import TrainingSettings
+
+
+@dataclass(kw_only=True)
+class MegatronSettings(TrainingSettings):
+    """Settings of `--engine megatron`, under Megatron's own names."""
+
+    tensor_model_parallel_size: int = 1
+    """Ranks that split each layer's heads and matrices."""
+    pipeline_model_parallel_size: int = 1
+    """Ranks that split the layers."""
+    virtual_pipeline_model_parallel_size: int | None = None
+    """Groups of layers on each pipeline rank, interleaved to shorten the pipeline's idle time."""
+    sequence_parallel: bool = False
+    """Between layers, split the positions over the tensor-parallel ranks."""
+    context_parallel_size: int = 1
+    """Ranks that split each sequence, in attention too."""
+    use_distributed_optimizer: bool = False
+    """Split master weights, Adam's moments and the average over the data-parallel ranks."""
+    overlap_grad_reduce: bool = False
+    """Reduce gradients while the backward pass runs."""
+    overlap_param_gather: bool = False
+    """Gather the distributed optimizer's weights while the forward pass runs."""
+    make_vocab_size_divisible_by: int = 128
+    """Pad each tensor rank's vocabulary to a multiple of this. The loss does not change."""
+    recompute_granularity: Literal["selective", "full"] | None = None
+    """Recompute attention, or whole layers as `activation_checkpointing` does."""
+    transformer_impl: Literal["local", "transformer_engine"] | None = None
+    """Whose layers to use. By default Transformer Engine's, on a GPU where it is installed."""
+
+
+_PARALLEL_SIZES = (
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "virtual_pipeline_model_parallel_size",
+    "context_parallel_size",
+)
+
+
+def plan_layout(settings: MegatronSettings, world_size: int, model_config: Any) -> Layout:
+    """The layout of `world_size` ranks, or an error that names one that would work."""
+    model = Architecture.of(model_config)
+    _check_settings(settings)
+    if world_size < 1:
+        raise InputError(f"The world size must be at least 1, not {world_size}.")
+    if obstacles := _obstacles(settings, world_size, model):
+        nearest = _nearest(settings, world_size, model)
+        raise InputError(
+            f"This layout cannot work. {' '.join(obstacles)} With a world size of {world_size}, "
+            f"this one would: {_flags(nearest, settings)}"
+        )
+    return Layout(
+        world_size,
+        tensor=settings.tensor_model_parallel_size,
+        pipeline=settings.pipeline_model_parallel_size,
+        context=settings.context_parallel_size,
+        # Without tensor ranks there is nothing to split, and Megatron-LM turns it off too.
+        sequence_parallel=settings.sequence_parallel and settings.tensor_model_parallel_size > 1,
+    )
+
+
+def model_ranks(settings: MegatronSettings) -> int:
+    """The ranks that one copy of the model takes."""
+    return (
+        settings.tensor_model_parallel_size
+        * settings.pipeline_model_parallel_size
+        * settings.context_parallel_size
+    )
+
+
+def chunks_per_rank(settings: MegatronSettings) -> int:
+    return settings.virtual_pipeline_model_parallel_size or 1
+
+
+def padded_vocab_size(settings: MegatronSettings, vocab_size: int) -> int:
+    multiple = settings.make_vocab_size_divisible_by * settings.tensor_model_parallel_size
+    return -(-vocab_size // multiple) * multiple
+
+
+def uses_transformer_engine(
+    settings: MegatronSettings, model: Architecture, *, usable: bool
+) -> bool:
+    """Whether to build its layers. `usable` says that there is a GPU, and that it imports."""
+    obstacle = None
+    # Megatron has one switch for these two, and only its own layers can drop a bias afterwards.
+    if model.attention_output_bias != model.mlp_bias:
+        obstacle = "A model with biases in only one of attention and the MLP"
+    # Its context parallelism exists only in the half-precision attention kernels.
+    elif settings.context_parallel_size > 1 and settings.precision == "fp32":
+        obstacle = "Context parallelism in fp32"
+    if settings.transformer_impl != "transformer_engine":
+        return settings.transformer_impl is None and usable and not obstacle
+    if not usable:
+        raise InputError(
+            "transformer_impl=transformer_engine needs a GPU and the transformer_engine package."
+        )
+    if obstacle:
+        raise UnsupportedError(f"{obstacle} needs transformer_impl=local.")
+    return True
+
+
+def _check_settings(settings: MegatronSettings) -> None:
+    for name in (*_PARALLEL_SIZES, "make_vocab_size_divisible_by"):
+        if (size := getattr(settings, name)) is not None and size < 1:
+            raise InputError(f"{name} must be at least 1, not {size}.")
+    if settings.overlap_param_gather and not (
+        settings.use_distributed_optimizer and settings.overlap_grad_reduce
+    ):
+        raise InputError(
+            "overlap_param_gather needs use_distributed_optimizer and overlap_grad_reduce."
+        )
+    if settings.activation_checkpointing and settings.recompute_granularity == "selective":
+        raise InputError(
+            "activation_checkpointing recomputes whole layers, and recompute_granularity="
+            "selective only attention. Set one of them."
+        )
+
+
+def _obstacles(settings: MegatronSettings, world_size: int, model: Architecture) -> list[str]:
+    tensor, pipeline = settings.tensor_model_parallel_size, settings.pipeline_model_parallel_size
+    chunks, needed = chunks_per_rank(settings), model_ranks(settings)
+    split = {
+        "attention heads": model.heads,
+        "KV heads": model.kv_heads,
+        "MLP columns": model.intermediate_size,
+    }
+    found = []
+    if uneven := [f"{count} {what}" for what, count in split.items() if count % tensor]:
+        found.append(
+            f"tensor_model_parallel_size={tensor} does not divide the model's "
+            f"{' or '.join(uneven)}."
+        )
+    if model.layers % (pipeline * chunks):
+        virtual = f" × virtual_pipeline_model_parallel_size={chunks}" if chunks > 1 else ""
+        found.append(
+            f"pipeline_model_parallel_size={pipeline}{virtual} does not divide the model's "
+            f"{model.layers} layers."
+        )
+    if chunks > 1 and pipeline == 1:
+        found.append("A virtual pipeline needs a pipeline_model_parallel_size of 2 or more.")
+    if world_size % needed:
+        found.append(
+            f"One copy of the model takes {needed} ranks (tensor {tensor} × pipeline {pipeline} × "
+            f"context {settings.context_parallel_size}), so the world size must be a multiple of "
+            f"{needed}, and it is {world_size}."
+        )
+    return found
+
+
+def _nearest(wanted: MegatronSettings, world_size: int, model: Architecture) -> MegatronSettings:
+    """The working layout whose ranks hold most nearly the share of the model that was asked for."""
+    candidates = [
+        MegatronSettings(
+            tensor_model_parallel_size=tensor,
+            pipeline_model_parallel_size=pipeline,
+            virtual_pipeline_model_parallel_size=chunks if chunks > 1 else None,
+            context_parallel_size=context,
+        )
+        for tensor in _divisors(math.gcd(model.kv_heads, world_size))
+        for pipeline in _divisors(math.gcd(model.layers, world_size))
+        for chunks in (chunks_per_rank(wanted), 1)
+        for context in (wanted.context_parallel_size, 1)
+    ]
+
+    def distance(other: MegatronSettings) -> tuple[float, float]:
+        tensor, pipeline, chunks, context = (
+            math.log((getattr(other, name) or 1) / (getattr(wanted, name) or 1))
+            for name in _PARALLEL_SIZES
+        )
+        return round(abs(tensor + pipeline), 6), sum(map(abs, (tensor, pipeline, chunks, context)))
+
+    return min((c for c in candidates if not _obstacles(c, world_size, model)), key=distance)
+
+
+def _flags(settings: MegatronSettings, instead_of: MegatronSettings) -> str:
+    changed = [n for n in _PARALLEL_SIZES[2:] if getattr(settings, n) != getattr(instead_of, n)]
+    return " ".join(
+        f"--{name.replace('_', '-')} {getattr(settings, name) or 1}"
+        for name in (*_PARALLEL_SIZES[:2], *changed)
+    )
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

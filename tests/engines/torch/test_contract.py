@@ -1,0 +1,51 @@
+from functools import partial
+
+import pytest
+import torch
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
+
+from tests.contract import suite
+from tests.engines.torch import jobs
+from tests.engines.torch.jobs import DDP, FSDP, PRELOAD, Odd, Plain, SplitDDP, Vision
+from tests.ranks import run_ranks
+
+pytestmark = pytest.mark.slow
+
+MIXED = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+SET_UPS = {
+    "plain": (1, Plain),
+    "bf16 weights": (1, partial(Plain, dtype=torch.bfloat16)),
+    "vision": (1, partial(Plain, Vision)),
+    "compiled and checkpointed": (1, jobs.Wrapped),
+    "offloaded state": (1, partial(Plain, options={"offload": "all"})),
+    "ddp": (2, partial(DDP, Vision)),
+    "ddp split": (3, SplitDDP),
+    "ddp split vision": (2, partial(SplitDDP, Vision, gradient_as_bucket_view=True)),
+    "fsdp uneven and empty": (3, FSDP),
+    "fsdp mixed precision": (2, partial(FSDP, mp_policy=MIXED, checkpointing=True)),
+    "fsdp kept gathered": (2, partial(FSDP, reshard_after_forward=False)),
+    "fsdp offload": (2, partial(FSDP, offload_policy=CPUOffloadPolicy(pin_memory=False))),
+    "fsdp hybrid": (4, partial(FSDP, replicas=2)),
+    "fsdp and tensor parallel": (4, partial(FSDP, tensor=2)),
+}
+
+
+@pytest.mark.parametrize("name", SET_UPS)
+def test_contract(name, tmp_path):
+    world_size, build = SET_UPS[name]
+    run_ranks(world_size, suite.run_all, build, tmp_path, preload=PRELOAD)
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        ((3, FSDP), (2, SplitDDP)),
+        ((3, SplitDDP), (4, partial(FSDP, tensor=2))),
+        ((4, partial(FSDP, tensor=2)), (1, jobs.Wrapped)),
+        ((1, partial(Plain, Odd)), (4, partial(FSDP, replicas=2))),
+        ((2, partial(SplitDDP, Vision)), (1, partial(Plain, Vision))),
+    ],
+)
+def test_state_moves_between_layouts(source, target, tmp_path):
+    run_ranks(source[0], suite.save_state, source[1], tmp_path, preload=PRELOAD)
+    run_ranks(target[0], suite.load_state, target[1], tmp_path, preload=PRELOAD)

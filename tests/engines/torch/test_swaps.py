@@ -1,0 +1,102 @@
+"""What happens inside a swap stays there, whatever state the engine is in when it starts."""
+
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+
+from tests.contract.suite import CONFIG, arrays, assert_same, train
+from tests.engines.torch.jobs import DDP, FSDP, PRELOAD, Plain, Vision
+from tests.engines.torch.test_contract import MIXED
+from tests.ranks import run_ranks
+
+
+def backward(job, index, *, sync):
+    if isinstance(job, FSDP):
+        job.model.set_requires_gradient_sync(sync or job.reduces_in_shard_group)
+        job.model.set_requires_all_reduce(sync)
+    with job.model.no_sync() if isinstance(job, DDP) and not sync else nullcontext():
+        job.loss(index).backward()
+
+
+def accumulate_around_a_swap(build, hybrid=False):
+    results = []
+    for disturbed in (False, True):
+        job = build()
+        job.reduces_in_shard_group = hybrid
+        bema = job.attach(CONFIG)
+        train(job, range(3))
+        job.optimizer.zero_grad(set_to_none=False)
+        backward(job, 3, sync=False)
+        for sync in (True, False) if disturbed else ():
+            with bema.swapped():
+                assert all(p.grad is None for p in job.trained.values())
+                backward(job, 50, sync=sync)
+                assert not sync or all(p.grad is not None for p in job.trained.values())
+        backward(job, 4, sync=True)
+        job.optimizer.step()
+        results.append(arrays(job.masters()))
+    assert_same(*results)
+
+
+def test_gradients_from_inside_a_swap_are_dropped():
+    accumulate_around_a_swap(partial(Plain, Vision))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("world_size", "build", "hybrid"),
+    [
+        (2, DDP, False),
+        (2, partial(DDP, gradient_as_bucket_view=True), False),
+        (2, FSDP, False),
+        (2, partial(FSDP, mp_policy=MIXED), False),
+        (4, partial(FSDP, replicas=2), True),
+    ],
+)
+def test_unreduced_gradients_survive_a_swap(world_size, build, hybrid):
+    run_ranks(world_size, accumulate_around_a_swap, build, hybrid, preload=PRELOAD)
+
+
+def fail(*_):
+    raise KeyError
+
+
+def disturb_fsdp():
+    expected = train(FSDP(), range(6))[-1]
+    job = FSDP()
+    job.evaluate()  # the root's parameters are now gathered ones, which no optimizer holds
+    bema = job.attach(CONFIG)
+    train(job, range(3))
+    with bema.swapped():
+        averaged = job.evaluate()
+    live = job.evaluate()
+    assert averaged != live
+
+    job.model.reshard()
+    job.model.unshard(async_op=True)  # a prefetch of the live weights
+    with bema.swapped():
+        assert job.evaluate() == averaged
+        job.model.block.unshard(async_op=True)
+    assert job.evaluate() == live
+    job.step(3)
+
+    handle = job.model.block.down.register_forward_hook(fail)
+    with pytest.raises(KeyError), bema.swapped():
+        job.evaluate()
+    handle.remove()
+    job.step(4)
+
+    job.optimizer.zero_grad()
+    loss = job.loss(5)
+    with bema.swapped(), torch.no_grad():  # between a forward pass and its backward pass
+        job.loss(50)
+    loss.backward()
+    job.optimizer.step()
+    assert_same(arrays(job.masters()), expected)
+
+
+@pytest.mark.slow
+def test_fsdp_never_keeps_stale_gathered_weights():
+    run_ranks(2, disturb_fsdp, preload=PRELOAD)

@@ -1,0 +1,65 @@
+"""The callback, and Accelerate's objects, on two real ranks."""
+
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.integrations.transformers import distributed
+from tests.integrations.transformers.trainers import assert_model_has
+from tests.ranks import run_ranks
+
+pytestmark = pytest.mark.slow
+
+
+def on_two_ranks(function, *args, **kwargs):
+    return run_ranks(
+        2, function, *args, preload="tests.integrations.transformers.preload", **kwargs
+    )
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3", "fsdp"])
+def test_train_evaluate_and_resume(engine, tmp_path):
+    on_two_ranks(distributed.train_evaluate_and_resume, tmp_path, engine)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+def test_a_second_train_call(engine, tmp_path):
+    on_two_ranks(distributed.train_twice, tmp_path, engine)
+
+
+@pytest.mark.parametrize("engine", ["zero3", "fsdp"])
+def test_lora(engine, tmp_path):
+    expected, _ = on_two_ranks(distributed.train_an_adapter, tmp_path, engine)
+    assert_model_has(peft.AutoPeftModel.from_pretrained(tmp_path / "bema"), expected)
+
+
+def test_zero3_in_bf16_averages_the_masters(tmp_path):
+    expected, _ = on_two_ranks(distributed.train_in_bf16, tmp_path)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "bema")
+    assert loaded.dtype == torch.bfloat16
+    assert_model_has(loaded, expected, torch.bfloat16)
+
+
+def test_checkpoints_without_a_shared_folder_are_refused_at_the_start(tmp_path):
+    on_two_ranks(distributed.train_without_a_shared_folder, tmp_path)
+
+
+def test_a_model_that_transformers_shards(tmp_path):
+    on_two_ranks(distributed.train_a_model_sharded_at_load, tmp_path)
+
+
+def test_a_model_that_transformers_makes_tensor_parallel(tmp_path):
+    on_two_ranks(distributed.loop_under_transformers_tensor_parallelism, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("engine", "adapter"), [("zero2", False), ("zero3", False), ("zero3", True), ("fsdp", False)]
+)
+def test_dpo_reference_follows_the_average(engine, adapter, tmp_path):
+    on_two_ranks(distributed.follow_with_a_reference, tmp_path, engine, adapter)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero2"])
+def test_attach_takes_what_accelerate_prepared(engine, tmp_path):
+    on_two_ranks(distributed.loop_under_accelerate, tmp_path, engine)

@@ -1,0 +1,135 @@
+"""An export of a PEFT model, loaded by PEFT, computes what the swapped model does."""
+
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from scale_bema.data.embedded import embedded_tokenizer
+from scale_bema.errors import UnsupportedError
+from tests.contract.suite import assert_same
+from tests.integrations.transformers.trainers import (
+    Recorder,
+    assert_model_has,
+    callback,
+    rows,
+    tiny_model,
+    trainer,
+    weights_in,
+)
+
+pytestmark = pytest.mark.slow
+
+
+def lora(**changes):
+    return peft.LoraConfig(**{"r": 2, "target_modules": ["q_proj", "v_proj"]} | changes)
+
+
+def wrapped(config, **kwargs):
+    return lambda model: peft.get_peft_model(model, config, **kwargs)
+
+
+def added(model):
+    model.add_adapter(lora())
+    return model
+
+
+def with_trained_norm(model):
+    model = peft.get_peft_model(model, lora())
+    model.base_model.model.model.norm.requires_grad_()
+    return model
+
+
+def resized(model):
+    model.resize_token_embeddings(260)
+    return peft.get_peft_model(model, lora())
+
+
+ADAPTERS = {
+    "get_peft_model": wrapped(lora(task_type="CAUSAL_LM")),
+    "add_adapter": added,
+    "named": wrapped(lora(), adapter_name="mine"),
+    "dora on embeddings": wrapped(lora(use_dora=True, target_modules=["embed_tokens", "q_proj"])),
+    "modules_to_save": wrapped(lora(modules_to_save=["lm_head", "norm"])),
+    "tied modules_to_save": wrapped(
+        lora(modules_to_save=["embed_tokens"], ensure_weight_tying=True)
+    ),
+    "trainable tokens": wrapped(lora(trainable_token_indices=[1, 2, 3])),
+    "a trained base weight": with_trained_norm,
+    "resized embeddings": resized,
+    "vera": wrapped(peft.VeraConfig(r=2, target_modules=["q_proj", "v_proj"])),
+}
+
+
+def base_in(folder):
+    tiny_model().save_pretrained(folder)
+    embedded_tokenizer().save_pretrained(folder)
+    return AutoModelForCausalLM.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_peft_loads_the_average(name, tmp_path):
+    model = ADAPTERS[name](base_in(tmp_path / "base"))
+    ours, record = callback(), Recorder()
+    trainer(tmp_path, [ours, record], model, learning_rate=0.05).train()
+    assert ours.bema.state_bytes == 8 * sum(p.numel() for p in record.trained.values())
+
+    tokens = rows(1, seed=7)[0]["input_ids"][None]
+    live = model.eval()(tokens).logits
+    with ours.bema.swapped():
+        assert_model_has(model, record.average())
+        expected = model(tokens).logits
+    assert not torch.equal(expected, live)
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    base.resize_token_embeddings(model.config.vocab_size)
+    loaded = peft.PeftModel.from_pretrained(base, tmp_path / "bema")
+    assert torch.equal(loaded(tokens).logits, expected)
+    if name in ("get_peft_model", "add_adapter"):
+        automatic = (
+            peft.AutoPeftModelForCausalLM if name == "get_peft_model" else peft.AutoPeftModel
+        )
+        assert torch.equal(automatic.from_pretrained(tmp_path / "bema")(tokens).logits, expected)
+
+
+def test_an_adapter_resumes(tmp_path):
+    def run(folder, checkpoint=None):
+        model = ADAPTERS["get_peft_model"](base_in(tmp_path / "base"))
+        settings = {"save_strategy": "steps", "save_steps": 4}
+        trainer(tmp_path / folder, [callback()], model, **settings).train(checkpoint)
+        return weights_in(tmp_path / folder / "bema")
+
+    whole = run("whole")
+    assert_same(run("resumed", str(tmp_path / "whole" / "checkpoint-4")), whole)
+
+
+def test_the_best_adapter_gets_an_export_of_its_own(tmp_path):
+    record = Recorder()
+    ours = trainer(
+        tmp_path,
+        [callback(), record],
+        ADAPTERS["get_peft_model"](base_in(tmp_path / "base")),
+        max_steps=8,
+        eval_strategy="steps",
+        eval_steps=4,
+        save_strategy="steps",
+        save_steps=4,
+        load_best_model_at_end=True,
+        metric_for_best_model="bema_loss",
+    )
+    ours.train()
+    assert ours.state.best_global_step == 4  # the tokens are random, and the adapter overfits
+    assert ours.evaluate()["eval_bema_loss"] == ours.state.best_metric
+    for folder, step in (("bema", 8), ("bema_best", 4)):
+        loaded = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / folder)
+        assert_model_has(loaded, record.average(step))
+
+    ours.model.merge_and_unload()
+    assert "eval_bema_loss" not in ours.evaluate()
+
+
+def test_an_adapter_that_cannot_be_exported_is_refused_before_training(tmp_path):
+    config = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    ours = trainer(tmp_path, [callback()], peft.get_peft_model(tiny_model(), config))
+    with pytest.raises(UnsupportedError, match="PromptEncoderConfig"):
+        ours.train()
+    assert ours.state.global_step == 0

@@ -1,0 +1,76 @@
+"""The callback under TRL's own trainers, in one process."""
+
+import peft
+import pytest
+from datasets import Dataset
+from transformers import AutoTokenizer
+
+from scale_bema.data.embedded import embedded_tokenizer
+from scale_bema.errors import InputError
+from tests.contract.suite import assert_close
+from tests.integrations.transformers.preference import SYNC, check_reference_follows, dpo
+from tests.integrations.transformers.test_peft import lora
+from tests.integrations.transformers.trainers import (
+    Recorder,
+    arguments,
+    callback,
+    tiny_model,
+    trainer,
+    weights_in,
+)
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:BEMA has made no update")]
+
+
+def test_sft_keeps_its_own_metrics_apart(tmp_path):
+    import trl
+
+    texts = Dataset.from_list([{"text": f"{n} and {n + 1}"} for n in range(16)])
+    record, ours = Recorder(), callback()
+    sft = trl.SFTTrainer(
+        tiny_model(),
+        arguments(tmp_path, trl.SFTConfig, learning_rate=0.05),
+        train_dataset=texts,
+        eval_dataset=texts,
+        processing_class=embedded_tokenizer(),
+        callbacks=[ours, record],
+    )
+    sft.train()
+    assert_close(weights_in(tmp_path / "bema"), record.average())
+    assert AutoTokenizer.from_pretrained(tmp_path / "bema").eos_token == "<|endoftext|>"
+
+    both, live = sft.evaluate(), trl.SFTTrainer.evaluate(sft)
+    with ours.bema.swapped():
+        averaged = trl.SFTTrainer.evaluate(sft)
+    for name in ("loss", "entropy"):
+        assert both[f"eval_{name}"] == live[f"eval_{name}"] != averaged[f"eval_{name}"]
+        assert both[f"eval_bema_{name}"] == averaged[f"eval_{name}"]
+
+
+def test_dpo_reference_follows_the_average(tmp_path):
+    check_reference_follows(tmp_path)
+
+
+def test_so_it_does_under_the_experimental_trainer(tmp_path):
+    from trl.experimental.bema_for_ref_model import DPOTrainer
+
+    check_reference_follows(tmp_path, kind=DPOTrainer)
+
+
+def test_a_reference_adapter_follows_the_average(tmp_path):
+    check_reference_follows(tmp_path, lambda: peft.get_peft_model(tiny_model(), lora()))
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (trainer, "Trainer has no `ref_model`"),
+        (lambda *a: dpo(*a, peft_config=lora()), "get_peft_model"),
+        (lambda *a: dpo(*a, sync_ref_model=True), "sync_ref_model"),
+    ],
+)
+def test_a_reference_that_cannot_follow_is_refused_at_the_start(build, message, tmp_path):
+    ours = build(tmp_path, [callback(**SYNC)])
+    with pytest.raises(InputError, match=message):
+        ours.train()
+    assert ours.state.global_step == 0
