@@ -25,17 +25,17 @@ def attached(flags: list[str]) -> BEMA:
     """The hook, on the engine that the trainer would build for `flags`."""
     config = parse_config(["--bema", *flags])
     model_config = model.model_config(config.model)
-    config, layout, _ = resolve.resolve(config, ranks.world_size(), model_config)
-    backend, family = run._build_backend(config, layout, model_config), config.bema.family()
-    return BEMA(backend.adapter, family.main, extra=family.extra, offload=config.bema.offload)
+    config, _ = resolve.resolve(config, ranks.world_size(), model_config)
+    backend, averages = run.build_backend(config, model_config), config.bema.averages()
+    return BEMA(backend.adapter, averages.main, extra=averages.extra, offload=config.bema.offload)
 
 
 def update_seconds(bema: BEMA) -> float:
     """On the slowest rank."""
-    bema._connected.before_step()
+    bema._attached_listener.before_step()
     dist.barrier()
     started = time.perf_counter()
-    bema._connected.after_step()
+    bema._attached_listener.after_step()
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return ranks.all_reduce_max([time.perf_counter() - started])[0]
@@ -53,7 +53,7 @@ def main() -> None:
         print(
             "| Ranks | Parameters | State, planned | real | Update, planned | measured |",
             "|---" * 6 + "|",
-            f"| {ranks.world_size()} | {plan.share.whole:,} "
+            f"| {ranks.world_size()} | {plan.parameters:,} "
             f"| {plan.sharded.beside_masters + plan.sharded.offloaded:,} B | {state_bytes:,} B "
             f"| {duration(plan.sharded.update_seconds)} | {duration(measured)} |",
             f"\nPlanned from {plan.basis}. Load average: {os.getloadavg()[0]:.1f}.",

@@ -73,7 +73,7 @@ def run(scaling: str, parameters: float, args: argparse.Namespace) -> dict[str, 
     bema = attach(engine, BEMAConfig(update_freq=1))
     step()
     # All that the hook adds to an optimizer step, without the step's own traffic around it.
-    cases["bema"] = wire.measure(bema._connected.after_step, args.repeats)
+    cases["bema"] = wire.measure(bema._attached_listener.after_step, args.repeats)
     assert bema.step > args.repeats, "the hook did not count the steps that were timed"
     state_bytes = ranks.all_reduce_max([bema.state_bytes])[0]
     bema.detach()

@@ -4,14 +4,14 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from numbers import Real
-from typing import Any, Literal
+from typing import Any
 
+from scale_bema.averaging.blend import LIVE, Blend, Update
 from scale_bema.averaging.config import BEMAConfig
-from scale_bema.averaging.methods import LIVE, Blend, Move, Rule
+from scale_bema.averaging.methods import METHODS, Method
 from scale_bema.errors import InputError
-
-Weights = Literal["bema", "ema", "live", "ouema", "dema"]
 
 MAX_AVERAGES = 32
 
@@ -28,7 +28,7 @@ class Progress:
     def has_updated(self, config: BEMAConfig) -> bool:
         return self.origin is not None and self.step - self.origin >= config.update_freq
 
-    def why_live(self, config: BEMAConfig) -> str:
+    def no_update_warning(self, config: BEMAConfig) -> str:
         origin = max(self.step, config.update_after) if self.origin is None else self.origin
         return (
             f"BEMA has made no update yet, so these are the live weights: this is step "
@@ -40,9 +40,9 @@ class Progress:
 
 @dataclass(frozen=True)
 class Choice:
-    """One of the models that a run holds."""
+    """Which of the weights that a run holds to swap in or export."""
 
-    weights: Weights = "bema"
+    weights: str = "bema"
     """The "live" weights, the plain "ema", or "bema": the average as its method defines it."""
     average: str | None = None
     """The name of an extra average. None is the main one."""
@@ -61,7 +61,7 @@ class Choice:
         object.__setattr__(self, "alpha", float(self.alpha))
 
     @classmethod
-    def of(cls, weights: "Weights | Choice", average: str | None, alpha: float | None) -> "Choice":
+    def of(cls, weights: "str | Choice", average: str | None, alpha: float | None) -> "Choice":
         if not isinstance(weights, Choice):
             return cls(weights, average, alpha)
         if average is not None or alpha is not None:
@@ -110,69 +110,63 @@ class AverageSet:
     def as_json(self) -> dict[str, Any]:
         return asdict(self.main) | {"extra": {k: asdict(v) for k, v in self.extra.items()}}
 
-    @property
-    def configs(self) -> dict[str | None, BEMAConfig]:
-        return dict([(None, self.main), *self.extra.items()])
+    @cached_property
+    def methods(self) -> dict[str | None, Method]:
+        """Each average by its name, which is None for the main one."""
+        configs = [(None, self.main), *self.extra.items()]
+        return {name: METHODS[config.method](config, name) for name, config in configs}
 
     @property
-    def kept(self) -> list[str]:
-        """The names of the state's tensors. Each takes 4 bytes for each local element."""
-        return list(dict.fromkeys(kept for name in self.configs for kept in self.rule(name).kept))
+    def state_names(self) -> list[str]:
+        """The tensors of the state. Each takes 4 bytes for each local element."""
+        return [*dict.fromkeys(n for method in self.methods.values() for n in method.state_names())]
 
-    def rule(self, name: str | None) -> Rule:
-        if name is None:
-            return Rule(self.main)
-        if name not in self.extra:
-            known = ", ".join(self.extra) or "none"
-            raise InputError(f"This run has no average named {name!r}. Its extra ones: {known}.")
-        return Rule(self.extra[name], f"{name}.")
+    def method(self, choice: Choice) -> Method:
+        """The average that `choice` reads."""
+        if choice.average not in self.methods:
+            raise InputError(
+                f"This run has no average named {choice.average!r}. Its extra ones: "
+                f"{', '.join(self.extra) or 'none'}."
+            )
+        return self.methods[choice.average]
 
-    def due(self, progress: Progress) -> list[Move]:
-        """What the step just counted calls for."""
+    def due(self, progress: Progress) -> list[Update]:
+        """The updates that are due at this step."""
         if progress.origin is None:
             return []
         return [
-            move
-            for name, config in self.configs.items()
-            if (progress.step - progress.origin) % config.update_freq == 0
-            for move in self.rule(name).moves(progress.step)
+            update
+            for method in self.methods.values()
+            if (progress.step - progress.origin) % method.config.update_freq == 0
+            for update in method.updates(progress.step)
         ]
 
     def blend(self, choice: Choice, progress: Progress) -> Blend:
         """How to read `choice`. Before its average's first update, that is `LIVE`."""
-        rule = self.rule(choice.average)
-        method = rule.config.method
-        offered = dict.fromkeys(["bema", method, *(["ema"] if method != "ouema" else []), "live"])
-        if not isinstance(choice.weights, str) or choice.weights not in offered:
+        method = self.method(choice)
+        first = method.config.update_after + method.config.update_freq
+        reads = method.reads(max(first, progress.step))
+        offered = {"bema": reads[method.name], **reads, "live": LIVE}
+        if choice.weights not in tuple(offered):
             raise InputError(
-                f"With method {method!r}, the weights to read are one of "
+                f"With method {method.name!r}, the weights to read are one of "
                 f"{', '.join(map(repr, offered))}, not {choice.weights!r}."
             )
-        if choice.alpha is not None and method != "bema":
-            raise InputError(f'Only method "bema" takes an alpha when it is read, not {method!r}.')
-        if choice.weights == "live" or not progress.has_updated(rule.config):
-            return LIVE
-        if choice.weights == "ema" or choice.alpha is not None:
-            return rule.ema(choice.alpha or 0.0)
-        return rule.result(progress.step)
-
-    def record(self, choice: Choice, progress: Progress) -> dict[str, Any]:
-        """What an export says of itself."""
-        blend, config = self.blend(choice, progress), self.rule(choice.average).config
-        weights = config.method if choice.weights == "bema" else choice.weights
-        record: dict[str, Any] = {"weights": weights, "step": progress.step}
-        if blend == LIVE:
-            record["weights"] = "live"
-        elif weights == "bema":
-            record["alpha"] = blend.alpha
-        return record | {"average": choice.average, "bema": asdict(config)}
+        if choice.alpha is not None and method.name != "bema":
+            raise InputError(
+                f'Only method "bema" takes an alpha when it is read, not {method.name!r}.'
+            )
+        blend = offered[choice.weights] if progress.has_updated(method.config) else LIVE
+        if choice.alpha is None or blend == LIVE:
+            return blend
+        return blend._replace(alpha=choice.alpha)
 
     def changes_since(self, earlier: "AverageSet") -> list[str]:
         if earlier.extra.keys() != self.extra.keys():
             return [f"extra was {sorted(earlier.extra)} and is now {sorted(self.extra)}"]
         return [
             f"{f'extra.{name}.' if name else ''}{setting} was {value} and is now {now}"
-            for name, config in earlier.configs.items()
-            for setting, value in asdict(config).items()
-            if value != (now := getattr(self.configs[name], setting))
+            for name, method in earlier.methods.items()
+            for setting, value in asdict(method.config).items()
+            if value != (now := getattr(self.methods[name].config, setting))
         ]

@@ -3,11 +3,9 @@
 import math
 from dataclasses import dataclass, fields
 from numbers import Real
-from typing import Literal, get_args
 
+from scale_bema.averaging.methods import METHODS
 from scale_bema.errors import InputError
-
-Method = Literal["bema", "ema", "ouema", "dema"]
 
 
 @dataclass(frozen=True)
@@ -28,14 +26,14 @@ class BEMAConfig:
     """How far one step moves both schedules."""
     min_ema_multiplier: float = 0.0
     """Floor under β, from 0 to 1."""
-    method: Method = "bema"
-    """Or "ema"; "ouema", an EMA of (θ − α·θ₀)/(1 − α); or "dema", 2·EMA − EMA(EMA)."""
+    method: str = "bema"
+    """The kind of average: one of those in docs/method.md."""
     decay: float | None = None
     """A constant decay such as 0.999: β is 1 − decay in every update, in place of its schedule."""
 
     def __post_init__(self) -> None:
-        if self.method not in get_args(Method):
-            raise InputError(f"method is one of {get_args(Method)}, not {self.method!r}.")
+        if self.method not in tuple(METHODS):
+            raise InputError(f"method is one of {tuple(METHODS)}, not {self.method!r}.")
         for field in fields(self):
             value = getattr(self, field.name)
             if field.name != "method" and not (field.name == "decay" and value is None):
@@ -49,6 +47,7 @@ class BEMAConfig:
             )
         self._check_decay()
         self._check_first_update()
+        METHODS[self.method](self).check()
 
     def _check_decay(self) -> None:
         if self.decay is None:
@@ -69,11 +68,6 @@ class BEMAConfig:
                 f"lag + multiplier·t is {clock:g} at the first update (t = {first}), so "
                 f"{'β would exceed 1' if too_heavy else 'α would be infinite'}. "
                 f"Raise lag or multiplier until it is at least 1."
-            )
-        if self.method == "ouema" and self.alpha(first) >= 1:
-            raise InputError(
-                f"ouema divides by 1 − α, and α is {self.alpha(first):g} at the first update "
-                f"(t = {first}). It needs bias_power above 0 and lag + multiplier·t above 1."
             )
 
     def beta(self, step: int) -> float:
@@ -103,3 +97,13 @@ def _checked(name: str, value: object, whole: bool) -> float:
     if whole and not number.is_integer():
         raise InputError(f"{name} counts steps and must be a whole number, not {value}.")
     return int(number) if whole else number
+
+
+def suited_update_freq(steps: int) -> int:
+    """The `update_freq` for a run of `steps`, at which standard BEMA does best.
+
+    It leaves the EMA a little more lag than α corrects. Under the default schedules that lag
+    depends on √steps / update_freq: see docs/choosing.md.
+    """
+    suited = min(round(2.5 * math.sqrt(max(steps, 0))), steps // 4, BEMAConfig.update_freq)
+    return max(1, suited)

@@ -29,15 +29,15 @@ def update(
     alpha: float,
     beta: float,
     masters: Tensors,
-    in_c: native.Updater | None = None,
+    native_updater: native.Updater | None = None,
 ) -> None:
     """state ← state + β·(blend − state), for lists of tensors. It runs where the masters are.
 
-    A caller that updates `states` again and again keeps their `in_c`.
+    A caller that updates the same `states` repeatedly passes a `native_updater` that it keeps.
     """
     # Offloaded state may still be on its way to the host, so the masters must be there too.
     on_host = terms[0] is masters or all(master.is_cpu for master in masters)
-    if not alpha and on_host and (in_c or native.Updater(states))(terms[0], beta):
+    if not alpha and on_host and (native_updater or native.Updater(states))(terms[0], beta):
         return
     plain_states, plain_targets = [], []
     for state, master, *own in zip(states, masters, *terms, strict=True):
@@ -54,44 +54,46 @@ def update(
 def _update_one(
     state: torch.Tensor, terms: Tensors, alpha: float, beta: float, device: torch.device
 ) -> None:
-    for home, *parts in _chunks([state, *terms], device):
-        staged, *parts = (_fetch(part, device) for part in (home, *parts))
+    for stored, *parts in _chunks([state, *terms], device):
+        staged, *parts = (_fetch(part, device) for part in (stored, *parts))
         if _can_fuse([staged, *parts]):
             _fused().update(staged, parts, alpha, beta)
         else:
             staged.lerp_(blend(parts, alpha), beta)
-        if staged is not home:
-            home.copy_(staged, non_blocking=not staged.is_cpu)
+        if staged is not stored:
+            stored.copy_(staged, non_blocking=not staged.is_cpu)
 
 
 @torch.no_grad()
 def read_into(outs: Tensors, terms: Sequence[Tensors], alpha: float) -> bool:
     """Write each blend to its tensor in `outs`. Returns whether all values were finite."""
-    alarms: dict[torch.device, torch.Tensor] = {}  # each stays finite while its device's values do
+    nan_flags: dict[
+        torch.device, torch.Tensor
+    ] = {}  # each stays finite while its device's values do
     finite = True
     for out, *own in zip(outs, *terms, strict=True):
-        if (verdict := native.read_into(out, own, alpha)) is not None:
-            finite &= verdict
+        if (is_finite := native.read_into(out, own, alpha)) is not None:
+            finite &= is_finite
             continue
-        device = _workplace(own)
-        if device not in alarms:
-            alarms[device] = torch.zeros((), dtype=torch.float32, device=device)
+        device = _compute_device(own)
+        if device not in nan_flags:
+            nan_flags[device] = torch.zeros((), dtype=torch.float32, device=device)
         for out_part, *parts in _chunks([out, *own], device):
             parts = [_fetch(part, device) for part in parts]
             if _can_fuse([out_part, *parts]):
-                _fused().read_into(out_part, parts, alpha, alarms[device])
+                _fused().read_into(out_part, parts, alpha, nan_flags[device])
             else:
                 values = blend(parts, alpha)
-                alarms[device] += values.sum()
+                nan_flags[device] += values.sum()
                 out_part.copy_(values)
-    return finite and all(alarm.isfinite() for alarm in alarms.values())
+    return finite and all(nan_flag.isfinite() for nan_flag in nan_flags.values())
 
 
 def blend(terms: Tensors, alpha: float) -> torch.Tensor:
     """base + α·(plus − minus) in fp32. A base alone may come back uncopied."""
     if len(terms) == 1:
         return terms[0].float()
-    device = _workplace(terms)
+    device = _compute_device(terms)
     base, plus, minus = (_fetch(term, device) for term in terms)
     moved = plus - minus  # fp32, because `minus` is always state
     return torch.add(base, moved, alpha=alpha, out=moved)
@@ -125,7 +127,7 @@ def _can_fuse(tensors: Tensors) -> bool:
     )
 
 
-def _workplace(terms: Tensors) -> torch.device:
+def _compute_device(terms: Tensors) -> torch.device:
     """An accelerator if a term is on one."""
     return next((term for term in terms if not term.is_cpu), terms[0]).device
 

@@ -30,7 +30,7 @@ class NaNCheck:
                 return False
         return True
 
-    def late_failure(self) -> int | None:
+    def poll_failure(self) -> int | None:
         """The step of a sample that has come back from an accelerator and is not finite."""
         while self._pending and self._pending[0][2].query():
             step, answer, _ = self._pending.popleft()

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 import torch
 
-from scale_bema.averaging.methods import THETA0
+from scale_bema.averaging.blend import THETA0
 from scale_bema.errors import InputError
 
 Offload = Literal["theta0", "all"]
@@ -33,7 +33,7 @@ class StatePlacement:
         return state.copy_(master)
 
     @contextmanager
-    def aside(self, masters: Sequence[torch.Tensor], names: Sequence[str]) -> Iterator[None]:
+    def side_stream(self, masters: Sequence[torch.Tensor], names: Sequence[str]) -> Iterator[None]:
         """Run an update of `names` on a side stream if it crosses to the host.
 
         It then overlaps the next forward and backward pass, which only read the masters.
@@ -51,14 +51,14 @@ class StatePlacement:
                     master.record_stream(self._streams[master.device])
             yield
 
-    def hold_device(self) -> None:
+    def wait_on_device(self) -> None:
         """Make the device, not the host, wait for the last update. The optimizer's step follows."""
         if self._in_flight:
             self._in_flight = False
             for device, stream in self._streams.items():
                 torch.accelerator.current_stream(device).wait_stream(stream)
 
-    def drain(self) -> None:
+    def synchronize(self) -> None:
         """Wait until the host may read and write the state."""
         for device in self._streams:
             torch.accelerator.synchronize(device)

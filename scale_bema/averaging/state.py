@@ -1,4 +1,4 @@
-"""This rank's share of the running averages, and when they move."""
+"""This rank's share of the running averages, and when they are updated."""
 
 import warnings
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from torch.profiler import record_function
 
 from scale_bema.averaging import kernels, native
 from scale_bema.averaging.average_set import AverageSet, Choice, Progress
-from scale_bema.averaging.methods import LIVE, THETA, Blend
+from scale_bema.averaging.blend import LIVE, THETA, Blend
 from scale_bema.averaging.nan_check import NaNCheck
 from scale_bema.averaging.placement import StatePlacement
 from scale_bema.errors import NonFiniteError, UnsupportedError
@@ -19,31 +19,31 @@ Tensors = Sequence[torch.Tensor]
 
 
 class AverageState:
-    """The state: for each of the family's names, fp32 tensors laid out like the masters."""
+    """For each of the `state_names`, fp32 tensors that are laid out like the masters."""
 
     def __init__(
         self,
         adapter: Adapter,
-        family: AverageSet,
+        averages: AverageSet,
         placement: StatePlacement,
         step: int | None = None,
     ) -> None:
-        self.adapter, self.family, self.placement = adapter, family, placement
+        self.adapter, self.averages, self.placement = adapter, averages, placement
         self.progress = Progress((adapter.applied_steps() or 0) if step is None else step)
-        self.state: dict[str, list[torch.Tensor]] = {name: [] for name in family.kept}
+        self.state: dict[str, list[torch.Tensor]] = {name: [] for name in averages.state_names}
         self.expects_load = False
         """Whether starting afresh deserves a warning, as in a run that seems to have resumed."""
-        self._covered = 0  # how many masters have state
-        self._in_c = {name: native.Updater(tensors) for name, tensors in self.state.items()}
-        self._probe = NaNCheck()
+        self._allocated = 0  # how many masters have state
+        self._native = {name: native.Updater(tensors) for name, tensors in self.state.items()}
+        self._nan_check = NaNCheck()
         self._warned: set[str | None] = set()
         # Allocated now, so that a lack of memory shows at the start and not at `update_after`.
-        self._extend()
+        self._allocate()
 
     @torch.no_grad()
-    def _extend(self) -> None:
-        """Give state to the masters that have none. One that was frozen so far is its own mean."""
-        for master in self.adapter.masters()[self._covered :]:
+    def _allocate(self) -> None:
+        """Allocate state for the masters that have none, such as a layer that was unfrozen."""
+        for master in self.adapter.masters()[self._allocated :]:
             if not master.is_floating_point() or master.is_meta:
                 raise UnsupportedError(
                     f"Trained weights of dtype {master.dtype} on device {master.device} "
@@ -51,25 +51,25 @@ class AverageState:
                 )
             for name, tensors in self.state.items():
                 tensors.append(self.placement.allocate(name, master))
-            self._covered += 1
+            self._allocated += 1
 
     def restart(self, progress: Progress) -> None:
         """Go on from `progress`, which belongs to state or weights that were just loaded."""
         self.progress, self.expects_load = progress, False
-        self._probe.forget()
+        self._nan_check.forget()
 
     def release(self) -> None:
         """Free the state, even if a wrapper that could not be removed still refers to it."""
-        self.placement.drain()
+        self.placement.synchronize()
         self.state.clear()
-        self._in_c.clear()
+        self._native.clear()
 
     def before_step(self) -> None:
-        """Take θ₀ at the last moment, so that weights loaded after `attach` count."""
-        self.placement.hold_device()
-        if len(self.adapter.shards) > self._covered:
-            self._extend()
-        if self.progress.origin is None and self.progress.step >= self.family.main.update_after:
+        """Take θ₀ just before the first step, so that weights loaded after `attach` count."""
+        self.placement.wait_on_device()
+        if len(self.adapter.shards) > self._allocated:
+            self._allocate()
+        if self.progress.origin is None and self.progress.step >= self.averages.main.update_after:
             for tensors in self.state.values():
                 for tensor, master in zip(tensors, self.adapter.masters(), strict=True):
                     tensor.copy_(master.detach(), non_blocking=master.is_cuda)
@@ -84,28 +84,30 @@ class AverageState:
 
     def after_step(self) -> None:
         self.progress.step += 1
-        if (step := self._probe.late_failure()) is not None:
+        if (step := self._nan_check.poll_failure()) is not None:
             raise self._diverged(step, "Go back to a checkpoint from before that.")
-        if not (moves := self.family.due(self.progress)):
+        if not (updates := self.averages.due(self.progress)):
             return
         masters = self.adapter.masters()
-        names = [name for move in moves for name in move.toward.terms]
+        names = [name for update in updates for name in update.target.terms]
         with record_function("bema.update"):
-            if not self._probe.sample(masters, self.progress.step):
+            if not self._nan_check.sample(masters, self.progress.step):
                 outcome = "This rank's average is as it was before the step."
                 raise self._diverged(self.progress.step, outcome)
-            with self.placement.aside(masters, names):
-                for state, toward, beta in moves:
-                    terms = self.terms(toward, masters)
-                    states, in_c = self.state[state], self._in_c[state]
-                    kernels.update(states, terms, toward.alpha, beta, masters, in_c)
+            with self.placement.side_stream(masters, names):
+                for state, target, beta in updates:
+                    terms = self.terms(target, masters)
+                    states, native_updater = self.state[state], self._native[state]
+                    kernels.update(states, terms, target.alpha, beta, masters, native_updater)
 
     def blend(self, choice: Choice) -> Blend:
         """As `AverageSet.blend`, and warns once if there is no average to read yet."""
-        blend = self.family.blend(choice, self.progress)
+        blend = self.averages.blend(choice, self.progress)
         if blend == LIVE and choice.weights != "live" and choice.average not in self._warned:
             self._warned.add(choice.average)
-            warnings.warn(self.progress.why_live(self.family.configs[choice.average]), stacklevel=2)
+            warnings.warn(
+                self.progress.no_update_warning(self.averages.method(choice).config), stacklevel=2
+            )
         return blend
 
     def terms(self, blend: Blend, thetas: Tensors) -> list[Tensors]:
@@ -113,7 +115,7 @@ class AverageState:
 
     def pieces(self, blend: Blend, thetas: Tensors) -> list[LazyShard]:
         """The weights that `blend` gives, in the model's dtype. Nothing is computed yet."""
-        self.placement.drain()
+        self.placement.synchronize()
         per_master = zip(
             self.adapter.shards, self.adapter.working(), *self.terms(blend, thetas), strict=True
         )

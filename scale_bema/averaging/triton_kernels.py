@@ -47,7 +47,7 @@ def update_kernel(
 
 @triton.jit
 def read_kernel(
-    out, base, plus, minus, alpha, alarm, count, CORRECTED: tl.constexpr, BLOCK: tl.constexpr
+    out, base, plus, minus, alpha, nan_flag, count, CORRECTED: tl.constexpr, BLOCK: tl.constexpr
 ):
     offsets = _offsets(BLOCK)
     inside = offsets < count
@@ -55,7 +55,7 @@ def read_kernel(
     tl.store(out + offsets, value.to(out.dtype.element_ty), mask=inside)
     # Only a sum that is not finite is stored, so the blocks need no atomic.
     total = tl.sum(value)
-    tl.store(alarm, total, mask=~(tl.abs(total) < float("inf")))
+    tl.store(nan_flag, total, mask=~(tl.abs(total) < float("inf")))
 
 
 def update(state: torch.Tensor, terms: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
@@ -64,10 +64,10 @@ def update(state: torch.Tensor, terms: Sequence[torch.Tensor], alpha: float, bet
 
 
 def read_into(
-    out: torch.Tensor, terms: Sequence[torch.Tensor], alpha: float, alarm: torch.Tensor
+    out: torch.Tensor, terms: Sequence[torch.Tensor], alpha: float, nan_flag: torch.Tensor
 ) -> None:
-    """Write the blend to `out`, and make the fp32 scalar `alarm` NaN or infinite if it is."""
-    _launch(read_kernel, out, terms, alpha, alarm)
+    """Write the blend to `out`, and make the fp32 scalar `nan_flag` NaN or infinite if it is."""
+    _launch(read_kernel, out, terms, alpha, nan_flag)
 
 
 def _launch(

@@ -14,12 +14,12 @@ MAX_BYTES = 256 << 20
 
 def write(path: Path, content: dict[str, Any]) -> int:
     """Write `content` with a `crc32` entry added, and return that checksum."""
-    seal = _checksum(content)
+    checksum = _checksum(content)
     with path.open("w", encoding="ascii") as file:
-        file.write(json.dumps({**content, "crc32": seal}))
+        file.write(json.dumps({**content, "crc32": checksum}))
         file.flush()
         os.fsync(file.fileno())
-    return seal
+    return checksum
 
 
 def read(path: Path) -> tuple[dict[str, Any], int]:
@@ -30,13 +30,13 @@ def read(path: Path) -> tuple[dict[str, Any], int]:
         raise CheckpointError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB.")
     try:
         content = json.loads(path.read_bytes())
-        seal = content.pop("crc32")
-        intact = seal == _checksum(content)
+        checksum = content.pop("crc32")
+        intact = checksum == _checksum(content)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         intact = False
     if not intact:
         raise CheckpointError(f"{path} is damaged: it is cut short or fails its checksum.")
-    return content, seal
+    return content, checksum
 
 
 def _checksum(content: dict[str, Any]) -> int:

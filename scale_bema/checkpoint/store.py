@@ -25,7 +25,29 @@ from scale_bema.sharding.shard import LazyShard, Region, Shard, TensorSpec
 MANIFEST = "manifest.json"
 VERSION = 1
 SPAN_BYTES = 1 << 18
-"""Each so many bytes of a piece have a checksum, so a rank verifies little more than it reads."""
+"""The bytes that one checksum covers. Few, so that a rank verifies little more than it reads."""
+
+
+@dataclass(frozen=True)
+class _Manifest:
+    format: str
+    version: int
+    meta: Any
+    tensors: dict[str, dict[str, Any]]
+    """The shape and dtype of each whole tensor, by group and name."""
+    files: dict[str, int]
+    """The checksum of each rank's index, by the stem of its files."""
+
+
+@dataclass(frozen=True)
+class _RankIndex:
+    """What one rank's safetensors file holds."""
+
+    bytes: int
+    header: Sequence[int]
+    """The length and the checksum of the file's header."""
+    pieces: list[list[Any]]
+    """For each piece: group, name, offset, size, position in the file, and checksums."""
 
 
 def write(folder: Path, kind: str, groups: Mapping[str, Iterable[LazyShard]], meta: object) -> None:
@@ -41,22 +63,24 @@ def write(folder: Path, kind: str, groups: Mapping[str, Iterable[LazyShard]], me
         }
         for name, pieces in owned.items()
     }
-    stem, seal = f"rank-{ranks.rank():05d}", None
+    stem, checksum = f"rank-{ranks.rank():05d}", None
     with ranks.raise_on_all_ranks(CheckpointError, f"Writing {folder / stem}"):
         folder.mkdir(exist_ok=True)
         if any(owned.values()):
             index = _write_values(folder / f"{stem}.safetensors", owned)
-            seal = checksummed_json.write(folder / f"{stem}.json", index)
-    files = {name: seal for name, seal in ranks.gather_object((stem, seal)) if seal is not None}
+            checksum = checksummed_json.write(folder / f"{stem}.json", vars(index))
+    files = {
+        name: checksum
+        for name, checksum in ranks.gather_object((stem, checksum))
+        if checksum is not None
+    }
     with ranks.raise_on_all_ranks(CheckpointError, f"Writing {folder / MANIFEST}"):
         if ranks.rank() == 0:
-            content = {"meta": meta, "tensors": tensors, "files": files}
-            checksummed_json.write(
-                folder / MANIFEST, {"format": kind, "version": VERSION, **content}
-            )
+            manifest = _Manifest(kind, VERSION, meta, tensors, files)
+            checksummed_json.write(folder / MANIFEST, vars(manifest))
 
 
-def _write_values(path: Path, groups: Mapping[str, Sequence[LazyShard]]) -> dict[str, Any]:
+def _write_values(path: Path, groups: Mapping[str, Sequence[LazyShard]]) -> _RankIndex:
     named = {
         f"{group}/{piece.shard.key}@{','.join(map(str, piece.shard.offset))}": (group, piece)
         for group, pieces in groups.items()
@@ -77,11 +101,11 @@ def _write_values(path: Path, groups: Mapping[str, Sequence[LazyShard]]) -> dict
             entries.append([group, shard.key, shard.offset, shard.size, position, checksums.spans])
         file.flush()
         os.fsync(file.fileno())
-        return {"bytes": file.tell(), "header": [len(head), zlib.crc32(head)], "pieces": entries}
+        return _RankIndex(file.tell(), (len(head), zlib.crc32(head)), entries)
 
 
 class _Checksums:
-    """The CRC-32 of each span of some bytes, however they are cut up when they come."""
+    """The CRC-32 of each span of some bytes, whatever the sizes in which they arrive."""
 
     def __init__(self) -> None:
         self.spans: list[int] = []
@@ -98,7 +122,7 @@ class _Checksums:
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _StoredPiece:
     """One piece in a file."""
 
     shard: Shard
@@ -147,29 +171,30 @@ class Store:
 
     def __init__(self, folder: Path, kind: str) -> None:
         self.folder = folder
-        manifest, _ = checksummed_json.read(folder / MANIFEST)
+        content, _ = checksummed_json.read(folder / MANIFEST)
         with self._well_formed():
-            if manifest["format"] != kind:
-                raise CheckpointError(f"{folder} holds a {manifest['format']}, not a {kind}.")
-            if manifest["version"] != VERSION:
+            if content["format"] != kind:
+                raise CheckpointError(f"{folder} holds a {content['format']}, not a {kind}.")
+            if content["version"] != VERSION:
                 raise CheckpointError(
-                    f"{folder} has format version {manifest['version']}, and this release reads "
+                    f"{folder} has format version {content['version']}, and this release reads "
                     f"version {VERSION}. Upgrade scale_bema."
                 )
-            self.meta: Any = manifest["meta"]
+            manifest = _Manifest(**content)
+            self.meta = manifest.meta
             self.tensors = {
                 group: {
                     k: TensorSpec(tuple(t["shape"]), DTYPES[t["dtype"]]) for k, t in tensors.items()
                 }
-                for group, tensors in manifest["tensors"].items()
+                for group, tensors in manifest.tensors.items()
             }
             # Indexes are read only until the wanted elements are found: first this rank's own,
             # then the first, which has what all ranks replicate, then the nearest.
-            files = list(manifest["files"].items())
+            files = list(manifest.files.items())
             own = ranks.rank() * len(files) // ranks.world_size()
             order = sorted(range(len(files)), key=lambda n: (n != own, n != 0, abs(n - own)))
             self._unread = [files[number] for number in order]
-        self._found: dict[tuple[str, str], list[_Stored]] = defaultdict(list)
+        self._found: dict[tuple[str, str], list[_StoredPiece]] = defaultdict(list)
 
     def pieces(self, group: str, shard: Shard) -> list[LazyShard]:
         """The stored pieces that hold the elements of `shard`, after checking their checksums."""
@@ -212,25 +237,26 @@ class Store:
     def _read_index(self, wanted: str) -> None:
         if not self._unread:
             raise CheckpointError(f"{self.folder} is incomplete: no file has all of {wanted}.")
-        stem, seal = self._unread.pop(0)
+        stem, checksum = self._unread.pop(0)
         with self._well_formed():
             path = self.folder / f"{Path(stem).name}.safetensors"
-            index, found_seal = checksummed_json.read(path.with_suffix(".json"))
-            if found_seal != seal:
+            content, found_checksum = checksummed_json.read(path.with_suffix(".json"))
+            if found_checksum != checksum:
                 raise CheckpointError(f"{path.with_suffix('.json')} belongs to another checkpoint.")
+            index = _RankIndex(**content)
             if not path.is_file():
                 raise CheckpointError(f"{path} is missing.")
-            if (size := path.stat().st_size) != index["bytes"]:
+            if (size := path.stat().st_size) != index.bytes:
                 raise CheckpointError(
-                    f"{path} is {'truncated' if size < index['bytes'] else 'damaged'}: it has "
-                    f"{size} bytes and was written with {index['bytes']}."
+                    f"{path} is {'truncated' if size < index.bytes else 'damaged'}: it has "
+                    f"{size} bytes and was written with {index.bytes}."
                 )
             with path.open("rb") as file:
-                _check(file.read(index["header"][0]), index["header"][1], path, "its header")
-            for group, key, offset, box, position, checksums in index["pieces"]:
+                _check(file.read(index.header[0]), index.header[1], path, "its header")
+            for group, key, offset, box, position, checksums in index.pieces:
                 shape, dtype = self.tensors[group][key]
                 shard = Shard(key, shape, tuple(offset), tuple(box))
-                stored = _Stored(shard, dtype, path, position, dict(enumerate(checksums)))
+                stored = _StoredPiece(shard, dtype, path, position, dict(enumerate(checksums)))
                 self._found[group, key].append(stored)
 
     @contextmanager

@@ -2,12 +2,12 @@
 
 from dataclasses import fields
 from pathlib import Path
-from typing import get_args
 
 from rich.console import Console
 from rich.progress import Progress
 
-from scale_bema.averaging.config import BEMAConfig, Method
+from scale_bema.averaging.config import BEMAConfig
+from scale_bema.averaging.methods import METHODS
 from scale_bema.cli.flags import Parser
 from scale_bema.text import printable
 
@@ -47,8 +47,8 @@ def main(argv: list[str]) -> int:
     finally:
         if progress.live.is_started:
             progress.stop()
-    alpha = f", with α = {record['alpha']:.3g}," if "alpha" in record else ""
-    wrote = f"Wrote the {record['weights']} weights of step {record['step']}{alpha}"
+    alpha = f", with α = {record.alpha:.3g}," if record.alpha is not None else ""
+    wrote = f"Wrote the {record.weights} weights of step {record.step}{alpha}"
     print(printable(f"{wrote} to {args.target}"))
     return 0
 
@@ -65,7 +65,7 @@ def _parser() -> Parser:
     add("--last_step", metavar="N", type=int, help="leave out the checkpoints after this one")
     add("--max_file_bytes", metavar="N", type=int, help="split the weights into such files (5 GB)")
     add = parser.add_argument_group("the average").add_argument
-    add("--method", choices=get_args(Method), help="(bema)")
+    add("--method", choices=METHODS, help="(bema)")
     add("--alpha", metavar="X", type=float, help="an α in place of the schedule's")
     add("--decay", metavar="X", type=float, help="a constant decay for each checkpoint")
     add("--update_after", metavar="N", type=int, help="take θ₀ from checkpoint-N and start there")

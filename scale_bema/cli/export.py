@@ -1,9 +1,9 @@
 """`scale-bema export`: a Hugging Face model from a trainer checkpoint."""
 
 from pathlib import Path
-from typing import get_args
 
-from scale_bema.averaging.average_set import Choice, Weights
+from scale_bema.averaging.average_set import Choice
+from scale_bema.averaging.methods import WEIGHTS
 from scale_bema.cli.flags import Parser
 from scale_bema.run_folder.steps import find_checkpoint
 from scale_bema.text import printable
@@ -17,7 +17,7 @@ def main(argv: list[str]) -> int:
     add = parser.add_argument
     add("checkpoint", metavar="CHECKPOINT", type=Path, help="a step's folder, or a run: its newest")
     add("--output_dir", metavar="DIR", type=Path, required=True, help="new, or an earlier export")
-    add("--weights", choices=get_args(Weights), default="bema", help="(bema)")
+    add("--weights", choices=WEIGHTS, default="bema", help="(bema)")
     add("--alpha", metavar="X", type=float, help="an α in place of the schedule's")
     add("--average", metavar="NAME", help="one of the run's extra averages")
     add("--max_file_bytes", metavar="N", type=int, help="split the weights into such files (5 GB)")

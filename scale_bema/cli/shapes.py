@@ -11,44 +11,39 @@ from transformers import LlamaConfig
 from scale_bema.batches import FieldShape, describe_shapes
 from scale_bema.cli.flags import Parser
 from scale_bema.errors import InputError
-from scale_bema.parallel.layout import Layout
-from scale_bema.train.backends.deepspeed import settings as deepspeed
-from scale_bema.train.backends.megatron import settings as megatron
-from scale_bema.train.config import parse_config
+from scale_bema.train.config import RunConfig, parse_config
 from scale_bema.train.model import model_config
 from scale_bema.train.resolve import resolve
-from scale_bema.train.settings import RunConfig
+from scale_bema.train.settings import DTYPE_NAMES
 
-_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _FROM_THE_MODEL = ("hidden_size", "local_vocab")
 
 
 def main(argv: list[str]) -> int:
     args, trainer_flags = _parser().parse_known_args(argv)
-    config = parse_config(trainer_flags)
-    fetched = _fetch(config)
-    model = fetched or _stand_in(config)
-    world_size = _least_world_size(config) if args.world_size is None else args.world_size
-    config, layout, _ = resolve(config, world_size, model)
-    assert config.global_batch_size and config.micro_batch_size and config.precision
+    asked = parse_config(trainer_flags)
+    fetched = _fetch(asked)
+    model = fetched or _stand_in(asked)
+    world_size = asked.backend.model_ranks() if args.world_size is None else args.world_size
+    config, _ = resolve(asked, world_size, model)
     text = model.get_text_config()
-    seq_len = _longest(config, text) if args.seq_len is None else args.seq_len
+    seq_len = _longest(asked, text) if args.seq_len is None else args.seq_len
     response_len = seq_len // 2 if args.response_len is None else args.response_len
     rows = describe_shapes(
-        layout,
+        config.layout,
         global_batch_size=config.global_batch_size,
         micro_batch_size=config.micro_batch_size,
         seq_len=seq_len,
         response_len=response_len,
         hidden_size=text.hidden_size,
-        vocab_size=megatron.padded_vocab_size(config, text.vocab_size),
-        dtype=_DTYPES[config.precision],
+        vocab_size=config.backend.padded_vocab_size(text.vocab_size),
+        dtype=DTYPE_NAMES[config.precision],
     )
     print(
-        f"{config.describe_engine(layout)}. Longest row: seq_len={seq_len}, "
+        f"{config.describe_engine()}. Longest row: seq_len={seq_len}, "
         f"response_len={response_len}.\n"
     )
-    built = [row for row in rows if _is_built(row, config, layout)]
+    built = [row for row in rows if config.backend.builds(row, config.layout)]
     print(_table(built, unknown=() if fetched else _FROM_THE_MODEL))
     return 0
 
@@ -71,9 +66,9 @@ def _fetch(config: RunConfig) -> Any:
 
 def _stand_in(config: RunConfig) -> Any:
     """The smallest model that the layout fits, so a layout that fits it fits the real one too."""
-    heads = max(1, config.tensor_model_parallel_size)
+    layers, heads = config.backend.smallest_model()
     return LlamaConfig(
-        num_hidden_layers=config.pipeline_model_parallel_size * megatron.chunks_per_rank(config),
+        num_hidden_layers=layers,
         num_attention_heads=heads,
         hidden_size=2 * heads,
         intermediate_size=heads,
@@ -81,22 +76,9 @@ def _stand_in(config: RunConfig) -> Any:
     )
 
 
-def _least_world_size(config: RunConfig) -> int:
-    if config.engine == "megatron":
-        return megatron.model_ranks(config)
-    return deepspeed.lookup(deepspeed.read_json(config), "tensor_parallel.autotp_size") or 1
-
-
 def _longest(config: RunConfig, model: Any) -> int:
     positions = getattr(model, "max_position_embeddings", None)
     return min(config.data.max_length, positions or config.data.max_length)
-
-
-def _is_built(row: FieldShape, config: RunConfig, layout: Layout) -> bool:
-    """DeepSpeed's ranks score whole micro-batches. Megatron's take views of them instead."""
-    if config.engine == "deepspeed":
-        return row.group in ("global", "data")
-    return row.cls != "ScoredBatch" and (row.cls != "StageActivation" or layout.pipeline > 1)
 
 
 def _table(rows: list[FieldShape], unknown: tuple[str, ...]) -> str:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from scale_bema.checkpoint import atomic, tensor_file
 from scale_bema.errors import CheckpointError, InputError
 from scale_bema.export.model_format import ModelFormat
+from scale_bema.export.record import ExportRecord
 from scale_bema.file_names import EXPORT_RECORD
 from scale_bema.parallel import ranks
 from scale_bema.sharding import assembly
@@ -29,7 +30,7 @@ def export(
     target: Path,
     pieces: Iterable[LazyShard],
     model_format: ModelFormat,
-    record: Mapping[str, object],
+    record: ExportRecord,
     max_file_bytes: int = MAX_FILE_BYTES,
 ) -> None:
     """Write the model that the owned `pieces` make up. All ranks call it; rank 0 writes."""
@@ -55,7 +56,7 @@ def export(
                 if len(files) > 1:
                     _write_index(staging / f"{model_format.stem}.safetensors.index.json", files)
                 model_format.write_extras(staging, main_dtype(specs.values()))
-                (staging / EXPORT_RECORD).write_text(json.dumps({"version": 1, **record}, indent=2))
+                (staging / EXPORT_RECORD).write_text(json.dumps(record.as_json(), indent=2))
 
 
 def main_dtype(specs: Iterable[TensorSpec]) -> torch.dtype:
@@ -117,11 +118,7 @@ def _stream(
     mine: Mapping[str, Sequence[LazyShard]],
     action: str,
 ) -> None:
-    """Write one file, a block at a time.
-
-    Each rank puts its elements in a block of zeros, and the blocks are summed as integers. That
-    is exact for any dtype, and needs no connection from rank 0 to every other rank.
-    """
+    """Write one file, a block at a time. A reduce needs no link from rank 0 to every rank."""
 
     def append(data: bytes | memoryview) -> None:
         if ranks.rank() == 0:
@@ -133,12 +130,7 @@ def _stream(
     for key, (shape, dtype) in specs.items():
         for block in tensor_file.blocks(Shard.whole(key, shape), dtype):
             with ranks.raise_on_all_ranks(CheckpointError, action):
-                length = block.numel * dtype.itemsize
-                words = torch.zeros(
-                    -(-length // 8), dtype=torch.int64, device=ranks.collective_device()
-                )
-                values = words.view(dtype)[: block.numel].view(block.size)
-                assembly.fill(block, values, mine.get(key, ()))
+                words, values = assembly.summand(block, dtype, mine.get(key, ()))
             if ranks.world_size() > 1:
                 dist.reduce(words, dst=0)
             with ranks.raise_on_all_ranks(CheckpointError, action):

@@ -1,4 +1,4 @@
-"""The hook that users hold: `attach`, and the object that it returns."""
+"""`attach`, and the `BEMA` object that it returns."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -9,13 +9,14 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from scale_bema.averaging.average_set import AverageSet, Choice, Weights
+from scale_bema.averaging.average_set import AverageSet, Choice
 from scale_bema.averaging.config import BEMAConfig
 from scale_bema.averaging.placement import Offload, StatePlacement, state_device
 from scale_bema.averaging.state import AverageState
 from scale_bema.engines.dispatch import adapter_for, reference_adapter_for
 from scale_bema.errors import CheckpointError, InputError, UsageError
 from scale_bema.export.model_format import format_for
+from scale_bema.export.record import ExportRecord
 from scale_bema.export.writer import MAX_FILE_BYTES, export
 from scale_bema.hook import tuning
 from scale_bema.hook.listener import EngineListener
@@ -79,14 +80,14 @@ class BEMA:
         """`device` holds the state. `step` is where t starts, in place of the engine's count."""
         if any(id(module) in _attached for module in adapter.modules):
             raise UsageError("BEMA is already attached to this model. Call `detach()` on it first.")
-        self.config, self.family = config, AverageSet(config, {} if extra is None else extra)
+        self.config, self.averages = config, AverageSet(config, {} if extra is None else extra)
         self._detached_at: int | None = None
         average = AverageState(
-            adapter, self.family, StatePlacement(offload, state_device(device)), step
+            adapter, self.averages, StatePlacement(offload, state_device(device)), step
         )
-        self._connection: EngineListener | None = EngineListener(average)
-        adapter.connect(self._connection)
-        _attached.update(dict.fromkeys(map(id, adapter.modules), self._connection))
+        self._listener: EngineListener | None = EngineListener(average)
+        adapter.connect(self._listener)
+        _attached.update(dict.fromkeys(map(id, adapter.modules), self._listener))
 
     @property
     def step(self) -> int:
@@ -101,12 +102,12 @@ class BEMA:
     @property
     def seconds(self) -> float:
         """The host time that the hook has added to this rank's optimizer steps."""
-        return self._connected.seconds
+        return self._attached_listener.seconds
 
     @contextmanager
     def swapped(
         self,
-        weights: Weights | Choice = "bema",
+        weights: str | Choice = "bema",
         *,
         alpha: float | None = None,
         average: str | None = None,
@@ -121,7 +122,7 @@ class BEMA:
             average: The name of an extra average to read.
         """
         blend = self._average.blend(Choice.of(weights, average, alpha))
-        adapter, swap = self._average.adapter, self._connected.swap
+        adapter, swap = self._average.adapter, self._attached_listener.swap
         with (
             preserve_module_state(adapter.modules),
             adapter.preserve_engine_state(),
@@ -146,10 +147,10 @@ class BEMA:
                 return evaluate()
 
         self._average.blend(Choice())  # warns if there is nothing to tune yet
-        return tuning.tune(self.family, self._average.progress, score, probes, maximize)
+        return tuning.tune(self.averages, self._average.progress, score, probes, maximize)
 
     def copy_to(
-        self, reference: Any, weights: Weights | Choice = "bema", *, adapter: str | None = None
+        self, reference: Any, weights: str | Choice = "bema", *, adapter: str | None = None
     ) -> None:
         """Overwrite a reference model with what `export` would write. No rank gathers a model.
 
@@ -170,7 +171,7 @@ class BEMA:
     def export(
         self,
         path: str | os.PathLike[str],
-        weights: Weights | Choice = "bema",
+        weights: str | Choice = "bema",
         *,
         alpha: float | None = None,
         average: str | None = None,
@@ -186,7 +187,7 @@ class BEMA:
             max_file_bytes: A larger model is split into several files.
         """
         choice, adapter = Choice.of(weights, average, alpha), self._average.adapter
-        record = self.family.record(choice, self._average.progress)
+        record = ExportRecord.of(self.averages, choice, self._average.progress)
         with ranks.raise_on_all_ranks(CheckpointError, f"Exporting to {path}"):
             trained = [shard.key for shards in adapter.shards for shard in shards]
             model_format = format_for(adapter.exported_model, tokenizer, trained)
@@ -199,33 +200,33 @@ class BEMA:
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Take over a saved state, from any world size or layout. A failure changes nothing."""
-        self._connected.refuse_in_swap("bema.load()")
-        average_state.Load(self._average, Path(path)).apply()
+        self._attached_listener.refuse_in_swap("bema.load()")
+        average_state.PendingState(self._average, Path(path)).apply()
 
     def detach(self) -> None:
         """Stop averaging, free the state and leave the engine as it was."""
-        if self._connection is not None:
-            self._connection.refuse_in_swap("bema.detach()")
+        if self._listener is not None:
+            self._listener.refuse_in_swap("bema.detach()")
             adapter = self._average.adapter
             adapter.disconnect()
             for module in adapter.modules:
                 _attached.pop(id(module), None)
             self._detached_at = self.step
             self._average.release()
-            self._connection = None
+            self._listener = None
 
     def _pieces(self, choice: Choice) -> list[LazyShard]:
         """This rank's part of every tensor of the model, with the trained ones as chosen."""
         blend = self._average.blend(choice)
-        averaged = self._average.pieces(blend, self._connected.swap.live_masters())
+        averaged = self._average.pieces(blend, self._attached_listener.swap.live_masters())
         return [*map(assembly.finite, averaged), *live.unaveraged_shards(self._average.adapter)]
 
     @property
-    def _connected(self) -> EngineListener:
-        if self._connection is None:
+    def _attached_listener(self) -> EngineListener:
+        if self._listener is None:
             raise UsageError("This BEMA hook has been detached, and its state is gone.")
-        return self._connection
+        return self._listener
 
     @property
     def _average(self) -> AverageState:
-        return self._connected.average
+        return self._attached_listener.average

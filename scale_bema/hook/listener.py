@@ -1,4 +1,4 @@
-"""The hook as its engine sees it."""
+"""What the hook does when its engine steps, saves or loads."""
 
 import time
 import warnings
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from scale_bema.averaging.average_set import Progress
-from scale_bema.averaging.methods import LIVE
+from scale_bema.averaging.blend import LIVE
 from scale_bema.averaging.state import AverageState
 from scale_bema.checkpoint import atomic
 from scale_bema.errors import CheckpointError
@@ -17,7 +17,7 @@ from scale_bema.run_folder import average_state
 
 
 class EngineListener:
-    """An `adapter.Listener`."""
+    """Implements the `Listener` that adapters call."""
 
     def __init__(self, average: AverageState) -> None:
         self.average, self.swap = average, Swap(average)
@@ -41,20 +41,20 @@ class EngineListener:
     def saving(self, folder: Path) -> Iterator[None]:
         # The state goes first, so that no complete checkpoint lacks it. Where it replaces another,
         # both stay until the engine has finished, and a load takes the one that fits the weights.
-        replacing = bool(_present(folder))
-        average_state.save(self.average, _next(folder) if replacing else folder)
+        replacing = bool(_saved_states(folder))
+        average_state.save(self.average, _pending(folder) if replacing else folder)
         with self.swap.swapped_in(LIVE):
             yield
         with ranks.raise_on_all_ranks(CheckpointError, f"Writing {folder}"):
             if replacing and ranks.rank() == 0:
-                atomic.promote(_next(folder), folder)
+                atomic.promote(_pending(folder), folder)
 
     @contextmanager
     def loading(self, folder: Path | None) -> Iterator[None]:
         self.refuse_in_swap("Loading a checkpoint")
-        self.average.placement.drain()
-        places = [] if folder is None else _present(folder)
-        loads = [average_state.Load(self.average, place) for place in places]
+        self.average.placement.synchronize()
+        places = [] if folder is None else _saved_states(folder)
+        loads = [average_state.PendingState(self.average, place) for place in places]
         yield
         step = self.average.adapter.applied_steps()
         for load in loads:
@@ -69,12 +69,12 @@ class EngineListener:
         )
 
 
-def _next(folder: Path) -> Path:
+def _pending(folder: Path) -> Path:
     return folder.with_name(f"{folder.name}.next")
 
 
-def _present(folder: Path) -> list[Path]:
+def _saved_states(folder: Path) -> list[Path]:
     """The states that rank 0 finds for `folder`, the newer first."""
     return ranks.broadcast_object(
-        [p for p in (_next(folder), folder) if atomic.readable(p).exists()]
+        [p for p in (_pending(folder), folder) if atomic.readable(p).exists()]
     )

@@ -27,14 +27,14 @@ Target = tuple[Shard, torch.Tensor]
 class ReferenceWriter:
     """All of a reference model, or one PEFT adapter in it. Every rank calls every method."""
 
-    def __init__(self, receiver: ReferenceAdapter, adapter: str | None) -> None:
-        if adapter is not None and adapter not in getattr(receiver.module, "peft_config", ()):
+    def __init__(self, reference: ReferenceAdapter, adapter: str | None) -> None:
+        if adapter is not None and adapter not in getattr(reference.module, "peft_config", ()):
             raise InputError(f"The reference model has no PEFT adapter named {adapter!r}.")
-        self._receiver, self._adapter = receiver, adapter
+        self._reference, self._adapter = reference, adapter
 
     def check(self, source: Any, pieces: Iterable[LazyShard], live: Iterable[torch.Tensor]) -> None:
         """Raise unless `fill` would succeed and leave the tensors in `live` alone."""
-        specs, targets = _catalogue(self._by_key(source, pieces)), self._targets()
+        specs, targets = _global_specs(self._by_key(source, pieces)), self._targets()
         trained = {tensor.untyped_storage().data_ptr() for tensor in live if tensor.numel()}
         with ranks.raise_on_all_ranks():
             for shard, local in targets:
@@ -48,21 +48,21 @@ class ReferenceWriter:
 
     @torch.no_grad()
     def fill(self, source: Any, pieces: Iterable[LazyShard]) -> None:
-        """Copy the `pieces` of the model `source`. What lies on the right rank does not travel."""
+        """Copy the `pieces` of the model `source`. Only what a rank lacks is communicated."""
         mine = self._by_key(source, pieces)
-        specs = _catalogue(mine)
+        specs = _global_specs(mine)
         wanted: dict[str, list[Target]] = defaultdict(list)
-        with self._receiver.writing():
+        with self._reference.writing():
             for shard, local in self._targets():
                 wanted[shard.key].append((shard, shard.view(local.data)))
             lacking = [not all(_covers(mine[key], s) for s, _ in wanted[key]) for key in specs]
-            travels = dict(zip(specs, ranks.all_reduce_sum(lacking), strict=True))
+            from_other_ranks = dict(zip(specs, ranks.all_reduce_sum(lacking), strict=True))
             with ranks.raise_on_all_ranks(action="Copying to the reference model"):
-                for key in (key for key in specs if not travels[key]):
+                for key in (key for key in specs if not from_other_ranks[key]):
                     for shard, out in wanted[key]:
                         assembly.fill(shard, out, mine[key])
-            for key in filter(travels.get, specs):
-                _stream(key, specs[key], mine[key], wanted[key])
+            for key in filter(from_other_ranks.get, specs):
+                _all_gather_into(key, specs[key], mine[key], wanted[key])
         torch.clear_autocast_cache()
 
     def save(self, folder: Path) -> None:
@@ -74,14 +74,14 @@ class ReferenceWriter:
     def load(self, folder: Path) -> None:
         with ranks.raise_on_all_ranks(CheckpointError, f"Reading {folder}"):
             restore = PendingLoad(store.Store(folder, KIND))
-        with self._receiver.writing():
+        with self._reference.writing():
             restore.check("weights", self._targets())
             restore.apply()
 
     def _targets(self) -> list[Target]:
         return [
             (replace(shard, key=plain_name(shard.key)), local)
-            for shard, local in self._receiver.tensors()
+            for shard, local in self._reference.tensors()
             if self._adapter is None or self._adapter in shard.key.split(".")
         ]
 
@@ -100,7 +100,7 @@ class ReferenceWriter:
         return found
 
 
-def _catalogue(pieces: Mapping[str, Sequence[LazyShard]]) -> dict[str, TensorSpec]:
+def _global_specs(pieces: Mapping[str, Sequence[LazyShard]]) -> dict[str, TensorSpec]:
     return assembly.global_specs(p for some in pieces.values() for p in some if p.shard.owned)
 
 
@@ -131,17 +131,14 @@ def _covers(pieces: Iterable[LazyShard], box: Shard) -> bool:
     return sum(torch.Size(s.stop - s.start for s in r).numel() for r in regions) == box.numel
 
 
-def _stream(
+def _all_gather_into(
     key: str, spec: TensorSpec, mine: Sequence[LazyShard], wanted: Sequence[Target]
 ) -> None:
-    """Show one tensor to all ranks a block at a time, as an exact sum of zeros and owned bits."""
+    """Send one tensor to all ranks, a block at a time."""
     owned = [piece for piece in mine if piece.shard.owned]
     for block in tensor_file.blocks(Shard.whole(key, spec.shape), spec.dtype):
         with ranks.raise_on_all_ranks(action="Copying to the reference model"):
-            length = -(-block.numel * spec.dtype.itemsize // 8)
-            words = torch.zeros(length, dtype=torch.int64, device=ranks.collective_device())
-            values = words.view(spec.dtype)[: block.numel].view(block.size)
-            assembly.fill(block, values, owned)
+            words, values = assembly.summand(block, spec.dtype, owned)
         dist.all_reduce(words)
         for shard, out in wanted:
             assembly.fill(shard, out, [LazyShard.of(block, values)])

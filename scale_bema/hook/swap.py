@@ -1,4 +1,4 @@
-"""Showing the model averaged weights for a while, and leaving no trace of it."""
+"""Swapping averaged weights into the model, and restoring it exactly afterwards."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from torch import nn
 from torch.profiler import record_function
 
 from scale_bema.averaging import kernels
-from scale_bema.averaging.methods import LIVE, Blend
+from scale_bema.averaging.blend import LIVE, Blend
 from scale_bema.averaging.state import AverageState
 from scale_bema.errors import NonFiniteError, UsageError
 from scale_bema.parallel.ranks import StoreBarrier
@@ -21,13 +21,13 @@ class Swap:
         self._average, self._adapter = average, average.adapter
         self._barrier = StoreBarrier() if self._adapter.refresh_is_collective else None
         self._depth = 0
-        self._shown = LIVE
+        self._in_model = LIVE
         self._backups: dict[int, torch.Tensor] = {}  # masters that double as working weights
-        self._stranded = False
+        self._restore_failed = False
 
     def refuse(self, action: str) -> None:
-        """Raise unless the model is free to train."""
-        self._check_not_stranded()
+        """Raise inside a swap. `action` names the call, for the message."""
+        self._check_restored()
         if self._depth:
             raise UsageError(
                 f"{action} was called inside `with bema.swapped()`, where the model holds averaged "
@@ -42,11 +42,11 @@ class Swap:
     @contextmanager
     def swapped_in(self, blend: Blend) -> Iterator[None]:
         """Let the model compute with the weights that `blend` gives. Swaps may nest."""
-        self._check_not_stranded()
-        outer, failed = self._shown, False
+        self._check_restored()
+        outer, failed = self._in_model, False
         self._depth += 1
         try:
-            if blend != outer and not self._show(blend):
+            if blend != outer and not self._write_to_model(blend):
                 culprit = self._average.name_non_finite(self._adapter.working())
                 raise NonFiniteError(
                     f"{culprit} holds NaN or infinity in the averaged weights at step "
@@ -58,33 +58,33 @@ class Swap:
             raise
         finally:
             self._depth -= 1
-            if self._shown != outer:
+            if self._in_model != outer:
                 self._return_to(outer, failed=failed)
 
     def _return_to(self, blend: Blend, *, failed: bool) -> None:
         # A rank that failed alone must not enter a collective: the others may be waiting for it
         # in a different one. Without the restore its error goes up, and the launcher ends the job.
-        if self._barrier and not self._stranded:
-            self._stranded = not self._barrier.arrive(wait=failed)
-        if not self._stranded:
-            self._show(blend)
+        if self._barrier and not self._restore_failed:
+            self._restore_failed = not self._barrier.arrive(wait=failed)
+        if not self._restore_failed:
+            self._write_to_model(blend)
 
-    def _check_not_stranded(self) -> None:
-        if self._stranded:
+    def _check_restored(self) -> None:
+        if self._restore_failed:
             raise UsageError(
                 "An error left `with bema.swapped()` on this rank while other ranks stayed in it, "
                 "so the live weights could not be put back. Restart from a checkpoint."
             )
 
     @torch.no_grad()
-    def _show(self, blend: Blend) -> bool:
+    def _write_to_model(self, blend: Blend) -> bool:
         """Put the weights that `blend` gives in the model. Returns whether they are finite."""
-        self._average.placement.drain()
+        self._average.placement.synchronize()
         self._adapter.prepare_write()
         workings = [working.data for working in self._adapter.working()]
-        if self._shown == LIVE:
+        if self._in_model == LIVE:
             self._back_up(workings)
-        self._shown, finite = blend, True
+        self._in_model, finite = blend, True
         terms = self._average.terms(blend, self.live_masters())
         if blend == LIVE:
             with record_function("bema.restore"):
@@ -99,10 +99,10 @@ class Swap:
         return finite
 
     def _back_up(self, workings: Sequence[torch.Tensor]) -> None:
-        """Under mixed precision the masters are the backup. Otherwise it goes beside the state."""
-        beside = next(iter(self._average.state.values()))
+        """Copy the masters that a swap would overwrite, as in fp32, to the state's device."""
+        state = next(iter(self._average.state.values()))
         self._backups = {
-            index: master.detach().to(beside[index].device, copy=True)
+            index: master.detach().to(state[index].device, copy=True)
             for index, master in enumerate(self._adapter.masters())
             if master.data_ptr() == workings[index].data_ptr()
         }

@@ -34,7 +34,7 @@ class Tuning:
 
 
 def tune(
-    family: AverageSet,
+    averages: AverageSet,
     progress: Progress,
     score: Callable[[Choice], Any],
     probes: int,
@@ -49,11 +49,12 @@ def tune(
         return math.inf if not math.isfinite(trial.score) else trial.score * (-1 if maximize else 1)
 
     def attempt(choice: Choice, alpha: float | None = None) -> float:
-        trials.append(Trial(choice, _agreed(score(choice)), alpha))
+        trials.append(Trial(choice, _mean_over_ranks(score(choice)), alpha))
         return cost(trials[-1])
 
     attempt(Choice("live"))
-    for name, config in family.configs.items():
+    for name, method in averages.methods.items():
+        config = method.config
         if not progress.has_updated(config):
             continue
         if config.method != "bema":
@@ -105,7 +106,7 @@ def _vertex(points: Mapping[float, float]) -> float | None:
     return (a + b) / 2 - left / (2 * curvature) if curvature > 0 else None
 
 
-def _agreed(score: Any) -> float:
+def _mean_over_ranks(score: Any) -> float:
     """The mean over the ranks that have a score. A pipeline's early stages have none."""
     with ranks.raise_on_all_ranks():
         try:
@@ -117,5 +118,5 @@ def _agreed(score: Any) -> float:
     total, count = ranks.all_reduce_sum([mine or 0.0, mine is not None])
     if not count:
         raise InputError("The evaluation returned None on every rank, and must return a number.")
-    # Not the sum itself: ranks that differed in its last bit could go on to different α.
+    # Ranks whose sums differ in the last bit could otherwise go on to try different α.
     return ranks.broadcast_object(total / count)

@@ -6,10 +6,10 @@ import os
 import warnings
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from scale_bema.averaging.average_set import Weights
 from scale_bema.averaging.config import BEMAConfig
+from scale_bema.averaging.methods import WEIGHTS
 from scale_bema.checkpoint import atomic
 from scale_bema.errors import InputError, UnsupportedError
 from scale_bema.file_names import BEMA_MODEL, CALLBACK_STATE
@@ -42,11 +42,11 @@ class MegatronBEMACallback(Callback):
         self,
         config: BEMAConfig | None = None,
         *,
-        evaluate: Weights = "live",
+        evaluate: str = "live",
         export_to: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
-        if evaluate not in get_args(Weights):
+        if evaluate not in WEIGHTS:
             raise InputError(f'evaluate is "bema", "ema" or "live", not {evaluate!r}.')
         self._config, self._evaluate, self._export_to = config, evaluate, export_to
         self._options, self._swap = options, ExitStack()

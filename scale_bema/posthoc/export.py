@@ -6,14 +6,16 @@ from pathlib import Path
 
 from scale_bema import file_names
 from scale_bema.averaging.average_set import Choice
-from scale_bema.averaging.methods import LIVE, THETA
+from scale_bema.averaging.blend import LIVE, THETA
 from scale_bema.averaging.state import blended
 from scale_bema.checkpoint.store import Store
 from scale_bema.checkpoint.tensor_file import DTYPES
 from scale_bema.errors import CheckpointError, InputError
 from scale_bema.export.model_format import ModelFormat
+from scale_bema.export.record import ExportRecord
 from scale_bema.export.writer import MAX_FILE_BYTES, export
-from scale_bema.run_folder import average_state, trainer_state
+from scale_bema.run_folder import average_state
+from scale_bema.run_folder.trainer_state import TrainerCheckpoint
 from scale_bema.sharding import assembly
 
 
@@ -21,21 +23,29 @@ def export_checkpoint(
     checkpoint: Path, target: Path, choice: Choice, max_file_bytes: int = MAX_FILE_BYTES
 ) -> str:
     """Write what the trainer would have exported at that step. Returns which weights they are."""
-    state = trainer_state.open_state(checkpoint)
+    saved = TrainerCheckpoint.open(checkpoint)
+    state = saved.state
     files = checkpoint / file_names.MODEL_FILES
     if not (files / "config.json").is_file():
         raise CheckpointError(f"{files / 'config.json'} is missing.")
-    record = {"weights": "live", "step": trainer_state.run_record(state)["step"]}
+    record = ExportRecord("live", saved.run.step)
     pieces = [
         state.whole("masters", key)._replace(dtype=DTYPES[code])
-        for key, code in state.meta["dtypes"].items()
+        for key, code in saved.dtypes.items()
     ]
     if choice.weights != "live":
-        average = _open_average(checkpoint, state)
-        family, progress = average_state.settings(average)
-        blend, record = family.blend(choice, progress), family.record(choice, progress)
+        if saved.run.bema is None:
+            raise InputError(
+                f"{checkpoint} is from a run without --bema. It has only live weights."
+            )
+        average = Store(checkpoint / file_names.AVERAGE_STATE, average_state.KIND)
+        averages, progress = average_state.settings(average)
+        blend, record = (
+            averages.blend(choice, progress),
+            ExportRecord.of(averages, choice, progress),
+        )
         if blend == LIVE:
-            warnings.warn(progress.why_live(family.configs[choice.average]), stacklevel=2)
+            warnings.warn(progress.no_update_warning(averages.method(choice).config), stacklevel=2)
         for index, live in enumerate(pieces):
             terms = [live if n == THETA else average.whole(n, live.shard.key) for n in blend.terms]
             pieces[index] = blended(terms, blend.alpha, live.dtype)
@@ -45,13 +55,7 @@ def export_checkpoint(
     def copy_files(folder: Path, _: object) -> None:
         shutil.copytree(files, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
 
-    names = state.meta["exported_as"]
+    names = saved.exported_as
     model_format = ModelFormat(rename=lambda key: names.get(key, key), write_extras=copy_files)
     export(target, pieces, model_format, record, max_file_bytes)
-    return record["weights"]
-
-
-def _open_average(checkpoint: Path, state: Store) -> Store:
-    if trainer_state.run_record(state)["bema"] is None:
-        raise InputError(f"{checkpoint} is from a run without --bema. It has only live weights.")
-    return Store(checkpoint / file_names.AVERAGE_STATE, average_state.KIND)
+    return record.weights

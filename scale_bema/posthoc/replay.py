@@ -1,7 +1,7 @@
 """Averaging a run that is over: each block of weights is taken through all its checkpoints."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -10,17 +10,18 @@ import torch
 
 from scale_bema.averaging import kernels
 from scale_bema.averaging.average_set import AverageSet, Choice, Progress
+from scale_bema.averaging.blend import THETA, Blend, Update
 from scale_bema.averaging.config import BEMAConfig
-from scale_bema.averaging.methods import THETA, Blend, Move
 from scale_bema.errors import InputError, NonFiniteError
 from scale_bema.export.model_format import ModelFormat
+from scale_bema.export.record import ExportRecord
 from scale_bema.export.writer import MAX_FILE_BYTES, export
 from scale_bema.posthoc.history import NAME, History, Source, list_checkpoints, open_history
 from scale_bema.sharding import assembly
 from scale_bema.sharding.shard import LazyShard, Region
 
 STRIP = 1 << 21
-"""Elements that go through the checkpoints together. So few that their memory is used again."""
+"""Elements that go through the checkpoints together. Few, so the allocator reuses their memory."""
 
 
 @dataclass(frozen=True)
@@ -37,20 +38,24 @@ class Request:
 
 def average_checkpoints(
     request: Request, say: Callable[[str], None], advance: Callable[[float], None]
-) -> dict[str, Any]:
+) -> ExportRecord:
     """Write the average and return its record. `advance` gets each further fraction done."""
     _check_target(request)
     folders = list_checkpoints(request.root, request.last_step)
     config, updates = _schedule(request, list(folders))
     start, end = config.update_after, max(folders)
-    family, choice, progress = AverageSet(config), Choice(alpha=request.alpha), Progress(end, start)
-    result = family.blend(choice, progress)
+    averages, choice, progress = (
+        AverageSet(config),
+        Choice(alpha=request.alpha),
+        Progress(end, start),
+    )
+    result = averages.blend(choice, progress)
     history = open_history(folders, sorted({*updates, end}), start, request.initial, say)
     for line in _describe(request.initial or folders[start], start, updates):
         say(line)
 
-    moves = {step: family.rule(None).moves(step) for step in updates}
-    replay = _Replay(history, family.kept, moves, result, advance)
+    by_step = {step: averages.method(choice).updates(step) for step in updates}
+    replay = _Replay(history, averages.state_names, by_step, result, advance)
     last = history.checkpoints[end].model
     pieces = [
         replay.averaged(last.piece(key)) if key in history.averaged else last.piece(key)
@@ -61,7 +66,7 @@ def average_checkpoints(
         rename=lambda key: key,
         write_extras=lambda folder, _: last.copy_extras(folder),
     )
-    record = family.record(choice, progress) | {"checkpoints": updates}
+    record = replace(ExportRecord.of(averages, choice, progress), checkpoints=updates)
     export(request.target, pieces, model_format, record, request.max_file_bytes)
     return record
 
@@ -113,12 +118,13 @@ class _Replay:
     def __init__(
         self,
         history: History,
-        kept: list[str],
-        moves: Mapping[int, list[Move]],
+        state_names: list[str],
+        updates: Mapping[int, list[Update]],
         result: Blend,
         advance: Callable[[float], None],
     ) -> None:
-        self._history, self._kept, self._moves, self._result = history, kept, moves, result
+        self._history, self._state_names = history, state_names
+        self._updates, self._result = updates, result
         self._advance = advance
         origin = history.origin
         elements = sum(origin.piece(key).shard.numel for key in history.averaged)
@@ -141,12 +147,12 @@ class _Replay:
         key = live.shard.key
         # A wider θ₀ was rounded when training loaded it, and the rounding is no movement.
         first = self._history.origin.piece(key).read(region).to(live.dtype)
-        state = {name: first.to(torch.float32, copy=True) for name in self._kept}
+        state = {name: first.to(torch.float32, copy=True) for name in self._state_names}
         for step, source in self._history.checkpoints.items():
             state[THETA] = _at_most_fp32(source.piece(key).read(region))
-            for name, toward, beta in self._moves.get(step, ()):
-                terms = [[state[term]] for term in toward.terms]
-                kernels.update([state[name]], terms, toward.alpha, beta, [state[THETA]])
+            for name, target, beta in self._updates.get(step, ()):
+                terms = [[state[term]] for term in target.terms]
+                kernels.update([state[name]], terms, target.alpha, beta, [state[THETA]])
             self._advance(state[THETA].numel() / self._work)
         values = kernels.blend([state[term] for term in self._result.terms], self._result.alpha)
         if not values.sum().isfinite():

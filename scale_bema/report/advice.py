@@ -4,11 +4,12 @@ import math
 import shlex
 from typing import NamedTuple
 
+from scale_bema.averaging.methods import METHODS
+from scale_bema.file_names import BEMA_MODEL, LIVE_MODEL, TUNED_MODEL
 from scale_bema.report.run import LIVE, TUNED, Run, Weights
-from scale_bema.run_folder.tuning_record import describe
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """A folder, or a command that writes one."""
 
     text: str
@@ -21,15 +22,15 @@ class Place(NamedTuple):
 
 class Advice(NamedTuple):
     words: str
-    place: Place | None = None
+    location: Location | None = None
     step: int | None = None
     weights: Weights | None = None
 
     @property
     def sentence(self) -> str:
-        if self.place is None:
+        if self.location is None:
             return f"{self.words}."
-        return f"{self.words}; {self.place.lead} {self.place.text}"
+        return f"{self.words}; {self.location.lead} {self.location.text}"
 
 
 def advise(run: Run) -> Advice:
@@ -52,14 +53,14 @@ def _advise_at(run: Run, step: int) -> Advice | None:
     unseen = run.unseen(step)
     losses = unseen or run.held_out.get(step, {})
     if LIVE not in losses:
-        place = _place(run, LIVE, step)
+        location = _location(run, LIVE, step)
         words = f"Use the live weights of step {step:,}, since no average was compared with them"
-        return place and Advice(words, place, step, LIVE)
+        return location and Advice(words, location, step, LIVE)
     for weights in _ranked(losses):
-        if place := _place(run, weights, step):
+        if location := _location(run, weights, step):
             words = f"Use {_name(run, weights, step)} at step {step:,}, {_why(weights, losses)}"
             words += ", on the examples that took no part in tuning" if unseen else ""
-            return Advice(words, place, step, weights)
+            return Advice(words, location, step, weights)
         if weights == LIVE:  # whatever follows is no better
             break
     return None
@@ -74,8 +75,7 @@ def _ranked(losses: dict[Weights, float]) -> list[Weights]:
 
 def _main(losses: dict[Weights, float]) -> Weights | None:
     """What bema/ holds: the main average, as its method defines it."""
-    methods = map(Weights, ("bema", "ouema", "dema", "ema"))
-    return next((weights for weights in methods if weights in losses), None)
+    return next((weights for weights in map(Weights, METHODS) if weights in losses), None)
 
 
 def _why(chosen: Weights, losses: dict[Weights, float]) -> str:
@@ -94,30 +94,30 @@ def _why(chosen: Weights, losses: dict[Weights, float]) -> str:
 
 
 def _name(run: Run, weights: Weights, step: int) -> str:
-    if weights == TUNED and run.tuning and run.tuning["step"] == step:
-        return f"the tuned weights ({describe(run.tuning['best'])})"
+    if weights == TUNED and run.tuning and run.tuning.step == step:
+        return f"the tuned weights ({run.tuning.best})"
     name = f"the {Weights(weights.kind)} weights"
     return name if weights.average is None else f"{name} of the average {weights.average}"
 
 
-def _place(run: Run, weights: Weights, step: int) -> Place | None:
-    winner = run.tuning["best"] if run.tuning and run.tuning["step"] == step else None
-    folders = {LIVE: "model", TUNED: "tuned", _main(run.held_out.get(step, {})): "bema"}
-    if (name := folders.get(weights)) in run.exports and run.exports.get("model", step) == step:
+def _location(run: Run, weights: Weights, step: int) -> Location | None:
+    winner = run.tuning.best if run.tuning and run.tuning.step == step else None
+    folders = {LIVE: LIVE_MODEL, TUNED: TUNED_MODEL, _main(run.held_out.get(step, {})): BEMA_MODEL}
+    if (name := folders.get(weights)) in run.exports and run.exports.get(LIVE_MODEL, step) == step:
         # An average counts applied steps. A folder may be left from before the run was extended.
         applied = step - sum(skipped <= step for skipped in run.skipped)
         current = name and run.exports[name] == (step if weights == LIVE else applied)
         if name and current and (weights != TUNED or winner):
-            return Place(str(run.folder / name))
+            return Location(str(run.folder / name))
     if step not in run.checkpoints or (weights == TUNED and not winner):
         return None
-    options = {"weights": weights.kind, "average": weights.average}
+    options: dict[str, object] = {"weights": weights.kind, "average": weights.average}
     if weights == TUNED and winner:
-        options = {"weights": winner["weights"], "average": winner["average"]}
-        options["alpha"] = winner["alpha"] if winner["searched"] else None
+        options = {"weights": winner.weights, "average": winner.average}
+        options["alpha"] = winner.alpha if winner.searched else None
     label = "-".join(filter(None, [weights.average, weights.kind]))
     options["output_dir"] = str(run.folder / f"step-{step}-{label}")
     # With `=`, a value may start with a dash.
     flags = [f"--{name}={shlex.quote(str(v))}" for name, v in options.items() if v is not None]
     words = ["scale-bema export", shlex.quote(str(run.checkpoints[step])), *flags]
-    return Place(" ".join(words), is_command=True)
+    return Location(" ".join(words), is_command=True)

@@ -10,7 +10,6 @@ import jinja2
 from scale_bema.report import picture
 from scale_bema.report.picture import Section
 from scale_bema.report.run import LIVE, Weights
-from scale_bema.run_folder.tuning_record import describe
 from scale_bema.text import printable
 
 MAX_EVALUATIONS = 6
@@ -29,7 +28,6 @@ def page(sections: Sequence[Section]) -> str:
         "base64": lambda image: base64.b64encode(picture.png(image)).decode(),
         "count": "{:,}".format,
         "loss": lambda loss: f"{loss:.4f}" if math.isfinite(loss) else "not finite",
-        "trial": describe,
     }
     template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
     return template.render(sections=sections, maker=picture.MAKER, table=_table)

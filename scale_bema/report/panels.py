@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,21 +11,13 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogFormatter, MaxNLocator
 
 from scale_bema.report.run import LIVE, TUNED, Run, Weights, finite_or_nan
-from scale_bema.run_folder.tuning_record import describe
 from scale_bema.text import printable
 
 MAX_POINTS = 1000
 """A longer training curve is drawn as this many means, over the range of what each stands for."""
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = {
-    "live": "#222222",
-    "ema": "#E69F00",
-    "bema": "#0072B2",
-    "ouema": "#0072B2",
-    "dema": "#0072B2",
-    "tuned": "#009E73",
-}
+_COLOURS = defaultdict(lambda: "#0072B2", live="#222222", ema="#E69F00", tuned="#009E73")
 _EXTRA_COLOURS = ("#CC79A7", "#56B4E9", "#D55E00", "#8C6D31")
 _FAINT, _ALARM = "#BBBBBB", "#C00000"
 _MAX_ROWS = 18
@@ -82,11 +75,11 @@ def held_out(axes: Axes, run: Run) -> bool:
 def search(axes: Axes, run: Run) -> bool:
     if run.tuning is None:
         return False
-    trials, best = run.tuning["trials"], run.tuning["best"]
+    trials, best = run.tuning.trials, run.tuning.best
     lines: dict[str | None, dict[float, float]] = defaultdict(dict)
     for trial in trials:
-        if trial["alpha"] is not None:
-            lines[trial["average"]][trial["alpha"]] = finite_or_nan(trial["loss"])
+        if trial.alpha is not None:
+            lines[trial.average][trial.alpha] = finite_or_nan(trial.loss)
     if not lines:
         return False
     lowest = {name: np.fmin.reduce([*line.values()]) for name, line in lines.items() if name}
@@ -98,21 +91,21 @@ def search(axes: Axes, run: Run) -> bool:
         label = _short(f"average {name}" if name else "main average") if name in colours else None
         points = zip(*sorted(line.items()), strict=True)
         axes.plot(*points, "o-", markersize=3, color=colours.get(name, _FAINT), label=label)
-    standard = [t for t in trials if t["weights"] == "bema" and not t["searched"] and t["alpha"]]
-    points = zip(*((t["alpha"], finite_or_nan(t["loss"])) for t in standard), strict=True)
+    standard = [t for t in trials if t.weights == "bema" and not t.searched and t.alpha]
+    points = zip(*((t.alpha, finite_or_nan(t.loss)) for t in standard), strict=True)
     axes.plot(*points, "s", markersize=8, fillstyle="none", color="#555555", label="standard α")
     for trial in trials:
         won = trial == best
-        label = f"best: {describe(trial | {'average': None})}" if won else str(LIVE)
-        colour, loss = _COLOURS["tuned" if won else "live"], finite_or_nan(trial["loss"])
-        if won and trial["alpha"] is not None:
-            axes.plot(trial["alpha"], loss, "*", markersize=13, color=colour, label=label)
-        elif won or trial["weights"] == "live":
+        label = f"best: {replace(trial, average=None)}" if won else str(LIVE)
+        colour, loss = _COLOURS["tuned" if won else "live"], finite_or_nan(trial.loss)
+        if won and trial.alpha is not None:
+            axes.plot(trial.alpha, loss, "*", markersize=13, color=colour, label=label)
+        elif won or trial.weights == "live":
             axes.axhline(loss, color=colour, linestyle="--", linewidth=1, label=label)
     _mark_not_finite(axes, [a for line in lines.values() for a in line if math.isnan(line[a])])
-    axes.set_title(f"Search at step {run.tuning['step']:,}, on {run.tuning['examples']:,} examples")
+    axes.set_title(f"Search at step {run.tuning.step:,}, on {run.tuning.examples:,} examples")
     axes.set(xlabel="α (0 is the plain EMA)", ylabel="loss")
-    _scale(axes, "y", (finite_or_nan(trial["loss"]) for trial in trials))
+    _scale(axes, "y", (finite_or_nan(trial.loss) for trial in trials))
     _legend(axes)
     return True
 

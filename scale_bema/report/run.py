@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 import yaml
 
 from scale_bema import file_names
+from scale_bema.averaging.methods import WEIGHTS
 from scale_bema.errors import InputError
 from scale_bema.metrics.attempts import recorded_attempts
 from scale_bema.metrics.sinks import jsonl
 from scale_bema.run_folder import steps, tuning_record
 
-_EVALUATION = re.compile(r"eval/(?:([^/]+)/(?!live|tuned))?(live|ema|bema|ouema|dema|tuned)/loss")
+_EVALUATION = re.compile(rf"eval/(?:([^/]+)/(?!live|tuned))?({'|'.join(WEIGHTS)}|tuned)/loss")
 _LIMIT = 1e30
 """A loss beyond ± this counts as not finite. No axis could show it beside the others."""
 
@@ -52,18 +53,18 @@ class Run:
     last_step: int = 0
     planned_steps: int | None = None
     resumes: list[int] = field(default_factory=list)
-    tuning: dict[str, Any] | None = None
+    tuning: tuning_record.TuningRecord | None = None
     checkpoints: dict[int, Path] = field(default_factory=dict)
     exports: dict[str, int] = field(default_factory=dict)
     """The step that each of model/, bema/ and tuned/ records."""
 
     def unseen(self, step: int) -> dict[Weights, float]:
         """The losses on the examples that took no part in tuning, if `step` is where it was."""
-        if self.tuning is None or self.tuning["step"] != step:
+        if self.tuning is None or self.tuning.step != step:
             return {}
         return {
             Weights(match[2], match[1]): finite_or_nan(loss)
-            for name, loss in self.tuning.get("unseen", {}).items()
+            for name, loss in self.tuning.unseen.items()
             if (match := _EVALUATION.fullmatch(f"eval/{name}/loss"))
         }
 

@@ -1,7 +1,8 @@
 """Saving and loading the average."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from scale_bema.averaging.average_set import AverageSet, Progress
 from scale_bema.averaging.state import AverageState
@@ -15,17 +16,26 @@ from scale_bema.sharding.shard import LazyShard, with_tensors
 KIND = "scale_bema average"
 
 
+@dataclass(frozen=True)
+class _Record:
+    """The store's `meta`."""
+
+    config: dict[str, Any]
+    progress: dict[str, Any]
+    engine_step: int | None
+    """The engine's own count, by which a load tells whether the state fits the weights."""
+
+
 def save(average: AverageState, target: Path) -> None:
     """Replace `target` with the state, in one step."""
     with ranks.raise_on_all_ranks(CheckpointError, f"Writing {target}"):
         if ranks.rank() == 0:
             _check_replaceable(target)
     with atomic.staged(target) as staging:
-        write(average, staging)
+        _write(average, staging)
 
 
-def write(average: AverageState, folder: Path) -> None:
-    """Write the state inside a folder that is already being staged."""
+def _write(average: AverageState, folder: Path) -> None:
     groups = {
         name: [
             assembly.finite(LazyShard.of(*pair))
@@ -33,27 +43,26 @@ def write(average: AverageState, folder: Path) -> None:
         ]
         for name, tensors in _tensors(average, average.progress).items()
     }
-    meta = {
-        "config": average.family.as_json(),
-        "progress": asdict(average.progress),
-        "engine_step": average.adapter.applied_steps(),
-    }
-    store.write(folder, KIND, groups, meta)
+    record = _Record(
+        average.averages.as_json(), asdict(average.progress), average.adapter.applied_steps()
+    )
+    store.write(folder, KIND, groups, vars(record))
 
 
 def settings(saved: store.Store) -> tuple[AverageSet, Progress]:
-    return AverageSet.from_json(saved.meta["config"]), Progress(**saved.meta["progress"])
+    record = _Record(**saved.meta)
+    return AverageSet.from_json(record.config), Progress(**record.progress)
 
 
-class Load:
+class PendingState:
     """A saved state that all ranks have checked against `average`, ready to be taken over."""
 
     def __init__(self, average: AverageState, folder: Path) -> None:
         with ranks.raise_on_all_ranks(CheckpointError, f"Reading {folder}"):
             saved = store.Store(atomic.readable(folder), KIND)
-            family, self._progress = settings(saved)
-            _check_same_settings(family, average.family, folder)
-        self.engine_step: int | None = saved.meta["engine_step"]
+            averages, self._progress = settings(saved)
+            _check_same_settings(averages, average.averages, folder)
+        self.engine_step = _Record(**saved.meta).engine_step
         self._average, self._restore = average, PendingLoad(saved)
         for name, tensors in _tensors(average, self._progress).items():
             self._restore.check(name, with_tensors(average.adapter.shards, tensors))
@@ -64,7 +73,7 @@ class Load:
 
 
 def _tensors(average: AverageState, progress: Progress) -> dict[str, list]:
-    average.placement.drain()
+    average.placement.synchronize()
     # Until θ₀ is taken there is nothing to keep but the count of steps.
     return {} if progress.origin is None else average.state
 

@@ -1,6 +1,6 @@
 """One checkpoint of the trainer: weights, optimizer, average, and the model's other files."""
 
-from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,54 @@ from scale_bema.sharding.shard import LazyShard, with_tensors
 KIND = "scale_bema trainer checkpoint"
 
 
+@dataclass(frozen=True)
+class RunRecord:
+    """Where a run stands, and the settings that a resume must keep."""
+
+    step: int
+    examples: int
+    """The position in the data order."""
+    data: str
+    """The fingerprint of the tokenised training data."""
+    settings: dict[str, Any]
+    optimization: dict[str, Any]
+    """Optimizer and scheduler settings from the engine's own config file."""
+    bema: dict[str, Any] | None
+    """The settings of the averages, if the run has any."""
+    counters: dict[str, Any]
+    """The engine's remaining state, such as the loss scale."""
+
+
+@dataclass(frozen=True)
+class TrainerCheckpoint:
+    """An opened checkpoint. The fields after `state` are its `meta`."""
+
+    path: Path
+    state: store.Store
+    run: RunRecord
+    dtypes: dict[str, str]
+    """The dtype that each trained parameter has in the model."""
+    counts: optimizer_state.Counts
+    exported_as: dict[str, str | None]
+    """The tensors that an export renames, or with None leaves out."""
+
+    @classmethod
+    def open(cls, path: Path) -> "TrainerCheckpoint":
+        state = store.Store(path / TRAINER_STATE, KIND)
+        return cls(path, state, **state.meta | {"run": RunRecord(**state.meta["run"])})
+
+    def restore(self, adapter: Adapter, states: States) -> None:
+        """Load the weights and a fresh optimizer's state, in any layout. A collective."""
+        copies = PendingLoad(self.state)
+        copies.check("masters", with_tensors(adapter.shards, adapter.masters()))
+        copies.check("unaveraged", adapter.unaveraged())
+        optimizer_state.prepare(adapter, states, self.state, self.counts, copies)
+        with live.rewriting(adapter):
+            copies.apply()
+
+
 def write(
-    folder: Path, adapter: Adapter, states: States, model_format: ModelFormat, run: Mapping
+    folder: Path, adapter: Adapter, states: States, model_format: ModelFormat, run: RunRecord
 ) -> None:
     """Write all but the average, inside a folder that is being staged. A collective."""
     in_model = assembly.global_specs(p for p in live.trained_shards(adapter) if p.shard.owned)
@@ -37,28 +83,9 @@ def write(
     dtypes = {key: DTYPE_CODES[spec.dtype] for key, spec in in_model.items()}
     keys = [*in_model, *assembly.global_specs(p for p in groups["unaveraged"] if p.shard.owned)]
     renamed = {key: name for key in keys if (name := model_format.rename(key)) != key}
-    meta = {"run": run, "dtypes": dtypes, "counts": counts, "exported_as": renamed}
+    meta = {"run": vars(run), "dtypes": dtypes, "counts": counts, "exported_as": renamed}
     store.write(folder / TRAINER_STATE, KIND, groups, meta)
     with ranks.raise_on_all_ranks(CheckpointError, f"Writing {folder / MODEL_FILES}"):
         if ranks.rank() == 0:
             (folder / MODEL_FILES).mkdir()
             model_format.write_extras(folder / MODEL_FILES, main_dtype(in_model.values()))
-
-
-def open_state(folder: Path) -> store.Store:
-    return store.Store(folder / TRAINER_STATE, KIND)
-
-
-def run_record(saved: store.Store) -> dict[str, Any]:
-    """What `write` was given as `run`."""
-    return saved.meta["run"]
-
-
-def restore(saved: store.Store, adapter: Adapter, states: States) -> None:
-    """Load the weights and a fresh optimizer's state, in any layout. A collective."""
-    copies = PendingLoad(saved)
-    copies.check("masters", with_tensors(adapter.shards, adapter.masters()))
-    copies.check("unaveraged", adapter.unaveraged())
-    optimizer_state.prepare(adapter, states, saved, saved.meta["counts"], copies)
-    with live.rewriting(adapter):
-        copies.apply()

@@ -2,66 +2,72 @@
 
 import json
 import math
-from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+from pydantic import FiniteFloat, StrictInt, TypeAdapter, ValidationError
+
+from scale_bema.averaging.methods import WEIGHTS
 from scale_bema.errors import InputError
+from scale_bema.file_names import TUNING
 
-FILE_NAME = "tuning.json"
 VERSION = 1
 
-_WEIGHTS = ("live", "ema", "bema", "ouema", "dema")
+
+@dataclass(frozen=True)
+class TrialRecord:
+    weights: str
+    average: str | None
+    alpha: FiniteFloat | None
+    searched: bool
+    """Whether the search chose `alpha`, and not the schedule."""
+    loss: float
+
+    def __post_init__(self) -> None:
+        if self.weights not in WEIGHTS or (self.searched and self.alpha is None):
+            raise ValueError("this is not a trial")
+
+    def __str__(self) -> str:
+        if self.weights == "live":
+            return "the live weights"
+        words = self.weights.upper()
+        if self.weights == "bema":
+            words = f"BEMA at α = {self.alpha:.3g}" if self.searched else "standard BEMA"
+        return words if self.average is None else f"{words} of the average {self.average}"
 
 
-def read_record(run: Path) -> dict[str, Any] | None:
-    """A run's record, with every field present and of its type. None if the run has none."""
-    path = run / FILE_NAME
+@dataclass(frozen=True, kw_only=True)
+class TuningRecord:
+    version: int
+    step: StrictInt
+    examples: StrictInt
+    """How many held-out examples chose the winner."""
+    best: TrialRecord
+    unseen: dict[str, float | None] = field(default_factory=dict)
+    """The loss of each kind of weights on the other held-out examples."""
+    trials: list[TrialRecord]
+
+    def __post_init__(self) -> None:
+        if self.best not in self.trials or not math.isfinite(self.best.loss):
+            raise ValueError("`best` is not one of its trials with a finite loss")
+
+
+def read_record(run: Path) -> TuningRecord | None:
+    """None if the run has not been tuned."""
+    path = run / TUNING
     try:
-        record = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes())
     except FileNotFoundError:
         return None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from None
-    if isinstance(record, dict) and record.get("version", VERSION) != VERSION:
-        raise InputError(f"{path} has format {record['version']!r}; this release reads {VERSION}.")
-    match record:
-        case {"version": _, "step": int(), "examples": int(), "best": best, "trials": [*trials]}:
-            for number, trial in enumerate(trials, start=1):
-                if not _is_trial(trial):
-                    raise InputError(f"Entry {number} under `trials` in {path} is not a trial.")
-            if best not in trials or not math.isfinite(best["loss"]):
-                raise InputError(f"`best` in {path} is not one of its trials with a finite loss.")
-            if not isinstance(record.get("unseen", {}), dict):
-                raise InputError(f"`unseen` in {path} does not map names to losses.")
-            return record
-    raise InputError(f"{path} needs a version, a step, examples, the best trial and all trials.")
-
-
-def _is_trial(trial: object) -> bool:
-    match trial:
-        case {
-            "weights": weights,
-            "average": None | str(),
-            "alpha": None | int() | float() as alpha,
-            "searched": bool(searched),
-            "loss": int() | float() as loss,
-        } if weights in _WEIGHTS:
-            try:
-                float(loss)
-                return not searched if alpha is None else math.isfinite(alpha)
-            except OverflowError:
-                return False
-    return False
-
-
-def describe(trial: Mapping[str, Any]) -> str:
-    """A trial's weights in words."""
-    if trial["weights"] == "live":
-        return "the live weights"
-    words = trial["weights"].upper()
-    if trial["weights"] == "bema":
-        words = f"BEMA at α = {trial['alpha']:.3g}" if trial["searched"] else "standard BEMA"
-    return words if trial["average"] is None else f"{words} of the average {trial['average']}"
+    if isinstance(content, dict) and content.get("version", VERSION) != VERSION:
+        raise InputError(f"{path} has format {content['version']!r}; this release reads {VERSION}.")
+    try:
+        return TypeAdapter(TuningRecord).validate_python(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "its top level"
+        raise InputError(f"{path} is not a tuning record. At {where}: {first['msg']}.") from None

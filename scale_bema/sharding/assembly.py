@@ -1,4 +1,4 @@
-"""Putting pieces together: which tensors they make up, and the values of any box in them."""
+"""Putting shards together: which tensors they make up, and the values of any box in them."""
 
 import math
 from collections import Counter
@@ -41,12 +41,18 @@ def fill(box: Shard, out: torch.Tensor, pieces: Iterable[LazyShard]) -> None:
             out[common[0]] = piece.read(common[1])
 
 
-def check_finite(key: str, values: torch.Tensor) -> None:
-    if values.numel() and not torch.stack(torch.aminmax(values)).isfinite().all():
-        raise NonFiniteError(
-            f"{key} holds NaN or infinity, so nothing was written. Training has diverged: go back "
-            f"to a checkpoint from before that."
-        )
+def summand(
+    box: Shard, dtype: torch.dtype, pieces: Iterable[LazyShard]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """This rank's elements of `box` among zeros: as integers to reduce, and a view of the values.
+
+    Each element has one owner, so the integer sum over ranks is exact for any dtype.
+    """
+    length = -(-box.numel * dtype.itemsize // 8)
+    words = torch.zeros(length, dtype=torch.int64, device=ranks.collective_device())
+    values = words.view(dtype)[: box.numel].view(box.size)
+    fill(box, values, pieces)
+    return words, values
 
 
 def finite(piece: LazyShard) -> LazyShard:
@@ -54,7 +60,11 @@ def finite(piece: LazyShard) -> LazyShard:
 
     def read(region: tuple[slice, ...]) -> torch.Tensor:
         values = piece.read(region).to(piece.dtype)
-        check_finite(piece.shard.key, values)
+        if values.numel() and not torch.stack(torch.aminmax(values)).isfinite().all():
+            raise NonFiniteError(
+                f"{piece.shard.key} holds NaN or infinity, so nothing was written. Training has "
+                f"diverged: go back to a checkpoint from before that."
+            )
         return values
 
     return piece._replace(read=read)

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from scale_bema.averaging.average_set import AverageSet
-from scale_bema.averaging.config import BEMAConfig, Method
+from scale_bema.averaging.config import BEMAConfig
 from scale_bema.errors import InputError
 
-_OF_AN_AVERAGE = [setting.name for setting in fields(BEMAConfig)]
+_AVERAGE_SETTINGS = [setting.name for setting in fields(BEMAConfig)]
 
 
 @dataclass
@@ -30,8 +30,8 @@ class BEMASettings:
     """How far one step moves both schedules (1)."""
     min_ema_multiplier: float | None = None
     """Floor under β (0)."""
-    method: Method | None = None
-    """The kind of average (bema)."""
+    method: str | None = None
+    """The kind of average, as in docs/method.md (bema)."""
     decay: float | None = None
     """A constant decay for each update, in place of β's schedule."""
     extra: dict[str, dict[str, int | float | str | None]] = field(default_factory=dict)
@@ -48,12 +48,12 @@ class BEMASettings:
         if self.tune_examples is not None and self.tune_examples < 1:
             raise InputError(f"bema.tune_examples must be at least 1, not {self.tune_examples}.")
         for name, own in self.extra.items():
-            if unknown := own.keys() - _OF_AN_AVERAGE:
+            if unknown := own.keys() - _AVERAGE_SETTINGS:
                 raise InputError(
                     f"bema.extra.{name} has no setting {min(unknown)!r}. It takes "
-                    f"{', '.join(_OF_AN_AVERAGE)}."
+                    f"{', '.join(_AVERAGE_SETTINGS)}."
                 )
-        self.family()
+        self.averages()
 
     @property
     def tunes(self) -> bool:
@@ -61,11 +61,11 @@ class BEMASettings:
 
     def given(self) -> dict[str, Any]:
         """The settings that shape the averages, as far as they are set."""
-        values = {name: getattr(self, name) for name in _OF_AN_AVERAGE}
+        values = {name: getattr(self, name) for name in _AVERAGE_SETTINGS}
         values["extra"] = self.extra or None
         return {name: value for name, value in values.items() if value is not None}
 
-    def family(self) -> AverageSet | None:
+    def averages(self) -> AverageSet | None:
         """The run's averages, or None if averaging is off."""
         asked = self.given() or self.offload or self.tunes
         on = asked if self.enabled is None else self.enabled

@@ -1,40 +1,90 @@
-"""Reading a run's settings from YAML files and flags."""
+"""A run's config: its settings and its engine's, read from YAML files and flags."""
 
 import difflib
 from collections.abc import Iterator, Sequence
-from dataclasses import fields, is_dataclass
+from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
-import yaml
-from jsonargparse import ArgumentError, ArgumentParser
+from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
 
 from scale_bema.errors import InputError
-from scale_bema.train.settings import RunConfig
+from scale_bema.train.backends.base import BackendSettings
+from scale_bema.train.backends.deepspeed.settings import DeepSpeedSettings
+from scale_bema.train.backends.megatron.settings import MegatronSettings
+from scale_bema.train.config_file import is_deeper, read_yaml
+from scale_bema.train.settings import ResolvedSettings, Settings
 
-MAX_YAML_BYTES = 1 << 20
-MAX_YAML_DEPTH = 16
+BACKENDS = {"deepspeed": DeepSpeedSettings, "megatron": MegatronSettings}
+
+
+@dataclass(kw_only=True)
+class RunConfig(Settings):
+    """What the user asked for."""
+
+    backend: BackendSettings
+
+
+@dataclass(kw_only=True)
+class ResolvedConfig(ResolvedSettings):
+    """What a job runs with. `resolve` makes it from a `RunConfig`."""
+
+    backend: BackendSettings
+
+    def as_settings(self) -> dict[str, Any]:
+        """Every setting of every engine, as a config file gives them."""
+        values = {name: value for name, value in asdict(self).items() if name in _GROUPS | _TYPES}
+        for kind in BACKENDS.values():
+            values |= asdict(kind())
+        return values | self.backend.resolved()
+
+    def describe_engine(self) -> str:
+        layout = self.layout
+        return (
+            f"{self.backend} on {layout.world_size:,} rank(s) (data {layout.data} × tensor "
+            f"{layout.tensor} × pipeline {layout.pipeline} × context {layout.context}"
+            f"{', sequence parallel' if layout.sequence_parallel else ''})"
+        )
 
 
 def parse_config(argv: Sequence[str]) -> RunConfig:
     """Flags override files, and a later `--config` overrides an earlier one."""
     files, flags = _normalise(argv)
+    if flags in (["-h"], ["--help"]):  # only then, because it reads the source files
+        set_parsing_settings(docstring_parse_attribute_docstrings=True)
     parser = ArgumentParser(prog="train.py", exit_on_error=False, allow_abbrev=False)
     parser.add_argument("--config", metavar="FILE", help="A YAML file of these settings.")
-    parser.add_class_arguments(RunConfig)
+    for kind in (Settings, *BACKENDS.values()):
+        parser.add_class_arguments(kind)
     values = parser.get_defaults()
-    source = "the command line"
     try:
         for path in files:
             source = str(path)
-            values = parser.parse_object(_read_yaml(path), namespace=values)
+            values = parser.parse_object(_read_file(path), namespace=values)
         source = "the command line"
         values = parser.parse_args(flags, namespace=values)
     except ArgumentError as error:
         raise InputError(f"In {source}: {error}") from None
-    settings = values.as_dict()
-    groups = {name: kind(**settings[name]) for name, kind in _GROUPS.items()}
-    return RunConfig(**{f.name: settings[f.name] for f in fields(RunConfig)} | groups)
+    given = values.as_dict()
+    given |= {name: kind(**given[name]) for name, kind in _GROUPS.items()}
+    return RunConfig(**_fields_of(Settings, given), backend=_backend(given))
+
+
+def _backend(given: dict[str, Any]) -> BackendSettings:
+    """The chosen engine's settings. Those of another would have no effect, and are refused."""
+    for engine, kind in BACKENDS.items():
+        for name, value in _fields_of(kind, given).items():
+            if engine != given["engine"] and value != getattr(kind, name):
+                raise InputError(
+                    f"{name} is a setting of --engine {engine}, and this run's engine is "
+                    f"{given['engine']}."
+                )
+    kind = BACKENDS[given["engine"]]
+    return kind(**_fields_of(kind, given))
+
+
+def _fields_of(kind: type, given: dict[str, Any]) -> dict[str, Any]:
+    return {field.name: given[field.name] for field in fields(kind)}
 
 
 def _settings(cls: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -45,12 +95,12 @@ def _settings(cls: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + name, kind
 
 
-_TYPES = dict(_settings(RunConfig))
-_GROUPS: dict[str, Any] = {n: k for n, k in get_type_hints(RunConfig).items() if is_dataclass(k)}
+_TYPES = dict(pair for kind in (Settings, *BACKENDS.values()) for pair in _settings(kind))
+_GROUPS: dict[str, Any] = {n: k for n, k in get_type_hints(Settings).items() if is_dataclass(k)}
 
 
 def _known(name: str, source: str) -> str:
-    """A setting's own name. Megatron's hyphens count as underscores, and `bema` is its switch."""
+    """A setting's own name. Hyphens count as underscores, and `bema` means `bema.enabled`."""
     spelled = name.replace("-", "_")
     spelled = "bema.enabled" if spelled == "bema" else spelled
     if spelled not in _TYPES:
@@ -87,53 +137,14 @@ def _normalise(argv: Sequence[str]) -> tuple[list[Path], list[str]]:
     return files, flags
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > MAX_YAML_BYTES:
-            raise InputError(f"{path} is larger than the limit of 1 MiB for a config.")
-        content = yaml.load(path.read_bytes(), _Loader) or {}
-    except OSError as error:
-        raise InputError(f"Cannot read the config {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {error}") from None
-    if not isinstance(content, dict):
-        raise InputError(f"{path} must map the names of settings to their values.")
+def _read_file(path: Path) -> dict[str, Any]:
+    """A config file's settings, under their dotted names."""
     flat = {}
-    for name, value in content.items():
+    for name, value in read_yaml(path).items():
         entries = value.items() if name in _GROUPS and isinstance(value, dict) else [(None, value)]
         for inner, entry in entries:
             key = _known(f"{name}.{inner}" if inner else str(name), str(path))
-            if _is_deeper(entry, 2 if key == "bema.extra" else int(isinstance(entry, list))):
+            if is_deeper(entry, 2 if key == "bema.extra" else int(isinstance(entry, list))):
                 raise InputError(f"In {path}: the value of {key} is nested too deeply.")
             flat[key] = entry
     return flat
-
-
-def _is_deeper(value: object, levels: int) -> bool:
-    if not isinstance(value, list | dict):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return not levels or any(_is_deeper(item, levels - 1) for item in items)
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which YAML would silently keep the last, and deep nesting."""
-
-    _depth = 0
-
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
-        self._depth += 1
-        if self._depth > MAX_YAML_DEPTH:
-            raise yaml.YAMLError(f"it is more than {MAX_YAML_DEPTH} levels deep")
-        node = super().compose_node(parent, index)
-        self._depth -= 1
-        return node
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats {key.value!r}")
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)

@@ -27,14 +27,12 @@ class Loss(NamedTuple):
         return Loss(self.total + other.total, self.tokens + other.tokens)
 
 
-def reported(family: AverageSet | None) -> dict[str, Choice]:
-    """The weights that an evaluation covers, by the name that their tag has."""
+def reported(averages: AverageSet | None) -> dict[str, Choice]:
+    """The weights that an evaluation covers, by their name in `eval/<name>/loss`."""
     choices = {"live": Choice("live")}
-    for name, config in family.configs.items() if family else ():
-        prefix = f"{name}/" if name else ""
-        if config.method == "bema":
-            choices[f"{prefix}ema"] = Choice("ema", name)
-        choices[prefix + config.method] = Choice(config.method, name)
+    for name, method in averages.methods.items() if averages else ():
+        for weights in method.evaluated():
+            choices[f"{name}/{weights}" if name else weights] = Choice(weights, name)
     return choices
 
 
@@ -48,12 +46,11 @@ class Evaluator:
             return self.loss(self._job.data.eval).mean
 
     def loss(self, examples: Sequence[Example]) -> Loss:
-        """Of the weights that the model holds.
+        """The loss of the weights that the model holds.
 
         Every example counts once: a short last batch is filled with rows that have no loss.
         """
         job, size = self._job, self._job.config.global_batch_size
-        assert size
         # Rows of like length waste the least on padding.
         order = sorted(range(len(examples)), key=lambda index: len(examples[index].tokens))
         loss = Loss()

@@ -10,12 +10,12 @@ from scale_bema.data import Data
 from scale_bema.export.model_format import ModelFormat
 from scale_bema.hook import BEMA
 from scale_bema.train.backends.base import TrainBackend
-from scale_bema.train.settings import RunConfig
+from scale_bema.train.config import ResolvedConfig
 
 
 @dataclass
 class Job:
-    config: RunConfig
+    config: ResolvedConfig
     folder: Path
     data: Data
     tokenizer: Any
@@ -31,7 +31,6 @@ class Job:
 
     def batch(self, examples: Sequence[Example]) -> tuple[GlobalBatch, RankBatch]:
         """The whole batch and this rank's share, worked out alike on every rank."""
-        assert self.config.micro_batch_size
         whole = GlobalBatch.collate(examples, self.tokenizer.eos_token_id or 0)
-        layout, rank = self.backend.layout, self.backend.data_rank
+        layout, rank = self.config.layout, self.backend.data_rank
         return whole, whole.share(layout, rank, self.config.micro_batch_size)

@@ -38,7 +38,7 @@ class Loop:
         job, config = self._job, self._job.config
         leave_at = job.step + (config.exit_after_steps or math.inf)
         try:
-            # A checkpoint comes before its step's evaluation, which may therefore be owed.
+            # A checkpoint comes before its step's evaluation, so a resumed run may still lack that.
             self._evaluate_if_due()
             while job.step < config.steps:
                 with profiler.step(job.step + 1):
@@ -62,7 +62,6 @@ class Loop:
     def _step(self) -> bool:
         """Train on one global batch. Returns whether any rank has been told to stop."""
         job, config = self._job, self._job.config
-        assert config.global_batch_size
         self._meter.start()
         rows = self._order.take(job.examples, config.global_batch_size)
         whole, share = job.batch([job.data.train[row] for row in rows])
@@ -98,7 +97,7 @@ class Loop:
         job = self._job
         if not self._due(job.config.eval_every):
             return
-        choices = reported(job.bema.family if job.bema else None)
+        choices = reported(job.bema.averages if job.bema else None)
         if job.config.bema.tunes and job.step == job.config.steps:
             self.tuned = tuned.tune(job, self._evaluator, choices)
             losses = self.tuned.overall

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from scale_bema.export.record import ExportRecord
 from scale_bema.export.writer import export
 from scale_bema.file_names import BEMA_MODEL, LIVE_MODEL, TUNED_MODEL
 from scale_bema.sharding import assembly, live
@@ -16,7 +17,7 @@ def write(job: Job, losses: Mapping[str, float], tuned: Tuned | None, display: D
         display.losses({job.step: tuned.unseen}, f"the {others} that took no part in tuning")
     adapter = job.backend.adapter
     pieces = [*map(assembly.finite, live.trained_shards(adapter)), *live.unaveraged_shards(adapter)]
-    export(job.folder / LIVE_MODEL, pieces, job.model_format, {"weights": "live", "step": job.step})
+    export(job.folder / LIVE_MODEL, pieces, job.model_format, ExportRecord("live", job.step))
     display.say(f"Live weights: {job.folder / LIVE_MODEL}")
     if job.bema is None:
         return

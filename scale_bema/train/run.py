@@ -3,7 +3,6 @@
 import sys
 from dataclasses import asdict, replace
 from datetime import timedelta
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +11,23 @@ import yaml
 
 from scale_bema import file_names
 from scale_bema.data import Data, load_data
-from scale_bema.errors import InputError
+from scale_bema.errors import CheckpointError, InputError
 from scale_bema.export.model_format import format_for
 from scale_bema.hook import BEMA
 from scale_bema.metrics import MetricLogger
 from scale_bema.parallel import launch, ranks
-from scale_bema.parallel.layout import Layout
 from scale_bema.provenance import redact, take_snapshot
 from scale_bema.run_folder import claim
 from scale_bema.run_folder.steps import find_checkpoint
+from scale_bema.run_folder.trainer_state import TrainerCheckpoint
 from scale_bema.train import checkpoints, model, resolve, results, tuned
 from scale_bema.train.backends.base import TrainBackend
+from scale_bema.train.config import ResolvedConfig, RunConfig
 from scale_bema.train.display import Display
 from scale_bema.train.job import Job
 from scale_bema.train.loop import Loop
 from scale_bema.train.preemption import StopSignals
 from scale_bema.train.profiling import Profiler
-from scale_bema.train.settings import RunConfig
 
 
 def train(config: RunConfig, signals: StopSignals | None = None) -> dict[str, float] | None:
@@ -44,13 +43,13 @@ def train(config: RunConfig, signals: StopSignals | None = None) -> dict[str, fl
 
     with claim.claimed(path) as newest:
         job = _prepare(replace(config, output_dir=str(path)), model_config, newest, display)
-        settings = asdict(job.config)
+        settings = job.config.as_settings()
         snapshot = take_snapshot(
             path / file_names.CODE,
             config.snapshot,
             source=Path(getattr(sys.modules["__main__"], "__file__", None) or __file__),
             run_config=settings,
-            layout=asdict(job.backend.layout),
+            layout=asdict(job.config.layout),
             exclude=[path],
         )
         metrics = MetricLogger(
@@ -74,26 +73,26 @@ def train(config: RunConfig, signals: StopSignals | None = None) -> dict[str, fl
         return loop.held_out[job.step]
 
 
-def _prepare(config: RunConfig, model_config: Any, newest: Path | None, display: Display) -> Job:
+def _prepare(asked: RunConfig, model_config: Any, newest: Path | None, display: Display) -> Job:
     """Check everything that can be checked, and only then load the model."""
-    path, source = resolve.output_dir(config), newest
-    with ranks.raise_on_all_ranks(InputError, "Finding the checkpoint"):
-        if source is None and config.resume_from is not None:
-            source = find_checkpoint(Path(config.resume_from))
-    saved = checkpoints.Saved.open(source) if source else None
-    config, layout, notes = resolve.resolve(
-        config, ranks.world_size(), model_config, saved.record if saved else None
+    path, source = resolve.output_dir(asked), newest
+    with ranks.raise_on_all_ranks(CheckpointError, "Reading the checkpoint"):
+        if source is None and asked.resume_from is not None:
+            source = find_checkpoint(Path(asked.resume_from))
+        saved = TrainerCheckpoint.open(source) if source else None
+    config, notes = resolve.resolve(
+        asked, ranks.world_size(), model_config, saved.run if saved else None
     )
     tokenizer, data = _read_data(config, model_config)
-    tuned.examples_that_choose(config.bema, len(data.eval))  # refused now, not after training
+    tuned.tuning_examples(config.bema, len(data.eval))  # refused now, not after training
     if saved:
         checkpoints.check_resumable(saved, config, data.fingerprint, own=newest is not None)
     elif ranks.rank() == 0 and (path / file_names.METRICS).exists():
         notes.append(f"The earlier attempt in {path} left no checkpoint: starting from step 0.")
-    for line in (*data.notes, *notes, _summary(config, layout)):
+    for line in (*data.notes, *notes, _summary(config)):
         display.say(line)
 
-    backend = _build_backend(config, layout, model_config)
+    backend = build_backend(config, model_config)
     ranks.set_timeout_on_all_groups(timedelta(minutes=config.distributed_timeout_minutes))
     model_format = format_for(backend.adapter.exported_model, tokenizer)
     job = Job(config, path, data, tokenizer, backend, model_format)
@@ -101,17 +100,17 @@ def _prepare(config: RunConfig, model_config: Any, newest: Path | None, display:
         checkpoints.restore_training(job, saved)
         job.saved_step = job.step if newest else None
         display.say(f"Resuming after step {job.step}, from {saved.path}.")
-    if family := config.bema.family():
+    if averages := config.bema.averages():
         offload = config.bema.offload
-        job.bema = BEMA(backend.adapter, family.main, extra=family.extra, offload=offload)
+        job.bema = BEMA(backend.adapter, averages.main, extra=averages.extra, offload=offload)
         if saved and (note := checkpoints.restore_average(job.bema, saved)):
             display.say(note)
-    text = yaml.safe_dump(redact(asdict(config)), sort_keys=False, allow_unicode=True)
+    text = yaml.safe_dump(redact(config.as_settings()), sort_keys=False, allow_unicode=True)
     claim.write_text(path / file_names.CONFIG, claim.CONFIG_HEADER + text)
     return job
 
 
-def _read_data(config: RunConfig, model_config: Any) -> tuple[Any, Data]:
+def _read_data(config: ResolvedConfig, model_config: Any) -> tuple[Any, Data]:
     with ranks.raise_on_all_ranks(InputError, "Reading the data"):
         tokenizer = model.model_tokenizer(config.model)
         positions = getattr(model_config.get_text_config(), "max_position_embeddings", None)
@@ -123,11 +122,10 @@ def _read_data(config: RunConfig, model_config: Any) -> tuple[Any, Data]:
     return tokenizer, data
 
 
-def _build_backend(config: RunConfig, layout: Layout, model_config: Any) -> TrainBackend:
+def build_backend(config: ResolvedConfig, model_config: Any) -> TrainBackend:
     with model.pretrained(config.model, config.seed) as source:
         try:
-            engine = import_module(f"scale_bema.train.backends.{config.engine}.backend")
-            return engine.build_backend(replace(config, model=source), layout, model_config)
+            return config.backend.build(config, source, model_config)
         except ModuleNotFoundError as error:
             if error.name != config.engine:
                 raise
@@ -137,9 +135,9 @@ def _build_backend(config: RunConfig, layout: Layout, model_config: Any) -> Trai
             ) from error
 
 
-def _summary(config: RunConfig, layout: Layout) -> str:
+def _summary(config: ResolvedConfig) -> str:
     return (
         f"Training {config.model or 'the tiny default model'} in {config.precision} with "
-        f"{config.describe_engine(layout)}: {config.steps} steps of {config.global_batch_size} "
+        f"{config.describe_engine()}: {config.steps} steps of {config.global_batch_size} "
         f"examples, lr {config.lr:g}, in {config.output_dir}."
     )

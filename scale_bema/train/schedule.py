@@ -3,12 +3,11 @@
 import hashlib
 import math
 
-from scale_bema.train.backends.settings import TrainingSettings
+from scale_bema.train.settings import ResolvedSettings
 
 
-def learning_rate(settings: TrainingSettings, step: int) -> float:
+def learning_rate(settings: ResolvedSettings, step: int) -> float:
     """For `step`, counted from 1. The first step after warm-up has the peak."""
-    assert settings.lr is not None
     warmup = settings.lr_warmup_iters
     if step <= warmup:
         return settings.lr * step / warmup

@@ -1,7 +1,7 @@
-"""Everything that can be set for a run."""
+"""The trainer's settings that every engine takes. The optimizer's have Megatron's names."""
 
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from scale_bema.data import DataConfig
@@ -9,19 +9,53 @@ from scale_bema.errors import InputError
 from scale_bema.metrics import MetricsConfig
 from scale_bema.parallel.layout import Layout
 from scale_bema.provenance import SnapshotConfig
-from scale_bema.train.backends.deepspeed.settings import DeepSpeedSettings
-from scale_bema.train.backends.megatron.settings import MegatronSettings
-from scale_bema.train.backends.settings import TrainingSettings
 from scale_bema.train.bema_settings import BEMASettings
 from scale_bema.train.profiling import ProfileConfig
 
+Precision = Literal["fp32", "bf16", "fp16"]
+DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
 
 @dataclass(kw_only=True)
-class RunConfig(MegatronSettings, DeepSpeedSettings):
+class Settings:
     """Supervised fine-tuning with BEMA. Every setting is both a YAML key and a flag."""
 
     engine: Literal["deepspeed", "megatron"] = "deepspeed"
     """What trains the model."""
+    model: str | None = None
+    """A Hugging Face causal LM, by name or folder. By default a tiny one with random weights."""
+    precision: Precision | None = None
+    """By default bf16 on GPUs that have it, fp16 on others, and fp32 on a CPU."""
+    steps: int = 100
+    """Optimizer steps in the whole run."""
+    micro_batch_size: int | None = None
+    """Examples in one forward pass of one data-parallel rank. By default 2."""
+    global_batch_size: int | None = None
+    """Examples in one step. By default one micro-batch for each data-parallel rank."""
+    lr: float | None = None
+    """Peak learning rate. By default 1e-4, and 3e-3 for the tiny model."""
+    min_lr: float = 0.0
+    """The learning rate that a decay ends at."""
+    lr_decay_style: Literal["constant", "linear", "cosine"] = "constant"
+    """What the learning rate does after warm-up. Averaging takes the place of a decay."""
+    lr_warmup_iters: int = 0
+    """Steps of linear warm-up."""
+    weight_decay: float = 0.0
+    """AdamW's decay, on matrices only."""
+    adam_beta1: float = 0.9
+    """AdamW's first-moment decay."""
+    adam_beta2: float = 0.999
+    """AdamW's second-moment decay."""
+    adam_eps: float = 1e-8
+    """AdamW's epsilon."""
+    clip_grad: float = 1.0
+    """Largest global gradient norm. 0 turns clipping off."""
+    activation_checkpointing: bool = False
+    """Recompute each layer's activations in the backward pass, to save memory."""
+    seed: int = 0
+    """Seeds the data order, dropout and the tiny model's weights."""
+    distributed_timeout_minutes: float = 30
+    """How long a rank waits for the others before it ends the job."""
     output_dir: str | None = None
     """The run's folder. A run that is already there is resumed. By default one under `runs/`."""
     eval_every: int = 0
@@ -49,30 +83,18 @@ class RunConfig(MegatronSettings, DeepSpeedSettings):
         if self.lr is not None and self.min_lr > self.lr:
             raise InputError(f"min_lr {self.min_lr} is above lr {self.lr}.")
         self.profile.check_within(self.steps)
-        self._check_engine()
-        getattr(super(), "__post_init__", lambda: None)()
 
-    def describe_engine(self, layout: Layout) -> str:
-        """The engine and its ranks in words, once the settings are resolved."""
-        engine = f"DeepSpeed ZeRO-{self.zero_stage}" if self.engine == "deepspeed" else "Megatron"
-        return (
-            f"{engine} on {layout.world_size:,} rank(s) (data {layout.data} × tensor "
-            f"{layout.tensor} × pipeline {layout.pipeline} × context {layout.context}"
-            f"{', sequence parallel' if layout.sequence_parallel else ''})"
-        )
 
-    def _check_engine(self) -> None:
-        other, owner = {
-            "deepspeed": ("megatron", MegatronSettings),
-            "megatron": ("deepspeed", DeepSpeedSettings),
-        }[self.engine]
-        shared = {setting.name for setting in fields(TrainingSettings)}
-        for setting in fields(owner):
-            if setting.name not in shared and getattr(self, setting.name) != setting.default:
-                raise InputError(
-                    f"{setting.name} is a setting of --engine {other}, and this run's engine is "
-                    f"{self.engine}."
-                )
+@dataclass(kw_only=True)
+class ResolvedSettings(Settings):
+    """The settings of a job that is about to start, with nothing left open."""
+
+    precision: Precision
+    micro_batch_size: int
+    global_batch_size: int
+    lr: float
+    output_dir: str
+    layout: Layout
 
 
 _RANGES: list[tuple[str, Any, str]] = [

@@ -45,7 +45,7 @@ class StepMeter:
             "train/skipped": None if result.applied else 1,
             "perf/tokens_per_second": rate,
             "perf/peak_memory_gib": memory / 2**30,
-            "perf/mfu": mfu(flops, self._device, self._job.config.precision or "fp32"),
+            "perf/mfu": mfu(flops, self._device, self._job.config.precision),
         }
         if bema := self._job.bema:
             values["bema/seconds"] = bema_seconds

@@ -3,15 +3,15 @@
 import functools
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from scale_bema.averaging.average_set import Choice
 from scale_bema.errors import InputError
+from scale_bema.file_names import TUNING
 from scale_bema.hook.tuning import Trial, Tuning
 from scale_bema.run_folder import claim
-from scale_bema.run_folder.tuning_record import FILE_NAME, VERSION, describe
+from scale_bema.run_folder.tuning_record import VERSION, TrialRecord, TuningRecord
 from scale_bema.train.bema_settings import BEMASettings
 from scale_bema.train.evaluation import Evaluator, Loss
 from scale_bema.train.job import Job
@@ -30,8 +30,8 @@ class Tuned:
     """The losses on all of them, as at every other evaluation."""
 
 
-def examples_that_choose(settings: BEMASettings, held_out: int) -> int:
-    """So many, the last ones. 0 without tuning."""
+def tuning_examples(settings: BEMASettings, held_out: int) -> int:
+    """How many held-out examples, taken from the end, choose the tuned weights."""
     if not settings.tunes:
         return 0
     count = settings.tune_examples or max(1, min(held_out // 4, MAX_DEFAULT_EXAMPLES))
@@ -45,7 +45,7 @@ def examples_that_choose(settings: BEMASettings, held_out: int) -> int:
 
 def tune(job: Job, evaluator: Evaluator, choices: Mapping[str, Choice]) -> Tuned:
     """Find the best weights, and evaluate them beside `choices`."""
-    bema, count = job.bema, examples_that_choose(job.config.bema, len(job.data.eval))
+    bema, count = job.bema, tuning_examples(job.config.bema, len(job.data.eval))
     assert bema is not None
     others, choosing = job.data.eval[:-count], job.data.eval[-count:]
     tuning = bema.tune(lambda: evaluator.loss(choosing).mean)
@@ -64,17 +64,18 @@ def write_record(run: Path, tuned: Tuned, step: int) -> str:
     """Every rank calls it. Returns the winner in words."""
     trials = tuned.tuning.trials
     best = next(_entry(trial) for trial in trials if trial.choice == tuned.tuning.best)
-    record = {"version": VERSION, "step": step, "examples": tuned.examples, "best": best}
-    record |= {"unseen": tuned.unseen, "trials": [*map(_entry, trials)]}
-    claim.write_text(run / FILE_NAME, json.dumps(record, indent=1) + "\n")
-    return describe(best)
+    record = TuningRecord(
+        version=VERSION,
+        step=step,
+        examples=tuned.examples,
+        best=best,
+        unseen={**tuned.unseen},
+        trials=[*map(_entry, trials)],
+    )
+    claim.write_text(run / TUNING, json.dumps(asdict(record), indent=1) + "\n")
+    return str(best)
 
 
-def _entry(trial: Trial) -> dict[str, Any]:
-    return {
-        "weights": trial.choice.weights,
-        "average": trial.choice.average,
-        "alpha": trial.alpha,
-        "searched": trial.choice.alpha is not None,
-        "loss": trial.score,
-    }
+def _entry(trial: Trial) -> TrialRecord:
+    weights, average, alpha = trial.choice.weights, trial.choice.average, trial.choice.alpha
+    return TrialRecord(weights, average, trial.alpha, alpha is not None, trial.score)

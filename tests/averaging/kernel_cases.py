@@ -25,12 +25,12 @@ def arithmetic(device):
 
         # A slice of a flat buffer, at an odd address, whose neighbours must stay as they are.
         buffer = torch.full([size + 2], 7.0, dtype=dtype, device=device)
-        alarm = torch.zeros((), device=device)
-        triton_kernels.read_into(buffer[1:-1], terms, alpha, alarm)
+        nan_flag = torch.zeros((), device=device)
+        triton_kernels.read_into(buffer[1:-1], terms, alpha, nan_flag)
         # A GPU rounds to nearest. The interpreter is allowed to truncate.
         rounding = torch.finfo(dtype).eps / (1 if device == "cpu" else 2)
         torch.testing.assert_close(buffer[1:-1].double(), ema + moved, rtol=rounding, atol=1e-6)
-        assert (buffer[0], buffer[-1], alarm) == (7, 7, 0)
+        assert (buffer[0], buffer[-1], nan_flag) == (7, 7, 0)
 
         for beta in (0.03, 0.8, 1):
             state = ema.clone()
@@ -40,10 +40,10 @@ def arithmetic(device):
             torch.testing.assert_close(state.double(), expected, rtol=0, atol=0 if exact else 2e-6)
 
     for bad, place in itertools.product((torch.nan, -torch.inf), (0, sizes[-1] - 1)):
-        values, alarm = torch.ones(sizes[-1], device=device), torch.zeros((), device=device)
+        values, nan_flag = torch.ones(sizes[-1], device=device), torch.zeros((), device=device)
         values[place] = bad
-        triton_kernels.read_into(torch.empty_like(values), [values], 0.0, alarm)
-        assert not alarm.isfinite()
+        triton_kernels.read_into(torch.empty_like(values), [values], 0.0, nan_flag)
+        assert not nan_flag.isfinite()
 
 
 def compiles():
@@ -58,7 +58,7 @@ def compiles():
     constants = {"CORRECTED": True, "BLOCK": triton_kernels.BLOCK}
     for kernel, first, last in [
         (triton_kernels.update_kernel, {"state": "*fp32"}, {"beta": "fp32"}),
-        (triton_kernels.read_kernel, {"out": "*bf16"}, {"alarm": "*fp32"}),
+        (triton_kernels.read_kernel, {"out": "*bf16"}, {"nan_flag": "*fp32"}),
     ]:
         signature = (
             first | pointers | last | {"count": "i64"} | dict.fromkeys(constants, "constexpr")

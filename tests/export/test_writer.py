@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from scale_bema.checkpoint import tensor_file
 from scale_bema.errors import InputError, UnsupportedError
 from scale_bema.export.model_format import ModelFormat
+from scale_bema.export.record import ExportRecord
 from scale_bema.export.writer import export
 from scale_bema.sharding.shard import LazyShard, Shard, slice_shards
 
@@ -17,7 +18,7 @@ DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.bool]
 
 def write(folder, tensors, **kwargs):
     pieces = [LazyShard.of(Shard.whole(key, value.shape), value) for key, value in tensors.items()]
-    export(folder, pieces, ModelFormat(), {}, **kwargs)
+    export(folder, pieces, ModelFormat(), ExportRecord("live", 0), **kwargs)
 
 
 @settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -42,7 +43,7 @@ def test_the_library_reads_back_what_was_streamed(specs, split, limit, tmp_path,
         for begin, end in ((0, split), (split, 999))
         for shard in slice_shards([Shard.whole(key, value.shape)], begin, end, at=begin)
     ]
-    export(tmp_path, pieces, ModelFormat(), {}, limit)
+    export(tmp_path, pieces, ModelFormat(), ExportRecord("live", 0), limit)
 
     files = {path.name: load_file(path) for path in tmp_path.glob("*.safetensors")}
     found = {key: value for contents in files.values() for key, value in contents.items()}
@@ -61,7 +62,7 @@ def test_pieces_with_a_hole_are_refused(tmp_path):
         for shard in slice_shards([Shard.whole("w", (2, 3))], 0, 5)
     ]
     with pytest.raises(UnsupportedError, match="5 elements of w"):
-        export(tmp_path / "out", pieces, ModelFormat(), {})
+        export(tmp_path / "out", pieces, ModelFormat(), ExportRecord("live", 0))
     assert not list(tmp_path.iterdir())
 
 

@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import TypeAdapter
 
 from scale_bema.errors import InputError
 from scale_bema.report.advice import advise
 from scale_bema.report.run import LIVE, TUNED, Run, Weights, read_run
-from scale_bema.run_folder.tuning_record import read_record
+from scale_bema.run_folder.tuning_record import TuningRecord, read_record
 from tests.report.runs import make_run, trial, tuning
 
 NAN = math.nan
@@ -134,7 +135,7 @@ def test_an_average_is_recommended_only_if_it_beat_the_live_weights(
     losses, exports, has_checkpoint
 ):
     run = Run("run", Path("run"), held_out={30: {LIVE: 2.0} | losses}, last_step=30)
-    run.exports, run.tuning = exports, tuning(30)
+    run.exports, run.tuning = exports, TypeAdapter(TuningRecord).validate_python(tuning(30))
     run.checkpoints = {30: Path("checkpoint")} if has_checkpoint else {}
     advice = advise(run)
     assert advice.weights in (None, LIVE) or (advice.step, losses[advice.weights]) == (30, 1.0)
@@ -144,7 +145,7 @@ def test_an_average_is_recommended_only_if_it_beat_the_live_weights(
 
 def test_a_folders_name_stays_one_word_in_the_command(tmp_path):
     folder = make_run(tmp_path / "it's $(x); a run", {30: GOOD}, exports={})
-    assert shlex.split(advise(read_run(folder, "run")).place.text)[2:] == [
+    assert shlex.split(advise(read_run(folder, "run")).location.text)[2:] == [
         str(folder / "checkpoints/step-00000030"),
         "--weights=bema",
         f"--output_dir={folder}/step-30-bema",
@@ -166,12 +167,12 @@ def test_status_and_resumes(tmp_path):
     ("change", "message"),
     [
         ({"version": 2}, "has format 2"),
-        ({"step": "30"}, "needs a version, a step"),
+        ({"step": "30"}, "At step: .* integer"),
         ({"best": trial("live", 0.1)}, "`best`"),
-        ({"unseen": [1.0]}, "`unseen`"),
-        ({"trials": [trial("bema", 1, searched=True)]}, "Entry 1"),
-        ({"trials": [trial("live", 1), trial("live", 10**400)]}, "Entry 2"),
-        ({"trials": [trial("best", 1)]}, "Entry 1"),
+        ({"unseen": [1.0]}, "At unseen"),
+        ({"trials": [trial("bema", 1, searched=True)]}, "At trials.0"),
+        ({"trials": [trial("live", 1), trial("live", 10**400)]}, "At trials.1.loss"),
+        ({"trials": [trial("best", 1)]}, "At trials.0"),
     ],
 )
 def test_a_wrong_tuning_record(change, message, tmp_path):

@@ -150,7 +150,7 @@ def test_the_advice_on_a_real_run_leads_to_the_weights_with_the_lowest_loss(tmp_
     runs.run(1, [*flags, "--exit_after_steps", 3])
     stopped = read_run(folder, "run")
     assert stopped.status.startswith("Stopped at step 3 of 6")
-    assert main(shlex.split(advise(stopped).place.text)[1:]) == 0
+    assert main(shlex.split(advise(stopped).location.text)[1:]) == 0
 
     runs.run(1, flags)
     losses = json.loads((folder / "tuning.json").read_text())["unseen"]
@@ -159,10 +159,10 @@ def test_the_advice_on_a_real_run_leads_to_the_weights_with_the_lowest_loss(tmp_
     run = read_run(folder, "run")
     assert (run.status, run.resumes) == ("Finished at step 6 of 6.", [3])
     advice = advise(run)
-    assert losses[advice.weights.kind] == min(losses.values()) and not advice.place.is_command
+    assert losses[advice.weights.kind] == min(losses.values()) and not advice.location.is_command
 
     # Without that folder, the sentence has a command that makes the same weights.
-    shutil.move(advice.place.text, tmp_path / "moved")
-    command = shlex.split(advise(read_run(folder, "run")).place.text)
+    shutil.move(advice.location.text, tmp_path / "moved")
+    command = shlex.split(advise(read_run(folder, "run")).location.text)
     assert main(command[1:]) == 0
     runs.assert_same_weights(folder / f"step-6-{advice.weights.kind}", tmp_path / "moved")

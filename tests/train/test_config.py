@@ -28,14 +28,20 @@ def test_flags_override_yaml_wherever_they_stand(tmp_path):
     text = "\ufefflr: 1e-4\r\nsteps: 7\r\nbema:\r\n  lag: 3\r\ndata.max_length: 64\r\n"
     config = from_yaml(tmp_path, text, "--local_rank=1", "--steps", "9", "--bema.update-freq=2")
     assert (config.lr, config.steps, config.data.max_length) == (1e-4, 9, 64)
-    assert config.bema.family().main == BEMAConfig(update_freq=2, lag=3)
+    assert config.bema.averages().main == BEMAConfig(update_freq=2, lag=3)
+
+
+def test_help_gives_each_settings_meaning(capsys):
+    with pytest.raises(SystemExit):
+        parse_config(["--help"])
+    assert "Steps between checkpoints." in " ".join(capsys.readouterr().out.split())
 
 
 def test_the_ways_to_switch_averaging(tmp_path):
-    assert parse_config([]).bema.family() is None
-    assert parse_config(["--bema", "--steps", "3"]).bema.family()
-    assert from_yaml(tmp_path, "bema: true").bema.family()
-    assert from_yaml(tmp_path, "bema: {lag: 3}", "--bema", "false").bema.family() is None
+    assert parse_config([]).bema.averages() is None
+    assert parse_config(["--bema", "--steps", "3"]).bema.averages()
+    assert from_yaml(tmp_path, "bema: true").bema.averages()
+    assert from_yaml(tmp_path, "bema: {lag: 3}", "--bema", "false").bema.averages() is None
 
 
 @pytest.mark.parametrize("text", ["007", "1e3", "no", "a: b", "[x]", "$(id) 'x'", "-x"])
@@ -89,7 +95,7 @@ def test_bad_yaml_is_named(text, message, tmp_path):
     ("steps", "update_freq"), [(1, 1), (20, 5), (100, 25), (1000, 79), (10**6, 400)]
 )
 def test_update_freq_suits_the_run(steps, update_freq):
-    config, _, notes = resolve(parse_config(["--bema", f"--steps={steps}"]), 1, None)
+    config, notes = resolve(parse_config(["--bema", f"--steps={steps}"]), 1, None)
     assert config.bema.update_freq == update_freq
     assert f"update_freq={update_freq}," in notes[0]
 
@@ -111,8 +117,8 @@ def test_auto_values_follow_the_settings(tmp_path):
         "train_micro_batch_size_per_gpu": 3,
     }
     text = "\ufeff" + json.dumps(users, indent=2).replace("\n", "\r\n")
-    config, layout, _ = resolved(tmp_path, text, "--lr=0.5", "--precision=fp16", "--steps=9")
-    filled = engine_config(config, layout, 10, on_cpu=False)
+    config, _ = resolved(tmp_path, text, "--lr=0.5", "--precision=fp16", "--steps=9")
+    filled = engine_config(config, config.backend, 10, on_cpu=False)
     assert (config.global_batch_size, filled["gradient_accumulation_steps"]) == (24, 4)
     assert filled["optimizer"]["params"] == {
         "lr": 0.5,
@@ -128,8 +134,8 @@ def test_auto_values_follow_the_settings(tmp_path):
 
 def test_a_setting_that_the_json_leaves_out_still_applies(tmp_path):
     users = {"optimizer": {"type": "AdamW", "params": {"lr": 0.1}}}
-    config, layout, _ = resolved(tmp_path, users, "--weight_decay=0.3", "--adam_beta2=0.95")
-    params = engine_config(config, layout, 10, on_cpu=False)["optimizer"]["params"]
+    config, _ = resolved(tmp_path, users, "--weight_decay=0.3", "--adam_beta2=0.95")
+    params = engine_config(config, config.backend, 10, on_cpu=False)["optimizer"]["params"]
     assert params == {"lr": 0.1, "betas": [0.9, 0.95], "eps": 1e-8, "weight_decay": 0.3}
 
 
@@ -157,7 +163,7 @@ def test_extra_averages_start_from_the_main_ones_settings(tmp_path):
     text = "bema:\n  lag: 3\n  extra:\n    slow: {update_freq: 50, decay: 9e-1}\n"
     by_flag = ["--bema.lag=3", "--bema.extra", "{slow: {update_freq: 50, decay: 0.9}}"]
     for config in (from_yaml(tmp_path, text), parse_config(by_flag)):
-        assert config.bema.family().extra == {"slow": BEMAConfig(50, lag=3, decay=0.9)}
+        assert config.bema.averages().extra == {"slow": BEMAConfig(50, lag=3, decay=0.9)}
 
 
 @pytest.mark.parametrize(

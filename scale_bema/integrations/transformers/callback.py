@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from scale_bema.averaging.config import BEMAConfig, Method
+from scale_bema.averaging.config import BEMAConfig
 from scale_bema.averaging.placement import state_device
 from scale_bema.errors import UsageError
 from scale_bema.hook import BEMA
 from scale_bema.integrations.transformers.caller import train_call
 from scale_bema.integrations.transformers.reference import SyncSchedule
-from scale_bema.integrations.transformers.run import Run
+from scale_bema.integrations.transformers.run import TrainerHook
 
 
 class BEMACallback(TrainerCallback):
@@ -46,7 +46,7 @@ class BEMACallback(TrainerCallback):
         *,
         evaluate: bool = True,
         shard_state: bool = False,
-        method: Method = "bema",
+        method: str = "bema",
         decay: float | None = None,
     ) -> None:
         schedules = ema_power, bias_power, lag, update_after, multiplier, min_ema_multiplier
@@ -58,7 +58,7 @@ class BEMACallback(TrainerCallback):
             "evaluate": evaluate,
             **({"shard_state": True} if shard_state else {}),
         }
-        self._run: Run | None = None
+        self._run: TrainerHook | None = None
 
     @property
     def bema(self) -> BEMA:
@@ -66,7 +66,7 @@ class BEMACallback(TrainerCallback):
         return self._started.bema
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._run = Run(train_call(state), self.config, **self._options)
+        self._run = TrainerHook(train_call(state), self.config, **self._options)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._started.after_step()
@@ -75,7 +75,7 @@ class BEMACallback(TrainerCallback):
         self._started.finish()
 
     @property
-    def _started(self) -> Run:
+    def _started(self) -> TrainerHook:
         if self._run is None:
             raise UsageError("BEMACallback has no average until `train()` starts with it.")
         return self._run

@@ -22,36 +22,36 @@ class Evaluation:
     def __init__(self, trainer: Any, bema: BEMA) -> None:
         self._trainer, self._bema = trainer, bema
         self._silent = False
-        self._twins: dict[str, tuple[str, Any]] | None = None
+        self._averaged: dict[str, tuple[str, Any]] | None = None
         """While evaluating: for a live metric, the name and value of the averaged one."""
 
     def evaluate(self, evaluate: Callable[..., Metrics], *args: Any, **kwargs: Any) -> Metrics:
-        if self._twins is not None:  # it calls itself for each of several datasets
+        if self._averaged is not None:  # it calls itself for each of several datasets
             return evaluate(*args, **kwargs)
         prefix = kwargs.get("metric_key_prefix", args[2] if len(args) > 2 else "eval")
-        self._twins = {}
+        self._averaged = {}
         try:
             averaged = self._averaged_pass(lambda: evaluate(*args, **kwargs))
-            self._twins = {
+            self._averaged = {
                 key: (name, value)
                 for key, value in (averaged or {}).items()
-                if (name := _twin_name(key, prefix))
+                if (name := _averaged_name(key, prefix))
             }
-            return self._add_twins(evaluate(*args, **kwargs))
+            return self._add_averaged(evaluate(*args, **kwargs))
         finally:
-            self._twins = None
+            self._averaged = None
 
     def on_log(self, event: Callable, args: Any, state: Any, control: Any, logs: Metrics) -> Any:
         if self._silent:
             return control
-        if self._twins and state.log_history:
-            self._add_twins(state.log_history[-1])
-        return event(args, state, control, self._add_twins(logs))
+        if self._averaged and state.log_history:
+            self._add_averaged(state.log_history[-1])
+        return event(args, state, control, self._add_averaged(logs))
 
     def on_evaluate(
         self, event: Callable, args: Any, state: Any, control: Any, metrics: Metrics
     ) -> Any:
-        return control if self._silent else event(args, state, control, self._add_twins(metrics))
+        return control if self._silent else event(args, state, control, self._add_averaged(metrics))
 
     def on_prediction_step(self, event: Callable, args: Any, state: Any, control: Any) -> Any:
         return control if self._silent else event(args, state, control)
@@ -80,13 +80,13 @@ class Evaluation:
                 if hasattr(self._trainer, name):
                     setattr(self._trainer, name, -sys.maxsize)
 
-    def _add_twins(self, metrics: Metrics) -> Metrics:
-        if self._twins and metrics:
-            metrics.update([self._twins[key] for key in metrics if key in self._twins])
+    def _add_averaged(self, metrics: Metrics) -> Metrics:
+        if self._averaged and metrics:
+            metrics.update([self._averaged[key] for key in metrics if key in self._averaged])
         return metrics
 
 
-def _twin_name(key: str, prefix: str) -> str | None:
+def _averaged_name(key: str, prefix: str) -> str | None:
     """`eval_loss` becomes `eval_bema_loss`. TRL's own metrics say `eval` under any prefix."""
     for start in (prefix, "eval"):
         if key.startswith(f"{start}_"):

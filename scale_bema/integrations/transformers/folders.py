@@ -22,7 +22,7 @@ def check_shared(output_dir: Path) -> None:
 
 
 @contextmanager
-def entering(checkpoint: Path) -> Iterator[Path]:
+def staged_into(checkpoint: Path) -> Iterator[Path]:
     """Yield a hidden folder for the callback's folders, then move them into `checkpoint`.
 
     The Trainer resumes from its newest checkpoint folder, finished or not, so that folder must
@@ -60,7 +60,7 @@ def find_state(checkpoint: Path) -> Path | None:
     return ranks.broadcast_object(found)
 
 
-def make_room(target: Path) -> None:
+def move_foreign_folder(target: Path) -> None:
     """Move aside a folder that an export would refuse to replace, such as one that TRL wrote."""
     with ranks.raise_on_all_ranks(CheckpointError, f"Exporting to {target}"):
         if ranks.rank() == 0 and target.exists() and not _is_replaceable(target):

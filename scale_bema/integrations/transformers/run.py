@@ -23,10 +23,10 @@ from scale_bema.integrations.transformers.reference import ReferenceSync, SyncSc
 from scale_bema.parallel import ranks
 from scale_bema.sharding.names import named_tensors
 
-_open: WeakSet["Run"] = WeakSet()
+_open: WeakSet["TrainerHook"] = WeakSet()
 
 
-class Run:
+class TrainerHook:
     """Stays attached after training, for `trainer.evaluate()`, until the model trains again."""
 
     def __init__(
@@ -41,7 +41,7 @@ class Run:
     ) -> None:
         trainer = self._trainer = call.trainer
         self._state, self._output_dir = trainer.state, call.output_dir
-        _refuse_rivals(trainer)
+        _refuse_second_callback(trainer)
         settings = trainer.args
         self._saves_state = not settings.save_only_model or settings.load_best_model_at_end
         if self._saves_state and settings.save_strategy != "no":
@@ -84,7 +84,7 @@ class Run:
                 run.close()
 
     def _is_current(self) -> bool:
-        """No longer once the Trainer has started again, or its model was exchanged or rebuilt."""
+        """False once the Trainer has started again, or its model was exchanged or rebuilt."""
         return self._trainer.state is self._state and (
             self._final_parameters is None
             or self._final_parameters == _parameters(self._trainer.model)
@@ -114,10 +114,10 @@ class Run:
             self._reference.load(checkpoint / file_names.CALLBACK_REFERENCE)
 
     def _save_checkpoint(self, save: Callable, *args: Any, **kwargs: Any) -> Any:
-        """Ours goes first: a checkpoint that the Trainer has finished is then complete."""
+        """Save the average first, so that a checkpoint that the Trainer finishes is complete."""
         if self._saves_state:
             name = f"{PREFIX_CHECKPOINT_DIR}-{self._state.global_step}"
-            with folders.entering(self._output_dir / name) as staging:
+            with folders.staged_into(self._output_dir / name) as staging:
                 if not self._trainer.is_deepspeed_enabled:
                     self.bema.save(staging / file_names.CALLBACK_STATE)
                 if self._reference:
@@ -139,12 +139,12 @@ class Run:
         return result
 
     def _export(self, name: str) -> None:
-        folders.make_room(self._output_dir / name)
+        folders.move_foreign_folder(self._output_dir / name)
         self.bema.export(self._output_dir / name, tokenizer=self._trainer.processing_class)
 
 
-def _refuse_rivals(trainer: Any) -> None:
-    """By name, so that TRL's callback counts too."""
+def _refuse_second_callback(trainer: Any) -> None:
+    """Callbacks are compared by class name, so that TRL's counts too."""
     kinds = [type(callback).__mro__ for callback in trainer.callback_handler.callbacks]
     if sum(any(cls.__name__ == "BEMACallback" for cls in kind) for kind in kinds) > 1:
         raise UsageError(

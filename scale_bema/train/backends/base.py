@@ -1,11 +1,72 @@
 """What the trainer needs from an engine, on top of the adapter that the hook needs."""
 
-from dataclasses import dataclass
-from typing import Any, Protocol
+from __future__ import annotations
 
-from scale_bema.batches import RankBatch
+from abc import ABC, abstractmethod
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
 from scale_bema.parallel.layout import Layout
-from scale_bema.sharding.adapter import Adapter
+from scale_bema.train.settings import ResolvedSettings, Settings
+
+if TYPE_CHECKING:  # these need torch, which `--help` and a mistyped flag should not wait for
+    from scale_bema.batches import FieldShape, RankBatch
+    from scale_bema.sharding.adapter import Adapter
+
+
+@dataclass(kw_only=True)
+class BackendSettings(ABC):
+    """One engine's own settings, which are its fields, and what follows from them."""
+
+    @abstractmethod
+    def __str__(self) -> str:
+        """The engine in words."""
+
+    @abstractmethod
+    def complete(self, settings: Settings, notes: list[str]) -> Settings:
+        """Check `settings` against the engine's own, and add those that its config file states."""
+
+    @abstractmethod
+    def model_ranks(self) -> int:
+        """The ranks that one copy of the model takes."""
+
+    @abstractmethod
+    def layout(self, world_size: int, model_config: Any) -> Layout:
+        """How `world_size` ranks divide the model. Raises if they cannot."""
+
+    @abstractmethod
+    def local_elements(self, layout: Layout, model: Any) -> int:
+        """How many master weights the fullest rank holds. `model` may be on the meta device."""
+
+    @abstractmethod
+    def builds(self, tensor: FieldShape, layout: Layout) -> bool:
+        """Whether its ranks ever hold this tensor of a batch."""
+
+    @abstractmethod
+    def build(self, settings: ResolvedSettings, source: str, model_config: Any) -> TrainBackend:
+        """Import the engine and load the pretrained model `source`. Every rank calls it."""
+
+    def resolved(self) -> dict[str, Any]:
+        """Its settings, with those that were left open filled in."""
+        return asdict(self)
+
+    def optimization(self) -> dict[str, Any]:
+        """Settings of the optimizer and scheduler beyond `Settings`. A resume must keep them."""
+        return {}
+
+    def accumulation_steps(self) -> int | None:
+        """The micro-batches in one step of a rank, if the engine's config file states them."""
+        return None
+
+    def masters_on_host(self) -> bool:
+        return False
+
+    def padded_vocab_size(self, vocab_size: int) -> int:
+        return vocab_size
+
+    def smallest_model(self) -> tuple[int, int]:
+        """The fewest layers and attention heads that the layout can split."""
+        return 1, 1
 
 
 @dataclass(frozen=True)
@@ -21,12 +82,8 @@ class StepResult:
 
 
 class TrainBackend(Protocol):
-    """A Hugging Face model and its optimizer under one engine. Every rank calls every method.
+    """A Hugging Face model and its optimizer under one engine. Every rank calls every method."""
 
-    An engine's `backend` module makes one with `build_backend(settings, layout, model_config)`.
-    """
-
-    layout: Layout
     data_rank: int
     adapter: Adapter
     """Its shards have the Hugging Face model's names and shapes, whatever the engine."""

@@ -1,4 +1,4 @@
-"""The memory and time of a run's averages, from the bytes that they keep and move."""
+"""The memory and time of a run's averages, from the bytes that they keep and update."""
 
 import time
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from scale_bema.averaging.average_set import AverageSet
-from scale_bema.averaging.methods import THETA0, Move
+from scale_bema.averaging.blend import THETA0, Update
 
 FP32 = 4
 # Two such tensors are far larger than a cache, and small enough for a login node.
@@ -18,45 +18,51 @@ class Machine:
     """Bandwidths in bytes a second."""
 
     memory: float
-    """Of the memory that holds the masters, reads and writes together."""
+    """The memory that holds the masters, counting reads and writes."""
     link: float | None
     """Between that memory and the host's. None if they are one."""
 
 
 @dataclass(frozen=True)
 class Cost:
-    """Of one rank."""
+    """What the averages cost one rank."""
 
     beside_masters: int
     offloaded: int
     update_seconds: float
-    """With every average due at once."""
+    """A step at which every average is updated."""
     step_seconds: float
     """The mean over all steps."""
 
 
-def cost_of(family: AverageSet, offload: str | None, elements: int, machine: Machine) -> Cost:
-    away = {n for n in family.kept if offload == "all" or (offload == "theta0" and n == THETA0)}
+def cost_of(averages: AverageSet, offload: str | None, elements: int, machine: Machine) -> Cost:
+    offloaded = {
+        n for n in averages.state_names if offload == "all" or (offload == "theta0" and n == THETA0)
+    }
 
-    def seconds(move: Move) -> float:
-        touched = [*{move.state, *move.toward.terms}, move.state]  # each read, then one written
-        crossing = sum(name in away for name in touched) / machine.link if machine.link else 0
+    def seconds(update: Update) -> float:
+        touched = [
+            *{update.state, *update.target.terms},
+            update.state,
+        ]  # each read, then one written
+        crossing = sum(name in offloaded for name in touched) / machine.link if machine.link else 0
         return FP32 * elements * (len(touched) / machine.memory + crossing)
 
     updates = [
-        (sum(map(seconds, family.rule(name).moves(c.update_after + c.update_freq))), c.update_freq)
-        for name, c in family.configs.items()
+        (sum(map(seconds, method.updates(c.update_after + c.update_freq))), c.update_freq)
+        for method in averages.methods.values()
+        for c in [method.config]
     ]
     return Cost(
-        beside_masters=FP32 * elements * (len(family.kept) - len(away)),
-        offloaded=FP32 * elements * len(away),
+        beside_masters=FP32 * elements * (len(averages.state_names) - len(offloaded)),
+        offloaded=FP32 * elements * len(offloaded),
         update_seconds=sum(taken for taken, _ in updates),
         step_seconds=sum(taken / every for taken, every in updates),
     )
 
 
 def measured_bandwidth(device: str) -> float:
-    """Of the operation that an update makes, at the best of five tries."""
+    """The bytes a second that an update's `lerp_` moves, at the best of five tries."""
     state, target = torch.ones(2, _MEASURED_ELEMENTS, dtype=torch.float32, device=device)
 
     def seconds() -> float:

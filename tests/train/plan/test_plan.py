@@ -69,9 +69,9 @@ def test_the_planned_state_is_that_of_the_fullest_real_rank(name, tmp_path):
 @pytest.mark.parametrize(("name", "billions"), [("8b", 8.03), ("70b", 70.55), ("405b", 405.85)])
 def test_models_too_large_to_load(name, billions):
     plan = planned(f"--model={MODELS}/llama-{name}", "--world-size=1024")
-    assert round(plan.share.whole / 1e9, 2) == billions
-    assert plan.sharded.beside_masters == 8 * plan.share.whole / 1024
-    assert plan.full_copy.beside_masters == 8 * plan.share.whole
+    assert round(plan.parameters / 1e9, 2) == billions
+    assert plan.sharded.beside_masters == 8 * plan.parameters / 1024
+    assert plan.full_copy.beside_masters == 8 * plan.parameters
 
 
 @pytest.mark.slow
@@ -91,7 +91,7 @@ def test_models_too_large_to_load(name, billions):
 )
 def test_bytes_for_each_master(flags, kept, offloaded, moved, crossing):
     plan = planned(*flags, "--bema.update_freq=5", "--world-size=2", "--link-bandwidth=10")
-    masters, cost = plan.share.whole / 2, plan.sharded
+    masters, cost = plan.parameters / 2, plan.sharded
     assert (cost.beside_masters, cost.offloaded) == (kept * masters, offloaded * masters)
     assert cost.update_seconds == pytest.approx(masters * (moved / 1e12 + crossing / 1e10))
     assert cost.step_seconds == pytest.approx(cost.update_seconds / 5)

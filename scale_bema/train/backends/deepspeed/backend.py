@@ -20,14 +20,14 @@ from scale_bema.parallel.layout import Layout
 from scale_bema.train.backends.base import StepResult
 from scale_bema.train.backends.deepspeed.engine_config import engine_config
 from scale_bema.train.backends.deepspeed.settings import DeepSpeedSettings
+from scale_bema.train.settings import DTYPE_NAMES, ResolvedSettings
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _ENGINE_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 _SCALER_COUNTERS = ("cur_scale", "cur_iter", "cur_hysteresis", "last_overflow_iter")
 
 
 def build_backend(
-    settings: DeepSpeedSettings, layout: Layout, model_config: Any
+    settings: ResolvedSettings, own: DeepSpeedSettings, source: str, model_config: Any
 ) -> "DeepSpeedBackend":
     cpu.prepare()
     deepspeed.logger.setLevel(logging.WARNING)
@@ -35,29 +35,29 @@ def build_backend(
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     deepspeed.init_distributed(verbose=False)
     hidden_size = getattr(model_config.get_text_config(), "hidden_size", None)
-    config = engine_config(settings, layout, hidden_size, on_cpu=cpu.on_cpu())
+    config = engine_config(settings, own, hidden_size, on_cpu=cpu.on_cpu())
     try:
-        model = _load_model(settings, config)
+        model = _load_model(settings, source, config)
         trained = [p for p in model.parameters() if p.requires_grad]
         matrices = [p for p in trained if len(getattr(p, "ds_shape", p.shape)) > 1]
         vectors = [p for p in trained if len(getattr(p, "ds_shape", p.shape)) <= 1]
         parameters = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
         engine, *_ = deepspeed.initialize(model=model, model_parameters=parameters, config=config)
     except ValidationError as error:
-        raise InputError(f"DeepSpeed rejects {settings.deepspeed_config}: {error}") from error
-    return DeepSpeedBackend(engine, layout)
+        raise InputError(f"DeepSpeed rejects {own.deepspeed_config}: {error}") from error
+    return DeepSpeedBackend(engine, settings.layout)
 
 
-def _load_model(settings: DeepSpeedSettings, config: dict[str, Any]) -> Any:
+def _load_model(settings: ResolvedSettings, source: str, config: dict[str, Any]) -> Any:
     # While this object lives, Transformers partitions each layer under ZeRO-3 as it builds it.
     partitioning = HfDeepSpeedConfig(config)
     torch.manual_seed(settings.seed)
     try:
         model = AutoModelForCausalLM.from_pretrained(
-            settings.model, dtype=_DTYPES[settings.precision or "fp32"], trust_remote_code=False
+            source, dtype=DTYPE_NAMES[settings.precision], trust_remote_code=False
         )
     except OSError as error:
-        raise InputError(f"Cannot load the weights of {settings.model}: {error}") from error
+        raise InputError(f"Cannot load the weights of {source}: {error}") from error
     finally:
         unset_hf_deepspeed_config()
         del partitioning
@@ -68,7 +68,7 @@ def _load_model(settings: DeepSpeedSettings, config: dict[str, Any]) -> Any:
 
 class DeepSpeedBackend:
     def __init__(self, engine: Any, layout: Layout) -> None:
-        self._engine, self.layout = engine, layout
+        self._engine, self._layout = engine, layout
         self.adapter = build_adapter(engine)
         self.data_rank = deepspeed.comm.get_rank(engine.data_parallel_group)
         # Under AutoTP every tensor rank computes the same loss.
@@ -85,7 +85,7 @@ class DeepSpeedBackend:
         for micro in self._micro_batches(batch):
             loss = self._loss_sum(micro)
             # DeepSpeed averages gradients over data ranks, where a sum is wanted.
-            engine.backward(loss * (self.layout.data / loss_tokens), scale_wrt_gas=False)
+            engine.backward(loss * (self._layout.data / loss_tokens), scale_wrt_gas=False)
             engine.step()
             losses.append(loss.detach())
         norm = engine.get_global_grad_norm()
@@ -133,7 +133,7 @@ class DeepSpeedBackend:
         return getattr(optimizer, "loss_scaler", None) or optimizer.loss_scale_config
 
     def _micro_batches(self, batch: RankBatch) -> list[MicroBatch]:
-        return batch.micro_batches(self._engine.train_micro_batch_size_per_gpu(), self.layout)
+        return batch.micro_batches(self._engine.train_micro_batch_size_per_gpu(), self._layout)
 
     def _loss_sum(self, micro: MicroBatch) -> torch.Tensor:
         micro = micro.to(self._engine.device)

@@ -1,23 +1,20 @@
 """The complete config for `deepspeed.initialize`, from the user's JSON and the settings."""
 
+import copy
 from typing import Any
 
 from scale_bema.errors import InputError
-from scale_bema.parallel.layout import Layout
-from scale_bema.train.backends.deepspeed.settings import (
-    SYNONYMS,
-    DeepSpeedSettings,
-    lookup,
-    read_json,
-)
+from scale_bema.train.backends.deepspeed.settings import DeepSpeedSettings
+from scale_bema.train.backends.deepspeed.user_json import SYNONYMS, offloads_optimizer
+from scale_bema.train.settings import ResolvedSettings
 
 
 def engine_config(
-    settings: DeepSpeedSettings, layout: Layout, hidden_size: int | None, *, on_cpu: bool
+    settings: ResolvedSettings, own: DeepSpeedSettings, hidden_size: int | None, *, on_cpu: bool
 ) -> dict[str, Any]:
-    assert settings.micro_batch_size and settings.global_batch_size
-    config = read_json(settings) or {"zero_optimization": _default_zero()}
-    config.setdefault("zero_optimization", {})["stage"] = settings.zero_stage
+    config = copy.deepcopy(own.json) or {"zero_optimization": _default_zero()}
+    layout = settings.layout
+    config.setdefault("zero_optimization", {})["stage"] = own.stage
     for precision in ("bf16", "fp16"):
         config.setdefault(precision, {})["enabled"] = settings.precision == precision
     # Rows without loss fill a batch up to what DeepSpeed's arithmetic needs.
@@ -46,10 +43,9 @@ def _default_zero() -> dict[str, Any]:
 
 def _choose_optimizer(config: dict[str, Any], *, on_cpu: bool) -> None:
     """AdamW unless the JSON names another; torch's own where DeepSpeed's would need compiling."""
-    offloaded = lookup(config, "zero_optimization.offload_optimizer.device") == "cpu"
     optimizer = config.setdefault("optimizer", {})
     params = optimizer.setdefault("params", {})
-    if "type" not in optimizer and (on_cpu or not offloaded):
+    if "type" not in optimizer and (on_cpu or not offloads_optimizer(config)):
         params.update(torch_adam=True, fused=True)
     params.setdefault("lr", "auto")
     params.setdefault("weight_decay", "auto")
@@ -61,9 +57,11 @@ def _choose_optimizer(config: dict[str, Any], *, on_cpu: bool) -> None:
     config.setdefault("zero_allow_untested_optimizer", True)
 
 
-def _auto_values(settings: DeepSpeedSettings, hidden_size: int | None) -> dict[str, Any]:
+def _auto_values(settings: ResolvedSettings, hidden_size: int | None) -> dict[str, Any]:
     """What "auto" stands for: the same as under Transformers' Trainer."""
-    values = {path: getattr(settings, name) for path, name in SYNONYMS.items()}
+    values = {
+        path: getattr(settings, name) for path, name in SYNONYMS.items() if name != "zero_stage"
+    }
     values |= {
         "optimizer.params.betas": [settings.adam_beta1, settings.adam_beta2],
         "scheduler.params.warmup_min_lr": 0,

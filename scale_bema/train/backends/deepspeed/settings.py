@@ -1,147 +1,91 @@
-"""The trainer's DeepSpeed settings, and what a user's DeepSpeed JSON says about the others."""
+"""The trainer's DeepSpeed settings. Reading them imports neither DeepSpeed nor torch."""
 
-import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
-from scale_bema.errors import InputError, UnsupportedError
+from scale_bema.errors import InputError
 from scale_bema.parallel.layout import Layout
-from scale_bema.train.backends.settings import TrainingSettings
-
-MAX_JSON_BYTES = 1 << 20
-MAX_JSON_DEPTH = 16
-
-# Entries of the JSON that mean the same as one of the trainer's settings.
-SYNONYMS = {
-    "train_micro_batch_size_per_gpu": "micro_batch_size",
-    "train_batch_size": "global_batch_size",
-    "gradient_clipping": "clip_grad",
-    "zero_optimization.stage": "zero_stage",
-    "optimizer.params.lr": "lr",
-    "optimizer.params.eps": "adam_eps",
-    "optimizer.params.weight_decay": "weight_decay",
-}
-
-# Their state is one value for each weight, which is what lets a checkpoint change its layout.
-_OPTIMIZERS = ("Adam", "AdamW", "Adagrad", "Lamb", "Lion", "RMSprop", "SGD")
+from scale_bema.train.backends.base import BackendSettings, TrainBackend
+from scale_bema.train.backends.deepspeed import user_json
+from scale_bema.train.settings import ResolvedSettings, Settings
 
 
 @dataclass(kw_only=True)
-class DeepSpeedSettings(TrainingSettings):
+class DeepSpeedSettings(BackendSettings):
+    """Settings of `--engine deepspeed`."""
+
     deepspeed_config: str | None = None
     """A DeepSpeed JSON file. Its "auto" values come from the other settings."""
     zero_stage: Literal[0, 1, 2, 3] | None = None
     """The ZeRO stage, if `deepspeed_config` does not give one. By default 3."""
 
+    @cached_property
+    def json(self) -> dict[str, Any]:
+        path = self.deepspeed_config
+        return {} if path is None else user_json.read_json(Path(path))
 
-def lookup(config: Any, path: str) -> Any:
-    """The entry at a dotted path, or None if it is absent or "auto"."""
-    for key in path.split("."):
-        config = config.get(key) if isinstance(config, dict) else None
-    return None if config == "auto" else config
+    @property
+    def stage(self) -> int:
+        given = 3 if self.zero_stage is None else self.zero_stage
+        return user_json.stated_settings(self.json).get("zero_stage", given)
 
+    def __str__(self) -> str:
+        return f"DeepSpeed ZeRO-{self.stage}"
 
-def read_json(settings: DeepSpeedSettings) -> dict[str, Any]:
-    """The user's DeepSpeed config, checked for what the trainer cannot run. Empty without one."""
-    if settings.deepspeed_config is None:
-        return {}
-    path = Path(settings.deepspeed_config)
-    try:
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise InputError(f"{path} is larger than the limit of 1 MiB for a DeepSpeed config.")
-        config = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
-    except OSError as error:
-        raise InputError(f"Cannot read the DeepSpeed config {path}: {error.strerror}.") from None
-    except (json.JSONDecodeError, UnicodeError, RecursionError, KeyError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(config, dict) or _depth(config) > MAX_JSON_DEPTH:
-        raise InputError(f"{path} must hold a JSON object, at most {MAX_JSON_DEPTH} levels deep.")
-    if "bfloat16" in config:  # DeepSpeed's older spelling
-        config["bf16"] = config.pop("bfloat16")
-    _check_supported(config, path)
-    return config
+    def complete(self, settings: Settings, notes: list[str]) -> Settings:
+        stated, file = user_json.stated_settings(self.json), self.deepspeed_config
+        for name, value in stated.items():
+            owner = self if name == "zero_stage" else settings
+            if (given := getattr(owner, name)) not in (value, getattr(type(owner), name)):
+                raise InputError(
+                    f"{name} is {given}, but {file} makes it {value}. "
+                    f'Leave the setting out, or write "auto" in the file.'
+                )
+        if stated:
+            notes.append(f"From {file}: {', '.join(f'{k}={v}' for k, v in stated.items())}.")
+        if "scheduler" in self.json:
+            if settings.lr_decay_style != Settings.lr_decay_style:
+                raise InputError(f"lr_decay_style is set, but {file} has a scheduler of its own.")
+            notes.append(f"The learning rate follows the scheduler in {file}.")
+        stated.pop("zero_stage", None)
+        return replace(settings, **stated)
 
+    def model_ranks(self) -> int:
+        return user_json.lookup(self.json, "tensor_parallel.autotp_size") or 1
 
-def stated_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """The trainer's settings for which the JSON has a value of its own."""
-    stated = {name: lookup(config, path) for path, name in SYNONYMS.items()}
-    if isinstance(betas := lookup(config, "optimizer.params.betas"), list) and len(betas) == 2:
-        stated["adam_beta1"], stated["adam_beta2"] = betas
-    if config and "zero_optimization" not in config:
-        stated["zero_stage"] = 0
-    enabled = {name: lookup(config, f"{name}.enabled") for name in ("bf16", "fp16")}
-    if all(enabled.values()):
-        raise InputError("The DeepSpeed config enables both bf16 and fp16.")
-    if any(enabled.values()):
-        stated["precision"] = "bf16" if enabled["bf16"] else "fp16"
-    elif False in enabled.values() and all(
-        config.get(name, {}).get("enabled") != "auto" for name in enabled
-    ):
-        stated["precision"] = "fp32"
-    return {name: value for name, value in stated.items() if value is not None}
+    def layout(self, world_size: int, model_config: Any) -> Layout:
+        return Layout(world_size, tensor=self.model_ranks())
 
+    def local_elements(self, layout: Layout, model: Any) -> int:
+        from torch.nn import Linear
 
-def optimization(config: dict[str, Any]) -> dict[str, Any]:
-    """What the JSON says about how weights move, beyond what the trainer's settings say."""
-    found = {"optimizer.type": str(lookup(config, "optimizer.type") or "AdamW").lower()}
-    found["scheduler.type"] = lookup(config, "scheduler.type")
-    for section in ("optimizer.params", "scheduler.params"):
-        parameters = lookup(config, section)
-        for name in parameters if isinstance(parameters, dict) else ():
-            found[f"{section}.{name}"] = lookup(parameters, name)
-    # The run's length may change, and so may which implementation of an optimizer runs.
-    free = ("betas", "torch_adam", "fused", "total_num_steps")
-    return {
-        path: value
-        for path, value in found.items()
-        if value is not None and path not in SYNONYMS and path.rpartition(".")[2] not in free
-    }
+        # AutoTP splits the linear layers, except an output layer that is tied to the embedding.
+        split = {id(layer.weight) for layer in model.modules() if isinstance(layer, Linear)}
+        split.discard(id(model.get_input_embeddings().weight))
+        trained = [p for p in model.parameters() if p.requires_grad]
+        sizes = [-(-p.numel() // (layout.tensor if id(p) in split else 1)) for p in trained]
+        if self.stage == 3:  # pads each parameter, where stages 1 and 2 pad a flat group
+            return sum(-(-size // layout.data) for size in sizes)
+        return -(-sum(sizes) // (layout.data if self.stage else 1))
 
+    def builds(self, tensor: Any, layout: Layout) -> bool:
+        return tensor.group in ("global", "data")  # each rank scores whole micro-batches
 
-def plan_layout(settings: DeepSpeedSettings, world_size: int, model_config: Any) -> Layout:
-    tensor = lookup(read_json(settings), "tensor_parallel.autotp_size") or 1
-    return Layout(world_size, tensor=tensor)
+    def build(self, settings: ResolvedSettings, source: str, model_config: Any) -> TrainBackend:
+        backend = import_module(f"{__package__}.backend")
+        return backend.build_backend(settings, self, source, model_config)
 
+    def resolved(self) -> dict[str, Any]:
+        return super().resolved() | {"zero_stage": self.stage}
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    entries: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in entries:
-            raise KeyError(f"{key} appears twice")
-        entries[key] = value
-    return entries
+    def optimization(self) -> dict[str, Any]:
+        return user_json.optimization(self.json)
 
+    def accumulation_steps(self) -> int | None:
+        return user_json.lookup(self.json, "gradient_accumulation_steps")
 
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [
-        child
-        for parent in level
-        if isinstance(parent, dict | list)
-        for child in (parent.values() if isinstance(parent, dict) else parent)
-    ]:
-        depth += 1
-    return depth
-
-
-def _check_supported(config: dict[str, Any], path: Path) -> None:
-    for section in ("bf16", "fp16", "optimizer", "scheduler", "zero_optimization"):
-        if not isinstance(config.get(section, {}), dict):
-            raise InputError(f'"{section}" in {path} must be an object.')
-    for entry in (*SYNONYMS, "gradient_accumulation_steps", "tensor_parallel.autotp_size"):
-        if not isinstance(value := lookup(config, entry), int | float | None):
-            raise InputError(f'{entry} in {path} must be a number or "auto", not {value!r}.')
-    for kind in ("offload_optimizer", "offload_param"):
-        if lookup(config, f"zero_optimization.{kind}.device") == "nvme":
-            raise UnsupportedError(f'NVMe offload ({kind} in {path}) is not supported. Use "cpu".')
-    optimizer = lookup(config, "optimizer.type")
-    if optimizer is not None and str(optimizer).lower() not in map(str.lower, _OPTIMIZERS):
-        raise UnsupportedError(
-            f"The trainer cannot checkpoint the optimizer {optimizer} in {path}. It takes "
-            f"{', '.join(_OPTIMIZERS)}; the hook works with others in a loop of your own."
-        )
-    if (lookup(config, "sequence_parallel_size") or 1) != 1:
-        raise UnsupportedError(f"The trainer does not run sequence_parallel_size in {path}.")
-    if lookup(config, "tensor_parallel.vocab_parallel_lm_head"):
-        raise UnsupportedError(f"The trainer does not run vocab_parallel_lm_head in {path}.")
+    def masters_on_host(self) -> bool:
+        return user_json.offloads_optimizer(self.json)

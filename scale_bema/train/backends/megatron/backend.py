@@ -19,18 +19,18 @@ with warnings.catch_warnings():
 
     from scale_bema.engines.megatron.adapter import MegatronAdapter
     from scale_bema.train.backends.megatron.forward import Pipeline
-    from scale_bema.train.backends.megatron.model import DTYPES, build_chunks
+    from scale_bema.train.backends.megatron.model import build_chunks
 
 from scale_bema.batches import RankBatch
 from scale_bema.engines.megatron import cpu
 from scale_bema.engines.megatron.hf_model import HuggingFaceModel
 from scale_bema.errors import InputError
 from scale_bema.parallel import ranks
-from scale_bema.parallel.layout import Layout
 from scale_bema.sharding.shard import with_tensors
 from scale_bema.train.backends.base import StepResult, TrainBackend
 from scale_bema.train.backends.megatron import pretrained
-from scale_bema.train.backends.megatron.settings import MegatronSettings, chunks_per_rank
+from scale_bema.train.backends.megatron.settings import MegatronSettings
+from scale_bema.train.settings import ResolvedSettings
 
 # Megatron's default of 2³² spends the first dozen or more steps on overflows.
 INITIAL_LOSS_SCALE = 2.0**16
@@ -44,34 +44,37 @@ _NOISE = (
 )
 
 
-def build_backend(settings: MegatronSettings, layout: Layout, model_config: Any) -> TrainBackend:
+def build_backend(
+    settings: ResolvedSettings, megatron: MegatronSettings, source: str, model_config: Any
+) -> TrainBackend:
     warnings.filterwarnings("ignore", "|".join(_NOISE))
     cpu.patch_if_no_gpu()
-    _start_groups(settings, layout)
-    return MegatronBackend(settings, layout, model_config)
+    _start_groups(settings, megatron)
+    return MegatronBackend(settings, megatron, source, model_config)
 
 
 class MegatronBackend:
-    def __init__(self, settings: MegatronSettings, layout: Layout, model_config: Any) -> None:
-        assert settings.model and settings.micro_batch_size
-        self.layout, self.data_rank = layout, parallel_state.get_data_parallel_rank()
+    def __init__(
+        self, settings: ResolvedSettings, megatron: MegatronSettings, source: str, model_config: Any
+    ) -> None:
+        self._layout, self.data_rank = settings.layout, parallel_state.get_data_parallel_rank()
         self._weight_decay, self._applied = settings.weight_decay, 0
         device = torch.device(torch.cuda.current_device())
         self.reseed(settings.seed)
         self._chunks = _data_parallel(
-            build_chunks(settings, layout, model_config, device), settings
+            build_chunks(settings, megatron, model_config, device), megatron
         )
-        self._optimizer = _optimizer(self._chunks, settings)
-        _connect_schedule(self._chunks, self._optimizer, settings)
+        self._optimizer = _optimizer(self._chunks, settings, megatron)
+        _connect_schedule(self._chunks, self._optimizer, megatron)
         self._pipeline = Pipeline(
-            self._chunks, layout, settings.micro_batch_size, model_config.vocab_size, device
+            self._chunks, self._layout, settings.micro_batch_size, model_config.vocab_size, device
         )
         described = HuggingFaceModel(model_config)
         self.adapter: Any = MegatronAdapter(self._chunks, self._optimizer, described)
-        with ranks.raise_on_all_ranks(InputError, f"Loading {settings.model}"):
-            described.generation_config = pretrained.generation_config(settings.model)
+        with ranks.raise_on_all_ranks(InputError, f"Loading {source}"):
+            described.generation_config = pretrained.generation_config(source)
             targets = with_tensors(self.adapter.shards, self.adapter.masters())
-            pretrained.read_into(targets, settings.model, tied=model_config.tie_word_embeddings)
+            pretrained.read_into(targets, source, tied=model_config.tie_word_embeddings)
         for working, master in zip(self.adapter.working(), self.adapter.masters(), strict=True):
             working.copy_(master.detach())
         self.adapter.refresh_model()
@@ -97,7 +100,7 @@ class MegatronBackend:
     def reseed(self, seed: int) -> None:
         # Tensor ranks share a seed, from which Megatron derives a further stream for each.
         stream = parallel_state.get_data_parallel_rank(with_context_parallel=True)
-        stream = stream * self.layout.pipeline + parallel_state.get_pipeline_model_parallel_rank()
+        stream = stream * self._layout.pipeline + parallel_state.get_pipeline_model_parallel_rank()
         seed = (seed + 1_000_003 * stream) % 2**62
         torch.manual_seed(seed)
         model_parallel_cuda_manual_seed(seed)
@@ -132,9 +135,9 @@ class MegatronBackend:
         return [part.grad_scaler for part in parts if getattr(part, "grad_scaler", None)]
 
 
-def _start_groups(settings: MegatronSettings, layout: Layout) -> None:
+def _start_groups(settings: ResolvedSettings, megatron: MegatronSettings) -> None:
     parallel_state.destroy_model_parallel()  # those of an earlier run in this process
-    chunks = chunks_per_rank(settings)
+    layout, chunks = settings.layout, megatron.chunks_per_rank
     # New groups inherit the default group's device. With one, NCCL allocates for each of them at
     # once and runs its sends and receives in turn, which the interleaved schedule must overlap.
     world: Any = torch.distributed.group.WORLD
@@ -152,12 +155,12 @@ def _start_groups(settings: MegatronSettings, layout: Layout) -> None:
         world.bound_device_id = bound
 
 
-def _data_parallel(chunks: list[Any], settings: MegatronSettings) -> list[Any]:
+def _data_parallel(chunks: list[Any], megatron: MegatronSettings) -> list[Any]:
     config = DistributedDataParallelConfig(
         grad_reduce_in_fp32=True,
-        use_distributed_optimizer=settings.use_distributed_optimizer,
-        overlap_grad_reduce=settings.overlap_grad_reduce,
-        overlap_param_gather=settings.overlap_param_gather,
+        use_distributed_optimizer=megatron.use_distributed_optimizer,
+        overlap_grad_reduce=megatron.overlap_grad_reduce,
+        overlap_param_gather=megatron.overlap_param_gather,
     )
     # Later chunks finish their backward pass early, and gain nothing from small buckets.
     return [
@@ -166,7 +169,7 @@ def _data_parallel(chunks: list[Any], settings: MegatronSettings) -> list[Any]:
     ]
 
 
-def _optimizer(chunks: list[Any], settings: MegatronSettings) -> Any:
+def _optimizer(chunks: list[Any], settings: ResolvedSettings, megatron: MegatronSettings) -> Any:
     config = OptimizerConfig(
         lr=settings.lr,
         weight_decay=settings.weight_decay,
@@ -174,23 +177,23 @@ def _optimizer(chunks: list[Any], settings: MegatronSettings) -> Any:
         adam_beta2=settings.adam_beta2,
         adam_eps=settings.adam_eps,
         clip_grad=settings.clip_grad,
-        params_dtype=DTYPES[settings.precision or "fp32"],
+        params_dtype=chunks[0].config.params_dtype,
         bf16=settings.precision == "bf16",
         fp16=settings.precision == "fp16",
         initial_loss_scale=INITIAL_LOSS_SCALE,
-        use_distributed_optimizer=settings.use_distributed_optimizer,
-        overlap_param_gather=settings.overlap_param_gather,
+        use_distributed_optimizer=megatron.use_distributed_optimizer,
+        overlap_param_gather=megatron.overlap_param_gather,
     )
     return get_megatron_optimizer(config, chunks, use_gloo_process_groups=False)
 
 
-def _connect_schedule(chunks: list[Any], optimizer: Any, settings: MegatronSettings) -> None:
+def _connect_schedule(chunks: list[Any], optimizer: Any, megatron: MegatronSettings) -> None:
     def finalize(model: list[Any], tokens: Any, **options: Any) -> None:
         finalize_model_grads(model, None, **options)  # the loss is already divided by the tokens
 
     config = chunks[0].config
     config.grad_scale_func = optimizer.scale_loss
     config.finalize_model_grads_func = finalize
-    if settings.overlap_grad_reduce:
+    if megatron.overlap_grad_reduce:
         no_sync = [chunk.no_sync for chunk in chunks]
         config.no_sync_func = no_sync if len(chunks) > 1 else no_sync[0]

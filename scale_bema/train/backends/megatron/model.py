@@ -21,29 +21,27 @@ from scale_bema.parallel.layout import Layout
 from scale_bema.train.backends.megatron import layers
 from scale_bema.train.backends.megatron.settings import (
     MegatronSettings,
-    chunks_per_rank,
-    padded_vocab_size,
     uses_transformer_engine,
 )
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+from scale_bema.train.settings import DTYPE_NAMES, ResolvedSettings
 
 
 def build_chunks(
-    settings: MegatronSettings, layout: Layout, hf_config: Any, device: torch.device
+    settings: ResolvedSettings, megatron: MegatronSettings, hf_config: Any, device: torch.device
 ) -> list[nn.Module]:
     """One chunk, or several under a virtual pipeline. Their matrices are all zero."""
-    model = Architecture.of(hf_config)
-    fused = uses_transformer_engine(settings, model, usable=HAVE_TE and device.type == "cuda")
-    config = _transformer_config(settings, layout, model, hf_config, fused)
-    count, stage = chunks_per_rank(settings), parallel_state.get_pipeline_model_parallel_rank()
+    model, layout = Architecture.of(hf_config), settings.layout
+    usable = HAVE_TE and device.type == "cuda"
+    fused = uses_transformer_engine(megatron, settings.precision, model, usable=usable)
+    config = _transformer_config(settings, megatron, model, hf_config, fused)
+    count, stage = megatron.chunks_per_rank, parallel_state.get_pipeline_model_parallel_rank()
     chunks = []
     for index in range(count):
         vp_stage = index if count > 1 else None
         chunk = GPTModel(
             config,
             _fused_spec(model) if fused else _local_spec(model, config, vp_stage),
-            vocab_size=padded_vocab_size(settings, model.vocab_size),
+            vocab_size=megatron.padded_vocab_size(model.vocab_size),
             max_sequence_length=hf_config.max_position_embeddings,
             pre_process=stage == 0 and index == 0,
             post_process=stage == layout.pipeline - 1 and index == count - 1,
@@ -62,10 +60,15 @@ def build_chunks(
 
 
 def _transformer_config(
-    settings: MegatronSettings, layout: Layout, model: Architecture, hf_config: Any, fused: bool
+    settings: ResolvedSettings,
+    megatron: MegatronSettings,
+    model: Architecture,
+    hf_config: Any,
+    fused: bool,
 ) -> TransformerConfig:
-    dtype, interleaved = DTYPES[settings.precision or "fp32"], chunks_per_rank(settings) > 1
-    recompute = "full" if settings.activation_checkpointing else settings.recompute_granularity
+    dtype = getattr(torch, DTYPE_NAMES[settings.precision])
+    layout, interleaved = settings.layout, megatron.chunks_per_rank > 1
+    recompute = "full" if settings.activation_checkpointing else megatron.recompute_granularity
     return TransformerConfig(
         num_layers=model.layers,
         hidden_size=model.hidden_size,
@@ -93,7 +96,7 @@ def _transformer_config(
         fp16=dtype == torch.float16,
         tensor_model_parallel_size=layout.tensor,
         pipeline_model_parallel_size=layout.pipeline,
-        virtual_pipeline_model_parallel_size=chunks_per_rank(settings) if interleaved else None,
+        virtual_pipeline_model_parallel_size=megatron.chunks_per_rank if interleaved else None,
         context_parallel_size=layout.context,
         sequence_parallel=layout.sequence_parallel,
         # Two stages that send both ways in one batch get each other's tensors mixed up on gloo.

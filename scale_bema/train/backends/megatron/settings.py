@@ -2,16 +2,18 @@
 
 import math
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, Literal
 
 from scale_bema.engines.megatron.architecture import Architecture
 from scale_bema.errors import InputError, UnsupportedError
 from scale_bema.parallel.layout import Layout
-from scale_bema.train.backends.settings import TrainingSettings
+from scale_bema.train.backends.base import BackendSettings, TrainBackend
+from scale_bema.train.settings import ResolvedSettings, Settings
 
 
 @dataclass(kw_only=True)
-class MegatronSettings(TrainingSettings):
+class MegatronSettings(BackendSettings):
     """Settings of `--engine megatron`, under Megatron's own names."""
 
     tensor_model_parallel_size: int = 1
@@ -37,6 +39,85 @@ class MegatronSettings(TrainingSettings):
     transformer_impl: Literal["local", "transformer_engine"] | None = None
     """Whose layers to use. By default Transformer Engine's, on a GPU where it is installed."""
 
+    def __str__(self) -> str:
+        return "Megatron"
+
+    @property
+    def chunks_per_rank(self) -> int:
+        return self.virtual_pipeline_model_parallel_size or 1
+
+    def complete(self, settings: Settings, notes: list[str]) -> Settings:
+        for name in (*_PARALLEL_SIZES, "make_vocab_size_divisible_by"):
+            if (size := getattr(self, name)) is not None and size < 1:
+                raise InputError(f"{name} must be at least 1, not {size}.")
+        if self.overlap_param_gather and not (
+            self.use_distributed_optimizer and self.overlap_grad_reduce
+        ):
+            raise InputError(
+                "overlap_param_gather needs use_distributed_optimizer and overlap_grad_reduce."
+            )
+        if settings.activation_checkpointing and self.recompute_granularity == "selective":
+            raise InputError(
+                "activation_checkpointing recomputes whole layers, and recompute_granularity="
+                "selective only attention. Set one of them."
+            )
+        return settings
+
+    def model_ranks(self) -> int:
+        tensor, pipeline = self.tensor_model_parallel_size, self.pipeline_model_parallel_size
+        return tensor * pipeline * self.context_parallel_size
+
+    def layout(self, world_size: int, model_config: Any) -> Layout:
+        model = Architecture.of(model_config)
+        if world_size < 1:
+            raise InputError(f"The world size must be at least 1, not {world_size}.")
+        if obstacles := _obstacles(self, world_size, model):
+            raise InputError(
+                f"This layout cannot work. {' '.join(obstacles)} With a world size of "
+                f"{world_size}, this one would: {_flags(_nearest(self, world_size, model), self)}"
+            )
+        return Layout(
+            world_size,
+            tensor=self.tensor_model_parallel_size,
+            pipeline=self.pipeline_model_parallel_size,
+            context=self.context_parallel_size,
+            # Without tensor ranks there is nothing to split, and Megatron-LM turns it off too.
+            sequence_parallel=self.sequence_parallel and self.tensor_model_parallel_size > 1,
+        )
+
+    def local_elements(self, layout: Layout, model: Any) -> int:
+        shape = Architecture.of(model.config)
+        hidden, columns = shape.hidden_size, shape.intermediate_size
+        queries = shape.heads * shape.head_dim
+        qkv = queries + 2 * shape.kv_heads * shape.head_dim
+        split = hidden * (qkv + queries + 3 * columns)
+        split += shape.qkv_bias * qkv + shape.mlp_bias * 2 * columns
+        replicated = hidden * (2 + shape.attention_output_bias + shape.mlp_bias)
+        replicated += shape.qk_norm * 2 * shape.head_dim
+        layers = shape.layers // layout.pipeline * (split // layout.tensor + replicated)
+        # The last stage is the fullest: it has the final norm, and its copy of a tied embedding.
+        tables = 2 if layout.pipeline == 1 and not shape.tied_embeddings else 1
+        table = self.padded_vocab_size(shape.vocab_size) // layout.tensor * hidden
+        sharers = layout.data * layout.context if self.use_distributed_optimizer else 1
+        return -(-(layers + tables * table + hidden) // sharers)
+
+    def builds(self, tensor: Any, layout: Layout) -> bool:
+        # Its ranks score views of a micro-batch, and never a whole one.
+        unused = ("ScoredBatch",) if layout.pipeline > 1 else ("ScoredBatch", "StageActivation")
+        return tensor.cls not in unused
+
+    def build(self, settings: ResolvedSettings, source: str, model_config: Any) -> TrainBackend:
+        backend = import_module(f"{__package__}.backend")
+        return backend.build_backend(settings, self, source, model_config)
+
+    def padded_vocab_size(self, vocab_size: int) -> int:
+        multiple = self.make_vocab_size_divisible_by * self.tensor_model_parallel_size
+        return -(-vocab_size // multiple) * multiple
+
+    def smallest_model(self) -> tuple[int, int]:
+        layers = self.pipeline_model_parallel_size * self.chunks_per_rank
+        return layers, max(1, self.tensor_model_parallel_size)
+
 
 _PARALLEL_SIZES = (
     "tensor_model_parallel_size",
@@ -46,48 +127,8 @@ _PARALLEL_SIZES = (
 )
 
 
-def plan_layout(settings: MegatronSettings, world_size: int, model_config: Any) -> Layout:
-    """The layout of `world_size` ranks, or an error that names one that would work."""
-    model = Architecture.of(model_config)
-    _check_settings(settings)
-    if world_size < 1:
-        raise InputError(f"The world size must be at least 1, not {world_size}.")
-    if obstacles := _obstacles(settings, world_size, model):
-        nearest = _nearest(settings, world_size, model)
-        raise InputError(
-            f"This layout cannot work. {' '.join(obstacles)} With a world size of {world_size}, "
-            f"this one would: {_flags(nearest, settings)}"
-        )
-    return Layout(
-        world_size,
-        tensor=settings.tensor_model_parallel_size,
-        pipeline=settings.pipeline_model_parallel_size,
-        context=settings.context_parallel_size,
-        # Without tensor ranks there is nothing to split, and Megatron-LM turns it off too.
-        sequence_parallel=settings.sequence_parallel and settings.tensor_model_parallel_size > 1,
-    )
-
-
-def model_ranks(settings: MegatronSettings) -> int:
-    """The ranks that one copy of the model takes."""
-    return (
-        settings.tensor_model_parallel_size
-        * settings.pipeline_model_parallel_size
-        * settings.context_parallel_size
-    )
-
-
-def chunks_per_rank(settings: MegatronSettings) -> int:
-    return settings.virtual_pipeline_model_parallel_size or 1
-
-
-def padded_vocab_size(settings: MegatronSettings, vocab_size: int) -> int:
-    multiple = settings.make_vocab_size_divisible_by * settings.tensor_model_parallel_size
-    return -(-vocab_size // multiple) * multiple
-
-
 def uses_transformer_engine(
-    settings: MegatronSettings, model: Architecture, *, usable: bool
+    settings: MegatronSettings, precision: str, model: Architecture, *, usable: bool
 ) -> bool:
     """Whether to build its layers. `usable` says that there is a GPU, and that it imports."""
     obstacle = None
@@ -95,7 +136,7 @@ def uses_transformer_engine(
     if model.attention_output_bias != model.mlp_bias:
         obstacle = "A model with biases in only one of attention and the MLP"
     # Its context parallelism exists only in the half-precision attention kernels.
-    elif settings.context_parallel_size > 1 and settings.precision == "fp32":
+    elif settings.context_parallel_size > 1 and precision == "fp32":
         obstacle = "Context parallelism in fp32"
     if settings.transformer_impl != "transformer_engine":
         return settings.transformer_impl is None and usable and not obstacle
@@ -108,26 +149,9 @@ def uses_transformer_engine(
     return True
 
 
-def _check_settings(settings: MegatronSettings) -> None:
-    for name in (*_PARALLEL_SIZES, "make_vocab_size_divisible_by"):
-        if (size := getattr(settings, name)) is not None and size < 1:
-            raise InputError(f"{name} must be at least 1, not {size}.")
-    if settings.overlap_param_gather and not (
-        settings.use_distributed_optimizer and settings.overlap_grad_reduce
-    ):
-        raise InputError(
-            "overlap_param_gather needs use_distributed_optimizer and overlap_grad_reduce."
-        )
-    if settings.activation_checkpointing and settings.recompute_granularity == "selective":
-        raise InputError(
-            "activation_checkpointing recomputes whole layers, and recompute_granularity="
-            "selective only attention. Set one of them."
-        )
-
-
 def _obstacles(settings: MegatronSettings, world_size: int, model: Architecture) -> list[str]:
     tensor, pipeline = settings.tensor_model_parallel_size, settings.pipeline_model_parallel_size
-    chunks, needed = chunks_per_rank(settings), model_ranks(settings)
+    chunks, needed = settings.chunks_per_rank, settings.model_ranks()
     split = {
         "attention heads": model.heads,
         "KV heads": model.kv_heads,
@@ -167,7 +191,7 @@ def _nearest(wanted: MegatronSettings, world_size: int, model: Architecture) -> 
         )
         for tensor in _divisors(math.gcd(model.kv_heads, world_size))
         for pipeline in _divisors(math.gcd(model.layers, world_size))
-        for chunks in (chunks_per_rank(wanted), 1)
+        for chunks in (wanted.chunks_per_rank, 1)
         for context in (wanted.context_parallel_size, 1)
     ]
 

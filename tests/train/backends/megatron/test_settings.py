@@ -15,11 +15,11 @@ from scale_bema.parallel.layout import Layout
 from scale_bema.sharding.shard import Shard
 from scale_bema.train.backends.megatron.settings import (
     MegatronSettings,
-    plan_layout,
     uses_transformer_engine,
 )
 from scale_bema.train.config import parse_config
 from scale_bema.train.model import model_config
+from scale_bema.train.settings import Settings
 from tests import ROOT
 
 CONFIGS = ROOT / "configs" / "megatron"
@@ -34,6 +34,11 @@ def llama(layers=30, heads=9, kv_heads=3, inner=1536, kind="llama", **options):
         intermediate_size=inner,
         **{"hidden_size": 4 * heads} | options,
     )
+
+
+def plan_layout(wanted, world_size, model, **shared):
+    wanted.complete(Settings(**shared), [])
+    return wanted.layout(world_size, model)
 
 
 def settings(tp=1, pp=1, vp=None, cp=1, **options):
@@ -88,12 +93,12 @@ def test_the_suggested_layout_works(tp, pp, vp, cp, world_size, layers, kv_heads
         (settings(tp=0), "tensor_model_parallel_size must be at least 1, not 0"),
         (settings(make_vocab_size_divisible_by=-8), "make_vocab_size_divisible_by must be"),
         (settings(overlap_param_gather=True), "needs use_distributed_optimizer"),
-        (settings(activation_checkpointing=True, recompute_granularity="selective"), "Set one"),
+        (settings(recompute_granularity="selective"), "Set one"),
     ],
 )
 def test_contradictory_settings(wanted, complaint):
     with pytest.raises(InputError, match=complaint):
-        plan_layout(wanted, 1, llama())
+        plan_layout(wanted, 1, llama(), activation_checkpointing=True)
 
 
 @pytest.mark.parametrize(
@@ -112,9 +117,9 @@ def test_other_architectures_are_refused_by_name(options, name):
 
 
 def test_transformer_engine_is_used_wherever_it_can_be():
-    def uses(usable=True, model=None, **options):
+    def uses(usable=True, model=None, precision="bf16", **options):
         architecture = Architecture.of(model or llama())
-        return uses_transformer_engine(settings(**options), architecture, usable=usable)
+        return uses_transformer_engine(settings(**options), precision, architecture, usable=usable)
 
     assert uses() and uses(model=llama(kind="qwen2")) and uses(cp=2, precision="bf16")
     assert not uses(usable=False) and not uses(transformer_impl="local")
@@ -174,7 +179,7 @@ def test_a_shipped_config_fits_the_command_in_its_header(path):
     launcher = re.findall(r"--(?:nnodes|nproc_per_node) (\d+)", path.read_text())
     world_size = int(torch.tensor([*map(int, launcher)]).prod())
     config = parse_config(["--config", str(path)])
-    layout = plan_layout(config, world_size, MODELS[config.model])
+    layout = plan_layout(config.backend, world_size, MODELS[config.model])
     assert layout == SHIPPED[path.stem]
-    stages = layout.pipeline if config.virtual_pipeline_model_parallel_size else 1
+    stages = layout.pipeline if config.backend.virtual_pipeline_model_parallel_size else 1
     assert config.global_batch_size % (layout.data * config.micro_batch_size * stages) == 0

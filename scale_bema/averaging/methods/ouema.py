@@ -1,0 +1,28 @@
+"""The Ornstein-Uhlenbeck EMA: an EMA of (θ − α·θ₀)/(1 − α)."""
+
+from scale_bema.averaging.blend import THETA, THETA0, Blend, Update
+from scale_bema.averaging.methods.base import Method
+from scale_bema.errors import InputError
+
+
+class OUEMA(Method):
+    name = "ouema"
+
+    def check(self) -> None:
+        first = self.config.update_after + self.config.update_freq
+        if (alpha := self.config.alpha(first)) >= 1:
+            raise InputError(
+                f"ouema divides by 1 − α, and α is {alpha:g} at the first update "
+                f"(t = {first}). It needs bias_power above 0 and lag + multiplier·t above 1."
+            )
+
+    def state_names(self) -> tuple[str, ...]:
+        return self.own("ouema"), THETA0
+
+    def updates(self, step: int) -> list[Update]:
+        alpha = self.config.alpha(step)  # (θ − α·θ₀)/(1 − α) = θ + α/(1 − α)·(θ − θ₀)
+        target = Blend(THETA, alpha / (1 - alpha))
+        return [Update(self.own("ouema"), target, self.config.beta(step))]
+
+    def reads(self, step: int) -> dict[str, Blend]:
+        return {"ouema": Blend(self.own("ouema"))}

@@ -1,0 +1,33 @@
+"""`scale_bema.json`: which weights an export holds. It also marks the folder as replaceable."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from scale_bema.averaging.average_set import AverageSet, Choice, Progress
+from scale_bema.averaging.blend import LIVE
+from scale_bema.averaging.config import BEMAConfig
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class ExportRecord:
+    weights: str
+    step: int
+    alpha: float | None = None
+    average: str | None = None
+    bema: BEMAConfig | None = None
+    checkpoints: list[int] | None = None
+    """The steps that `scale-bema average` averaged."""
+
+    @classmethod
+    def of(cls, averages: AverageSet, choice: Choice, progress: Progress) -> "ExportRecord":
+        blend, method = averages.blend(choice, progress), averages.method(choice)
+        weights = method.name if choice.weights == "bema" else choice.weights
+        weights = "live" if blend == LIVE else weights
+        alpha = blend.alpha if weights == "bema" else None
+        return cls(weights, progress.step, alpha, choice.average, method.config)
+
+    def as_json(self) -> dict[str, Any]:
+        stated = {name: value for name, value in asdict(self).items() if value is not None}
+        return {"version": VERSION, **stated} | ({"average": self.average} if self.bema else {})

@@ -1,0 +1,132 @@
+"""Reading a user's DeepSpeed JSON, and what it says about the trainer's settings."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from scale_bema.errors import InputError, UnsupportedError
+
+MAX_JSON_BYTES = 1 << 20
+MAX_JSON_DEPTH = 16
+
+# Entries of the JSON that mean the same as one of the trainer's settings.
+SYNONYMS = {
+    "train_micro_batch_size_per_gpu": "micro_batch_size",
+    "train_batch_size": "global_batch_size",
+    "gradient_clipping": "clip_grad",
+    "zero_optimization.stage": "zero_stage",
+    "optimizer.params.lr": "lr",
+    "optimizer.params.eps": "adam_eps",
+    "optimizer.params.weight_decay": "weight_decay",
+}
+
+# Their state is one value for each weight, which is what lets a checkpoint change its layout.
+_OPTIMIZERS = ("Adam", "AdamW", "Adagrad", "Lamb", "Lion", "RMSprop", "SGD")
+
+
+def lookup(config: Any, path: str) -> Any:
+    """The entry at a dotted path, or None if it is absent or "auto"."""
+    for key in path.split("."):
+        config = config.get(key) if isinstance(config, dict) else None
+    return None if config == "auto" else config
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The config, checked for what the trainer cannot run."""
+    try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise InputError(f"{path} is larger than the limit of 1 MiB for a DeepSpeed config.")
+        config = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise InputError(f"Cannot read the DeepSpeed config {path}: {error.strerror}.") from None
+    except (json.JSONDecodeError, UnicodeError, RecursionError, KeyError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(config, dict) or _depth(config) > MAX_JSON_DEPTH:
+        raise InputError(f"{path} must hold a JSON object, at most {MAX_JSON_DEPTH} levels deep.")
+    if "bfloat16" in config:  # DeepSpeed's older spelling
+        config["bf16"] = config.pop("bfloat16")
+    _check_supported(config, path)
+    return config
+
+
+def offloads_optimizer(config: dict[str, Any]) -> bool:
+    return lookup(config, "zero_optimization.offload_optimizer.device") == "cpu"
+
+
+def stated_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """The trainer's settings for which the JSON has a value of its own."""
+    stated = {name: lookup(config, path) for path, name in SYNONYMS.items()}
+    if isinstance(betas := lookup(config, "optimizer.params.betas"), list) and len(betas) == 2:
+        stated["adam_beta1"], stated["adam_beta2"] = betas
+    if config and "zero_optimization" not in config:
+        stated["zero_stage"] = 0
+    enabled = {name: lookup(config, f"{name}.enabled") for name in ("bf16", "fp16")}
+    if all(enabled.values()):
+        raise InputError("The DeepSpeed config enables both bf16 and fp16.")
+    if any(enabled.values()):
+        stated["precision"] = "bf16" if enabled["bf16"] else "fp16"
+    elif False in enabled.values() and all(
+        config.get(name, {}).get("enabled") != "auto" for name in enabled
+    ):
+        stated["precision"] = "fp32"
+    return {name: value for name, value in stated.items() if value is not None}
+
+
+def optimization(config: dict[str, Any]) -> dict[str, Any]:
+    """What the JSON says about how weights move, beyond what the trainer's settings say."""
+    found = {"optimizer.type": str(lookup(config, "optimizer.type") or "AdamW").lower()}
+    found["scheduler.type"] = lookup(config, "scheduler.type")
+    for section in ("optimizer.params", "scheduler.params"):
+        parameters = lookup(config, section)
+        for name in parameters if isinstance(parameters, dict) else ():
+            found[f"{section}.{name}"] = lookup(parameters, name)
+    # The run's length may change, and so may which implementation of an optimizer runs.
+    free = ("betas", "torch_adam", "fused", "total_num_steps")
+    return {
+        path: value
+        for path, value in found.items()
+        if value is not None and path not in SYNONYMS and path.rpartition(".")[2] not in free
+    }
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in entries:
+            raise KeyError(f"{key} appears twice")
+        entries[key] = value
+    return entries
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [
+        child
+        for parent in level
+        if isinstance(parent, dict | list)
+        for child in (parent.values() if isinstance(parent, dict) else parent)
+    ]:
+        depth += 1
+    return depth
+
+
+def _check_supported(config: dict[str, Any], path: Path) -> None:
+    for section in ("bf16", "fp16", "optimizer", "scheduler", "zero_optimization"):
+        if not isinstance(config.get(section, {}), dict):
+            raise InputError(f'"{section}" in {path} must be an object.')
+    for entry in (*SYNONYMS, "gradient_accumulation_steps", "tensor_parallel.autotp_size"):
+        if not isinstance(value := lookup(config, entry), int | float | None):
+            raise InputError(f'{entry} in {path} must be a number or "auto", not {value!r}.')
+    for kind in ("offload_optimizer", "offload_param"):
+        if lookup(config, f"zero_optimization.{kind}.device") == "nvme":
+            raise UnsupportedError(f'NVMe offload ({kind} in {path}) is not supported. Use "cpu".')
+    optimizer = lookup(config, "optimizer.type")
+    if optimizer is not None and str(optimizer).lower() not in map(str.lower, _OPTIMIZERS):
+        raise UnsupportedError(
+            f"The trainer cannot checkpoint the optimizer {optimizer} in {path}. It takes "
+            f"{', '.join(_OPTIMIZERS)}; the hook works with others in a loop of your own."
+        )
+    if (lookup(config, "sequence_parallel_size") or 1) != 1:
+        raise UnsupportedError(f"The trainer does not run sequence_parallel_size in {path}.")
+    if lookup(config, "tensor_parallel.vocab_parallel_lm_head"):
+        raise UnsupportedError(f"The trainer does not run vocab_parallel_lm_head in {path}.")

@@ -1,0 +1,70 @@
+"""What averaging would cost the fullest rank of a job, and one rank that kept a full copy."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import transformers
+
+from scale_bema.averaging.average_set import AverageSet
+from scale_bema.errors import InputError
+from scale_bema.train.config import ResolvedConfig, RunConfig
+from scale_bema.train.model import model_config
+from scale_bema.train.plan.costs import Cost, Machine, cost_of, measured_bandwidth
+from scale_bema.train.resolve import resolve
+
+MAX_LAYERS = 1000
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: ResolvedConfig
+    averages: AverageSet
+    parameters: int
+    local_elements: int
+    """The master weights of the fullest rank."""
+    basis: str
+    """Where the bandwidths come from."""
+    sharded: Cost
+    full_copy: Cost
+
+
+def project(asked: RunConfig, world_size: int, memory: float | None, link: float) -> Plan:
+    """`memory` and `link` are bandwidths in GB/s. Without the first, it is measured here."""
+    described = model_config(asked.model)
+    asked = replace(asked, bema=replace(asked.bema, enabled=True))
+    config, _ = resolve(asked, world_size, described)
+    model, averages = _on_meta_device(described), config.bema.averages()
+    assert averages
+    whole = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    local = config.backend.local_elements(config.layout, model)
+    machine, basis = _machine(memory, None if config.backend.masters_on_host() else 1e9 * link)
+    sharded, full_copy = (
+        cost_of(averages, config.bema.offload, n, machine) for n in (local, whole)
+    )
+    if sharded.offloaded and machine.link:
+        basis += f", and {link:g} GB/s to the host"
+    return Plan(config, averages, whole, local, basis, sharded, full_copy)
+
+
+def _on_meta_device(described: Any) -> torch.nn.Module:
+    layers = getattr(described.get_text_config(), "num_hidden_layers", 0)
+    if layers > MAX_LAYERS:
+        raise InputError(f"The model has {layers:,} layers, and the limit is {MAX_LAYERS:,}.")
+    try:
+        with torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(described, trust_remote_code=False)
+    except (ArithmeticError, AssertionError, RuntimeError, TypeError, ValueError) as error:
+        reason = str(error).partition("\n")[0]
+        raise InputError(f"No model can be built from this config: {reason}") from error
+
+
+def _machine(memory: float | None, link: float | None) -> tuple[Machine, str]:
+    if memory is not None:
+        return Machine(1e9 * memory, link), f"a memory bandwidth of {memory:g} GB/s"
+    if torch.cuda.is_available() and link:
+        machine, where = Machine(measured_bandwidth("cuda"), link), torch.cuda.get_device_name()
+    else:
+        machine = Machine(measured_bandwidth("cpu"), None)
+        where = f"CPU with {torch.get_num_threads()} thread(s)"
+    return machine, f"{machine.memory / 1e9:,.1f} GB/s, measured on this machine's {where}"
