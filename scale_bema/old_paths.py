@@ -2,6 +2,7 @@
 
 import sys
 from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from typing import Any
 
@@ -11,18 +12,15 @@ MOVED = {
 }
 
 
-class _Alias:
-    """An import finder and loader. The new module is imported only when its old path is."""
+class _AliasFinder(MetaPathFinder, Loader):
+    """Answers an import of an old path with the new module, which is not loaded until then."""
 
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in MOVED else None  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in MOVED else None
 
     def exec_module(self, module: Any) -> None:
         sys.modules[module.__name__] = import_module(MOVED[module.__name__])
 
 
 def install() -> None:
-    sys.meta_path.append(_Alias())
+    sys.meta_path.append(_AliasFinder())

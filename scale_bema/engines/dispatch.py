@@ -10,21 +10,21 @@ from scale_bema.sharding.adapter import Adapter, ReferenceAdapter
 
 
 def adapter_for(model: Any, optimizer: Any, **options: Any) -> Adapter:
-    optimizer = _without_accelerate(optimizer)
+    optimizer = _unwrap_accelerate(optimizer)
     chunks = model if isinstance(model, list | tuple) else [model]
     if not chunks or not all(isinstance(chunk, nn.Module) for chunk in chunks):
         raise InputError(
             f"attach takes a DeepSpeed engine, Megatron model chunks or a torch module, "
             f"not a {type(model).__name__}."
         )
-    if _inherits(model, "deepspeed.runtime.engine"):
+    if _has_base_in(model, "deepspeed.runtime.engine"):
         engine = "deepspeed"
     elif optimizer is None:
         raise InputError(
             "attach needs `optimizer=` to see the steps of this model. Under DeepSpeed, pass the "
             "engine that `deepspeed.initialize` returned instead of the model."
         )
-    elif _inherits(optimizer, "megatron.") or _inherits(chunks[0], "megatron."):
+    elif _has_base_in(optimizer, "megatron.") or _has_base_in(chunks[0], "megatron."):
         engine = "megatron"
     else:
         engine = "torch"
@@ -33,26 +33,26 @@ def adapter_for(model: Any, optimizer: Any, **options: Any) -> Adapter:
 
 
 def reference_adapter_for(model: Any) -> ReferenceAdapter:
-    """A reference model, as the engine that it runs under lets it be written."""
+    """The adapter through which averaged weights are copied into a reference model."""
     if not isinstance(model, nn.Module):
         raise InputError(
             f"The reference model is a DeepSpeed engine or a torch module, "
             f"not a {type(model).__name__}."
         )
-    if _inherits(model, "megatron."):
+    if _has_base_in(model, "megatron."):
         raise UnsupportedError("A Megatron-Core model cannot be the reference model.")
-    engine = "deepspeed" if _inherits(model, "deepspeed.runtime.engine") else "torch"
+    engine = "deepspeed" if _has_base_in(model, "deepspeed.runtime.engine") else "torch"
     return import_module(f"scale_bema.engines.{engine}.reference").Reference(model)
 
 
-def _without_accelerate(optimizer: Any) -> Any:
-    """Accelerate's wrapper is also called on the steps that it skips while accumulating."""
+def _unwrap_accelerate(optimizer: Any) -> Any:
+    """Accelerate's wrapper has its `step` called for every micro-batch, so look inside it."""
     if isinstance(optimizer, list | tuple):
-        return [_without_accelerate(each) for each in optimizer]
-    while _inherits(optimizer, "accelerate.optimizer"):
+        return [_unwrap_accelerate(each) for each in optimizer]
+    while _has_base_in(optimizer, "accelerate.optimizer"):
         optimizer = optimizer.optimizer
     return optimizer
 
 
-def _inherits(value: object, package: str) -> bool:
+def _has_base_in(value: object, package: str) -> bool:
     return any(cls.__module__.startswith(package) for cls in type(value).__mro__)

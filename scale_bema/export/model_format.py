@@ -15,19 +15,21 @@ from scale_bema.errors import InputError, UnsupportedError
 from scale_bema.sharding.names import first_names, named_tensors, plain_name
 from scale_bema.sharding.shard import LazyShard
 
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
+
 
 @dataclass(frozen=True)
 class ModelFormat:
     """How one kind of model is written. The defaults give a bare `model.safetensors`."""
 
     stem: str = "model"
-    """The weight files' name."""
+    """The weight files' name, without `.safetensors`."""
     rename: Callable[[str], str | None] = plain_name
     """A parameter's name in the files, or None to leave it out."""
     write_extras: Callable[[Path, torch.dtype], object] = lambda folder, dtype: None
     """Writes config and tokenizer files, given the weights' dtype."""
     copies: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """The further names of tied tensors, where the loader wants to find each of them."""
+    """A tied tensor's other names, for loaders that expect a copy under each name."""
 
     def with_copies(self, pieces: Iterable[LazyShard]) -> Iterator[LazyShard]:
         for piece in pieces:
@@ -44,7 +46,7 @@ def format_for(model: Any, tokenizer: Any = None, trained: Collection[str] = ())
     if getattr(model, "peft_config", None):
         return _adapter_format(model, tokenizer, set(map(plain_name, trained)))
     if hasattr(getattr(model, "config", None), "save_pretrained"):
-        names = _published_names(model)
+        names = _hub_names(model)
         return ModelFormat(
             rename=lambda key: names.get(plain_name(key), plain_name(key)),
             write_extras=partial(_write_pretrained, model, tokenizer),
@@ -56,52 +58,57 @@ def _is_transformers_model(model: Any) -> bool:
     return any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__)
 
 
-def _published_names(model: Any) -> dict[str, str]:
-    """The names that Transformers changed as it loaded, which other programs still expect.
+def _hub_names(model: Any) -> dict[str, str]:
+    """Transformers renames some tensors on loading. These are their names in the original files.
 
-    Where it also rearranged tensors, as it fuses experts, all names stay as they are in memory.
+    If it also rearranged tensors, as when it fuses experts, all names stay as they are in memory.
     """
     if not _is_transformers_model(model):
         return {}
     from transformers.core_model_loading import revert_weight_conversion
 
-    stand_ins = _stand_ins(named_tensors(model))
-    keys = {id(stand_in): key for key, stand_in in stand_ins.items()}
+    tensors = named_tensors(model)
     try:
-        published = revert_weight_conversion(model, stand_ins)
+        names = _trace_renames(tensors, partial(revert_weight_conversion, model))
     except (RuntimeError, ValueError):  # a rearrangement that has no inverse, or needs values
         return {}
-    if set(map(id, published.values())) != keys.keys():
-        return {}
-    return {keys[id(stand_in)]: name for name, stand_in in published.items()}
+    return names if names and names.keys() == tensors.keys() else {}
 
 
-def _stand_ins(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Tensors without values, of the whole shapes, which ZeRO-3 keeps in `ds_shape`."""
-    return {
+def _trace_renames(tensors: Mapping[str, torch.Tensor], convert: Callable) -> dict[str, str] | None:
+    """Old name to new name for each tensor that `convert` keeps, or None if it computes new ones.
+
+    It is run on meta tensors of the whole shapes, which ZeRO-3 keeps in `ds_shape`.
+    """
+    metas = {
         key: torch.empty(getattr(tensor, "ds_shape", tensor.shape), device="meta")
         for key, tensor in tensors.items()
     }
+    keys = {id(meta): key for key, meta in metas.items()}
+    kept = convert(dict(metas))
+    if not all(id(meta) in keys for meta in kept.values()):
+        return None
+    return {keys[id(meta)]: name for name, meta in kept.items()}
 
 
 def _write_pretrained(model: Any, tokenizer: Any, folder: Path, dtype: torch.dtype) -> None:
     config = copy.deepcopy(model.config)
     config.dtype = dtype
     if _is_transformers_model(model):
-        config.architectures = [_own_class(model).__name__]
+        config.architectures = [_original_class(model).__name__]
         if model._auto_class is not None:
             from transformers.dynamic_module_utils import custom_object_save
 
-            # It finds the model's source files through the class of what it is given.
-            custom_object_save(object.__new__(_own_class(model)), folder, config=config)
+            # It copies the source files of its argument's class, so pass an empty instance.
+            custom_object_save(object.__new__(_original_class(model)), folder, config=config)
     config.save_pretrained(folder)
     if (generation := getattr(model, "generation_config", None)) is not None:
-        # `save_pretrained` refuses settings that many published models have.
+        # Not `save_pretrained`, which refuses settings that many published models have.
         generation.to_json_file(folder / "generation_config.json")
     _write_tokenizer(model, tokenizer, folder)
 
 
-def _own_class(model: Any) -> type:
+def _original_class(model: Any) -> type:
     """FSDP2 gives a module a new class, such as FSDPLlamaForCausalLM, that no loader knows."""
     classes = type(model).__mro__
     return next(cls for cls in classes if not cls.__module__.startswith("torch.distributed"))
@@ -111,11 +118,10 @@ def _write_tokenizer(model: Any, tokenizer: Any, folder: Path) -> None:
     source = getattr(getattr(model, "config", None), "name_or_path", None)
     if tokenizer is None and source:
         from transformers import AutoTokenizer
-        from transformers.utils import cached_file
 
         try:
             # Without its files, AutoTokenizer would make up an empty tokenizer.
-            if not any(_is_local(cached_file, source, name) for name in _TOKENIZER_FILES):
+            if not any(_is_on_disk(source, name) for name in _TOKENIZER_FILES):
                 raise FileNotFoundError("no tokenizer files")
             tokenizer = AutoTokenizer.from_pretrained(
                 source, local_files_only=True, trust_remote_code=False
@@ -131,10 +137,9 @@ def _write_tokenizer(model: Any, tokenizer: Any, folder: Path) -> None:
         tokenizer.save_pretrained(folder)
 
 
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
+def _is_on_disk(source: str, name: str) -> bool:
+    from transformers.utils import cached_file
 
-
-def _is_local(cached_file: Callable[..., str | None], source: str, name: str) -> bool:
     try:
         return cached_file(source, name, local_files_only=True) is not None
     except OSError:
@@ -158,7 +163,7 @@ def _adapter_format(model: Any, tokenizer: Any, trained: set[str]) -> ModelForma
     adapter, tensors = active_adapter(model), named_tensors(model)
     names = _adapter_names(model, adapter, tensors)
     first = {id(tensor): key for key, tensor in first_names(tensors).items()}
-    # PEFT loads any tensor in the file that the model has a place for.
+    # Changed base weights go into the file too: PEFT loads every key that the model has.
     included = {id(tensors[key]) for key in names}
     changed = _changed_base_tensors(model, adapter)
     for key in first.values():
@@ -183,7 +188,7 @@ def _adapter_format(model: Any, tokenizer: Any, trained: set[str]) -> ModelForma
 
 
 def _adapter_names(model: Any, adapter: str, tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
-    """PEFT is shown a stand-in for each tensor. Its answer tells which it keeps under what name."""
+    """The tensors that PEFT would save for `adapter`, with their names in its file."""
     from peft import get_peft_model_state_dict
 
     config = model.peft_config[adapter]
@@ -193,15 +198,14 @@ def _adapter_names(model: Any, adapter: str, tensors: Mapping[str, torch.Tensor]
     )
     if config.is_prompt_learning:
         raise unsupported
-    stand_ins = _stand_ins(tensors)
-    keys = {id(stand_in): key for key, stand_in in stand_ins.items()}
+    convert = partial(get_peft_model_state_dict, adapter_name=adapter, save_embedding_layers=False)
     try:
-        kept = get_peft_model_state_dict(model, stand_ins, adapter, save_embedding_layers=False)
+        names = _trace_renames(tensors, partial(convert, model))
     except (RuntimeError, IndexError) as error:
         raise unsupported from error
-    if not all(id(stand_in) in keys for stand_in in kept.values()):
+    if names is None:
         raise unsupported
-    return {keys[id(stand_in)]: name for name, stand_in in kept.items()}
+    return names
 
 
 def _changed_base_tensors(model: Any, adapter: str) -> set[int]:
@@ -220,9 +224,7 @@ def _vocabulary_was_resized(model: Any, base: str | None) -> bool:
     config = getattr(model, "config", None)
     if not base or config is None or not hasattr(config, "get_text_config"):
         return False
-    from transformers.utils import cached_file
-
-    if not _is_local(cached_file, base, "config.json"):
+    if not _is_on_disk(base, "config.json"):
         return False
     original = type(config).from_pretrained(base, local_files_only=True)
     sizes = {getattr(each.get_text_config(), "vocab_size", None) for each in (original, config)}
@@ -237,7 +239,7 @@ def _write_adapter_config(
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     mapping = None
     if config.task_type is None:  # then AutoPeftModel needs to be told the class
-        cls = _own_class(base)
+        cls = _original_class(base)
         mapping = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
     config.save_pretrained(folder, auto_mapping_dict=mapping)
     _write_tokenizer(model, tokenizer, folder)

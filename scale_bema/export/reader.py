@@ -20,13 +20,14 @@ from scale_bema.sharding.shard import LazyShard, Region, Shard, TensorSpec
 TRAINER_STATE = "trainer_state.json"
 """The last file that the Trainer writes to a checkpoint."""
 
-_TENSORS = re.compile(r".*\.(safetensors|bin|pt|pth|pkl|distcp)(\.index\.json)?")
-_TRAINING = (TRAINER_STATE, "latest", "zero_to_fp32.py")
+_TENSOR_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|pkl|distcp)(\.index\.json)?")
+_TRAINING_FILES = (TRAINER_STATE, "latest", "zero_to_fp32.py")
+_HUB_FILES = ["config.json", "model*.safetensors*", "adapter_config.json", "adapter_model.safe*"]
 
 
 class _Entry(NamedTuple):
     spec: TensorSpec
-    position: int
+    file_offset: int
 
 
 class ModelFolder:
@@ -56,14 +57,8 @@ class ModelFolder:
             raise InputError(f"{name} is not a folder.")
         from huggingface_hub import snapshot_download
 
-        wanted = [
-            "config.json",
-            "model*.safetensors*",
-            "adapter_config.json",
-            "adapter_model.safe*",
-        ]
         try:
-            folder = snapshot_download(name, allow_patterns=wanted)
+            folder = snapshot_download(name, allow_patterns=_HUB_FILES)
         except Exception as error:  # the client's, or those of whichever HTTP library it uses
             cause = str(error).strip().partition("\n")[0]
             raise InputError(
@@ -75,50 +70,51 @@ class ModelFolder:
         return {key: entry.spec for table in self._files.values() for key, entry in table.items()}
 
     def piece(self, key: str) -> LazyShard:
-        """A whole tensor, which is read in runs of whole rows."""
+        """A whole tensor, read lazily. A requested region must consist of whole rows."""
         path = next(path for path, table in self._files.items() if key in table)
-        (shape, dtype), position = self._files[path][key]
+        (shape, dtype), file_offset = self._files[path][key]
 
         def read(region: Region) -> torch.Tensor:
             values = torch.empty([part.stop - part.start for part in region], dtype=dtype)
             skipped = region[0].start * math.prod(shape[1:]) * dtype.itemsize if region else 0
             try:
                 with path.open("rb") as file:
-                    file.seek(position + skipped)
-                    whole = file.readinto(tensor_file.raw(values)) == values.nbytes
+                    file.seek(file_offset + skipped)
+                    complete = file.readinto(tensor_file.raw(values)) == values.nbytes
             except FileNotFoundError:
-                whole = False
-            if not whole:
+                complete = False
+            if not complete:
                 raise CheckpointError(f"{path} was deleted or cut short while it was being read.")
             return values
 
         return LazyShard(Shard.whole(key, shape), dtype, read)
 
     def copy_extras(self, target: Path) -> None:
-        """Config, tokenizer and model code: all but tensors and the state of training."""
+        """Copy the config, tokenizer and model code: everything but weights and training state."""
         for path in self.folder.iterdir():
-            if path.name.startswith(".") or path.name in _TRAINING or _TENSORS.fullmatch(path.name):
+            name = path.name
+            if name.startswith(".") or name in _TRAINING_FILES or _TENSOR_FILE.fullmatch(name):
                 continue
             if path.is_file():
-                shutil.copyfile(path, target / path.name)
-            elif not any(_TENSORS.fullmatch(inner.name) for inner in path.rglob("*")):
-                shutil.copytree(path, target / path.name, copy_function=shutil.copyfile)
+                shutil.copyfile(path, target / name)
+            elif not any(_TENSOR_FILE.fullmatch(inner.name) for inner in path.rglob("*")):
+                shutil.copytree(path, target / name, copy_function=shutil.copyfile)
 
     def _open(self, stem: str) -> dict[Path, Mapping[str, _Entry]]:
         single = self.folder / f"{stem}.safetensors"
         index = self.folder / f"{stem}.safetensors.index.json"
         if single.exists():  # also Transformers' choice when both are there
-            return {single: _read_table(single)}
+            return {single: _read_header(single)}
         if not index.exists():
             raise CheckpointError(f"{self.folder} {self._why_no_weights(stem)}")
-        homes = _read_json(index).get("weight_map")
-        if not (homes and isinstance(homes, dict) and all(type(n) is str for n in homes.values())):
+        files = _read_json(index).get("weight_map")
+        if not (files and isinstance(files, dict) and all(type(n) is str for n in files.values())):
             raise CheckpointError(f"{index} is damaged: it has no weight_map.")
-        tables = {name: _read_table(self.folder / name) for name in dict.fromkeys(homes.values())}
-        for key, name in homes.items():
+        tables = {name: _read_header(self.folder / name) for name in dict.fromkeys(files.values())}
+        for key, name in files.items():
             if key not in tables[name]:
                 raise CheckpointError(f"{self.folder / name} lacks {key}, which its index lists.")
-        if sum(map(len, tables.values())) != len(homes):
+        if sum(map(len, tables.values())) != len(files):
             raise CheckpointError(f"{index} does not list all the tensors in its files.")
         return {self.folder / name: table for name, table in tables.items()}
 
@@ -150,12 +146,12 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _read_table(path: Path) -> Mapping[str, _Entry]:
-    """The library checks the file, but would parse its header again for every block."""
+def _read_header(path: Path) -> Mapping[str, _Entry]:
+    """safetensors validates the file. Reading through it would parse the header for each block."""
     with path.open("rb") as file:
         try:
             with safe_open(path, framework="numpy"):
-                return _parse(file.read(int.from_bytes(file.read(8), "little")))
+                return _parse_header(file.read(int.from_bytes(file.read(8), "little")))
         except SafetensorError as error:
             raise CheckpointError(f"{path} is incomplete or damaged: {error}.") from None
         except KeyError as error:
@@ -163,7 +159,7 @@ def _read_table(path: Path) -> Mapping[str, _Entry]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _parse(header: bytes) -> Mapping[str, _Entry]:
+def _parse_header(header: bytes) -> Mapping[str, _Entry]:
     """A run's checkpoints have equal headers, so hundreds of them share one table."""
     return {
         key: _Entry(

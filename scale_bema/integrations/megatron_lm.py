@@ -66,7 +66,7 @@ class MegatronBEMACallback(Callback):
         self.bema = attach(
             context.model, self._config, optimizer=context.optimizer, **self._options
         )
-        # 0.20 keeps the iteration among its arguments.
+        # Megatron 0.20 keeps the iteration in its global args, and 0.21 in `train_state`.
         progress = getattr(context, "train_state", None) or global_vars.get_args()
         if iteration := progress.iteration:
             self._resume(self.bema, settings.load, iteration)
@@ -81,7 +81,7 @@ class MegatronBEMACallback(Callback):
         self._swap.close()
 
     on_test_start = on_eval_start
-    # An evaluation that meets the run's time limit returns without its end event.
+    # At the run's time limit, an evaluation sends no end event, so the next step ends the swap.
     on_test_end = on_train_step_start = on_eval_end
 
     def on_train_end(self, context: CallbackContext) -> None:
@@ -104,10 +104,10 @@ class MegatronBEMACallback(Callback):
             )
 
     def _save_with_checkpoints(self) -> None:
-        """Megatron's only event comes once a checkpoint is durable, and that is too late twice.
+        """Wrap `save_checkpoint`, so that the average is saved just before the model.
 
-        A crash just before it would leave the newest checkpoint without the average, and after an
-        asynchronous save the average has moved on.
+        Megatron's checkpoint event fires after the save. A crash before the event would leave a
+        checkpoint without the average, and after an asynchronous save the average has moved on.
         """
         # An earlier run in this process, as after an in-process restart, left its wrapper behind.
         save = getattr(training.save_checkpoint, "without_bema", training.save_checkpoint)
@@ -122,7 +122,8 @@ class MegatronBEMACallback(Callback):
 
         save_checkpoint.without_bema = save  # type: ignore[attr-defined]
         training.save_checkpoint = save_checkpoint
-        logging.getLogger("megatron.core.dist_checkpointing.serialization").addFilter(_true_alarm)
+        logger = logging.getLogger("megatron.core.dist_checkpointing.serialization")
+        logger.addFilter(_drop_overwrite_warning)
 
 
 def _state_folder(root: str, iteration: int) -> Path:
@@ -132,6 +133,6 @@ def _state_folder(root: str, iteration: int) -> Path:
     )
 
 
-def _true_alarm(record: logging.LogRecord) -> bool:
-    """Megatron takes a folder that already has BEMA's state for the remains of a failed save."""
+def _drop_overwrite_warning(record: logging.LogRecord) -> bool:
+    """Megatron mistakes a folder that holds only BEMA's state for a failed save, and warns."""
     return not record.getMessage().startswith("Overwriting old incomplete")

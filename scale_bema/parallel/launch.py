@@ -1,4 +1,4 @@
-"""Joining the other ranks, under whichever launcher started this one."""
+"""Opening the default process group under torchrun, DeepSpeed's launcher, Slurm or MPI."""
 
 import os
 import re
@@ -29,9 +29,9 @@ def start(timeout: timedelta) -> None:
         device = torch.device("cuda", int(env["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     elif "OMP_NUM_THREADS" not in env:
-        # Left alone, every rank would start a thread on every core.
-        neighbours = int(env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or 1)
-        torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
+        # By default every rank would start a thread on every core.
+        local_ranks = int(env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or 1)
+        torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
     backend = "nccl" if device else "gloo"
     if int(env["WORLD_SIZE"]) == 1:  # no port is needed, so such jobs never collide
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
@@ -40,12 +40,12 @@ def start(timeout: timedelta) -> None:
 
 
 def launcher(env: Mapping[str, str]) -> Launcher:
-    """The innermost launcher. Its ranks also inherit the variables of those around it."""
+    """The launcher that started this process. If launchers are nested, the innermost one."""
     if "RANK" in env and "WORLD_SIZE" in env:
         return "environment"
     if "SLURM_STEP_NUM_TASKS" in env:
-        # srun's own PMI variables repeat its task count. An mpiexec starts one task on each
-        # machine, and the ranks under that.
+        # Under srun alone, PMI_SIZE equals the task count. An mpiexec inside a Slurm job starts one
+        # task on each machine, which then starts the ranks, so the counts may differ.
         tasks = env["SLURM_STEP_NUM_TASKS"]
         under_mpiexec = "OMPI_COMM_WORLD_SIZE" in env or "MPI_LOCALRANKID" in env
         return "mpi" if under_mpiexec or env.get("PMI_SIZE", tasks) != tasks else "slurm"
@@ -55,11 +55,11 @@ def launcher(env: Mapping[str, str]) -> Launcher:
 def discover(env: Mapping[str, str], gpus: int) -> dict[str, str]:
     """The variables that torchrun would have set, for a process that sees `gpus` GPUs."""
     kind = launcher(env)
-    read = {"environment": _from_variables, "slurm": _from_slurm, "mpi": _from_mpi}
-    found = read[kind](env) if kind != "none" else _alone()
+    readers = {"environment": _from_torchrun_variables, "slurm": _from_slurm, "mpi": _from_mpi}
+    found = readers.get(kind, _single_process)(env)
     if gpus == 1 and kind in ("slurm", "mpi"):
         # The scheduler gave each task a GPU of its own, and DeepSpeed takes LOCAL_RANK for its
-        # index. Should two ranks have the same one after all, NCCL refuses them.
+        # index. If two ranks do share one GPU, NCCL reports it.
         found["LOCAL_RANK"] = "0"
     if 0 < gpus <= int(found["LOCAL_RANK"]):
         raise InputError(
@@ -71,12 +71,12 @@ def discover(env: Mapping[str, str], gpus: int) -> dict[str, str]:
     return found
 
 
-def _alone() -> dict[str, str]:
+def _single_process(env: Mapping[str, str]) -> dict[str, str]:
     return {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
 
 
-def _from_variables(env: Mapping[str, str]) -> dict[str, str]:
-    rank, size = _number(env, "RANK"), _number(env, "WORLD_SIZE")
+def _from_torchrun_variables(env: Mapping[str, str]) -> dict[str, str]:
+    rank, size = _int_variable(env, "RANK"), _int_variable(env, "WORLD_SIZE")
     if rank >= size:
         raise InputError(f"RANK is {rank}, which a job of WORLD_SIZE {size} does not have.")
     for name in ("MASTER_ADDR", "MASTER_PORT"):
@@ -84,23 +84,23 @@ def _from_variables(env: Mapping[str, str]) -> dict[str, str]:
             raise InputError(f"RANK and WORLD_SIZE are set, but not {name}, where the ranks meet.")
     # A script that exports RANK for each of srun's tasks may leave the local rank out.
     local = next((name for name in ("LOCAL_RANK", "SLURM_LOCALID") if name in env), None)
-    return {"LOCAL_RANK": str(_number(env, local) if local else 0)}
+    return {"LOCAL_RANK": str(_int_variable(env, local) if local else 0)}
 
 
 def _from_slurm(env: Mapping[str, str]) -> dict[str, str]:
     # Jobs and steps that share a machine get different ports, below the kernel's ephemeral ones.
     step = f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
     return {
-        "RANK": str(_number(env, "SLURM_PROCID")),
-        "LOCAL_RANK": str(_number(env, "SLURM_LOCALID")),
-        "WORLD_SIZE": str(_number(env, "SLURM_STEP_NUM_TASKS")),
+        "RANK": str(_int_variable(env, "SLURM_PROCID")),
+        "LOCAL_RANK": str(_int_variable(env, "SLURM_LOCALID")),
+        "WORLD_SIZE": str(_int_variable(env, "SLURM_STEP_NUM_TASKS")),
         "MASTER_ADDR": env.get("MASTER_ADDR") or _first_host(env.get("SLURM_STEP_NODELIST", "")),
         "MASTER_PORT": env.get("MASTER_PORT") or str(15000 + zlib.crc32(step.encode()) % 14000),
     }
 
 
 def _first_host(nodelist: str) -> str:
-    """`gpu07` of `gpu[07-09,12],big1`. Containers often have no scontrol to ask."""
+    """`gpu[07-09,12],big1` gives `gpu07`. Parsed here, because containers often lack scontrol."""
     host = re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodelist).partition(",")[0]
     if not re.fullmatch(r"[\w.-]+", host):
         raise InputError(
@@ -111,9 +111,9 @@ def _first_host(nodelist: str) -> str:
 
 
 def _from_mpi(env: Mapping[str, str]) -> dict[str, str]:
-    started = next((_number(env, name) for name in _MPI_SIZES if name in env), None)
+    started = next((_int_variable(env, name) for name in _MPI_SIZES if name in env), None)
     if started == 1:
-        return _alone()
+        return _single_process(env)
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -129,7 +129,7 @@ def _from_mpi(env: Mapping[str, str]) -> dict[str, str]:
             f"different MPI installations. Use the mpiexec of the library that mpi4py loads."
         )
     hosts = world.allgather(host)
-    address, port = world.bcast(_meeting_point(env, host) if world.rank == 0 else None)
+    address, port = world.bcast(_rendezvous_address(env, host) if world.rank == 0 else None)
     return {
         "RANK": str(world.rank),
         "LOCAL_RANK": str(hosts[: world.rank].count(host)),
@@ -140,14 +140,14 @@ def _from_mpi(env: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def _meeting_point(env: Mapping[str, str], host: str) -> tuple[str, str]:
+def _rendezvous_address(env: Mapping[str, str], host: str) -> tuple[str, str]:
     with socket.socket() as probe:
         probe.bind(("", 0))
         free_port = probe.getsockname()[1]
     return env.get("MASTER_ADDR") or host, env.get("MASTER_PORT") or str(free_port)
 
 
-def _number(env: Mapping[str, str], name: str) -> int:
+def _int_variable(env: Mapping[str, str], name: str) -> int:
     value = env.get(name)
     if value is None or not re.fullmatch(r"[0-9]{1,9}", value.strip()):
         raise InputError(f"The launcher's {name} must be a whole number from 0 up, not {value!r}.")

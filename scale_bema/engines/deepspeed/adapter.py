@@ -9,7 +9,7 @@ from typing import Any
 import deepspeed
 import torch
 
-from scale_bema.engines.deepspeed.partitions import partitions_of, zero3_slice
+from scale_bema.engines.deepspeed.partitions import partitions_of
 from scale_bema.engines.deepspeed.placement import Placement, place
 from scale_bema.errors import InputError, UnsupportedError, UsageError
 from scale_bema.sharding.adapter import Adapter, Listener
@@ -37,8 +37,8 @@ class DeepSpeedAdapter(Adapter):
         self._engine = engine
         self.partitions = partitions_of(engine)
         self.modules = [getattr(engine.module, "_orig_mod", engine.module)]
-        self.refresh_is_collective = self.partitions.collective
-        placements = {id(p.tensor): p for p in place(engine, self.modules[0]).values()}
+        self.refresh_is_collective = self.partitions.refresh_is_collective
+        placements = {id(p.tensor): p for p in place(engine, self.modules[0])}
 
         def locate(parameter: torch.Tensor) -> Placement:
             if id(parameter) not in placements:
@@ -60,15 +60,8 @@ class DeepSpeedAdapter(Adapter):
 
     def unaveraged(self) -> list[tuple[Shard, torch.Tensor]]:
         trained = {id(p) for parameters in self.partitions.parameters() for p in parameters}
-        pairs = []
-        for placement in place(self._engine, self.modules[0]).values():
-            if id(placement.tensor) in trained:
-                continue
-            if (partition := getattr(placement.tensor, "ds_tensor", None)) is not None:
-                pairs += [(shard, partition) for shard in zero3_slice(placement)]
-            else:
-                pairs += [(shard, placement.tensor) for shard in placement.replicated()]
-        return pairs
+        others = (p for p in place(self._engine, self.modules[0]) if id(p.tensor) not in trained)
+        return [pair for placement in others for pair in placement.local_shards()]
 
     def applied_steps(self) -> int:
         return self._engine.global_steps - self._engine.skipped_steps
@@ -85,12 +78,12 @@ class DeepSpeedAdapter(Adapter):
         self.intercept(engine, "_take_model_step", partial(self._take_step, listener))
         self.intercept(engine, "save_checkpoint", partial(self._save, listener))
         self.intercept(engine, "load_checkpoint", partial(self._load, listener))
-        # Refused at the door, before a gradient of averaged weights or a counter can change.
+        # Inside a swap these raise on entry, before they change a gradient or a step counter.
         calls = {"step": "step", "backward": "backward", "_backward_prologue": "backward"}
         if engine.pipeline_parallelism:
             calls["train_batch"] = "train_batch"
-        for name, known_as in calls.items():
-            self.intercept(engine, name, partial(_outside_swaps, listener, f"engine.{known_as}()"))
+        for name, public_name in calls.items():
+            self.intercept(engine, name, partial(_swap_guard, listener, f"engine.{public_name}()"))
 
     def _take_step(self, listener: Listener, step: Callable, *args: Any, **kwargs: Any) -> None:
         # Under `torch_autocast`, torch's scaler skips a step without DeepSpeed knowing.
@@ -104,7 +97,7 @@ class DeepSpeedAdapter(Adapter):
             listener.after_step()
 
     def _save(self, listener: Listener, save: Callable, *args: Any, **kwargs: Any) -> Any:
-        given = _arguments(self._engine, "save_checkpoint", args, kwargs)
+        given = _bind_arguments(deepspeed.DeepSpeedEngine.save_checkpoint, *args, **kwargs)
         tag = f"global_step{self._engine.global_steps}" if given["tag"] is None else given["tag"]
         if not given["save_dir"]:
             return save(*args, **kwargs)  # DeepSpeed refuses it
@@ -112,7 +105,7 @@ class DeepSpeedAdapter(Adapter):
             return save(*args, **kwargs)
 
     def _load(self, listener: Listener, load: Callable, *args: Any, **kwargs: Any) -> Any:
-        given = _arguments(self._engine, "load_checkpoint", args, kwargs)
+        given = _bind_arguments(deepspeed.DeepSpeedEngine.load_checkpoint, *args, **kwargs)
         root, tag = Path(given["load_dir"]), given["tag"]
         universal = self._engine.load_universal_checkpoint()
         latest = root / ("latest_universal" if universal else "latest")
@@ -127,14 +120,13 @@ class DeepSpeedAdapter(Adapter):
             return load(*args, **kwargs)
 
 
-def _outside_swaps(listener: Listener, name: str, call: Callable, *args: Any, **kwargs: Any) -> Any:
+def _swap_guard(listener: Listener, name: str, call: Callable, *args: Any, **kwargs: Any) -> Any:
     listener.refuse_in_swap(name)
     return call(*args, **kwargs)
 
 
-def _arguments(engine: Any, method: str, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
-    bound = inspect.signature(getattr(deepspeed.DeepSpeedEngine, method)).bind(
-        engine, *args, **kwargs
-    )
+def _bind_arguments(method: Callable, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """The arguments of a call to an engine's method by name, with their defaults."""
+    bound = inspect.signature(method).bind(None, *args, **kwargs)
     bound.apply_defaults()
     return bound.arguments

@@ -21,9 +21,9 @@ Tensors = list[torch.Tensor]
 
 
 class Partitions(ABC):
-    """One kind of optimizer's tensors. All the lists run in parallel."""
+    """One kind of optimizer's tensors. Entry i of each list describes the same weights."""
 
-    collective = False
+    refresh_is_collective = False
     """Whether `refresh_model` waits for other ranks."""
 
     def __init__(self, optimizer: Any) -> None:
@@ -31,7 +31,7 @@ class Partitions(ABC):
 
     @abstractmethod
     def parameters(self) -> Sequence[Tensors]:
-        """The model's parameters that each master stands for."""
+        """For each master tensor, the model's parameters whose weights it holds."""
 
     @abstractmethod
     def masters(self) -> Tensors: ...
@@ -40,7 +40,7 @@ class Partitions(ABC):
     def working(self) -> Tensors: ...
 
     def shards(self, locate: Locate) -> list[list[Shard]]:
-        """As found when nothing is partitioned: each master holds its parameters back to back."""
+        """The layout without partitioning: each master holds its parameters back to back."""
         result = []
         for parameters in self.parameters():
             shards, at = [], 0
@@ -51,7 +51,7 @@ class Partitions(ABC):
         return result
 
     def stepper(self, index: int) -> torch.optim.Optimizer:
-        """The torch optimizer that steps a master."""
+        """The inner torch optimizer, which updates master `index` and keeps its moments."""
         return self.optimizer.optimizer
 
     def prepare_write(self) -> None:  # noqa: B027
@@ -111,7 +111,7 @@ class Fused(Partitions):
 class Zero12(Partitions):
     """Stages 1 and 2: every rank has a group's flat working weights, and masters of one slice."""
 
-    collective = True
+    refresh_is_collective = True
 
     def parameters(self) -> Sequence[Tensors]:
         return self.optimizer.bit16_groups
@@ -119,19 +119,19 @@ class Zero12(Partitions):
     def masters(self) -> Tensors:
         return self.optimizer.single_partition_of_fp32_groups
 
-    def _flats(self) -> Tensors:
+    def _flat_groups(self) -> Tensors:
         return self.optimizer.bit16_groups_flat
 
-    def _slices(self) -> Sequence[Tensors]:
+    def _rank_slices(self) -> Sequence[Tensors]:
         return self.optimizer.parallel_partitioned_bit16_groups
 
     def working(self) -> Tensors:
-        groups = self.optimizer.real_dp_process_group
-        return [s[dist.get_rank(group)] for s, group in zip(self._slices(), groups, strict=True)]
+        groups = zip(self._rank_slices(), self.optimizer.real_dp_process_group, strict=True)
+        return [slices[dist.get_rank(group)] for slices, group in groups]
 
     def shards(self, locate: Locate) -> list[list[Shard]]:
-        # Addresses tell the truth under `round_robin_gradients` and alignment padding, where
-        # DeepSpeed's own `_hp_mapping` does not.
+        # Read each parameter's offset from its storage: DeepSpeed's own `_hp_mapping` is wrong
+        # under `round_robin_gradients` and with alignment padding.
         result = []
         for parameters, own in zip(self.parameters(), self.working(), strict=True):
             shards = []
@@ -148,10 +148,10 @@ class Zero12(Partitions):
         return result
 
     def refresh_model(self) -> None:
-        # The second half of `update_lp_params`, whose first half would undo a swap.
+        # Not `update_lp_params`, which first copies the masters over the swapped-in weights.
         all_gather_dp_groups(
-            groups_flat=self._flats(),
-            partitioned_param_groups=self._slices(),
+            groups_flat=self._flat_groups(),
+            partitioned_param_groups=self._rank_slices(),
             dp_process_group=self.optimizer.real_dp_process_group,
             start_alignment_factor=self.optimizer.nccl_start_alignment_factor,
             allgather_bucket_size=self.optimizer.allgather_bucket_size,
@@ -167,17 +167,17 @@ class BF16(Zero12):
     def masters(self) -> Tensors:
         return self.optimizer.fp32_groups_flat_partition
 
-    def _flats(self) -> Tensors:
+    def _flat_groups(self) -> Tensors:
         return self.optimizer.bf16_groups_flat
 
-    def _slices(self) -> Sequence[Tensors]:
+    def _rank_slices(self) -> Sequence[Tensors]:
         return self.optimizer.bf16_partitioned_groups
 
 
 class Zero3(Partitions):
     """Stage 3: a rank has an equal slice of every parameter, in flat sub-groups."""
 
-    collective = True
+    refresh_is_collective = True
 
     def parameters(self) -> Sequence[Tensors]:
         return self.optimizer.fp16_groups
@@ -189,11 +189,11 @@ class Zero3(Partitions):
         return self.optimizer.fp16_partitioned_groups_flat
 
     def shards(self, locate: Locate) -> list[list[Shard]]:
-        def of(parameter: torch.Tensor) -> list[Shard]:
+        def slice_of(parameter: torch.Tensor) -> list[Shard]:
             _, at, _ = self.optimizer.grad_position[self.optimizer.get_param_id(parameter)]
-            return zero3_slice(locate(parameter), at)
+            return locate(parameter).zero3_slice(at)
 
-        return [[shard for p in group for shard in of(p)] for group in self.parameters()]
+        return [[shard for p in group for shard in slice_of(p)] for group in self.parameters()]
 
     def stepper(self, index: int) -> torch.optim.Optimizer:
         # With partial offload, the sub-groups that stay on the device have their own optimizer.
@@ -201,26 +201,18 @@ class Zero3(Partitions):
         return self.optimizer.backup_optimizer if on_device else self.optimizer.optimizer
 
     def prepare_write(self) -> None:
-        # Releasing a gathered parameter fills hpZ's secondary copy, so that is dropped second.
+        # In this order, because releasing a gathered parameter refills hpZ's secondary copy.
         self.optimizer.empty_partition_cache()
         self.optimizer.invalidate_secondary_tensor()
 
     def refresh_model(self) -> None:
-        get_accelerator().synchronize()  # the stream that gathers does not wait for the writes
+        get_accelerator().synchronize()  # the all-gather stream would not wait for the writes
         # Small parameters stay gathered between steps, and some models rely on that.
         self.optimizer.checkpoint_event_epilogue()
 
 
-def zero3_slice(placement: Placement, at: int = 0) -> list[Shard]:
-    """This rank's part of a stage 3 parameter. The last slices may be partly or all padding."""
-    parameter: Any = placement.tensor
-    size = parameter.ds_tensor.ds_numel
-    begin = dist.get_rank(parameter.ds_process_group) * size
-    return slice_shards(placement.shards, begin, begin + size, at=at)
-
-
-# By exact class: the subclasses (ZenFlow, SuperOffload) write masters after `step` has returned.
-_KINDS: dict[str, type[Partitions]] = {
+# Subclasses do not match: ZenFlow and SuperOffload still write masters after `step` has returned.
+_BY_OPTIMIZER: dict[str, type[Partitions]] = {
     "DeepSpeedZeroOptimizer_Stage3": Zero3,
     "DeepSpeedZeroOptimizer": Zero12,
     "BF16_Optimizer": BF16,
@@ -230,7 +222,7 @@ _KINDS: dict[str, type[Partitions]] = {
 
 
 def partitions_of(engine: Any) -> Partitions:
-    """The right kind for an engine, or an error that names what cannot be mapped."""
+    """The layout of this engine's optimizer. An unsupported set-up raises an error, by name."""
     optimizer = engine.optimizer
     name = type(optimizer).__name__
     if optimizer is None or name == "DeepSpeedZeRoOffload":
@@ -251,8 +243,8 @@ def partitions_of(engine: Any) -> Partitions:
             "DeepCompile under ZeRO-3 is not supported: it keeps gathered weights out of a swap's "
             "reach."
         )
-    if name in _KINDS:
-        return _KINDS[name](optimizer)
+    if name in _BY_OPTIMIZER:
+        return _BY_OPTIMIZER[name](optimizer)
     if optimizer is engine.basic_optimizer:
         return Plain(optimizer)
     raise UnsupportedError(f"DeepSpeed's {name} is not supported: its weights cannot be mapped.")

@@ -19,15 +19,15 @@ from deepspeed.utils import groups
 from torch import nn
 
 from scale_bema.errors import UnsupportedError
-from scale_bema.sharding.shard import Shard
+from scale_bema.sharding.shard import Shard, slice_shards
 
 _EXPERT = re.compile(r"(.*?)\.?deepspeed_moe\.experts\.deepspeed_experts\.(\d+)\.")
 
 
 class Placement(NamedTuple):
-    tensor: torch.Tensor
+    tensor: Any
     shards: list[Shard]
-    """Owned, unless another pipeline stage or tensor rank stores the same elements."""
+    """Marked as owned, unless another pipeline stage or tensor rank stores the same elements."""
     first_replica: bool
     """Whether this is the first of the data-parallel ranks that hold the tensor."""
 
@@ -35,29 +35,41 @@ class Placement(NamedTuple):
         """The shards of a tensor that ZeRO leaves whole on every data-parallel rank."""
         return [replace(s, owned=s.owned and self.first_replica) for s in self.shards]
 
+    def zero3_slice(self, at: int = 0) -> list[Shard]:
+        """This rank's part of a stage 3 parameter. The last ranks' parts may be padding."""
+        size = self.tensor.ds_tensor.ds_numel
+        begin = dist.get_rank(self.tensor.ds_process_group) * size
+        return slice_shards(self.shards, begin, begin + size, at=at)
 
-def place(engine: Any, module: nn.Module) -> dict[str, Placement]:
-    """Every parameter and persistent buffer by its local name, a tied one under its first."""
+    def local_shards(self) -> list[tuple[Shard, torch.Tensor]]:
+        """What this rank holds of the tensor, each shard with the local tensor that it lies in."""
+        if (partition := getattr(self.tensor, "ds_tensor", None)) is not None:
+            return [(shard, partition) for shard in self.zero3_slice()]
+        return [(shard, self.tensor) for shard in self.replicated()]
+
+
+def place(engine: Any, module: nn.Module) -> list[Placement]:
+    """Every parameter and persistent buffer. A tied one is listed once, under its first name."""
     _check_mappable(engine, module)
     tensor_rank = groups.get_tensor_model_parallel_rank() if engine.autotp_size() > 1 else 0
     first_data_rank = dist.get_rank(engine.seq_data_parallel_group) == 0
-    placements = {}
+    placements = []
     for name, tensor in _named_tensors(module):
         shape = tuple(getattr(tensor, "ds_shape", tensor.shape))
         if expert := _EXPERT.match(name):
             moe: Any = module.get_submodule(expert[1])
             group = moe.expert_group_name
-            number = groups._get_expert_parallel_rank(group) * moe.num_local_experts
-            key = f"{name[: expert.start(2)]}{number + int(expert[2])}{name[expert.end(2) :]}"
+            first_expert = groups._get_expert_parallel_rank(group) * moe.num_local_experts
+            key = f"{name[: expert.start(2)]}{first_expert + int(expert[2])}{name[expert.end(2) :]}"
             first = groups._get_expert_data_parallel_rank(group) == 0
-            placements[name] = Placement(tensor, [Shard.whole(key, shape)], first)
+            placements.append(Placement(tensor, [Shard.whole(key, shape)], first))
         elif engine.autotp_size() > 1 and _is_split(tensor):
             shards = list(_tensor_parallel_shards(name, tensor, tensor_rank))
-            placements[name] = Placement(tensor, shards, first_data_rank)
+            placements.append(Placement(tensor, shards, first_data_rank))
         else:
             owned = tensor_rank == 0 and not _tied_to_earlier_stage(name, module)
             shards = [Shard.whole(name, shape, owned=owned)]
-            placements[name] = Placement(tensor, shards, first_data_rank)
+            placements.append(Placement(tensor, shards, first_data_rank))
     return placements
 
 
@@ -97,12 +109,12 @@ def _is_split(tensor: torch.Tensor) -> bool:
 
 
 def _tensor_parallel_shards(name: str, tensor: torch.Tensor, rank: int) -> Iterator[Shard]:
-    """AutoTP describes a split as strided blocks. Those that are plain boxes are shards."""
+    """AutoTP describes a rank's part as strided blocks. Only rectangular ones can be shards."""
     unmappable = UnsupportedError(f"AutoTP splits {name} in a way that cannot be mapped.")
-    described = getattr(tensor, DS_AUTOTP_UC_META, {}).get("conversion", {}).get("affine_map")
-    if described is None:
+    affine_map = getattr(tensor, DS_AUTOTP_UC_META, {}).get("conversion", {}).get("affine_map")
+    if affine_map is None:
         raise unmappable
-    split = ParamAffineMap.from_dict(described)
+    split = ParamAffineMap.from_dict(affine_map)
     whole = split.logical_shape
     for block in split.pieces_by_rank[rank]:
         if not block.numel:

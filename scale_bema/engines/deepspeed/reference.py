@@ -1,4 +1,4 @@
-"""A DeepSpeed engine, with or without an optimizer, that is given averaged weights."""
+"""Writing averaged weights into a reference model under DeepSpeed, which needs no optimizer."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from scale_bema.engines.deepspeed.partitions import zero3_slice
 from scale_bema.engines.deepspeed.placement import place
 from scale_bema.errors import UnsupportedError
+from scale_bema.sharding.adapter import ReferenceAdapter
 from scale_bema.sharding.shard import Shard
 
 
-class Reference:
-    """A `ReferenceAdapter`."""
+class Reference(ReferenceAdapter):
+    module: Any
 
     def __init__(self, engine: Any) -> None:
         offload = engine.zero_offload_param()
@@ -26,13 +26,7 @@ class Reference:
         self.module = getattr(engine.module, "_orig_mod", engine.module)
 
     def tensors(self) -> list[tuple[Shard, torch.Tensor]]:
-        pairs = []
-        for placement in place(self._engine, self.module).values():
-            if (partition := getattr(placement.tensor, "ds_tensor", None)) is not None:
-                pairs += [(shard, partition) for shard in zero3_slice(placement)]
-            else:
-                pairs += [(shard, placement.tensor) for shard in placement.replicated()]
-        return pairs
+        return [pair for each in place(self._engine, self.module) for pair in each.local_shards()]
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -42,8 +36,8 @@ class Reference:
         optimizer = self._engine.optimizer
         optimizer.empty_partition_cache()
         for parameter in self.module.parameters():
-            parameter.ds_secondary_tensor = None  # hpZ's copy
+            parameter.ds_secondary_tensor = None  # hpZ's secondary copy would keep the old weights
         yield
-        get_accelerator().synchronize()  # the stream that gathers does not wait for the writes
+        get_accelerator().synchronize()  # the all-gather stream would not wait for the writes
         if hasattr(optimizer, "checkpoint_event_epilogue"):
             optimizer.checkpoint_event_epilogue()  # gathers the small parameters again

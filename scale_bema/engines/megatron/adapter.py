@@ -15,14 +15,14 @@ from scale_bema.engines.megatron import hf_model, optimizers
 from scale_bema.engines.megatron.architecture import Architecture
 from scale_bema.engines.megatron.hf_names import HuggingFaceNames
 from scale_bema.engines.megatron.optimizers import Master
-from scale_bema.engines.megatron.placement import Placed, place, unwrapped
+from scale_bema.engines.megatron.placement import Placement, place, unwrapped
 from scale_bema.errors import InputError, NonFiniteError, UnsupportedError
 from scale_bema.parallel import ranks
 from scale_bema.sharding.adapter import Adapter, Listener
 from scale_bema.sharding.shard import Shard, slice_shards, with_tensors
 
-# A Megatron checkpoint is made of views that are written later, so the live weights cannot be put
-# back just for these calls.
+# These raise inside a swap. Megatron collects views of the weights and writes them later, so
+# restoring the live weights just for the length of the call would not be enough.
 _MODEL_CHECKPOINTING = ("sharded_state_dict", "state_dict_for_save_checkpoint", "load_state_dict")
 _OPTIMIZER_CHECKPOINTING = (
     "sharded_state_dict",
@@ -37,8 +37,8 @@ _OPTIMIZER_CHECKPOINTING = (
 def build_adapter(model: Any, optimizer: Any, *, hf_config: Any = None) -> "MegatronAdapter":
     """With `hf_config`, states and exports use that Hugging Face model's names and shapes."""
     chunks = list(model) if isinstance(model, list | tuple) else [model]
-    described = None if hf_config is None else hf_model.HuggingFaceModel(hf_config)
-    return MegatronAdapter(chunks, optimizer, described)
+    export_as = None if hf_config is None else hf_model.HuggingFaceModel(hf_config)
+    return MegatronAdapter(chunks, optimizer, export_as)
 
 
 class MegatronAdapter(Adapter):
@@ -46,32 +46,32 @@ class MegatronAdapter(Adapter):
         self,
         chunks: Sequence[nn.Module],
         optimizer: Any,
-        described: hf_model.HuggingFaceModel | None = None,
+        export_as: hf_model.HuggingFaceModel | None = None,
     ) -> None:
         super().__init__()
-        self.modules, self._optimizer, self._described = chunks, optimizer, described
-        self._named: Callable[[list[Shard]], list[Shard]] = list
-        self._gathering: list[Any] = [chunk for chunk in chunks if _gathers_weights(chunk)]
-        self.refresh_is_collective = bool(self._gathering)
+        self.modules, self._optimizer, self._export_as = chunks, optimizer, export_as
+        self._rename: Callable[[list[Shard]], list[Shard]] = list
+        self._dist_opt_chunks: list[Any] = list(filter(_uses_dist_opt, chunks))
+        self.refresh_is_collective = bool(self._dist_opt_chunks)
         self._stepping = False
         # Pipeline stages hold different layers, so a refusal may come up on one of them only.
         with ranks.raise_on_all_ranks(UnsupportedError, "Mapping the Megatron model"):
             for chunk in chunks:
                 optimizers.refuse_options(getattr(chunk, "ddp_config", None))
             self.trained = optimizers.masters_of(optimizer)
-            if described is not None:
-                hf_model.check_same_function(described.config, unwrapped(chunks[0]))
-                self._named = HuggingFaceNames(Architecture.of(described.config))
-            placed = {id(entry.tensor): entry for entry in place(chunks)}
-            self.shards = [self._shards_of(master, placed) for master in self.trained]
+            if export_as is not None:
+                hf_model.check_same_function(export_as.config, unwrapped(chunks[0]))
+                self._rename = HuggingFaceNames(Architecture.of(export_as.config))
+            placements = {id(placement.tensor): placement for placement in place(chunks)}
+            self.shards = [self._shards_of(master, placements) for master in self.trained]
             others = self.unaveraged()
-        if described is not None:
+        if export_as is not None:
             everything = with_tensors(self.shards, self.masters()) + others
-            hf_model.check_complete(described.config, [shard for shard, _ in everything])
+            hf_model.check_complete(export_as.config, [shard for shard, _ in everything])
 
     @property
     def exported_model(self) -> Any:
-        return self._described
+        return self._export_as
 
     def masters(self) -> list[torch.Tensor]:
         return [master.tensor for master in self.trained]
@@ -82,29 +82,29 @@ class MegatronAdapter(Adapter):
     def unaveraged(self) -> list[tuple[Shard, torch.Tensor]]:
         trained = {id(master.parameter) for master in self.trained}
         return [
-            (replace(shard, owned=shard.owned and entry.first_copy), entry.tensor)
-            for entry in place(self.modules)
+            (replace(shard, owned=shard.owned and placement.first_replica), placement.tensor)
+            for placement in place(self.modules)
             # Under the distributed optimizer, a parameter without a master here has one elsewhere.
-            if id(entry.tensor) not in trained
-            and not (self._gathering and entry.tensor.requires_grad)
-            for shard in self._named(entry.shards)
+            if id(placement.tensor) not in trained
+            and not (self._dist_opt_chunks and placement.tensor.requires_grad)
+            for shard in self._rename(placement.shards)
         ]
 
     def applied_steps(self) -> int | None:
         """A collective, because a rank may have no masters and so no count of its own."""
         counts = (optimizers.steps_taken(master) for master in self.trained)
-        mine = max((count for count in counts if count is not None), default=None)
-        known = [count for count in ranks.gather_object(mine) if count is not None]
-        return ranks.broadcast_object(max(known, default=None))
+        [steps] = ranks.all_reduce_max([max((n for n in counts if n is not None), default=-1)])
+        return None if steps < 0 else int(steps)
 
     def prepare_write(self) -> None:
-        # A forced gather that finds one in flight only waits for it, and would publish nothing.
+        # Finish pending all-gathers. Otherwise `refresh_model` would only wait for them, and
+        # would not send the swapped-in weights.
         for group in self._bucket_groups():
             if group.param_gather_handle is not None:
                 group.start_param_sync(force_sync=True)
 
     def refresh_model(self) -> None:
-        for chunk in self._gathering:
+        for chunk in self._dist_opt_chunks:
             chunk.start_param_sync(force_sync=True)
         for model in map(unwrapped, self.modules):
             if hasattr(model, "set_is_first_microbatch"):
@@ -113,17 +113,17 @@ class MegatronAdapter(Adapter):
     @contextmanager
     def preserve_engine_state(self) -> Iterator[None]:
         tracker = random._CUDA_RNG_STATE_TRACKER
-        streams = {} if tracker is None else tracker.get_states()
-        streams = {name: _copy_of_state(state) for name, state in streams.items()}
-        # The backward pass marks the weights as due for a gather after the coming step. A swap
-        # between the two gathers, which would clear the mark and leave the model a step behind.
-        due = [group for group in self._bucket_groups() if not group.param_gather_dispatched]
+        states = {} if tracker is None else tracker.get_states()
+        rng_states = {name: _clone_rng_state(state) for name, state in states.items()}
+        # Backward flags each bucket for an all-gather after the optimizer's step. A swap between
+        # backward and step would clear the flag, and leave the model's weights one step behind.
+        flagged = [group for group in self._bucket_groups() if not group.param_gather_dispatched]
         try:
             yield
         finally:
-            if streams:
-                _restore_streams(tracker, streams)
-            for group in due:
+            if rng_states:
+                _restore_rng_states(tracker, rng_states)
+            for group in flagged:
                 group.param_gather_dispatched = group.param_gather_handle is not None
 
     def connect(self, listener: Listener) -> None:
@@ -145,8 +145,8 @@ class MegatronAdapter(Adapter):
         for name in _OPTIMIZER_CHECKPOINTING:
             refuse(self._optimizer, name, f"The optimizer's {name}()")
         for chunk in self.modules:
-            # All ranks pass here before a step sends anything. The backward pass starts on the
-            # last stage, whose refusal alone would leave the other stages waiting.
+            # Every rank calls this before a step communicates. Raising only in the backward pass,
+            # which starts on the last pipeline stage, would leave the other stages waiting.
             refuse(chunk, "zero_grad_buffer", "zero_grad_buffer(), which starts a training step,")
             model = unwrapped(chunk)
             self.on_disconnect(model.register_forward_hook(guard_backward).remove)
@@ -174,18 +174,18 @@ class MegatronAdapter(Adapter):
             applied, grad_norm = result[:2] if isinstance(result, tuple) else (result, None)
             if applied:
                 if grad_norm is not None and not math.isfinite(grad_norm):
-                    self._refuse_ruined_masters(grad_norm)
+                    self._check_masters_finite(grad_norm)
                 listener.after_step()
             return result
 
-        # `step` calls the second, and loops that clip gradients their own way call only that.
+        # `step` calls `step_with_ready_grads`. Loops that clip gradients themselves skip `step`.
         self.intercept(optimizer, "step", step)
         self.intercept(optimizer, "step_with_ready_grads", step)
 
-    def _refuse_ruined_masters(self, grad_norm: float) -> None:
+    def _check_masters_finite(self, grad_norm: float) -> None:
         """Without a loss scale, Megatron applies a step whatever its gradient holds.
 
-        All ranks see the same norm, so all come here. A norm that merely overflowed clips the
+        All ranks see the same norm, so all call this. A norm that merely overflowed clips the
         gradient to zero and does no harm.
         """
         with ranks.raise_on_all_ranks():
@@ -197,38 +197,38 @@ class MegatronAdapter(Adapter):
                         f"average is as it was before the step."
                     )
 
-    def _shards_of(self, master: Master, placed: dict[int, Placed]) -> list[Shard]:
-        entry = placed.get(id(master.parameter))
-        if entry is None:
+    def _shards_of(self, master: Master, placements: dict[int, Placement]) -> list[Shard]:
+        placement = placements.get(id(master.parameter))
+        if placement is None:
             raise InputError(
                 f"The optimizer trains a parameter of shape {tuple(master.parameter.shape)} that "
                 f"is not in the model. Pass all of this rank's model chunks, as a list."
             )
-        shards = self._named(entry.shards)
+        shards = self._rename(placement.shards)
         if master.begin is None:
-            stores = entry.first_copy
+            is_owner = placement.first_replica
         else:
-            stores = master.instance == 0
+            is_owner = master.instance == 0
             shards = slice_shards(shards, master.begin, master.begin + master.tensor.numel())
-        return [replace(shard, owned=shard.owned and stores) for shard in shards]
+        return [replace(shard, owned=shard.owned and is_owner) for shard in shards]
 
     def _bucket_groups(self) -> list[Any]:
         return [
             group
-            for chunk in self._gathering
+            for chunk in self._dist_opt_chunks
             for group in (*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups)
         ]
 
 
-def _gathers_weights(chunk: nn.Module) -> bool:
+def _uses_dist_opt(chunk: nn.Module) -> bool:
     return getattr(getattr(chunk, "ddp_config", None), "use_distributed_optimizer", False)
 
 
-def _copy_of_state(state: torch.Tensor | torch.Generator) -> torch.Tensor:
+def _clone_rng_state(state: torch.Tensor | torch.Generator) -> torch.Tensor:
     return state.get_state() if isinstance(state, torch.Generator) else state.clone()
 
 
-def _restore_streams(tracker: Any, saved: dict[str, torch.Tensor]) -> None:
+def _restore_rng_states(tracker: Any, saved: dict[str, torch.Tensor]) -> None:
     states = tracker.get_states()
     for name, state in saved.items():
         if isinstance(states.get(name), torch.Generator):

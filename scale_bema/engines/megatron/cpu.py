@@ -63,7 +63,7 @@ def _type_as_on_gpu(tensor: torch.Tensor, dtype: Any = None, **kwargs: Any) -> A
     return real_type(tensor, dtype, **kwargs)
 
 
-class _TorchWithOneDevice:
+class _CpuOnlyTorch:
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)
 
@@ -72,32 +72,32 @@ class _TorchWithOneDevice:
 
 
 def _patch_named_devices() -> None:
-    """In 0.21 these call `torch.device("cuda", index)`, and a type cannot be wrapped in place."""
+    """In 0.21, two modules call `torch.device("cuda", index)`. Give them their own `torch`."""
     from megatron.core.models.common.embeddings import rotary_pos_embedding
     from megatron.core.pipeline_parallel import schedules
 
     for module in (rotary_pos_embedding, schedules):
-        _set(module, torch=_TorchWithOneDevice())
+        _set(module, torch=_CpuOnlyTorch())
 
 
-class _InOrder:
-    """A stream or an event. On a CPU all work is done when its call returns."""
+class _NoOpStream:
+    """Replaces CUDA streams and events. CPU work is synchronous, so nothing needs to wait."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def _done(self, *args: Any, **kwargs: Any) -> "_InOrder":
+    def _no_op(self, *args: Any, **kwargs: Any) -> "_NoOpStream":
         return self
 
-    record = record_event = synchronize = wait = wait_event = wait_stream = _done
+    record = record_event = synchronize = wait = wait_event = wait_stream = _no_op
 
 
 def _patch_streams() -> None:
     _set(
         torch.cuda,
-        Stream=_InOrder,
-        current_stream=_InOrder,
-        default_stream=_InOrder,
+        Stream=_NoOpStream,
+        current_stream=_NoOpStream,
+        default_stream=_NoOpStream,
         stream=contextlib.nullcontext,
         synchronize=lambda device=None: None,
         is_current_stream_capturing=lambda: False,
@@ -117,7 +117,7 @@ def _patch_random() -> None:
             manual_seed=torch.default_generator.manual_seed,
         )
     _set(random, _set_cuda_rng_state=lambda state, *args, **kwargs: torch.set_rng_state(state))
-    # It warns whenever the CPU's generator moves inside a fork, which is now the point.
+    # The tracker warns when the CPU's generator is used inside `fork()`, as it now always is.
     logging.getLogger(random.__name__).setLevel(logging.ERROR)
 
 
@@ -129,7 +129,7 @@ def _patch_experts() -> None:
         _set(moe_utils, te_general_gemm=None)
     exchange = torch.distributed.all_to_all_single
 
-    # The dispatcher turns its counts into numbers only as part of copying them off a GPU.
+    # Megatron's token dispatcher converts split sizes to lists only when they are on a GPU.
     def all_to_all_single(*tensors: Any, **options: Any) -> Any:
         for name in ("input_split_sizes", "output_split_sizes"):
             if isinstance(options.get(name), torch.Tensor):

@@ -1,4 +1,4 @@
-"""The Hugging Face model that a GPTModel stands for, as far as an export needs it."""
+"""Checking that a GPTModel equals the Hugging Face model that it is to be exported as."""
 
 import math
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ from scale_bema.sharding.shard import Shard
 
 @dataclass
 class HuggingFaceModel:
-    """Has the attributes that an export reads from a Transformers model."""
+    """Stands in for a Transformers model in an export, which reads only these attributes."""
 
     config: Any
     generation_config: Any = None

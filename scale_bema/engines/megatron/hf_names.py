@@ -1,6 +1,6 @@
 """Shards of a GPTModel under the names and shapes of the Hugging Face model that it equals.
 
-Megatron fuses matrices by stacking their rows, so any part of a fused matrix is a few runs of rows
+Megatron fuses matrices by stacking their rows, so any part of a fused matrix is a few row ranges
 of Hugging Face tensors. Only the description changes: no value moves.
 """
 
@@ -32,7 +32,7 @@ _INSIDE_LAYERS = {
 }
 
 
-class _Run(NamedTuple):
+class _RowRange(NamedTuple):
     """Consecutive rows of a Hugging Face tensor."""
 
     key: str
@@ -46,13 +46,13 @@ class HuggingFaceNames:
         self._kv_heads = model.kv_heads
 
     def __call__(self, shards: Iterable[Shard]) -> list[Shard]:
-        """The same local elements, less the rows that pad the vocabulary."""
+        """`shards` under Hugging Face's names, without the rows that pad the vocabulary."""
         return [renamed for shard in shards for renamed in self._rename(shard)]
 
     def _rename(self, shard: Shard) -> Iterable[Shard]:
         top, bottom = shard.offset[0], shard.offset[0] + shard.size[0]
         position = 0
-        for run in self._runs(shard):
+        for run in self._row_ranges(shard):
             low, high = max(top, position), min(bottom, position + run.rows)
             if low < high:
                 yield replace(
@@ -66,9 +66,9 @@ class HuggingFaceNames:
                 )
             position += run.rows
 
-    def _runs(self, shard: Shard) -> list[_Run]:
-        """What the whole Megatron tensor consists of, from top to bottom."""
-        keys = _parts(shard.key)
+    def _row_ranges(self, shard: Shard) -> list[_RowRange]:
+        """The Hugging Face rows that are stacked in the whole Megatron tensor, in order."""
+        keys = _hf_keys(shard.key)
         if not keys or not all(key in self.shapes for key in keys):
             raise InputError(f"The Hugging Face config describes a model without {shard.key}.")
         rows = [self.shapes[key][0] for key in keys]
@@ -82,13 +82,13 @@ class HuggingFaceNames:
         # Each KV head's queries, key and value stay together, so that a tensor rank has all three.
         groups = self._kv_heads if len(keys) == 3 else 1
         return [
-            _Run(key, group * count // groups, count // groups)
+            _RowRange(key, group * count // groups, count // groups)
             for group in range(groups)
             for key, count in zip(keys, rows, strict=True)
         ]
 
 
-def _parts(key: str) -> list[str]:
+def _hf_keys(key: str) -> list[str]:
     if match := _LAYER.fullmatch(key):
         layer, module, kind = match.groups()
         return [f"model.layers.{layer}.{part}.{kind}" for part in _INSIDE_LAYERS.get(module, [])]

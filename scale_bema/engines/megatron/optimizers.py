@@ -30,13 +30,13 @@ class Master:
 
     parameter: nn.Parameter
     tensor: torch.Tensor
-    """Their most precise copy."""
+    """The master weights: the most precise copy of those elements."""
     working: Callable[[], torch.Tensor]
-    """Finds the copy that the optimizer's step rounds them into."""
+    """Returns the same elements in the copy that the model computes with."""
     optimizer: torch.optim.Optimizer
     """The inner optimizer, which has the state of `tensor`."""
     begin: int | None = None
-    """Under the distributed optimizer, where they start in the flattened parameter."""
+    """Under the distributed optimizer, where the elements start in the flattened parameter."""
     instance: int = 0
     """Which copy of the distributed optimizer this is, if there are several."""
 
@@ -44,7 +44,7 @@ class Master:
 def masters_of(optimizer: Any) -> list[Master]:
     """This rank's masters. Refuses an optimizer that it does not know."""
     if isinstance(optimizer, torch.optim.Optimizer):
-        return list(_unsplit(optimizer))
+        return list(_torch_masters(optimizer))
     refuse_options(getattr(optimizer, "config", None))
     kind = _megatron_class(optimizer)
     if kind == "ChainedOptimizer":
@@ -83,30 +83,26 @@ def steps_taken(master: Master) -> int | None:
 
 
 def _megatron_class(optimizer: Any) -> str:
-    """Megatron's own subclasses, such as the layer-wise optimizer, lay weights out differently."""
+    """The name of the most derived Megatron class, because each has a layout of its own."""
     own = [cls for cls in type(optimizer).__mro__ if cls.__module__.startswith("megatron.")]
     return (own[0] if own else type(optimizer)).__name__
 
 
-def _whole(parameter: nn.Parameter, tensor: torch.Tensor, inner: Any) -> Master:
-    return Master(parameter, tensor, parameter.detach, inner)
-
-
-def _unsplit(inner: torch.optim.Optimizer) -> Iterator[Master]:
+def _torch_masters(inner: torch.optim.Optimizer) -> Iterator[Master]:
     for group in inner.param_groups:
-        yield from (_whole(p, p, inner) for p in group["params"] if p.requires_grad)
+        yield from (Master(p, p, p.detach, inner) for p in group["params"] if p.requires_grad)
 
 
-def _mixed_precision(optimizer: Any) -> Iterator[Master]:
-    for parameter, tensor in _pairs(
+def _mixed_precision_masters(optimizer: Any) -> Iterator[Master]:
+    for parameter, tensor in _zip_groups(
         optimizer.float16_groups + optimizer.fp32_from_fp32_groups,
         optimizer.fp32_from_float16_groups + optimizer.fp32_from_fp32_groups,
     ):
-        yield _whole(parameter, tensor, optimizer.optimizer)
+        yield Master(parameter, tensor, parameter.detach, optimizer.optimizer)
 
 
-def _distributed(optimizer: Any) -> Iterator[Master]:
-    for parameter, tensor in _pairs(
+def _distributed_masters(optimizer: Any) -> Iterator[Master]:
+    for parameter, tensor in _zip_groups(
         optimizer.model_float16_groups + optimizer.model_fp32_groups,
         optimizer.shard_fp32_from_float16_groups + optimizer.shard_fp32_groups,
     ):
@@ -116,24 +112,24 @@ def _distributed(optimizer: Any) -> Iterator[Master]:
         yield Master(
             parameter,
             tensor,
-            partial(_in_bucket, *place),
+            partial(_bucket_slice, *place),
             optimizer.optimizer,
             begin=ranges["param"].start,
             instance=optimizer.distributed_optimizer_instance_id,
         )
 
 
-def _in_bucket(bucket: Any, span: Any) -> torch.Tensor:
+def _bucket_slice(bucket: Any, span: Any) -> torch.Tensor:
     return bucket.param_data.view(-1)[span.start : span.end]
 
 
-def _pairs(parameters: list[list], tensors: list[list]) -> Iterator[tuple[Any, Any]]:
+def _zip_groups(parameters: list[list], tensors: list[list]) -> Iterator[tuple[Any, Any]]:
     for groups in zip(parameters, tensors, strict=True):
         yield from zip(*groups, strict=True)
 
 
 _READERS: dict[str, Callable[[Any], Iterator[Master]]] = {
-    "FP32Optimizer": lambda optimizer: _unsplit(optimizer.optimizer),
-    "Float16OptimizerWithFloat16Params": _mixed_precision,
-    "DistributedOptimizer": _distributed,
+    "FP32Optimizer": lambda optimizer: _torch_masters(optimizer.optimizer),
+    "Float16OptimizerWithFloat16Params": _mixed_precision_masters,
+    "DistributedOptimizer": _distributed_masters,
 }

@@ -15,14 +15,14 @@ from scale_bema.sharding.shard import Shard
 
 
 @dataclass
-class Placed:
-    """A local parameter or buffer, with its boxes in the whole model."""
+class Placement:
+    """A local parameter or buffer, with its shards in the whole model."""
 
     name: str
     tensor: torch.Tensor
     shards: list[Shard] = field(default_factory=list)
-    """Owned by one rank of each model copy. Only one of the copies should store them."""
-    first_copy: bool = True
+    """Marked as owned in every data-parallel replica, though only one should store them."""
+    first_replica: bool = True
     """Whether this is the first of the data-parallel ranks that hold the tensor."""
 
 
@@ -33,12 +33,12 @@ def unwrapped(chunk: nn.Module) -> Any:
     return chunk
 
 
-def place(chunks: Sequence[nn.Module]) -> list[Placed]:
+def place(chunks: Sequence[nn.Module]) -> list[Placement]:
     """Every parameter, and every buffer that a checkpoint would hold."""
-    return [placed for chunk in chunks for placed in _place_chunk(chunk)]
+    return [placement for chunk in chunks for placement in _place_chunk(chunk)]
 
 
-def _place_chunk(chunk: nn.Module) -> list[Placed]:
+def _place_chunk(chunk: nn.Module) -> list[Placement]:
     model = unwrapped(chunk)
     for name, parameter in model.named_parameters():
         if type(parameter) is not nn.Parameter:
@@ -47,24 +47,24 @@ def _place_chunk(chunk: nn.Module) -> list[Placed]:
                 f"plain parameters only: not quantised ones, nor those of FSDP."
             )
     named = [*model.named_parameters(), *model.named_buffers()]
-    local = [Placed(name, tensor) for name, tensor in named if tensor.numel()]
-    # A checkpoint's entries are views, such as the halves of a gated MLP's first matrix, so
-    # addresses are all that ties them to their parameters.
-    by_address = sorted(local, key=lambda placed: placed.tensor.data_ptr())
-    addresses = [placed.tensor.data_ptr() for placed in by_address]
-    for entry in _entries(chunk):
+    local = [Placement(name, tensor) for name, tensor in named if tensor.numel()]
+    # Entries of the sharded state dict are views, such as the halves of a gated MLP's first
+    # matrix, so only their memory address tells which parameter they belong to.
+    by_address = sorted(local, key=lambda placement: placement.tensor.data_ptr())
+    addresses = [placement.tensor.data_ptr() for placement in by_address]
+    for entry in _sharded_tensors(chunk):
         holder = by_address[bisect_right(addresses, entry.data.data_ptr()) - 1]
         start = (entry.data.data_ptr() - holder.tensor.data_ptr()) // holder.tensor.itemsize
         inside = 0 <= start <= holder.tensor.numel() - entry.data.numel()
         if inside and entry.data.is_contiguous() and holder.tensor.is_contiguous():
-            _add(holder, entry, start)
-    for placed in local:
-        if placed.shards or isinstance(placed.tensor, nn.Parameter):
-            _check_covered(placed, model)
-    return [placed for placed in local if placed.shards]
+            _add_shard(holder, entry, start)
+    for placement in local:
+        if placement.shards or isinstance(placement.tensor, nn.Parameter):
+            _check_covered(placement, model)
+    return [placement for placement in local if placement.shards]
 
 
-def _entries(chunk: nn.Module) -> Iterator[ShardedTensor]:
+def _sharded_tensors(chunk: nn.Module) -> Iterator[ShardedTensor]:
     model = unwrapped(chunk)
     if not hasattr(model, "sharded_state_dict"):
         raise UnsupportedError(
@@ -75,7 +75,7 @@ def _entries(chunk: nn.Module) -> Iterator[ShardedTensor]:
     metadata: dict[str, Any] = {"non_homogeneous_layers": True}
     if hasattr(chunk, "dp_cp_group"):
         metadata["dp_cp_group"] = chunk.dp_cp_group
-    # Through the class, because the adapter makes the instance refuse this call inside a swap.
+    # Call the class's method: the adapter wraps the instance's, to raise inside a swap.
     for value in nested_values(type(model).sharded_state_dict(model, metadata=metadata)):
         built = [value.build()] if isinstance(value, ShardedTensorFactory) else [value]
         for entry in nested_values(built):
@@ -83,17 +83,17 @@ def _entries(chunk: nn.Module) -> Iterator[ShardedTensor]:
                 yield entry
 
 
-def _add(holder: Placed, entry: ShardedTensor, start: int) -> None:
+def _add_shard(holder: Placement, entry: ShardedTensor, start: int) -> None:
     replica = entry.replica_id if isinstance(entry.replica_id, tuple) else (entry.replica_id,)
-    *within_copy, data_rank = replica
-    holder.first_copy = data_rank == 0
+    *model_parallel_replica, data_rank = replica
+    holder.first_replica = data_rank == 0
     shard = Shard(
         entry.key,
         tuple(entry.global_shape),
         tuple(entry.global_offset),
         (1,) * entry.prepend_axis_num + tuple(entry.local_shape),
         start,
-        owned=not any(within_copy),
+        owned=not any(model_parallel_replica),
         padded=entry.allow_shape_mismatch,
     )
     for index, known in enumerate(holder.shards):
@@ -103,10 +103,11 @@ def _add(holder: Placed, entry: ShardedTensor, start: int) -> None:
     holder.shards.append(shard)
 
 
-def _check_covered(placed: Placed, model: nn.Module) -> None:
-    if sum(shard.numel for shard in placed.shards) != placed.tensor.numel():
-        layer = model.get_submodule(placed.name.rpartition(".")[0])
+def _check_covered(placement: Placement, model: nn.Module) -> None:
+    if sum(shard.numel for shard in placement.shards) != placement.tensor.numel():
+        name = placement.name
+        layer = model.get_submodule(name.rpartition(".")[0])
         raise UnsupportedError(
-            f"scale_bema cannot place {placed.name} in the whole model: the sharded state dict of "
+            f"scale_bema cannot place {name} in the whole model: the sharded state dict of "
             f"its {type(layer).__name__} leaves it out, or holds a copy or a transposed view of it."
         )

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from scale_bema.engines.torch import checks, fsdp, gradients
-from scale_bema.engines.torch.placement import local, shards_of
-from scale_bema.engines.torch.replicas import Replicas
+from scale_bema.engines.torch.placement import local, local_shards, shards_of
+from scale_bema.engines.torch.replicas import LocalPart, RowPartitioner
 from scale_bema.engines.torch.wrappers import unwrap
 from scale_bema.errors import InputError, UnsupportedError, UsageError
 from scale_bema.parallel import ranks
@@ -46,10 +46,10 @@ class TorchAdapter(Adapter):
         super().__init__()
         self._model, self._ddp = unwrap(wrapped)
         self._optimizers = optimizers
-        self._replicas: Replicas | None = None
+        self._partitioner: RowPartitioner | None = None
         self._trained: dict[str, torch.Tensor] = {}
         self._frozen: list[torch.Tensor] = []
-        self._held: list[tuple[torch.Tensor, slice | None]] = []
+        self._parts: list[LocalPart] = []
         self.modules, self.shards = [self._model], []
         with ranks.raise_on_all_ranks():
             checks.check_model(self._model)
@@ -59,52 +59,48 @@ class TorchAdapter(Adapter):
                         "`shard_state=True` needs the DistributedDataParallel wrapper as the "
                         "model. Under FSDP2 the state is sharded anyway."
                     )
-                self._replicas = Replicas(self._ddp.process_group)
+                self._partitioner = RowPartitioner(self._ddp.process_group)
                 self.refresh_is_collective = True
-            self._take_up_trained()
+            self._track_new_parameters()
             for optimizer in optimizers:
                 checks.check_optimizer(optimizer, self._trained)
             self.unaveraged()  # so that a frozen tensor that cannot be mapped is refused now
         checks.check_replicas_agree(self._trained)
-        self._optimized = self._optimized_now()
+        self._param_ids = self._optimizer_param_ids()
 
     def masters(self) -> list[torch.Tensor]:
-        return [local(p) if rows is None else p.data[rows] for p, rows in self._held]
+        return [local(p) if rows is None else p.data[rows] for _, p, rows in self._parts]
 
     def working(self) -> list[torch.Tensor]:
         return self.masters()
 
     def unaveraged(self) -> list[tuple[Shard, torch.Tensor]]:
-        return [
-            (shard, local(tensor))
-            for key, tensor in self._tensors().items()
-            if key not in self._trained
-            for shard in shards_of(key, tensor)
-        ]
+        tensors = self._checked_tensors()
+        return local_shards({key: t for key, t in tensors.items() if key not in self._trained})
 
     def prepare_write(self) -> None:
         fsdp.reshard(self._model)
 
     def refresh_model(self) -> None:
-        if self._replicas is not None:
-            self._replicas.broadcast()
+        if self._partitioner is not None:
+            self._partitioner.broadcast()
 
     def preserve_engine_state(self) -> AbstractContextManager[None]:
-        self._tensors()  # a swap would not reach a parameter that has been replaced
-        return gradients.set_aside(self._model, self._ddp)
+        self._checked_tensors()  # raises for a replaced parameter, which a swap would miss
+        return gradients.stashed(self._model, self._ddp)
 
     def connect(self, listener: Listener) -> None:
-        # Hooks, because LR schedulers and Accelerate each replace the instance's `step`.
+        # Use step hooks, not a wrapper: LR schedulers and Accelerate replace `optimizer.step`.
         stepping = False
 
         @torch.compiler.disable
         def before(*_: Any) -> None:
             nonlocal stepping
             listener.refuse_in_swap("The optimizer's step")
-            optimized = self._optimized_now()
-            if optimized != self._optimized or any(p.requires_grad for p in self._frozen):
-                self._take_up_trained()
-                self._optimized = optimized
+            param_ids = self._optimizer_param_ids()
+            if param_ids != self._param_ids or any(p.requires_grad for p in self._frozen):
+                self._track_new_parameters()
+                self._param_ids = param_ids
             listener.before_step()
             stepping = True
 
@@ -121,7 +117,7 @@ class TorchAdapter(Adapter):
             self.on_disconnect(optimizer.register_step_pre_hook(before).remove)
         self.on_disconnect(self._optimizers[-1].register_step_post_hook(after).remove)
 
-    def _tensors(self) -> dict[str, torch.Tensor]:
+    def _checked_tensors(self) -> dict[str, torch.Tensor]:
         tensors = first_names(named_tensors(self._model))
         for key, parameter in self._trained.items():
             if tensors.get(key) is not parameter:
@@ -131,12 +127,12 @@ class TorchAdapter(Adapter):
                 )
         return tensors
 
-    def _take_up_trained(self) -> None:
+    def _track_new_parameters(self) -> None:
         """Add the parameters that take gradients and have no state yet.
 
-        Whether `optimizer` holds them does not matter: another one may.
+        They need not be in `optimizer`: the user may train them with a second one.
         """
-        tensors = self._tensors()
+        tensors = self._checked_tensors()
         checks.check_trained(self._model, tensors)
         others = {
             key: tensor
@@ -144,16 +140,14 @@ class TorchAdapter(Adapter):
             if isinstance(tensor, nn.Parameter) and key not in self._trained
         }
         new: dict[str, torch.Tensor] = {k: p for k, p in others.items() if p.requires_grad}
-        held: list[tuple[list[Shard], torch.Tensor, slice | None]]
-        if self._replicas is None:
-            held = [(shards_of(key, parameter), parameter, None) for key, parameter in new.items()]
+        if self._partitioner is None:
+            self._parts += [(shards_of(key, p), p, None) for key, p in new.items()]
         else:
-            held = [([shard], p, rows) for shard, p, rows in self._replicas.deal(new)]
-        self.shards += [shards for shards, _, _ in held]
-        self._held += [(parameter, rows) for _, parameter, rows in held]
+            self._parts += self._partitioner.partition(new)
+        self.shards[:] = [shards for shards, _, _ in self._parts]
         self._trained |= new
         self._frozen = [parameter for key, parameter in others.items() if key not in new]
 
-    def _optimized_now(self) -> list[int]:
+    def _optimizer_param_ids(self) -> list[int]:
         groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
         return [id(parameter) for group in groups for parameter in group["params"]]

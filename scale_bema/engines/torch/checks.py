@@ -1,4 +1,4 @@
-"""The set-ups that `attach` refuses, because their average would be wrong without a sign."""
+"""The set-ups that `attach` refuses, because their average would be silently wrong."""
 
 from collections.abc import Mapping
 
@@ -43,7 +43,7 @@ def check_trained(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> None
                 f"so its average could not be exported."
             )
         values = local(parameter)
-        if _is_wrapper(values) or values.layout is not torch.strided:
+        if _is_tensor_subclass(values) or values.layout is not torch.strided:
             raise UnsupportedError(
                 f"{name} is a {type(values).__name__} with layout {values.layout}. Only plain "
                 f"dense weights can be averaged: no quantised, float8 or sparse ones."
@@ -68,7 +68,7 @@ def check_optimizer(optimizer: object, trained: Mapping[str, torch.Tensor]) -> N
 
 
 def check_replicas_agree(trained: Mapping[str, torch.Tensor]) -> None:
-    """A tensor that is not a DTensor is taken to be the same on all ranks. A collective."""
+    """Raise if a parameter that is not a DTensor differs between ranks. A collective."""
     if ranks.world_size() == 1:
         return
     mine = {key: (tuple(tensor.shape), _sample(tensor)) for key, tensor in trained.items()}
@@ -86,7 +86,7 @@ def check_replicas_agree(trained: Mapping[str, torch.Tensor]) -> None:
             )
 
 
-def _is_wrapper(tensor: torch.Tensor) -> bool:
+def _is_tensor_subclass(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 

@@ -1,4 +1,4 @@
-"""FSDP2's state between passes. Its private names are all here."""
+"""FSDP2's gathered weights and pending gradients. Only this file uses its private names."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +20,7 @@ def reshard(model: nn.Module) -> None:
         aborted = state._is_root and state._state_ctx.iter_forward_root is not None
         if aborted and hasattr(state, "_reset_iter_state"):
             state._reset_iter_state()
-        # The next gather would wait for this event alone, and not for the write that follows.
+        # With this event set, the next all-gather would wait only for it, not for the swap's write.
         state._state_ctx.post_optim_event = None
     groups = list(_groups(model))
     for group in groups:
@@ -32,7 +32,7 @@ def reshard(model: nn.Module) -> None:
 
 
 def gradient_slots(model: nn.Module) -> Iterator[Slot]:
-    """Where gradients wait, also while their reduction is put off by `set_requires_*(False)`."""
+    """Every attribute that can hold a gradient, including one not yet reduced across ranks."""
     for group in _groups(model):
         yield group, "_partial_reduce_output"
         for parameter in group.fsdp_params:

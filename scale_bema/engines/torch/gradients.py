@@ -1,4 +1,4 @@
-"""Keeping what a backward pass inside a swap computes apart from training's gradients."""
+"""Protecting training's gradients from a backward pass inside a swap."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,12 +10,12 @@ from scale_bema.engines.torch import fsdp
 
 
 @contextmanager
-def set_aside(model: nn.Module, ddp: DistributedDataParallel | None) -> Iterator[None]:
+def stashed(model: nn.Module, ddp: DistributedDataParallel | None) -> Iterator[None]:
     """The block starts without gradients. Its own are dropped, and the earlier ones come back."""
     kept = [(owner, name, getattr(owner, name)) for owner, name in _slots(model)]
     copies = []
     if ddp is not None:
-        # A pass without gradients turns this off, and with it the next broadcast of buffers.
+        # A no-grad forward clears this flag, and DDP would then skip its next buffer broadcast.
         kept.append((ddp, "require_forward_param_sync", ddp.require_forward_param_sync))
         if ddp.gradient_as_bucket_view:  # a backward pass writes to the same buckets
             copies = [(p.grad, p.grad.clone()) for p in model.parameters() if p.grad is not None]

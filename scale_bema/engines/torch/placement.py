@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Mapping
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -11,10 +12,10 @@ from scale_bema.parallel import ranks
 from scale_bema.sharding.shard import Shard
 
 MAX_BOXES = 1 << 16
-"""For one tensor on one rank. Fused gate and up projections take two for each expert."""
+"""The most shards of one tensor on one rank. A fused gate and up projection has two per expert."""
 
 Run = tuple[int, int]
-"""The first of some consecutive indices, and their number."""
+"""Consecutive indices, as (start, length)."""
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -22,15 +23,20 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
+def local_shards(tensors: Mapping[str, torch.Tensor]) -> list[tuple[Shard, torch.Tensor]]:
+    """What this rank holds of `tensors`, each shard with the local tensor that it lies in."""
+    return [(shard, local(t)) for key, t in tensors.items() for shard in shards_of(key, t)]
+
+
 def shards_of(key: str, tensor: torch.Tensor) -> list[Shard]:
-    """The boxes that make up `local(tensor)`. Of equal copies, the one nearest rank 0 is owned."""
+    """The shards that make up `local(tensor)`. Among replicas, the first one is the owner."""
     if not isinstance(tensor, DTensor) or not tensor.numel():
         return [Shard.whole(key, tensor.shape, owned=ranks.rank() == 0)]
     coordinate = tensor.device_mesh.get_coordinate()
     if coordinate is None:
         raise UnsupportedError(f"{key} is a DTensor whose mesh leaves out rank {ranks.rank()}.")
     runs = [_runs(indices) for indices in _local_indices(key, tensor, list(coordinate))]
-    # A mesh without rank 0 is a copy of one with it, as under data parallelism outside the mesh.
+    # With data parallelism outside the mesh, there are several meshes. Rank 0's is the owner.
     owned = 0 in tensor.device_mesh.mesh and all(
         index == 0
         for index, placement in zip(coordinate, tensor.placements, strict=True)

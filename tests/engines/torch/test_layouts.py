@@ -14,7 +14,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from scale_bema import attach
 from scale_bema.engines.torch.placement import shards_of
-from scale_bema.engines.torch.replicas import Replicas
+from scale_bema.engines.torch.replicas import RowPartitioner
 from scale_bema.errors import InputError, UnsupportedError
 from tests.engines.torch.jobs import PRELOAD
 from tests.ranks import run_ranks
@@ -59,7 +59,7 @@ def test_shards_match_any_placement():
     run_ranks(4, map_dtensors, preload=PRELOAD)
 
 
-def deal_random_models():
+def partition_random_models():
     generator = random.Random(0)
     for _ in range(30):
         shapes = [
@@ -70,10 +70,10 @@ def deal_random_models():
             str(n): 1.0 + torch.arange(torch.Size(s).numel()).view(s) for n, s in enumerate(shapes)
         }
         parameters = {key: torch.zeros_like(whole) for key, whole in wholes.items()}
-        replicas = Replicas(dist.group.WORLD)
-        held = replicas.deal(parameters)
+        replicas = RowPartitioner(dist.group.WORLD)
+        held = replicas.partition(parameters)
         for key, whole in wholes.items():
-            pairs = [(s, p if rows is None else p[rows]) for s, p, rows in held if s.key == key]
+            pairs = [(s, p if rows is None else p[rows]) for [s], p, rows in held if s.key == key]
             for shard, local in pairs:
                 local.copy_(whole[box(shard)])
             check_pairs(whole, pairs)
@@ -82,7 +82,7 @@ def deal_random_models():
 
 
 def test_replicas_divide_any_model_exactly():
-    run_ranks(3, deal_random_models, preload=PRELOAD)
+    run_ranks(3, partition_random_models, preload=PRELOAD)
 
 
 def refused(model, error, message, optimizer=None, **options):
