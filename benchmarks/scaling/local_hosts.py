@@ -96,7 +96,7 @@ class Hosts:
             hostfile = self.folder / "hostfile"
             hostfile.write_text("".join(f"{name} slots={slots}\n" for name in self.names))
             return [self.start(first, command, HOSTFILE=str(hostfile))]
-        sbatch = local_slurm.serve(self, int(slots))
+        sbatch = local_slurm.serve(self.start, self.names, self.folder, int(slots))
         return [self.start(first, [*sbatch, LAUNCH / "slurm.sbatch", *program])]
 
     def sent(self) -> dict[str, int]:

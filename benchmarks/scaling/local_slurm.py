@@ -1,10 +1,9 @@
 """A throwaway Slurm cluster on local hosts, with a key, a config and state of its own."""
 
 import secrets
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from benchmarks.scaling.local_hosts import Hosts
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from subprocess import Popen
 
 _CONFIG = """
 ClusterName=rehearsal
@@ -43,27 +42,32 @@ until last=$(grep -Ev 'JobState=(PENDING|REQUEUED)' "$folder/ended"); do sleep 0
 """
 
 
-def serve(hosts: "Hosts", slots: int) -> list[str]:
-    """Start the daemons, which end with the hosts. Returns an sbatch that waits for its job."""
-    folder, first = hosts.folder, hosts.names[0]
-    config = _CONFIG.format(first=first, folder=folder, names=",".join(hosts.names), slots=slots)
+def serve(
+    start: Callable[[str, list[str]], Popen[bytes]], hosts: Sequence[str], folder: Path, slots: int
+) -> list[str]:
+    """Start the daemons, which end with the hosts. Returns an sbatch that waits for its job.
+
+    `start(host, command)` starts a command on a host.
+    """
+
+    def run(host: str, command: list[str]) -> None:
+        if status := start(host, command).wait(60):
+            raise SystemExit(f"{command[0]} did not start on {host}: exit status {status}.")
+
+    first = hosts[0]
+    config = _CONFIG.format(first=first, folder=folder, names=",".join(hosts), slots=slots)
     (folder / "slurm.conf").write_text(config)
     # No cgroup is used, but slurmd would fail on looking for their file system.
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     (folder / "munge.key").touch(0o600)
     (folder / "munge.key").write_bytes(secrets.token_bytes(128))
     files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "log", "pid", "seed")]
-    _finish(hosts, first, ["munged", "--force", f"--socket={folder}/munge.socket", *files])
-    _finish(hosts, first, ["slurmctld"])
-    for name in hosts.names:
+    run(first, ["munged", "--force", f"--socket={folder}/munge.socket", *files])
+    run(first, ["slurmctld"])
+    for name in hosts:
         (folder / f"spool-{name}").mkdir()
-        _finish(hosts, name, ["slurmd", "-N", name])
+        run(name, ["slurmd", "-N", name])
     return [
-        *("bash", "-c", _SUBMIT, "submit", str(folder), f"--nodes={len(hosts.names)}"),
+        *("bash", "-c", _SUBMIT, "submit", str(folder), f"--nodes={len(hosts)}"),
         *(f"--ntasks-per-node={slots}", "--cpus-per-task=1", "--gpus-per-node=0"),
     ]
-
-
-def _finish(hosts: "Hosts", host: str, words: list[str]) -> None:
-    if status := hosts.start(host, words).wait(60):
-        raise SystemExit(f"{words[0]} did not start on {host}: exit status {status}.")
