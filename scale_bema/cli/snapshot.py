@@ -7,25 +7,22 @@ from scale_bema.errors import InputError
 from scale_bema.provenance import SnapshotConfig
 from scale_bema.provenance.launch import describe_launch
 from scale_bema.provenance.project import find_project
-from scale_bema.provenance.snapshot import FOLDER_VARIABLE, freeze
+from scale_bema.provenance.snapshot import FOLDER_VARIABLE, create_snapshot
 
 DEFAULT_FOLDER = "code_snapshots"
+_SIZE_CAPS = {"max_file_mb": "one file", "max_total_mb": "all files together"}
 
 
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
-    config = SnapshotConfig(
-        dir=args.dir,
-        include=args.include,
-        max_file_mb=args.max_file_mb,
-        max_total_mb=args.max_total_mb,
-    )
+    caps = {name: getattr(args, name) for name in _SIZE_CAPS}
+    config = SnapshotConfig(dir=args.dir, include=args.include, **caps)
     # Unlike a launch, this stops at a failure: a job must not be queued on an empty path.
     try:
         project = find_project(args.source)
         default_dir = (Path.cwd() if project.kind == "package" else project.root) / DEFAULT_FOLDER
         launch = describe_launch(["scale-bema", "snapshot", *argv])
-        snapshot = freeze(
+        snapshot = create_snapshot(
             args.source, default_dir, config, launch, label=args.name, exclude=args.exclude
         )
     except OSError as error:
@@ -63,7 +60,7 @@ def _parser() -> Parser:
         default=[],
         help="leave this out, relative to the current folder; may be repeated",
     )
-    for name, what in (("max_file_mb", "one file"), ("max_total_mb", "all files together")):
+    for name, what in _SIZE_CAPS.items():
         parser.add_argument(
             f"--{name}",
             metavar="MB",

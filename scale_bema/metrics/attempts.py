@@ -1,4 +1,4 @@
-"""`attempts.jsonl`: a line for each launch, from which follows what code made which steps."""
+"""`attempts.jsonl`: a line for each launch, which says what code made which steps."""
 
 import bisect
 import dataclasses
@@ -13,9 +13,8 @@ from scale_bema import file_names
 from scale_bema.errors import InputError
 from scale_bema.metrics.sinks import jsonl
 from scale_bema.provenance import Snapshot
-from scale_bema.provenance.changes import describe_changes
 from scale_bema.provenance.launch import describe_launch
-from scale_bema.provenance.store import read_manifest
+from scale_bema.provenance.manifest import describe_changes, read_manifest
 from scale_bema.text import printable
 
 FORMAT_VERSION = 1  # Also that of the lines which the attempt adds to metrics.jsonl.
@@ -40,7 +39,7 @@ class Attempt:
     """Relative to the run's folder if it lies inside, so that the run can be moved."""
     commit: str | None = None
     steps: range = range(0)
-    """Its part of today's curve, up to the last step it logged. Empty if all was abandoned."""
+    """The steps of this launch that are still in the metrics. Empty if a resume undid them all."""
 
 
 def read_attempts(folder: Path) -> list[Attempt]:
@@ -87,21 +86,21 @@ def recorded_attempts(folder: Path) -> list[Attempt]:
 def next_attempt(
     folder: Path, previous: Attempt | None, resume_step: int, snapshot: Snapshot | None
 ) -> Attempt:
-    launch = snapshot.manifest["launch"] if snapshot else describe_launch()
-    attempt = Attempt(
+    launch = snapshot.record.launch if snapshot else describe_launch()
+    path = snapshot.path if snapshot else None
+    if path and path.is_relative_to(folder.resolve()):
+        path = path.relative_to(folder.resolve())
+    return Attempt(
         number=previous.number + 1 if previous else 1,
         run_id=previous.run_id if previous else uuid.uuid4().hex[:8],
         resume_step=resume_step,
-        **{key: launch[key] for key in ("time", "host", "command", "layout")},
-    )
-    if snapshot is None:
-        return attempt
-    inside = snapshot.path.is_relative_to(folder.resolve())
-    return dataclasses.replace(
-        attempt,
-        snapshot=snapshot.name,
-        snapshot_path=str(snapshot.path.relative_to(folder.resolve()) if inside else snapshot.path),
-        commit=(snapshot.manifest["git"] or {}).get("commit"),
+        time=launch.time,
+        host=launch.host,
+        command=launch.command,
+        layout=launch.layout,
+        snapshot=snapshot.name if snapshot else None,
+        snapshot_path=str(path) if path else None,
+        commit=snapshot.record.commit if snapshot else None,
     )
 
 
@@ -111,8 +110,8 @@ def record_attempt(folder: Path, attempt: Attempt) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / file_names.ATTEMPTS).open("a+b") as file:
         file.seek(max(file.tell() - 1, 0))
-        after_a_kill = file.read(1) not in (b"", b"\n")
-        file.write(b"\n" * after_a_kill + json.dumps(record).encode() + b"\n")
+        ends_mid_line = file.read(1) not in (b"", b"\n")
+        file.write(b"\n" * ends_mid_line + json.dumps(record).encode() + b"\n")
         file.flush()
         os.fsync(file.fileno())
 
@@ -122,13 +121,9 @@ def change_notice(folder: Path, previous: Attempt, snapshot: Snapshot) -> list[s
     if previous.snapshot_path is None or previous.snapshot == snapshot.name:
         return []
     try:
-        changes = describe_changes(
-            read_manifest(folder / previous.snapshot_path), snapshot.manifest
-        )
+        changes = describe_changes(read_manifest(folder / previous.snapshot_path), snapshot.record)
     except InputError:
         changes = ["the earlier snapshot is gone, so the files cannot be compared"]
-    title = (
-        f"The code changed since attempt {previous.number}: "
-        f"snapshot {previous.snapshot} -> {snapshot.name}"
-    )
+    names = f"snapshot {previous.snapshot} -> {snapshot.name}"
+    title = f"The code changed since attempt {previous.number}: {names}"
     return [printable(title), *(f"  {line}" for line in changes)]

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
 from scale_bema.provenance.config import SnapshotConfig
@@ -18,14 +19,14 @@ OVER_TOTAL_CAP = "over max_total_mb"
 def read_files(listing: Listing, config: SnapshotConfig) -> dict[str, File]:
     """The files that fit. The others are added to `listing.skipped`."""
     root = listing.rules.root
-    regular, links = _sort_by_type(listing)
+    regular, links = _split_by_type(listing)
     files: dict[str, File] = {}
-    room = config.max_total_mb * MB
+    budget = config.max_total_mb * MB
     for path in sorted(regular, key=lambda path: (not is_code(path), regular[path].st_size, path)):
         size, mode = regular[path].st_size, regular[path].st_mode
         if size > config.max_file_mb * MB:
             listing.skip(path, OVER_FILE_CAP)
-        elif size > room:
+        elif size > budget:
             listing.skip(path, OVER_TOTAL_CAP)
         else:
             try:
@@ -37,7 +38,7 @@ def read_files(listing: Listing, config: SnapshotConfig) -> dict[str, File]:
                 listing.skip(path, "secret")
                 continue
             files[path] = File(clean, executable=bool(mode & stat.S_IXUSR), redacted=clean != data)
-            room -= size
+            budget -= size
     return dict(sorted((files | _links(listing, links, files)).items()))
 
 
@@ -51,7 +52,11 @@ def without_secrets(path: str, data: bytes) -> bytes | None:
     return redact_text(text, settings=is_settings(path)).encode(errors="surrogateescape")
 
 
-def _sort_by_type(listing: Listing) -> tuple[dict[str, os.stat_result], list[str]]:
+def with_parent_folders(paths: Collection[str]) -> set[str]:
+    return {*paths, *(str(folder) for path in paths for folder in PurePosixPath(path).parents)}
+
+
+def _split_by_type(listing: Listing) -> tuple[dict[str, os.stat_result], list[str]]:
     regular, links = {}, []
     for path in listing.paths:
         try:
@@ -73,7 +78,7 @@ def _sort_by_type(listing: Listing) -> tuple[dict[str, os.stat_result], list[str
 def _links(listing: Listing, links: list[str], files: dict[str, File]) -> dict[str, File]:
     """Links whose target is in the snapshot, made relative so that they lead to the frozen copy."""
     root = listing.rules.root
-    present = {*files, *(str(folder) for path in files for folder in PurePosixPath(path).parents)}
+    present = with_parent_folders(files)
     kept = {}
     for path in links:
         target = Path(os.path.realpath(root / path))

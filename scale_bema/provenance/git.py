@@ -1,4 +1,4 @@
-"""Questions to git. None of them writes to the repository."""
+"""Read-only git commands."""
 
 import os
 import subprocess
@@ -18,7 +18,7 @@ class GitError(ScaleBemaError):
     """Git is missing, refuses the repository or takes too long."""
 
 
-def git(folder: Path, *args: str, stdin: bytes = b"", ok: Sequence[int] = (0,)) -> bytes:
+def run(folder: Path, *args: str, stdin: bytes = b"", ok: Sequence[int] = (0,)) -> bytes:
     env = {name: value for name, value in os.environ.items() if name not in _LOCATION_VARIABLES}
     env |= {"GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0"}
     # `git diff` would otherwise rewrite the index, and collide with the user's own commands.
@@ -37,44 +37,39 @@ def git(folder: Path, *args: str, stdin: bytes = b"", ok: Sequence[int] = (0,)) 
     return done.stdout
 
 
-def git_paths(folder: Path, *args: str) -> list[str]:
+def paths(folder: Path, *args: str, stdin: bytes = b"", ok: Sequence[int] = (0,)) -> list[str]:
     """The paths printed by a command that was given `-z`."""
-    return _split(git(folder, *args))
+    return os.fsdecode(run(folder, *args, stdin=stdin, ok=ok)).split("\0")[:-1]
 
 
-def git_value(folder: Path, *args: str) -> str | None:
+def value(folder: Path, *args: str) -> str | None:
     """One line of output, or None where git has no answer, as for HEAD before the first commit."""
-    return os.fsdecode(git(folder, *args, ok=(0, 1))).strip() or None
+    return os.fsdecode(run(folder, *args, ok=(0, 1))).strip() or None
 
 
 def commit_of(folder: Path, name: str) -> str | None:
-    return git_value(folder, "rev-parse", "--quiet", "--verify", f"{name}^{{commit}}")
+    return value(folder, "rev-parse", "--quiet", "--verify", f"{name}^{{commit}}")
 
 
-def recorded_commit(folder: Path, commit: str, submodule: str) -> str | None:
+def pinned_commit(folder: Path, commit: str, submodule: str) -> str | None:
     """The submodule's commit that `commit` pins, if it has one and the submodule has fetched it."""
-    pinned = git_value(folder, "rev-parse", "--quiet", "--verify", f"{commit}:{submodule}")
+    pinned = value(folder, "rev-parse", "--quiet", "--verify", f"{commit}:{submodule}")
     return commit_of(folder / submodule, pinned) if pinned else None
 
 
 def merge_base(folder: Path) -> tuple[str | None, str | None]:
     """The default branch and the commit at which HEAD left it."""
-    configured = git_value(folder, "config", "init.defaultBranch")
+    configured = value(folder, "config", "init.defaultBranch")
     for branch in filter(None, (*_DEFAULT_BRANCHES, configured)):
         if tip := commit_of(folder, branch):
-            return branch, git_value(folder, "merge-base", "HEAD", tip)
+            return branch, value(folder, "merge-base", "HEAD", tip)
     return None, None
 
 
-def ignored_without_repository(folder: Path, paths: Sequence[str]) -> set[str]:
-    """Those of `paths` that the .gitignore files of a folder without a repository rule out."""
+def ignored_without_repository(folder: Path, files: Sequence[str]) -> set[str]:
+    """Those of `files` that the .gitignore files of a folder without a repository rule out."""
     with tempfile.TemporaryDirectory() as empty:
-        git(Path(empty), "init", "--quiet", "--bare", "--template=")
-        listed = b"".join(os.fsencode(f"./{path}") + b"\0" for path in paths)
-        location = (f"--git-dir={empty}", "--work-tree=.")
-        output = git(folder, *location, "check-ignore", "-z", "--stdin", stdin=listed, ok=(0, 1))
-    return {path.removeprefix("./") for path in _split(output)}
-
-
-def _split(output: bytes) -> list[str]:
-    return [os.fsdecode(path) for path in output.split(b"\0") if path]
+        run(Path(empty), "init", "--quiet", "--bare", "--template=")
+        listed = b"".join(os.fsencode(f"./{path}\0") for path in files)
+        command = (f"--git-dir={empty}", "--work-tree=.", "check-ignore", "-z", "--stdin")
+        return {p.removeprefix("./") for p in paths(folder, *command, stdin=listed, ok=(0, 1))}

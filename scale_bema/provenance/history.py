@@ -1,23 +1,19 @@
-"""Where the snapshot's files stand in git's history: commits, and patches that lead from them."""
+"""A snapshot's git history: its commits, and the diffs from them to its files."""
 
+import logging
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
 
+from scale_bema.provenance import git
 from scale_bema.provenance.config import SnapshotConfig
 from scale_bema.provenance.contents import MB, OVER_TOTAL_CAP, without_secrets
-from scale_bema.provenance.git import (
-    commit_of,
-    git,
-    git_paths,
-    git_value,
-    merge_base,
-    recorded_commit,
-)
 from scale_bema.provenance.listing import Listing
+from scale_bema.provenance.manifest import RECORDS, GitState, changed_files, read_manifest
 from scale_bema.provenance.redaction import redact
-from scale_bema.provenance.store import RECORDS, File
+from scale_bema.provenance.store import File
 
 HEAD_DIFF = f"{RECORDS}/head.diff"
 MERGE_BASE_DIFF = f"{RECORDS}/merge_base.diff"
@@ -26,39 +22,57 @@ MERGE_BASE_DIFF = f"{RECORDS}/merge_base.diff"
 _DIFF = ("diff", "--no-color", "--no-ext-diff", "--no-textconv", "--no-renames", "--full-index")
 _PATHS_PER_CALL = 200
 
-
-def describe_repository(listing: Listing) -> dict[str, Any]:
-    root = listing.rules.root
-    commit = commit_of(root, "HEAD")
-    default_branch, base = merge_base(root) if commit else (None, None)
-    return {
-        "commit": commit,
-        "branch": git_value(root, "symbolic-ref", "--quiet", "--short", "HEAD"),
-        "remote": redact(git_value(root, "config", "remote.origin.url")),
-        "default_branch": default_branch,
-        "merge_base": base,
-        "submodules": {
-            prefix[:-1]: commit_of(root / prefix, "HEAD") for prefix in listing.repositories[1:]
-        },
-    }
+logger = logging.getLogger(__name__)
 
 
-def make_diffs(
-    listing: Listing, files: Mapping[str, File], facts: Mapping[str, Any], config: SnapshotConfig
-) -> dict[str, File]:
-    """One patch from HEAD and one from the merge base, each over submodules and new files too."""
+def read_history(
+    listing: Listing, files: Mapping[str, File], config: SnapshotConfig
+) -> tuple[GitState | None, dict[str, File]]:
+    """The diffs from HEAD and from the merge base cover submodules and new files too."""
+    if not listing.repositories:
+        return None, {}
+    state = None
+    try:
+        state = _git_state(listing)
+        bases = {HEAD_DIFF: state.commit, MERGE_BASE_DIFF: state.merge_base}
+        patches = {base: _patch(listing, files, base, config) for base in {*bases.values()} if base}
+    except git.GitError as error:
+        logger.warning("The snapshot has no diffs, because %s", error)
+        return state, {}
     diffs = {}
-    patches: dict[str, bytes] = {}
-    for name, base in ((HEAD_DIFF, facts["commit"]), (MERGE_BASE_DIFF, facts["merge_base"])):
-        if base is None:
-            continue
-        if base not in patches:
-            patches[base] = _patch(listing, files, base, config)
-        if len(patches[base]) > config.max_total_mb * MB:
+    for name, base in bases.items():
+        if base and len(patches[base]) > config.max_total_mb * MB:
             listing.skipped[name] = OVER_TOTAL_CAP
-        else:
+        elif base:
             diffs[name] = File(patches[base])
-    return diffs
+    return state, diffs
+
+
+def inherit_history(
+    parent: Path, entries: Mapping[str, object]
+) -> tuple[GitState | None, dict[str, File]]:
+    """A snapshot has no repository, so its copy takes over its commit and its diffs."""
+    manifest = read_manifest(parent)
+    if state := manifest.git:
+        changes = changed_files(manifest.files, entries).values()
+        changed = set(state.changed_since_diffs).union(*changes)
+        state = replace(state, changed_since_diffs=sorted(changed))
+    present = (name for name in (HEAD_DIFF, MERGE_BASE_DIFF) if (parent / name).is_file())
+    return state, {name: File((parent / name).read_bytes()) for name in present}
+
+
+def _git_state(listing: Listing) -> GitState:
+    root = listing.rules.root
+    commit = git.commit_of(root, "HEAD")
+    default_branch, base = git.merge_base(root) if commit else (None, None)
+    return GitState(
+        commit=commit,
+        branch=git.value(root, "symbolic-ref", "--quiet", "--short", "HEAD"),
+        remote=redact(git.value(root, "config", "remote.origin.url")),
+        default_branch=default_branch,
+        merge_base=base,
+        submodules={p[:-1]: git.commit_of(root / p, "HEAD") for p in listing.repositories[1:]},
+    )
 
 
 def _patch(listing: Listing, files: Mapping[str, File], base: str, config: SnapshotConfig) -> bytes:
@@ -67,14 +81,12 @@ def _patch(listing: Listing, files: Mapping[str, File], base: str, config: Snaps
     for prefix in listing.repositories[1:]:
         outer = max((other for other in bases if prefix.startswith(other)), key=len)
         start = bases[outer]
-        pinned = start and recorded_commit(root / outer, start, prefix[len(outer) : -1])
-        bases[prefix] = pinned or commit_of(root / prefix, "HEAD")
-    parts = [
-        part
-        for prefix, start in bases.items()
-        if start
-        for part in _tracked_changes(listing, files, prefix, start, config)
-    ]
+        pinned = start and git.pinned_commit(root / outer, start, prefix[len(outer) : -1])
+        bases[prefix] = pinned or git.commit_of(root / prefix, "HEAD")
+    parts = []
+    for prefix, start in bases.items():
+        if start:
+            parts += _tracked_changes(listing, files, prefix, start, config)
     parts += [_new_file(path, file) for path, file in files.items() if not listing.paths[path]]
     return b"".join(parts)
 
@@ -85,14 +97,14 @@ def _tracked_changes(
     rules = listing.rules
     folder = rules.root / prefix
 
-    def may_show(path: str) -> bool:
+    def belongs_in_diff(path: str) -> bool:
         if path in files:
             return True
         deleted = not os.path.lexists(rules.root / path)
-        return deleted and rules.wanted(path) and not rules.against(path, tracked=True)
+        return deleted and rules.includes(path) and not rules.skip_reason(path, tracked=True)
 
-    changed = git_paths(folder, *_DIFF, "--ignore-submodules", "--name-only", "-z", base, "--")
-    paths = [path for path in changed if may_show(prefix + path)]
+    changed = git.paths(folder, *_DIFF, "--ignore-submodules", "--name-only", "-z", base, "--")
+    paths = [path for path in changed if belongs_in_diff(prefix + path)]
     # Past the threshold git calls a file binary, which keeps a deleted data set out of the patch.
     threshold = int(min(config.max_file_mb * MB, 2**31))
     options = ("--literal-pathspecs", "-c", f"core.bigFileThreshold={threshold}", *_DIFF, "-U3")
@@ -100,7 +112,7 @@ def _tracked_changes(
     parts = []
     for start in range(0, len(paths), _PATHS_PER_CALL):
         batch = paths[start : start + _PATHS_PER_CALL]
-        output = git(folder, *options, *sides, "--ignore-submodules", base, "--", *batch)
+        output = git.run(folder, *options, *sides, "--ignore-submodules", base, "--", *batch)
         for part in re.split(rb"(?m)^(?=diff --git )", output):
             # The header ends with the file's name, which tells settings from code.
             name = os.fsdecode(part.partition(b"\n")[0]).rstrip('"')
@@ -109,7 +121,7 @@ def _tracked_changes(
 
 
 def _new_file(path: str, file: File) -> bytes:
-    """Git would show an untracked file only after a change to the user's index."""
+    """The diff that adds an untracked file. Git would have to change the user's index for it."""
     if b"\0" in file.data:
         return b""
     old, new = _quoted(f"a/{path}"), _quoted(f"b/{path}")

@@ -2,8 +2,10 @@
 
 import os
 import platform
+import re
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -21,12 +23,24 @@ _RANK_VARIABLES = (
     "PMIX_RANK",
     "SLURM_PROCID",
 )
-_WANTED = ("Name: ", "Version: ")
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What can differ between two launches of the same code, without secrets."""
+
+    time: str
+    host: str
+    cwd: str
+    command: list[str]
+    config: dict[str, Any] | None
+    layout: dict[str, Any] | None
+    packages: dict[str, str] = field(default_factory=dict)
 
 
 def global_rank() -> int:
     """This process's rank in the whole job; 0 without a launcher."""
-    # A process group that is already up knows best: `multiprocessing.spawn` sets no variable.
+    # Ask a running process group first: `multiprocessing.spawn` sets no rank variable.
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank()
@@ -41,16 +55,15 @@ def describe_launch(
     command: Sequence[str] | str | None = None,
     run_config: Mapping[str, Any] | None = None,
     layout: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
-    """The facts that can differ between two launches of the same code, without secrets."""
-    return {
-        "time": datetime.now(UTC).isoformat(timespec="microseconds"),
-        "host": platform.node(),
-        "cwd": str(Path.cwd()),
-        "command": redact_command(sys.orig_argv if command is None else command),
-        "config": redact(run_config),
-        "layout": redact(layout),
-    }
+) -> Launch:
+    return Launch(
+        time=datetime.now(UTC).isoformat(timespec="microseconds"),
+        host=platform.node(),
+        cwd=str(Path.cwd()),
+        command=redact_command(sys.orig_argv if command is None else command),
+        config=redact(run_config),
+        layout=redact(layout),
+    )
 
 
 def package_versions() -> dict[str, str]:
@@ -59,9 +72,8 @@ def package_versions() -> dict[str, str]:
     for distribution in metadata.distributions():
         # Parsing only the headers skips the long descriptions, which is most of the time.
         text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or ""
-        lines = text.partition("\n\n")[0].splitlines()
-        fields = dict(line.split(": ", 1) for line in lines if line.startswith(_WANTED))
-        if len(fields) == len(_WANTED):
+        fields = dict(re.findall(r"(?m)^(Name|Version): (.*)", text.partition("\n\n")[0]))
+        if len(fields) == 2:
             # Of two copies, Python imports the first on its path.
             versions.setdefault(fields["Name"], fields["Version"])
     return dict(sorted(versions.items(), key=lambda item: item[0].lower()))

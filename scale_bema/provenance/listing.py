@@ -1,4 +1,4 @@
-"""Lists the files that a project offers for its snapshot."""
+"""Lists the files that go into a project's snapshot."""
 
 import logging
 import os
@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from scale_bema.errors import InputError
-from scale_bema.provenance.git import GitError, git_paths, ignored_without_repository
+from scale_bema.provenance import git
+from scale_bema.provenance.manifest import read_manifest
 from scale_bema.provenance.project import Project
-from scale_bema.provenance.rules import Rules, is_code
-from scale_bema.provenance.store import read_manifest
+from scale_bema.provenance.rules import PathFilter, is_code
 
 MAX_FILES = 200_000
 
@@ -20,78 +20,77 @@ logger = logging.getLogger(__name__)
 class Listing:
     """Paths are relative to the project's root. Those of folders end in a slash."""
 
-    rules: Rules
+    rules: PathFilter
     paths: dict[str, bool] = field(default_factory=dict)
     """Each file to take, and whether it is tracked."""
     skipped: dict[str, str] = field(default_factory=dict)
     repositories: list[str] = field(default_factory=list)
-    """"" for the project's own, then its submodules and other repositories inside it."""
+    """"The path prefix of each git repository: the root's is empty, then come nested ones."""
 
-    def offer(self, path: str, *, tracked: bool) -> None:
-        if not self.rules.wanted(path):
+    def add_file(self, path: str, *, tracked: bool) -> None:
+        if not self.rules.includes(path):
             return
-        if objection := self.rules.against(path, tracked=tracked):
-            self.skip(*objection)
+        if reason := self.rules.skip_reason(path, tracked=tracked):
+            self.skip(*reason)
         else:
             self.paths[path] = tracked
-        if len(self.paths) > MAX_FILES:
-            raise _too_many(self.rules.root)
+        _check_file_count(self.rules.root, len(self.paths))
 
     def skip(self, path: str, reason: str) -> None:
-        if self.rules.wanted(path):
+        if self.rules.includes(path):
             self.skipped.setdefault(path, reason)
 
 
-def list_project(project: Project, rules: Rules) -> Listing:
+def list_project(project: Project, rules: PathFilter) -> Listing:
     listing = Listing(rules)
     if project.kind == "git":
         try:
             _list_repository(listing, "")
             return listing
-        except GitError as error:
+        except git.GitError as error:
             logger.warning("The snapshot has no commit and no diffs, because %s", error)
             listing = Listing(rules)
     found = _walk(listing, project.only)
     if project.kind == "snapshot":
         # A job that runs from a frozen copy writes its outputs there. Only new code counts.
-        known = read_manifest(project.root)["files"]
+        known = read_manifest(project.root).files
         for path in found:
             if path in known or is_code(path):
-                listing.offer(path, tracked=path in known)
+                listing.add_file(path, tracked=path in known)
         return listing
     ignored = set() if project.kind == "package" else _ignored(project.root, found)
     for path in found:
         if path in ignored:
             listing.skip(path, "ignored")
         else:
-            listing.offer(path, tracked=project.kind == "package")
+            listing.add_file(path, tracked=project.kind == "package")
     return listing
 
 
 def _list_repository(listing: Listing, prefix: str) -> None:
     folder = listing.rules.root / prefix
     listing.repositories.append(prefix)
-    for entry in git_paths(folder, "ls-files", "-z", "--stage"):
+    for entry in git.paths(folder, "ls-files", "-z", "--stage"):
         details, path = entry.split("\t", 1)
         if details.startswith("160000"):
             _list_inner_repository(listing, f"{prefix}{path}/")
         else:
-            listing.offer(prefix + path, tracked=True)
+            listing.add_file(prefix + path, tracked=True)
     untracked = ("ls-files", "-z", "--others", "--exclude-standard")
-    for path in git_paths(folder, *untracked):
+    for path in git.paths(folder, *untracked):
         if path.endswith("/"):
             _list_inner_repository(listing, prefix + path)
         else:
-            listing.offer(prefix + path, tracked=False)
-    for path in git_paths(folder, *untracked, "--ignored", "--directory"):
+            listing.add_file(prefix + path, tracked=False)
+    for path in git.paths(folder, *untracked, "--ignored", "--directory"):
         listing.skip(prefix + path, "ignored")
 
 
 def _list_inner_repository(listing: Listing, prefix: str) -> None:
-    if prefix in listing.repositories or not listing.rules.wanted(prefix):
+    if prefix in listing.repositories or not listing.rules.includes(prefix):
         return
-    if objection := listing.rules.against(f"{prefix}.gitmodules", tracked=True):
-        listing.skip(*objection)
+    if reason := listing.rules.skip_reason(f"{prefix}.gitmodules", tracked=True):
+        listing.skip(*reason)
     elif (listing.rules.root / prefix / ".git").exists():
         _list_repository(listing, prefix)
     else:
@@ -102,8 +101,7 @@ def _walk(listing: Listing, only: str | None) -> list[str]:
     """Every file and link, without entering a folder that the rules leave out."""
     rules = listing.rules
     found: list[str] = []
-    folders = [""]
-    seen = 0
+    folders, seen = [""], 0
     while folders:
         prefix = folders.pop()
         try:
@@ -113,13 +111,12 @@ def _walk(listing: Listing, only: str | None) -> list[str]:
             continue
         for entry in entries:
             path = prefix + entry.name
-            if (only and not prefix and path != only) or not rules.wanted(path):
+            if (only and not prefix and path != only) or not rules.includes(path):
                 continue
-            if (seen := seen + 1) > MAX_FILES:
-                raise _too_many(rules.root)
+            _check_file_count(rules.root, seen := seen + 1)
             if not entry.is_dir(follow_symlinks=False):
                 found.append(path)
-            elif reason := rules.against_folder(PurePosixPath(path)):
+            elif reason := rules.folder_skip_reason(PurePosixPath(path)):
                 listing.skip(f"{path}/", reason)
             else:
                 folders.append(f"{path}/")
@@ -127,16 +124,16 @@ def _walk(listing: Listing, only: str | None) -> list[str]:
 
 
 def _ignored(root: Path, paths: list[str]) -> set[str]:
-    if not any(PurePosixPath(path).name == ".gitignore" for path in paths):
-        return set()
     try:
-        return ignored_without_repository(root, paths)
-    except GitError as error:
+        if any(PurePosixPath(path).name == ".gitignore" for path in paths):
+            return git.ignored_without_repository(root, paths)
+    except git.GitError as error:
         logger.warning("The snapshot does not follow .gitignore, because %s", error)
-        return set()
+    return set()
 
 
-def _too_many(root: Path) -> InputError:
-    return InputError(
-        f"{root} holds more than {MAX_FILES:,} files. Name the folders with code in `include`."
-    )
+def _check_file_count(root: Path, count: int) -> None:
+    if count > MAX_FILES:
+        raise InputError(
+            f"{root} holds more than {MAX_FILES:,} files. Name the folders with code in `include`."
+        )

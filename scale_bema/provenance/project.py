@@ -1,4 +1,4 @@
-"""From a file of the running code to the project around it."""
+"""Finds the root of the project that a file belongs to."""
 
 import tempfile
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from scale_bema.errors import InputError
-from scale_bema.provenance.git import GitError, git_paths
+from scale_bema.provenance import git
 from scale_bema.provenance.rules import is_environment, is_snapshot
 
 _PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
@@ -17,11 +17,11 @@ class Project:
     kind: Literal["git", "snapshot", "folder", "package"]
     root: Path
     only: str | None = None
-    """The one entry of `root` that is ours, where the others belong to other projects."""
+    """The only entry of `root` to copy, where `root` is shared, as site-packages is."""
 
 
 def find_project(source: Path) -> Project:
-    """The nearest thing around `source` decides: a venv or a snapshot may sit in a repository."""
+    """The innermost match wins, since a venv or a snapshot may sit inside a repository."""
     source = Path(source).expanduser().resolve()
     if not source.exists():
         raise InputError(f"There is no code at {source}.")
@@ -30,7 +30,7 @@ def find_project(source: Path) -> Project:
         if is_snapshot(folder):
             return Project("snapshot", folder)
         if (folder / ".git").exists() and not _is_dotfiles(folder, source):
-            return _checkout(folder)
+            return _outermost_repository(folder)
         if folder.name in ("site-packages", "dist-packages") and folder != source:
             return Project("package", folder, only=source.relative_to(folder).parts[0])
         if is_environment(folder) and source.parent == folder / "bin":
@@ -43,19 +43,19 @@ def _is_dotfiles(repository: Path, source: Path) -> bool:
     if repository != Path.home().resolve():
         return False
     try:
-        return not git_paths(repository, "--literal-pathspecs", "ls-files", "-z", "--", str(source))
-    except GitError:
+        return not git.paths(repository, "--literal-pathspecs", "ls-files", "-z", "--", str(source))
+    except git.GitError:
         return True
 
 
-def _checkout(root: Path) -> Project:
+def _outermost_repository(root: Path) -> Project:
     """Code in a submodule belongs to the outermost repository that pins it."""
     for outer in root.parents:
         modules = outer / ".gitmodules"
         if (outer / ".git").exists() and modules.is_file():
             lines = modules.read_text(errors="replace").splitlines()
             if f"path = {root.relative_to(outer).as_posix()}" in map(str.strip, lines):
-                return _checkout(outer)
+                return _outermost_repository(outer)
     return Project("git", root)
 
 

@@ -1,7 +1,7 @@
 """Takes secrets out of configs, command lines and the text of files.
 
 A secret is known by its name (`api_key`) or by its form (`hf_…`). Training code is full of keys
-and tokens that are none, so names are judged by their last words: `prompt_key`, `eos_token`,
+and tokens that are not secrets, so a name's last two words decide: `prompt_key`, `eos_token`,
 `max_tokens` and `tokenizer` stay.
 """
 
@@ -41,7 +41,7 @@ _KNOWN_FORM = re.compile(
     )""",
     re.VERBOSE | re.ASCII,
 )
-_AFTER_A_CUE = (
+_SECRET_AFTER_PREFIX = (
     # In a URL of these three schemes, `a:b@c` is a repository or an image with its version.
     re.compile(
         r"(://(?<!github://)(?<!git://)(?<!docker://)[^\s/:@'\"]{0,200}:)"
@@ -66,8 +66,8 @@ _TOO_LONG_FOR_A_NAME = re.compile(r"[A-Za-z0-9+/-]{32,}")
 _PART_OF_TENSOR_NAME = re.compile(r"[a-z_]++(\d{1,2}[a-z_]*)?|\d{1,3}")
 # W&B's older keys look like commits, and configs keep them under `wandb:` as plain `key`.
 _WANDB_KEY = re.compile(r"""(\bkey\\?["']?[ \t]{0,40}[:=][ \t]{0,40}\\?["']?)[0-9a-f]{40}\b""")
-_CUE = re.compile(r"key|token|secret|passw|passphrase|authorization")
-_KEY_FENCE = re.compile(r"-----(BEGIN|END) [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,10}-----")
+_SECRET_WORD = re.compile(r"key|token|secret|passw|passphrase|authorization")
+_PEM_BOUNDARY = re.compile(r"-----(BEGIN|END) [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,10}-----")
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{40}")
 
 
@@ -90,26 +90,24 @@ def redact_text(text: str, *, settings: bool) -> str:
     long for a variable.
     """
     text = _KNOWN_FORM.sub(REDACTED, text)
-    for pattern in _AFTER_A_CUE:
+    for pattern in _SECRET_AFTER_PREFIX:
         text = pattern.sub(rf"\g<1>{REDACTED}", text)
     if "wandb" in text:
         text = _WANDB_KEY.sub(rf"\g<1>{REDACTED}", text)
     return "\n".join(
         _ASSIGNMENT.sub(lambda match: _redact_assignment(match, settings), line)
-        if _CUE.search(line.lower())
+        if _SECRET_WORD.search(line.lower())
         else line
         for line in text.split("\n")
     )
 
 
 def holds_private_key(text: str) -> bool:
-    """Whether a key's first or last line has base64 beside it: a diff may show only one end."""
-    for fence in _KEY_FENCE.finditer(text):
-        after, before = (
-            text[fence.end() : fence.end() + 240],
-            text[max(fence.start() - 140, 0) : fence.start()],
-        )
-        if _BASE64.search(after if fence[1] == "BEGIN" else before):
+    """Looks for base64 beside a PEM key's BEGIN or END line: a diff may show only one end."""
+    for boundary in _PEM_BOUNDARY.finditer(text):
+        start, end = boundary.span()
+        after, before = text[end : end + 240], text[max(start - 140, 0) : start]
+        if _BASE64.search(after if boundary[1] == "BEGIN" else before):
             return True
     return False
 

@@ -3,9 +3,12 @@
 import os
 import re
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path, PurePosixPath
 
-from scale_bema.provenance.store import MANIFEST, RECORDS, STAGING_PREFIX
+from scale_bema import file_names
+from scale_bema.provenance.manifest import MANIFEST, RECORDS
+from scale_bema.provenance.store import STAGING_PREFIX
 
 _SHELL = re.compile(r"(?i).*\.(sh|bash|zsh|slurm|sbatch|sub|pbs|mk)|(docker|make|just)file(\..*)?")
 _CODE = re.compile(
@@ -31,7 +34,7 @@ _CACHES = re.compile(
 )
 _OUTPUT_FOLDERS = re.compile(r"outputs?|runs|results|logs|checkpoints|checkpoint-\d+|multirun")
 _TRACKER_FOLDERS = re.compile(r"(.*/)?(wandb/(offline-)?run-[^/]*|mlruns|lightning_logs)")
-_OUTPUT_FILES = re.compile(r".*\.safetensors|.*tfevents.*|attempts\.jsonl")
+_OUTPUT_FILES = re.compile(rf".*\.safetensors|.*tfevents.*|{re.escape(file_names.ATTEMPTS)}")
 
 
 def is_code(path: str) -> bool:
@@ -46,15 +49,16 @@ def is_settings(path: str) -> bool:
 
 
 def is_environment(folder: Path) -> bool:
-    return _exists(folder / "pyvenv.cfg") or _exists(folder / "conda-meta")
+    # Unlike Path.exists, os.access does not raise in a folder that we may not read.
+    return any(os.access(folder / name, os.F_OK) for name in ("pyvenv.cfg", "conda-meta"))
 
 
 def is_snapshot(folder: Path) -> bool:
-    return _exists(folder / MANIFEST)
+    return os.access(folder / MANIFEST, os.F_OK)
 
 
-class Rules:
-    """Each method gives the reason to leave a path out, or None to take it."""
+class PathFilter:
+    """Decides which paths under `root` are left out of a snapshot, and why."""
 
     def __init__(self, root: Path, include: Sequence[str] = (), exclude: Sequence[Path] = ()):
         self.root = root
@@ -62,26 +66,22 @@ class Rules:
         excluded = (Path(path).expanduser().resolve() for path in exclude)
         # An output folder that holds the whole project, such as ".", excludes nothing.
         self._exclude = {path for path in excluded if not root.is_relative_to(path)}
-        self._folders: dict[PurePosixPath, str | None] = {}
-        self._outputs: dict[PurePosixPath, bool] = {}
+        # Asked for every file below a folder, and each answer takes calls to the file system.
+        self.folder_skip_reason = cache(self._folder_skip_reason)
+        self._is_output_folder = cache(self._holds_outputs)
 
-    def wanted(self, path: str) -> bool:
+    def includes(self, path: str) -> bool:
         """Whether `path` is inside an included path, or on the way to one."""
         pure = PurePosixPath(path)
         return not self._include or any(
             pure.is_relative_to(part) or part.is_relative_to(pure) for part in self._include
         )
 
-    def against_folder(self, folder: PurePosixPath) -> str | None:
-        if folder not in self._folders:
-            self._folders[folder] = self._judge_folder(folder)
-        return self._folders[folder]
-
-    def against(self, path: str, *, tracked: bool) -> tuple[str, str] | None:
-        """The reason comes with what to list: the path itself, or a whole folder above it."""
+    def skip_reason(self, path: str, *, tracked: bool) -> tuple[str, str] | None:
+        """What to skip (`path`, or a whole folder above it) and why. None keeps the file."""
         pure = PurePosixPath(path)
         for folder in reversed(pure.parents[:-1]):
-            if reason := self.against_folder(folder):
+            if reason := self.folder_skip_reason(folder):
                 return f"{folder}/", reason
         if _SECRET.fullmatch(pure.name):
             return path, "secret"
@@ -90,11 +90,11 @@ class Rules:
         if tracked or is_code(path):
             return None
         for folder in reversed(pure.parents[:-1]):
-            if self._holds_outputs(folder):
+            if self._is_output_folder(folder):
                 return f"{folder}/", "output"
         return None if self._is_source(pure) else (path, "not source or config")
 
-    def _judge_folder(self, folder: PurePosixPath) -> str | None:
+    def _folder_skip_reason(self, folder: PurePosixPath) -> str | None:
         full = self.root / folder
         if full in self._exclude or _TRACKER_FOLDERS.fullmatch(str(folder)):
             return "output"
@@ -111,11 +111,9 @@ class Rules:
         return None
 
     def _holds_outputs(self, folder: PurePosixPath) -> bool:
-        if folder not in self._outputs:
-            _, _, names = next(os.walk(self.root / folder), ("", [], []))
-            by_name = _OUTPUT_FOLDERS.fullmatch(folder.name) and folder.parts[0][:4] != "conf"
-            self._outputs[folder] = bool(by_name or any(map(_OUTPUT_FILES.fullmatch, names)))
-        return self._outputs[folder]
+        _, _, names = next(os.walk(self.root / folder), ("", [], []))
+        by_name = _OUTPUT_FOLDERS.fullmatch(folder.name) and not folder.parts[0].startswith("conf")
+        return bool(by_name or any(map(_OUTPUT_FILES.fullmatch, names)))
 
     def _is_source(self, path: PurePosixPath) -> bool:
         if _CONFIG.fullmatch(path.name) or _PROJECT_TEXT.fullmatch(path.name):
@@ -123,7 +121,3 @@ class Rules:
         full = self.root / path
         is_script = not path.suffix and os.access(full, os.X_OK)
         return path in self._include or is_script or full.is_symlink()
-
-
-def _exists(path: Path) -> bool:
-    return os.access(path, os.F_OK)  # Unlike Path.exists, quiet in a folder we may not read.

@@ -7,25 +7,20 @@ import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from scale_bema.errors import InputError
-from scale_bema.provenance.changes import changed_files
+from scale_bema.provenance import contents
 from scale_bema.provenance.config import SnapshotConfig
-from scale_bema.provenance.contents import OVER_FILE_CAP, OVER_TOTAL_CAP, read_files
-from scale_bema.provenance.git import GitError
-from scale_bema.provenance.history import (
-    HEAD_DIFF,
-    MERGE_BASE_DIFF,
-    describe_repository,
-    make_diffs,
-)
-from scale_bema.provenance.launch import describe_launch, global_rank, package_versions
+from scale_bema.provenance.history import inherit_history, read_history
+from scale_bema.provenance.launch import Launch, describe_launch, global_rank, package_versions
 from scale_bema.provenance.listing import Listing, list_project
+from scale_bema.provenance.manifest import GitState, Manifest
 from scale_bema.provenance.project import Project, find_project
-from scale_bema.provenance.rules import Rules
-from scale_bema.provenance.store import FORMAT_VERSION, File, Snapshot, read_manifest, store
+from scale_bema.provenance.rules import PathFilter
+from scale_bema.provenance.store import File, Snapshot, write_snapshot
 from scale_bema.text import first_few
 
 FOLDER_VARIABLE = "CODE_SNAPSHOT_DIRNAME"
@@ -55,22 +50,24 @@ def take_snapshot(
         if not config.enabled or global_rank() != 0:
             return None
         launch = describe_launch(command, run_config, layout)
-        return freeze(source or _main_script(), default_dir, config, launch, exclude=exclude)
+        return create_snapshot(
+            source or _main_script(), default_dir, config, launch, exclude=exclude
+        )
     except Exception as error:
         logger.warning("No code snapshot was taken: %s: %s", type(error).__name__, error)
         return None
 
 
-def freeze(
+def create_snapshot(
     source: Path,
     default_dir: Path,
     config: SnapshotConfig,
-    launch: Mapping[str, Any],
+    launch: Launch,
     *,
     label: str | None = None,
     exclude: Sequence[Path] = (),
 ) -> Snapshot:
-    """`take_snapshot` on any rank, and with its errors."""
+    """Like `take_snapshot`, but works on any rank and raises on failure."""
     if label is not None and not re.fullmatch(r"\w[\w.+=@,-]{0,99}", label):
         raise InputError(
             f"{label!r} cannot name a snapshot. Use up to 100 letters, digits and any of _.+=@,- "
@@ -79,30 +76,31 @@ def freeze(
     chosen = config.dir or os.environ.get(FOLDER_VARIABLE) or default_dir
     folder = Path(chosen).expanduser().resolve()
     project = find_project(source)
-    listing = list_project(project, Rules(project.root, config.include, [*exclude, folder]))
-    files = read_files(listing, config)
+    listing = list_project(project, PathFilter(project.root, config.include, [*exclude, folder]))
+    files = contents.read_files(listing, config)
     if not files:
         among = f" under {first_few(config.include)}" if config.include else ""
         raise InputError(f"{project.root} has no source or config file{among}.")
-    _warn_of_gaps(Path(source), listing, files, config)
+    _warn_if_incomplete(Path(source), listing, files, config)
 
     entries = {path: file.entry() for path, file in files.items()}
-    git, diffs = _history(project, listing, files, entries, config)
-    digest = _digest(entries, git, diffs)
-    manifest = {
-        "version": FORMAT_VERSION,
-        "digest": digest,
-        "source": {"kind": project.kind, "root": str(project.root)},
-        "git": git,
-        "launch": {**launch, "packages": package_versions()},
-        "files": entries,
-        "diffs": sorted(diffs),
-        "redacted": [path for path, file in files.items() if file.redacted],
-        "skipped": dict(sorted(listing.skipped.items())[:MAX_SKIPPED_LISTED]),
-        "skipped_count": len(listing.skipped),
-    }
-    name = f"{label}-{digest[:12]}" if label else digest[:12]
-    return store(folder, name, files | diffs, manifest, lambda path: _has_other_code(path, files))
+    if project.kind == "snapshot":
+        git, diffs = inherit_history(project.root, entries)
+    else:
+        git, diffs = read_history(listing, files, config)
+    manifest = Manifest(
+        digest=_digest(entries, git, diffs),
+        source={"kind": project.kind, "root": str(project.root)},
+        git=git,
+        launch=replace(launch, packages=package_versions()),
+        files=entries,
+        diffs=sorted(diffs),
+        redacted=[path for path, file in files.items() if file.redacted],
+        skipped=dict(sorted(listing.skipped.items())[:MAX_SKIPPED_LISTED]),
+        skipped_count=len(listing.skipped),
+    )
+    path = folder / (f"{label}-{manifest.digest[:12]}" if label else manifest.digest[:12])
+    return write_snapshot(path, files | diffs, manifest, lambda copy: _has_other_code(copy, files))
 
 
 def _main_script() -> Path:
@@ -111,43 +109,9 @@ def _main_script() -> Path:
     return Path(script) if script and Path(script).exists() else Path.cwd()
 
 
-def _history(
-    project: Project,
-    listing: Listing,
-    files: Mapping[str, File],
-    entries: Mapping[str, Any],
-    config: SnapshotConfig,
-) -> tuple[dict[str, Any] | None, dict[str, File]]:
-    if project.kind == "snapshot":
-        return _inherited_history(project.root, entries)
-    git = None
-    try:
-        if listing.repositories:
-            git = describe_repository(listing)
-            return git, make_diffs(listing, files, git, config)
-    except GitError as error:
-        logger.warning("The snapshot has no diffs, because %s", error)
-    return git, {}
-
-
-def _inherited_history(
-    parent: Path, entries: Mapping[str, Any]
-) -> tuple[dict[str, Any] | None, dict[str, File]]:
-    """A snapshot has no repository, so its copy takes over its commit and its diffs."""
-    manifest = read_manifest(parent)
-    git = manifest["git"]
-    if git and (changes := changed_files(manifest["files"], entries)):
-        since = {*git.get("changed_since_diffs", ()), *(p for ps in changes.values() for p in ps)}
-        git["changed_since_diffs"] = sorted(since)
-    present = (name for name in (HEAD_DIFF, MERGE_BASE_DIFF) if (parent / name).is_file())
-    return git, {name: File((parent / name).read_bytes()) for name in present}
-
-
-def _digest(
-    entries: Mapping[str, Any], git: Mapping[str, Any] | None, diffs: Mapping[str, File]
-) -> str:
+def _digest(entries: Mapping[str, Any], git: GitState | None, diffs: Mapping[str, File]) -> str:
     """Covers the files and their place in history, but no names of branches, hosts or folders."""
-    commits = [(git or {}).get(key) for key in ("commit", "merge_base", "submodules")]
+    commits = (git.commit, git.merge_base, git.submodules) if git else (None, None, None)
     content = [entries, commits, {name: file.entry() for name, file in diffs.items()}]
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
@@ -155,25 +119,22 @@ def _digest(
 def _has_other_code(snapshot: Path, files: Mapping[str, File]) -> bool:
     """A module dropped into a frozen copy changes what runs from it."""
     try:
-        listing = list_project(Project("snapshot", snapshot), Rules(snapshot))
+        listing = list_project(Project("snapshot", snapshot), PathFilter(snapshot))
     except InputError:
         return True
     return not listing.paths.keys() <= files.keys()
 
 
-def _warn_of_gaps(
+def _warn_if_incomplete(
     source: Path, listing: Listing, files: Mapping[str, File], config: SnapshotConfig
 ) -> None:
-    """Speaks up where the copy may not run as the original does. The manifest lists the rest."""
-    root = listing.rules.root
-    own = source.expanduser().resolve().relative_to(root).as_posix()
-    expected = [*config.include] if config.include else [own]
-    folders = {str(folder) for path in files for folder in Path(path).parents}
+    """Warns where the copy may not run as the original does. The manifest lists the rest."""
+    own = source.expanduser().resolve().relative_to(listing.rules.root).as_posix()
+    present = contents.with_parent_folders(files)
+    too_large = (contents.OVER_FILE_CAP, contents.OVER_TOTAL_CAP)
     gaps = {
-        "holds nothing of": [p for p in expected if str(Path(p)) not in folders | files.keys()],
-        "leaves out, for their size": [
-            path for path, why in listing.skipped.items() if why in (OVER_FILE_CAP, OVER_TOTAL_CAP)
-        ],
+        "holds nothing of": [p for p in config.include or [own] if str(Path(p)) not in present],
+        "leaves out, for their size": [p for p, why in listing.skipped.items() if why in too_large],
         "has REDACTED in place of secrets in": [p for p, file in files.items() if file.redacted],
     }
     for gap, paths in gaps.items():

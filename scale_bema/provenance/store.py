@@ -10,16 +10,13 @@ import shutil
 import stat
 import uuid
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from scale_bema.errors import InputError
 from scale_bema.files import atomic_write
+from scale_bema.provenance.manifest import FORMAT_VERSION, MANIFEST, RECORDS, FileEntry, Manifest
 
-FORMAT_VERSION = 1
-RECORDS = ".provenance"  # Not ".snapshot", which many NFS servers reserve.
-MANIFEST = f"{RECORDS}/manifest.json"
 STAGING_PREFIX = ".unfinished-snapshot-"
 
 logger = logging.getLogger(__name__)
@@ -30,8 +27,12 @@ class Snapshot:
     """A frozen copy of the code, as one launch took or found it."""
 
     path: Path
-    manifest: Mapping[str, Any] = field(repr=False, compare=False)
-    """The files' hashes, the commit, and this launch's packages, command, config and layout."""
+    record: Manifest = field(repr=False, compare=False)
+
+    @property
+    def manifest(self) -> Mapping[str, Any]:
+        """The files' hashes, the commit and this launch, as `manifest.json` stores them."""
+        return self.record.to_json()
 
     @property
     def name(self) -> str:
@@ -46,39 +47,25 @@ class File:
     link: bool = False
     redacted: bool = False
 
-    def entry(self) -> dict[str, Any]:
-        """What the manifest says about the file."""
+    def entry(self) -> FileEntry:
         if self.link:
             return {"link": os.fsdecode(self.data)}
         return {"sha256": hashlib.sha256(self.data).hexdigest(), "executable": self.executable}
 
 
-def read_manifest(snapshot: Path) -> dict[str, Any]:
-    path = snapshot / MANIFEST
-    try:
-        manifest = json.loads(path.read_bytes())
-        version = manifest["version"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"The manifest {path} cannot be read: {error}") from None
-    if version != FORMAT_VERSION:
-        raise InputError(f"{path} has format {version}; this release reads {FORMAT_VERSION}.")
-    return manifest
-
-
-def store(
-    folder: Path,
-    name: str,
+def write_snapshot(
+    target: Path,
     files: Mapping[str, File],
-    manifest: Mapping[str, Any],
+    manifest: Manifest,
     has_other_code: Callable[[Path], bool],
 ) -> Snapshot:
-    """Write the snapshot into `folder`, unless an intact copy is there, and record the launch."""
-    folder.mkdir(parents=True, exist_ok=True)
+    """Write the snapshot at `target`, unless an intact copy is there, and record the launch."""
+    target.parent.mkdir(parents=True, exist_ok=True)
     for copy in itertools.count(1):
-        path = folder / (name if copy == 1 else f"{name}.{copy}")
+        path = target if copy == 1 else target.with_name(f"{target.name}.{copy}")
         if not os.path.lexists(path) and _create(path, files, manifest):
             break
-        if (path / MANIFEST).is_file() and _holds(path, files) and not has_other_code(path):
+        if _is_intact(path, files) and not has_other_code(path):
             _record_launch(path, manifest)
             break
         # It stays where it is: a job may be running from it, or someone's edits may be in it.
@@ -86,7 +73,7 @@ def store(
     return Snapshot(path, manifest)
 
 
-def _create(path: Path, files: Mapping[str, File], manifest: Mapping[str, Any]) -> bool:
+def _create(path: Path, files: Mapping[str, File], manifest: Manifest) -> bool:
     """False if another process has just made the same snapshot."""
     staging = path.with_name(STAGING_PREFIX + uuid.uuid4().hex)
     try:
@@ -113,9 +100,10 @@ def _write(path: Path, file: File) -> None:
         stream.write(file.data)
 
 
-def _holds(folder: Path, files: Mapping[str, File]) -> bool:
+def _is_intact(snapshot: Path, files: Mapping[str, File]) -> bool:
     try:
-        return all(_is_same(folder / name, file) for name, file in files.items())
+        unchanged = (_is_same(snapshot / name, file) for name, file in files.items())
+        return (snapshot / MANIFEST).is_file() and all(unchanged)
     except OSError:
         return False
 
@@ -124,22 +112,16 @@ def _is_same(path: Path, file: File) -> bool:
     if file.link:
         return os.fsencode(path.readlink()) == file.data
     status = path.lstat()
-    if not stat.S_ISREG(status.st_mode) or status.st_size != len(file.data):
+    if not stat.S_ISREG(status.st_mode) or (file.executable and not status.st_mode & stat.S_IXUSR):
         return False
-    return (not file.executable or status.st_mode & stat.S_IXUSR > 0) and (
-        path.read_bytes() == file.data
-    )
+    return status.st_size == len(file.data) and path.read_bytes() == file.data
 
 
-def _record_launch(snapshot: Path, manifest: Mapping[str, Any]) -> None:
-    """The manifest tells of the latest launch. Each has its own file too, so none needs a lock."""
-    launch = manifest["launch"]
-    stamp = re.sub(r"[^\dT]", "", launch["time"][:26])
-    own = snapshot / RECORDS / "launches" / f"{stamp}-{uuid.uuid4().hex[:6]}.json"
-    _write_json(own, {"version": FORMAT_VERSION, **launch})
-    _write_json(snapshot / MANIFEST, manifest)
-
-
-def _write_json(path: Path, value: Mapping[str, Any]) -> None:
-    with atomic_write(path) as partial:
-        partial.write_text(json.dumps(value, indent=1) + "\n")
+def _record_launch(snapshot: Path, manifest: Manifest) -> None:
+    """The manifest holds the latest launch. Each launch also gets a file, so none needs a lock."""
+    stamp = re.sub(r"[^\dT]", "", manifest.launch.time[:26])
+    launch_file = f"{RECORDS}/launches/{stamp}-{uuid.uuid4().hex[:6]}.json"
+    launch = {"version": FORMAT_VERSION, **asdict(manifest.launch)}
+    for name, fields in ((launch_file, launch), (MANIFEST, manifest.to_json())):
+        with atomic_write(snapshot / name) as partial:
+            partial.write_text(json.dumps(fields, indent=1) + "\n")

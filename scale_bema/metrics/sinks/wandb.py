@@ -19,7 +19,7 @@ from scale_bema.metrics.attempts import Attempt
 from scale_bema.metrics.config import MetricsConfig
 from scale_bema.metrics.sinks.jsonl import read_rows, values_of
 from scale_bema.provenance import Snapshot, redact
-from scale_bema.provenance.store import MANIFEST
+from scale_bema.provenance.manifest import MANIFEST
 
 # Seconds for the last uploads. Without a limit, a lost network would keep the job's nodes for good.
 _LAST_WAIT = 300
@@ -73,10 +73,10 @@ class WandbSink:
 
     def upload(self, snapshot: Snapshot) -> None:
         """Exactly the snapshot's files, its diffs and its manifest."""
-        names = {*snapshot.manifest["files"], *snapshot.manifest["diffs"], MANIFEST}
+        names = {*snapshot.record.files, *snapshot.record.diffs, MANIFEST}
         self._run.log_code(
             root=str(snapshot.path),
-            name=f"source-{snapshot.manifest['digest'][:12]}",
+            name=f"source-{snapshot.record.digest[:12]}",
             include_fn=lambda path, root: Path(path).relative_to(root).as_posix() in names,
             exclude_fn=lambda path, root: False,
         )
