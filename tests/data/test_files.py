@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from scale_bema.data.readers import decoding
 from scale_bema.data.rows import MAX_ROW_CHARACTERS
 from scale_bema.errors import InputError
 from tests.data.helpers import load, read, write_jsonl
@@ -27,6 +28,35 @@ CLEAN = {"a.jsonl": LINES, "a.json": ARRAY, "a.csv": TABLE}
 def test_encodings_and_line_endings_change_nothing(tmp_path, name, newline, encoding):
     (tmp_path / name).write_text(CLEAN[name], encoding=encoding, newline=newline)
     assert read(tmp_path / name) == EXPECTED
+    named = [note for note in load(tmp_path / name).notes if "is read as" in note]
+    assert len(named) == (0 if encoding.startswith("utf-8") else 1)
+    assert all(f"{name} is read as {encoding.replace('-', '_')}." in note for note in named)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
+@pytest.mark.parametrize("sample_bytes", range(400, 460, 4))
+def test_the_sample_may_end_inside_a_character(tmp_path, monkeypatch, encoding, sample_bytes):
+    monkeypatch.setattr(decoding, "SAMPLE_BYTES", sample_bytes)
+    (tmp_path / "a.txt").write_text("a 漢字の文章です😀\n" * 40, encoding=encoding)
+    assert read(tmp_path / "a.txt") == ["a« 漢字の文章です😀$»"] * 40
+
+
+def test_a_stray_byte_past_the_sample_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "SAMPLE_BYTES", 400)
+    (tmp_path / "a.txt").write_bytes(b"plain words\n" * 2000 + b"caf\xe9\n")
+    with pytest.raises(InputError, match=r"a\.txt is only partly utf_8 .*0xe9"):
+        load(tmp_path / "a.txt")
+
+
+def test_utf8_with_a_stray_byte_is_taken_for_cp1252_and_the_run_says_so(tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"plain words\n" * 20 + "thé\n".encode() + b"caf\xe9\n")
+    assert read(tmp_path / "a.txt")[-2:] == ["t«hÃ©$»", "c«afé$»"]
+    assert "a.txt is read as cp1252" in load(tmp_path / "a.txt").notes[0]
+
+
+def test_a_row_that_mentions_an_encoding_does_not_choose_the_files(tmp_path):
+    (tmp_path / "a.txt").write_text("<meta charset=windows-1252> un café\n", encoding="utf-8")
+    assert read(tmp_path / "a.txt") == ["<«meta charset=windows-1252> un café$»"]
 
 
 SAVED = {
@@ -96,7 +126,7 @@ def test_a_glob_is_read_in_order_and_a_name_with_brackets_is_no_glob(tmp_path):
 def test_guesses_about_a_file_are_reported(tmp_path):
     (tmp_path / "a.csv").write_text("A title\n" + TABLE, encoding="cp1252")
     notes = "\n".join(load(tmp_path / "a.csv").notes)
-    assert "line 3 is not UTF-8, so the file was read as Windows-1252" in notes
+    assert "a.csv is read as cp1252" in notes
     assert "line 2 is the header" in notes
 
 
@@ -145,8 +175,8 @@ BROKEN = {
     "empty.jsonl": ("", "holds no rows"),
     "empty.json": ("[]", "holds no rows"),
     "blank.jsonl": ('{"text": " "}', "no usable row: 1 of 1 rows dropped"),
-    "mixed.txt": ("é\n".encode() + b"caf\xe9\n", "line 2: this is not UTF-8"),
-    "cyrillic.txt": ("a\nпривет\n".encode("cp1251"), "line 2: this is not UTF-8"),
+    "mixed.txt": ("é\n".encode() + b"caf\xe9\x81\n", "is not UTF-8"),
+    "cyrillic.txt": ("a\nпривет\n".encode("cp1251"), "is not UTF-8"),
     "unmarked.txt": ("text".encode("utf-16-le"), "UTF-16 with no byte order mark"),
     "pointer.jsonl": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     "not.parquet": (TABLE, "cannot be read as Parquet"),

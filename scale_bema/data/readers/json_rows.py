@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, TextIO
 
-from scale_bema.data.readers.decoding import BLOCK, numbered_lines
+from scale_bema.data.readers.decoding import numbered_lines
 from scale_bema.data.rows import MAX_ROW_CHARACTERS, Row, show
 from scale_bema.errors import InputError
 
 # A document is held in memory whole, by every rank. JSON Lines are streamed and have no limit.
 MAX_DOCUMENT_CHARACTERS = 2_000_000_000
+BLOCK = 1 << 20
 
 # Keys under which exports keep their list of rows.
 WRAPPERS = ("data", "rows", "records", "examples", "items", "instances", "train")

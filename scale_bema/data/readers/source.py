@@ -92,6 +92,14 @@ def _read_file(
         yield from read_parquet(path)
         return
     with open_text(path, notes) as file:
+        head = file.read(1024)
+        file.seek(0)
+        if head.startswith("version https://git-lfs"):
+            raise InputError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+        if head.count("\0") > len(head) // 10:  # Valid UTF-8, but nothing to train on.
+            raise InputError(
+                f"{path} is binary, or UTF-16 with no byte order mark. Save it as UTF-8."
+            )
         if kind == "csv":
             yield from read_csv(file, str(path), is_header, notes)
         elif kind == "text":
