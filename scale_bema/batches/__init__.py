@@ -1,9 +1,14 @@
 """Typed batches, and what a rank of each parallel group sees of them."""
 
+from scale_bema.batches.data_parallel import GlobalBatch, MicroBatch, RankBatch, ScoredBatch
 from scale_bema.batches.describe import FieldShape, describe_shapes
 from scale_bema.batches.example import Example
-from scale_bema.batches.levels import GlobalBatch, MicroBatch, RankBatch, ScoredBatch
-from scale_bema.batches.views import ContextBatch, StageActivation, StageInput, TensorRankView
+from scale_bema.batches.model_parallel import (
+    ContextBatch,
+    StageActivation,
+    StageInput,
+    TensorRankView,
+)
 
 __all__ = [
     "ContextBatch",

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 
-def deal_rows(lengths: Sequence[int], ranks: int) -> list[list[int]]:
+def balance_rows(lengths: Sequence[int], ranks: int) -> list[list[int]]:
     """Each rank's row indices, longest row first.
 
-    Rows are dealt in rounds of one a rank, the longest to the rank that has the fewest tokens so
-    far. Token counts then differ by at most one row's length. Every rank's n-th micro-batch is
-    also about as wide, which matters where ranks meet in each forward pass, as under ZeRO-3.
+    In each round every rank gets one row, and the longest goes to the rank with the fewest tokens.
+    Token counts then differ by at most one row's length. Every rank's n-th micro-batch is also
+    about as wide, which matters where each forward pass has collectives, as under ZeRO-3.
     """
     longest_first = sorted(range(len(lengths)), key=lambda row: -lengths[row])
     shares: list[list[int]] = [[] for _ in range(ranks)]

@@ -82,14 +82,12 @@ class Checked:
 
 
 def check_tensor(owner: str, spec: TensorSpec, value: object, sizes: dict[str, int]) -> None:
-    """Hold `value` to `spec`, and add the sizes of dimensions first seen here to `sizes`."""
+    """Check `value` against `spec`, and add the sizes of dimensions first seen here to `sizes`."""
     where = f"{owner}.{spec.name}"
     if not isinstance(value, Tensor):
         raise InputError(f"{where}: expected a tensor, got {type(value).__name__}.")
-    if dtype_name(value.dtype) not in spec.dtypes:
-        raise InputError(
-            f"{where}: expected dtype {spec.dtype_label}, got {dtype_name(value.dtype)}."
-        )
+    if (dtype := dtype_name(value.dtype)) not in spec.dtypes:
+        raise InputError(f"{where}: expected dtype {spec.dtype_label}, got {dtype}.")
     fits = value.ndim == len(spec.dims) and all(
         sizes.get(dim, size) == size for dim, size in zip(spec.dims, value.shape, strict=True)
     )
@@ -97,3 +95,13 @@ def check_tensor(owner: str, spec: TensorSpec, value: object, sizes: dict[str, i
         expected = ", ".join(f"{dim}={sizes[dim]}" if dim in sizes else dim for dim in spec.dims)
         raise InputError(f"{where}: expected shape [{expected}], got {list(value.shape)}.")
     sizes.update(zip(spec.dims, value.shape, strict=True))
+
+
+def require_positive(name: str, value: int) -> None:
+    if value < 1:
+        raise InputError(f"{name} must be at least 1, not {value}.")
+
+
+def require_rank(name: str, rank: int, size: int) -> None:
+    if not 0 <= rank < size:
+        raise InputError(f"{name} must be from 0 to {size - 1}, not {rank}.")

@@ -4,17 +4,9 @@ from typing import NamedTuple
 
 import torch
 
-from scale_bema.batches.checked import dtype_name, tensor_specs
-from scale_bema.batches.levels import GlobalBatch, MicroBatch, RankBatch, ScoredBatch, rows_per_rank
-from scale_bema.batches.rows import require_positive, round_up
-from scale_bema.batches.views import (
-    ContextBatch,
-    StageActivation,
-    StageInput,
-    TensorRankView,
-    hidden_seq_len,
-    local_seq_len,
-)
+from scale_bema.batches import data_parallel, model_parallel
+from scale_bema.batches.checked import dtype_name, require_positive, tensor_specs
+from scale_bema.batches.rows import round_up
 from scale_bema.errors import InputError
 from scale_bema.parallel.layout import Layout
 
@@ -55,26 +47,26 @@ def describe_shapes(
         )
     padded = round_up(seq_len, layout.seq_multiple)
     whole = {"batch": global_batch_size, "seq_len": seq_len, "response_len": response_len}
-    share = whole | {"batch": rows_per_rank(global_batch_size, layout, micro_batch_size)}
+    rows = data_parallel.rows_per_rank(global_batch_size, layout, micro_batch_size)
     micro = whole | {
         "batch": micro_batch_size,
         "seq_len": padded,
-        "local_seq_len": local_seq_len(padded, layout),
-        "hidden_seq_len": hidden_seq_len(padded, layout),
+        "local_seq_len": model_parallel.local_seq_len(padded, layout),
+        "hidden_seq_len": model_parallel.hidden_seq_len(padded, layout),
         "local_vocab": round_up(vocab_size, layout.tensor) // layout.tensor,
         "hidden_size": hidden_size,
     }
     activations = dtype if isinstance(dtype, str) else dtype_name(dtype)
     # The last column is the dtype that a run gives to fields declared as any float.
     classes: list[tuple[str, type, dict[str, int], str]] = [
-        ("global", GlobalBatch, whole, "float32"),
-        ("data", RankBatch, share, "float32"),
-        ("data", MicroBatch, micro, "float32"),
-        ("data", ScoredBatch, micro, "float32"),
-        ("context", ContextBatch, micro, "float32"),
-        ("tensor", TensorRankView, micro, activations),
-        ("pipeline", StageInput, micro, "float32"),
-        ("pipeline", StageActivation, micro, activations),
+        ("global", data_parallel.GlobalBatch, whole, "float32"),
+        ("data", data_parallel.RankBatch, whole | {"batch": rows}, "float32"),
+        ("data", data_parallel.MicroBatch, micro, "float32"),
+        ("data", data_parallel.ScoredBatch, micro, "float32"),
+        ("context", model_parallel.ContextBatch, micro, "float32"),
+        ("tensor", model_parallel.TensorRankView, micro, activations),
+        ("pipeline", model_parallel.StageInput, micro, "float32"),
+        ("pipeline", model_parallel.StageActivation, micro, activations),
     ]
     return [
         FieldShape(

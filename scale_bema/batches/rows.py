@@ -9,17 +9,18 @@ from jaxtyping import Float32, Int64, Integer
 from torch import Tensor
 from torch.nn.functional import pad
 
-from scale_bema.batches.checked import Checked
+from scale_bema.batches.checked import Checked, require_positive
 from scale_bema.errors import InputError
 
 # Attention over no token is NaN, and a shifted loss over one token is empty.
 FILLER_LEN = 2
 
-Level = TypeVar("Level", bound="Rows")
+BatchT = TypeVar("BatchT", bound="PaddedBatch")
+RESPONSE_ALIGNED = "right-padded; column j is token prompt_len + j"
 
 
 @dataclass(frozen=True, eq=False)
-class Rows(Checked):
+class PaddedBatch(Checked):
     """Examples padded on the right only, so that a causal model needs no attention mask.
 
     A row with no response is a filler: it evens out row counts and adds nothing to the loss.
@@ -28,12 +29,8 @@ class Rows(Checked):
     tokens: Annotated[Int64[Tensor, "batch seq_len"], "right-padded; prompt, then response"]
     attention_mask: Annotated[Integer[Tensor, "batch seq_len"], "right-padded; 1 on each token"]
     prompt_len: Annotated[Int64[Tensor, " batch"], "at least 1"]
-    response_mask: Annotated[
-        Integer[Tensor, "batch response_len"], "right-padded; column j is token prompt_len + j"
-    ]
-    loss_mask: Annotated[
-        Float32[Tensor, "batch response_len"], "right-padded; column j is token prompt_len + j"
-    ]
+    response_mask: Annotated[Integer[Tensor, "batch response_len"], RESPONSE_ALIGNED]
+    loss_mask: Annotated[Float32[Tensor, "batch response_len"], RESPONSE_ALIGNED]
     pad_id: int = 0
 
     def __post_init__(self) -> None:
@@ -48,7 +45,7 @@ class Rows(Checked):
     def __getitem__(self, rows: int | slice | list[int] | Tensor) -> Self:
         """Some of the rows, at the same widths. One index gives a batch of one row."""
         index = torch.arange(len(self))[rows].reshape(-1)
-        return self._with({name: tensor[index] for name, tensor in self._tensors().items()})
+        return type(self)(**{k: t[index] for k, t in self._tensors().items()}, pad_id=self.pad_id)
 
     @property
     def seq_len(self) -> int:
@@ -74,7 +71,7 @@ class Rows(Checked):
         return [self[rows] for rows in torch.arange(len(self)).tensor_split(chunks)]
 
     @classmethod
-    def concatenate(cls, batches: Sequence["Rows"]) -> Self:
+    def concatenate(cls, batches: Sequence["PaddedBatch"]) -> Self:
         """The rows of all `batches`, padded to the widest."""
         if not batches:
             raise InputError("There are no batches to concatenate.")
@@ -101,18 +98,15 @@ class Rows(Checked):
         filler["tokens"][:] = self.pad_id
         filler["attention_mask"][:, :FILLER_LEN] = 1
         filler["prompt_len"][:] = FILLER_LEN
-        return self.concatenate([wide, self._with(filler)])
+        return self.concatenate([wide, PaddedBatch(**filler, pad_id=self.pad_id)])
 
     def _real_lengths(self) -> Tensor:
         return self.attention_mask.sum(1) * self.response_mask.bool().any(1)
 
-    def _with(self, tensors: dict[str, Tensor]) -> Self:
-        return replace(self, **tensors)  # type: ignore[arg-type]
+    def _as(self, cls: type[BatchT]) -> BatchT:
+        return cls(**self._tensors(), pad_id=self.pad_id)
 
-    def _as(self, level: type[Level]) -> Level:
-        return level(**self._tensors(), pad_id=self.pad_id)
-
-    def _tight_widths(self, seq_multiple: int = 1) -> tuple[int, int]:
+    def _min_widths(self, seq_multiple: int = 1) -> tuple[int, int]:
         """The least `seq_len` and `response_len` that hold every row."""
         longest = max([FILLER_LEN, *self.attention_mask.sum(1).tolist()])
         return round_up(longest, seq_multiple), max([1, *self.response_mask.sum(1).tolist()])
@@ -129,25 +123,16 @@ class Rows(Checked):
         )
 
     def _check_alignment(self) -> None:
-        lengths, responses = self.attention_mask.sum(1), self.response_mask.sum(1)
-        rules = [
+        attended, response, loss = self.attention_mask, self.response_mask, self.loss_mask
+        ends_with_row = self.prompt_len + response.sum(1) == attended.sum(1)
+        valid_weights = torch.where(response.bool(), loss.isfinite(), loss == 0).all(1)
+        for name, expected, holds in (
             ("prompt_len", "at least 1", self.prompt_len >= 1),
-            ("attention_mask", "ones, then zeros", _is_right_padded(self.attention_mask)),
-            ("response_mask", "ones, then zeros", _is_right_padded(self.response_mask)),
-            (
-                "response_mask",
-                "a 1 for each attended token after the prompt",
-                self.prompt_len + responses == lengths,
-            ),
-            (
-                "loss_mask",
-                "finite weights, and 0 where response_mask is 0",
-                torch.where(
-                    self.response_mask.bool(), self.loss_mask.isfinite(), self.loss_mask == 0
-                ).all(1),
-            ),
-        ]
-        for name, expected, holds in rules:
+            ("attention_mask", "ones, then zeros", _is_right_padded(attended)),
+            ("response_mask", "ones, then zeros", _is_right_padded(response)),
+            ("response_mask", "a 1 for each attended token after the prompt", ends_with_row),
+            ("loss_mask", "finite weights, and 0 where response_mask is 0", valid_weights),
+        ):
             if not holds.all():
                 row = int((~holds).nonzero()[0])
                 raise InputError(
@@ -162,13 +147,3 @@ def _is_right_padded(mask: Tensor) -> Tensor:
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
-
-
-def require_positive(name: str, value: int) -> None:
-    if value < 1:
-        raise InputError(f"{name} must be at least 1, not {value}.")
-
-
-def require_rank(name: str, rank: int, size: int) -> None:
-    if not 0 <= rank < size:
-        raise InputError(f"{name} must be from 0 to {size - 1}, not {rank}.")

@@ -1,4 +1,4 @@
-"""A step's batch on its way down: all rows, one rank's share, a micro-batch, its scores."""
+"""The global batch, a data-parallel rank's share of it, a micro-batch and its log-probs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,16 +10,17 @@ from jaxtyping import Float, Float32, Int64
 from torch import Tensor
 from torch.nn.functional import pad
 
-from scale_bema.batches.balance import deal_rows
-from scale_bema.batches.checked import Checked, check_tensor, tensor_specs
+from scale_bema.batches import checked
+from scale_bema.batches.balance import balance_rows
+from scale_bema.batches.checked import Checked, require_positive, require_rank
 from scale_bema.batches.example import Example
-from scale_bema.batches.rows import FILLER_LEN, Rows, require_positive, require_rank, round_up
+from scale_bema.batches.rows import FILLER_LEN, RESPONSE_ALIGNED, PaddedBatch, round_up
 from scale_bema.errors import InputError
 from scale_bema.parallel.layout import Layout
 
 
 @dataclass(frozen=True, eq=False)
-class GlobalBatch(Rows):
+class GlobalBatch(PaddedBatch):
     """Every row of one optimizer step. Each rank builds the same one, so none is sent."""
 
     @classmethod
@@ -54,9 +55,9 @@ class GlobalBatch(Rows):
         would leave the others waiting in a collective.
         """
         require_rank("data_rank", data_rank, layout.data)
-        mine = self[deal_rows(self._real_lengths().tolist(), layout.data)[data_rank]]
-        mine = mine._resized(*mine._tight_widths())
-        return mine._as(RankBatch).pad_rows(rows_per_rank(len(self), layout, micro_batch_size))
+        local = self[balance_rows(self._real_lengths().tolist(), layout.data)[data_rank]]
+        local = local._resized(*local._min_widths())
+        return local._as(RankBatch).pad_rows(rows_per_rank(len(self), layout, micro_batch_size))
 
 
 def rows_per_rank(rows: int, layout: Layout, micro_batch_size: int) -> int:
@@ -66,8 +67,8 @@ def rows_per_rank(rows: int, layout: Layout, micro_batch_size: int) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class RankBatch(Rows):
-    """A data-parallel rank's share of a step. All ranks of its model copy hold it."""
+class RankBatch(PaddedBatch):
+    """A data-parallel rank's share of a step. Every rank of that model replica holds it."""
 
     def micro_batches(
         self, micro_batch_size: int, layout: Layout, same_width: bool = False
@@ -87,13 +88,13 @@ class RankBatch(Rows):
         starts = range(0, len(self), micro_batch_size)
         parts = [whole[start : start + micro_batch_size] for start in starts]
         return [
-            part._resized(*(whole if same_width else part)._tight_widths(layout.seq_multiple))
+            part._resized(*(whole if same_width else part)._min_widths(layout.seq_multiple))
             for part in parts
         ]
 
 
 @dataclass(frozen=True, eq=False)
-class MicroBatch(Rows):
+class MicroBatch(PaddedBatch):
     """The rows of one forward pass."""
 
     @property
@@ -126,14 +127,10 @@ class MicroBatch(Rows):
 
 @dataclass(frozen=True, eq=False)
 class ScoredBatch(Checked):
-    """A micro-batch's responses, as the model rated them."""
+    """The log-probability that the model gives each response token of a micro-batch."""
 
-    log_probs: Annotated[
-        Float[Tensor, "batch response_len"], "right-padded; column j is token prompt_len + j"
-    ]
-    loss_mask: Annotated[
-        Float32[Tensor, "batch response_len"], "right-padded; column j is token prompt_len + j"
-    ]
+    log_probs: Annotated[Float[Tensor, "batch response_len"], RESPONSE_ALIGNED]
+    loss_mask: Annotated[Float32[Tensor, "batch response_len"], RESPONSE_ALIGNED]
 
     @property
     def loss_sum(self) -> Float[Tensor, ""]:
@@ -142,9 +139,9 @@ class ScoredBatch(Checked):
 
 
 def check_log_probs(owner: str, value: Tensor, sizes: dict[str, int]) -> None:
-    """Hold an argument named `token_log_probs` to a float dtype and to `sizes`, in their order."""
-    spec = replace(tensor_specs(ScoredBatch)[0], name="token_log_probs", dims=tuple(sizes))
-    check_tensor(owner, spec, value, sizes)
+    """Check that an argument `token_log_probs` has a float dtype, and `sizes` in their order."""
+    spec = replace(checked.tensor_specs(ScoredBatch)[0], name="token_log_probs", dims=tuple(sizes))
+    checked.check_tensor(owner, spec, value, sizes)
 
 
 def weighted_loss(log_probs: Tensor, weights: Tensor) -> Tensor:

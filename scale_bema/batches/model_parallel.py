@@ -5,15 +5,14 @@ checks them.
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import torch
 from jaxtyping import Float, Float32, Int64
 from torch import Tensor
 
-from scale_bema.batches.checked import Checked
-from scale_bema.batches.levels import MicroBatch, check_log_probs, weighted_loss
-from scale_bema.batches.rows import require_rank
+from scale_bema.batches.checked import Checked, require_rank
+from scale_bema.batches.data_parallel import MicroBatch, check_log_probs, weighted_loss
 from scale_bema.errors import InputError
 from scale_bema.parallel.layout import Layout
 
@@ -33,7 +32,7 @@ def hidden_seq_len(seq_len: int, layout: Layout) -> int:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class View(Checked):
+class ParallelView(Checked):
     """Part of a micro-batch of `batch_size` rows and `seq_len` positions, divided by `layout`."""
 
     layout: Layout
@@ -47,9 +46,13 @@ class View(Checked):
             "hidden_seq_len": hidden_seq_len(self.seq_len, self.layout),
         }
 
+    def _view_fields(self) -> dict[str, Any]:
+        """For building another view of the same micro-batch."""
+        return {"layout": self.layout, "batch_size": self.batch_size, "seq_len": self.seq_len}
+
 
 @dataclass(frozen=True, eq=False)
-class ContextBatch(View):
+class ContextBatch(ParallelView):
     """A context rank's positions.
 
     The sequence is cut into 2·CP chunks, and rank r takes the r-th from each end. Late positions
@@ -67,19 +70,19 @@ class ContextBatch(View):
     @classmethod
     def of(cls, micro: MicroBatch, layout: Layout, context_rank: int) -> Self:
         require_rank("context_rank", context_rank, layout.context)
-        local_seq_len(micro.seq_len, layout)
+        local_seq_len(micro.seq_len, layout)  # Raises unless the sequence divides evenly.
 
-        def mine(whole: Tensor) -> Tensor:
+        def local_part(whole: Tensor) -> Tensor:
             if layout.context == 1:
                 return whole
             chunks = whole.chunk(2 * layout.context, dim=1)
             return torch.cat([chunks[context_rank], chunks[-1 - context_rank]], dim=1)
 
         return cls(
-            tokens=mine(micro.tokens),
-            position_ids=mine(micro.position_ids),
-            targets=mine(micro.targets),
-            loss_weights=mine(micro.loss_weights),
+            tokens=local_part(micro.tokens),
+            position_ids=local_part(micro.position_ids),
+            targets=local_part(micro.targets),
+            loss_weights=local_part(micro.loss_weights),
             layout=layout,
             batch_size=len(micro),
             seq_len=micro.seq_len,
@@ -93,7 +96,7 @@ class ContextBatch(View):
 
 
 @dataclass(frozen=True, eq=False)
-class TensorRankView(View):
+class TensorRankView(ParallelView):
     """A tensor rank's logits: its context rank's positions, for a slice of the vocabulary."""
 
     logits: Annotated[
@@ -103,15 +106,9 @@ class TensorRankView(View):
     padded_vocab_size: int
 
     @classmethod
-    def of(cls, logits: Tensor, batch: View, padded_vocab_size: int) -> Self:
+    def of(cls, logits: Tensor, batch: ParallelView, padded_vocab_size: int) -> Self:
         """Check `logits` against the `ContextBatch` or `StageInput` that they came from."""
-        return cls(
-            logits,
-            padded_vocab_size,
-            layout=batch.layout,
-            batch_size=batch.batch_size,
-            seq_len=batch.seq_len,
-        )
+        return cls(logits, padded_vocab_size, **batch._view_fields())
 
     def _required_sizes(self) -> dict[str, int]:
         if self.padded_vocab_size % self.layout.tensor:
@@ -124,7 +121,7 @@ class TensorRankView(View):
 
 
 @dataclass(frozen=True, eq=False)
-class StageInput(View):
+class StageInput(ParallelView):
     """What a pipeline stage takes from the batch. A stage in the middle takes nothing."""
 
     tokens: Annotated[Int64[Tensor, "batch local_seq_len"] | None, "first stage only"]
@@ -146,14 +143,12 @@ class StageInput(View):
             position_ids=batch.position_ids if first else None,
             targets=batch.targets if last else None,
             loss_weights=batch.loss_weights if last else None,
-            layout=batch.layout,
-            batch_size=batch.batch_size,
-            seq_len=batch.seq_len,
+            **batch._view_fields(),
         )
 
 
 @dataclass(frozen=True, eq=False)
-class StageActivation(View):
+class StageActivation(ParallelView):
     """The hidden states that one pipeline stage sends to the next."""
 
     hidden: Annotated[
@@ -163,15 +158,9 @@ class StageActivation(View):
     hidden_size: int
 
     @classmethod
-    def of(cls, hidden: Tensor, batch: View, hidden_size: int) -> Self:
+    def of(cls, hidden: Tensor, batch: ParallelView, hidden_size: int) -> Self:
         """Check `hidden` against the `ContextBatch` or `StageInput` that it came from."""
-        return cls(
-            hidden,
-            hidden_size,
-            layout=batch.layout,
-            batch_size=batch.batch_size,
-            seq_len=batch.seq_len,
-        )
+        return cls(hidden, hidden_size, **batch._view_fields())
 
     def _required_sizes(self) -> dict[str, int]:
         return super()._required_sizes() | {"hidden_size": self.hidden_size}
