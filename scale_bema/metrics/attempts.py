@@ -58,7 +58,7 @@ def read_attempts(folder: Path) -> list[Attempt]:
 
 
 def recorded_attempts(folder: Path) -> list[Attempt]:
-    """As `read_attempts`, without their steps."""
+    """Like `read_attempts`, but without `steps`, and empty for a folder that is not a run."""
     path = folder / file_names.ATTEMPTS
     try:
         lines = path.read_bytes().splitlines()

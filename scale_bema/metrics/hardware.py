@@ -6,8 +6,7 @@ import re
 # sparsity" are halved. fp32 is without TF32, as PyTorch multiplies matrices by default. The first
 # pattern that matches the device's name counts.
 _PEAK_TFLOPS: dict[str, tuple[float, float]] = {
-    r"H100 NVL": (835.5, 60),
-    r"H200 NVL": (835.5, 60),
+    r"H[12]00 NVL": (835.5, 60),
     r"H100 PCIe": (756.5, 51),
     r"H100|G?H200": (989.5, 67),
     r"GB200": (2500, 80),

@@ -6,14 +6,14 @@ import operator
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from scale_bema import file_names
 from scale_bema.errors import InputError
 from scale_bema.metrics import attempts
 from scale_bema.metrics.attempts import Attempt
 from scale_bema.metrics.config import MetricsConfig
-from scale_bema.metrics.sinks import jsonl
+from scale_bema.metrics.sinks import Sink, jsonl
 from scale_bema.metrics.sinks.console import ConsoleSink
 from scale_bema.metrics.sinks.wandb import WandbSink
 from scale_bema.provenance import Snapshot
@@ -22,20 +22,11 @@ from scale_bema.provenance.launch import global_rank
 logger = logging.getLogger(__name__)
 
 
-class Sink(Protocol):
-    def write(self, step: int, values: Mapping[str, float], wall_time: float) -> None:
-        """Steps never go back, and no tag comes twice for a step."""
-
-    def flush(self) -> None: ...
-
-    def close(self) -> None: ...
-
-
 class MetricLogger:
     """Records a launch of the run in `folder` as an attempt, and writes its metrics.
 
-    Steps up to `resume_step` stand. Later points are from an abandoned attempt and leave every
-    sink. Make one on every rank: it makes no collective call and does nothing off global rank 0.
+    Steps up to `resume_step` are kept, and later ones are removed from every sink.
+    Make one on every rank: it makes no collective call and does nothing off global rank 0.
     A sink that fails is reported through `logging`, and training goes on.
     """
 
@@ -60,22 +51,26 @@ class MetricLogger:
         attempt = self._begin_attempt(snapshot, echo)
         # A start from scratch also drops what an earlier one logged before its first step.
         first_abandoned = self._step + 1 if self._step else 0
-        with self._surviving(file_names.METRICS):
+        with self._warn_on_error(file_names.METRICS):
             self._open_jsonl(attempt, first_abandoned)
-        with self._surviving("TensorBoard"):
+        with self._warn_on_error("TensorBoard"):
             self._open_tensorboard(attempt, first_abandoned, config.tensorboard)
         if config.wandb_project:
-            self._open_wandb(attempt, config, run_config, snapshot)
+            with self._warn_on_error("W&B"):
+                self._sinks["W&B"] = sink = WandbSink(self._folder, config, attempt, run_config)
+                if snapshot:
+                    with self._warn_on_error("The upload of the code to W&B"):
+                        sink.upload(snapshot)
         if config.console_every:
             self._sinks["The console"] = ConsoleSink(config.console_every, echo)
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
-        """Another call for the same step adds its new tags. Those already logged stand."""
+        """Another call for the same step adds its new tags. Those already logged are kept."""
         step = _as_step(step)
         if not self._sinks:
             return
         if step < self._step:
-            self._warn_once("order", f"Metrics of step {step} came after step {self._step}.")
+            self._warn_dropped("order", f"Metrics of step {step} came after step {self._step}.")
             return
         if step > self._step:
             self._step, self._tags = step, set()
@@ -84,21 +79,17 @@ class MetricLogger:
             return
         self._tags.update(new)
         now = time.time()
-        for name, sink in self._sinks.items():
-            with self._surviving(name):
-                sink.write(step, new, now)
+        self._for_each_sink(lambda sink: sink.write(step, new, now))
 
     def flush(self) -> None:
         """Put all that was logged on disk. Call it before saving a checkpoint."""
-        for name, sink in self._sinks.items():
-            with self._surviving(name):
-                sink.flush()
+        self._for_each_sink(lambda sink: sink.flush())
 
     def close(self) -> None:
-        sinks, self._sinks = self._sinks, {}
-        for name, sink in sinks.items():
-            with self._surviving(name):
-                sink.close()
+        try:
+            self._for_each_sink(lambda sink: sink.close())
+        finally:
+            self._sinks = {}
 
     def __enter__(self) -> Self:
         return self
@@ -108,23 +99,28 @@ class MetricLogger:
             wandb.exit_code = 1
         self.close()
 
+    def _for_each_sink(self, call: Callable[[Sink], None]) -> None:
+        for name, sink in self._sinks.items():
+            with self._warn_on_error(name):
+                call(sink)
+
     def _begin_attempt(self, snapshot: Snapshot | None, echo: Callable[[str], None]) -> Attempt:
         earlier: list[Attempt] = []
-        with self._surviving(file_names.ATTEMPTS):
+        with self._warn_on_error(file_names.ATTEMPTS):
             earlier = attempts.recorded_attempts(self._folder)
         previous = earlier[-1] if earlier else None
         attempt = attempts.next_attempt(self._folder, previous, self._step, snapshot)
-        with self._surviving(file_names.ATTEMPTS):
+        with self._warn_on_error(file_names.ATTEMPTS):
             attempts.record_attempt(self._folder, attempt)
         with_code = [other for other in earlier if other.snapshot]
         if snapshot and with_code:
-            with self._surviving("The notice of changed code"):
+            with self._warn_on_error("The notice of changed code"):
                 for line in attempts.change_notice(self._folder, with_code[-1], snapshot):
                     echo(line)
         return attempt
 
     def _open_jsonl(self, attempt: Attempt, first_abandoned: int) -> None:
-        last = jsonl.cut_rows(self._folder, first_abandoned, attempt.number)
+        last = jsonl.truncate_rows(self._folder, first_abandoned, attempt.number)
         if last and last["step"] == self._step:
             self._tags = set(jsonl.values_of(last))
         last_step = last["step"] if last else None
@@ -132,56 +128,40 @@ class MetricLogger:
         gap = range((last_step or 0) + 1, self._step + 1)
         if jsonl.were_abandoned(self._folder, gap):
             logger.warning(
-                "The metrics lack steps %d to %d: this launch resumes from a checkpoint that an "
-                "earlier one had gone back behind. Its steps are in %s.",
-                gap[0],
-                gap[-1],
-                self._folder / file_names.ABANDONED,
+                f"The metrics lack steps {gap[0]} to {gap[-1]}: an earlier launch went back to "
+                f"before this checkpoint, and moved them to {self._folder / file_names.ABANDONED}."
             )
 
     def _open_tensorboard(self, attempt: Attempt, first_abandoned: int, enabled: bool) -> None:
         # Imported here, since protobuf and numpy would slow down every command that starts.
-        from scale_bema.metrics.sinks.tensorboard import TensorBoardSink, cut_events
+        from scale_bema.metrics.sinks.tensorboard import TensorBoardSink, truncate_events
 
         # Earlier attempts may have written events even if this one does not.
-        latest = cut_events(self._folder, first_abandoned)
+        latest = truncate_events(self._folder, first_abandoned)
         if enabled:
             sink = TensorBoardSink(self._folder, attempt.number, first_abandoned, after=latest)
             self._sinks["TensorBoard"] = sink
-
-    def _open_wandb(
-        self,
-        attempt: Attempt,
-        config: MetricsConfig,
-        run_config: Mapping[str, Any] | None,
-        snapshot: Snapshot | None,
-    ) -> None:
-        with self._surviving("W&B"):
-            self._sinks["W&B"] = sink = WandbSink(self._folder, config, attempt, run_config)
-            if snapshot:
-                with self._surviving("The upload of the code to W&B"):
-                    sink.upload(snapshot)
 
     def _as_floats(self, values: Mapping[str, float]) -> dict[str, float]:
         floats = {}
         for tag, value in values.items():
             if not isinstance(tag, str) or tag in jsonl.RESERVED:
-                self._warn_once(f"tag {tag}", f"A metric cannot be named {tag!r}.")
+                self._warn_dropped(f"tag {tag}", f"A metric cannot be named {tag!r}.")
             elif value is not None:  # As from `mfu` on unknown hardware.
                 try:
                     floats[tag] = float(value)
                 except (TypeError, ValueError, RuntimeError, OverflowError):
-                    self._warn_once(f"tag {tag}", f"The metric {tag!r} is not a single number.")
+                    self._warn_dropped(f"tag {tag}", f"The metric {tag!r} is not a single number.")
         return floats
 
-    def _warn_once(self, topic: str, problem: str) -> None:
+    def _warn_dropped(self, topic: str, problem: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
             logger.warning("%s Such values are left out.", problem)
 
     @contextlib.contextmanager
-    def _surviving(self, name: str) -> Iterator[None]:
-        """A sink stays in use after an error, since a full disk or a lost mount often heals."""
+    def _warn_on_error(self, name: str) -> Iterator[None]:
+        """A sink stays in use after an error, since a full disk or a lost mount often recovers."""
         try:
             yield
         except Exception as error:
@@ -192,9 +172,7 @@ class MetricLogger:
 
 
 def _as_step(step: int) -> int:
-    try:
+    with contextlib.suppress(TypeError):
         if (number := operator.index(step)) >= 0:
             return number
-    except TypeError:
-        pass
     raise InputError(f"A step is a whole number from 0 up, not {step!r}.")

@@ -1,4 +1,4 @@
-"""Say which versions, devices, engines and kernels work here, and how to mend those that do not.
+"""Say which versions, devices, engines and kernels work here, and how to fix those that do not.
 
 Exits with 1 if something is broken. An optional part that is merely absent is no failure.
 """
@@ -9,7 +9,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from scale_bema.cli.doctor.checks import CHECKS, MARK, Finding
+from scale_bema.cli.doctor.checks import CHECKS, FINDINGS_PREFIX, Finding
 from scale_bema.cli.flags import Parser
 
 TIMEOUT_SECONDS = 300
@@ -23,7 +23,7 @@ def main(argv: list[str]) -> int:
         parser.error(f"there is no part {unknown[0]!r}. The parts are {', '.join(CHECKS)}")
     broken = False
     with ThreadPoolExecutor(4) as pool:
-        for findings in pool.map(_examine, dict.fromkeys(parts)):
+        for findings in pool.map(_run_check, dict.fromkeys(parts)):
             for status, subject, detail, remedy in findings:
                 print(f"{status:<8}{subject:<12}{_one_line(detail)}", flush=True)
                 if remedy:
@@ -32,8 +32,8 @@ def main(argv: list[str]) -> int:
     return int(broken)
 
 
-def _examine(part: str) -> list[Finding]:
-    """In a process of its own: a bad driver or a mismatched library may crash it, or hang."""
+def _run_check(part: str) -> list[Finding]:
+    """Runs a check in a subprocess: a bad driver or a mismatched library may crash or hang it."""
     command = [sys.executable, "-P", "-m", __name__, part]
     try:
         done = subprocess.run(
@@ -42,7 +42,7 @@ def _examine(part: str) -> list[Finding]:
     except subprocess.TimeoutExpired:
         problem = f"no answer within {TIMEOUT_SECONDS} s"
     else:
-        _, marked, answer = done.stdout.rpartition(MARK)
+        _, marked, answer = done.stdout.rpartition(FINDINGS_PREFIX)
         if marked:
             return [Finding(*finding) for finding in json.loads(answer.partition("\n")[0])]
         if done.returncode < 0:

@@ -1,6 +1,5 @@
 """The checks of `scale-bema doctor`."""
 
-import json
 import platform
 import shutil
 import subprocess
@@ -12,8 +11,8 @@ from typing import Literal, NamedTuple
 
 from packaging.requirements import Requirement
 
-MARK = "\nscale-bema findings: "
-"""Sets the answer apart from what an engine prints."""
+FINDINGS_PREFIX = "\nscale-bema findings: "
+"""Starts the line of findings in a check's output, where engines print too."""
 
 
 class Finding(NamedTuple):
@@ -26,7 +25,7 @@ class Finding(NamedTuple):
 class Check(NamedTuple):
     run: Callable[[], Iterator[Finding]]
     remedy: str
-    """For a check that raises, crashes or hangs."""
+    """The advice to print if the check itself raises, crashes or hangs."""
 
 
 def _versions() -> Iterator[Finding]:
@@ -38,7 +37,7 @@ def _versions() -> Iterator[Finding]:
 
 
 def _requirements(extra: str | None = None) -> list[Requirement]:
-    """Those of one extra, or those that scale_bema always has."""
+    """The requirements of one extra, or else the package's own."""
     declared = map(Requirement, metadata.requires("scale-bema") or [])
     if extra is None:
         return [r for r in declared if not r.marker or r.marker.evaluate({"extra": ""})]
@@ -193,13 +192,3 @@ CHECKS = {
     "mpi": Check(_mpi, "Load your cluster's MPI module, or `pip install mpich`."),
     "tools": Check(_tools, "Install scale_bema again with pip."),
 }
-
-
-def print_findings(part: str) -> None:
-    findings: list[Finding] = []
-    try:
-        findings.extend(CHECKS[part].run())
-    except Exception as error:
-        detail = f"{type(error).__name__}: {error}"
-        findings.append(Finding("broken", part, detail, CHECKS[part].remedy))
-    print(MARK + json.dumps(findings), flush=True)

@@ -8,7 +8,7 @@ from rich.text import Text
 from scale_bema.cli.flags import Parser
 from scale_bema.cli.metrics.tables import print_table
 from scale_bema.metrics.checks.data_file import read_data
-from scale_bema.metrics.checks.evaluator import MAX_LENGTH, Outcome, run_check
+from scale_bema.metrics.checks.evaluator import MAX_LENGTH, CheckResult, run_check
 
 _EXIT_CODES = {"PASS": 0, "FAIL": 1, "ERROR": 2}
 _STYLES = {"PASS": "green", "FAIL": "bold red", "ERROR": "bold yellow"}
@@ -34,14 +34,14 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
 
     data = read_data(args.file)
-    outcomes = [run_check(expression, data) for expression in args.checks]
-    print_table(("Status", "Check", "Value", "Reason"), map(_row, outcomes))
-    print(f"{sum(outcome.status == 'PASS' for outcome in outcomes)} of {len(outcomes)} passed.")
-    return max(_EXIT_CODES[outcome.status] for outcome in outcomes)
+    results = [run_check(expression, data) for expression in args.checks]
+    print_table(("Status", "Check", "Value", "Reason"), map(_row, results))
+    print(f"{sum(result.status == 'PASS' for result in results)} of {len(results)} passed.")
+    return max(_EXIT_CODES[result.status] for result in results)
 
 
-def _row(outcome: Outcome) -> tuple[Text, str, str, str]:
+def _row(result: CheckResult) -> tuple[Text, str, str, str]:
     # Nine digits tell any two fp32 values apart, so a near miss does not look like a tie.
-    values = ", ".join(f"{value:.9g}" for value in outcome.values)
-    status = Text(outcome.status, style=_STYLES[outcome.status])
-    return status, outcome.expression[:MAX_LENGTH], values, outcome.reason
+    values = ", ".join(f"{value:.9g}" for value in result.values)
+    status = Text(result.status, style=_STYLES[result.status])
+    return status, result.expression[:MAX_LENGTH], values, result.reason

@@ -7,7 +7,7 @@ from scale_bema.cli.flags import Parser
 from scale_bema.cli.metrics.tables import print_table
 from scale_bema.errors import InputError
 from scale_bema.metrics.tfevents.dump import write_json, write_tensorboard
-from scale_bema.metrics.tfevents.merge import Merged, merge_logs
+from scale_bema.metrics.tfevents.merge import MergedLogs, merge_logs
 from scale_bema.text import printable
 
 _TAGS_SHOWN = 200
@@ -15,16 +15,13 @@ _TAGS_SHOWN = 200
 
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
-    _refuse_harmful_outputs(args.log_dir, args.output_path, args.tensorboard_dir)
+    _check_output_paths(args.log_dir, args.output_path, args.tensorboard_dir)
     merged = merge_logs(args.log_dir)
     for warning in merged.warnings:
         _report(f"warning: {warning}")
     if merged.conflicts:
-        level, result = (
-            ("error", "nothing was written")
-            if args.error_on_conflicts
-            else ("warning", "the later value is kept")
-        )
+        level = "error" if args.error_on_conflicts else "warning"
+        result = "nothing was written" if args.error_on_conflicts else "the later value is kept"
         _report(f"{level}: {merged.conflicts:,} conflict(s); {result}. Among them:")
         for example in merged.examples:
             _report(f"  {example}")
@@ -69,31 +66,24 @@ def _parser() -> Parser:
     return parser
 
 
-def _refuse_harmful_outputs(log_dir: Path, output: Path | None, clean: Path | None) -> None:
+def _check_output_paths(log_dir: Path, output: Path | None, folder: Path | None) -> None:
     if output and ("tfevents" in output.name or output.resolve() == log_dir.resolve()):
         raise InputError(f"{output} names the logs. Write the JSON to another file.")
-    # It would replace a run's own records, and `check` reads such a name line by line.
+    # It could replace a run's metrics.jsonl, and `check` reads such a name line by line.
     if output and output.suffix.lower() == ".jsonl":
         raise InputError(f"{output} is a name for JSON Lines. A dump is JSON: end it in .json.")
-    if clean and clean.resolve().is_relative_to(log_dir.resolve()):
-        raise InputError(f"{clean} is inside {log_dir}, where the next dump would read it again.")
-    if clean and any(clean.glob("*tfevents*")):
-        raise InputError(f"{clean} already holds event files. Name a new folder.")
+    if folder and folder.resolve().is_relative_to(log_dir.resolve()):
+        raise InputError(f"{folder} is inside {log_dir}, where the next dump would read it again.")
+    if folder and any(folder.glob("*tfevents*")):
+        raise InputError(f"{folder} already holds event files. Name a new folder.")
 
 
-def _print_curves(merged: Merged) -> None:
-    rows = [
-        (
-            tag,
-            f"{len(curve.steps):,}",
-            f"{curve.steps[0]}-{curve.steps[-1]}",
-            *(
-                f"{value:.6g}"
-                for value in (curve.values.min(), curve.values.max(), curve.values[-1])
-            ),
-        )
-        for tag, curve in list(merged.curves.items())[:_TAGS_SHOWN]
-    ]
+def _print_curves(merged: MergedLogs) -> None:
+    rows = []
+    for tag, curve in list(merged.curves.items())[:_TAGS_SHOWN]:
+        steps, values = curve.steps, curve.values
+        numbers = (f"{value:.6g}" for value in (values.min(), values.max(), values[-1]))
+        rows.append((tag, f"{len(steps):,}", f"{steps[0]}-{steps[-1]}", *numbers))
     print_table(("Tag", "Points", "Steps", "Min", "Max", "Last"), rows)
     if len(merged.curves) > _TAGS_SHOWN:
         print(f"and {len(merged.curves) - _TAGS_SHOWN:,} more tags")

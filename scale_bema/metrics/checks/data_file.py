@@ -20,9 +20,8 @@ def read_data(path: Path) -> Data:
             raise InputError(f"{path} is a folder. Give a file of the form {_FORM}.")
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is larger than the limit of {MAX_BYTES // 10**9} GB.")
-        tags = (
-            _read_lines(path) if path.suffix.lower() == ".jsonl" else json.loads(path.read_bytes())
-        )
+        is_jsonl = path.suffix.lower() == ".jsonl"
+        tags = _read_lines(path) if is_jsonl else json.loads(path.read_bytes())
     except InputError:
         raise
     except OSError as error:
@@ -43,7 +42,7 @@ def _read_lines(path: Path) -> dict[str, dict[int, Any]]:
             if row := parse_row(line):
                 for tag, value in values_of(row).items():
                     tags[tag][row["step"]] = value
-            # A gate must not pass on a part of the file. Only the last line may be unfinished.
+            # A check must not pass because rows were skipped. Only the last line may be cut off.
             elif line.endswith(b"\n") and not line.isspace():
                 raise InputError(f'Line {number} of {path} is not like {{"step": 1, "tag": 0.5}}.')
     if not tags:

@@ -3,13 +3,12 @@
 import ast
 import inspect
 import math
-import operator
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from simpleeval import InvalidExpression, SimpleEval
+from simpleeval import DEFAULT_OPERATORS, InvalidExpression, SimpleEval
 
 from scale_bema.errors import InputError
 from scale_bema.metrics.checks.series import FUNCTIONS, Data, NotANumber, Series, as_number
@@ -18,23 +17,11 @@ MAX_LENGTH = 2000
 MAX_DEPTH = 100
 
 _CONSTANTS = {"inf": math.inf, "Infinity": math.inf, "nan": math.nan, "NaN": math.nan}
+_COMPARISONS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Eq, ast.NotEq)
+_ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.USub, ast.UAdd)
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
+    **{kind: DEFAULT_OPERATORS[kind] for kind in (*_COMPARISONS, *_ARITHMETIC, ast.Not)},
     ast.Pow: math.pow,  # In floats, so that 9**9**9 overflows at once.
-    ast.USub: operator.neg,
-    ast.UAdd: operator.pos,
-    ast.Not: operator.not_,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
 }
 _SYNTAX = (
     *_OPERATORS,
@@ -44,7 +31,7 @@ _SYNTAX = (
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CheckResult:
     expression: str
     status: Literal["PASS", "FAIL", "ERROR"]
     """ERROR is a mistake in the check, or a tag or step that the file lacks."""
@@ -53,17 +40,17 @@ class Outcome:
     reason: str = ""
 
 
-def run_check(expression: str, data: Data) -> Outcome:
+def run_check(expression: str, data: Data) -> CheckResult:
     evaluator = _Evaluator(data)
     try:
-        passed = evaluator.judge(_parse(expression))
+        passed = evaluator.eval(expression, previously_parsed=_parse(expression))
     except NotANumber as reason:
-        return Outcome(expression, "FAIL", [*evaluator.compared, math.nan], str(reason))
+        return CheckResult(expression, "FAIL", [*evaluator.compared, math.nan], str(reason))
     except ArithmeticError as reason:
-        return Outcome(expression, "FAIL", evaluator.compared, f"It has no value: {reason}.")
+        return CheckResult(expression, "FAIL", evaluator.compared, f"It has no value: {reason}.")
     except (InputError, InvalidExpression) as reason:
-        return Outcome(expression, "ERROR", [], str(reason))
-    return Outcome(expression, "PASS" if passed else "FAIL", evaluator.compared)
+        return CheckResult(expression, "ERROR", [], str(reason))
+    return CheckResult(expression, "PASS" if passed else "FAIL", evaluator.compared)
 
 
 def _parse(expression: str) -> ast.expr:
@@ -109,7 +96,7 @@ def _refuse_bad_call(call: ast.Call) -> None:
 
 
 def _is_condition(node: ast.expr) -> bool:
-    """Python would let a bare `mean(...)` pass for being other than 0."""
+    """Only comparisons count: in Python, a bare `mean(...)` would be true unless it is 0."""
     if isinstance(node, ast.BoolOp):
         return all(map(_is_condition, node.values))
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
@@ -121,13 +108,10 @@ class _Evaluator(SimpleEval):
     def __init__(self, data: Data) -> None:
         operators = {kind: _on_numbers(function) for kind, function in _OPERATORS.items()}
         super().__init__(operators, dict(FUNCTIONS), {"data": data, **_CONSTANTS})
-        self.nodes[ast.BoolOp] = self._every_branch
-        self.nodes[ast.Compare] = self._every_link
-        self.nodes[ast.Subscript] = self._look_up
+        self.nodes[ast.BoolOp] = self._eval_all_operands
+        self.nodes[ast.Compare] = self._eval_whole_chain
+        self.nodes[ast.Subscript] = self._eval_lookup
         self.compared: list[float] = []
-
-    def judge(self, condition: ast.expr) -> bool:
-        return self._eval(condition)
 
     def _eval(self, node: ast.AST) -> Any:
         result = super()._eval(node)
@@ -135,12 +119,12 @@ class _Evaluator(SimpleEval):
             raise NotANumber(f"`{ast.unparse(node)}` gives NaN.")
         return result
 
-    # Neither stops early, as Python would: a NaN or a wrong tag counts wherever it stands.
-    def _every_branch(self, node: ast.BoolOp) -> bool:
+    # Unlike Python's, these two do not short-circuit, so a NaN or a wrong tag is never skipped.
+    def _eval_all_operands(self, node: ast.BoolOp) -> bool:
         results = [self._eval(branch) for branch in node.values]
         return all(results) if isinstance(node.op, ast.And) else any(results)
 
-    def _every_link(self, node: ast.Compare) -> bool:
+    def _eval_whole_chain(self, node: ast.Compare) -> bool:
         sides = []
         for side in (node.left, *node.comparators):
             sides.append(as_number(self._eval(side)))
@@ -149,7 +133,7 @@ class _Evaluator(SimpleEval):
         links = zip(node.ops, sides, sides[1:], strict=False)
         return all(self.operators[type(op)](left, right) for op, left, right in links)
 
-    def _look_up(self, node: ast.Subscript) -> Any:
+    def _eval_lookup(self, node: ast.Subscript) -> Any:
         container = self._eval(node.value)
         if not isinstance(container, Data | Series):
             raise InputError(f"{ast.unparse(node.value)} has no steps to pick from.")

@@ -23,19 +23,18 @@ class Series:
 
     def __getitem__(self, step: Any) -> float:
         try:
-            number = int(str(step))
-            value = self._points[number]
+            value = self._points[number := int(str(step))]
         except (ValueError, KeyError):
             raise InputError(f"{self.tag!r} has no step {step!r}: {self._extent()}.") from None
-        return self._checked({number: value})[0]
+        return self._reject_nan({number: value})[0]
 
     def values(self) -> list[float]:
         if not self._points:
             raise InputError(f"{self.tag!r} has no steps.")
-        return self._checked(self._points)
+        return self._reject_nan(self._points)
 
     def between(self, start: Any, end: Any) -> list[float]:
-        """Without step `end`. An end of 0 is just past the last step, and -1 is the last step."""
+        """`end` is exclusive. An end of 0 is just past the last step, and -1 is the last step."""
         if type(start) is not int or type(end) is not int:
             raise InputError("range_start and range_end are whole step numbers.")
         past_last = max(self._points, default=0) + 1
@@ -46,9 +45,9 @@ class Series:
             raise InputError(
                 f"{self.tag!r} has no step from {first} to before {stop}: {self._extent()}."
             )
-        return self._checked(chosen)
+        return self._reject_nan(chosen)
 
-    def _checked(self, points: Mapping[int, float]) -> list[float]:
+    def _reject_nan(self, points: Mapping[int, float]) -> list[float]:
         for step, value in points.items():
             if math.isnan(value):
                 raise NotANumber(f"{self.tag!r} is NaN at step {step}.")

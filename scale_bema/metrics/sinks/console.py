@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+from scale_bema.metrics.sinks import Sink
 from scale_bema.text import printable
 
 WIDTH = 100
@@ -12,11 +13,11 @@ _UNITS = {
     "perf/peak_memory_gib": "{:.1f} GiB",
     "perf/mfu": "MFU {:.0%}",
 }
-# Nobody watches these go by. The other sinks have them.
-_LEFT_OUT = ("bema/alpha", "bema/beta", "bema/seconds")
+# Of little use while watching a run. The other sinks have them.
+_HIDDEN_TAGS = ("bema/alpha", "bema/beta", "bema/seconds")
 
 
-class ConsoleSink:
+class ConsoleSink(Sink):
     def __init__(self, every: int, echo: Callable[[str], None]) -> None:
         self._every = every
         self._echo = echo
@@ -28,18 +29,12 @@ class ConsoleSink:
             return
         self._started = True
         lines: list[str] = []
-        for cell in (_cell(tag, value) for tag, value in values.items() if tag not in _LEFT_OUT):
+        for cell in (_cell(tag, value) for tag, value in values.items() if tag not in _HIDDEN_TAGS):
             if not lines or len(f"{lines[-1]} | {cell}") > WIDTH:
                 lines.append(f"step {step}")
             lines[-1] += f" | {cell}"
         for line in lines:
             self._echo(line)
-
-    def flush(self) -> None:
-        """`echo` does its own buffering."""
-
-    def close(self) -> None:
-        """There is nothing to release."""
 
 
 def _cell(tag: str, value: float) -> str:

@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: one line for each step, in order. The record that the other sinks follow."""
+"""`metrics.jsonl`: one line for each step, in order. W&B's history is replayed from it."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -6,31 +6,25 @@ from pathlib import Path
 from typing import Any
 
 from scale_bema import file_names
-from scale_bema.metrics.sinks.appender import Appender
+from scale_bema.metrics.sinks.file import FileSink
 
 RESERVED = ("step", "attempt", "wall_time")
 
 
-class JsonlSink:
+class JsonlSink(FileSink):
     def __init__(self, folder: Path, attempt: int, last_step: int | None) -> None:
-        self._file = Appender(folder / file_names.METRICS)
+        super().__init__(folder / file_names.METRICS)
         self._attempt = attempt
         self._last_step = last_step
 
     def write(self, step: int, values: Mapping[str, float], wall_time: float) -> None:
         if step == self._last_step:
             # More tags for the last line take the place of its closing brace.
-            self._file.append(f", {json.dumps(values)[1:]}\n".encode(), replacing=len("}\n"))
+            self.append(f", {json.dumps(values)[1:]}\n".encode(), replacing=len("}\n"))
             return
         self._last_step = step
         row = {"step": step, "attempt": self._attempt, "wall_time": wall_time, **values}
-        self._file.append(f"{json.dumps(row)}\n".encode())
-
-    def flush(self) -> None:
-        self._file.sync()
-
-    def close(self) -> None:
-        self._file.close()
+        self.append(f"{json.dumps(row)}\n".encode())
 
 
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:
@@ -50,7 +44,7 @@ def values_of(row: Mapping[str, Any]) -> dict[str, float]:
     return {tag: value for tag, value in row.items() if tag not in RESERVED}
 
 
-def cut_rows(folder: Path, first_abandoned: int, attempt: int) -> dict[str, Any] | None:
+def truncate_rows(folder: Path, first_abandoned: int, attempt: int) -> dict[str, Any] | None:
     """Move the lines from step `first_abandoned` on to `abandoned/`. Gives the last that stays."""
     path = folder / file_names.METRICS
     if not path.is_file():
@@ -62,14 +56,13 @@ def cut_rows(folder: Path, first_abandoned: int, attempt: int) -> dict[str, Any]
         last, keep = row, end
     with path.open("r+b") as file:
         file.seek(keep)
-        # They show how a run diverged, and are all that is left after a restart by mistake.
+        # Kept, because they show how a run diverged, and a restart may have been a mistake.
         if abandoned := file.read().lstrip():
-            (folder / file_names.ABANDONED).mkdir(exist_ok=True)
-            with (folder / file_names.ABANDONED / f"before-attempt-{attempt}.jsonl").open(
-                "ab"
-            ) as aside:
-                aside.write(abandoned)
-        # The sink counts on one plain line break, which an editor may have changed.
+            archive = folder / file_names.ABANDONED / f"before-attempt-{attempt}.jsonl"
+            archive.parent.mkdir(exist_ok=True)
+            with archive.open("ab") as stream:
+                stream.write(abandoned)
+        # Adding tags to the last line needs it to end in "}\n". An editor may have changed that.
         file.seek(keep)
         file.write(b"\n" if last else b"")
         file.truncate()

@@ -12,43 +12,33 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from scale_bema import file_names
-from scale_bema.metrics.sinks.appender import Appender
-from scale_bema.metrics.tfevents.events import (
-    EventReader,
-    restart_record,
-    scalars_record,
-    version_record,
-)
+from scale_bema.metrics.sinks.file import FileSink
+from scale_bema.metrics.tfevents import events
 
 _SUFFIX = "scale_bema"
 
 
-class TensorBoardSink:
+class TensorBoardSink(FileSink):
     def __init__(self, folder: Path, attempt: int, first_abandoned: int, after: float) -> None:
         # Readers order files by name and events by time, and this node's clock may be behind
         # that of the node which ran the last attempt.
         self._time = max(time.time(), math.nextafter(after, math.inf))
         name = f"events.out.tfevents.{int(self._time):010d}.{attempt:06d}.{_SUFFIX}"
-        self._file = Appender(folder / file_names.TENSORBOARD / name)
+        super().__init__(folder / file_names.TENSORBOARD / name)
         # Also at the first start, because one of the readers ignores the first marker it meets.
-        self._file.append(version_record(self._time) + restart_record(first_abandoned, self._time))
+        marker = events.restart_record(first_abandoned, self._time)
+        self.append(events.version_record(self._time) + marker)
 
     def write(self, step: int, values: Mapping[str, float], wall_time: float) -> None:
         self._time = max(self._time, wall_time)
-        self._file.append(scalars_record(step, values, self._time))
-
-    def flush(self) -> None:
-        self._file.sync()
-
-    def close(self) -> None:
-        self._file.close()
+        self.append(events.scalars_record(step, values, self._time))
 
 
-def cut_events(folder: Path, first_abandoned: int) -> float:
+def truncate_events(folder: Path, first_abandoned: int) -> float:
     """Cut our own files before step `first_abandoned`. Gives the time of their last event."""
     latest = 0.0
     for path in (folder / file_names.TENSORBOARD).glob(f"events.out.tfevents.*.{_SUFFIX}"):
-        reader = EventReader(path, check_data=False)
+        reader = events.EventReader(path, check_data=False)
         keep = 0
         for event in reader:
             if event.HasField("summary") and event.step >= first_abandoned:

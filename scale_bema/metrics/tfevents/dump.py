@@ -18,7 +18,7 @@ _POINTS_PER_WRITE = 50_000
 
 def write_json(curves: Mapping[str, Curve], path: Path) -> None:
     """`{tag: {"step": value}}`, as `json.dump(..., indent=2)` would, without holding it all."""
-    with _replacing(path) as file:
+    with _open_output(path) as file:
         file.write(b"{")
         for index, (tag, curve) in enumerate(curves.items()):
             file.write(f"{',' if index else ''}\n  {json.dumps(tag)}: {{".encode())
@@ -35,7 +35,7 @@ def write_tensorboard(curves: Mapping[str, Curve], folder: Path) -> None:
     """One event file in the order of steps. Each point keeps the time at which it was logged."""
     start = min((float(curve.times.min()) for curve in curves.values()), default=0.0)
     points = heapq.merge(*(_points(tag, curve) for tag, curve in curves.items()))
-    with _replacing(folder / f"events.out.tfevents.{start:010.0f}.merged") as file:
+    with _open_output(folder / f"events.out.tfevents.{start:010.0f}.merged") as file:
         file.write(version_record(start))
         for (step, time), group in itertools.groupby(points, key=lambda point: point[:2]):
             file.write(scalars_record(step, {tag: value for _, _, tag, value in group}, time))
@@ -47,7 +47,7 @@ def _points(tag: str, curve: Curve) -> Iterator[tuple[int, float, str, float]]:
 
 
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
+def _open_output(path: Path) -> Iterator[BinaryIO]:
     """An atomic write, whose failure is an `InputError`."""
     try:
         with atomic_write(path) as partial, partial.open("wb") as file:

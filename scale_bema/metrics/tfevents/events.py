@@ -1,7 +1,7 @@
 """TensorBoard's event files.
 
 The messages and checksums are TensorBoard's. The framing is read here, because its own reader
-ends at damage without a word and does not say where in the file a record lies.
+stops silently at a damaged record, and does not give a record's offset in the file.
 """
 
 import functools
@@ -59,9 +59,8 @@ class EventReader:
             try:
                 event = Event.FromString(data)
             except DecodeError:
-                damaged += 1
-                continue
-            if self._must_check(data, event) and masked_crc32c(data) != checksum:
+                event = None
+            if event is None or (self._must_check(data, event) and masked_crc32c(data) != checksum):
                 damaged += 1
             else:
                 yield event

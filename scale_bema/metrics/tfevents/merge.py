@@ -22,24 +22,24 @@ class Curve:
 
 
 @dataclass
-class Merged:
+class MergedLogs:
     files: list[Path]
     warnings: list[str]
     curves: dict[str, Curve] = field(default_factory=dict)
     """Sorted by tag."""
     abandoned: int = 0
-    """Points that a restart marker took back."""
+    """Points that a later restart marker discards."""
     conflicts: int = 0
     """Pairs of tag and step that were left with different values. The latest is in the curve."""
     examples: list[str] = field(default_factory=list)
     """The first few conflicts, in words."""
 
 
-def merge_logs(log_dir: Path) -> Merged:
+def merge_logs(log_dir: Path) -> MergedLogs:
     paths, warnings = find_event_files(log_dir)
     tag_numbers: dict[str, int] = {}
     files = [read_scalars(path, tag_numbers) for path in paths]
-    merged = Merged(paths, warnings + [problem for file in files for problem in file.problems])
+    merged = MergedLogs(paths, warnings + [problem for file in files for problem in file.problems])
     if not tag_numbers:
         merged.warnings.append(f"The event files under {log_dir} hold no scalar.")
         return merged
@@ -50,9 +50,9 @@ def merge_logs(log_dir: Path) -> Merged:
 
     events = _Events(files)
     run_of_file = np.array([run_of_folder[file.path.parent] for file in files], dtype=np.int32)
-    standing = _standing_points(events, run_of_file[events.file])
-    merged.abandoned = int(np.count_nonzero(events.tag != RESTART)) - len(standing)
-    _keep_latest(merged, events, standing, list(tag_numbers))
+    kept = _kept_points(events, run_of_file[events.file])
+    merged.abandoned = int(np.count_nonzero(events.tag != RESTART)) - len(kept)
+    _keep_latest(merged, events, kept, list(tag_numbers))
     return merged
 
 
@@ -71,20 +71,20 @@ class _Events:
         return f"{self.value[event]:.9g} in {self.paths[self.file[event]]}"
 
 
-def _standing_points(events: _Events, run: np.ndarray) -> np.ndarray:
+def _kept_points(events: _Events, run: np.ndarray) -> np.ndarray:
     """The points that no later marker of their own run abandons, oldest first."""
-    stands = events.tag != RESTART
+    is_kept = events.tag != RESTART
     by_run_and_time = np.lexsort((events.time, run))
     for own in np.split(by_run_and_time, np.flatnonzero(np.diff(run[by_run_and_time])) + 1):
         steps = events.step[own]
         cuts = np.where(events.tag[own] == RESTART, steps, np.iinfo(np.int64).max)
         lowest_later_cut = np.minimum.accumulate(cuts[::-1])[::-1]
-        stands[own] &= steps < lowest_later_cut
-    points = np.flatnonzero(stands)
+        is_kept[own] &= steps < lowest_later_cut
+    points = np.flatnonzero(is_kept)
     return points[np.argsort(events.time[points], kind="stable")]
 
 
-def _keep_latest(merged: Merged, events: _Events, points: np.ndarray, names: list[str]) -> None:
+def _keep_latest(merged: MergedLogs, events: _Events, points: np.ndarray, names: list[str]) -> None:
     if not len(points):
         return
     # The sort is stable, so the points of one tag and step stay in the order of time.

@@ -1,4 +1,4 @@
-"""Finds anyone's event files, and reads the scalars and restart markers of each."""
+"""Finds the event files of any writer, and reads the scalars and restart markers of each."""
 
 import math
 import os
@@ -24,12 +24,12 @@ class EventFile:
     """A file's points and markers as columns, in the order in which they were written."""
 
     path: Path
+    problems: list[str]
     tag: np.ndarray
     step: np.ndarray
     value: np.ndarray
     time: np.ndarray
     """Never decreases: within a file the order is known, whatever the clock did."""
-    problems: list[str]
 
 
 def find_event_files(log_dir: Path) -> tuple[list[Path], list[str]]:
@@ -59,7 +59,7 @@ def read_scalars(path: Path, tag_numbers: dict[str, int]) -> EventFile:
     """`tag_numbers` is shared between files, and grows by this one's new tags."""
     tags, steps, values, times = array("i"), array("q"), array("d"), array("d")
     plugins: dict[str, str] = {}
-    time = 0.0
+    latest = 0.0
     reader = EventReader(path)
     try:
         for event in reader:
@@ -68,21 +68,15 @@ def read_scalars(path: Path, tag_numbers: dict[str, int]) -> EventFile:
                 if (number := _scalar(entry, plugins)) is not None:
                     points.append((tag_numbers.setdefault(entry.tag, len(tag_numbers)), number))
             for tag, number in points:
-                time = max(time, event.wall_time)
+                latest = max(latest, event.wall_time)
                 tags.append(tag)
                 steps.append(event.step)
                 values.append(number)
-                times.append(time)
+                times.append(latest)
     except OSError as error:
         reader.problems.append(f"cannot be read: {error.strerror}")
-    return EventFile(
-        path,
-        np.asarray(tags),
-        np.asarray(steps),
-        np.asarray(values),
-        np.asarray(times),
-        [f"{path} {problem}" for problem in reader.problems],
-    )
+    problems = [f"{path} {problem}" for problem in reader.problems]
+    return EventFile(path, problems, *map(np.asarray, (tags, steps, values, times)))
 
 
 def _is_event_file(name: str) -> bool:
@@ -91,17 +85,14 @@ def _is_event_file(name: str) -> bool:
 
 
 def _scalar(entry: Any, plugins: dict[str, str]) -> float | None:
-    kind = entry.WhichOneof("value")
-    if kind == "simple_value":
+    if entry.HasField("simple_value"):
         return entry.simple_value
-    if kind != "tensor":
+    if not entry.HasField("tensor"):
         return None
     # A writer may name the plugin only in a tag's first event.
     if plugin := entry.metadata.plugin_data.plugin_name:
         plugins[entry.tag] = plugin
-    if plugins.get(entry.tag, "scalars") != "scalars":
-        return None
-    return _only_element(entry.tensor)
+    return _only_element(entry.tensor) if plugins.get(entry.tag, "scalars") == "scalars" else None
 
 
 def _only_element(tensor: Any) -> float | None:
