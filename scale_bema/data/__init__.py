@@ -13,15 +13,10 @@ if TYPE_CHECKING:
 __all__ = ["Data", "DataConfig", "Example", "Order", "load_data"]
 
 # Imported on first use, so that reading a config does not wait for torch.
-_MODULES = {
-    "Data": "scale_bema.data.load",
-    "Example": "scale_bema.batches",
-    "Order": "scale_bema.data.order",
-    "load_data": "scale_bema.data.load",
-}
+_MODULES = {"Data": ".load", "load_data": ".load", "Order": ".order", "Example": "..batches"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_MODULES[name]), name)
+    return getattr(import_module(_MODULES[name], __name__), name)

@@ -2,15 +2,16 @@
 
 import re
 from datetime import datetime
-from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
 
-from scale_bema.data.encoding import Passage, Span, shared_length, stop_tokens
 from scale_bema.data.messages import Message
 from scale_bema.data.rows import show
+from scale_bema.data.tokenization import RowText, Span, common_prefix_len, stop_tokens
 from scale_bema.errors import InputError
+
+Tools = list[Any] | None
 
 FALLBACK_TEMPLATE = (
     "{% for message in messages %}{{ message.role | capitalize }}:"
@@ -21,9 +22,9 @@ FALLBACK_TEMPLATE = (
     "{% else %} {{ message.content }}{% endif %}{{ '\\n' }}{% endfor %}"
 )
 
-# Text that no dataset holds, and that a template passes through as it is.
-MARK = "5b0e7c1d9a3f4e62"
-MARKED = {"role": "assistant", "content": MARK}
+# Sentinels: text that no dataset holds, and that a template passes through as it is.
+SENTINEL = "5b0e7c1d9a3f4e62"
+SENTINEL_TURN = {"role": "assistant", "content": SENTINEL}
 SAMPLE_CONTENT = {"user": "c83a1f60d7e24b95", "assistant": "e49d06b2a7c15f38"}
 GENERATION_TAG = re.compile(r"(\{%[-+]?)\s*(?:end)?generation\s*([-+]?%\})")
 
@@ -42,43 +43,42 @@ class ChatFormat:
         if not self.is_fallback:
             template = tokenizer.get_chat_template(tools=[] if with_tools else None)
         template = DATE_CALL.sub(lambda call: repr(FIXED_DATE.strftime(call[2])), template)
-        self._template, self._tags = GENERATION_TAG.subn(rf"\1 print '{MARK}' \2", template)
+        self._template, self._tags = GENERATION_TAG.subn(rf"\1 print '{SENTINEL}' \2", template)
 
         self._stops = tuple(sorted(stop_tokens(tokenizer), key=len, reverse=True))
         stop = f"(?:{'|'.join(map(re.escape, self._stops))})"
         self._next_stop = re.compile(rf"\s*{stop}")
         self._next_eos = re.compile(rf"\s*{stop}?{re.escape(tokenizer.eos_token)}")
 
-        # Templates of models that also take images loop over a content's parts, and make nothing
-        # of a string.
-        lost = self._lost_roles(as_parts=False)
-        self._as_parts = lost != [] and self._lost_roles(as_parts=True) == []
-        self._lost = [] if self._as_parts else lost
+        # Templates of models that also take images loop over a content's parts, and render a plain
+        # string as nothing.
+        dropped = self._dropped_roles(as_parts=False)
+        self._as_parts = dropped != [] and self._dropped_roles(as_parts=True) == []
+        self._dropped = [] if self._as_parts else dropped
+        self._turn_ending, self._writes_after_prompt = self._probe_one_exchange()
 
-    def passage(
-        self, where: str, messages: list[Message], tools: list[Any] | None, context: int = 0
-    ) -> Passage:
+    def format(self, where: str, messages: list[Message], tools: Tools, context: int) -> RowText:
         """The conversation as text. Turns among the first `context` messages get no loss."""
         turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
-        trained = [i for i in turns if i >= context and _says_something(messages[i])]
+        trained = [i for i in turns if i >= context and _is_trained(messages[i])]
         if not trained:
-            return Passage(where, "", [])
+            return RowText(where, "", [])
         try:
             if self._tags:
-                text, spans = self._tagged(messages, tools)
+                text, spans = self._render_tagged(messages, tools)
                 spans = _choose_tagged(spans, turns, trained)
             else:
                 text = self._render(messages, tools)
-                spans = [self._locate(text, messages, tools, turn) for turn in trained]
-            if self._lost:
-                raise ValueError(f"it leaves out the content of the {self._lost[0]}'s turns.")
+                spans = [self._find_turn(text, messages, tools, turn) for turn in trained]
+            if self._dropped:
+                raise ValueError(f"it leaves out the content of the {self._dropped[0]}'s turns.")
             _require_tool_calls(text, [messages[turn] for turn in trained])
         except Exception as error:  # A template is a program, and can raise anything.
             raise InputError(f"{where}: the chat template cannot take this row: {error}") from error
-        spans = [(start, self._through_stop(text, start, end)) for start, end in spans]
-        return Passage(where, text, spans, templated=not self.is_fallback)
+        spans = [(start, self._extend_to_stop(text, start, end)) for start, end in spans]
+        return RowText(where, text, spans, templated=not self.is_fallback)
 
-    def _render(self, messages: list[Message], tools: list[Any] | None, **options: Any) -> str:
+    def _render(self, messages: list[Message], tools: Tools, **options: Any) -> str:
         return self._apply(messages, self._as_parts, tools=tools, **options)
 
     def _apply(self, messages: list[Message], as_parts: bool, **options: Any) -> str:
@@ -88,8 +88,8 @@ class ChatFormat:
             messages, chat_template=self._template, tokenize=False, **options
         )
 
-    def _lost_roles(self, as_parts: bool) -> list[str] | None:
-        """Those whose content is missing from a sample. None if the template refuses the sample."""
+    def _dropped_roles(self, as_parts: bool) -> list[str] | None:
+        """The roles whose content the template leaves out of a sample. None if it raises."""
         exchange = [{"role": role, "content": text} for role, text in SAMPLE_CONTENT.items()]
         try:
             # Twice, for a template that takes the first message to be the system's.
@@ -98,9 +98,9 @@ class ChatFormat:
             return None
         return [role for role, content in SAMPLE_CONTENT.items() if content not in text]
 
-    def _tagged(self, messages: list[Message], tools: list[Any] | None) -> tuple[str, list[Span]]:
+    def _render_tagged(self, messages: list[Message], tools: Tools) -> tuple[str, list[Span]]:
         """The text, and the parts of it that the template wraps in generation tags."""
-        pieces = self._render(messages, tools).split(MARK)
+        pieces = self._render(messages, tools).split(SENTINEL)
         spans, position = [], 0
         for outside, inside in zip(pieces[::2], pieces[1::2], strict=False):
             start = position + len(outside)
@@ -108,10 +108,8 @@ class ChatFormat:
             spans.append((start, position))
         return "".join(pieces), spans
 
-    def _locate(
-        self, text: str, messages: list[Message], tools: list[Any] | None, turn: int
-    ) -> Span:
-        """The part of `text` that changes when one turn is replaced by a mark.
+    def _find_turn(self, text: str, messages: list[Message], tools: Tools, turn: int) -> Span:
+        """The part of `text` that changes when one turn is replaced by a sentinel.
 
         Rendering ever longer prefixes would not do: templates treat the last turn differently,
         move the system prompt and strip earlier reasoning. Nor would searching for the content,
@@ -119,26 +117,27 @@ class ChatFormat:
         """
         earlier, later = messages[:turn], messages[turn + 1 :]
         try:
-            before, found, after = self._render([*earlier, MARKED, *later], tools).partition(MARK)
-            start = shared_length(before, text)
-            end = len(text) - shared_length(after[::-1], text[start:][::-1])
-        except TemplateError:  # It refuses a tool's result once the mark has replaced the call.
-            before, found, _ = self._render([*earlier, MARKED], tools).partition(MARK)
-            start = shared_length(before, text)
-            end = shared_length(self._render(messages[: turn + 1], tools), text)
+            marked = [*earlier, SENTINEL_TURN, *later]
+            before, found, after = self._render(marked, tools).partition(SENTINEL)
+            start = common_prefix_len(before, text)
+            end = len(text) - common_prefix_len(after[::-1], text[start:][::-1])
+        except TemplateError:  # Some refuse a tool's result that follows no tool call.
+            before, found, _ = self._render([*earlier, SENTINEL_TURN], tools).partition(SENTINEL)
+            start = common_prefix_len(before, text)
+            end = common_prefix_len(self._render(messages[: turn + 1], tools), text)
         if not found:
             raise ValueError(f"it leaves out the content of message {turn + 1}.")
         if later and later[0]["role"] == "tool":
             # Some templates write a tool's result inside the turn that called the tool.
-            marked = [*messages[: turn + 1], later[0] | {"content": MARK}]
-            call, found, _ = self._render(marked, tools).partition(MARK)
+            marked = [*messages[: turn + 1], later[0] | {"content": SENTINEL}]
+            call, found, _ = self._render(marked, tools).partition(SENTINEL)
             end = min(end, len(call)) if found and text.startswith(call) else end
         if earlier and self._writes_after_prompt:
             prompt = self._render(earlier, tools, add_generation_prompt=True)
             start = min(start, len(prompt)) if text.startswith(prompt) else start
         return start, end
 
-    def _through_stop(self, text: str, start: int, end: int) -> int:
+    def _extend_to_stop(self, text: str, start: int, end: int) -> int:
         """`end`, moved past the end-of-turn marker: the model has to learn to stop."""
         if eos := self._next_eos.match(text, end):
             return eos.end()
@@ -146,27 +145,20 @@ class ChatFormat:
             return end
         if stop := self._next_stop.match(text, end):
             return stop.end()
-        closing = "" if self._tags else self._sample[1].rstrip()
+        closing = "" if self._tags else self._turn_ending
         return end + len(closing) if text.startswith(closing, end) else end
 
-    @cached_property
-    def _sample(self) -> tuple[str, str, str, str]:
-        """For a bare exchange: the text before the answer and after it, and the question without
-        and with the generation prompt."""
+    def _probe_one_exchange(self) -> tuple[str, bool]:
+        """The text that ends an answer, and whether the model must write something between the
+        generation prompt and the content, such as `<think>`."""
         question = {"role": "user", "content": "?"}
         try:
-            before, _, after = self._render([question, MARKED], None).partition(MARK)
+            before, _, after = self._render([question, SENTINEL_TURN], None).partition(SENTINEL)
             asked = self._render([question], None)
             prompted = self._render([question], None, add_generation_prompt=True)
-        except Exception:  # It wants more, such as a system prompt. Rows do without the sample.
-            return "", "", "", ""
-        return before, after, asked, prompted
-
-    @property
-    def _writes_after_prompt(self) -> bool:
-        """Whether the model itself must write something before the content, such as `<think>`."""
-        before, _, asked, prompted = self._sample
-        return prompted not in (asked, before)
+        except Exception:  # The template needs more, such as a system prompt.
+            return "", False
+        return after.rstrip(), prompted not in (asked, before)
 
 
 def _choose_tagged(spans: list[Span], turns: list[int], trained: list[int]) -> list[Span]:
@@ -190,7 +182,7 @@ def _require_tool_calls(text: str, turns: list[Message]) -> None:
                 raise ValueError(f"it leaves out the call of the tool {show(name)}.")
 
 
-def _says_something(message: Message) -> bool:
+def _is_trained(message: Message) -> bool:
     """False for an empty turn, and for one that the data excludes with `"weight": 0`."""
     has_content = message["content"].strip() or message.get("tool_calls")
     return bool(has_content) and message.get("weight") != 0

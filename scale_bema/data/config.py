@@ -42,13 +42,8 @@ class DataConfig:
         _require_count("max_length", self.max_length, least=2)
         if self.max_eval_examples is not None:
             _require_count("max_eval_examples", self.max_eval_examples, least=1)
-        self._check_keys()
-
-    def _check_keys(self) -> None:
         pair = "prompt_key" if self.prompt_key else "response_key"
-        given = [
-            f"data.{name}" for name in (pair, "messages_key", "text_key") if getattr(self, name)
-        ]
+        given = [f"data.{key}" for key in (pair, "messages_key", "text_key") if getattr(self, key)]
         if len(given) > 1:
             raise InputError(
                 f"{' and '.join(given)} describe different kinds of row. Give only one kind."

@@ -9,8 +9,8 @@ if TYPE_CHECKING:
 # With EOS, at most 128 tokens of the byte-level tokenizer.
 PASSAGE_CHARACTERS = 127
 
-# In ASCII each character is one token.
-STRAIGHT = str.maketrans("‘’“”–—", "''\"\"--")
+# Typographic quotes and dashes become ASCII, in which each character is one token.
+TO_ASCII = str.maketrans("‘’“”–—", "''\"\"--")
 
 EOS, PAD = "<|endoftext|>", "<|pad|>"
 
@@ -26,7 +26,7 @@ def embedded_texts() -> list[str]:
     )
     # Topics quote each other at length, which would put held-out text in the training set.
     prose = " ".join(filter(_is_prose, dict.fromkeys(paragraphs)))
-    prose = prose.translate(STRAIGHT).encode("ascii", "ignore").decode()
+    prose = prose.translate(TO_ASCII).encode("ascii", "ignore").decode()
     return textwrap.wrap(prose, PASSAGE_CHARACTERS, break_on_hyphens=False)
 
 

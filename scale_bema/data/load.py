@@ -11,14 +11,14 @@ import numpy as np
 from scale_bema.batches import Example
 from scale_bema.data.config import DataConfig
 from scale_bema.data.embedded import embedded_texts
-from scale_bema.data.encoding import Encoder
-from scale_bema.data.fitting import Fitter
+from scale_bema.data.formatting import RowFormatter
 from scale_bema.data.order import Order
-from scale_bema.data.passages import Formatter
 from scale_bema.data.readers.source import read_rows
 from scale_bema.data.rows import Row
 from scale_bema.data.schema import find_schema, require_schema
-from scale_bema.data.store import Examples
+from scale_bema.data.store import ExampleStore
+from scale_bema.data.tokenization import RowTokenizer
+from scale_bema.data.truncation import LengthLimiter
 from scale_bema.errors import InputError
 
 SPLITS = {"train": ("train",), "eval": ("validation", "test")}
@@ -55,7 +55,7 @@ def load_data(config: DataConfig, tokenizer: Any, *, max_positions: int | None =
     digests = train.digests()
     if eval_rows is None:
         kept, held = _hold_out(digests, notes)
-        train, held_out, digests = train.select(kept), train.select(held), digests[kept]
+        train, held_out, digests = train[kept], train[held], digests[kept]
     else:
         held_out = _tokenise("eval", eval_rows, config, tokenizer, limit, notes)
     held_out = held_out[: config.max_eval_examples]
@@ -95,19 +95,19 @@ def _open(role: str, config: DataConfig, notes: list[str]) -> Iterator[Row]:
 
 def _tokenise(
     role: str, rows: Iterator[Row], config: DataConfig, tokenizer: Any, limit: int, notes: list[str]
-) -> Examples:
+) -> ExampleStore:
     source, first = getattr(config, role), next(rows)
     schema = require_schema(first, config if source else DataConfig())
     what = f"{source}: {schema.describe(first.values)}" if source else first.where
     notes.append(f"{role}: {what}.")
 
-    formatter, encoder = Formatter(schema, tokenizer, notes), Encoder(tokenizer)
-    fitter = Fitter(limit, encoder.bos)
-    passages = map(formatter.passage, chain([first], rows))
-    examples = Examples.pack(fitter.fit(encoder.encode(passages)))
+    formatter, encoder = RowFormatter(schema, tokenizer, notes), RowTokenizer(tokenizer)
+    limiter = LengthLimiter(limit, encoder.bos)
+    texts = map(formatter.format, chain([first], rows))
+    examples = ExampleStore.pack(limiter.fit(encoder.encode(texts)))
     if not examples:
-        raise InputError(f"{source} (data.{role}) has no usable row: {' '.join(fitter.report())}")
-    notes += [f"{role}: {line}" for line in fitter.report()]
+        raise InputError(f"{source} (data.{role}) has no usable row: {' '.join(limiter.report())}")
+    notes += [f"{role}: {line}" for line in limiter.report()]
     return examples
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from scale_bema.data.readers.json_rows import parse_json
-from scale_bema.data.rows import plain_name, show, show_keys
+from scale_bema.data.rows import normalize_key, show, show_keys
 from scale_bema.data.schema import as_text
 from scale_bema.errors import InputError
 
@@ -41,7 +41,7 @@ def _as_message(raw: Any, where: str) -> Message:
         raise InputError(f"{where}: expected an object with 'role' and 'content', not {show(raw)}.")
     # Arrow gives every message every key, with nulls that templates would take for values.
     message = {
-        KEYS.get(plain_name(k)) or str(k): value for k, value in raw.items() if value is not None
+        KEYS.get(normalize_key(k)) or str(k): value for k, value in raw.items() if value is not None
     }
     if message.get("tool_calls"):
         message.setdefault("content", "")

@@ -25,7 +25,7 @@ def too_long(where: str) -> InputError:
     )
 
 
-def plain_name(key: str) -> str:
+def normalize_key(key: str) -> str:
     """A key without what people vary when they type it: case, spacing and word separators."""
     return "".join(key.casefold().replace("_", " ").replace("-", " ").split())
 

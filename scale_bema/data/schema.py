@@ -1,4 +1,4 @@
-"""Which keys of a row hold what."""
+"""Which keys of a row hold the prompt, the response, the messages or the text."""
 
 import json
 import math
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from scale_bema.data.config import DataConfig
-from scale_bema.data.rows import MAX_ROW_CHARACTERS, Row, plain_name, show, show_keys, too_long
+from scale_bema.data.rows import MAX_ROW_CHARACTERS, Row, normalize_key, show, show_keys, too_long
 from scale_bema.errors import InputError
 
 # The usual names, best first.
@@ -29,10 +29,8 @@ class Schema:
 
     def describe(self, found: Collection[str]) -> str:
         labels = {"pair": ("prompt", "response"), "chat": ("messages",), "text": ("text",)}
-        parts = [
-            f"{label} from {show(key)}"
-            for label, key in zip(labels[self.kind], self.keys, strict=True)
-        ]
+        named = zip(labels[self.kind], self.keys, strict=True)
+        parts = [f"{label} from {show(key)}" for label, key in named]
         if self.context_key:
             parts[0] += f" and {show(self.context_key)}"
         used = {*self.keys, self.context_key, "tools" if self.kind == "chat" else None}
@@ -43,12 +41,13 @@ class Schema:
 def find_schema(keys: Collection[str], config: DataConfig) -> Schema | None:
     """The schema that the settings name or, where they name none, that the keys suggest."""
     wants_pair = config.prompt_key or config.response_key
-    free = not (wants_pair or config.messages_key or config.text_key)
-    if (free or config.messages_key) and (key := _find(keys, config.messages_key, MESSAGES_KEYS)):
+    autodetect = not (wants_pair or config.messages_key or config.text_key)
+    may_be_chat = autodetect or config.messages_key
+    if may_be_chat and (key := _find(keys, config.messages_key, MESSAGES_KEYS)):
         return Schema("chat", (key,))
-    if (free or wants_pair) and (pair := _find_pair(keys, config)):
+    if (autodetect or wants_pair) and (pair := _find_pair(keys, config)):
         return pair
-    may_be_text = config.text_key or (free and not _is_message(keys))
+    may_be_text = config.text_key or (autodetect and not _is_message(keys))
     if may_be_text and (key := _find(keys, config.text_key, TEXT_KEYS)):
         return Schema("text", (key,))
     return None
@@ -74,8 +73,8 @@ def require_schema(row: Row, config: DataConfig) -> Schema:
 
 
 def _is_message(keys: Collection[str]) -> bool:
-    """Its `content` is no plain text: the loss would fall on the user's turns, out of context."""
-    return {"role", "content"} <= set(map(plain_name, keys))
+    """A row that is one chat message. Read as plain text, the user's turns would be trained on."""
+    return {"role", "content"} <= set(map(normalize_key, keys))
 
 
 def _find_pair(keys: Collection[str], config: DataConfig) -> Schema | None:
@@ -85,7 +84,7 @@ def _find_pair(keys: Collection[str], config: DataConfig) -> Schema | None:
     if not (prompt and response):
         return None
     others = [key for key in keys if key != response]
-    context = _find(others, None, CONTEXT_KEYS) if plain_name(prompt) == "instruction" else None
+    context = _find(others, None, CONTEXT_KEYS) if normalize_key(prompt) == "instruction" else None
     return Schema("pair", (prompt, response), context)
 
 
@@ -95,19 +94,17 @@ def _find(keys: Collection[str], given: str | None, usual: tuple[str, ...]) -> s
         if wanted in keys:
             return wanted
         for key in keys:
-            if plain_name(key) == plain_name(wanted):
+            if normalize_key(key) == normalize_key(wanted):
                 return key
     return None
 
 
 def optional_value(row: Row, key: str) -> Any:
-    found = _find(row.values, key, ())
-    return row.values[found] if found else None
+    return row.values.get(_find(row.values, key, ()) or key)
 
 
 def required_value(row: Row, key: str) -> Any:
-    value = optional_value(row, key)
-    if value is None:
+    if (value := optional_value(row, key)) is None:
         problem = "a null for" if _find(row.values, key, ()) else "no key"
         raise InputError(
             f"{row.where}: there is {problem} {show(key)}. Keys found: {show_keys(row.values)}."

@@ -13,7 +13,7 @@ from scale_bema.batches import Example
 Encoded = tuple[list[int], bytes]
 
 
-class Examples(Sequence[Example]):
+class ExampleStore(Sequence[Example]):
     """A read-only sequence of examples. Selections share its arrays."""
 
     def __init__(self, tokens: np.ndarray, trained: np.ndarray, bounds: np.ndarray) -> None:
@@ -39,18 +39,15 @@ class Examples(Sequence[Example]):
     @overload
     def __getitem__(self, index: int) -> Example: ...
     @overload
-    def __getitem__(self, index: slice) -> Self: ...
-    def __getitem__(self, index: int | slice) -> Example | Self:
-        if isinstance(index, slice):
-            return self.select(index)
+    def __getitem__(self, index: slice | np.ndarray) -> Self: ...
+    def __getitem__(self, index: int | slice | np.ndarray) -> Example | Self:
+        if isinstance(index, slice) or (isinstance(index, np.ndarray) and index.ndim):
+            return type(self)(self._tokens, self._trained, self._bounds[index])
         start, end = self._bounds[index]
         trained = self._trained[start:end]
         prompt_len = int(trained.argmax())
         tokens = self._tokens[start:end].astype(np.int64)
         return Example(tokens, prompt_len, trained[prompt_len:].astype(np.float32))
-
-    def select(self, rows: slice | np.ndarray) -> Self:
-        return type(self)(self._tokens, self._trained, self._bounds[rows])
 
     @property
     def token_count(self) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from scale_bema.data.readers.tables import arrow_rows
 from scale_bema.data.rows import Row, show, show_keys
 from scale_bema.errors import InputError
 from scale_bema.provenance.launch import global_rank
@@ -26,11 +27,9 @@ def read_dataset(
         if split not in loaded:
             raise InputError(f"{name} has no split {show(split)}. It has: {show_keys(loaded)}.")
         loaded = loaded[split]
-    label = f"{name}, split {split}" if split else name
     # Arrow batches, so that images and audio in other columns are not decoded.
     batches = loaded.with_format("arrow").iter(batch_size=1024)
-    for number, values in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-        yield Row(f"{label}, row {number}", values)
+    yield from arrow_rows(batches, f"{name}, split {split}" if split else name)
 
 
 def _parse_options(name: str, options: list[str]) -> dict[str, str]:
@@ -75,9 +74,7 @@ def _load(name: str, arguments: dict[str, str]) -> Any:
 
 
 def _choose_split(name: str, found: list[str], wanted: tuple[str, ...]) -> str:
-    for split in wanted:
-        if split in found:
-            return split
-    if len(found) == 1:
-        return found[0]
+    candidates = found if len(found) == 1 else [split for split in wanted if split in found]
+    if candidates:
+        return candidates[0]
     raise InputError(f"{name} has the splits {show_keys(found)}. Name one: {name},split=SPLIT.")

@@ -19,7 +19,7 @@ WRAPPERS = ("data", "rows", "records", "examples", "items", "instances", "train"
 
 # Not strict, so that a tab typed inside a string is a tab.
 DECODER = json.JSONDecoder(strict=False)
-SPACE = re.compile(r"\s*")
+NOT_SPACE = re.compile(r"\S")
 
 
 def read_json(file: TextIO, name: str, by_line: bool) -> Iterator[Row]:
@@ -59,7 +59,7 @@ def _read_document(file: TextIO, name: str) -> Iterator[Row]:
             f"{name} is longer than the limit of {MAX_DOCUMENT_CHARACTERS:,} characters for one "
             "JSON document. Save it as JSON Lines."
         )
-    cursor = Cursor(text, name)
+    cursor = JsonCursor(text, name)
     while not cursor.at_end():
         if cursor.skip("["):
             yield from _read_array(cursor)
@@ -67,20 +67,16 @@ def _read_document(file: TextIO, name: str) -> Iterator[Row]:
             yield from _unwrap(_row(*cursor.value()), name)
 
 
-def _read_array(cursor: "Cursor") -> Iterator[Row]:
+def _read_array(cursor: "JsonCursor") -> Iterator[Row]:
     while not cursor.skip("]"):
         yield _row(*cursor.value())
-        if not cursor.skip(",") and not cursor.sees("]"):
+        if not cursor.skip(",") and not cursor.peek("]"):
             raise InputError(f"{cursor.where()}: not valid JSON: expected ',' or ']' after a row.")
 
 
 def _unwrap(outer: Row, name: str) -> Iterator[Row]:
     """The rows in an object: a list under a usual key, a table by columns, or else itself."""
-    lists = [
-        value
-        for key, value in outer.values.items()
-        if key.casefold() in WRAPPERS and isinstance(value, list)
-    ]
+    lists = [v for k, v in outer.values.items() if k.casefold() in WRAPPERS and isinstance(v, list)]
     columns = list(outer.values.values())
     if len(lists) == 1:
         rows = lists[0]
@@ -104,8 +100,8 @@ def _is_column(value: Any, first: Any) -> bool:
     return False
 
 
-class Cursor:
-    """Walks a document one value at a time, which `json.load` cannot: it forgets their lines."""
+class JsonCursor:
+    """Walks a document one value at a time, because `json.load` keeps no line numbers."""
 
     def __init__(self, text: str, name: str) -> None:
         self._text, self._name = text, name
@@ -120,12 +116,11 @@ class Cursor:
     def at_end(self) -> bool:
         return self._position == len(self._text)
 
-    def sees(self, mark: str) -> bool:
+    def peek(self, mark: str) -> bool:
         return self._text.startswith(mark, self._position)
 
     def skip(self, mark: str) -> bool:
-        seen = self.sees(mark)
-        if seen:
+        if seen := self.peek(mark):
             self._move_to(self._position + len(mark))
         return seen
 
@@ -143,8 +138,8 @@ class Cursor:
         return where, value
 
     def _move_to(self, position: int) -> None:
-        space = SPACE.match(self._text, position)
-        position = space.end() if space else position
+        token = NOT_SPACE.search(self._text, position)
+        position = token.start() if token else len(self._text)
         if newlines := self._text.count("\n", self._position, position):
             self._line, self._values_on_line = self._line + newlines, 0
         self._position = position
@@ -162,7 +157,6 @@ def _invalid(where: str, error: Exception) -> InputError:
     if isinstance(error, json.JSONDecodeError):
         near = show(error.doc[max(error.pos - 25, 0) : error.pos + 25])
         problem = error.msg.removesuffix(" at")
-        return InputError(
-            f"{where}: not valid JSON: {problem} at column {error.colno}, near {near}."
-        )
+        detail = f"{problem} at column {error.colno}, near {near}."
+        return InputError(f"{where}: not valid JSON: {detail}")
     return InputError(f"{where}: not valid JSON: {error}")

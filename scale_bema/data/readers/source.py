@@ -5,37 +5,28 @@ import glob
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from scale_bema.data.readers.dataset import read_dataset
 from scale_bema.data.readers.decoding import COMPRESSIONS, numbered_lines, open_text
 from scale_bema.data.readers.json_rows import read_json
-from scale_bema.data.readers.tables import read_csv, read_parquet
+from scale_bema.data.readers.tables import HeaderTest, read_csv, read_parquet
 from scale_bema.data.rows import Row
 from scale_bema.errors import InputError
 
-FORMATS = {
-    ".jsonl": "json lines",
-    ".ndjson": "json lines",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "csv",
-    ".parquet": "parquet",
-    ".txt": "text",
-    ".text": "text",
-}
+JSON_LINES, CSV, TEXT = (".jsonl", ".ndjson"), (".csv", ".tsv"), (".txt", ".text")
+FORMATS = (*JSON_LINES, ".json", *CSV, ".parquet", *TEXT)
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 DATASET_OPTION = re.compile(r",\s*(?=\w+=)")
 
 
 def read_rows(
-    source: str, splits: tuple[str, ...], is_header: Callable[[list[str]], bool], notes: list[str]
+    source: str, splits: tuple[str, ...], is_header: HeaderTest, notes: list[str]
 ) -> Iterator[Row]:
     """The rows of a file, a glob, a dataset folder or a hub dataset.
 
     `splits` are those to look for in a dataset, best first, when `source` names none.
-    `is_header` tells a table's header from a title above it.
     """
     try:
         files = _find_files(source)
@@ -79,16 +70,13 @@ def _suffix(path: Path) -> str:
     return Path(path.stem if compressed else path.name).suffix.lower()
 
 
-def _read_file(
-    path: Path, is_header: Callable[[list[str]], bool], notes: list[str]
-) -> Iterator[Row]:
-    kind = FORMATS.get(_suffix(path))
-    if kind is None:
+def _read_file(path: Path, is_header: HeaderTest, notes: list[str]) -> Iterator[Row]:
+    if (suffix := _suffix(path)) not in FORMATS:
         raise InputError(
             f"{path}: the name must end in one of {', '.join(FORMATS)}, which tells its format. "
             "Save a spreadsheet as CSV."
         )
-    if kind == "parquet":
+    if suffix == ".parquet":
         yield from read_parquet(path)
         return
     with open_text(path, notes) as file:
@@ -100,11 +88,11 @@ def _read_file(
             raise InputError(
                 f"{path} is binary, or UTF-16 with no byte order mark. Save it as UTF-8."
             )
-        if kind == "csv":
+        if suffix in CSV:
             yield from read_csv(file, str(path), is_header, notes)
-        elif kind == "text":
+        elif suffix in TEXT:
             for number, line in numbered_lines(file, str(path)):
                 if line.strip():
                     yield Row(f"{path}, line {number}", {"text": line.rstrip()})
         else:
-            yield from read_json(file, str(path), by_line=kind == "json lines")
+            yield from read_json(file, str(path), by_line=suffix in JSON_LINES)

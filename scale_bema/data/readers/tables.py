@@ -5,15 +5,18 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from scale_bema.data.readers.decoding import numbered_lines
-from scale_bema.data.rows import MAX_ROW_CHARACTERS, Row, plain_name, show, show_keys
+from scale_bema.data.rows import MAX_ROW_CHARACTERS, Row, normalize_key, show, show_keys
 from scale_bema.errors import InputError
 
 DELIMITERS = ",;\t|"
 MAX_TITLE_LINES = 50
 EXCEL_HINT = re.compile(r"sep=.\s*", re.IGNORECASE)
+
+# Tells the cells of a table's header from those of a title above it.
+HeaderTest = Callable[[list[str]], bool]
 
 
 class Header(NamedTuple):
@@ -22,9 +25,7 @@ class Header(NamedTuple):
     delimiter: str
 
 
-def read_csv(
-    file: TextIO, name: str, is_header: Callable[[list[str]], bool], notes: list[str]
-) -> Iterator[Row]:
+def read_csv(file: TextIO, name: str, is_header: HeaderTest, notes: list[str]) -> Iterator[Row]:
     """The rows below a table's header."""
     # The limit is the process's, so it is only ever raised. The default is 128 kB.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
@@ -38,7 +39,7 @@ def read_csv(
     _require_distinct(header.names, f"{name}, line {header.line}")
     # Only a header typed as `a, b` shows that a space after a delimiter is not part of the cell.
     spaced = f"{header.delimiter} " in head[header.line - 1]
-    width = _width(header.names)
+    width = max((column for column, key in enumerate(header.names, 1) if key), default=0)
     for where, cells in _read_cells(chain(head[header.line :], lines), name, header, spaced):
         stripped = [cell.strip() for cell in cells]
         if not any(stripped) or stripped == header.names:
@@ -53,7 +54,7 @@ def read_csv(
         yield Row(where, {key: cell for key, cell in values if key})
 
 
-def _find_header(head: list[str], is_header: Callable[[list[str]], bool]) -> Header | None:
+def _find_header(head: list[str], is_header: HeaderTest) -> Header | None:
     """The first line that names usable columns. Failing that the first, for the error to quote."""
     first = None
     for number, line in enumerate(head, 1):
@@ -77,17 +78,12 @@ def _names(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def _width(names: list[str]) -> int:
-    """Columns up to the last that has a name."""
-    return max((column for column, name in enumerate(names, 1) if name), default=0)
-
-
 def _require_distinct(names: list[str], where: str) -> None:
     seen = set()
     for name in filter(None, names):
-        if plain_name(name) in seen:
+        if normalize_key(name) in seen:
             raise InputError(f"{where}: two columns are named {show(name)}. Rename one.")
-        seen.add(plain_name(name))
+        seen.add(normalize_key(name))
 
 
 def _read_cells(
@@ -95,27 +91,28 @@ def _read_cells(
 ) -> Iterator[tuple[str, list[str]]]:
     # Strict, or one unclosed quote would swallow the rows after it.
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
-    while True:
-        where = f"{name}, line {header.line + reader.line_num + 1}"
-        try:
-            yield where, next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            raise InputError(
-                f"{where}: not valid CSV: {error}. Look for a double quote that is not closed, "
-                'or one inside a quoted cell that is not written as "".'
-            ) from None
+    start = header.line + 1  # A quoted cell may span lines, so `line_num` is a row's last line.
+    try:
+        for cells in reader:
+            yield f"{name}, line {start}", cells
+            start = header.line + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{name}, line {start}: not valid CSV: {error}. Look for a double quote that is not "
+            'closed, or one inside a quoted cell that is not written as "".'
+        ) from None
+
+
+def arrow_rows(batches: Iterable[Any], name: str) -> Iterator[Row]:
+    rows = (values for batch in batches for values in batch.to_pylist())
+    return (Row(f"{name}, row {number}", values) for number, values in enumerate(rows, 1))
 
 
 def read_parquet(path: Path) -> Iterator[Row]:
-    import pyarrow
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            batches = (batch.to_pylist() for batch in file.iter_batches(batch_size=1024))
-            for number, values in enumerate(chain.from_iterable(batches), 1):
-                yield Row(f"{path}, row {number}", values)
+            yield from arrow_rows(file.iter_batches(batch_size=1024), str(path))
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} cannot be read as Parquet: {error}") from error

@@ -1,44 +1,45 @@
-"""Makes each row fit the length limit, and counts what that cost."""
+"""Makes each row fit the length limit, and counts the rows that are cut or dropped."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from scale_bema.data.encoding import Passage
 from scale_bema.data.store import Encoded
+from scale_bema.data.tokenization import RowText
 
 
-class Fitter:
+class LengthLimiter:
     """Splits plain text, cuts anything else, and drops rows that leave nothing to train on."""
 
     def __init__(self, limit: int, bos: list[int]) -> None:
         self._limit, self._bos = limit, bos
         self._rows = self._lost_tokens = 0
-        self._counts = dict.fromkeys(("empty", "no prompt", "split", "cut", "all prompt"), 0)
+        self._counts: Counter[str] = Counter()
         self._first: dict[str, str] = {}
 
-    def fit(self, rows: Iterable[tuple[Passage, Encoded]]) -> Iterator[Encoded]:
-        for passage, (ids, mask) in rows:
+    def fit(self, rows: Iterable[tuple[RowText, Encoded]]) -> Iterator[Encoded]:
+        for row, (ids, mask) in rows:
             self._rows += 1
             kept = mask.rfind(1, 0, self._limit) + 1
-            if passage.empty_prompt and kept:
-                self._count("no prompt", passage)
+            if row.empty_prompt and kept:
+                self._count("no prompt", row)
             if 1 not in mask:
-                self._count("empty", passage)
+                self._count("empty", row)
             elif len(ids) <= self._limit:
                 yield ids, mask
-            elif passage.split:
-                self._count("split", passage)
+            elif row.split:
+                self._count("split", row)
                 yield from self._windows(ids)
             elif not kept:
-                self._count("all prompt", passage)
+                self._count("all prompt", row)
             else:
                 # No EOS at the cut: it would teach the model to stop in mid-sentence.
-                self._count("cut", passage)
+                self._count("cut", row)
                 self._lost_tokens += mask.count(1, kept)
                 yield ids[:kept], mask[:kept]
 
     def report(self) -> list[str]:
         limit = f"{self._limit:,} tokens (data.max_length)"
-        fates = {
+        phrases = {
             "empty": "dropped for an empty text or response, or no assistant turn",
             "no prompt": "kept although the prompt is empty",
             "split": f"split into examples of at most {limit}, losing nothing",
@@ -46,14 +47,14 @@ class Fitter:
             "all prompt": f"dropped because the prompt alone fills {limit}",
         }
         return [
-            f"{count:,} of {self._rows:,} rows {fates[fate]}; the first is {self._first[fate]}."
-            for fate, count in self._counts.items()
-            if count
+            f"{count:,} of {self._rows:,} rows {phrase}; the first is {self._first[outcome]}."
+            for outcome, phrase in phrases.items()
+            if (count := self._counts[outcome])
         ]
 
-    def _count(self, fate: str, passage: Passage) -> None:
-        self._counts[fate] += 1
-        self._first.setdefault(fate, passage.where)
+    def _count(self, outcome: str, row: RowText) -> None:
+        self._counts[outcome] += 1
+        self._first.setdefault(outcome, row.where)
 
     def _windows(self, ids: list[int]) -> Iterator[Encoded]:
         """Pieces that predict each token once. Each opens with BOS, or else the token before."""

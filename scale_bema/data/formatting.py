@@ -1,27 +1,28 @@
 """From a row to its text, with the parts that the loss falls on."""
 
+from functools import cache
 from typing import Any
 
 from scale_bema.data.chat import ChatFormat
-from scale_bema.data.encoding import Passage
 from scale_bema.data.messages import Message, as_list, as_messages
 from scale_bema.data.rows import Row
 from scale_bema.data.schema import Schema, as_text, optional_value, required_value
+from scale_bema.data.tokenization import RowText
 
 
-class Formatter:
-    """Writes out the rows of one source."""
+class RowFormatter:
+    """Turns the rows of one source into text."""
 
     def __init__(self, schema: Schema, tokenizer: Any, notes: list[str]) -> None:
         self._schema, self._tokenizer, self._notes = schema, tokenizer, notes
-        self._chats: dict[bool, ChatFormat] = {}
+        self._chat = cache(self._load_chat)
 
-    def passage(self, row: Row) -> Passage:
+    def format(self, row: Row) -> RowText:
         keys = self._schema.keys
         values = [required_value(row, key) for key in keys]
         if self._schema.kind == "text":
             text = as_text(values[0], keys[0], row.where)
-            return Passage(row.where, text, [(0, len(text))] if text.strip() else [], split=True)
+            return RowText(row.where, text, [(0, len(text))] if text.strip() else [], split=True)
         if self._schema.kind == "chat":
             return self._conversation(row, [], as_messages(values[0], keys[0], row.where))
         if any(isinstance(value, list) for value in values):
@@ -30,7 +31,7 @@ class Formatter:
             return self._conversation(row, prompt, response)
         return self._pair(row, *values)
 
-    def _pair(self, row: Row, raw_prompt: Any, raw_response: Any) -> Passage:
+    def _pair(self, row: Row, raw_prompt: Any, raw_response: Any) -> RowText:
         prompt = as_text(raw_prompt, self._schema.keys[0], row.where)
         response = as_text(raw_response, self._schema.keys[1], row.where)
         key = self._schema.context_key
@@ -40,18 +41,16 @@ class Formatter:
             prompt += "\n"
         text = prompt + response
         spans = [(len(prompt), len(text))] if response.strip() else []
-        return Passage(row.where, text, spans, empty_prompt=not prompt.strip())
+        return RowText(row.where, text, spans, empty_prompt=not prompt.strip())
 
-    def _conversation(self, row: Row, context: list[Message], rest: list[Message]) -> Passage:
+    def _conversation(self, row: Row, context: list[Message], rest: list[Message]) -> RowText:
         raw_tools = row.values.get("tools")
         tools = as_list(raw_tools, "tools", row.where) if raw_tools else None
-        return self._chat(bool(tools)).passage(row.where, context + rest, tools, len(context))
+        return self._chat(bool(tools)).format(row.where, context + rest, tools, len(context))
 
-    def _chat(self, with_tools: bool) -> ChatFormat:
+    def _load_chat(self, with_tools: bool) -> ChatFormat:
         """A tokenizer may have a second template for conversations with tools."""
-        if with_tools in self._chats:
-            return self._chats[with_tools]
-        chat = self._chats[with_tools] = ChatFormat(self._tokenizer, with_tools)
+        chat = ChatFormat(self._tokenizer, with_tools)
         if chat.is_fallback:
             self._notes.append(
                 "The tokenizer has no chat template, so each turn is written as 'User: ...' or "

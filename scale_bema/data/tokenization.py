@@ -14,8 +14,8 @@ BATCH_ROWS, BATCH_CHARACTERS = 1024, 1 << 19
 Span = tuple[int, int]
 
 
-class Passage(NamedTuple):
-    """One row, written out."""
+class RowText(NamedTuple):
+    """One row as the text that is tokenised."""
 
     where: str
     text: str
@@ -29,7 +29,7 @@ class Passage(NamedTuple):
     """Written by the tokenizer's chat template, which places BOS and ends turns itself."""
 
     empty_prompt: bool = False
-    """Usable, but more often a wrong column than meant, so it is reported."""
+    """Reported to the user, because it often means that the wrong column was chosen."""
 
 
 def stop_tokens(tokenizer: Any) -> dict[str, int]:
@@ -38,15 +38,15 @@ def stop_tokens(tokenizer: Any) -> dict[str, int]:
     return added | {tokenizer.eos_token: tokenizer.eos_token_id}
 
 
-def shared_length(part: Sequence[Any], whole: Sequence[Any]) -> int:
+def common_prefix_len(part: Sequence[Any], whole: Sequence[Any]) -> int:
     """The length of the start that two strings, or two lists, have in common."""
     if whole[: len(part)] == part:
         return len(part)
     return bisect_left(range(len(part)), True, key=lambda i: part[: i + 1] != whole[: i + 1])
 
 
-class Encoder:
-    """Tokenises each passage whole, so that its tokens are those the model would see in use."""
+class RowTokenizer:
+    """Tokenises each row whole, so that its tokens are those the model would see in use."""
 
     def __init__(self, tokenizer: Any) -> None:
         if tokenizer.eos_token_id is None:
@@ -55,31 +55,31 @@ class Encoder:
         self._stop_ids = set(stop_tokens(tokenizer).values())
         self.bos = _leading_ids(tokenizer)
 
-    def encode(self, passages: Iterable[Passage]) -> Iterator[tuple[Passage, Encoded]]:
-        for batch in _batches(passages):
-            output = self._tokenize([passage.text for passage in batch])
-            for row, (passage, ids) in enumerate(zip(batch, output["input_ids"], strict=True)):
+    def encode(self, texts: Iterable[RowText]) -> Iterator[tuple[RowText, Encoded]]:
+        for batch in _batches(texts):
+            output = self._tokenize([row.text for row in batch])
+            for index, (row, ids) in enumerate(zip(batch, output["input_ids"], strict=True)):
                 if output.encodings:
-                    spans = _spans_by_offset(output.encodings[row], passage.spans)
+                    spans = _spans_by_offset(output.encodings[index], row.spans)
                 else:
-                    spans = self._spans_by_prefix(ids, passage)
-                yield passage, self._finish(ids, spans, passage.templated)
+                    spans = self._spans_by_prefix(ids, row)
+                yield row, self._mask_and_terminate(ids, spans, row.templated)
 
     def _tokenize(self, text: str | list[str]) -> Any:
         return self._tokenizer(
             text, add_special_tokens=False, return_attention_mask=False, verbose=False
         )
 
-    def _spans_by_prefix(self, ids: list[int], passage: Passage) -> list[Span]:
+    def _spans_by_prefix(self, ids: list[int], row: RowText) -> list[Span]:
         """Token ranges for a tokenizer that gives no offsets."""
 
         def tokens_before(position: int) -> int:
-            prefix = self._tokenize(passage.text[:position])["input_ids"]
-            return shared_length(prefix, ids)
+            prefix = self._tokenize(row.text[:position])["input_ids"]
+            return common_prefix_len(prefix, ids)
 
-        return [(tokens_before(start), tokens_before(end)) for start, end in passage.spans]
+        return [(tokens_before(start), tokens_before(end)) for start, end in row.spans]
 
-    def _finish(self, ids: list[int], spans: list[Span], templated: bool) -> Encoded:
+    def _mask_and_terminate(self, ids: list[int], spans: list[Span], templated: bool) -> Encoded:
         """Add BOS and EOS, and leave off whatever follows the last token with a loss."""
         mask = bytearray(len(ids))
         for start, end in spans:
@@ -120,13 +120,13 @@ def _spans_by_offset(encoding: Any, spans: list[Span]) -> list[Span]:
     ]
 
 
-def _batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
-    batch: list[Passage] = []
+def _batches(texts: Iterable[RowText]) -> Iterator[list[RowText]]:
+    batch: list[RowText] = []
     characters = 0
-    for passage in passages:
-        _check_text(passage)
-        batch.append(passage)
-        characters += len(passage.text)
+    for row in texts:
+        _check_text(row)
+        batch.append(row)
+        characters += len(row.text)
         if len(batch) == BATCH_ROWS or characters >= BATCH_CHARACTERS:
             yield batch
             batch, characters = [], 0
@@ -134,13 +134,13 @@ def _batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
         yield batch
 
 
-def _check_text(passage: Passage) -> None:
-    if len(passage.text) > MAX_ROW_CHARACTERS:
-        raise too_long(passage.where)
+def _check_text(row: RowText) -> None:
+    if len(row.text) > MAX_ROW_CHARACTERS:
+        raise too_long(row.where)
     try:
-        passage.text.encode()
+        row.text.encode()
     except UnicodeEncodeError as error:
         raise InputError(
-            f"{passage.where}: {show(passage.text[error.start])} is half of a character, as when "
+            f"{row.where}: {show(row.text[error.start])} is half of a character, as when "
             "an emoji is cut in two. Remove it."
         ) from None
