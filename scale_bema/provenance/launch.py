@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from scale_bema.provenance.redaction import redact, redact_command
+from scale_bema.provenance.redaction import redact
 
 # Innermost launcher first: the ranks that torchrun or mpirun starts inside a Slurm job all
 # inherit the SLURM_PROCID of the one task that started them.
@@ -56,11 +57,12 @@ def describe_launch(
     run_config: Mapping[str, Any] | None = None,
     layout: Mapping[str, Any] | None = None,
 ) -> Launch:
+    words = shlex.split(command) if isinstance(command, str) else command
     return Launch(
         time=datetime.now(UTC).isoformat(timespec="microseconds"),
         host=platform.node(),
         cwd=str(Path.cwd()),
-        command=redact_command(sys.orig_argv if command is None else command),
+        command=redact([str(word) for word in (sys.orig_argv if words is None else words)]),
         config=redact(run_config),
         layout=redact(layout),
     )

@@ -7,7 +7,6 @@ and tokens that are not secrets, so a name's last two words decide: `prompt_key`
 
 import dataclasses
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any
@@ -74,12 +73,6 @@ _BASE64 = re.compile(r"[A-Za-z0-9+/]{40}")
 def redact(obj: Any) -> Any:
     """A copy of `obj` made of JSON's types, with each secret replaced by "REDACTED"."""
     return _redact(obj, secret=False, depth=0)
-
-
-def redact_command(command: Sequence[str] | str) -> list[str]:
-    """The words of a command without the values of `--hf_token X`, `--api-key=X` and the like."""
-    words = shlex.split(command) if isinstance(command, str) else [str(word) for word in command]
-    return redact(words)
 
 
 def redact_text(text: str, *, settings: bool) -> str:

@@ -50,9 +50,8 @@ def take_snapshot(
         if not config.enabled or global_rank() != 0:
             return None
         launch = describe_launch(command, run_config, layout)
-        return create_snapshot(
-            source or _main_script(), default_dir, config, launch, exclude=exclude
-        )
+        source = source or _main_script()
+        return create_snapshot(source, default_dir, config, launch, exclude=exclude)
     except Exception as error:
         logger.warning("No code snapshot was taken: %s: %s", type(error).__name__, error)
         return None

@@ -94,10 +94,9 @@ def _write(path: Path, file: File) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     if file.link:
         path.symlink_to(os.fsdecode(file.data))
-        return
-    mode = 0o777 if file.executable else 0o666
-    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
-        stream.write(file.data)
+    else:
+        path.touch(0o777 if file.executable else 0o666, exist_ok=False)
+        path.write_bytes(file.data)
 
 
 def _is_intact(snapshot: Path, files: Mapping[str, File]) -> bool:

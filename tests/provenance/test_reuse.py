@@ -65,6 +65,20 @@ def test_a_damaged_snapshot_is_neither_reused_nor_deleted(repo, out, damage, cap
     assert snap(repo, out) == second
 
 
+def test_the_records_have_the_fields_of_format_1(repo, out):
+    snapshot = snap(repo, out)
+    stored = manifest(snapshot)
+    assert snapshot.manifest == stored and stored["version"] == 1
+    assert " ".join(stored) == (
+        "version digest source git launch files diffs redacted skipped skipped_count"
+    )
+    assert " ".join(stored["git"]) == "commit branch remote default_branch merge_base submodules"
+    assert " ".join(stored["launch"]) == "time host cwd command config layout packages"
+    assert stored["launch"]["packages"]["pytest"] == pytest.__version__
+    [launch] = (snapshot.path / ".provenance/launches").iterdir()
+    assert json.loads(launch.read_text()) == {"version": 1, **stored["launch"]}
+
+
 KILLED_WHILE_COPYING = """
 import os, signal, sys
 from scale_bema.provenance import take_snapshot
