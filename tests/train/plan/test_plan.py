@@ -59,8 +59,8 @@ def test_the_planned_state_is_that_of_the_fullest_real_rank(name, tmp_path):
 
     world_size, model, flags, tolerance = JOBS[name]
     flags = [f"--model={write_model(tmp_path, **model)}", *flags]
-    engine = "megatron_core" if "--engine=megatron" in flags else "deepspeed_engine"
-    real = run_ranks(world_size, _state_bytes, flags, preload=f"tests.{engine}.preload")
+    engine = "megatron" if "--engine=megatron" in flags else "deepspeed"
+    real = run_ranks(world_size, _state_bytes, flags, preload=f"tests.engines.{engine}.preload")
     plan = planned(*flags, f"--world-size={world_size}")
     assert plan.sharded.beside_masters == pytest.approx(max(real), rel=tolerance, abs=0)
 
