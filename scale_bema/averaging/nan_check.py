@@ -17,15 +17,15 @@ class NaNCheck:
 
     @torch.no_grad()
     def sample(self, masters: Sequence[torch.Tensor], step: int) -> bool:
-        """False if a master on the host is not finite. An accelerator answers later."""
+        """False if a master on the host is not finite. `poll_failure` has a GPU's result later."""
         for master in masters[:: 1 + len(masters) // _TENSORS]:
             if not master.is_contiguous():
                 continue
             total = master.view(-1)[:: 1 + master.numel() // _ELEMENTS].sum(dtype=torch.float32)
             if total.is_cuda:
-                answer = total.to("cpu", non_blocking=True)
-                arrived = torch.accelerator.current_stream(total.device).record_event()
-                self._pending.append((step, answer, arrived))
+                host_total = total.to("cpu", non_blocking=True)
+                copied = torch.accelerator.current_stream(total.device).record_event()
+                self._pending.append((step, host_total, copied))
             elif not total.isfinite():
                 return False
         return True
@@ -33,8 +33,8 @@ class NaNCheck:
     def poll_failure(self) -> int | None:
         """The step of a sample that has come back from an accelerator and is not finite."""
         while self._pending and self._pending[0][2].query():
-            step, answer, _ = self._pending.popleft()
-            if not answer.isfinite():
+            step, host_total, _ = self._pending.popleft()
+            if not host_total.isfinite():
                 self._pending.clear()
                 return step
         return None

@@ -39,7 +39,8 @@ def staged(target: Path, *, shared: bool = True) -> Iterator[Path]:
         yield staging
         with ranks.raise_on_all_ranks(CheckpointError, action):
             if first:
-                _flush(staging)
+                for path in (*staging.rglob("*"), staging):
+                    _fsync(path)
                 _replace(staging, target)
     finally:
         if first:
@@ -103,11 +104,6 @@ def check_shared(folder: Path) -> None:
         token.unlink()
 
 
-def _flush(folder: Path) -> None:
-    for path in (*folder.rglob("*"), folder):
-        _fsync(path)
-
-
 def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -127,7 +123,7 @@ def _replace(staging: Path, target: Path) -> None:
 
 
 def _exchange(a: Path, b: Path) -> bool:
-    """Swap two folders in one step, where the system and the file system can."""
+    """Swap two folders atomically. False where the system or the file system cannot."""
     renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
     if renameat2 is None:
         return False

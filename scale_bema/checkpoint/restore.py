@@ -10,8 +10,6 @@ from scale_bema.parallel import ranks
 from scale_bema.sharding import assembly
 from scale_bema.sharding.shard import LazyShard, Shard
 
-Targets = Iterable[tuple[Shard, torch.Tensor]]
-
 
 class PendingLoad:
     """Copies that have been checked and not yet made. Every rank calls every method."""
@@ -21,7 +19,7 @@ class PendingLoad:
         self._action = f"Reading {store.folder}"
         self._copies: list[tuple[Shard, torch.Tensor, list[LazyShard]]] = []
 
-    def check(self, group: str, targets: Targets) -> None:
+    def check(self, group: str, targets: Iterable[tuple[Shard, torch.Tensor]]) -> None:
         """Verify that `group` has exactly the ranks' tensors, undamaged, and note the copies."""
         keys = set()
         with ranks.raise_on_all_ranks(CheckpointError, self._action):

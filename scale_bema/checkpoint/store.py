@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -69,11 +69,7 @@ def write(folder: Path, kind: str, groups: Mapping[str, Iterable[LazyShard]], me
         if any(owned.values()):
             index = _write_values(folder / f"{stem}.safetensors", owned)
             checksum = checksummed_json.write(folder / f"{stem}.json", vars(index))
-    files = {
-        name: checksum
-        for name, checksum in ranks.gather_object((stem, checksum))
-        if checksum is not None
-    }
+    files = {name: crc for name, crc in ranks.gather_object((stem, checksum)) if crc is not None}
     with ranks.raise_on_all_ranks(CheckpointError, f"Writing {folder / MANIFEST}"):
         if ranks.rank() == 0:
             manifest = _Manifest(kind, VERSION, meta, tensors, files)
@@ -90,41 +86,34 @@ def _write_values(path: Path, groups: Mapping[str, Sequence[LazyShard]]) -> _Ran
     entries = []
     with path.open("wb") as file:
         file.write(head)
-        for group, (shard, dtype, read) in named.values():
-            position, checksums = file.tell(), _Checksums()
-            for block in tensor_file.blocks(shard, dtype):
-                common = shard.overlap(block)
-                assert common is not None
-                data = tensor_file.raw(read(common[0]).to(dtype))
-                file.write(data)
-                checksums.add(data)
-            entries.append([group, shard.key, shard.offset, shard.size, position, checksums.spans])
+        for group, piece in named.values():
+            shard, position = piece.shard, file.tell()
+            checksums = _write_piece(file, piece)
+            entries.append([group, shard.key, shard.offset, shard.size, position, checksums])
         file.flush()
         os.fsync(file.fileno())
         return _RankIndex(file.tell(), (len(head), zlib.crc32(head)), entries)
 
 
-class _Checksums:
-    """The CRC-32 of each span of some bytes, whatever the sizes in which they arrive."""
-
-    def __init__(self) -> None:
-        self.spans: list[int] = []
-        self._room = 0
-
-    def add(self, data: memoryview) -> None:
-        while data:
-            if not self._room:
-                self.spans.append(0)
-                self._room = SPAN_BYTES
-            part, data = data[: self._room], data[self._room :]
-            self.spans[-1] = zlib.crc32(part, self.spans[-1])
-            self._room -= len(part)
+def _write_piece(file: BinaryIO, piece: LazyShard) -> list[int]:
+    """Append a piece's values, and return the CRC-32 of each span of them."""
+    checksums: dict[int, int] = defaultdict(int)
+    written = 0
+    for block in tensor_file.blocks(piece.shard, piece.dtype):
+        common = piece.shard.overlap(block)
+        assert common is not None
+        data = tensor_file.raw(piece.read(common[0]).to(piece.dtype))
+        file.write(data)
+        while data:  # a span may have begun in the previous block
+            span, filled = divmod(written, SPAN_BYTES)
+            part, data = data[: SPAN_BYTES - filled], data[SPAN_BYTES - filled :]
+            checksums[span] = zlib.crc32(part, checksums[span])
+            written += len(part)
+    return list(checksums.values())
 
 
 @dataclass(frozen=True)
 class _StoredPiece:
-    """One piece in a file."""
-
     shard: Shard
     dtype: torch.dtype
     path: Path
@@ -143,9 +132,8 @@ class _StoredPiece:
                 if span in self.unverified:
                     file.seek(self.position + span * SPAN_BYTES)
                     data = file.read(min(SPAN_BYTES, total - span * SPAN_BYTES))
-                    _check(
-                        data, self.unverified[span], self.path, f"the values of {self.shard.key}"
-                    )
+                    what = f"the values of {self.shard.key}"
+                    _check(data, self.unverified[span], self.path, what)
                     del self.unverified[span]
 
     def read(self, region: Region) -> torch.Tensor:
@@ -201,13 +189,13 @@ class Store:
         spec = self.tensors[group].get(shard.key)
         if spec is None:
             raise CheckpointError(f"{self.folder} is from another model: it has no {shard.key}.")
-        fixed = 1 if shard.padded else 0
-        if spec.shape[fixed:] != shard.shape[fixed:]:
+        first_dim = 1 if shard.padded else 0  # the number of padding rows depends on the layout
+        if spec.shape[first_dim:] != shard.shape[first_dim:]:
             raise CheckpointError(
                 f"{self.folder} is from another model: {shard.key} has shape {spec.shape} there "
                 f"and {shard.shape} here."
             )
-        missing = _common_elements(shard, Shard.whole(shard.key, spec.shape))
+        missing = shard.overlap_numel(Shard.whole(shard.key, spec.shape))
         found, seen, pieces = self._found[group, shard.key], 0, []
         while missing > 0:
             if seen == len(found):
@@ -217,7 +205,7 @@ class Store:
             if common := shard.overlap(stored.shard):
                 stored.verify(common[1])
                 pieces.append(LazyShard(stored.shard, stored.dtype, stored.read))
-                missing -= _common_elements(shard, stored.shard)
+                missing -= shard.overlap_numel(stored.shard)
         return pieces
 
     def whole(self, group: str, key: str) -> LazyShard:
@@ -265,8 +253,3 @@ class Store:
             yield
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise CheckpointError(f"{self.folder} is not a valid store: {error!r}.") from error
-
-
-def _common_elements(a: Shard, b: Shard) -> int:
-    common = a.overlap(b)
-    return math.prod(part.stop - part.start for part in common[0]) if common else 0

@@ -22,12 +22,13 @@ _FROM_THE_MODEL = ("hidden_size", "local_vocab")
 def main(argv: list[str]) -> int:
     args, trainer_flags = _parser().parse_known_args(argv)
     asked = parse_config(trainer_flags)
-    fetched = _fetch(asked)
-    model = fetched or _stand_in(asked)
+    fetched = _fetch_model_config(asked)
+    model = fetched or _smallest_model_config(asked)
     world_size = asked.backend.model_ranks() if args.world_size is None else args.world_size
     config, _ = resolve(asked, world_size, model)
     text = model.get_text_config()
-    seq_len = _longest(asked, text) if args.seq_len is None else args.seq_len
+    positions = getattr(text, "max_position_embeddings", None) or config.data.max_length
+    seq_len = min(config.data.max_length, positions) if args.seq_len is None else args.seq_len
     response_len = seq_len // 2 if args.response_len is None else args.response_len
     rows = describe_shapes(
         config.layout,
@@ -43,12 +44,12 @@ def main(argv: list[str]) -> int:
         f"{config.describe_engine()}. Longest row: seq_len={seq_len}, "
         f"response_len={response_len}.\n"
     )
-    built = [row for row in rows if config.backend.builds(row, config.layout)]
-    print(_table(built, unknown=() if fetched else _FROM_THE_MODEL))
+    used = [row for row in rows if config.backend.uses_batch_field(row, config.layout)]
+    print(_table(used, unknown=() if fetched else _FROM_THE_MODEL))
     return 0
 
 
-def _fetch(config: RunConfig) -> Any:
+def _fetch_model_config(config: RunConfig) -> Any:
     """The model's config, or None if a hub withholds it: the model is gated, or we are offline."""
     try:
         return model_config(config.model)
@@ -64,7 +65,7 @@ def _fetch(config: RunConfig) -> Any:
         return None
 
 
-def _stand_in(config: RunConfig) -> Any:
+def _smallest_model_config(config: RunConfig) -> Any:
     """The smallest model that the layout fits, so a layout that fits it fits the real one too."""
     layers, heads = config.backend.smallest_model()
     return LlamaConfig(
@@ -74,11 +75,6 @@ def _stand_in(config: RunConfig) -> Any:
         intermediate_size=heads,
         max_position_embeddings=config.data.max_length,
     )
-
-
-def _longest(config: RunConfig, model: Any) -> int:
-    positions = getattr(model, "max_position_embeddings", None)
-    return min(config.data.max_length, positions or config.data.max_length)
 
 
 def _table(rows: list[FieldShape], unknown: tuple[str, ...]) -> str:

@@ -48,7 +48,7 @@ def export(
 
     with atomic.staged(target, shared=False) as staging:
         for name, contents in files.items():
-            _stream(staging / name, contents, mine, action)
+            _write_file(staging / name, contents, mine, action)
         with ranks.raise_on_all_ranks(CheckpointError, action):
             if first:
                 for path in kept:
@@ -112,7 +112,7 @@ def _write_index(path: Path, files: Mapping[str, Mapping[str, TensorSpec]]) -> N
     path.write_text(json.dumps(index, indent=2))
 
 
-def _stream(
+def _write_file(
     path: Path,
     specs: Mapping[str, TensorSpec],
     mine: Mapping[str, Sequence[LazyShard]],
@@ -130,9 +130,9 @@ def _stream(
     for key, (shape, dtype) in specs.items():
         for block in tensor_file.blocks(Shard.whole(key, shape), dtype):
             with ranks.raise_on_all_ranks(CheckpointError, action):
-                words, values = assembly.summand(block, dtype, mine.get(key, ()))
+                buffer, values = assembly.reduce_buffer(block, dtype, mine.get(key, ()))
             if ranks.world_size() > 1:
-                dist.reduce(words, dst=0)
+                dist.reduce(buffer, dst=0)
             with ranks.raise_on_all_ranks(CheckpointError, action):
                 if ranks.rank() == 0:
                     append(tensor_file.raw(values))

@@ -1,8 +1,9 @@
 """Copying weights into a reference model, and keeping that model's weights across a restart."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -34,23 +35,23 @@ class ReferenceWriter:
 
     def check(self, source: Any, pieces: Iterable[LazyShard], live: Iterable[torch.Tensor]) -> None:
         """Raise unless `fill` would succeed and leave the tensors in `live` alone."""
-        specs, targets = _global_specs(self._by_key(source, pieces)), self._targets()
+        mine, targets = self._by_key(source, pieces), self._targets()
+        specs = assembly.global_specs(chain(*mine.values()))
         trained = {tensor.untyped_storage().data_ptr() for tensor in live if tensor.numel()}
         with ranks.raise_on_all_ranks():
             for shard, local in targets:
                 _check_target(shard, local, specs.get(shard.key), trained)
         held = {shard.key for shard, _ in targets}
-        for key, holders in zip(
-            specs, ranks.all_reduce_sum([key in held for key in specs]), strict=True
-        ):
-            if not holders:
+        holders = ranks.all_reduce_sum([key in held for key in specs])
+        for key, count in zip(specs, holders, strict=True):
+            if not count:
                 raise InputError(f"The reference model lacks {key}, which the trained model has.")
 
     @torch.no_grad()
     def fill(self, source: Any, pieces: Iterable[LazyShard]) -> None:
         """Copy the `pieces` of the model `source`. Only what a rank lacks is communicated."""
         mine = self._by_key(source, pieces)
-        specs = _global_specs(mine)
+        specs = assembly.global_specs(chain(*mine.values()))
         wanted: dict[str, list[Target]] = defaultdict(list)
         with self._reference.writing():
             for shard, local in self._targets():
@@ -67,9 +68,8 @@ class ReferenceWriter:
 
     def save(self, folder: Path) -> None:
         with atomic.staged(folder) as staging:
-            store.write(
-                staging, KIND, {"weights": [LazyShard.of(*t) for t in self._targets()]}, None
-            )
+            weights = [LazyShard.of(*target) for target in self._targets()]
+            store.write(staging, KIND, {"weights": weights}, meta=None)
 
     def load(self, folder: Path) -> None:
         with ranks.raise_on_all_ranks(CheckpointError, f"Reading {folder}"):
@@ -100,10 +100,6 @@ class ReferenceWriter:
         return found
 
 
-def _global_specs(pieces: Mapping[str, Sequence[LazyShard]]) -> dict[str, TensorSpec]:
-    return assembly.global_specs(p for some in pieces.values() for p in some if p.shard.owned)
-
-
 def _check_target(
     shard: Shard, local: torch.Tensor, spec: TensorSpec | None, trained: set[int]
 ) -> None:
@@ -127,8 +123,7 @@ def _check_target(
 
 
 def _covers(pieces: Iterable[LazyShard], box: Shard) -> bool:
-    regions = (common[0] for piece in pieces if (common := box.overlap(piece.shard)))
-    return sum(torch.Size(s.stop - s.start for s in r).numel() for r in regions) == box.numel
+    return sum(box.overlap_numel(piece.shard) for piece in pieces) == box.numel
 
 
 def _all_gather_into(
@@ -138,7 +133,7 @@ def _all_gather_into(
     owned = [piece for piece in mine if piece.shard.owned]
     for block in tensor_file.blocks(Shard.whole(key, spec.shape), spec.dtype):
         with ranks.raise_on_all_ranks(action="Copying to the reference model"):
-            words, values = assembly.summand(block, spec.dtype, owned)
-        dist.all_reduce(words)
+            buffer, values = assembly.reduce_buffer(block, spec.dtype, owned)
+        dist.all_reduce(buffer)
         for shard, out in wanted:
             assembly.fill(shard, out, [LazyShard.of(block, values)])

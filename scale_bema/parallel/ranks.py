@@ -44,7 +44,6 @@ def all_reduce_sum(values: Sequence[float]) -> list[float]:
 
 
 def all_reduce_max(values: Sequence[float]) -> list[float]:
-    """Each value's maximum over all ranks."""
     return _all_reduce(values, dist.ReduceOp.MAX)
 
 

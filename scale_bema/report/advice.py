@@ -34,7 +34,7 @@ class Advice(NamedTuple):
 
 
 def advise(run: Run) -> Advice:
-    """The lowest held-out loss among the newest weights that can still be had."""
+    """Recommend the lowest held-out loss at the newest step whose weights are still on disk."""
     saved = {*run.checkpoints, *run.exports.values(), run.last_step}
     for step in sorted(saved, reverse=True):
         if advice := _advise_at(run, step):
@@ -49,7 +49,7 @@ def advise(run: Run) -> Advice:
 
 
 def _advise_at(run: Run, step: int) -> Advice | None:
-    # The held-out loss of tuned weights is flattered by the examples that chose them.
+    # The tuned weights' loss is biased low on the examples that they were chosen on.
     unseen = run.unseen(step)
     losses = unseen or run.held_out.get(step, {})
     if LIVE not in losses:

@@ -4,7 +4,6 @@ import json
 import math
 import re
 from array import array
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,7 +19,7 @@ from scale_bema.metrics.sinks import jsonl
 from scale_bema.run_folder import steps, tuning_record
 
 _EVALUATION = re.compile(rf"eval/(?:([^/]+)/(?!live|tuned))?({'|'.join(WEIGHTS)}|tuned)/loss")
-_LIMIT = 1e30
+_MAX_LOSS = 1e30
 """A loss beyond ± this counts as not finite. No axis could show it beside the others."""
 
 
@@ -47,7 +46,7 @@ class Run:
     steps: array = field(default_factory=lambda: array("d"))
     losses: array = field(default_factory=lambda: array("d"))
     """The training loss at each of `steps`."""
-    held_out: dict[int, dict[Weights, float]] = field(default_factory=lambda: defaultdict(dict))
+    held_out: dict[int, dict[Weights, float]] = field(default_factory=dict)
     skipped: list[int] = field(default_factory=list)
     damaged_lines: int = 0
     last_step: int = 0
@@ -59,7 +58,7 @@ class Run:
     """The step that each of model/, bema/ and tuned/ records."""
 
     def unseen(self, step: int) -> dict[Weights, float]:
-        """The losses on the examples that took no part in tuning, if `step` is where it was."""
+        """The losses on the examples that took no part in tuning, if the run tuned at `step`."""
         if self.tuning is None or self.tuning.step != step:
             return {}
         return {
@@ -92,7 +91,8 @@ def read_run(folder: Path, name: str) -> Run:
         raise InputError(f"{folder} is not the folder of a run: it has no {file_names.METRICS}.")
     run = Run(name, folder.absolute(), tuning=tuning_record.read_record(folder))
     try:
-        _read_log(run, log)
+        if log.is_file():
+            _read_log(run, log)
     except OSError as error:
         raise InputError(f"{log} cannot be read: {error.strerror}.") from None
     for attempt in attempts:  # going back to an earlier step abandons the resumes after it
@@ -100,14 +100,14 @@ def read_run(folder: Path, name: str) -> Run:
         run.resumes += [attempt.resume_step] if attempt.resume_step else []
     run.checkpoints = steps.checkpoints(run.folder / file_names.CHECKPOINTS)
     for export in file_names.MODELS:
-        if (step := _whole_number(folder / export / file_names.EXPORT_RECORD, "step")) is not None:
+        if (step := _read_int(folder / export / file_names.EXPORT_RECORD, "step")) is not None:
             run.exports[export] = step
-    run.planned_steps = _whole_number(folder / file_names.CONFIG, "steps")
+    run.planned_steps = _read_int(folder / file_names.CONFIG, "steps")
     return run
 
 
 def finite_or_nan(value: object) -> float:
-    return float(value) if isinstance(value, int | float) and abs(value) < _LIMIT else math.nan
+    return float(value) if isinstance(value, int | float) and abs(value) < _MAX_LOSS else math.nan
 
 
 def _read_log(run: Run, log: Path) -> None:
@@ -131,15 +131,12 @@ def _read_log(run: Run, log: Path) -> None:
             if tag in row:
                 if not isinstance(row[tag], int | float | None):  # jq writes NaN as null
                     raise InputError(f"{tag} at step {step} in {log} is not a number.")
-                run.held_out[step][weights] = finite_or_nan(row[tag])
-    run.held_out = dict(run.held_out)
-    if not (run.steps or run.held_out) and log.is_file() and log.stat().st_size:
+                run.held_out.setdefault(step, {})[weights] = finite_or_nan(row[tag])
+    if not (run.steps or run.held_out) and log.stat().st_size:
         raise InputError(f"{log} has no line with a whole-number step and a loss.")
 
 
 def _rows(run: Run, log: Path) -> Iterator[dict[str, Any]]:
-    if not log.is_file():
-        return
     with log.open("rb") as lines:
         for line in lines:
             if row := jsonl.parse_row(line):
@@ -148,7 +145,7 @@ def _rows(run: Run, log: Path) -> Iterator[dict[str, Any]]:
                 run.damaged_lines += 1
 
 
-def _whole_number(path: Path, key: str) -> int | None:
+def _read_int(path: Path, key: str) -> int | None:
     """None if the file does not give it. The report then claims nothing that depends on it."""
     try:
         value = (json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_bytes())[key]

@@ -9,27 +9,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from scale_bema import file_names
 from scale_bema.checkpoint import atomic
 from scale_bema.errors import InputError
-from scale_bema.file_names import (
-    CHECKPOINTS,
-    CONFIG,
-    LOCK,
-    METRICS,
-    MODELS,
-    STEP_PREFIX,
-    STOPPED,
-    TENSORBOARD,
-    TUNING,
-)
+from scale_bema.file_names import CHECKPOINTS, CONFIG, MODELS
 from scale_bema.files import atomic_write
 from scale_bema.parallel import ranks
 from scale_bema.run_folder import steps
 
 CONFIG_HEADER = "# The resolved settings of a scale_bema run. Format version 1.\n"
 """Starts a run's config file, and marks the folder as one that the trainer may write to."""
-
-_OUTPUTS = (*MODELS, CHECKPOINTS, CONFIG, STOPPED, METRICS, TUNING, TENSORBOARD)
 
 
 @contextmanager
@@ -39,7 +28,7 @@ def claimed(folder: Path) -> Iterator[Path | None]:
         newest = None
         with ranks.raise_on_all_ranks(InputError, f"Opening {folder}"):
             if ranks.rank() == 0:
-                _check_ours(folder)
+                _refuse_foreign_files(folder)
                 folder.mkdir(parents=True, exist_ok=True)
                 held.enter_context(_locked(folder))
                 newest = _recover(folder)
@@ -56,11 +45,12 @@ def write_text(path: Path, text: str) -> None:
                 partial.write_text(text, encoding="utf-8")
 
 
-def _check_ours(folder: Path) -> None:
+def _refuse_foreign_files(folder: Path) -> None:
     config, marker = folder / CONFIG, CONFIG_HEADER.partition(".")[0].encode()  # of any version
     if config.is_file() and config.read_bytes().startswith(marker):
         return
-    for name in _OUTPUTS:
+    records = (file_names.STOPPED, file_names.METRICS, file_names.TUNING, file_names.TENSORBOARD)
+    for name in (*MODELS, CHECKPOINTS, CONFIG, *records):
         if (folder / name).exists():
             raise InputError(
                 f"{folder} already has {name}, and is not a run of this trainer. "
@@ -70,9 +60,9 @@ def _check_ours(folder: Path) -> None:
 
 def _recover(folder: Path) -> Path | None:
     """Delete what killed writes left behind, and return the newest checkpoint."""
-    for partial in (folder / CHECKPOINTS).glob(f".{STEP_PREFIX}*.partial"):
+    for partial in (folder / CHECKPOINTS).glob(f".{file_names.STEP_PREFIX}*.partial"):
         shutil.rmtree(partial)
-    (folder / STOPPED).unlink(missing_ok=True)
+    (folder / file_names.STOPPED).unlink(missing_ok=True)
     for name in MODELS:
         atomic.recover(folder / name)
     if found := steps.checkpoints(folder / CHECKPOINTS):
@@ -88,7 +78,7 @@ def _recover(folder: Path) -> Path | None:
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     """The kernel drops this lock when its process dies, so it is never stale."""
-    with (folder / LOCK).open("a+") as file:
+    with (folder / file_names.LOCK).open("a+") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

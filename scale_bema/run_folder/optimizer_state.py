@@ -35,9 +35,9 @@ def collect(adapter: Adapter, states: States) -> tuple[dict[str, list[LazyShard]
                     count = _as_count(name, value)
                     for shard in shards:
                         counts.setdefault(shard.key, {})[name] = count
-    everyones = ranks.gather_object((list(moments), counts))
-    groups = ranks.broadcast_object(sorted({group for names, _ in everyones for group in names}))
-    merged = {key: entry for _, theirs in everyones for key, entry in theirs.items()}
+    gathered = ranks.gather_object((list(moments), counts))
+    groups = ranks.broadcast_object(sorted({group for names, _ in gathered for group in names}))
+    merged = {key: entry for _, theirs in gathered for key, entry in theirs.items()}
     return {group: moments.get(group, []) for group in groups}, merged
 
 
@@ -69,5 +69,5 @@ def prepare(
         restore.check(group, targets)
     for shards, master, state in slots:
         for name, count in next((counts[s.key] for s in shards if s.key in counts), {}).items():
-            # As torch keeps them. An engine whose optimizers differ converts them afterwards.
+            # torch keeps `step` as an fp32 tensor. `load_counters` converts it for other kinds.
             state[name] = torch.tensor(count, dtype=torch.float32, device=master.device)

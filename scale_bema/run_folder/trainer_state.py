@@ -59,19 +59,19 @@ class TrainerCheckpoint:
 
     def restore(self, adapter: Adapter, states: States) -> None:
         """Load the weights and a fresh optimizer's state, in any layout. A collective."""
-        copies = PendingLoad(self.state)
-        copies.check("masters", with_tensors(adapter.shards, adapter.masters()))
-        copies.check("unaveraged", adapter.unaveraged())
-        optimizer_state.prepare(adapter, states, self.state, self.counts, copies)
+        load = PendingLoad(self.state)
+        load.check("masters", with_tensors(adapter.shards, adapter.masters()))
+        load.check("unaveraged", adapter.unaveraged())
+        optimizer_state.prepare(adapter, states, self.state, self.counts, load)
         with live.rewriting(adapter):
-            copies.apply()
+            load.apply()
 
 
 def write(
     folder: Path, adapter: Adapter, states: States, model_format: ModelFormat, run: RunRecord
 ) -> None:
     """Write all but the average, inside a folder that is being staged. A collective."""
-    in_model = assembly.global_specs(p for p in live.trained_shards(adapter) if p.shard.owned)
+    trained = assembly.global_specs(live.trained_shards(adapter))
     moments, counts = optimizer_state.collect(adapter, states)
     masters = [LazyShard.of(*pair) for pair in with_tensors(adapter.shards, adapter.masters())]
     groups = {
@@ -80,12 +80,12 @@ def write(
         "unaveraged": live.unaveraged_shards(adapter),
         **moments,
     }
-    dtypes = {key: DTYPE_CODES[spec.dtype] for key, spec in in_model.items()}
-    keys = [*in_model, *assembly.global_specs(p for p in groups["unaveraged"] if p.shard.owned)]
+    dtypes = {key: DTYPE_CODES[spec.dtype] for key, spec in trained.items()}
+    keys = [*trained, *assembly.global_specs(groups["unaveraged"])]
     renamed = {key: name for key in keys if (name := model_format.rename(key)) != key}
     meta = {"run": vars(run), "dtypes": dtypes, "counts": counts, "exported_as": renamed}
     store.write(folder / TRAINER_STATE, KIND, groups, meta)
     with ranks.raise_on_all_ranks(CheckpointError, f"Writing {folder / MODEL_FILES}"):
         if ranks.rank() == 0:
             (folder / MODEL_FILES).mkdir()
-            model_format.write_extras(folder / MODEL_FILES, main_dtype(in_model.values()))
+            model_format.write_extras(folder / MODEL_FILES, main_dtype(trained.values()))

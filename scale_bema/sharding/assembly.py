@@ -12,14 +12,15 @@ from scale_bema.sharding.shard import LazyShard, Shard, TensorSpec
 
 
 def global_specs(pieces: Iterable[LazyShard]) -> dict[str, TensorSpec]:
-    """The whole tensors that all ranks' `pieces` make up. A collective.
+    """The whole tensors that all ranks' owned `pieces` make up. A collective.
 
     Raises unless each has as many elements among the pieces as it should have: a mistake in an
     engine's mapping must not become a file with holes.
     """
     mine: Counter[tuple[str, TensorSpec]] = Counter()
     for shard, dtype, _ in pieces:
-        mine[shard.key, TensorSpec(shard.shape, dtype)] += shard.numel
+        if shard.owned:
+            mine[shard.key, TensorSpec(shard.shape, dtype)] += shard.numel
     counts: Counter[tuple[str, TensorSpec]] = Counter()
     for theirs in ranks.gather_object(mine):
         counts.update(theirs)
@@ -41,10 +42,10 @@ def fill(box: Shard, out: torch.Tensor, pieces: Iterable[LazyShard]) -> None:
             out[common[0]] = piece.read(common[1])
 
 
-def summand(
+def reduce_buffer(
     box: Shard, dtype: torch.dtype, pieces: Iterable[LazyShard]
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """This rank's elements of `box` among zeros: as integers to reduce, and a view of the values.
+    """An int64 buffer with this rank's elements of `box` and zeros, and a view of it as `dtype`.
 
     Each element has one owner, so the integer sum over ranks is exact for any dtype.
     """

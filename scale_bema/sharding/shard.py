@@ -36,7 +36,6 @@ class Shard:
 
     @classmethod
     def whole(cls, key: str, shape: Sequence[int], *, owned: bool = True) -> "Shard":
-        """All of a parameter."""
         return cls(key, tuple(shape), (0,) * len(shape), tuple(shape), owned=owned)
 
     @property
@@ -59,6 +58,10 @@ class Shard:
             mine.append(slice(low - a, high - a))
             theirs.append(slice(low - b, high - b))
         return tuple(mine), tuple(theirs)
+
+    def overlap_numel(self, other: "Shard") -> int:
+        common = self.overlap(other)
+        return math.prod(part.stop - part.start for part in common[0]) if common else 0
 
 
 def with_tensors(

@@ -32,7 +32,7 @@ class ResolvedConfig(ResolvedSettings):
     backend: BackendSettings
 
     def as_settings(self) -> dict[str, Any]:
-        """Every setting of every engine, as a config file gives them."""
+        """All settings in a form that `--config` accepts. Other engines' have their defaults."""
         values = {name: value for name, value in asdict(self).items() if name in _GROUPS | _TYPES}
         for kind in BACKENDS.values():
             values |= asdict(kind())
@@ -49,8 +49,8 @@ class ResolvedConfig(ResolvedSettings):
 
 def parse_config(argv: Sequence[str]) -> RunConfig:
     """Flags override files, and a later `--config` overrides an earlier one."""
-    files, flags = _normalise(argv)
-    if flags in (["-h"], ["--help"]):  # only then, because it reads the source files
+    files, flags = _split_argv(argv)
+    if flags in (["-h"], ["--help"]):  # only for help: reading field docstrings is slow
         set_parsing_settings(docstring_parse_attribute_docstrings=True)
     parser = ArgumentParser(prog="train.py", exit_on_error=False, allow_abbrev=False)
     parser.add_argument("--config", metavar="FILE", help="A YAML file of these settings.")
@@ -60,17 +60,17 @@ def parse_config(argv: Sequence[str]) -> RunConfig:
     try:
         for path in files:
             source = str(path)
-            values = parser.parse_object(_read_file(path), namespace=values)
+            values = parser.parse_object(_dotted_settings(path), namespace=values)
         source = "the command line"
         values = parser.parse_args(flags, namespace=values)
     except ArgumentError as error:
         raise InputError(f"In {source}: {error}") from None
     given = values.as_dict()
     given |= {name: kind(**given[name]) for name, kind in _GROUPS.items()}
-    return RunConfig(**_fields_of(Settings, given), backend=_backend(given))
+    return RunConfig(**_fields_of(Settings, given), backend=_backend_settings(given))
 
 
-def _backend(given: dict[str, Any]) -> BackendSettings:
+def _backend_settings(given: dict[str, Any]) -> BackendSettings:
     """The chosen engine's settings. Those of another would have no effect, and are refused."""
     for engine, kind in BACKENDS.items():
         for name, value in _fields_of(kind, given).items():
@@ -87,20 +87,20 @@ def _fields_of(kind: type, given: dict[str, Any]) -> dict[str, Any]:
     return {field.name: given[field.name] for field in fields(kind)}
 
 
-def _settings(cls: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _dotted_types(cls: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, kind in get_type_hints(cls).items():
         if isinstance(kind, type) and is_dataclass(kind):
-            yield from _settings(kind, f"{name}.")
+            yield from _dotted_types(kind, f"{name}.")
         else:
             yield prefix + name, kind
 
 
-_TYPES = dict(pair for kind in (Settings, *BACKENDS.values()) for pair in _settings(kind))
+_TYPES = dict(pair for kind in (Settings, *BACKENDS.values()) for pair in _dotted_types(kind))
 _GROUPS: dict[str, Any] = {n: k for n, k in get_type_hints(Settings).items() if is_dataclass(k)}
 
 
-def _known(name: str, source: str) -> str:
-    """A setting's own name. Hyphens count as underscores, and `bema` means `bema.enabled`."""
+def _setting_name(name: str, source: str) -> str:
+    """The canonical spelling. Hyphens count as underscores, and `bema` means `bema.enabled`."""
     spelled = name.replace("-", "_")
     spelled = "bema.enabled" if spelled == "bema" else spelled
     if spelled not in _TYPES:
@@ -111,7 +111,7 @@ def _known(name: str, source: str) -> str:
     return spelled
 
 
-def _normalise(argv: Sequence[str]) -> tuple[list[Path], list[str]]:
+def _split_argv(argv: Sequence[str]) -> tuple[list[Path], list[str]]:
     """The config files, and the other flags as `--name=value`."""
     files, flags, rest = [], [], list(argv)
     while rest:
@@ -122,7 +122,7 @@ def _normalise(argv: Sequence[str]) -> tuple[list[Path], list[str]]:
             raise InputError(f"Expected a flag such as --steps, but found {word!r}.")
         name, equals, value = word[2:].partition("=")
         if name not in ("config", "local_rank", "local-rank"):  # launchers add the last two
-            name = _known(name, "the command line")
+            name = _setting_name(name, "the command line")
         if not equals:
             if rest and not rest[0].startswith("--"):
                 value = rest.pop(0)
@@ -137,13 +137,15 @@ def _normalise(argv: Sequence[str]) -> tuple[list[Path], list[str]]:
     return files, flags
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def _dotted_settings(path: Path) -> dict[str, Any]:
     """A config file's settings, under their dotted names."""
+    if not isinstance(content := read_yaml(path) or {}, dict):
+        raise InputError(f"{path} must map the names of settings to their values.")
     flat = {}
-    for name, value in read_yaml(path).items():
+    for name, value in content.items():
         entries = value.items() if name in _GROUPS and isinstance(value, dict) else [(None, value)]
         for inner, entry in entries:
-            key = _known(f"{name}.{inner}" if inner else str(name), str(path))
+            key = _setting_name(f"{name}.{inner}" if inner else str(name), str(path))
             if is_deeper(entry, 2 if key == "bema.extra" else int(isinstance(entry, list))):
                 raise InputError(f"In {path}: the value of {key} is nested too deeply.")
             flat[key] = entry

@@ -1,5 +1,11 @@
-"""Reading a YAML config within limits on size and nesting."""
+"""Reading a YAML or JSON config within limits on size and nesting.
 
+A repeated key is refused: both parsers would silently keep its last value.
+"""
+
+import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -7,44 +13,58 @@ import yaml
 
 from scale_bema.errors import InputError
 
-MAX_YAML_BYTES = 1 << 20
-MAX_YAML_DEPTH = 16
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 16
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > MAX_YAML_BYTES:
-            raise InputError(f"{path} is larger than the limit of 1 MiB for a config.")
-        content = yaml.load(path.read_bytes(), _Loader) or {}
-    except OSError as error:
-        raise InputError(f"Cannot read the config {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {error}") from None
-    if not isinstance(content, dict):
-        raise InputError(f"{path} must map the names of settings to their values.")
-    return content
+def read_yaml(path: Path) -> Any:
+    return _read(path, "YAML", partial(yaml.load, Loader=_Loader))
+
+
+def read_json(path: Path) -> Any:
+    return _read(path, "JSON", partial(json.loads, object_pairs_hook=_without_repeats))
 
 
 def is_deeper(value: object, levels: int) -> bool:
-    if not isinstance(value, list | dict):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return not levels or any(is_deeper(item, levels - 1) for item in items)
+    """Whether lists and mappings are nested more than `levels` deep in `value`."""
+    items = [value]
+    for _ in range(levels):
+        # Each container once: YAML's aliases can repeat one exponentially often.
+        parents = {id(item): item for item in items if isinstance(item, list | dict)}.values()
+        items = [child for p in parents for child in (p.values() if isinstance(p, dict) else p)]
+    return any(isinstance(item, list | dict) for item in items)
+
+
+def _read(path: Path, language: str, parse: Callable[[bytes], Any]) -> Any:
+    too_deep = InputError(f"{path} is nested too deeply: a config may be {MAX_DEPTH} levels deep.")
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the config {path}: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path} is larger than the limit of 1 MiB for a config.")
+    try:
+        content = parse(data)
+    except (ValueError, yaml.YAMLError) as error:
+        raise InputError(f"{path} is not valid {language}: {error}") from None
+    except RecursionError:
+        raise too_deep from None
+    if is_deeper(content, MAX_DEPTH):
+        raise too_deep
+    return content
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in entries:
+            raise ValueError(f"{key} appears twice")
+        entries[key] = value
+    return entries
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which YAML would silently keep the last, and deep nesting."""
-
-    _depth = 0
-
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
-        self._depth += 1
-        if self._depth > MAX_YAML_DEPTH:
-            raise yaml.YAMLError(f"it is more than {MAX_YAML_DEPTH} levels deep")
-        node = super().compose_node(parent, index)
-        self._depth -= 1
-        return node
-
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:

@@ -1,25 +1,22 @@
 """Turning a scheduler's warning signal into a request to save and stop."""
 
 import signal
-from typing import Any, Self
+from contextlib import ExitStack
+from typing import Self
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
-class StopSignals:
-    """Notes SIGTERM and SIGUSR1 inside a `with` block. The loop shares the note between ranks."""
+class StopSignals(ExitStack):
+    """Sets `received` on a signal inside a `with` block. The training loop all-reduces it."""
 
-    def __init__(self) -> None:
-        self.received = False
-        self._before: dict[int, Any] = {}
+    received = False
 
     def __enter__(self) -> Self:
-        self._before = {number: signal.signal(number, self._note) for number in SIGNALS}
+        for number in SIGNALS:
+            previous = signal.signal(number, self._handle)
+            self.callback(signal.signal, number, previous)
         return self
 
-    def __exit__(self, *details: object) -> None:
-        for number, handler in self._before.items():
-            signal.signal(number, handler)
-
-    def _note(self, *details: object) -> None:
+    def _handle(self, *details: object) -> None:
         self.received = True

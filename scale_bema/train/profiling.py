@@ -2,10 +2,10 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from scale_bema import file_names
 from scale_bema.errors import InputError
@@ -41,10 +41,11 @@ class ProfileConfig:
             raise InputError(f"profile.first_step is {self.first_step}, in a run of {steps} steps.")
 
 
-class Profiler:
-    """Surrounds the loop, and with `step` each step. A run that stops early keeps its trace."""
+class Profiler(ExitStack):
+    """Enter it around the loop, and `step` around each step. An early exit saves the trace too."""
 
     def __init__(self, config: ProfileConfig, run: Path, rank: int, world_size: int) -> None:
+        super().__init__()
         if max(config.ranks) >= world_size:
             raise InputError(
                 f"profile.ranks has rank {max(config.ranks)}, and this job's last is "
@@ -53,14 +54,7 @@ class Profiler:
         first = config.first_step if rank in config.ranks else None
         self._window = range(first, first + config.steps) if first else range(0)
         self._folder, self._rank = run / file_names.PROFILES, rank
-        self._profile: Any = None
         self._traced: list[int] = []
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *details: object) -> None:
-        self._finish()
 
     @contextmanager
     def step(self, number: int) -> Iterator[None]:
@@ -69,21 +63,19 @@ class Profiler:
             return
         from torch import profiler  # not at the top: reading settings must not wait for torch
 
-        if self._profile is None:
-            self._profile = profiler.profile()
+        if not self._traced:
+            profile = profiler.profile()
             with warnings.catch_warnings():  # about later cycles, of which there are none
                 warnings.filterwarnings("ignore", ".*Profiler clears events")
-                self._profile.start()
+                profile.start()
+            self.callback(self._stop_and_save, profile)
         self._traced.append(number)
         with profiler.record_function(f"step {number}"):
             yield
         if number == self._window[-1]:
-            self._finish()
+            self.close()
 
-    def _finish(self) -> None:
-        profile, self._profile = self._profile, None
-        if profile is None:
-            return
+    def _stop_and_save(self, profile: Any) -> None:
         profile.stop()
         name = f"rank{self._rank}.steps{self._traced[0]}-{self._traced[-1]}.pt.trace.json.gz"
         try:

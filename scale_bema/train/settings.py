@@ -87,7 +87,7 @@ class Settings:
 
 @dataclass(kw_only=True)
 class ResolvedSettings(Settings):
-    """The settings of a job that is about to start, with nothing left open."""
+    """The settings of a job that is about to start, with every default filled in."""
 
     precision: Precision
     micro_batch_size: int

@@ -16,11 +16,11 @@ if TYPE_CHECKING:  # these need torch, which `--help` and a mistyped flag should
 
 @dataclass(kw_only=True)
 class BackendSettings(ABC):
-    """One engine's own settings, which are its fields, and what follows from them."""
+    """One engine's flags, and what follows from them without importing the engine."""
 
     @abstractmethod
     def __str__(self) -> str:
-        """The engine in words."""
+        """The engine's name in messages, such as "DeepSpeed ZeRO-3"."""
 
     @abstractmethod
     def complete(self, settings: Settings, notes: list[str]) -> Settings:
@@ -39,15 +39,15 @@ class BackendSettings(ABC):
         """How many master weights the fullest rank holds. `model` may be on the meta device."""
 
     @abstractmethod
-    def builds(self, tensor: FieldShape, layout: Layout) -> bool:
-        """Whether its ranks ever hold this tensor of a batch."""
+    def uses_batch_field(self, field: FieldShape, layout: Layout) -> bool:
+        """Whether the engine's ranks ever hold this tensor of a batch."""
 
     @abstractmethod
     def build(self, settings: ResolvedSettings, source: str, model_config: Any) -> TrainBackend:
         """Import the engine and load the pretrained model `source`. Every rank calls it."""
 
     def resolved(self) -> dict[str, Any]:
-        """Its settings, with those that were left open filled in."""
+        """The fields, with defaults in place of those that the user left out."""
         return asdict(self)
 
     def optimization(self) -> dict[str, Any]:

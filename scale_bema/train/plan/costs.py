@@ -41,10 +41,8 @@ def cost_of(averages: AverageSet, offload: str | None, elements: int, machine: M
     }
 
     def seconds(update: Update) -> float:
-        touched = [
-            *{update.state, *update.target.terms},
-            update.state,
-        ]  # each read, then one written
+        read = {update.state, *update.target.terms}
+        touched = [*read, update.state]  # the state is also written
         crossing = sum(name in offloaded for name in touched) / machine.link if machine.link else 0
         return FP32 * elements * (len(touched) / machine.memory + crossing)
 

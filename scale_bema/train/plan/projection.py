@@ -31,10 +31,10 @@ class Plan:
 
 def project(asked: RunConfig, world_size: int, memory: float | None, link: float) -> Plan:
     """`memory` and `link` are bandwidths in GB/s. Without the first, it is measured here."""
-    described = model_config(asked.model)
+    hf_config = model_config(asked.model)
     asked = replace(asked, bema=replace(asked.bema, enabled=True))
-    config, _ = resolve(asked, world_size, described)
-    model, averages = _on_meta_device(described), config.bema.averages()
+    config, _ = resolve(asked, world_size, hf_config)
+    model, averages = _on_meta_device(hf_config), config.bema.averages()
     assert averages
     whole = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     local = config.backend.local_elements(config.layout, model)
@@ -47,13 +47,13 @@ def project(asked: RunConfig, world_size: int, memory: float | None, link: float
     return Plan(config, averages, whole, local, basis, sharded, full_copy)
 
 
-def _on_meta_device(described: Any) -> torch.nn.Module:
-    layers = getattr(described.get_text_config(), "num_hidden_layers", 0)
+def _on_meta_device(hf_config: Any) -> torch.nn.Module:
+    layers = getattr(hf_config.get_text_config(), "num_hidden_layers", 0)
     if layers > MAX_LAYERS:
         raise InputError(f"The model has {layers:,} layers, and the limit is {MAX_LAYERS:,}.")
     try:
         with torch.device("meta"):
-            return transformers.AutoModelForCausalLM.from_config(described, trust_remote_code=False)
+            return transformers.AutoModelForCausalLM.from_config(hf_config, trust_remote_code=False)
     except (ArithmeticError, AssertionError, RuntimeError, TypeError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         raise InputError(f"No model can be built from this config: {reason}") from error

@@ -26,26 +26,25 @@ _ENGINE_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 _SCALER_COUNTERS = ("cur_scale", "cur_iter", "cur_hysteresis", "last_overflow_iter")
 
 
-def build_backend(
-    settings: ResolvedSettings, own: DeepSpeedSettings, source: str, model_config: Any
-) -> "DeepSpeedBackend":
+def build_engine(
+    settings: ResolvedSettings, ds_settings: DeepSpeedSettings, source: str, model_config: Any
+) -> Any:
     cpu.prepare()
     deepspeed.logger.setLevel(logging.WARNING)
     # DeepSpeed's older names for collectives would otherwise be reported on every call.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     deepspeed.init_distributed(verbose=False)
     hidden_size = getattr(model_config.get_text_config(), "hidden_size", None)
-    config = engine_config(settings, own, hidden_size, on_cpu=cpu.on_cpu())
+    config = engine_config(settings, ds_settings, hidden_size, on_cpu=cpu.on_cpu())
     try:
         model = _load_model(settings, source, config)
         trained = [p for p in model.parameters() if p.requires_grad]
         matrices = [p for p in trained if len(getattr(p, "ds_shape", p.shape)) > 1]
         vectors = [p for p in trained if len(getattr(p, "ds_shape", p.shape)) <= 1]
         parameters = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
-        engine, *_ = deepspeed.initialize(model=model, model_parameters=parameters, config=config)
+        return deepspeed.initialize(model=model, model_parameters=parameters, config=config)[0]
     except ValidationError as error:
-        raise InputError(f"DeepSpeed rejects {own.deepspeed_config}: {error}") from error
-    return DeepSpeedBackend(engine, settings.layout)
+        raise InputError(f"DeepSpeed rejects {ds_settings.deepspeed_config}: {error}") from error
 
 
 def _load_model(settings: ResolvedSettings, source: str, config: dict[str, Any]) -> Any:
@@ -90,12 +89,12 @@ class DeepSpeedBackend:
             losses.append(loss.detach())
         norm = engine.get_global_grad_norm()
         norm = None if norm is None else float(norm)
-        return StepResult(self._share(losses), norm, lr, engine.was_step_applied())
+        return StepResult(self._local_loss_sum(losses), norm, lr, engine.was_step_applied())
 
     @torch.no_grad()
     def evaluate(self, batch: RankBatch) -> float:
         self._engine.eval()
-        return self._share([self._loss_sum(micro) for micro in self._micro_batches(batch)])
+        return self._local_loss_sum([*map(self._loss_sum, self._micro_batches(batch))])
 
     def reseed(self, seed: int) -> None:
         torch.manual_seed(seed + self.data_rank)
@@ -144,5 +143,5 @@ class DeepSpeedBackend:
         )
         return micro.score(-losses.view_as(micro.targets)).loss_sum
 
-    def _share(self, losses: list[torch.Tensor]) -> float:
+    def _local_loss_sum(self, losses: list[torch.Tensor]) -> float:
         return sum(torch.stack(losses).tolist()) if self._reports_loss else 0.0

@@ -10,14 +10,21 @@ from scale_bema.train.settings import ResolvedSettings
 
 
 def engine_config(
-    settings: ResolvedSettings, own: DeepSpeedSettings, hidden_size: int | None, *, on_cpu: bool
+    settings: ResolvedSettings, ds: DeepSpeedSettings, hidden_size: int | None, *, on_cpu: bool
 ) -> dict[str, Any]:
-    config = copy.deepcopy(own.json) or {"zero_optimization": _default_zero()}
+    hidden = hidden_size or 4096
+    # DeepSpeed's own bucket sizes suit billions of parameters and waste gigabytes on fewer.
+    buckets = {
+        "reduce_bucket_size": hidden * hidden,
+        "stage3_prefetch_bucket_size": int(0.9 * hidden * hidden),
+        "stage3_param_persistence_threshold": 10 * hidden,
+    }
+    config = copy.deepcopy(ds.json) or {"zero_optimization": dict(buckets)}
     layout = settings.layout
-    config.setdefault("zero_optimization", {})["stage"] = own.stage
+    config.setdefault("zero_optimization", {})["stage"] = ds.stage
     for precision in ("bf16", "fp16"):
         config.setdefault(precision, {})["enabled"] = settings.precision == precision
-    # Rows without loss fill a batch up to what DeepSpeed's arithmetic needs.
+    # DeepSpeed needs whole micro-batches on every rank, so a batch is padded with masked rows.
     rows_at_once = settings.micro_batch_size * layout.data
     accumulation = -(-settings.global_batch_size // rows_at_once)
     config.pop("train_batch_size", None)  # DeepSpeed derives it
@@ -29,16 +36,7 @@ def engine_config(
     if layout.tensor > 1:  # the loss needs whole logits, and AutoTP would split a tied head's
         config["tensor_parallel"]["vocab_parallel_lm_head"] = False
     _choose_optimizer(config, on_cpu=on_cpu)
-    return _fill(config, _auto_values(settings, hidden_size))
-
-
-def _default_zero() -> dict[str, Any]:
-    # DeepSpeed's own bucket sizes suit billions of parameters and waste gigabytes on fewer.
-    return {
-        "reduce_bucket_size": "auto",
-        "stage3_prefetch_bucket_size": "auto",
-        "stage3_param_persistence_threshold": "auto",
-    }
+    return _fill_auto(config, _auto_values(settings, buckets))
 
 
 def _choose_optimizer(config: dict[str, Any], *, on_cpu: bool) -> None:
@@ -57,12 +55,11 @@ def _choose_optimizer(config: dict[str, Any], *, on_cpu: bool) -> None:
     config.setdefault("zero_allow_untested_optimizer", True)
 
 
-def _auto_values(settings: ResolvedSettings, hidden_size: int | None) -> dict[str, Any]:
+def _auto_values(settings: ResolvedSettings, buckets: dict[str, int]) -> dict[str, Any]:
     """What "auto" stands for: the same as under Transformers' Trainer."""
-    values = {
-        path: getattr(settings, name) for path, name in SYNONYMS.items() if name != "zero_stage"
-    }
-    values |= {
+    return {
+        **{path: getattr(settings, n) for path, n in SYNONYMS.items() if n != "zero_stage"},
+        **{f"zero_optimization.{name}": size for name, size in buckets.items()},
         "optimizer.params.betas": [settings.adam_beta1, settings.adam_beta2],
         "scheduler.params.warmup_min_lr": 0,
         "scheduler.params.warmup_max_lr": settings.lr,
@@ -71,20 +68,14 @@ def _auto_values(settings: ResolvedSettings, hidden_size: int | None) -> dict[st
         "amp.enabled": False,
         "amp.opt_level": "O1",
     }
-    hidden = hidden_size or 4096
-    return values | {
-        "zero_optimization.reduce_bucket_size": hidden * hidden,
-        "zero_optimization.stage3_prefetch_bucket_size": int(0.9 * hidden * hidden),
-        "zero_optimization.stage3_param_persistence_threshold": 10 * hidden,
-    }
 
 
-def _fill(section: dict[str, Any], values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def _fill_auto(section: dict[str, Any], values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     filled = {}
     for key, value in section.items():
         path = prefix + key
         if isinstance(value, dict):
-            filled[key] = _fill(value, values, f"{path}.")
+            filled[key] = _fill_auto(value, values, f"{path}.")
         elif value != "auto":
             filled[key] = value
         elif path in values:

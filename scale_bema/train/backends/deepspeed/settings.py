@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,7 +24,7 @@ class DeepSpeedSettings(BackendSettings):
     @cached_property
     def json(self) -> dict[str, Any]:
         path = self.deepspeed_config
-        return {} if path is None else user_json.read_json(Path(path))
+        return {} if path is None else user_json.read(Path(path))
 
     @property
     def stage(self) -> int:
@@ -71,12 +70,13 @@ class DeepSpeedSettings(BackendSettings):
             return sum(-(-size // layout.data) for size in sizes)
         return -(-sum(sizes) // (layout.data if self.stage else 1))
 
-    def builds(self, tensor: Any, layout: Layout) -> bool:
-        return tensor.group in ("global", "data")  # each rank scores whole micro-batches
+    def uses_batch_field(self, field: Any, layout: Layout) -> bool:
+        return field.group in ("global", "data")  # each rank scores whole micro-batches
 
     def build(self, settings: ResolvedSettings, source: str, model_config: Any) -> TrainBackend:
-        backend = import_module(f"{__package__}.backend")
-        return backend.build_backend(settings, self, source, model_config)
+        from scale_bema.train.backends.deepspeed.backend import DeepSpeedBackend, build_engine
+
+        return DeepSpeedBackend(build_engine(settings, self, source, model_config), settings.layout)
 
     def resolved(self) -> dict[str, Any]:
         return super().resolved() | {"zero_stage": self.stage}

@@ -1,13 +1,10 @@
 """Reading a user's DeepSpeed JSON, and what it says about the trainer's settings."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from scale_bema.errors import InputError, UnsupportedError
-
-MAX_JSON_BYTES = 1 << 20
-MAX_JSON_DEPTH = 16
+from scale_bema.train.config_file import read_json
 
 # Entries of the JSON that mean the same as one of the trainer's settings.
 SYNONYMS = {
@@ -20,7 +17,7 @@ SYNONYMS = {
     "optimizer.params.weight_decay": "weight_decay",
 }
 
-# Their state is one value for each weight, which is what lets a checkpoint change its layout.
+# These optimizers' state is element-wise, so a checkpoint of it can be resharded.
 _OPTIMIZERS = ("Adam", "AdamW", "Adagrad", "Lamb", "Lion", "RMSprop", "SGD")
 
 
@@ -31,18 +28,10 @@ def lookup(config: Any, path: str) -> Any:
     return None if config == "auto" else config
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read(path: Path) -> dict[str, Any]:
     """The config, checked for what the trainer cannot run."""
-    try:
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise InputError(f"{path} is larger than the limit of 1 MiB for a DeepSpeed config.")
-        config = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
-    except OSError as error:
-        raise InputError(f"Cannot read the DeepSpeed config {path}: {error.strerror}.") from None
-    except (json.JSONDecodeError, UnicodeError, RecursionError, KeyError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(config, dict) or _depth(config) > MAX_JSON_DEPTH:
-        raise InputError(f"{path} must hold a JSON object, at most {MAX_JSON_DEPTH} levels deep.")
+    if not isinstance(config := read_json(path), dict):
+        raise InputError(f"{path} must hold a JSON object.")
     if "bfloat16" in config:  # DeepSpeed's older spelling
         config["bf16"] = config.pop("bfloat16")
     _check_supported(config, path)
@@ -73,41 +62,20 @@ def stated_settings(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def optimization(config: dict[str, Any]) -> dict[str, Any]:
-    """What the JSON says about how weights move, beyond what the trainer's settings say."""
+    """The JSON's optimizer and scheduler entries that no setting of the trainer covers."""
     found = {"optimizer.type": str(lookup(config, "optimizer.type") or "AdamW").lower()}
     found["scheduler.type"] = lookup(config, "scheduler.type")
     for section in ("optimizer.params", "scheduler.params"):
         parameters = lookup(config, section)
         for name in parameters if isinstance(parameters, dict) else ():
             found[f"{section}.{name}"] = lookup(parameters, name)
-    # The run's length may change, and so may which implementation of an optimizer runs.
-    free = ("betas", "torch_adam", "fused", "total_num_steps")
+    # The betas are settings. A resume may change the run's length and the optimizer's kernel.
+    ignored = ("betas", "torch_adam", "fused", "total_num_steps")
     return {
         path: value
         for path, value in found.items()
-        if value is not None and path not in SYNONYMS and path.rpartition(".")[2] not in free
+        if value is not None and path not in SYNONYMS and path.rpartition(".")[2] not in ignored
     }
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    entries: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in entries:
-            raise KeyError(f"{key} appears twice")
-        entries[key] = value
-    return entries
-
-
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [
-        child
-        for parent in level
-        if isinstance(parent, dict | list)
-        for child in (parent.values() if isinstance(parent, dict) else parent)
-    ]:
-        depth += 1
-    return depth
 
 
 def _check_supported(config: dict[str, Any], path: Path) -> None:

@@ -27,7 +27,7 @@ from scale_bema.engines.megatron.hf_model import HuggingFaceModel
 from scale_bema.errors import InputError
 from scale_bema.parallel import ranks
 from scale_bema.sharding.shard import with_tensors
-from scale_bema.train.backends.base import StepResult, TrainBackend
+from scale_bema.train.backends.base import StepResult
 from scale_bema.train.backends.megatron import pretrained
 from scale_bema.train.backends.megatron.settings import MegatronSettings
 from scale_bema.train.settings import ResolvedSettings
@@ -36,7 +36,7 @@ from scale_bema.train.settings import ResolvedSettings
 INITIAL_LOSS_SCALE = 2.0**16
 
 # Every rank would print these, and they are about Megatron's own code, which a user cannot change.
-_NOISE = (
+_IGNORED_WARNINGS = (
     "full scope is deprecated",
     "If you are using transformer_engine as the transformer implementation",
     "The .grad attribute of a Tensor that is not a leaf",
@@ -44,35 +44,28 @@ _NOISE = (
 )
 
 
-def build_backend(
-    settings: ResolvedSettings, megatron: MegatronSettings, source: str, model_config: Any
-) -> TrainBackend:
-    warnings.filterwarnings("ignore", "|".join(_NOISE))
-    cpu.patch_if_no_gpu()
-    _start_groups(settings, megatron)
-    return MegatronBackend(settings, megatron, source, model_config)
-
-
 class MegatronBackend:
     def __init__(
         self, settings: ResolvedSettings, megatron: MegatronSettings, source: str, model_config: Any
     ) -> None:
+        warnings.filterwarnings("ignore", "|".join(_IGNORED_WARNINGS))
+        cpu.patch_if_no_gpu()
+        _initialize_model_parallel(settings, megatron)
         self._layout, self.data_rank = settings.layout, parallel_state.get_data_parallel_rank()
-        self._weight_decay, self._applied = settings.weight_decay, 0
+        self._weight_decay, self._applied_steps = settings.weight_decay, 0
         device = torch.device(torch.cuda.current_device())
         self.reseed(settings.seed)
-        self._chunks = _data_parallel(
-            build_chunks(settings, megatron, model_config, device), megatron
-        )
-        self._optimizer = _optimizer(self._chunks, settings, megatron)
-        _connect_schedule(self._chunks, self._optimizer, megatron)
+        chunks = build_chunks(settings, megatron, model_config, device)
+        self._chunks = _wrap_in_ddp(chunks, megatron)
+        self._optimizer = _build_adam(self._chunks, settings, megatron)
+        _set_schedule_callbacks(self._chunks, self._optimizer, megatron)
         self._pipeline = Pipeline(
             self._chunks, self._layout, settings.micro_batch_size, model_config.vocab_size, device
         )
-        described = HuggingFaceModel(model_config)
-        self.adapter: Any = MegatronAdapter(self._chunks, self._optimizer, described)
+        hf_model = HuggingFaceModel(model_config)
+        self.adapter: Any = MegatronAdapter(self._chunks, self._optimizer, hf_model)
         with ranks.raise_on_all_ranks(InputError, f"Loading {source}"):
-            described.generation_config = pretrained.generation_config(source)
+            hf_model.generation_config = pretrained.generation_config(source)
             targets = with_tensors(self.adapter.shards, self.adapter.masters())
             pretrained.read_into(targets, source, tied=model_config.tie_word_embeddings)
         for working, master in zip(self.adapter.working(), self.adapter.masters(), strict=True):
@@ -88,7 +81,7 @@ class MegatronBackend:
         for group in self._optimizer.param_groups:
             group.update(lr=lr, weight_decay=self._weight_decay * group["wd_mult"])
         applied, grad_norm, _ = self._optimizer.step()
-        self._applied += applied
+        self._applied_steps += applied
         return StepResult(loss_sum, None if grad_norm is None else float(grad_norm), lr, applied)
 
     @torch.no_grad()
@@ -109,23 +102,24 @@ class MegatronBackend:
         return [master.optimizer.state[master.tensor] for master in self.adapter.trained]
 
     def counters(self) -> dict[str, Any]:
-        counters: dict[str, Any] = {"applied_steps": self._applied}
+        counters: dict[str, Any] = {"applied_steps": self._applied_steps}
         for scaler in self._scalers()[:1]:
             state = scaler.state_dict()
             counters["loss_scaler"] = state | {"scale": state["scale"].item()}
         return counters
 
     def load_counters(self, counters: dict[str, Any]) -> None:
-        self._applied = counters["applied_steps"]
-        # torch's Adam counts for each tensor and a fused one for each group. Either may have saved.
+        self._applied_steps = counters["applied_steps"]
+        # torch's Adam keeps `step` for each tensor, and fused Adam for each parameter group. The
+        # checkpoint may come from either.
         for master, moments in zip(self.adapter.trained, self.optimizer_states(), strict=True):
             moments.pop("step", None)
             if isinstance(master.optimizer, torch.optim.AdamW):
                 if moments:
-                    moments["step"] = torch.tensor(float(self._applied))
+                    moments["step"] = torch.tensor(float(self._applied_steps))
             else:
                 for group in master.optimizer.param_groups:
-                    group["step"] = self._applied
+                    group["step"] = self._applied_steps
         if state := counters.get("loss_scaler"):
             for scaler in self._scalers():
                 scaler.load_state_dict(state | {"scale": torch.tensor([state["scale"]])})
@@ -135,7 +129,7 @@ class MegatronBackend:
         return [part.grad_scaler for part in parts if getattr(part, "grad_scaler", None)]
 
 
-def _start_groups(settings: ResolvedSettings, megatron: MegatronSettings) -> None:
+def _initialize_model_parallel(settings: ResolvedSettings, megatron: MegatronSettings) -> None:
     parallel_state.destroy_model_parallel()  # those of an earlier run in this process
     layout, chunks = settings.layout, megatron.chunks_per_rank
     # New groups inherit the default group's device. With one, NCCL allocates for each of them at
@@ -155,7 +149,7 @@ def _start_groups(settings: ResolvedSettings, megatron: MegatronSettings) -> Non
         world.bound_device_id = bound
 
 
-def _data_parallel(chunks: list[Any], megatron: MegatronSettings) -> list[Any]:
+def _wrap_in_ddp(chunks: list[Any], megatron: MegatronSettings) -> list[Any]:
     config = DistributedDataParallelConfig(
         grad_reduce_in_fp32=True,
         use_distributed_optimizer=megatron.use_distributed_optimizer,
@@ -169,7 +163,7 @@ def _data_parallel(chunks: list[Any], megatron: MegatronSettings) -> list[Any]:
     ]
 
 
-def _optimizer(chunks: list[Any], settings: ResolvedSettings, megatron: MegatronSettings) -> Any:
+def _build_adam(chunks: list[Any], settings: ResolvedSettings, megatron: MegatronSettings) -> Any:
     config = OptimizerConfig(
         lr=settings.lr,
         weight_decay=settings.weight_decay,
@@ -187,7 +181,7 @@ def _optimizer(chunks: list[Any], settings: ResolvedSettings, megatron: Megatron
     return get_megatron_optimizer(config, chunks, use_gloo_process_groups=False)
 
 
-def _connect_schedule(chunks: list[Any], optimizer: Any, megatron: MegatronSettings) -> None:
+def _set_schedule_callbacks(chunks: list[Any], optimizer: Any, megatron: MegatronSettings) -> None:
     def finalize(model: list[Any], tokens: Any, **options: Any) -> None:
         finalize_model_grads(model, None, **options)  # the loss is already divided by the tokens
 

@@ -20,7 +20,7 @@ from scale_bema.parallel.layout import Layout
 
 @dataclass(frozen=True)
 class Pipeline:
-    """This rank's chunks, and what it takes to feed them."""
+    """This rank's model chunks: one, or several under a virtual pipeline."""
 
     chunks: Sequence[nn.Module]
     layout: Layout
@@ -66,10 +66,10 @@ class Pipeline:
         if stage.targets is None:
             return StageActivation.of(output, stage, model.config.hidden_size).hidden, None
         view = TensorRankView.of(output, stage, model.vocab_size)
-        log_probs = -vocab_parallel_cross_entropy(self._without_padding(view), stage.targets)
+        log_probs = -vocab_parallel_cross_entropy(self._unpadded_logits(view), stage.targets)
         return log_probs, partial(_loss, batch, loss_tokens)
 
-    def _without_padding(self, view: TensorRankView) -> Tensor:
+    def _unpadded_logits(self, view: TensorRankView) -> Tensor:
         """Give the vocabulary's padding no probability, so that no layout changes the loss."""
         width = view.logits.shape[-1]
         real = self.vocab_size - parallel_state.get_tensor_model_parallel_rank() * width
@@ -79,6 +79,6 @@ class Pipeline:
 
 
 def _loss(batch: ContextBatch, loss_tokens: float, log_probs: Tensor) -> tuple[Tensor, int, dict]:
-    """Megatron's own count of tokens is an integer, and loss weights need not be, so it gets 0."""
+    """Divides by the tokens here and reports 0: Megatron's count cannot hold fractional weights."""
     loss_sum = batch.loss_sum(log_probs)
     return loss_sum / loss_tokens, 0, {"loss_sum": loss_sum.detach()}

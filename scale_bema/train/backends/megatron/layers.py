@@ -40,18 +40,14 @@ class CausalAttention(nn.Module):
             )
         repeats = query.shape[2] // key.shape[2]
         key, value = key.repeat_interleave(repeats, 2), value.repeat_interleave(repeats, 2)
+        query, key, value = (part.permute(1, 2, 0, 3) for part in (query, key, value))
         dropout = self.config.attention_dropout if self.training else 0.0
         # Tensor ranks hold different heads, so each draws from a stream of its own.
         with tensor_parallel.get_cuda_rng_tracker().fork() if dropout else nullcontext():
-            mixed = scaled_dot_product_attention(
-                query.permute(1, 2, 0, 3),
-                key.permute(1, 2, 0, 3),
-                value.permute(1, 2, 0, 3),
-                attn_mask=visible,
-                dropout_p=dropout,
-                is_causal=visible is None,
+            output = scaled_dot_product_attention(
+                query, key, value, attn_mask=visible, dropout_p=dropout, is_causal=visible is None
             )
-        return mixed.permute(2, 0, 1, 3).flatten(2).contiguous()
+        return output.permute(2, 0, 1, 3).flatten(2).contiguous()
 
 
 def _positions_by_rank(local_len: int, ranks: int, device: torch.device) -> Tensor:

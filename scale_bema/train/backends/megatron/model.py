@@ -19,10 +19,7 @@ from scale_bema.engines.megatron.architecture import Architecture
 from scale_bema.engines.megatron.hf_model import rotary_frequencies
 from scale_bema.parallel.layout import Layout
 from scale_bema.train.backends.megatron import layers
-from scale_bema.train.backends.megatron.settings import (
-    MegatronSettings,
-    uses_transformer_engine,
-)
+from scale_bema.train.backends.megatron.settings import MegatronSettings, uses_transformer_engine
 from scale_bema.train.settings import DTYPE_NAMES, ResolvedSettings
 
 
@@ -32,15 +29,15 @@ def build_chunks(
     """One chunk, or several under a virtual pipeline. Their matrices are all zero."""
     model, layout = Architecture.of(hf_config), settings.layout
     usable = HAVE_TE and device.type == "cuda"
-    fused = uses_transformer_engine(megatron, settings.precision, model, usable=usable)
-    config = _transformer_config(settings, megatron, model, hf_config, fused)
+    use_te = uses_transformer_engine(megatron, settings.precision, model, usable=usable)
+    config = _transformer_config(settings, megatron, hf_config, use_te)
     count, stage = megatron.chunks_per_rank, parallel_state.get_pipeline_model_parallel_rank()
     chunks = []
     for index in range(count):
         vp_stage = index if count > 1 else None
         chunk = GPTModel(
             config,
-            _fused_spec(model) if fused else _local_spec(model, config, vp_stage),
+            _te_spec(model) if use_te else _local_spec(model, config, vp_stage),
             vocab_size=megatron.padded_vocab_size(model.vocab_size),
             max_sequence_length=hf_config.max_position_embeddings,
             pre_process=stage == 0 and index == 0,
@@ -54,19 +51,15 @@ def build_chunks(
         _scale_rope(chunk, hf_config)
         _drop_absent_biases(chunk, model)
         if chunk.pre_process and hf_config.pad_token_id is not None:
-            _freeze_lookups_of(hf_config.pad_token_id % model.vocab_size, chunk, layout)
+            _freeze_pad_embedding(hf_config.pad_token_id % model.vocab_size, chunk, layout)
         chunks.append(chunk if settings.precision == "fp32" else Float16Module(config, chunk))
     return chunks
 
 
 def _transformer_config(
-    settings: ResolvedSettings,
-    megatron: MegatronSettings,
-    model: Architecture,
-    hf_config: Any,
-    fused: bool,
+    settings: ResolvedSettings, megatron: MegatronSettings, hf_config: Any, use_te: bool
 ) -> TransformerConfig:
-    dtype = getattr(torch, DTYPE_NAMES[settings.precision])
+    model, dtype = Architecture.of(hf_config), getattr(torch, DTYPE_NAMES[settings.precision])
     layout, interleaved = settings.layout, megatron.chunks_per_rank > 1
     recompute = "full" if settings.activation_checkpointing else megatron.recompute_granularity
     return TransformerConfig(
@@ -85,8 +78,8 @@ def _transformer_config(
         add_bias_linear=model.attention_output_bias or model.mlp_bias,
         hidden_dropout=0.0,
         attention_dropout=hf_config.attention_dropout,
-        # Turning initialisation off would also skip the marks that tell the gradient norm which
-        # matrices are split. Zeros are as quick, and right for the vocabulary's padding.
+        # `perform_initialization=False` would also skip the tensor-parallel attributes that the
+        # gradient norm needs. Zeros are as quick, and right for the vocabulary's padding.
         init_method=nn.init.zeros_,
         output_layer_init_method=nn.init.zeros_,
         embedding_init_method=nn.init.zeros_,
@@ -107,13 +100,13 @@ def _transformer_config(
         recompute_granularity=recompute,
         recompute_method="uniform" if recompute == "full" else None,
         recompute_num_layers=1 if recompute == "full" else None,
-        transformer_impl="transformer_engine" if fused else "local",
-        apply_rope_fusion=fused,
-        bias_activation_fusion=fused,
+        transformer_impl="transformer_engine" if use_te else "local",
+        apply_rope_fusion=use_te,
+        bias_activation_fusion=use_te,
     )
 
 
-def _fused_spec(model: Architecture) -> Any:
+def _te_spec(model: Architecture) -> Any:
     return gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(qk_layernorm=model.qk_norm)
 
 
@@ -143,8 +136,8 @@ def _drop_absent_biases(chunk: GPTModel, model: Architecture) -> None:
             layer.mlp.linear_fc1.bias = layer.mlp.linear_fc2.bias = None
 
 
-def _freeze_lookups_of(token: int, chunk: GPTModel, layout: Layout) -> None:
-    """Transformers gives its pad token's lookups no gradient, even where it ends a chat turn."""
+def _freeze_pad_embedding(token: int, chunk: GPTModel, layout: Layout) -> None:
+    """As with Transformers' `padding_idx`: no gradient, even where the token ends a chat turn."""
 
     def detach(module: nn.Module, args: Any, kwargs: Any, hidden: torch.Tensor) -> torch.Tensor:
         tokens = kwargs["input_ids"].T

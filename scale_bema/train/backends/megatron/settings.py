@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any, Literal
 
 from scale_bema.engines.megatron.architecture import Architecture
@@ -71,10 +70,10 @@ class MegatronSettings(BackendSettings):
         model = Architecture.of(model_config)
         if world_size < 1:
             raise InputError(f"The world size must be at least 1, not {world_size}.")
-        if obstacles := _obstacles(self, world_size, model):
+        if errors := _layout_errors(self, world_size, model):
             raise InputError(
-                f"This layout cannot work. {' '.join(obstacles)} With a world size of "
-                f"{world_size}, this one would: {_flags(_nearest(self, world_size, model), self)}"
+                f"This layout cannot work. {' '.join(errors)} With a world size of "
+                f"{world_size}, this one would: {_suggested_flags(self, world_size, model)}"
             )
         return Layout(
             world_size,
@@ -98,17 +97,18 @@ class MegatronSettings(BackendSettings):
         # The last stage is the fullest: it has the final norm, and its copy of a tied embedding.
         tables = 2 if layout.pipeline == 1 and not shape.tied_embeddings else 1
         table = self.padded_vocab_size(shape.vocab_size) // layout.tensor * hidden
-        sharers = layout.data * layout.context if self.use_distributed_optimizer else 1
-        return -(-(layers + tables * table + hidden) // sharers)
+        optimizer_ranks = layout.data * layout.context if self.use_distributed_optimizer else 1
+        return -(-(layers + tables * table + hidden) // optimizer_ranks)
 
-    def builds(self, tensor: Any, layout: Layout) -> bool:
-        # Its ranks score views of a micro-batch, and never a whole one.
+    def uses_batch_field(self, field: Any, layout: Layout) -> bool:
+        # A Megatron rank computes the loss of its slice of a micro-batch, never of a whole one.
         unused = ("ScoredBatch",) if layout.pipeline > 1 else ("ScoredBatch", "StageActivation")
-        return tensor.cls not in unused
+        return field.cls not in unused
 
     def build(self, settings: ResolvedSettings, source: str, model_config: Any) -> TrainBackend:
-        backend = import_module(f"{__package__}.backend")
-        return backend.build_backend(settings, self, source, model_config)
+        from scale_bema.train.backends.megatron.backend import MegatronBackend
+
+        return MegatronBackend(settings, self, source, model_config)
 
     def padded_vocab_size(self, vocab_size: int) -> int:
         multiple = self.make_vocab_size_divisible_by * self.tensor_model_parallel_size
@@ -130,12 +130,12 @@ _PARALLEL_SIZES = (
 def uses_transformer_engine(
     settings: MegatronSettings, precision: str, model: Architecture, *, usable: bool
 ) -> bool:
-    """Whether to build its layers. `usable` says that there is a GPU, and that it imports."""
+    """`usable` says that there is a GPU, and that Transformer Engine can be imported."""
     obstacle = None
     # Megatron has one switch for these two, and only its own layers can drop a bias afterwards.
     if model.attention_output_bias != model.mlp_bias:
         obstacle = "A model with biases in only one of attention and the MLP"
-    # Its context parallelism exists only in the half-precision attention kernels.
+    # Transformer Engine has context parallelism only in its half-precision attention kernels.
     elif settings.context_parallel_size > 1 and precision == "fp32":
         obstacle = "Context parallelism in fp32"
     if settings.transformer_impl != "transformer_engine":
@@ -149,7 +149,7 @@ def uses_transformer_engine(
     return True
 
 
-def _obstacles(settings: MegatronSettings, world_size: int, model: Architecture) -> list[str]:
+def _layout_errors(settings: MegatronSettings, world_size: int, model: Architecture) -> list[str]:
     tensor, pipeline = settings.tensor_model_parallel_size, settings.pipeline_model_parallel_size
     chunks, needed = settings.chunks_per_rank, settings.model_ranks()
     split = {
@@ -180,8 +180,8 @@ def _obstacles(settings: MegatronSettings, world_size: int, model: Architecture)
     return found
 
 
-def _nearest(wanted: MegatronSettings, world_size: int, model: Architecture) -> MegatronSettings:
-    """The working layout whose ranks hold most nearly the share of the model that was asked for."""
+def _suggested_flags(wanted: MegatronSettings, world_size: int, model: Architecture) -> str:
+    """A layout that works, with tensor × pipeline size as near as possible to the wanted one."""
     candidates = [
         MegatronSettings(
             tensor_model_parallel_size=tensor,
@@ -202,15 +202,10 @@ def _nearest(wanted: MegatronSettings, world_size: int, model: Architecture) -> 
         )
         return round(abs(tensor + pipeline), 6), sum(map(abs, (tensor, pipeline, chunks, context)))
 
-    return min((c for c in candidates if not _obstacles(c, world_size, model)), key=distance)
-
-
-def _flags(settings: MegatronSettings, instead_of: MegatronSettings) -> str:
-    changed = [n for n in _PARALLEL_SIZES[2:] if getattr(settings, n) != getattr(instead_of, n)]
-    return " ".join(
-        f"--{name.replace('_', '-')} {getattr(settings, name) or 1}"
-        for name in (*_PARALLEL_SIZES[:2], *changed)
-    )
+    best = min((c for c in candidates if not _layout_errors(c, world_size, model)), key=distance)
+    changed = [n for n in _PARALLEL_SIZES[2:] if getattr(best, n) != getattr(wanted, n)]
+    shown = (*_PARALLEL_SIZES[:2], *changed)
+    return " ".join(f"--{name.replace('_', '-')} {getattr(best, name) or 1}" for name in shown)
 
 
 def _divisors(number: int) -> list[int]:
