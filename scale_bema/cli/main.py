@@ -24,7 +24,14 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
-    command = _parser().parse_args(argv[:1]).command
+    parser = argparse.ArgumentParser(
+        prog="scale-bema", epilog="`scale-bema COMMAND --help` lists a command's options."
+    )
+    parser.add_argument("--version", action="version", version=version("scale-bema"))
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(argv[:1]).command
     try:
         return importlib.import_module(f"scale_bema.cli.{command}").main(argv[1:])
     except ScaleBemaError as error:
@@ -36,17 +43,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader left, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="scale-bema", epilog="`scale-bema COMMAND --help` lists a command's options."
-    )
-    parser.add_argument("--version", action="version", version=version("scale-bema"))
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, summary in COMMANDS.items():
-        commands.add_parser(name, help=summary)
-    return parser
 
 
 if __name__ == "__main__":

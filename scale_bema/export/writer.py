@@ -25,6 +25,8 @@ MAX_FILE_BYTES = 5 * 10**9
 _WEIGHT_SUFFIXES = (".safetensors", ".safetensors.index.json", ".bin")
 _OUR_WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
+Specs = dict[str, TensorSpec]
+
 
 def export(
     target: Path,
@@ -84,10 +86,8 @@ def _files_to_keep(target: Path) -> list[Path]:
     return [entry for entry in entries if not _OUR_WEIGHTS.fullmatch(entry.name)]
 
 
-def _plan_files(
-    specs: Mapping[str, TensorSpec], stem: str, limit: int
-) -> dict[str, dict[str, TensorSpec]]:
-    groups: list[dict[str, TensorSpec]] = [{}]
+def _plan_files(specs: Specs, stem: str, limit: int) -> dict[str, Specs]:
+    groups: list[Specs] = [{}]
     used = 0
     # Wide dtypes come first, so that every tensor is aligned when its file is mapped.
     for key in sorted(specs, key=lambda key: (-specs[key].dtype.itemsize, key)):
@@ -105,7 +105,7 @@ def _plan_files(
     }
 
 
-def _write_index(path: Path, files: Mapping[str, Mapping[str, TensorSpec]]) -> None:
+def _write_index(path: Path, files: Mapping[str, Specs]) -> None:
     size = sum(spec.nbytes for contents in files.values() for spec in contents.values())
     weight_map = {key: name for name, contents in files.items() for key in contents}
     index = {"metadata": {"total_size": size}, "weight_map": weight_map}
@@ -113,20 +113,13 @@ def _write_index(path: Path, files: Mapping[str, Mapping[str, TensorSpec]]) -> N
 
 
 def _write_file(
-    path: Path,
-    specs: Mapping[str, TensorSpec],
-    mine: Mapping[str, Sequence[LazyShard]],
-    action: str,
+    path: Path, specs: Specs, mine: Mapping[str, Sequence[LazyShard]], action: str
 ) -> None:
     """Write one file, a block at a time. A reduce needs no link from rank 0 to every rank."""
-
-    def append(data: bytes | memoryview) -> None:
-        if ranks.rank() == 0:
-            with path.open("ab") as file:
-                file.write(data)
-
+    first = ranks.rank() == 0
     with ranks.raise_on_all_ranks(CheckpointError, action):
-        append(tensor_file.header(specs))
+        if first:
+            path.write_bytes(tensor_file.header(specs))
     for key, (shape, dtype) in specs.items():
         for block in tensor_file.blocks(Shard.whole(key, shape), dtype):
             with ranks.raise_on_all_ranks(CheckpointError, action):
@@ -134,5 +127,6 @@ def _write_file(
             if ranks.world_size() > 1:
                 dist.reduce(buffer, dst=0)
             with ranks.raise_on_all_ranks(CheckpointError, action):
-                if ranks.rank() == 0:
-                    append(tensor_file.raw(values))
+                if first:
+                    with path.open("ab") as file:
+                        file.write(tensor_file.raw(values))

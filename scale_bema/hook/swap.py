@@ -15,8 +15,6 @@ from scale_bema.parallel.ranks import StoreBarrier
 
 
 class Swap:
-    """Writes averaged weights to the working copy, and the live ones back."""
-
     def __init__(self, average: AverageState) -> None:
         self._average, self._adapter = average, average.adapter
         self._barrier = StoreBarrier() if self._adapter.refresh_is_collective else None

@@ -81,21 +81,18 @@ def raise_on_all_ranks(
     Errors of this package keep their class. Others become `kind`, introduced by `action`.
     """
     cause: Exception | None = None
+    report: tuple[type[ScaleBemaError], str] | None = None
     try:
         yield
+    except ScaleBemaError as error:
+        cause, report = error, (type(error), str(error))
     except Exception as error:
-        cause = error
-    if not all_reduce_sum([cause is not None])[0]:
-        return
-    report: tuple[type[ScaleBemaError], str] | None = None
-    if isinstance(cause, ScaleBemaError):
-        report = type(cause), str(cause)
-    elif cause is not None:
-        where = f" on rank {rank()}" if world_size() > 1 else ""
-        report = kind, f"{action or 'A step'} failed{where}: {type(cause).__name__}: {cause}"
-    first = broadcast_object(next(filter(None, gather_object(report)), None))
-    assert first is not None
-    raise first[0](first[1]) from cause
+        failed = f"{action or 'A step'} failed" + (f" on rank {rank()}" if world_size() > 1 else "")
+        cause, report = error, (kind, f"{failed}: {type(error).__name__}: {error}")
+    if all_reduce_sum([cause is not None])[0]:
+        first = broadcast_object(next(filter(None, gather_object(report)), None))
+        assert first is not None
+        raise first[0](first[1]) from cause
 
 
 class StoreBarrier:

@@ -18,7 +18,7 @@ from scale_bema.report.run import Run
 from scale_bema.text import printable
 
 MAKER = "scale-bema report"
-"""Near the start of both files. It marks them as ones that a later report may replace."""
+"""Written near the start of the PNG and the HTML page. Only files that have it are replaced."""
 
 _DPI, _PANEL_INCHES, _LINE_INCHES, _CHARACTERS_PER_INCH = 130, (4.6, 3.9), 0.2, 11
 _STYLE = {
@@ -34,8 +34,6 @@ _STYLE = {
 
 
 class Section(NamedTuple):
-    """One run's part of the report."""
-
     run: Run
     advice: Advice
     plots: dict[str, Image.Image]

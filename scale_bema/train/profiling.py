@@ -36,10 +36,6 @@ class ProfileConfig:
         if not self.ranks or min(self.ranks) < 0:
             raise InputError(f"profile.ranks must list ranks from 0 up, not {self.ranks}.")
 
-    def check_within(self, steps: int) -> None:
-        if (self.first_step or 0) > steps:
-            raise InputError(f"profile.first_step is {self.first_step}, in a run of {steps} steps.")
-
 
 class Profiler(ExitStack):
     """Enter it around the loop, and `step` around each step. An early exit saves the trace too."""

@@ -82,7 +82,8 @@ class Settings:
                     raise InputError(f"{name} must be {expected}, not {value}.")
         if self.lr is not None and self.min_lr > self.lr:
             raise InputError(f"min_lr {self.min_lr} is above lr {self.lr}.")
-        self.profile.check_within(self.steps)
+        if (first := self.profile.first_step or 0) > self.steps:
+            raise InputError(f"profile.first_step is {first}, in a run of {self.steps} steps.")
 
 
 @dataclass(kw_only=True)

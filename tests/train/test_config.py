@@ -84,6 +84,9 @@ def test_bad_flags_are_named(flags, message):
         ("steps: &a [*a]", "nested too deeply"),
         pytest.param("steps: " + "[" * 5000, "16 levels deep", id="deep"),
         ("steps: !!python/name:os.system", "not valid YAML"),
+        ("output_dir: 2020-13-45", "not valid YAML: month must be"),
+        pytest.param(f"steps: &a [{'*a, ' * 99}*a]", "nested too deeply", id="many aliases"),
+        pytest.param("#" * (2**20 + 1), "limit of 1 MiB", id="large"),
     ],
 )
 def test_bad_yaml_is_named(text, message, tmp_path):
@@ -151,6 +154,7 @@ def test_a_setting_that_the_json_leaves_out_still_applies(tmp_path):
         ('{"a": 1,}', [], "not valid JSON: .* line 1"),
         ('{"a": 1, "a": 2}', [], "a appears twice"),
         ("[]", [], "must hold a JSON object"),
+        ({"bf16": {"enabled": True}, "fp16": {"enabled": True}}, [], "both bf16 and fp16"),
         pytest.param('{"a":' * 50 + "1" + "}" * 50, [], "16 levels", id="deep"),
     ],
 )

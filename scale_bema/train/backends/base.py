@@ -85,8 +85,10 @@ class TrainBackend(Protocol):
     """A Hugging Face model and its optimizer under one engine. Every rank calls every method."""
 
     data_rank: int
-    adapter: Adapter
-    """Its shards have the Hugging Face model's names and shapes, whatever the engine."""
+
+    @property
+    def adapter(self) -> Adapter:
+        """Its shards have the Hugging Face model's names and shapes, whatever the engine."""
 
     def train_step(self, batch: RankBatch, loss_tokens: float, lr: float) -> StepResult:
         """Step on the gradient of the whole batch's summed loss divided by `loss_tokens`."""

@@ -27,7 +27,7 @@ _SCALER_COUNTERS = ("cur_scale", "cur_iter", "cur_hysteresis", "last_overflow_it
 
 
 def build_engine(
-    settings: ResolvedSettings, ds_settings: DeepSpeedSettings, source: str, model_config: Any
+    settings: ResolvedSettings, ds: DeepSpeedSettings, source: str, model_config: Any
 ) -> Any:
     cpu.prepare()
     deepspeed.logger.setLevel(logging.WARNING)
@@ -35,7 +35,7 @@ def build_engine(
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     deepspeed.init_distributed(verbose=False)
     hidden_size = getattr(model_config.get_text_config(), "hidden_size", None)
-    config = engine_config(settings, ds_settings, hidden_size, on_cpu=cpu.on_cpu())
+    config = engine_config(settings, ds, hidden_size, on_cpu=cpu.on_cpu())
     try:
         model = _load_model(settings, source, config)
         trained = [p for p in model.parameters() if p.requires_grad]
@@ -44,7 +44,7 @@ def build_engine(
         parameters = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
         return deepspeed.initialize(model=model, model_parameters=parameters, config=config)[0]
     except ValidationError as error:
-        raise InputError(f"DeepSpeed rejects {ds_settings.deepspeed_config}: {error}") from error
+        raise InputError(f"DeepSpeed rejects {ds.deepspeed_config}: {error}") from error
 
 
 def _load_model(settings: ResolvedSettings, source: str, config: dict[str, Any]) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 from scale_bema.errors import InputError
 from scale_bema.train.backends.deepspeed.settings import DeepSpeedSettings
-from scale_bema.train.backends.deepspeed.user_json import SYNONYMS, offloads_optimizer
+from scale_bema.train.backends.deepspeed.user_json import SYNONYMS
 from scale_bema.train.settings import ResolvedSettings
 
 
@@ -35,15 +35,15 @@ def engine_config(
     )
     if layout.tensor > 1:  # the loss needs whole logits, and AutoTP would split a tied head's
         config["tensor_parallel"]["vocab_parallel_lm_head"] = False
-    _choose_optimizer(config, on_cpu=on_cpu)
+    _choose_optimizer(config, on_cpu=on_cpu, offloaded=ds.masters_on_host())
     return _fill_auto(config, _auto_values(settings, buckets))
 
 
-def _choose_optimizer(config: dict[str, Any], *, on_cpu: bool) -> None:
+def _choose_optimizer(config: dict[str, Any], *, on_cpu: bool, offloaded: bool) -> None:
     """AdamW unless the JSON names another; torch's own where DeepSpeed's would need compiling."""
     optimizer = config.setdefault("optimizer", {})
     params = optimizer.setdefault("params", {})
-    if "type" not in optimizer and (on_cpu or not offloads_optimizer(config)):
+    if "type" not in optimizer and (on_cpu or not offloaded):
         params.update(torch_adam=True, fused=True)
     params.setdefault("lr", "auto")
     params.setdefault("weight_decay", "auto")

@@ -88,4 +88,4 @@ class DeepSpeedSettings(BackendSettings):
         return user_json.lookup(self.json, "gradient_accumulation_steps")
 
     def masters_on_host(self) -> bool:
-        return user_json.offloads_optimizer(self.json)
+        return user_json.lookup(self.json, "zero_optimization.offload_optimizer.device") == "cpu"

@@ -38,10 +38,6 @@ def read(path: Path) -> dict[str, Any]:
     return config
 
 
-def offloads_optimizer(config: dict[str, Any]) -> bool:
-    return lookup(config, "zero_optimization.offload_optimizer.device") == "cpu"
-
-
 def stated_settings(config: dict[str, Any]) -> dict[str, Any]:
     """The trainer's settings for which the JSON has a value of its own."""
     stated = {name: lookup(config, path) for path, name in SYNONYMS.items()}
@@ -49,14 +45,13 @@ def stated_settings(config: dict[str, Any]) -> dict[str, Any]:
         stated["adam_beta1"], stated["adam_beta2"] = betas
     if config and "zero_optimization" not in config:
         stated["zero_stage"] = 0
-    enabled = {name: lookup(config, f"{name}.enabled") for name in ("bf16", "fp16")}
-    if all(enabled.values()):
+    switches = {name: config.get(name, {}).get("enabled") for name in ("bf16", "fp16")}
+    enabled = [name for name, switch in switches.items() if switch and switch != "auto"]
+    if len(enabled) > 1:
         raise InputError("The DeepSpeed config enables both bf16 and fp16.")
-    if any(enabled.values()):
-        stated["precision"] = "bf16" if enabled["bf16"] else "fp16"
-    elif False in enabled.values() and all(
-        config.get(name, {}).get("enabled") != "auto" for name in enabled
-    ):
+    if enabled:
+        stated["precision"] = enabled[0]
+    elif False in switches.values() and "auto" not in switches.values():
         stated["precision"] = "fp32"
     return {name: value for name, value in stated.items() if value is not None}
 

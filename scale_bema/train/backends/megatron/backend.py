@@ -26,6 +26,7 @@ from scale_bema.engines.megatron import cpu
 from scale_bema.engines.megatron.hf_model import HuggingFaceModel
 from scale_bema.errors import InputError
 from scale_bema.parallel import ranks
+from scale_bema.sharding import live
 from scale_bema.sharding.shard import with_tensors
 from scale_bema.train.backends.base import StepResult
 from scale_bema.train.backends.megatron import pretrained
@@ -63,14 +64,12 @@ class MegatronBackend:
             self._chunks, self._layout, settings.micro_batch_size, model_config.vocab_size, device
         )
         hf_model = HuggingFaceModel(model_config)
-        self.adapter: Any = MegatronAdapter(self._chunks, self._optimizer, hf_model)
-        with ranks.raise_on_all_ranks(InputError, f"Loading {source}"):
+        self.adapter = MegatronAdapter(self._chunks, self._optimizer, hf_model)
+        action = f"Loading {source}"
+        with live.rewriting(self.adapter), ranks.raise_on_all_ranks(InputError, action):
             hf_model.generation_config = pretrained.generation_config(source)
             targets = with_tensors(self.adapter.shards, self.adapter.masters())
             pretrained.read_into(targets, source, tied=model_config.tie_word_embeddings)
-        for working, master in zip(self.adapter.working(), self.adapter.masters(), strict=True):
-            working.copy_(master.detach())
-        self.adapter.refresh_model()
 
     def train_step(self, batch: RankBatch, loss_tokens: float, lr: float) -> StepResult:
         for chunk in self._chunks:

@@ -37,7 +37,7 @@ def build_chunks(
         vp_stage = index if count > 1 else None
         chunk = GPTModel(
             config,
-            _te_spec(model) if use_te else _local_spec(model, config, vp_stage),
+            _layer_spec(config, vp_stage),
             vocab_size=megatron.padded_vocab_size(model.vocab_size),
             max_sequence_length=hf_config.max_position_embeddings,
             pre_process=stage == 0 and index == 0,
@@ -106,16 +106,15 @@ def _transformer_config(
     )
 
 
-def _te_spec(model: Architecture) -> Any:
-    return gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(qk_layernorm=model.qk_norm)
-
-
-def _local_spec(model: Architecture, config: TransformerConfig, vp_stage: int | None) -> Any:
+def _layer_spec(config: TransformerConfig, vp_stage: int | None) -> Any:
+    qk_norm = config.qk_layernorm
+    if config.transformer_impl == "transformer_engine":
+        return gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(qk_layernorm=qk_norm)
     layer = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm")
     layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = layers.RMSNorm
     attention = layer.submodules.self_attention.submodules
     attention.core_attention = layers.CausalAttention
-    if model.qk_norm:
+    if qk_norm:
         attention.q_layernorm = attention.k_layernorm = layers.RMSNorm
     count = get_num_layers_to_build(config, vp_stage)
     return TransformerBlockSubmodules(layer_specs=[layer] * count, layer_norm=layers.RMSNorm)
