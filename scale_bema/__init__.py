@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from scale_bema import old_paths
+from scale_bema import old_paths  # noqa: F401
 from scale_bema.averaging.config import BEMAConfig
 from scale_bema.errors import ScaleBemaError
 
@@ -15,8 +15,6 @@ __all__ = ["BEMA", "BEMACallback", "BEMAConfig", "ScaleBemaError", "attach"]
 
 # These need torch, which the metrics and snapshot commands start without.
 _LAZY = {"BEMA": "hook", "attach": "hook", "BEMACallback": "integrations.transformers"}
-
-old_paths.install()
 
 
 def __getattr__(name: str) -> Any:

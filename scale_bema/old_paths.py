@@ -22,5 +22,4 @@ class _AliasFinder(MetaPathFinder, Loader):
         sys.modules[module.__name__] = import_module(MOVED[module.__name__])
 
 
-def install() -> None:
-    sys.meta_path.append(_AliasFinder())
+sys.meta_path.append(_AliasFinder())

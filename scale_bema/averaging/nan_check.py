@@ -38,6 +38,3 @@ class NaNCheck:
                 self._pending.clear()
                 return step
         return None
-
-    def forget(self) -> None:
-        self._pending.clear()

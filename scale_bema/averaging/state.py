@@ -55,8 +55,7 @@ class AverageState:
 
     def restart(self, progress: Progress) -> None:
         """Go on from `progress`, which belongs to state or weights that were just loaded."""
-        self.progress, self.expects_load = progress, False
-        self._nan_check.forget()
+        self.progress, self.expects_load, self._nan_check = progress, False, NaNCheck()
 
     def release(self) -> None:
         """Free the state, even if a wrapper that could not be removed still refers to it."""

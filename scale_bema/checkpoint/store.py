@@ -3,7 +3,6 @@
 docs/checkpoints.md describes the files. They are JSON and safetensors; nothing is pickled.
 """
 
-import math
 import os
 import zlib
 from collections import defaultdict
@@ -137,16 +136,8 @@ class _StoredPiece:
                     del self.unverified[span]
 
     def read(self, region: Region) -> torch.Tensor:
-        size, skipped = self.shard.size, 0
-        if region:  # rows are contiguous on disk, so only those asked for are read
-            skipped = region[0].start * math.prod(size[1:]) * self.dtype.itemsize
-            size, region = (region[0].stop - region[0].start, *size[1:]), (slice(None), *region[1:])
-        values = torch.empty(size, dtype=self.dtype, device="cpu")
-        with self.path.open("rb") as file:
-            file.seek(self.position + skipped)
-            if file.readinto(tensor_file.raw(values)) != values.nbytes:
-                raise CheckpointError(f"{self.path} was cut short while it was being read.")
-        return values[region]
+        spec = TensorSpec(self.shard.size, self.dtype)
+        return tensor_file.read(self.path, self.position, spec, region)
 
 
 def _check(data: bytes, expected: int, path: Path, what: str) -> None:

@@ -1,13 +1,16 @@
-"""Writing a safetensors file block by block. The library needs all of a file in memory at once."""
+"""Safetensors files, block by block. The library needs all of a file in memory at once."""
 
 import json
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
-from scale_bema.sharding.shard import Shard, TensorSpec
+from scale_bema.errors import CheckpointError
+from scale_bema.sharding.shard import Region, Shard, TensorSpec
 
 BLOCK_BYTES = 32 << 20
 """How much of a tensor is in flight at once, unless a single row is larger."""
@@ -63,3 +66,17 @@ def blocks(shard: Shard, dtype: torch.dtype) -> Iterator[Shard]:
         for row in range(0, rows, stride):
             offset = (shard.offset[0] + row, *shard.offset[1:])
             yield replace(shard, offset=offset, size=(min(stride, rows - row), *inner))
+
+
+def read(path: Path, position: int, spec: TensorSpec, region: Region) -> torch.Tensor:
+    """A part of the tensor that starts at `position`. Only the rows that it touches are read."""
+    size = spec.shape
+    if region:
+        position += region[0].start * math.prod(size[1:]) * spec.dtype.itemsize
+        size, region = (region[0].stop - region[0].start, *size[1:]), (slice(None), *region[1:])
+    values = torch.empty(size, dtype=spec.dtype, device="cpu")
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(position)
+        if file.readinto(raw(values)) == values.nbytes:
+            return values[region]
+    raise CheckpointError(f"{path} was deleted or cut short while it was being read.")

@@ -28,7 +28,8 @@ def main(argv: list[str]) -> int:
     folders = list({os.path.realpath(folder): folder for folder in args.runs}.values())
     if len(folders) > MAX_RUNS:
         raise InputError(f"A report holds at most {MAX_RUNS} runs, not {len(folders)}.")
-    runs = [read_run(*named) for named in zip(folders, _names(folders), strict=True)]
+    distinct = len({folder.resolve().name for folder in folders}) == len(folders)
+    runs = [read_run(path, path.resolve().name if distinct else str(path)) for path in folders]
 
     # After reading, so that help and mistakes do not wait for matplotlib.
     from scale_bema.report import page, picture
@@ -43,12 +44,6 @@ def main(argv: list[str]) -> int:
         print(printable(f"  {advice.sentence}"))
     print(printable(f"Wrote {png} and {html}"))
     return 0
-
-
-def _names(folders: list[Path]) -> list[str]:
-    """The folders' own names, unless two are the same."""
-    names = [folder.resolve().name for folder in folders]
-    return names if len(set(names)) == len(names) else list(map(str, folders))
 
 
 def _write(contents: dict[Path, bytes], mark: bytes) -> None:

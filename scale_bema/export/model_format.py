@@ -213,10 +213,8 @@ def _changed_base_tensors(model: Any, adapter: str) -> set[int]:
     norms = (m for m in model.modules() if getattr(m, "track_running_stats", False))
     tensors: list[torch.Tensor] = [buffer for norm in norms for buffer in norm.buffers()]
     if _vocabulary_was_resized(model, model.peft_config[adapter].base_model_name_or_path):
-        layers = nn.ModuleList(
-            filter(None, [model.get_input_embeddings(), model.get_output_embeddings()])
-        )
-        tensors += layers.parameters()
+        embeddings = model.get_input_embeddings(), model.get_output_embeddings()
+        tensors += nn.ModuleList(filter(None, embeddings)).parameters()
     return set(map(id, tensors))
 
 

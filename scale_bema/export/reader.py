@@ -2,26 +2,25 @@
 
 import functools
 import json
-import math
 import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from safetensors import SafetensorError, safe_open
 
 from scale_bema.checkpoint import tensor_file
 from scale_bema.checkpoint.tensor_file import DTYPES
 from scale_bema.errors import CheckpointError, InputError
-from scale_bema.sharding.shard import LazyShard, Region, Shard, TensorSpec
+from scale_bema.sharding.shard import LazyShard, Shard, TensorSpec
 
 TRAINER_STATE = "trainer_state.json"
 """The last file that the Trainer writes to a checkpoint."""
 
 _TENSOR_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|pkl|distcp)(\.index\.json)?")
 _TRAINING_FILES = (TRAINER_STATE, "latest", "zero_to_fp32.py")
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.*")
 _HUB_FILES = ["config.json", "model*.safetensors*", "adapter_config.json", "adapter_model.safe*"]
 
 
@@ -36,9 +35,7 @@ class ModelFolder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
-            self.is_adapter = any(folder.glob("adapter_config.json")) or any(
-                folder.glob("adapter_model.*")
-            )
+            self.is_adapter = any(any(folder.glob(name)) for name in _ADAPTER_FILES)
             self._files = self._open("adapter_model" if self.is_adapter else "model")
             config = folder / ("adapter_config.json" if self.is_adapter else "config.json")
             # The Trainer saves a plain `nn.Module` without a config.
@@ -70,24 +67,11 @@ class ModelFolder:
         return {key: entry.spec for table in self._files.values() for key, entry in table.items()}
 
     def piece(self, key: str) -> LazyShard:
-        """A whole tensor, read lazily. A requested region must consist of whole rows."""
+        """A whole tensor, read lazily."""
         path = next(path for path, table in self._files.items() if key in table)
-        (shape, dtype), file_offset = self._files[path][key]
-
-        def read(region: Region) -> torch.Tensor:
-            values = torch.empty([part.stop - part.start for part in region], dtype=dtype)
-            skipped = region[0].start * math.prod(shape[1:]) * dtype.itemsize if region else 0
-            try:
-                with path.open("rb") as file:
-                    file.seek(file_offset + skipped)
-                    complete = file.readinto(tensor_file.raw(values)) == values.nbytes
-            except FileNotFoundError:
-                complete = False
-            if not complete:
-                raise CheckpointError(f"{path} was deleted or cut short while it was being read.")
-            return values
-
-        return LazyShard(Shard.whole(key, shape), dtype, read)
+        spec, file_offset = self._files[path][key]
+        read = functools.partial(tensor_file.read, path, file_offset, spec)
+        return LazyShard(Shard.whole(key, spec.shape), spec.dtype, read)
 
     def copy_extras(self, target: Path) -> None:
         """Copy the config, tokenizer and model code: everything but weights and training state."""

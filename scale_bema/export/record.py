@@ -7,8 +7,6 @@ from scale_bema.averaging.average_set import AverageSet, Choice, Progress
 from scale_bema.averaging.blend import LIVE
 from scale_bema.averaging.config import BEMAConfig
 
-VERSION = 1
-
 
 @dataclass(frozen=True)
 class ExportRecord:
@@ -30,4 +28,4 @@ class ExportRecord:
 
     def as_json(self) -> dict[str, Any]:
         stated = {name: value for name, value in asdict(self).items() if value is not None}
-        return {"version": VERSION, **stated} | ({"average": self.average} if self.bema else {})
+        return {"version": 1, **stated} | ({"average": self.average} if self.bema else {})

@@ -208,7 +208,7 @@ class BEMA:
         if self._listener is not None:
             self._listener.refuse_in_swap("bema.detach()")
             adapter = self._average.adapter
-            adapter.disconnect()
+            adapter.on_disconnect.close()
             for module in adapter.modules:
                 _attached.pop(id(module), None)
             self._detached_at = self.step

@@ -16,6 +16,7 @@ from scale_bema.errors import InputError
 Launcher = Literal["environment", "mpi", "slurm", "none"]
 
 _MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "PMI_SIZE")
+_SINGLE_PROCESS = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
 
 
 def start(timeout: timedelta) -> None:
@@ -56,7 +57,7 @@ def discover(env: Mapping[str, str], gpus: int) -> dict[str, str]:
     """The variables that torchrun would have set, for a process that sees `gpus` GPUs."""
     kind = launcher(env)
     readers = {"environment": _from_torchrun_variables, "slurm": _from_slurm, "mpi": _from_mpi}
-    found = readers.get(kind, _single_process)(env)
+    found = readers[kind](env) if kind in readers else {**_SINGLE_PROCESS}
     if gpus == 1 and kind in ("slurm", "mpi"):
         # The scheduler gave each task a GPU of its own, and DeepSpeed takes LOCAL_RANK for its
         # index. If two ranks do share one GPU, NCCL reports it.
@@ -69,10 +70,6 @@ def discover(env: Mapping[str, str], gpus: int) -> dict[str, str]:
     if "OMPI_COMM_WORLD_LOCAL_RANK" in env:  # DeepSpeed insists that the two agree
         found["OMPI_COMM_WORLD_LOCAL_RANK"] = found["LOCAL_RANK"]
     return found
-
-
-def _single_process(env: Mapping[str, str]) -> dict[str, str]:
-    return {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
 
 
 def _from_torchrun_variables(env: Mapping[str, str]) -> dict[str, str]:
@@ -113,7 +110,7 @@ def _first_host(nodelist: str) -> str:
 def _from_mpi(env: Mapping[str, str]) -> dict[str, str]:
     started = next((_int_variable(env, name) for name in _MPI_SIZES if name in env), None)
     if started == 1:
-        return _single_process(env)
+        return {**_SINGLE_PROCESS}
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -38,21 +39,17 @@ def set_timeout_on_all_groups(timeout: timedelta) -> None:
         dist.distributed_c10d._set_pg_timeout(timeout, group)
 
 
-def all_reduce_sum(values: Sequence[float]) -> list[float]:
-    """Each value summed over all ranks, in float64."""
-    return _all_reduce(values, dist.ReduceOp.SUM)
-
-
-def all_reduce_max(values: Sequence[float]) -> list[float]:
-    return _all_reduce(values, dist.ReduceOp.MAX)
-
-
-def _all_reduce(values: Sequence[float], operation: Any) -> list[float]:
+def _all_reduce(operation: Any, values: Sequence[float]) -> list[float]:
+    """Each value reduced over all ranks, in float64."""
     if world_size() == 1:
         return list(values)
     reduced = torch.tensor(values, dtype=torch.float64, device=collective_device())
     dist.all_reduce(reduced, operation)
     return reduced.tolist()
+
+
+all_reduce_sum = partial(_all_reduce, dist.ReduceOp.SUM)
+all_reduce_max = partial(_all_reduce, dist.ReduceOp.MAX)
 
 
 def broadcast_object(value: T) -> T:

@@ -31,11 +31,6 @@ def save(average: AverageState, target: Path) -> None:
     with ranks.raise_on_all_ranks(CheckpointError, f"Writing {target}"):
         if ranks.rank() == 0:
             _check_replaceable(target)
-    with atomic.staged(target) as staging:
-        _write(average, staging)
-
-
-def _write(average: AverageState, folder: Path) -> None:
     groups = {
         name: [
             assembly.finite(LazyShard.of(*pair))
@@ -46,7 +41,8 @@ def _write(average: AverageState, folder: Path) -> None:
     record = _Record(
         average.averages.as_json(), asdict(average.progress), average.adapter.applied_steps()
     )
-    store.write(folder, KIND, groups, vars(record))
+    with atomic.staged(target) as staging:
+        store.write(staging, KIND, groups, vars(record))
 
 
 def settings(saved: store.Store) -> tuple[AverageSet, Progress]:
@@ -61,7 +57,11 @@ class PendingState:
         with ranks.raise_on_all_ranks(CheckpointError, f"Reading {folder}"):
             saved = store.Store(atomic.readable(folder), KIND)
             averages, self._progress = settings(saved)
-            _check_same_settings(averages, average.averages, folder)
+            if changes := average.averages.changes_since(averages):
+                raise CheckpointError(
+                    f"The BEMA settings differ from those saved in {folder}: {'; '.join(changes)}. "
+                    f"Use the saved ones to go on with that average."
+                )
         self.engine_step = _Record(**saved.meta).engine_step
         self._average, self._restore = average, PendingLoad(saved)
         for name, tensors in _tensors(average, self._progress).items():
@@ -76,14 +76,6 @@ def _tensors(average: AverageState, progress: Progress) -> dict[str, list]:
     average.placement.synchronize()
     # Until θ₀ is taken there is nothing to keep but the count of steps.
     return {} if progress.origin is None else average.state
-
-
-def _check_same_settings(saved: AverageSet, current: AverageSet, folder: Path) -> None:
-    if changes := current.changes_since(saved):
-        raise CheckpointError(
-            f"The BEMA settings differ from those saved in {folder}: {'; '.join(changes)}. "
-            f"Use the saved ones to go on with that average."
-        )
 
 
 def _check_replaceable(target: Path) -> None:

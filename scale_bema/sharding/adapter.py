@@ -3,7 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -51,7 +51,8 @@ class Adapter(ABC):
     """Whether `refresh_model` waits for other ranks."""
 
     def __init__(self) -> None:
-        self._undo: list[Callable[[], object]] = []
+        self.on_disconnect = ExitStack()
+        """Undoes `connect` when it is closed."""
 
     @abstractmethod
     def masters(self) -> list[torch.Tensor]:
@@ -88,14 +89,6 @@ class Adapter(ABC):
         """Surround a swap, to put back engine state that it moves, such as random generators."""
         return nullcontext()
 
-    def disconnect(self) -> None:
-        """Leave the engine as `connect` found it."""
-        while self._undo:
-            self._undo.pop()()
-
-    def on_disconnect(self, undo: Callable[[], object]) -> None:
-        self._undo.append(undo)
-
     def intercept(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Route one object's method through `wrapper(method, *args, **kwargs)` while connected."""
         method, shadowed, connected = getattr(owner, name), name in vars(owner), True
@@ -115,7 +108,7 @@ class Adapter(ABC):
                 delattr(owner, name)
 
         setattr(owner, name, intercepted)
-        self.on_disconnect(undo)
+        self.on_disconnect.callback(undo)
 
 
 class ReferenceAdapter(Protocol):

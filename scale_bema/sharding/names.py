@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}
 
@@ -26,3 +27,17 @@ def first_names(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     for name, tensor in tensors.items():
         names.setdefault(id(tensor), name)
     return {name: tensors[name] for name in names.values()}
+
+
+def unwrap(model: nn.Module) -> tuple[nn.Module, DistributedDataParallel | None]:
+    """The model itself, and the DDP around it if there is one."""
+    ddp = None
+    while True:
+        if isinstance(model, DistributedDataParallel):
+            ddp = model
+        if isinstance(model, DistributedDataParallel | nn.DataParallel):
+            model = model.module
+        elif (compiled := model._modules.get("_orig_mod")) is not None:
+            model = compiled
+        else:
+            return model, ddp

@@ -49,11 +49,8 @@ def check_resumable(
         for name, value in record.settings.items()
         if value != getattr(config, name) and (own or name == "engine")
     ]
-    # A record may name the default optimizer or leave it out.
-    before, now = (
-        {"optimizer.type": "adamw"} | stated
-        for stated in (record.optimization, config.backend.optimization())
-    )
+    default = {"optimizer.type": "adamw"}  # a record may name it or leave it out
+    before, now = default | record.optimization, default | config.backend.optimization()
     changes += [
         f"{name} was {before.get(name)} and is now {now.get(name)}"
         for name in before | now
@@ -72,13 +69,6 @@ def check_resumable(
         )
     if record.step > config.steps:
         raise InputError(f"{saved.path} is past the end of this run of {config.steps} steps.")
-
-
-def restore_training(job: Job, saved: TrainerCheckpoint) -> None:
-    backend = job.backend
-    saved.restore(backend.adapter, backend.optimizer_states())
-    backend.load_counters(saved.run.counters)
-    job.step, job.examples = saved.run.step, saved.run.examples
 
 
 def restore_average(bema: BEMA, saved: TrainerCheckpoint) -> str | None:

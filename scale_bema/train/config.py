@@ -12,7 +12,7 @@ from scale_bema.errors import InputError
 from scale_bema.train.backends.base import BackendSettings
 from scale_bema.train.backends.deepspeed.settings import DeepSpeedSettings
 from scale_bema.train.backends.megatron.settings import MegatronSettings
-from scale_bema.train.config_file import is_deeper, read_yaml
+from scale_bema.train.config_file import is_deeper, read_config
 from scale_bema.train.settings import ResolvedSettings, Settings
 
 BACKENDS = {"deepspeed": DeepSpeedSettings, "megatron": MegatronSettings}
@@ -139,7 +139,7 @@ def _split_argv(argv: Sequence[str]) -> tuple[list[Path], list[str]]:
 
 def _dotted_settings(path: Path) -> dict[str, Any]:
     """A config file's settings, under their dotted names."""
-    if not isinstance(content := read_yaml(path) or {}, dict):
+    if not isinstance(content := read_config(path, "YAML") or {}, dict):
         raise InputError(f"{path} must map the names of settings to their values.")
     flat = {}
     for name, value in content.items():

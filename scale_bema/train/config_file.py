@@ -4,10 +4,8 @@ A repeated key is refused: both parsers would silently keep its last value.
 """
 
 import json
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 
@@ -15,14 +13,6 @@ from scale_bema.errors import InputError
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
-
-
-def read_yaml(path: Path) -> Any:
-    return _read(path, "YAML", partial(yaml.load, Loader=_Loader))
-
-
-def read_json(path: Path) -> Any:
-    return _read(path, "JSON", partial(json.loads, object_pairs_hook=_without_repeats))
 
 
 def is_deeper(value: object, levels: int) -> bool:
@@ -35,7 +25,7 @@ def is_deeper(value: object, levels: int) -> bool:
     return any(isinstance(item, list | dict) for item in items)
 
 
-def _read(path: Path, language: str, parse: Callable[[bytes], Any]) -> Any:
+def read_config(path: Path, language: Literal["YAML", "JSON"]) -> Any:
     too_deep = InputError(f"{path} is nested too deeply: a config may be {MAX_DEPTH} levels deep.")
     try:
         with path.open("rb") as file:
@@ -45,7 +35,10 @@ def _read(path: Path, language: str, parse: Callable[[bytes], Any]) -> Any:
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is larger than the limit of 1 MiB for a config.")
     try:
-        content = parse(data)
+        if language == "YAML":
+            content = yaml.load(data, _Loader)
+        else:
+            content = json.loads(data, object_pairs_hook=_without_repeats)
     except (ValueError, yaml.YAMLError) as error:
         raise InputError(f"{path} is not valid {language}: {error}") from None
     except RecursionError:

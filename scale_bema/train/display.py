@@ -27,8 +27,7 @@ class Display:
         self._evaluating = self._progress.add_task("Evaluating", visible=False)
 
     def __enter__(self) -> Self:
-        if not self._progress.disable:
-            self._progress.start()
+        self._progress.start()
         return self
 
     def __exit__(self, *details: object) -> None:

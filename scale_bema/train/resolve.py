@@ -30,7 +30,7 @@ def output_dir(config: RunConfig) -> Path:
     data = {k: v for k, v in asdict(config.data).items() if v != getattr(DataConfig, k)}
     bema = config.bema.averages() and config.bema.given()
     named = [getattr(config, name) for name in IDENTITY]
-    named += [getattr(config.backend, "deepspeed_config", None), config.resume_from]
+    named += [config.backend.config_file(), config.resume_from]
     digest = hashlib.sha256(repr((named, data, bema)).encode()).hexdigest()
     return Path("runs", f"{Path(config.model or 'tiny').name}-{digest[:8]}")
 
@@ -61,8 +61,8 @@ def resolve(
     }
     if accumulation and values["global_batch_size"] != micro * layout.data * accumulation:
         notes.append(
-            f"gradient_accumulation_steps={accumulation} in the engine's config gives way to the "
-            f"global batch of {values['global_batch_size']}."
+            f"gradient_accumulation_steps={accumulation} in {config.backend.config_file()} gives "
+            f"way to the global batch of {values['global_batch_size']}."
         )
     values["bema"] = _bema(settings, earlier, notes)
     return ResolvedConfig(**values, layout=layout), notes

@@ -80,16 +80,20 @@ def _prepare(asked: RunConfig, model_config: Any, newest: Path | None, display: 
         if source is None and asked.resume_from is not None:
             source = find_checkpoint(Path(asked.resume_from))
         saved = TrainerCheckpoint.open(source) if source else None
-    config, notes = resolve.resolve(
-        asked, ranks.world_size(), model_config, saved.run if saved else None
-    )
+    earlier = saved.run if saved else None
+    config, notes = resolve.resolve(asked, ranks.world_size(), model_config, earlier)
     tokenizer, data = _read_data(config, model_config)
     tuned.tuning_examples(config.bema, len(data.eval))  # refused now, not after training
     if saved:
         checkpoints.check_resumable(saved, config, data.fingerprint, own=newest is not None)
     elif ranks.rank() == 0 and (path / file_names.METRICS).exists():
         notes.append(f"The earlier attempt in {path} left no checkpoint: starting from step 0.")
-    for line in (*data.notes, *notes, _summary(config)):
+    notes.append(
+        f"Training {config.model or 'the tiny default model'} in {config.precision} with "
+        f"{config.describe_engine()}: {config.steps} steps of {config.global_batch_size} "
+        f"examples, lr {config.lr:g}, in {config.output_dir}."
+    )
+    for line in (*data.notes, *notes):
         display.say(line)
 
     backend = build_backend(config, model_config)
@@ -97,7 +101,9 @@ def _prepare(asked: RunConfig, model_config: Any, newest: Path | None, display: 
     model_format = format_for(backend.adapter.exported_model, tokenizer)
     job = Job(config, path, data, tokenizer, backend, model_format)
     if saved:
-        checkpoints.restore_training(job, saved)
+        saved.restore(backend.adapter, backend.optimizer_states())
+        backend.load_counters(saved.run.counters)
+        job.step, job.examples = saved.run.step, saved.run.examples
         job.saved_step = job.step if newest else None
         display.say(f"Resuming after step {job.step}, from {saved.path}.")
     if averages := config.bema.averages():
@@ -133,11 +139,3 @@ def build_backend(config: ResolvedConfig, model_config: Any) -> TrainBackend:
                 f"--engine {config.engine} is not installed. Install scale_bema with its "
                 f"`{config.engine}` extra."
             ) from error
-
-
-def _summary(config: ResolvedConfig) -> str:
-    return (
-        f"Training {config.model or 'the tiny default model'} in {config.precision} with "
-        f"{config.describe_engine()}: {config.steps} steps of {config.global_batch_size} "
-        f"examples, lr {config.lr:g}, in {config.output_dir}."
-    )

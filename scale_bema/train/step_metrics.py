@@ -32,9 +32,8 @@ class StepMeter:
     def read(self, batch: GlobalBatch, loss: float, result: StepResult) -> dict[str, float]:
         """The metrics of the step since `start`. Time and memory are the worst rank's."""
         seconds = time.perf_counter() - self._started
-        memory, bema_seconds = ranks.all_reduce_max(
-            [_peak_bytes(), self._bema_seconds() - self._bema_before]
-        )
+        in_hook = self._bema_seconds() - self._bema_before
+        memory, bema_seconds = ranks.all_reduce_max([_peak_bytes(), in_hook])
         rate = batch.real_tokens / seconds
         # Six operations for each weight and token; attention's share is left out.
         flops = 6 * self.parameters * rate / ranks.world_size()

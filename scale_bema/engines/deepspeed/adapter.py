@@ -87,9 +87,8 @@ class DeepSpeedAdapter(Adapter):
 
     def _take_step(self, listener: Listener, step: Callable, *args: Any, **kwargs: Any) -> None:
         # Under `torch_autocast`, torch's scaler skips a step without DeepSpeed knowing.
-        scaler = self._engine.torch_autocast_z0_gradscaler or getattr(
-            self._engine.optimizer, "torch_autocast_gradscaler", None
-        )
+        zero_scaler = getattr(self._engine.optimizer, "torch_autocast_gradscaler", None)
+        scaler = self._engine.torch_autocast_z0_gradscaler or zero_scaler
         scale = scaler and scaler.get_scale()
         listener.before_step()
         step(*args, **kwargs)

@@ -112,22 +112,19 @@ class Zero12(Partitions):
     """Stages 1 and 2: every rank has a group's flat working weights, and masters of one slice."""
 
     refresh_is_collective = True
+    # The optimizer's attributes.
+    _groups, _flat_groups = "bit16_groups", "bit16_groups_flat"
+    _masters, _slices = "single_partition_of_fp32_groups", "parallel_partitioned_bit16_groups"
 
     def parameters(self) -> Sequence[Tensors]:
-        return self.optimizer.bit16_groups
+        return getattr(self.optimizer, self._groups)
 
     def masters(self) -> Tensors:
-        return self.optimizer.single_partition_of_fp32_groups
-
-    def _flat_groups(self) -> Tensors:
-        return self.optimizer.bit16_groups_flat
-
-    def _rank_slices(self) -> Sequence[Tensors]:
-        return self.optimizer.parallel_partitioned_bit16_groups
+        return getattr(self.optimizer, self._masters)
 
     def working(self) -> Tensors:
-        groups = zip(self._rank_slices(), self.optimizer.real_dp_process_group, strict=True)
-        return [slices[dist.get_rank(group)] for slices, group in groups]
+        slices, groups = getattr(self.optimizer, self._slices), self.optimizer.real_dp_process_group
+        return [own[dist.get_rank(group)] for own, group in zip(slices, groups, strict=True)]
 
     def shards(self, locate: Locate) -> list[list[Shard]]:
         # Read each parameter's offset from its storage: DeepSpeed's own `_hp_mapping` is wrong
@@ -150,8 +147,8 @@ class Zero12(Partitions):
     def refresh_model(self) -> None:
         # Not `update_lp_params`, which first copies the masters over the swapped-in weights.
         all_gather_dp_groups(
-            groups_flat=self._flat_groups(),
-            partitioned_param_groups=self._rank_slices(),
+            groups_flat=getattr(self.optimizer, self._flat_groups),
+            partitioned_param_groups=getattr(self.optimizer, self._slices),
             dp_process_group=self.optimizer.real_dp_process_group,
             start_alignment_factor=self.optimizer.nccl_start_alignment_factor,
             allgather_bucket_size=self.optimizer.allgather_bucket_size,
@@ -161,17 +158,8 @@ class Zero12(Partitions):
 class BF16(Zero12):
     """BF16_Optimizer: stage 1's layout under other names."""
 
-    def parameters(self) -> Sequence[Tensors]:
-        return self.optimizer.bf16_groups
-
-    def masters(self) -> Tensors:
-        return self.optimizer.fp32_groups_flat_partition
-
-    def _flat_groups(self) -> Tensors:
-        return self.optimizer.bf16_groups_flat
-
-    def _rank_slices(self) -> Sequence[Tensors]:
-        return self.optimizer.bf16_partitioned_groups
+    _groups, _flat_groups = "bf16_groups", "bf16_groups_flat"
+    _masters, _slices = "fp32_groups_flat_partition", "bf16_partitioned_groups"
 
 
 class Zero3(Partitions):
@@ -227,17 +215,7 @@ def partitions_of(engine: Any) -> Partitions:
     name = type(optimizer).__name__
     if optimizer is None or name == "DeepSpeedZeRoOffload":
         raise UnsupportedError("This DeepSpeed engine has no optimizer, so it has no steps.")
-    for key, offload in (
-        ("offload_optimizer", engine.zero_offload_optimizer()),
-        ("offload_param", engine.zero_offload_param()),
-    ):
-        if offload is not None and offload.device == "nvme":
-            raise UnsupportedError(
-                f'NVMe offload ({key}.device = "nvme") is not supported: the weights are not in '
-                f'memory between steps. Offload to "cpu" instead.'
-            )
-    if engine.zero_quantized_nontrainable_weights():
-        raise UnsupportedError("`zero_quantized_nontrainable_weights` is not supported.")
+    check_weights_in_memory(engine)
     if engine.is_deepcompile_enabled() and engine.zero_optimization_partition_weights():
         raise UnsupportedError(
             "DeepCompile under ZeRO-3 is not supported: it keeps gathered weights out of a swap's "
@@ -248,3 +226,14 @@ def partitions_of(engine: Any) -> Partitions:
     if optimizer is engine.basic_optimizer:
         return Plain(optimizer)
     raise UnsupportedError(f"DeepSpeed's {name} is not supported: its weights cannot be mapped.")
+
+
+def check_weights_in_memory(engine: Any) -> None:
+    for key in ("offload_optimizer", "offload_param"):
+        if getattr(getattr(engine, f"zero_{key}")(), "device", None) == "nvme":
+            raise UnsupportedError(
+                f'NVMe offload ({key}.device = "nvme") is not supported: the weights are not in '
+                f'memory between steps. Offload to "cpu" instead.'
+            )
+    if engine.zero_quantized_nontrainable_weights():
+        raise UnsupportedError("`zero_quantized_nontrainable_weights` is not supported.")

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from deepspeed.accelerator import get_accelerator
 
+from scale_bema.engines.deepspeed.partitions import check_weights_in_memory
 from scale_bema.engines.deepspeed.placement import place
-from scale_bema.errors import UnsupportedError
 from scale_bema.sharding.adapter import ReferenceAdapter
 from scale_bema.sharding.shard import Shard
 
@@ -17,11 +17,7 @@ class Reference(ReferenceAdapter):
     module: Any
 
     def __init__(self, engine: Any) -> None:
-        offload = engine.zero_offload_param()
-        if offload is not None and offload.device == "nvme":
-            raise UnsupportedError("A reference model that is offloaded to NVMe is not supported.")
-        if engine.zero_quantized_nontrainable_weights():
-            raise UnsupportedError("`zero_quantized_nontrainable_weights` is not supported.")
+        check_weights_in_memory(engine)
         self._engine = engine
         self.module = getattr(engine.module, "_orig_mod", engine.module)
 

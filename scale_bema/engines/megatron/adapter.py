@@ -149,7 +149,7 @@ class MegatronAdapter(Adapter):
             # which starts on the last pipeline stage, would leave the other stages waiting.
             refuse(chunk, "zero_grad_buffer", "zero_grad_buffer(), which starts a training step,")
             model = unwrapped(chunk)
-            self.on_disconnect(model.register_forward_hook(guard_backward).remove)
+            self.on_disconnect.callback(model.register_forward_hook(guard_backward).remove)
             for name in _MODEL_CHECKPOINTING:
                 refuse(model, name, f"The model's {name}()")
 
@@ -158,8 +158,8 @@ class MegatronAdapter(Adapter):
         if isinstance(optimizer, torch.optim.Optimizer):
             before = optimizer.register_step_pre_hook(lambda *_: listener.before_step())
             after = optimizer.register_step_post_hook(lambda *_: listener.after_step())
-            self.on_disconnect(before.remove)
-            self.on_disconnect(after.remove)
+            self.on_disconnect.callback(before.remove)
+            self.on_disconnect.callback(after.remove)
             return
 
         def step(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

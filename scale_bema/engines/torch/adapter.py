@@ -10,11 +10,10 @@ from torch import nn
 from scale_bema.engines.torch import checks, fsdp, gradients
 from scale_bema.engines.torch.placement import local, local_shards, shards_of
 from scale_bema.engines.torch.replicas import LocalPart, RowPartitioner
-from scale_bema.engines.torch.wrappers import unwrap
 from scale_bema.errors import InputError, UnsupportedError, UsageError
 from scale_bema.parallel import ranks
 from scale_bema.sharding.adapter import Adapter, Listener
-from scale_bema.sharding.names import first_names, named_tensors
+from scale_bema.sharding.names import first_names, named_tensors, unwrap
 from scale_bema.sharding.shard import Shard
 
 
@@ -114,8 +113,8 @@ class TorchAdapter(Adapter):
                 listener.after_step()
 
         for optimizer in self._optimizers:
-            self.on_disconnect(optimizer.register_step_pre_hook(before).remove)
-        self.on_disconnect(self._optimizers[-1].register_step_post_hook(after).remove)
+            self.on_disconnect.callback(optimizer.register_step_pre_hook(before).remove)
+        self.on_disconnect.callback(self._optimizers[-1].register_step_post_hook(after).remove)
 
     def _checked_tensors(self) -> dict[str, torch.Tensor]:
         tensors = first_names(named_tensors(self._model))

@@ -43,7 +43,8 @@ def check_trained(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> None
                 f"so its average could not be exported."
             )
         values = local(parameter)
-        if _is_tensor_subclass(values) or values.layout is not torch.strided:
+        subclass = type(values).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        if subclass or values.layout is not torch.strided:
             raise UnsupportedError(
                 f"{name} is a {type(values).__name__} with layout {values.layout}. Only plain "
                 f"dense weights can be averaged: no quantised, float8 or sparse ones."
@@ -52,9 +53,8 @@ def check_trained(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> None
 
 def check_optimizer(optimizer: object, trained: Mapping[str, torch.Tensor]) -> None:
     # A wrapper that never ran `Optimizer.__init__` has nowhere to keep hooks.
-    if not isinstance(optimizer, torch.optim.Optimizer) or not hasattr(
-        optimizer, "_optimizer_step_pre_hooks"
-    ):
+    has_hooks = hasattr(optimizer, "_optimizer_step_pre_hooks")
+    if not (isinstance(optimizer, torch.optim.Optimizer) and has_hooks):
         raise InputError(
             f"`optimizer=` takes a torch optimizer, not a {type(optimizer).__name__}. If that "
             f"wraps one, pass the one inside."
@@ -84,10 +84,6 @@ def check_replicas_agree(trained: Mapping[str, torch.Tensor]) -> None:
                 f"{different[0]} differs between ranks 0 and {ranks.rank()}, and is not a DTensor "
                 f"that says how it is split. Attach after wrapping the model in DDP or FSDP2."
             )
-
-
-def _is_tensor_subclass(tensor: torch.Tensor) -> bool:
-    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def _sample(tensor: torch.Tensor) -> str:

@@ -68,9 +68,8 @@ def _local_indices(key: str, tensor: DTensor, coordinate: list[int]) -> list[tor
             raise unmappable
         shape = [1] * tensor.ndim
         shape[dim] = len(indices[dim])
-        parts, _ = split(
-            indices[dim].view(shape), tensor.device_mesh.size(axis), with_padding=False
-        )
+        mesh_size = tensor.device_mesh.size(axis)
+        parts, _ = split(indices[dim].view(shape), mesh_size, with_padding=False)
         indices[dim] = parts[coordinate[axis]].flatten()
     size, found = torch.Size(map(len, indices)), local(tensor)
     if size != found.shape and (size.numel() or found.numel()):

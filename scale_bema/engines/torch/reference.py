@@ -8,9 +8,8 @@ from torch import nn
 
 from scale_bema.engines.torch import checks, fsdp
 from scale_bema.engines.torch.placement import local_shards
-from scale_bema.engines.torch.wrappers import unwrap
 from scale_bema.sharding.adapter import ReferenceAdapter
-from scale_bema.sharding.names import first_names, named_tensors
+from scale_bema.sharding.names import first_names, named_tensors, unwrap
 from scale_bema.sharding.shard import Shard
 
 

@@ -52,10 +52,8 @@ def find_state(checkpoint: Path) -> Path | None:
     with ranks.raise_on_all_ranks(CheckpointError, f"Reading {checkpoint}"):
         if ranks.rank() == 0:
             places = [checkpoint / CALLBACK_STATE]
-            if (checkpoint / "latest").is_file():
-                places.insert(
-                    0, checkpoint / (checkpoint / "latest").read_text().strip() / AVERAGE_STATE
-                )
+            if (latest := checkpoint / "latest").is_file():
+                places.insert(0, checkpoint / latest.read_text().strip() / AVERAGE_STATE)
             found = next((place for place in places if place.is_dir()), None)
     return ranks.broadcast_object(found)
 

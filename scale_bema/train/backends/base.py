@@ -54,6 +54,9 @@ class BackendSettings(ABC):
         """Settings of the optimizer and scheduler beyond `Settings`. A resume must keep them."""
         return {}
 
+    def config_file(self) -> str | None:
+        return None
+
     def accumulation_steps(self) -> int | None:
         """The micro-batches in one step of a rank, if the engine's config file states them."""
         return None

@@ -84,6 +84,9 @@ class DeepSpeedSettings(BackendSettings):
     def optimization(self) -> dict[str, Any]:
         return user_json.optimization(self.json)
 
+    def config_file(self) -> str | None:
+        return self.deepspeed_config
+
     def accumulation_steps(self) -> int | None:
         return user_json.lookup(self.json, "gradient_accumulation_steps")
 

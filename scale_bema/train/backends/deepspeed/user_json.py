@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from scale_bema.errors import InputError, UnsupportedError
-from scale_bema.train.config_file import read_json
+from scale_bema.train.config_file import read_config
 
 # Entries of the JSON that mean the same as one of the trainer's settings.
 SYNONYMS = {
@@ -30,7 +30,7 @@ def lookup(config: Any, path: str) -> Any:
 
 def read(path: Path) -> dict[str, Any]:
     """The config, checked for what the trainer cannot run."""
-    if not isinstance(config := read_json(path), dict):
+    if not isinstance(config := read_config(path, "JSON"), dict):
         raise InputError(f"{path} must hold a JSON object.")
     if "bfloat16" in config:  # DeepSpeed's older spelling
         config["bf16"] = config.pop("bfloat16")
