@@ -1,4 +1,4 @@
-"""The paper's averages in float64, on whole weights. Shares no code with the product."""
+"""The papers' averages in float64, on whole weights. Shares no code with the product."""
 
 import numpy as np
 
@@ -17,9 +17,13 @@ def average(
     method="bema",
     decay=None,
     alpha=None,
+    gamma=None,
+    shrink=0,
 ):
     """The weights after the last step. `trajectory[t]` maps names to arrays after t steps."""
     now = len(trajectory) - 1
+    if "power" in (weights, method) and weights != "live" and now > update_after:
+        return power(trajectory[update_after:], gamma, shrink)
     updates = range(update_after + update_freq, now + 1, update_freq)
     wanted = method if weights == "bema" else weights
     result = {}
@@ -44,4 +48,18 @@ def average(
             "ouema": debiased,
             "dema": 2 * ema - twice,
         }[wanted]
+    return result
+
+
+def power(trajectory, gamma, shrink=0):
+    """As a weighted sum: each sampled step takes the integral of τ^γ since the sample before."""
+    now, samples = len(trajectory) - 1, [0]
+    for t in range(1, now + 1):
+        if t == now or t - samples[-1] >= max(1, samples[-1] // 100):
+            samples.append(t)
+    shares = np.diff((np.array(samples) / now) ** (gamma + 1))
+    result = {}
+    for name in trajectory[now]:
+        theta = np.array([np.asarray(trajectory[t][name], dtype=np.float64) for t in samples])
+        result[name] = (1 - shrink) * np.tensordot(shares, theta[1:], 1) + shrink * theta[0]
     return result

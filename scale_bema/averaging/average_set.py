@@ -1,16 +1,16 @@
 """The averages of one run: when each is due, and which weights can be read from them."""
 
-import math
 import re
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
-from numbers import Real
 from typing import Any
 
-from scale_bema.averaging.blend import LIVE, Blend, Update
+from scale_bema.averaging.blend import LIVE, THETA0, Blend, Update
+from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.config import BEMAConfig
-from scale_bema.averaging.methods import METHODS, Method
+from scale_bema.averaging.methods import METHODS
+from scale_bema.averaging.methods.base import Clock, Method, Search
 from scale_bema.errors import InputError
 
 MAX_AVERAGES = 32
@@ -24,49 +24,8 @@ class Progress:
     """t, the number of applied optimizer steps."""
     origin: int | None = None
     """The step at which θ₀ was taken, once it has been."""
-
-    def has_updated(self, config: BEMAConfig) -> bool:
-        return self.origin is not None and self.step - self.origin >= config.update_freq
-
-    def no_update_warning(self, config: BEMAConfig) -> str:
-        origin = max(self.step, config.update_after) if self.origin is None else self.origin
-        return (
-            f"BEMA has made no update yet, so these are the live weights: this is step "
-            f"{self.step}, and with update_freq={config.update_freq} and "
-            f"update_after={config.update_after} the first comes at step "
-            f"{origin + config.update_freq}. Lower update_freq for a run this short."
-        )
-
-
-@dataclass(frozen=True)
-class Choice:
-    """Which of the weights that a run holds to swap in or export."""
-
-    weights: str = "bema"
-    """The "live" weights, the plain "ema", or "bema": the average as its method defines it."""
-    average: str | None = None
-    """The name of an extra average. None is the main one."""
-    alpha: float | None = None
-    """An α in place of the schedule's."""
-
-    def __post_init__(self) -> None:
-        if self.alpha is None:
-            return
-        if isinstance(self.alpha, bool) or not isinstance(self.alpha, Real):
-            raise InputError(f"alpha must be a number, not {self.alpha!r}.")
-        if not math.isfinite(self.alpha):
-            raise InputError(f"alpha must be finite, not {self.alpha}.")
-        if self.weights != "bema":
-            raise InputError(f'alpha goes with the "bema" weights, not with {self.weights!r}.')
-        object.__setattr__(self, "alpha", float(self.alpha))
-
-    @classmethod
-    def of(cls, weights: "str | Choice", average: str | None, alpha: float | None) -> "Choice":
-        if not isinstance(weights, Choice):
-            return cls(weights, average, alpha)
-        if average is not None or alpha is not None:
-            raise InputError("What `tune` chose already names its average and its alpha.")
-        return weights
+    companion_origin: int | None = None
+    """The step at which the companion started: later, if a run was resumed without its state."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +34,8 @@ class AverageSet:
 
     main: BEMAConfig
     extra: Mapping[str, BEMAConfig] = field(default_factory=dict)
+    keep_power: bool = False
+    """Keep a power average as the main one's companion. It is no part of a run's identity."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.extra, Mapping) or not all(
@@ -96,7 +57,7 @@ class AverageSet:
         object.__setattr__(self, "extra", dict(self.extra))
 
     @classmethod
-    def from_json(cls, settings: Mapping[str, Any]) -> "AverageSet":
+    def from_json(cls, settings: Mapping[str, Any], *, keep_power: bool = False) -> "AverageSet":
         """The settings that an extra average leaves out are the main one's."""
         main = {name: value for name, value in settings.items() if name != "extra"}
         config, extra = BEMAConfig(**main), {}
@@ -105,68 +66,144 @@ class AverageSet:
                 extra[name] = BEMAConfig(**main | own)
             except InputError as error:
                 raise InputError(f"In the average {name}: {error}") from None
-        return cls(config, extra)
+        return cls(config, extra, keep_power)
 
     def as_json(self) -> dict[str, Any]:
-        return asdict(self.main) | {"extra": {k: asdict(v) for k, v in self.extra.items()}}
+        extra = {name: config.as_json() for name, config in self.extra.items()}
+        return self.main.as_json() | {"extra": extra}
 
     @cached_property
-    def methods(self) -> dict[str | None, Method]:
-        """Each average by its name, which is None for the main one."""
-        configs = [(None, self.main), *self.extra.items()]
-        return {name: METHODS[config.method](config, name) for name, config in configs}
+    def companion(self) -> Method | None:
+        if not self.keep_power or self.main.method == "power":
+            return None
+        gamma, update_after = self.main.gamma, self.main.update_after
+        return METHODS["power"](BEMAConfig(method="power", gamma=gamma, update_after=update_after))
+
+    @cached_property
+    def methods(self) -> list[Method]:
+        """The main average, its companion if there is one, and the extra ones."""
+        main, *extra = (
+            METHODS[config.method](config, name)
+            for name, config in [(None, self.main), *self.extra.items()]
+        )
+        return [main, *filter(None, [self.companion]), *extra]
 
     @property
     def state_names(self) -> list[str]:
         """The tensors of the state. Each takes 4 bytes for each local element."""
-        return [*dict.fromkeys(n for method in self.methods.values() for n in method.state_names())]
+        return _state_names(self.methods)
+
+    def started(self, progress: Progress) -> list[str]:
+        """The tensors of the state that hold an average, and not just their allocation."""
+        return _state_names(m for m in self.methods if self._origin(m, progress) is not None)
+
+    def start(self, progress: Progress) -> list[str]:
+        """Start what should start before the next step. Returns the tensors to set to θ."""
+        waiting = progress.origin is None or (self.companion and progress.companion_origin is None)
+        if not waiting or progress.step < self.main.update_after:
+            return []
+        before = self.started(progress)
+        if progress.origin is None:
+            progress.origin = progress.step
+        if self.companion:
+            progress.companion_origin = progress.step
+        return [name for name in self.state_names if name not in before]
+
+    def due(self, progress: Progress) -> list[Update]:
+        """The updates that are due at this step."""
+        updates = []
+        for method in self.methods:
+            clock = self.clock(method, progress)
+            if clock and clock.updated == clock.step:
+                before = clock.origin + method.last_update(clock.step - clock.origin - 1)
+                updates += method.updates(clock._replace(updated=before))
+        return updates
+
+    def clock(self, method: Method, progress: Progress) -> Clock | None:
+        """None before the average's first update."""
+        origin = self._origin(method, progress)
+        if origin is None or not (updated := method.last_update(progress.step - origin)):
+            return None
+        return Clock(progress.step, origin, origin + updated)
 
     def method(self, choice: Choice) -> Method:
         """The average that `choice` reads."""
-        if choice.average not in self.methods:
+        named = [method for method in self.methods if method.average == choice.average]
+        if not named:
             raise InputError(
                 f"This run has no average named {choice.average!r}. Its extra ones: "
                 f"{', '.join(self.extra) or 'none'}."
             )
-        return self.methods[choice.average]
+        return next((method for method in named if method.name == choice.weights), named[0])
 
-    def due(self, progress: Progress) -> list[Update]:
-        """The updates that are due at this step."""
-        if progress.origin is None:
-            return []
-        return [
-            update
-            for method in self.methods.values()
-            if (progress.step - progress.origin) % method.config.update_freq == 0
-            for update in method.updates(progress.step)
-        ]
+    def search(self, method: Method) -> Search | None:
+        """What tuning can vary in a read of `method`. That always takes θ₀."""
+        return method.search if THETA0 in self.state_names else None
 
     def blend(self, choice: Choice, progress: Progress) -> Blend:
         """How to read `choice`. Before its average's first update, that is `LIVE`."""
         method = self.method(choice)
-        first = method.config.update_after + method.config.update_freq
-        reads = method.reads(max(first, progress.step))
-        offered = {"bema": reads[method.name], **reads, "live": LIVE}
-        if choice.weights not in tuple(offered):
+        self._check(choice, method)
+        if choice.weights == "live" or not (clock := self.clock(method, progress)):
+            return LIVE
+        weights = method.name if choice.weights == "bema" else choice.weights
+        return method.read(weights, clock, next(iter(choice.values.values()), None))
+
+    def no_update_warning(self, choice: Choice, progress: Progress) -> str:
+        method = self.method(choice)
+        config, origin = method.config, self._origin(method, progress)
+        origin = max(progress.step, config.update_after) if origin is None else origin
+        start = (
+            f"BEMA has made no update yet, so these are the live weights: this is step "
+            f"{progress.step}"
+        )
+        if "update_freq" in method.ignores:
+            return f"{start}, and the first comes at step {origin + 1}."
+        return (
+            f"{start}, and with update_freq={config.update_freq} and "
+            f"update_after={config.update_after} the first comes at step "
+            f"{origin + config.update_freq}. Lower update_freq for a run this short."
+        )
+
+    def changes_since(self, earlier: "AverageSet") -> list[str]:
+        """The settings that differ in a way that keeps `earlier`'s state from being used."""
+        if earlier.extra.keys() != self.extra.keys():
+            return [f"extra was {sorted(earlier.extra)} and is now {sorted(self.extra)}"]
+        pairs = [("", earlier.main, self.main)]
+        pairs += [(f"extra.{name}.", earlier.extra[name], now) for name, now in self.extra.items()]
+        return [
+            f"{prefix}{setting} was {value} and is now {getattr(now, setting)}"
+            for prefix, before, now in pairs
+            for setting, value in vars(before).items()
+            if value != getattr(now, setting) and setting not in METHODS[before.method].ignores
+        ]
+
+    def _origin(self, method: Method, progress: Progress) -> int | None:
+        return progress.companion_origin if method is self.companion else progress.origin
+
+    def _check(self, choice: Choice, method: Method) -> None:
+        names = [other.name for other in self.methods if other.average == choice.average]
+        offered = [*dict.fromkeys(["bema", *names, *method.also_offers, "live"])]
+        if choice.weights not in offered:
             raise InputError(
                 f"With method {method.name!r}, the weights to read are one of "
                 f"{', '.join(map(repr, offered))}, not {choice.weights!r}."
             )
-        if choice.alpha is not None and method.name != "bema":
-            raise InputError(
-                f'Only method "bema" takes an alpha when it is read, not {method.name!r}.'
-            )
-        blend = offered[choice.weights] if progress.has_updated(method.config) else LIVE
-        if choice.alpha is None or blend == LIVE:
-            return blend
-        return blend._replace(alpha=choice.alpha)
+        for name in choice.values:
+            owner = next(m.name for m in METHODS.values() if m.search and m.search.name == name)
+            if choice.weights not in ("bema", method.name):
+                raise InputError(
+                    f'{name} goes with the "{owner}" weights, not with {choice.weights!r}.'
+                )
+            if method.name != owner:
+                raise InputError(
+                    f'Only method "{owner}" takes {name} when it is read, not {method.name!r}.'
+                )
+            if not self.search(method):
+                raise InputError(
+                    f"{name} needs θ₀, which this run does not keep. A BEMA average does."
+                )
 
-    def changes_since(self, earlier: "AverageSet") -> list[str]:
-        if earlier.extra.keys() != self.extra.keys():
-            return [f"extra was {sorted(earlier.extra)} and is now {sorted(self.extra)}"]
-        return [
-            f"{f'extra.{name}.' if name else ''}{setting} was {value} and is now {now}"
-            for name, method in earlier.methods.items()
-            for setting, value in asdict(method.config).items()
-            if value != (now := getattr(self.methods[name].config, setting))
-        ]
+
+def _state_names(methods: Iterable[Method]) -> list[str]:
+    return [*dict.fromkeys(name for method in methods for name in method.state_names())]

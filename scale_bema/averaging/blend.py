@@ -10,17 +10,21 @@ THETA, THETA0 = "theta", "theta0"
 
 
 class Blend(NamedTuple):
-    """base + alpha·(plus − minus), where each is the name of θ or of a tensor of the state."""
+    """base + alpha·(plus − minus) + pull·(minus − base)
+
+    Each of the three is the name of θ or of a tensor of the state. Only reads have a `pull`.
+    """
 
     base: str
     alpha: float = 0.0
     plus: str = THETA
     minus: str = THETA0
+    pull: float = 0.0
 
     @property
     def terms(self) -> tuple[str, ...]:
-        """The tensors to read. At α = 0 that is the base alone, so the others need not exist."""
-        return (self.base, self.plus, self.minus) if self.alpha else (self.base,)
+        """The tensors to read. Those that have no weight need not exist."""
+        return (self.base, self.plus, self.minus) if self.alpha or self.pull else (self.base,)
 
 
 LIVE = Blend(THETA)

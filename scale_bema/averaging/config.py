@@ -1,8 +1,9 @@
 """BEMA's settings and the two schedules that follow from them."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from numbers import Real
+from typing import Any
 
 from scale_bema.averaging.methods import METHODS
 from scale_bema.errors import InputError
@@ -10,7 +11,7 @@ from scale_bema.errors import InputError
 
 @dataclass(frozen=True)
 class BEMAConfig:
-    """Settings of the bias-corrected average. The first seven are TRL's, with its defaults."""
+    """Settings of an average. The first seven are TRL's, with its defaults."""
 
     update_freq: int = 400
     """Applied optimizer steps between two updates of the average."""
@@ -30,6 +31,8 @@ class BEMAConfig:
     """The kind of average: one of those in docs/method.md."""
     decay: float | None = None
     """A constant decay such as 0.999: β is 1 − decay in every update, in place of its schedule."""
+    gamma: float = 17
+    """The power average weighs step τ by τ^γ, so a larger γ averages over fewer steps."""
 
     def __post_init__(self) -> None:
         if self.method not in tuple(METHODS):
@@ -69,6 +72,10 @@ class BEMAConfig:
                 f"{'β would exceed 1' if too_heavy else 'α would be infinite'}. "
                 f"Raise lag or multiplier until it is at least 1."
             )
+
+    def as_json(self) -> dict[str, Any]:
+        """The settings to store. Only a power average stores its γ."""
+        return {k: v for k, v in asdict(self).items() if k != "gamma" or self.method == "power"}
 
     def beta(self, step: int) -> float:
         """The weight of θ in an update after `step` applied steps."""

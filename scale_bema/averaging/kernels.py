@@ -65,14 +65,14 @@ def _update_one(
 
 
 @torch.no_grad()
-def read_into(outs: Tensors, terms: Sequence[Tensors], alpha: float) -> bool:
+def read_into(outs: Tensors, terms: Sequence[Tensors], alpha: float, pull: float = 0.0) -> bool:
     """Write each blend to its tensor in `outs`. Returns whether all values were finite."""
     nan_flags: dict[
         torch.device, torch.Tensor
     ] = {}  # each stays finite while its device's values do
     finite = True
     for out, *own in zip(outs, *terms, strict=True):
-        if (is_finite := native.read_into(out, own, alpha)) is not None:
+        if (is_finite := native.read_into(out, own, alpha, pull)) is not None:
             finite &= is_finite
             continue
         device = _compute_device(own)
@@ -81,22 +81,23 @@ def read_into(outs: Tensors, terms: Sequence[Tensors], alpha: float) -> bool:
         for out_part, *parts in _chunks([out, *own], device):
             parts = [_fetch(part, device) for part in parts]
             if _can_fuse([out_part, *parts]):
-                _fused().read_into(out_part, parts, alpha, nan_flags[device])
+                _fused().read_into(out_part, parts, alpha, nan_flags[device], pull)
             else:
-                values = blend(parts, alpha)
+                values = blend(parts, alpha, pull)
                 nan_flags[device] += values.sum()
                 out_part.copy_(values)
     return finite and all(nan_flag.isfinite() for nan_flag in nan_flags.values())
 
 
-def blend(terms: Tensors, alpha: float) -> torch.Tensor:
-    """base + α·(plus − minus) in fp32. A base alone may come back uncopied."""
+def blend(terms: Tensors, alpha: float, pull: float = 0.0) -> torch.Tensor:
+    """base + α·(plus − minus) + pull·(minus − base) in fp32. A lone base may not be copied."""
     if len(terms) == 1:
         return terms[0].float()
     device = _compute_device(terms)
     base, plus, minus = (_fetch(term, device) for term in terms)
     moved = plus - minus  # fp32, because `minus` is always state
-    return torch.add(base, moved, alpha=alpha, out=moved)
+    torch.add(base, moved, alpha=alpha, out=moved)
+    return moved.add_(minus - base, alpha=pull) if pull else moved
 
 
 @functools.cache

@@ -7,8 +7,9 @@ import torch
 from torch.profiler import record_function
 
 from scale_bema.averaging import kernels, native
-from scale_bema.averaging.average_set import AverageSet, Choice, Progress
+from scale_bema.averaging.average_set import AverageSet, Progress
 from scale_bema.averaging.blend import LIVE, THETA, Blend
+from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.nan_check import NaNCheck
 from scale_bema.averaging.placement import StatePlacement
 from scale_bema.errors import NonFiniteError, UnsupportedError
@@ -68,11 +69,10 @@ class AverageState:
         self.placement.wait_on_device()
         if len(self.adapter.shards) > self._allocated:
             self._allocate()
-        if self.progress.origin is None and self.progress.step >= self.averages.main.update_after:
-            for tensors in self.state.values():
-                for tensor, master in zip(tensors, self.adapter.masters(), strict=True):
+        if names := self.averages.start(self.progress):
+            for name in names:
+                for tensor, master in zip(self.state[name], self.adapter.masters(), strict=True):
                     tensor.copy_(master.detach(), non_blocking=master.is_cuda)
-            self.progress.origin = self.progress.step
             if self.expects_load:
                 warnings.warn(
                     f"BEMA was attached at step {self.progress.step} and no state was loaded, so "
@@ -104,9 +104,7 @@ class AverageState:
         blend = self.averages.blend(choice, self.progress)
         if blend == LIVE and choice.weights != "live" and choice.average not in self._warned:
             self._warned.add(choice.average)
-            warnings.warn(
-                self.progress.no_update_warning(self.averages.method(choice).config), stacklevel=2
-            )
+            warnings.warn(self.averages.no_update_warning(choice, self.progress), stacklevel=2)
         return blend
 
     def terms(self, blend: Blend, thetas: Tensors) -> list[Tensors]:
@@ -119,7 +117,7 @@ class AverageState:
             self.adapter.shards, self.adapter.working(), *self.terms(blend, thetas), strict=True
         )
         return [
-            blended([LazyShard.of(shard, term) for term in terms], blend.alpha, working.dtype)
+            blended([LazyShard.of(shard, term) for term in terms], blend, working.dtype)
             for shards, working, *terms in per_master
             for shard in shards
         ]
@@ -138,12 +136,12 @@ class AverageState:
         )
 
 
-def blended(terms: Sequence[LazyShard], alpha: float, dtype: torch.dtype) -> LazyShard:
+def blended(terms: Sequence[LazyShard], blend: Blend, dtype: torch.dtype) -> LazyShard:
     """A blend of pieces that hold the same box, to be written as `dtype`."""
     if len(terms) == 1:
         return terms[0]._replace(dtype=dtype)
 
     def read(region: Region) -> torch.Tensor:
-        return kernels.blend([term.read(region) for term in terms], alpha)
+        return kernels.blend([term.read(region) for term in terms], blend.alpha, blend.pull)
 
     return LazyShard(terms[0].shard, dtype, read)

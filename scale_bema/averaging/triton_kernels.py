@@ -16,12 +16,12 @@ BLOCK = 2048
 
 
 @triton.jit
-def _blend(base, plus, minus, alpha, offsets, inside, CORRECTED: tl.constexpr):
+def _blend(base, plus, minus, alpha, pull, offsets, inside, CORRECTED: tl.constexpr):
     value = tl.load(base + offsets, mask=inside, other=0).to(tl.float32)
     if CORRECTED:
         ahead = tl.load(plus + offsets, mask=inside, other=0).to(tl.float32)
         behind = tl.load(minus + offsets, mask=inside, other=0).to(tl.float32)
-        value += alpha * (ahead - behind)
+        value = value + alpha * (ahead - behind) + pull * (behind - value)
     return value
 
 
@@ -37,7 +37,7 @@ def update_kernel(
 ):
     offsets = _offsets(BLOCK)
     inside = offsets < count
-    target = _blend(base, plus, minus, alpha, offsets, inside, CORRECTED)
+    target = _blend(base, plus, minus, alpha, 0.0, offsets, inside, CORRECTED)
     old = tl.load(state + offsets, mask=inside, other=0)
     # From the nearer end, as torch.lerp does: β = 1 then gives the target exactly.
     gap = target - old
@@ -47,11 +47,20 @@ def update_kernel(
 
 @triton.jit
 def read_kernel(
-    out, base, plus, minus, alpha, nan_flag, count, CORRECTED: tl.constexpr, BLOCK: tl.constexpr
+    out,
+    base,
+    plus,
+    minus,
+    alpha,
+    pull,
+    nan_flag,
+    count,
+    CORRECTED: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     offsets = _offsets(BLOCK)
     inside = offsets < count
-    value = _blend(base, plus, minus, alpha, offsets, inside, CORRECTED)
+    value = _blend(base, plus, minus, alpha, pull, offsets, inside, CORRECTED)
     tl.store(out + offsets, value.to(out.dtype.element_ty), mask=inside)
     # Only a sum that is not finite is stored, so the blocks need no atomic.
     total = tl.sum(value)
@@ -64,10 +73,14 @@ def update(state: torch.Tensor, terms: Sequence[torch.Tensor], alpha: float, bet
 
 
 def read_into(
-    out: torch.Tensor, terms: Sequence[torch.Tensor], alpha: float, nan_flag: torch.Tensor
+    out: torch.Tensor,
+    terms: Sequence[torch.Tensor],
+    alpha: float,
+    nan_flag: torch.Tensor,
+    pull: float = 0.0,
 ) -> None:
     """Write the blend to `out`, and make the fp32 scalar `nan_flag` NaN or infinite if it is."""
-    _launch(read_kernel, out, terms, alpha, nan_flag)
+    _launch(read_kernel, out, terms, alpha, float(pull), nan_flag)
 
 
 def _launch(
@@ -75,11 +88,11 @@ def _launch(
     out: torch.Tensor,
     terms: Sequence[torch.Tensor],
     alpha: float,
-    last: float | torch.Tensor,
+    *more: float | torch.Tensor,
 ) -> None:
     corrected, count = len(terms) > 1, out.numel()
     pointers = terms if corrected else [terms[0]] * 3
     if count:
         with torch.cuda.device_of(out):
             grid = (triton.cdiv(count, BLOCK),)
-            kernel[grid](out, *pointers, float(alpha), last, count, corrected, BLOCK)
+            kernel[grid](out, *pointers, float(alpha), *more, count, corrected, BLOCK)

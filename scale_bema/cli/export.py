@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from scale_bema.averaging.average_set import Choice
+from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.methods import WEIGHTS
 from scale_bema.cli.flags import Parser
 from scale_bema.run_folder.steps import find_checkpoint

@@ -40,8 +40,9 @@ def _describe(plan: Plan) -> str:
         ("masters to gather", "0 B", size(4 * max(0, plan.parameters - plan.local_elements))),
     ]
     averages = [
-        f"{name + ': ' if name else ''}{method.name} every {method.config.update_freq} step(s)"
-        for name, method in plan.averages.methods.items()
+        f"{method.average + ': ' if method.average else ''}{method.name} every "
+        f"{method.mean_interval(config.steps):,.0f} step(s)"
+        for method in plan.averages.methods
     ]
     return "\n".join(
         [

@@ -1,10 +1,11 @@
 """`scale_bema.json`: which weights an export holds. It also marks the folder as replaceable."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
-from scale_bema.averaging.average_set import AverageSet, Choice, Progress
+from scale_bema.averaging.average_set import AverageSet, Progress
 from scale_bema.averaging.blend import LIVE
+from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.config import BEMAConfig
 
 
@@ -13,6 +14,7 @@ class ExportRecord:
     weights: str
     step: int
     alpha: float | None = None
+    shrink: float | None = None
     average: str | None = None
     bema: BEMAConfig | None = None
     checkpoints: list[int] | None = None
@@ -24,8 +26,11 @@ class ExportRecord:
         weights = method.name if choice.weights == "bema" else choice.weights
         weights = "live" if blend == LIVE else weights
         alpha = blend.alpha if weights == "bema" else None
-        return cls(weights, progress.step, alpha, choice.average, method.config)
+        shrink = None if blend == LIVE else choice.shrink
+        return cls(weights, progress.step, alpha, shrink, choice.average, method.config)
 
     def as_json(self) -> dict[str, Any]:
-        stated = {name: value for name, value in asdict(self).items() if value is not None}
-        return {"version": 1, **stated} | ({"average": self.average} if self.bema else {})
+        stated = {name: value for name, value in vars(self).items() if value is not None}
+        if self.bema:
+            stated |= {"average": self.average, "bema": self.bema.as_json()}
+        return {"version": 1, **stated}

@@ -9,7 +9,8 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from scale_bema.averaging.average_set import AverageSet, Choice
+from scale_bema.averaging.average_set import AverageSet, Progress
+from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.config import BEMAConfig
 from scale_bema.averaging.placement import Offload, StatePlacement, state_device
 from scale_bema.averaging.state import AverageState
@@ -76,11 +77,19 @@ class BEMA:
         offload: Offload | None = None,
         device: str | torch.device | None = None,
         step: int | None = None,
+        keep_power: bool = False,
     ) -> None:
-        """`device` holds the state. `step` is where t starts, in place of the engine's count."""
+        """Takes what `attach` does, and what the trainer and the callbacks need besides.
+
+        Args:
+            device: Where the state is kept, in place of beside the weights.
+            step: Where t starts, in place of the engine's count.
+            keep_power: Keep a power average beside the main one, to be read as "power".
+        """
         if any(id(module) in _attached for module in adapter.modules):
             raise UsageError("BEMA is already attached to this model. Call `detach()` on it first.")
-        self.config, self.averages = config, AverageSet(config, {} if extra is None else extra)
+        self.config = config
+        self.averages = AverageSet(config, {} if extra is None else extra, keep_power)
         self._detached_at: int | None = None
         average = AverageState(
             adapter, self.averages, StatePlacement(offload, state_device(device)), step
@@ -93,6 +102,10 @@ class BEMA:
     def step(self) -> int:
         """t: the optimizer steps applied so far."""
         return self._average.progress.step if self._detached_at is None else self._detached_at
+
+    @property
+    def progress(self) -> Progress:
+        return self._average.progress
 
     @property
     def state_bytes(self) -> int:
@@ -110,6 +123,7 @@ class BEMA:
         weights: str | Choice = "bema",
         *,
         alpha: float | None = None,
+        shrink: float | None = None,
         average: str | None = None,
     ) -> Iterator[None]:
         """Let the model compute with other weights inside a `with` block.
@@ -117,11 +131,12 @@ class BEMA:
         Afterwards, even if the block raises, training goes on as if it had not run.
 
         Args:
-            weights: "bema", "ema", "live", or the `best` of `tune`.
+            weights: "bema", "ema", "power", "live", or the `best` of `tune`.
             alpha: An α in place of the schedule's. It may be negative.
+            shrink: Move a power average this share of the way to θ₀.
             average: The name of an extra average to read.
         """
-        blend = self._average.blend(Choice.of(weights, average, alpha))
+        blend = self._average.blend(Choice.of(weights, average=average, alpha=alpha, shrink=shrink))
         adapter, swap = self._average.adapter, self._attached_listener.swap
         with (
             preserve_module_state(adapter.modules),
@@ -131,15 +146,15 @@ class BEMA:
             yield
 
     def tune(
-        self, evaluate: Callable[[], Any], *, maximize: bool = False, probes: int = 4
+        self, evaluate: Callable[[], Any], *, maximize: bool = False, probes: int = tuning.PROBES
     ) -> tuning.Tuning:
-        """Find the best of the live weights and of each average, at its own α and at others.
+        """Find the best of the live weights and of each average, with its α or shrink searched.
 
         Args:
             evaluate: Called inside a swap for each candidate, and returns a number. The numbers
                 of the ranks are averaged; a rank that has none returns None.
             maximize: Whether a larger number is better.
-            probes: The most α to try for each average, beyond 0 and the schedule's.
+            probes: The most values to try for each average, beyond the standard ones.
         """
 
         def score(choice: Choice) -> Any:
@@ -147,7 +162,7 @@ class BEMA:
                 return evaluate()
 
         self._average.blend(Choice())  # warns if there is nothing to tune yet
-        return tuning.tune(self.averages, self._average.progress, score, probes, maximize)
+        return tuning.tune(self.averages, self.progress, score, probes, maximize)
 
     def copy_to(
         self, reference: Any, weights: str | Choice = "bema", *, adapter: str | None = None
@@ -164,7 +179,7 @@ class BEMA:
         source = self._average.adapter
         with ranks.raise_on_all_ranks(action="Reading the weights"):
             destination = ReferenceWriter(reference_adapter_for(reference), adapter)
-            pieces = self._pieces(Choice.of(weights, None, None))
+            pieces = self._pieces(Choice.of(weights))
         destination.check(source.exported_model, pieces, source.working())
         destination.fill(source.exported_model, pieces)
 
@@ -174,6 +189,7 @@ class BEMA:
         weights: str | Choice = "bema",
         *,
         alpha: float | None = None,
+        shrink: float | None = None,
         average: str | None = None,
         tokenizer: Any = None,
         max_file_bytes: int = MAX_FILE_BYTES,
@@ -182,12 +198,13 @@ class BEMA:
 
         Args:
             path: A new folder, or an earlier export to replace. Only rank 0 writes to it.
-            weights, alpha, average: As for `swapped`.
+            weights, alpha, shrink, average: As for `swapped`.
             tokenizer: Saved with the model. By default, the one beside its pretrained weights.
             max_file_bytes: A larger model is split into several files.
         """
-        choice, adapter = Choice.of(weights, average, alpha), self._average.adapter
-        record = ExportRecord.of(self.averages, choice, self._average.progress)
+        choice = Choice.of(weights, average=average, alpha=alpha, shrink=shrink)
+        adapter = self._average.adapter
+        record = ExportRecord.of(self.averages, choice, self.progress)
         with ranks.raise_on_all_ranks(CheckpointError, f"Exporting to {path}"):
             trained = [shard.key for shards in adapter.shards for shard in shards]
             model_format = format_for(adapter.exported_model, tokenizer, trained)

@@ -91,7 +91,7 @@ class Swap:
             self._backups = {}
         else:
             with record_function("bema.read"):
-                finite = kernels.read_into(workings, terms, blend.alpha)
+                finite = kernels.read_into(workings, terms, blend.alpha, blend.pull)
         self._adapter.refresh_model()
         torch.clear_autocast_cache()
         return finite

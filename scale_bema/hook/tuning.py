@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from scale_bema.averaging.average_set import AverageSet, Choice, Progress
+from scale_bema.averaging.average_set import AverageSet, Progress
+from scale_bema.averaging.choice import Choice
+from scale_bema.averaging.methods.base import Search
 from scale_bema.errors import InputError, NonFiniteError
 from scale_bema.parallel import ranks
 
-MAX_ALPHA = 2.0
-"""The search stays within ± this."""
-_RESOLUTION = 0.02
-_LEAST_STRIDE = 0.25
+PROBES = 4
+"""With BEMA and a power average, the search then takes at most 12 evaluations."""
 
 
 class Trial(NamedTuple):
@@ -37,10 +37,10 @@ def tune(
     averages: AverageSet,
     progress: Progress,
     score: Callable[[Choice], Any],
-    probes: int,
-    maximize: bool,
+    probes: int = PROBES,
+    maximize: bool = False,
 ) -> Tuning:
-    """`score` evaluates one choice on this rank. `probes` more α are tried for each average."""
+    """`score` evaluates one choice on this rank. Each average gets `probes` more tries."""
     if isinstance(probes, bool) or not isinstance(probes, int) or probes < 0:
         raise InputError(f"probes must be a whole number from 0 up, not {probes!r}.")
     trials: list[Trial] = []
@@ -48,25 +48,24 @@ def tune(
     def cost(trial: Trial) -> float:
         return math.inf if not math.isfinite(trial.score) else trial.score * (-1 if maximize else 1)
 
-    def attempt(choice: Choice, alpha: float | None = None) -> float:
+    def attempt(choice: Choice, search: Search | None = None, value: float = 0.0) -> float:
+        alpha = value if search and search.name == "alpha" else None
         trials.append(Trial(choice, _mean_over_ranks(score(choice)), alpha))
         return cost(trials[-1])
 
     attempt(Choice("live"))
-    for name, method in averages.methods.items():
-        config = method.config
-        if not progress.has_updated(config):
+    for method in averages.methods:
+        if (clock := averages.clock(method, progress)) is None:
             continue
-        if config.method != "bema":
-            attempt(Choice(config.method, name))
-            continue
-        standard = config.alpha(progress.step)
-        costs = {0.0: attempt(Choice("ema", name), 0.0)}
-        costs[standard] = attempt(Choice("bema", name), standard)
+        search, costs = averages.search(method), {}
+        for weights in method.evaluated():
+            value = method.standard_value(weights, clock)
+            costs[value] = attempt(Choice(weights, method.average), search, value)
         for _ in range(probes):
-            if (alpha := next_alpha(costs)) is None:
+            if search is None or (guess := next_value(costs, search)) is None:
                 break
-            costs[alpha] = attempt(Choice("bema", name, alpha), alpha)
+            choice = Choice(method.name, method.average, **{search.name: guess})
+            costs[guess] = attempt(choice, search, guess)
 
     best = min(trials, key=cost)
     if not math.isfinite(best.score):
@@ -74,26 +73,26 @@ def tune(
     return Tuning(best.choice, best.score, tuple(trials))
 
 
-def next_alpha(costs: Mapping[float, float]) -> float | None:
-    """Where to look next, or None when the best α is pinned down.
+def next_value(costs: Mapping[float, float], search: Search) -> float | None:
+    """Where to look next, or None when the best value is pinned down.
 
-    A loss is close to a parabola in α, so the vertex through three points is a good guess. The
-    guess stays between the best point's neighbours, which keeps a rough metric from misleading it.
+    A loss is close to a parabola along a line of weights, so the vertex through three points is a
+    good guess. It stays between the best point's neighbours, in case the metric is rough.
     """
-    alphas = sorted(costs)
-    best = min(alphas, key=costs.__getitem__)
-    place = alphas.index(best)
-    first = max(0, min(place - 1, len(alphas) - 3))
-    guess = _vertex({alpha: costs[alpha] for alpha in alphas[first : first + 3]})
-    if 0 < place < len(alphas) - 1:
-        low, high = alphas[place - 1], alphas[place + 1]
+    values = sorted(costs)
+    best = min(values, key=costs.__getitem__)
+    place = values.index(best)
+    first = max(0, min(place - 1, len(values) - 3))
+    guess = _vertex({value: costs[value] for value in values[first : first + 3]})
+    if 0 < place < len(values) - 1:
+        low, high = values[place - 1], values[place + 1]
         if guess is None:
             guess = (best + (low if best - low > high - best else high)) / 2
-    elif guess is None or abs(guess - best) < _RESOLUTION:  # nothing is known beyond the edge
-        stride = max(alphas[-1] - alphas[0] if guess is None else 0, _LEAST_STRIDE)
-        guess = best - stride if place == 0 else best + stride
-    guess = round(max(-MAX_ALPHA, min(MAX_ALPHA, guess)), 3)
-    return None if any(abs(guess - alpha) < _RESOLUTION for alpha in alphas) else guess
+    elif guess is None or abs(guess - best) < search.resolution:  # nothing is known past the edge
+        stride = max(values[-1] - values[0] if guess is None else 0, search.stride)
+        guess = best + stride if best == values[-1] else best - stride
+    guess = round(max(search.low, min(search.high, guess)), 3)
+    return None if any(abs(guess - value) < search.resolution for value in values) else guess
 
 
 def _vertex(points: Mapping[float, float]) -> float | None:
@@ -118,5 +117,5 @@ def _mean_over_ranks(score: Any) -> float:
     total, count = ranks.all_reduce_sum([mine or 0.0, mine is not None])
     if not count:
         raise InputError("The evaluation returned None on every rank, and must return a number.")
-    # Ranks whose sums differ in the last bit could otherwise go on to try different α.
+    # Ranks whose sums differ in the last bit could otherwise go on to try different values.
     return ranks.broadcast_object(total / count)

@@ -5,8 +5,8 @@ import warnings
 from pathlib import Path
 
 from scale_bema import file_names
-from scale_bema.averaging.average_set import Choice
 from scale_bema.averaging.blend import LIVE, THETA
+from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.state import blended
 from scale_bema.checkpoint.store import Store
 from scale_bema.checkpoint.tensor_file import DTYPES
@@ -45,10 +45,10 @@ def export_checkpoint(
             ExportRecord.of(averages, choice, progress),
         )
         if blend == LIVE:
-            warnings.warn(progress.no_update_warning(averages.method(choice).config), stacklevel=2)
+            warnings.warn(averages.no_update_warning(choice, progress), stacklevel=2)
         for index, live in enumerate(pieces):
             terms = [live if n == THETA else average.whole(n, live.shard.key) for n in blend.terms]
-            pieces[index] = blended(terms, blend.alpha, live.dtype)
+            pieces[index] = blended(terms, blend, live.dtype)
     pieces = [*map(assembly.finite, pieces)]
     pieces += [state.whole("unaveraged", key) for key in state.tensors["unaveraged"]]
 

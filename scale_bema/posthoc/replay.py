@@ -9,9 +9,11 @@ from typing import Any
 import torch
 
 from scale_bema.averaging import kernels
-from scale_bema.averaging.average_set import AverageSet, Choice, Progress
+from scale_bema.averaging.average_set import AverageSet, Progress
 from scale_bema.averaging.blend import THETA, Blend, Update
+from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.config import BEMAConfig
+from scale_bema.averaging.methods.base import Clock
 from scale_bema.errors import InputError, NonFiniteError
 from scale_bema.export.model_format import ModelFormat
 from scale_bema.export.record import ExportRecord
@@ -54,7 +56,10 @@ def average_checkpoints(
     for line in _describe(request.initial or folders[start], start, updates):
         say(line)
 
-    by_step = {step: averages.method(choice).updates(step) for step in updates}
+    by_step = {
+        step: averages.method(choice).updates(Clock(step, start, before))
+        for before, step in pairwise([start, *updates])
+    }
     replay = _Replay(history, averages.state_names, by_step, result, advance)
     last = history.checkpoints[end].model
     pieces = [

@@ -24,6 +24,8 @@ class _Record:
     progress: dict[str, Any]
     engine_step: int | None
     """The engine's own count, by which a load tells whether the state fits the weights."""
+    companion: dict[str, Any] | None = None
+    """The `gamma` and `origin` of the companion power average, if the state has one."""
 
 
 def save(average: AverageState, target: Path) -> None:
@@ -38,16 +40,21 @@ def save(average: AverageState, target: Path) -> None:
         ]
         for name, tensors in _tensors(average, average.progress).items()
     }
-    record = _Record(
-        average.averages.as_json(), asdict(average.progress), average.adapter.applied_steps()
-    )
+    averages, progress, companion = average.averages, asdict(average.progress), None
+    if (origin := progress.pop("companion_origin")) is not None:
+        companion = {"gamma": averages.main.gamma, "origin": origin}
+    record = _Record(averages.as_json(), progress, average.adapter.applied_steps(), companion)
     with atomic.staged(target) as staging:
         store.write(staging, KIND, groups, vars(record))
 
 
 def settings(saved: store.Store) -> tuple[AverageSet, Progress]:
     record = _Record(**saved.meta)
-    return AverageSet.from_json(record.config), Progress(**record.progress)
+    if record.companion is None:
+        return AverageSet.from_json(record.config), Progress(**record.progress)
+    config = record.config | {"gamma": record.companion["gamma"]}
+    averages = AverageSet.from_json(config, keep_power=True)
+    return averages, Progress(**record.progress, companion_origin=record.companion["origin"])
 
 
 class PendingState:
@@ -62,6 +69,8 @@ class PendingState:
                     f"The BEMA settings differ from those saved in {folder}: {'; '.join(changes)}. "
                     f"Use the saved ones to go on with that average."
                 )
+        if average.averages.companion is None:
+            self._progress.companion_origin = None
         self.engine_step = _Record(**saved.meta).engine_step
         self._average, self._restore = average, PendingLoad(saved)
         for name, tensors in _tensors(average, self._progress).items():
@@ -74,8 +83,7 @@ class PendingState:
 
 def _tensors(average: AverageState, progress: Progress) -> dict[str, list]:
     average.placement.synchronize()
-    # Until θ₀ is taken there is nothing to keep but the count of steps.
-    return {} if progress.origin is None else average.state
+    return {name: average.state[name] for name in average.averages.started(progress)}
 
 
 def _check_replaceable(target: Path) -> None:

@@ -34,6 +34,8 @@ class BEMASettings:
     """The kind of average, as in docs/method.md (bema)."""
     decay: float | None = None
     """A constant decay for each update, in place of β's schedule."""
+    gamma: float | None = None
+    """The power average weighs step τ by τ^γ (17)."""
     extra: dict[str, dict[str, int | float | str | None]] = field(default_factory=dict)
     """More averages, each with the settings in which it differs: `{slow: {update_freq: 50}}`."""
     offload: Literal["theta0", "all"] | None = None

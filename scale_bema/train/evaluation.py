@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
-from scale_bema.averaging.average_set import AverageSet, Choice
+from scale_bema.averaging.average_set import AverageSet
+from scale_bema.averaging.choice import Choice
 from scale_bema.batches import Example
 from scale_bema.parallel import ranks
 from scale_bema.train.job import Job
@@ -30,7 +31,8 @@ class Loss(NamedTuple):
 def reported(averages: AverageSet | None) -> dict[str, Choice]:
     """The weights that an evaluation covers, by their name in `eval/<name>/loss`."""
     choices = {"live": Choice("live")}
-    for name, method in averages.methods.items() if averages else ():
+    for method in averages.methods if averages else ():
+        name = method.average
         for weights in method.evaluated():
             choices[f"{name}/{weights}" if name else weights] = Choice(weights, name)
     return choices

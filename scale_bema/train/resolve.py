@@ -89,8 +89,9 @@ def _bema(config: Settings, earlier: RunRecord | None, notes: list[str]) -> BEMA
             why = f"chosen for {config.steps} steps"
         averages = AverageSet.from_json(config.bema.given() | {"update_freq": frequency})
         notes.append(f"BEMA: update_freq={frequency}, {why}.")
-    for name, method in averages.methods.items():
-        if (first := start + method.config.update_freq) > config.steps:
+    for method in averages.methods:
+        name, first = method.average, start + method.first_update()
+        if first > config.steps and method is not averages.companion:
             notes.append(
                 f"BEMA would make its first update at step {first}, after this run's end, so "
                 f"{f'the average {name}' if name else 'bema/'} will hold the live weights. "

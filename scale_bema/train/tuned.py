@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from scale_bema.averaging.average_set import Choice
+from scale_bema.averaging.choice import Choice
 from scale_bema.errors import InputError
 from scale_bema.file_names import TUNING
 from scale_bema.hook.tuning import Trial, Tuning

@@ -18,7 +18,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:BEMA has made no update")
 
 SETTINGS = st.fixed_dictionaries(
     {
-        "method": st.sampled_from(["bema", "ema", "ouema", "dema"]),
+        "method": st.sampled_from(["bema", "ema", "ouema", "dema", "power"]),
+        "gamma": st.floats(0, 30),
         "update_freq": st.integers(1, 4),
         "bias_power": st.floats(0.2, 1),
         "decay": st.none() | st.floats(0, 0.999),
@@ -119,7 +120,7 @@ def test_bad_settings_are_named(settings, message):
         ("bema", {"weights": "live", "alpha": 0.3}, "not with 'live'"),
         ("bema", {"weights": "dema"}, "not 'dema'"),
         ("ouema", {"weights": "ema"}, "not 'ema'"),
-        ("ema", {"alpha": 0.3}, 'Only method "bema" takes an alpha'),
+        ("ema", {"alpha": 0.3}, 'Only method "bema" takes alpha'),
     ],
 )
 def test_weights_that_the_run_does_not_hold_are_named(method, choice, message):

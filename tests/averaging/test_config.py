@@ -23,6 +23,7 @@ from scale_bema.errors import InputError
         ({"lag": math.inf}, "lag must be a finite number"),
         ({"ema_power": -0.5}, "ema_power cannot be negative"),
         ({"bias_power": -1}, "0 is the strongest correction"),
+        ({"gamma": -1}, "gamma cannot be negative"),
         ({"lag": -1}, "lag cannot be negative"),
         ({"multiplier": -1}, "multiplier cannot be negative"),
         ({"min_ema_multiplier": 1.01}, "cannot exceed 1"),

@@ -20,6 +20,7 @@ from tests import oracle
 
 SETTINGS = {"update_freq": 2, "update_after": 1, "lag": 3}
 CONFIG = BEMAConfig(**SETTINGS)
+POWER = {"recent": BEMAConfig(method="power", update_after=1)}
 
 
 class Job(ABC):
@@ -202,6 +203,7 @@ def keeps_and_tunes_several_averages(build, folder):
     extra = {
         "ouema": SETTINGS | {"method": "ouema", "update_freq": 1},
         "dema": SETTINGS | {"method": "dema", "update_freq": 1, "decay": 0.6},
+        "power": SETTINGS | {"method": "power", "gamma": 1},
     }
     options = {"extra": {name: BEMAConfig(**own) for name, own in extra.items()}}
     job = build()
@@ -215,10 +217,13 @@ def keeps_and_tunes_several_averages(build, folder):
         expected = oracle.average(trajectory, **settings)
         with bema.swapped(average=name):
             assert_close(arrays(job.working()), expected, job.dtype)
+    with bema.swapped(average="power", shrink=0.3):
+        expected = oracle.average(trajectory, shrink=0.3, **extra["power"])
+        assert_close(arrays(job.working()), expected, job.dtype)
 
     # The ranks disagree, and each alone would choose otherwise. Their mean is least at the target.
     target = oracle.average(trajectory, alpha=-0.5, **SETTINGS)
-    bias = iter(np.cos(np.arange(9)) * (2 * dist.get_rank() + 1 - dist.get_world_size()))
+    bias = iter(np.cos(np.arange(12)) * (2 * dist.get_rank() + 1 - dist.get_world_size()))
 
     def distance():
         shown = arrays(job.working())
@@ -257,7 +262,7 @@ def run_all(build, folder):
 def save_state(build, folder):
     """First half of a resharding test. Leaves `state` and the export `before` in `folder`."""
     job = build()
-    bema = job.attach(CONFIG)
+    bema = job.attach(CONFIG, extra=POWER)
     train(job, range(4))
     bema.save(folder / "state")
     bema.export(folder / "before", "ema")
@@ -268,12 +273,12 @@ def load_state(build, folder):
     from scale_bema.checkpoint import store
     from scale_bema.run_folder import average_state
 
-    bema = build().attach(CONFIG)
+    bema = build().attach(CONFIG, extra=POWER)
     bema.load(folder / "state")
     assert bema.step == 4
     bema.save(folder / "again")
     stores = [store.Store(folder / name, average_state.KIND) for name in ("state", "again")]
-    for group in ("ema", "theta0"):
+    for group in ("ema", "theta0", "recent.power"):
         for key, spec in stores[0].tensors[group].items():
             # Padding rows may differ in number between layouts.
             shapes = zip(spec.shape, stores[1].tensors[group][key].shape, strict=True)

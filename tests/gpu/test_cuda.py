@@ -48,10 +48,10 @@ def test_the_kernels_reach_past_2_to_the_31_elements():
 @pytest.mark.usefixtures("path")
 @pytest.mark.parametrize("offload", OFFLOADS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("method", ["bema", "ouema", "dema"])
+@pytest.mark.parametrize("method", ["bema", "ouema", "dema", "power"])
 def test_steps_do_not_wait_for_the_device_and_match_the_oracle(method, dtype, offload, tmp_path):
     values = torch.randn(6, 2500, generator=torch.Generator().manual_seed(0)).to("cuda", dtype)
-    settings = {"update_freq": 1, "method": method}
+    settings = {"update_freq": 1, "method": method, "gamma": 2}
     model, optimizer, bema = scripted(values[0], offload=offload, **settings)
     torch.cuda.set_sync_debug_mode("error")
     try:

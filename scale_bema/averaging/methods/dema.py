@@ -1,19 +1,24 @@
 """The double EMA: 2·EMA − EMA(EMA)."""
 
 from scale_bema.averaging.blend import Blend, Update
+from scale_bema.averaging.methods.base import Clock
 from scale_bema.averaging.methods.ema import EMA
 
 
 class DEMA(EMA):
     name = "dema"
+    also_offers = ("ema",)
 
     def state_names(self) -> tuple[str, ...]:
         return self.own("ema"), self.own("ema_of_ema")
 
-    def updates(self, step: int) -> list[Update]:
+    def updates(self, clock: Clock) -> list[Update]:
         ema, ema_of_ema = self.state_names()
-        return [*super().updates(step), Update(ema_of_ema, Blend(ema), self.config.beta(step))]
+        return [
+            *super().updates(clock),
+            Update(ema_of_ema, Blend(ema), self.config.beta(clock.step)),
+        ]
 
-    def reads(self, step: int) -> dict[str, Blend]:
+    def read(self, weights: str, clock: Clock, value: float | None) -> Blend:
         ema, ema_of_ema = self.state_names()
-        return {"dema": Blend(ema, 1.0, ema, ema_of_ema), **super().reads(step)}
+        return Blend(ema) if weights == "ema" else Blend(ema, 1.0, ema, ema_of_ema)

@@ -1,7 +1,7 @@
 """The exponential moving average: EMA ← EMA + β·(θ − EMA)."""
 
 from scale_bema.averaging.blend import LIVE, Blend, Update
-from scale_bema.averaging.methods.base import Method
+from scale_bema.averaging.methods.base import Clock, Method
 
 
 class EMA(Method):
@@ -10,8 +10,8 @@ class EMA(Method):
     def state_names(self) -> tuple[str, ...]:
         return (self.own("ema"),)
 
-    def updates(self, step: int) -> list[Update]:
-        return [Update(self.own("ema"), LIVE, self.config.beta(step))]
+    def updates(self, clock: Clock) -> list[Update]:
+        return [Update(self.own("ema"), LIVE, self.config.beta(clock.step))]
 
-    def reads(self, step: int) -> dict[str, Blend]:
-        return {"ema": Blend(self.own("ema"))}
+    def read(self, weights: str, clock: Clock, value: float | None) -> Blend:
+        return Blend(self.own("ema"))

@@ -1,7 +1,7 @@
 """The Ornstein-Uhlenbeck EMA: an EMA of (θ − α·θ₀)/(1 − α)."""
 
 from scale_bema.averaging.blend import THETA, THETA0, Blend, Update
-from scale_bema.averaging.methods.base import Method
+from scale_bema.averaging.methods.base import Clock, Method
 from scale_bema.errors import InputError
 
 
@@ -19,10 +19,10 @@ class OUEMA(Method):
     def state_names(self) -> tuple[str, ...]:
         return self.own("ouema"), THETA0
 
-    def updates(self, step: int) -> list[Update]:
-        alpha = self.config.alpha(step)  # (θ − α·θ₀)/(1 − α) = θ + α/(1 − α)·(θ − θ₀)
+    def updates(self, clock: Clock) -> list[Update]:
+        alpha = self.config.alpha(clock.step)  # (θ − α·θ₀)/(1 − α) = θ + α/(1 − α)·(θ − θ₀)
         target = Blend(THETA, alpha / (1 - alpha))
-        return [Update(self.own("ouema"), target, self.config.beta(step))]
+        return [Update(self.own("ouema"), target, self.config.beta(clock.step))]
 
-    def reads(self, step: int) -> dict[str, Blend]:
-        return {"ouema": Blend(self.own("ouema"))}
+    def read(self, weights: str, clock: Clock, value: float | None) -> Blend:
+        return Blend(self.own("ouema"))

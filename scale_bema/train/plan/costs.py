@@ -7,6 +7,7 @@ import torch
 
 from scale_bema.averaging.average_set import AverageSet
 from scale_bema.averaging.blend import THETA0, Update
+from scale_bema.averaging.methods.base import Clock
 
 FP32 = 4
 # Two such tensors are far larger than a cache, and small enough for a login node.
@@ -35,7 +36,9 @@ class Cost:
     """The mean over all steps."""
 
 
-def cost_of(averages: AverageSet, offload: str | None, elements: int, machine: Machine) -> Cost:
+def cost_of(
+    averages: AverageSet, offload: str | None, elements: int, steps: int, machine: Machine
+) -> Cost:
     offloaded = {
         n for n in averages.state_names if offload == "all" or (offload == "theta0" and n == THETA0)
     }
@@ -46,10 +49,10 @@ def cost_of(averages: AverageSet, offload: str | None, elements: int, machine: M
         crossing = sum(name in offloaded for name in touched) / machine.link if machine.link else 0
         return FP32 * elements * (len(touched) / machine.memory + crossing)
 
+    # An update moves the same bytes at any step, and every schedule is valid at a late one.
     updates = [
-        (sum(map(seconds, method.updates(c.update_after + c.update_freq))), c.update_freq)
-        for method in averages.methods.values()
-        for c in [method.config]
+        (sum(map(seconds, method.updates(Clock(2**62, 0, 0)))), method.mean_interval(steps))
+        for method in averages.methods
     ]
     return Cost(
         beside_masters=FP32 * elements * (len(averages.state_names) - len(offloaded)),

@@ -40,7 +40,7 @@ def project(asked: RunConfig, world_size: int, memory: float | None, link: float
     local = config.backend.local_elements(config.layout, model)
     machine, basis = _machine(memory, None if config.backend.masters_on_host() else 1e9 * link)
     sharded, full_copy = (
-        cost_of(averages, config.bema.offload, n, machine) for n in (local, whole)
+        cost_of(averages, config.bema.offload, n, config.steps, machine) for n in (local, whole)
     )
     if sharded.offloaded and machine.link:
         basis += f", and {link:g} GB/s to the host"
