@@ -1,4 +1,4 @@
-"""Users' text, made safe and short enough for a message."""
+"""Text for messages: users' own made safe and short, and figures."""
 
 from collections.abc import Iterable
 
@@ -13,3 +13,14 @@ def first_few(names: Iterable[str], count: int = 10) -> str:
     listed = [printable(name) for name in names]
     rest = len(listed) - count
     return ", ".join(listed[:count]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def against(value: float, other: float) -> str:
+    """Two figures with enough digits to tell them apart, as in "0.7741 against 0.7850"."""
+    digits = next((n for n in range(4, 10) if f"{value:.{n}f}" != f"{other:.{n}f}"), 4)
+    return f"{value:.{digits}f} against {other:.{digits}f}"
+
+
+def weights_label(weights: str) -> str:
+    """Methods whose names are acronyms are written in capitals."""
+    return weights.upper() if weights.endswith("ema") else weights

@@ -27,7 +27,7 @@ def attached(flags: list[str]) -> BEMA:
     model_config = model.model_config(config.model)
     config, _ = resolve.resolve(config, ranks.world_size(), model_config)
     backend, averages = run.build_backend(config, model_config), config.bema.averages()
-    return BEMA(backend.adapter, averages.main, extra=averages.extra, offload=config.bema.offload)
+    return run.attach_averages(backend, averages, config)
 
 
 def update_seconds(bema: BEMA) -> float:

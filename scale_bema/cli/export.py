@@ -12,17 +12,18 @@ from scale_bema.text import printable
 def main(argv: list[str]) -> int:
     parser = Parser(
         prog="scale-bema export",
-        description="Write the BEMA, EMA or live model of a checkpoint. It needs no GPU.",
+        description="Write the averaged or live model of a checkpoint. It needs no GPU.",
     )
     add = parser.add_argument
     add("checkpoint", metavar="CHECKPOINT", type=Path, help="a step's folder, or a run: its newest")
     add("--output_dir", metavar="DIR", type=Path, required=True, help="new, or an earlier export")
     add("--weights", choices=WEIGHTS, default="bema", help="(bema)")
     add("--alpha", metavar="X", type=float, help="an α in place of the schedule's")
+    add("--shrink", metavar="X", type=float, help="move a power average this far towards θ₀")
     add("--average", metavar="NAME", help="one of the run's extra averages")
     add("--max_file_bytes", metavar="N", type=int, help="split the weights into such files (5 GB)")
     args = parser.parse_args(argv)
-    choice = Choice(args.weights, args.average, args.alpha)
+    choice = Choice(args.weights, args.average, args.alpha, args.shrink)
 
     # After parsing, so that help and mistakes do not wait for torch.
     from scale_bema.export.writer import MAX_FILE_BYTES

@@ -13,7 +13,7 @@ from scale_bema.errors import ScaleBemaError
 COMMANDS = {
     "average": "average the checkpoints of a Transformers run that is over",
     "doctor": "say which engines, devices and kernels work here",
-    "export": "write the BEMA, EMA or live model from a trainer checkpoint",
+    "export": "write the averaged or live model from a trainer checkpoint",
     "metrics": "merge TensorBoard logs, check them, list a run's attempts",
     "plan": "project the average's memory and update time on each rank",
     "report": "plot runs' losses and say which weights to use",

@@ -15,6 +15,10 @@ PROBES = 4
 """With BEMA and a power average, the search then takes at most 12 evaluations."""
 
 
+class NoFiniteScore(NonFiniteError):
+    """No candidate could be scored. Unlike other errors in a swap, all ranks raise this one."""
+
+
 class Trial(NamedTuple):
     choice: Choice
     score: float
@@ -69,7 +73,7 @@ def tune(
 
     best = min(trials, key=cost)
     if not math.isfinite(best.score):
-        raise NonFiniteError("The evaluation gave NaN or infinity for every choice of weights.")
+        raise NoFiniteScore("The evaluation gave NaN or infinity for every choice of weights.")
     return Tuning(best.choice, best.score, tuple(trials))
 
 

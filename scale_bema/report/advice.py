@@ -7,6 +7,7 @@ from typing import NamedTuple
 from scale_bema.averaging.methods import METHODS
 from scale_bema.file_names import BEMA_MODEL, LIVE_MODEL, TUNED_MODEL
 from scale_bema.report.run import LIVE, TUNED, Run, Weights
+from scale_bema.text import against
 
 
 class Location(NamedTuple):
@@ -87,10 +88,9 @@ def _why(chosen: Weights, losses: dict[Weights, float]) -> str:
     other = losses[rival]
     if math.isnan(other):
         return f"with a held-out loss of {loss:.4f} (that of the live weights is not finite)"
-    digits = next((n for n in range(4, 10) if f"{loss:.{n}f}" != f"{other:.{n}f}"), 4)
     whose = "the live weights" if rival == LIVE else "the best average"
     gone = ", which is no longer saved" if other < loss else ""
-    return f"with a held-out loss of {loss:.{digits}f} against {other:.{digits}f} for {whose}{gone}"
+    return f"with a held-out loss of {against(loss, other)} for {whose}{gone}"
 
 
 def _name(run: Run, weights: Weights, step: int) -> str:
@@ -115,6 +115,7 @@ def _location(run: Run, weights: Weights, step: int) -> Location | None:
     if weights == TUNED and winner:
         options = {"weights": winner.weights, "average": winner.average}
         options["alpha"] = winner.alpha if winner.searched else None
+        options["shrink"] = winner.shrink
     label = "-".join(filter(None, [weights.average, weights.kind]))
     options["output_dir"] = str(run.folder / f"step-{step}-{label}")
     # With `=`, a value may start with a dash.

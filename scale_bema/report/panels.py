@@ -17,7 +17,9 @@ MAX_POINTS = 1000
 """A longer training curve is drawn as this many means, over the range of what each stands for."""
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = defaultdict(lambda: "#0072B2", live="#222222", ema="#E69F00", tuned="#009E73")
+_COLOURS = defaultdict(
+    lambda: "#0072B2", live="#222222", ema="#E69F00", power="#882255", tuned="#009E73"
+)
 _EXTRA_COLOURS = ("#CC79A7", "#56B4E9", "#D55E00", "#8C6D31")
 _FAINT, _ALARM = "#BBBBBB", "#C00000"
 _MAX_ROWS = 18
@@ -80,8 +82,12 @@ def search(axes: Axes, run: Run) -> bool:
     for trial in trials:
         if trial.alpha is not None:
             lines[trial.average][trial.alpha] = finite_or_nan(trial.loss)
+    shrinks = {t.shrink or 0: t.loss for t in trials if (t.weights, t.average) == ("power", None)}
     if not lines:
         return False
+    if len(shrinks) > 1:
+        points = zip(*sorted((at, finite_or_nan(y)) for at, y in shrinks.items()), strict=True)
+        axes.plot(*points, "o-", markersize=3, color=_COLOURS["power"], label="power average")
     lowest = {name: np.fmin.reduce([*line.values()]) for name, line in lines.items() if name}
     colours = {
         None: _COLOURS["bema"],
@@ -98,13 +104,13 @@ def search(axes: Axes, run: Run) -> bool:
         won = trial == best
         label = f"best: {replace(trial, average=None)}" if won else str(LIVE)
         colour, loss = _COLOURS["tuned" if won else "live"], finite_or_nan(trial.loss)
-        if won and trial.alpha is not None:
-            axes.plot(trial.alpha, loss, "*", markersize=13, color=colour, label=label)
+        if won and (at := trial.shrink or trial.alpha) is not None:
+            axes.plot(at, loss, "*", markersize=13, color=colour, label=label)
         elif won or trial.weights == "live":
             axes.axhline(loss, color=colour, linestyle="--", linewidth=1, label=label)
     _mark_not_finite(axes, [a for line in lines.values() for a in line if math.isnan(line[a])])
     axes.set_title(f"Search at step {run.tuning.step:,}, on {run.tuning.examples:,} examples")
-    axes.set(xlabel="α (0 is the plain EMA)", ylabel="loss")
+    axes.set(xlabel="α (0 is the plain EMA)" + ", or shrink" * (len(shrinks) > 1), ylabel="loss")
     _scale(axes, "y", (finite_or_nan(trial.loss) for trial in trials))
     _legend(axes)
     return True

@@ -17,6 +17,7 @@ from scale_bema.errors import InputError
 from scale_bema.metrics.attempts import recorded_attempts
 from scale_bema.metrics.sinks import jsonl
 from scale_bema.run_folder import steps, tuning_record
+from scale_bema.text import weights_label
 
 _EVALUATION = re.compile(rf"eval/(?:([^/]+)/(?!live|tuned))?({'|'.join(WEIGHTS)}|tuned)/loss")
 _MAX_LOSS = 1e30
@@ -30,7 +31,7 @@ class Weights(NamedTuple):
     average: str | None = None
 
     def __str__(self) -> str:
-        words = self.kind if self.kind in ("live", "tuned") else self.kind.upper()
+        words = weights_label(self.kind)
         return words if self.average is None else f"{words} ({self.average})"
 
 

@@ -11,7 +11,8 @@ from scale_bema.averaging.methods import WEIGHTS
 from scale_bema.errors import InputError
 from scale_bema.file_names import TUNING
 
-VERSION = 1
+VERSION = 2
+"""Version 1 is the same without `shrink`, `metric` and `maximize`."""
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,13 @@ class TrialRecord:
     average: str | None
     alpha: FiniteFloat | None
     searched: bool
-    """Whether the search chose `alpha`, and not the schedule."""
+    """Whether the search chose its `alpha` or `shrink`."""
     loss: float
+    """The value of the record's `metric`."""
+    shrink: FiniteFloat | None = None
 
     def __post_init__(self) -> None:
-        if self.weights not in WEIGHTS or (self.searched and self.alpha is None):
+        if self.weights not in WEIGHTS or (self.searched and self.alpha is self.shrink is None):
             raise ValueError("this is not a trial")
 
     def __str__(self) -> str:
@@ -33,6 +36,9 @@ class TrialRecord:
         words = self.weights.upper()
         if self.weights == "bema":
             words = f"BEMA at α = {self.alpha:.3g}" if self.searched else "standard BEMA"
+        elif self.weights == "power":
+            words = "the power average"
+            words += f" with a shrink of {self.shrink:.3g} towards θ₀" if self.shrink else ""
         return words if self.average is None else f"{words} of the average {self.average}"
 
 
@@ -42,9 +48,11 @@ class TuningRecord:
     step: StrictInt
     examples: StrictInt
     """How many held-out examples chose the winner."""
+    metric: str = "loss"
+    maximize: bool = False
     best: TrialRecord
     unseen: dict[str, float | None] = field(default_factory=dict)
-    """The loss of each kind of weights on the other held-out examples."""
+    """The metric of each kind of weights on the other held-out examples."""
     trials: list[TrialRecord]
 
     def __post_init__(self) -> None:
@@ -63,8 +71,8 @@ def read_record(run: Path) -> TuningRecord | None:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from None
-    if isinstance(content, dict) and content.get("version", VERSION) != VERSION:
-        raise InputError(f"{path} has format {content['version']!r}; this release reads {VERSION}.")
+    if isinstance(content, dict) and content.get("version", VERSION) not in (1, VERSION):
+        raise InputError(f"{path} has format {content['version']!r}; the newest here is {VERSION}.")
     try:
         return TypeAdapter(TuningRecord).validate_python(content)
     except ValidationError as error:

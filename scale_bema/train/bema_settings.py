@@ -40,8 +40,9 @@ class BEMASettings:
     """More averages, each with the settings in which it differs: `{slow: {update_freq: 50}}`."""
     offload: Literal["theta0", "all"] | None = None
     """The part of the state to keep in pinned host memory."""
-    tune: bool = False
-    """At the end, search α and the averages for the best weights, and write them to `tuned/`."""
+    tune: bool | None = None
+    """Keep a power average too, and at the end write the best weights to `tuned/`. It is on
+    whenever averaging is, and adds 4 bytes for each local weight."""
     tune_examples: int | None = None
     """How many held-out examples choose those weights; the others check the choice. By default a
     quarter, and at most 256. Setting it turns tuning on."""
@@ -59,7 +60,8 @@ class BEMASettings:
 
     @property
     def tunes(self) -> bool:
-        return self.enabled is not False and (self.tune or self.tune_examples is not None)
+        """Whether a run that averages also tunes."""
+        return self.tune is not False or self.tune_examples is not None
 
     def given(self) -> dict[str, Any]:
         """The settings that shape the averages, as far as they are set."""
@@ -69,6 +71,13 @@ class BEMASettings:
 
     def averages(self) -> AverageSet | None:
         """The run's averages, or None if averaging is off."""
-        asked = self.given() or self.offload or self.tunes
+        asked = self.given() or self.offload or self.tune or self.tune_examples
         on = asked if self.enabled is None else self.enabled
-        return AverageSet.from_json(self.given()) if on else None
+        return AverageSet.from_json(self.given(), keep_power=self.tunes) if on else None
+
+
+def memory_note(averages: AverageSet) -> str:
+    note = f"The averages take {4 * len(averages.state_names)} bytes for each local weight."
+    if averages.companion:
+        note += " The power average for tuning takes 4 of them, which --bema.tune false saves."
+    return note

@@ -77,4 +77,7 @@ def restore_average(bema: BEMA, saved: TrainerCheckpoint) -> str | None:
         step = max(saved.run.step, bema.config.update_after)
         return f"The checkpoint has no BEMA state, so the average starts at step {step}."
     bema.load(saved.path / AVERAGE_STATE)
+    started, companion_started = bema.progress.origin, bema.progress.companion_origin
+    if bema.averages.companion and started is not None and companion_started is None:
+        return f"The checkpoint has no power average, so one starts at step {saved.run.step}."
     return None

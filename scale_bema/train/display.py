@@ -9,6 +9,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 from scale_bema.parallel import ranks
+from scale_bema.text import weights_label
 
 
 class Display:
@@ -49,8 +50,7 @@ class Display:
         for step, losses in by_step.items():
             for name, loss in losses.items():
                 average, _, kind = name.rpartition("/")
-                heading = kind if kind in ("live", "tuned") else kind.upper()
-                rows[f"{step} {average}".strip()][heading] = f"{loss:.4f}"
+                rows[f"{step} {average}".strip()][weights_label(kind)] = f"{loss:.4f}"
         headings = list(dict.fromkeys(heading for row in rows.values() for heading in row))
         table = Table("step", *headings)
         for label, row in rows.items():

@@ -1,12 +1,13 @@
 """The training loop."""
 
 import math
+from collections.abc import Mapping
 
 from scale_bema.data import Order
 from scale_bema.errors import NonFiniteError
 from scale_bema.metrics import MetricLogger
 from scale_bema.parallel import ranks
-from scale_bema.train import checkpoints, schedule, tuned
+from scale_bema.train import checkpoints, schedule
 from scale_bema.train.display import Display
 from scale_bema.train.evaluation import Evaluator, Interrupted, reported
 from scale_bema.train.job import Job
@@ -27,14 +28,13 @@ class Loop:
         self._job, self._signals, self._metrics, self._display = job, signals, metrics, display
         self._order = Order(len(job.data.train), job.config.seed)
         self._meter = StepMeter(job)
-        self._evaluator = Evaluator(job, signals, display.evaluated)
+        self.evaluator = Evaluator(job, signals, display.evaluated)
         self._skips = 0
-        self.tuned: tuned.Tuned | None = None
         self.held_out: dict[int, dict[str, float]] = {}
         """The losses of this launch's evaluations, by step."""
 
-    def run(self, profiler: Profiler) -> bool:
-        """Train to the last step, or save and return False when asked to stop sooner."""
+    def run(self, profiler: Profiler) -> None:
+        """Train to the last step. When asked to stop sooner, save and raise `Interrupted`."""
         job, config = self._job, self._job.config
         leave_at = job.step + (config.exit_after_steps or math.inf)
         try:
@@ -45,8 +45,7 @@ class Loop:
                     self._advance(leave_at)
         except Interrupted:
             self._save()
-            return False
-        return True
+            raise
 
     def _advance(self, leave_at: float) -> None:
         """One step, and the checkpoint and evaluation that are due after it."""
@@ -98,13 +97,14 @@ class Loop:
         if not self._due(job.config.eval_every):
             return
         choices = reported(job.bema.averages if job.bema else None)
-        if job.config.bema.tunes and job.step == job.config.steps:
-            self.tuned = tuned.tune(job, self._evaluator, choices)
-            losses = self.tuned.overall
-        else:
-            losses = {name: self._evaluator.held_out(choice) for name, choice in choices.items()}
-        self.held_out[job.step] = losses
-        self._metrics.log(job.step, {f"eval/{name}/loss": loss for name, loss in losses.items()})
+        self.record({name: self.evaluator.held_out(choice) for name, choice in choices.items()})
+
+    def record(self, losses: Mapping[str, float]) -> None:
+        """Note and log held-out losses of the present step."""
+        self.held_out.setdefault(self._job.step, {}).update(losses)
+        self._metrics.log(
+            self._job.step, {f"eval/{name}/loss": loss for name, loss in losses.items()}
+        )
 
     def _save(self) -> None:
         self._metrics.flush()  # no step that a checkpoint covers may be missing from the curves

@@ -88,7 +88,8 @@ def _bema(config: Settings, earlier: RunRecord | None, notes: list[str]) -> BEMA
             frequency = suited_update_freq(config.steps - start)
             why = f"chosen for {config.steps} steps"
         averages = AverageSet.from_json(config.bema.given() | {"update_freq": frequency})
-        notes.append(f"BEMA: update_freq={frequency}, {why}.")
+        if any("update_freq" not in method.ignores for method in averages.methods):
+            notes.append(f"BEMA: update_freq={frequency}, {why}.")
     for method in averages.methods:
         name, first = method.average, start + method.first_update()
         if first > config.steps and method is not averages.companion:
@@ -97,4 +98,4 @@ def _bema(config: Settings, earlier: RunRecord | None, notes: list[str]) -> BEMA
                 f"{f'the average {name}' if name else 'bema/'} will hold the live weights. "
                 f"Lower update_freq or update_after."
             )
-    return replace(config.bema, enabled=True, **averages.as_json())
+    return replace(config.bema, enabled=True, tune=config.bema.tunes, **averages.as_json())

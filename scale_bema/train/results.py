@@ -1,39 +1,52 @@
-"""The models that a finished run leaves."""
-
-from collections.abc import Mapping
+"""The end of a run: its models, its tuning, and the lines that say which to ship."""
 
 from scale_bema.export.record import ExportRecord
 from scale_bema.export.writer import export
-from scale_bema.file_names import BEMA_MODEL, LIVE_MODEL, TUNED_MODEL
+from scale_bema.file_names import BEMA_MODEL, LIVE_MODEL
+from scale_bema.hook import BEMA, shipping, tuning
 from scale_bema.sharding import assembly, live
 from scale_bema.train.display import Display
+from scale_bema.train.evaluation import reported
 from scale_bema.train.job import Job
-from scale_bema.train.tuned import Tuned, write_record
+from scale_bema.train.loop import Loop
 
 
-def write(job: Job, losses: Mapping[str, float], tuned: Tuned | None, display: Display) -> None:
-    if tuned is not None:
-        others = len(job.data.eval) - tuned.examples
-        display.losses({job.step: tuned.unseen}, f"the {others} that took no part in tuning")
-    adapter = job.backend.adapter
+def finish(job: Job, loop: Loop, display: Display) -> None:
+    adapter, bema, losses = job.backend.adapter, job.bema, loop.held_out[job.step]
     pieces = [*map(assembly.finite, live.trained_shards(adapter)), *live.unaveraged_shards(adapter)]
     export(job.folder / LIVE_MODEL, pieces, job.model_format, ExportRecord("live", job.step))
+    display.losses(loop.held_out, f"{len(job.data.eval)} examples")
     display.say(f"Live weights: {job.folder / LIVE_MODEL}")
-    if job.bema is None:
+    if bema is None:
         return
-    job.bema.export(job.folder / BEMA_MODEL, tokenizer=job.tokenizer)
+    bema.export(job.folder / BEMA_MODEL, tokenizer=job.tokenizer)
     display.say(f"Averaged weights: {job.folder / BEMA_MODEL}")
-    if tuned is not None:
-        job.bema.export(job.folder / TUNED_MODEL, tuned.tuning.best, tokenizer=job.tokenizer)
-        winner = write_record(job.folder, tuned, job.step)
-        display.say(f"Tuned weights, which are {winner}: {job.folder / TUNED_MODEL}")
-        if tuned.unseen["tuned"] > tuned.unseen["live"]:
-            display.say(
-                "They lost to the live weights on the examples that took no part in tuning. "
-                "Use model/, or raise bema.tune_examples."
-            )
-    elif losses[job.bema.config.method] > min(losses.values()):
-        display.say(
-            "bema/ does not have the lowest loss of these. To search for the best weights without "
-            "training again, repeat the command with --bema.tune."
-        )
+    lines = _tune(job, bema, loop, display) if job.config.bema.tunes else []
+    if warning := shipping.bema_warning(job.folder, losses[bema.config.method], losses["live"]):
+        cure = " To search for better ones without training again, turn on --bema.tune."
+        display.say(f"Warning: {warning}{'' if job.config.bema.tunes else cure}")
+    for line in lines:
+        display.say(line)
+
+
+def _tune(job: Job, bema: BEMA, loop: Loop, display: Display) -> list[str]:
+    def skip(why: str) -> list[str]:
+        return shipping.ship_untuned(bema, job.folder, why, job.tokenizer, checked=bool(count))
+
+    evaluator, count = loop.evaluator, loop.evaluator.tuning_examples
+    if not count:
+        return skip("one held-out example is too few")
+    if why := shipping.why_not_tune(job.folder):
+        return skip(why)
+    try:
+        found = tuning.tune(bema.averages, bema.progress, lambda c: evaluator.choosing(c).mean)
+    except tuning.NoFiniteScore:
+        return skip("no weights have a finite held-out loss")
+    loop.record({"tuned": evaluator.held_out(found.best)})
+    choices = reported(bema.averages) | {"tuned": found.best}
+    unseen = {name: evaluator.unseen(choice).mean for name, choice in choices.items()}
+    outcome = shipping.Outcome(found, job.step, count, len(job.data.eval) - count, unseen)
+    display.losses({job.step: unseen}, f"the {outcome.unseen_examples} that took no part in tuning")
+    return shipping.ship_tuned(
+        bema, job.folder, outcome, job.tokenizer, f"{job.folder / LIVE_MODEL}"
+    )

@@ -10,6 +10,7 @@ import transformers
 import yaml
 
 from scale_bema import file_names
+from scale_bema.averaging.average_set import AverageSet
 from scale_bema.data import Data, load_data
 from scale_bema.errors import CheckpointError, InputError
 from scale_bema.export.model_format import format_for
@@ -20,10 +21,12 @@ from scale_bema.provenance import redact, take_snapshot
 from scale_bema.run_folder import claim
 from scale_bema.run_folder.steps import find_checkpoint
 from scale_bema.run_folder.trainer_state import TrainerCheckpoint
-from scale_bema.train import checkpoints, model, resolve, results, tuned
+from scale_bema.train import checkpoints, model, resolve, results
 from scale_bema.train.backends.base import TrainBackend
+from scale_bema.train.bema_settings import memory_note
 from scale_bema.train.config import ResolvedConfig, RunConfig
 from scale_bema.train.display import Display
+from scale_bema.train.evaluation import Interrupted, tuning_examples
 from scale_bema.train.job import Job
 from scale_bema.train.loop import Loop
 from scale_bema.train.preemption import StopSignals
@@ -60,16 +63,17 @@ def train(config: RunConfig, signals: StopSignals | None = None) -> dict[str, fl
             run_config=settings,
             echo=display.say,
         )
-        with metrics, display, profiler:
-            loop = Loop(job, signals or StopSignals(), metrics, display)
-            finished = loop.run(profiler)
-        if not finished:
+        try:
+            with metrics, display:
+                loop = Loop(job, signals or StopSignals(), metrics, display)
+                with profiler:
+                    loop.run(profiler)
+                results.finish(job, loop, display)
+        except Interrupted:
             if ranks.rank() == 0:
                 (path / file_names.STOPPED).touch()
             display.say(f"Saved and stopped at step {job.step}. The same command goes on from it.")
             return None
-        display.losses(loop.held_out, f"{len(job.data.eval)} examples")
-        results.write(job, loop.held_out[job.step], loop.tuned, display)
         return loop.held_out[job.step]
 
 
@@ -83,7 +87,7 @@ def _prepare(asked: RunConfig, model_config: Any, newest: Path | None, display: 
     earlier = saved.run if saved else None
     config, notes = resolve.resolve(asked, ranks.world_size(), model_config, earlier)
     tokenizer, data = _read_data(config, model_config)
-    tuned.tuning_examples(config.bema, len(data.eval))  # refused now, not after training
+    tuning_examples(config.bema, len(data.eval))  # refused now, not after training
     if saved:
         checkpoints.check_resumable(saved, config, data.fingerprint, own=newest is not None)
     elif ranks.rank() == 0 and (path / file_names.METRICS).exists():
@@ -107,13 +111,18 @@ def _prepare(asked: RunConfig, model_config: Any, newest: Path | None, display: 
         job.saved_step = job.step if newest else None
         display.say(f"Resuming after step {job.step}, from {saved.path}.")
     if averages := config.bema.averages():
-        offload = config.bema.offload
-        job.bema = BEMA(backend.adapter, averages.main, extra=averages.extra, offload=offload)
+        job.bema = attach_averages(backend, averages, config)
+        display.say(memory_note(averages))
         if saved and (note := checkpoints.restore_average(job.bema, saved)):
             display.say(note)
     text = yaml.safe_dump(redact(config.as_settings()), sort_keys=False, allow_unicode=True)
     claim.write_text(path / file_names.CONFIG, claim.CONFIG_HEADER + text)
     return job
+
+
+def attach_averages(backend: TrainBackend, averages: AverageSet, config: ResolvedConfig) -> BEMA:
+    main, extra, offload = averages.main, averages.extra, config.bema.offload
+    return BEMA(backend.adapter, main, extra=extra, offload=offload, keep_power=averages.keep_power)
 
 
 def _read_data(config: ResolvedConfig, model_config: Any) -> tuple[Any, Data]:

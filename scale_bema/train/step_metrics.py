@@ -49,7 +49,8 @@ class StepMeter:
         if bema := self._job.bema:
             values["bema/seconds"] = bema_seconds
             # The schedules are only checked, and only matter, from the first update on.
-            if bema.step >= bema.config.update_after + bema.config.update_freq:
+            first = bema.config.update_after + bema.config.update_freq
+            if bema.step >= first and bema.config.method != "power":
                 values["bema/alpha"] = bema.config.alpha(bema.step)
                 values["bema/beta"] = bema.config.beta(bema.step)
         return {tag: value for tag, value in values.items() if value is not None}

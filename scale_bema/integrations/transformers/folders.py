@@ -9,7 +9,8 @@ from pathlib import Path
 
 from scale_bema.checkpoint import atomic
 from scale_bema.errors import CheckpointError
-from scale_bema.file_names import AVERAGE_STATE, CALLBACK_REFERENCE, CALLBACK_STATE, EXPORT_RECORD
+from scale_bema.file_names import AVERAGE_STATE, CALLBACK_REFERENCE, CALLBACK_STATE
+from scale_bema.hook.shipping import is_replaceable
 from scale_bema.parallel import ranks
 
 
@@ -61,17 +62,10 @@ def find_state(checkpoint: Path) -> Path | None:
 def move_foreign_folder(target: Path) -> None:
     """Move aside a folder that an export would refuse to replace, such as one that TRL wrote."""
     with ranks.raise_on_all_ranks(CheckpointError, f"Exporting to {target}"):
-        if ranks.rank() == 0 and target.exists() and not _is_replaceable(target):
+        if ranks.rank() == 0 and not is_replaceable(target):
             names = (target.with_name(f"{target.name}.old{n}") for n in itertools.count(1))
             aside = target.rename(next(name for name in names if not name.exists()))
             warnings.warn(
                 f"{target} held files that scale_bema did not write. They are now in {aside}.",
                 stacklevel=2,
             )
-
-
-def _is_replaceable(target: Path) -> bool:
-    if not target.is_dir():
-        return False
-    entries = list(target.iterdir())
-    return not entries or (target / EXPORT_RECORD in entries and not any(map(Path.is_dir, entries)))
