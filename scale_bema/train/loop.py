@@ -96,7 +96,7 @@ class Loop:
         job = self._job
         if not self._due(job.config.eval_every):
             return
-        choices = reported(job.bema.averages if job.bema else None)
+        choices = reported(job.bema)
         self.record({name: self.evaluator.held_out(choice) for name, choice in choices.items()})
 
     def record(self, losses: Mapping[str, float]) -> None:

@@ -43,7 +43,7 @@ def _tune(job: Job, bema: BEMA, loop: Loop, display: Display) -> list[str]:
     except tuning.NoFiniteScore:
         return skip("no weights have a finite held-out loss")
     loop.record({"tuned": evaluator.held_out(found.best)})
-    choices = reported(bema.averages) | {"tuned": found.best}
+    choices = reported(bema) | {"tuned": found.best}
     unseen = {name: evaluator.unseen(choice).mean for name, choice in choices.items()}
     outcome = shipping.Outcome(found, job.step, count, len(job.data.eval) - count, unseen)
     display.losses({job.step: unseen}, f"the {outcome.unseen_examples} that took no part in tuning")

@@ -37,6 +37,29 @@ def test_help_gives_each_settings_meaning(capsys):
     assert "Steps between checkpoints." in " ".join(capsys.readouterr().out.split())
 
 
+@pytest.mark.parametrize(
+    ("flags", "state"),
+    [
+        ("--bema", "ema theta0 power"),
+        ("--bema.tune", "ema theta0 power"),
+        ("--bema --bema.tune false", "ema theta0"),
+        ("--bema.tune false --bema.tune_examples 3", "ema theta0 power"),
+        ("--bema.method power", "power"),
+        ("--bema.method ema", "ema power"),
+        ("--bema.tune false", ""),
+        ("", ""),
+    ],
+)
+def test_tuning_comes_with_averaging_and_never_turns_it_on_by_itself(flags, state):
+    averages = resolve(parse_config(flags.split()), 1, None)[0].bema.averages()
+    assert (averages.state_names if averages else []) == state.split()
+
+
+def test_the_default_folder_is_the_one_that_the_first_release_chose():
+    for more in ([], ["--bema.tune=false"]):
+        assert str(output_dir(parse_config(["--bema", *more]))) == "runs/tiny-0f1ae4b4"
+
+
 def test_the_ways_to_switch_averaging(tmp_path):
     assert parse_config([]).bema.averages() is None
     assert parse_config(["--bema", "--steps", "3"]).bema.averages()

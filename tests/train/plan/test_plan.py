@@ -70,8 +70,8 @@ def test_the_planned_state_is_that_of_the_fullest_real_rank(name, tmp_path):
 def test_models_too_large_to_load(name, billions):
     plan = planned(f"--model={MODELS}/llama-{name}", "--world-size=1024")
     assert round(plan.parameters / 1e9, 2) == billions
-    assert plan.sharded.beside_masters == 8 * plan.parameters / 1024
-    assert plan.full_copy.beside_masters == 8 * plan.parameters
+    assert plan.sharded.beside_masters == 12 * plan.parameters / 1024
+    assert plan.full_copy.beside_masters == 12 * plan.parameters
 
 
 @pytest.mark.slow
@@ -79,6 +79,7 @@ def test_models_too_large_to_load(name, billions):
     ("flags", "kept", "offloaded", "moved", "crossing"),
     [
         ([], 8, 0, 12, 0),
+        (["--bema.method=power"], 4, 0, 12, 0),
         (["--bema.method=ema"], 4, 0, 12, 0),
         (["--bema.method=dema"], 8, 0, 24, 0),
         (["--bema.method=ouema"], 8, 0, 16, 0),
@@ -90,11 +91,13 @@ def test_models_too_large_to_load(name, billions):
     ],
 )
 def test_bytes_for_each_master(flags, kept, offloaded, moved, crossing):
+    flags = [*flags, "--bema.tune=false"]
     plan = planned(*flags, "--bema.update_freq=5", "--world-size=2", "--link-bandwidth=10")
     masters, cost = plan.parameters / 2, plan.sharded
     assert (cost.beside_masters, cost.offloaded) == (kept * masters, offloaded * masters)
     assert cost.update_seconds == pytest.approx(masters * (moved / 1e12 + crossing / 1e10))
-    assert cost.step_seconds == pytest.approx(cost.update_seconds / 5)
+    every = 1 if "--bema.method=power" in flags else 5
+    assert cost.step_seconds == pytest.approx(cost.update_seconds / every)
 
 
 @pytest.mark.slow
@@ -108,11 +111,19 @@ def test_bytes_for_each_master(flags, kept, offloaded, moved, crossing):
 )
 def test_the_printed_table_says_where_the_state_lies(flags, device, host, capsys):
     model = [f"--model={MODELS}/llama-8b", "--world-size=64", "--memory-bandwidth=3000"]
-    assert main(["plan", *flags, *model]) == 0
+    assert main(["plan", *flags, *model, "--bema.tune=false"]) == 0
     lines = [re.split(r"\s{2,}", line) for line in capsys.readouterr().out.splitlines()]
     table = {line[0]: line[1] for line in lines if len(line) == 3}
     assert (table["state on the device"], table["state on the host"]) == (device, host)
     assert table["an update"] == "502 µs"
+
+
+@pytest.mark.slow
+def test_the_default_adds_a_power_average_whose_updates_thin_out(capsys):
+    assert main(["plan", "--world-size=1", "--steps=100000", "--memory-bandwidth=1"]) == 0
+    printed = capsys.readouterr().out
+    assert "12 bytes for each local weight. The power average for tuning takes 4" in printed
+    assert 110 < int(re.search(r"power every (\d+) step", printed)[1]) < 125  # about 850 updates
 
 
 @pytest.mark.slow
