@@ -14,7 +14,8 @@ from scale_bema.train.config import parse_config
 from scale_bema.train.run import train
 
 _ONE_STEP = (
-    "--bema --steps 1 --zero_stage 0 --data.max_length 8 --data.max_eval_examples 1 "
+    "--bema --bema.tune false --steps 1 --zero_stage 0 "
+    "--data.max_length 8 --data.max_eval_examples 1 "
     "--snapshot.enabled false"
 )
 
