@@ -9,6 +9,7 @@ from rich.progress import Progress
 from scale_bema.averaging.config import BEMAConfig
 from scale_bema.averaging.methods import METHODS
 from scale_bema.cli.flags import Parser
+from scale_bema.posthoc.merges import MERGES
 from scale_bema.text import printable
 
 _NUMBERS = {
@@ -17,20 +18,24 @@ _NUMBERS = {
     "lag": "head start of both schedules",
     "multiplier": "how far one step moves both schedules",
     "min_ema_multiplier": "floor under β",
+    "gamma": "power weighs step τ by τ^γ, so a smaller γ reaches further back",
 }
+_UNCHECKED = (
+    "It was not evaluated, and BEMA can be worse than the last checkpoint. "
+    "`--method power` is the safe one."
+)
 
 
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
-    given = {name: value for name, value in vars(args).items() if value is not None}
-    settings = {
-        field.name: given[field.name] for field in fields(BEMAConfig) if field.name in given
-    }
+    settings = {name: value for name, value in vars(args).items() if value is not None}
 
     # After parsing, so that help and mistakes do not wait for torch.
     from scale_bema.posthoc.replay import Request, average_checkpoints
 
-    options = {name: value for name, value in given.items() if name not in settings}
+    options = {
+        field.name: settings.pop(field.name) for field in fields(Request) if field.name in settings
+    }
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
     progress = Progress(console=console, transient=True)
     task = progress.add_task("Averaging", total=1)
@@ -48,27 +53,32 @@ def main(argv: list[str]) -> int:
         if progress.live.is_started:
             progress.stop()
     alpha = f", with α = {record.alpha:.3g}," if record.alpha is not None else ""
-    wrote = f"Wrote the {record.weights} weights of step {record.step}{alpha}"
-    print(printable(f"{wrote} to {args.target}"))
+    step = f" of step {record.step}" if record.checkpoints else ""
+    print(printable(f"Wrote the {record.weights} weights{step}{alpha} to {args.target}"))
+    if record.weights == "bema" and args.alpha is None:
+        print(_UNCHECKED)
     return 0
 
 
 def _parser() -> Parser:
     parser = Parser(
         prog="scale-bema average",
-        description="Average the checkpoint-N folders of a Transformers run. It needs no GPU.",
+        description="Average the checkpoints of a Transformers run. It needs no GPU.",
     )
     add = parser.add_argument
-    add("root", metavar="CHECKPOINTS_DIR", type=Path, help="the folder that holds checkpoint-N")
+    inputs = "the folder that holds checkpoint-N, or several model folders, oldest first"
+    add("paths", metavar="DIR", nargs="+", type=Path, help=inputs)
     add("--output_dir", dest="target", metavar="DIR", type=Path, required=True, help="a new folder")
     add("--initial", metavar="MODEL", help="θ₀ as a folder or a Hub name (checkpoint-0)")
     add("--last_step", metavar="N", type=int, help="leave out the checkpoints after this one")
     add("--max_file_bytes", metavar="N", type=int, help="split the weights into such files (5 GB)")
     add = parser.add_argument_group("the average").add_argument
-    add("--method", choices=METHODS, help="(bema)")
+    add("--method", choices=[*METHODS, *MERGES], help="power, mean and wsm need no θ₀ (bema)")
+    add("--last", metavar="N", type=int, help="mean and wsm take the last N checkpoints (all)")
+    add("--shrink", metavar="X", type=float, help="move power this share of the way to θ₀ (0)")
     add("--alpha", metavar="X", type=float, help="an α in place of the schedule's")
     add("--decay", metavar="X", type=float, help="a constant decay for each checkpoint")
-    add("--update_after", metavar="N", type=int, help="take θ₀ from checkpoint-N and start there")
+    add("--update_after", metavar="N", type=int, help="start at step N, with checkpoint-N as θ₀")
     add("--update_freq", metavar="N", type=int, help="update only at multiples of N steps")
     for name, meaning in _NUMBERS.items():
         add(f"--{name}", metavar="X", type=float, help=f"{meaning} ({getattr(BEMAConfig, name)})")

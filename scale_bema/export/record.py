@@ -19,6 +19,10 @@ class ExportRecord:
     bema: BEMAConfig | None = None
     checkpoints: list[int] | None = None
     """The steps that `scale-bema average` averaged."""
+    folders: list[str] | None = None
+    """Their paths, if it was given a list of them."""
+    coefficients: list[float] | None = None
+    """The weight of each, before any shrink, if the average is a weighted mean of them alone."""
 
     @classmethod
     def of(cls, averages: AverageSet, choice: Choice, progress: Progress) -> "ExportRecord":

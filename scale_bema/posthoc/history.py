@@ -1,21 +1,17 @@
-"""The `checkpoint-N` folders of a Transformers run: which ones count, and whether they match."""
+"""Opening the checkpoints that are averaged, and θ₀, and checking that they match."""
 
-import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from scale_bema.errors import CheckpointError, InputError, UnsupportedError
 from scale_bema.export.reader import TRAINER_STATE, ModelFolder
-from scale_bema.file_names import CHECKPOINTS
 from scale_bema.posthoc.architecture import Architecture
-from scale_bema.run_folder import steps
+from scale_bema.posthoc.inputs import NAME, Inputs, nearest
 from scale_bema.sharding.shard import LazyShard, TensorSpec
 from scale_bema.text import first_few
 
-NAME = re.compile(r"checkpoint-([0-9]{1,18})")
-
 _FAULTS_SHOWN = 10
+_WITHOUT_ORIGIN = "`--method power`, without --shrink, needs no θ₀."
 # Equal tensors mean other weights if one of these differs.
 _ADAPTER_SCALE = ("peft_type", "lora_alpha", "alpha_pattern", "use_rslora")
 
@@ -33,57 +29,27 @@ class Source:
 
 @dataclass(frozen=True)
 class History:
-    origin: Source
-    """θ₀"""
+    origin: Source | None
+    """θ₀, if it is needed."""
     checkpoints: Mapping[int, Source]
     """Those after θ₀, by step and in order."""
     averaged: Collection[str]
     """The parameters. Any other tensor is the last checkpoint's."""
 
 
-def list_checkpoints(root: Path, last_step: int | None) -> dict[int, Path]:
-    """By step and in order."""
-    try:
-        paths = sorted(root.iterdir())
-    except OSError as error:
-        raise InputError(f"{root} cannot be read as a folder: {error.strerror}.") from None
-    found: dict[int, Path] = {}
-    for path in paths:
-        match = NAME.fullmatch(path.name)
-        if match and not path.is_file() and found.setdefault(int(match[1]), path) != path:
-            raise InputError(f"{found[int(match[1])]} and {path} are the same step. Keep one.")
-    if not found:
-        hint = ""
-        if NAME.fullmatch(root.resolve().name):
-            hint = " Name the folder above it."
-        elif steps.checkpoints(root) or steps.checkpoints(root / CHECKPOINTS):
-            hint = " It is from scale_bema's trainer, whose averages `scale-bema export` writes."
-        raise InputError(f"{root} has no checkpoint-N folders.{hint}")
-    if last_step is not None and last_step not in found:
-        raise InputError(f"{root} has no checkpoint-{last_step}. {_nearest(found, last_step)}")
-    return {step: found[step] for step in sorted(found) if last_step is None or step <= last_step}
-
-
 def open_history(
-    folders: Mapping[int, Path],
+    inputs: Inputs,
     used: Collection[int],
-    start: int,
+    start: int | None,
     initial: str | None,
     say: Callable[[str], None],
 ) -> History:
-    """Check the `used` checkpoints, and θ₀: `initial`, or else the checkpoint at step `start`."""
-    models = _open_all({step: folders[step] for step in used})
+    """Check the `used` checkpoints. With a `start`, also θ₀: `initial`, or else that checkpoint."""
+    models = _open_all(inputs, used)
     last = models[max(models)]
     if "quantization_config" in last.config:
         raise UnsupportedError(f"{last.folder} is quantised, and its weights cannot be averaged.")
-    if initial is None and start not in folders:
-        if start:
-            raise InputError(
-                f"--update_after {start} takes θ₀ from checkpoint-{start}, which is not there. "
-                f"{_nearest(folders, start)}"
-            )
-        raise InputError(f"There is no checkpoint-0 to take θ₀ from. {_ways(last, folders)}")
-    origin = ModelFolder(folders[start]) if initial is None else ModelFolder.find(initial)
+    origin = None if start is None else _open_origin(inputs, start, initial, last)
 
     architecture = Architecture.of(last.config)
     if architecture is None and not last.is_adapter:
@@ -96,14 +62,30 @@ def open_history(
         except CheckpointError as error:
             faults[step] = str(error)
     if faults:
-        raise CheckpointError(_listed(faults))
+        raise CheckpointError(_listed(faults, inputs))
+    if origin is None:
+        return History(None, sources, matcher.averaged)
     try:
         return History(matcher.match(origin, may_hold_more=True), sources, matcher.averaged)
     except CheckpointError as error:
         raise CheckpointError(f"{error} It cannot be θ₀. {_ways(last, used)}") from None
 
 
-def _open_all(folders: Mapping[int, Path]) -> dict[int, ModelFolder]:
+def _open_origin(inputs: Inputs, start: int, initial: str | None, last: ModelFolder) -> ModelFolder:
+    if initial is not None:
+        return ModelFolder.find(initial)
+    if start in inputs.folders:
+        return ModelFolder(inputs.folders[start])
+    if start:
+        raise InputError(
+            f"--update_after {start} takes θ₀ from checkpoint-{start}, which is not there. "
+            f"{nearest(inputs.folders, start)} {_WITHOUT_ORIGIN}"
+        )
+    raise InputError(f"There is no checkpoint-0 to take θ₀ from. {_ways(last, inputs.folders)}")
+
+
+def _open_all(inputs: Inputs, used: Collection[int]) -> dict[int, ModelFolder]:
+    folders = {step: inputs.folders[step] for step in used}
     models, faults = {}, {}
     for step, folder in folders.items():
         try:
@@ -111,18 +93,21 @@ def _open_all(folders: Mapping[int, Path]) -> dict[int, ModelFolder]:
         except CheckpointError as error:
             faults[step] = str(error)
     # Whole weights are enough of the others. The last one also gives its config and tokenizer.
-    *earlier, last = folders
-    by_trainer = earlier and (folders[earlier[-1]] / TRAINER_STATE).exists()
-    if by_trainer and last in models and not (folders[last] / TRAINER_STATE).exists():
+    *earlier, last = inputs.folders
+    by_trainer = earlier and (inputs.folders[earlier[-1]] / TRAINER_STATE).exists()
+    is_checkpoint = last in models and NAME.fullmatch(folders[last].name)
+    if by_trainer and is_checkpoint and not (folders[last] / TRAINER_STATE).exists():
         faults[last] = f"{folders[last]} is incomplete: it has no {TRAINER_STATE}."
     if faults:
         good = [step for step in folders if step not in faults]
         hint = ""
-        if good and good[-1] < min(faults):
+        if good and not inputs.root:
+            hint = " To average the others, leave what is named here out of the list."
+        elif good and good[-1] < min(faults):
             hint = f" To end before that, pass --last_step {good[-1]}."
         elif good:
             hint = " To average the others, move what is named here out of the folder."
-        raise CheckpointError(_listed(faults) + hint)
+        raise CheckpointError(_listed(faults, inputs) + hint)
     return models
 
 
@@ -187,16 +172,13 @@ def _ways(last: ModelFolder, found: Collection[int]) -> str:
         way = "--initial must name the model as it was before the first step, with any new head."
     if len(found) > 1:
         way += f" Or start the average at the first checkpoint: --update_after {min(found)}."
-    return way
+    return f"{way} {_WITHOUT_ORIGIN}"
 
 
-def _nearest(found: Collection[int], step: int) -> str:
-    return f"The nearest is checkpoint-{min(found, key=lambda other: abs(other - step))}."
-
-
-def _listed(faults: Mapping[int, str]) -> str:
+def _listed(faults: Mapping[int, str], inputs: Inputs) -> str:
     lines = [faults[step] for step in sorted(faults)]
     if len(lines) > _FAULTS_SHOWN:
         rest = ", ".join(map(str, sorted(faults)[_FAULTS_SHOWN:]))
-        lines[_FAULTS_SHOWN:] = [f"The checkpoints at these steps cannot be used either: {rest}."]
+        keys = "places in the list" if inputs.why_no_steps else "steps"
+        lines[_FAULTS_SHOWN:] = [f"The checkpoints at these {keys} cannot be used either: {rest}."]
     return "\n".join(lines)

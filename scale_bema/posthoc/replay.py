@@ -1,24 +1,21 @@
 """Averaging a run that is over: each block of weights is taken through all its checkpoints."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from scale_bema.averaging import kernels
-from scale_bema.averaging.average_set import AverageSet, Progress
-from scale_bema.averaging.blend import THETA, Blend, Update
-from scale_bema.averaging.choice import Choice
-from scale_bema.averaging.config import BEMAConfig
-from scale_bema.averaging.methods.base import Clock
+from scale_bema.averaging.blend import THETA, THETA0
 from scale_bema.errors import InputError, NonFiniteError
 from scale_bema.export.model_format import ModelFormat
 from scale_bema.export.record import ExportRecord
 from scale_bema.export.writer import MAX_FILE_BYTES, export
-from scale_bema.posthoc.history import NAME, History, Source, list_checkpoints, open_history
+from scale_bema.posthoc.history import History, Source, open_history
+from scale_bema.posthoc.inputs import NAME, Inputs, find_inputs
+from scale_bema.posthoc.recipe import Recipe, make_recipe
 from scale_bema.sharding import assembly
 from scale_bema.sharding.shard import LazyShard, Region
 
@@ -28,12 +25,11 @@ STRIP = 1 << 21
 
 @dataclass(frozen=True)
 class Request:
-    root: Path
+    paths: Sequence[Path]
+    """A run's folder, or several model folders."""
     target: Path
     settings: Mapping[str, Any]
-    """Those of `BEMAConfig` that were given. Without `update_freq`, every checkpoint updates."""
-    alpha: float | None = None
-    initial: str | None = None
+    """The flags that were given for the average. Without `update_freq`, every checkpoint counts."""
     last_step: int | None = None
     max_file_bytes: int = MAX_FILE_BYTES
 
@@ -42,25 +38,17 @@ def average_checkpoints(
     request: Request, say: Callable[[str], None], advance: Callable[[float], None]
 ) -> ExportRecord:
     """Write the average and return its record. `advance` gets each further fraction done."""
-    _check_target(request)
-    folders = list_checkpoints(request.root, request.last_step)
-    config, updates = _schedule(request, list(folders))
-    start, end = config.update_after, max(folders)
-    averages, choice, progress = (
-        AverageSet(config),
-        Choice(alpha=request.alpha),
-        Progress(end, start),
-    )
-    result = averages.blend(choice, progress)
-    history = open_history(folders, sorted({*updates, end}), start, request.initial, say)
-    for line in _describe(request.initial or folders[start], start, updates):
+    inputs = find_inputs(request.paths, request.last_step)
+    _check_target(request, inputs)
+    recipe = make_recipe(inputs, request.settings)
+    end, initial = max(inputs.folders), request.settings.get("initial")
+    history = open_history(inputs, sorted({*recipe.updates, end}), recipe.origin, initial, say)
+    if history.origin:
+        say(f"θ₀ is {initial or history.origin.model.folder}.")
+    for line in recipe.notes:
         say(line)
 
-    by_step = {
-        step: averages.method(choice).updates(Clock(step, start, before))
-        for before, step in pairwise([start, *updates])
-    }
-    replay = _Replay(history, averages.state_names, by_step, result, advance)
+    replay = _Replay(history, recipe, advance)
     last = history.checkpoints[end].model
     pieces = [
         replay.averaged(last.piece(key)) if key in history.averaged else last.piece(key)
@@ -71,14 +59,21 @@ def average_checkpoints(
         rename=lambda key: key,
         write_extras=lambda folder, _: last.copy_extras(folder),
     )
-    record = replace(ExportRecord.of(averages, choice, progress), checkpoints=updates)
-    export(request.target, pieces, model_format, record, request.max_file_bytes)
-    return record
+    export(request.target, pieces, model_format, recipe.record, request.max_file_bytes)
+    return recipe.record
 
 
-def _check_target(request: Request) -> None:
+def _check_target(request: Request, inputs: Inputs) -> None:
     target = request.target.resolve()
-    if NAME.fullmatch(target.name) and target.parent == request.root.resolve():
+    folders = inputs.folders.values()
+    runs = {folder.parent.resolve() for folder in folders if NAME.fullmatch(folder.name)}
+    # Before the advice to delete the target, which would lose an input.
+    for folder in filter(None, [*request.paths, *folders, request.settings.get("initial")]):
+        if target.exists() and Path(folder).resolve().is_relative_to(target):
+            raise InputError(
+                f"{request.target} is or holds the input {folder}. Choose another --output_dir."
+            )
+    if NAME.fullmatch(target.name) and target.parent in runs:
         raise InputError(f"{request.target} would pass for a checkpoint. Choose another name.")
     if target.exists() and (not target.is_dir() or any(target.glob("*"))):
         raise InputError(
@@ -87,52 +82,14 @@ def _check_target(request: Request) -> None:
         )
 
 
-def _schedule(request: Request, steps: list[int]) -> tuple[BEMAConfig, list[int]]:
-    """The settings, and the steps that make an update."""
-    start, every = request.settings.get("update_after", 0), request.settings.get("update_freq")
-    if start and request.initial is not None:
-        raise InputError(
-            f"--initial and --update_after {start} both say where θ₀ comes from. Give only one."
-        )
-    updates = [step for step in steps if step > start and (step - start) % (every or 1) == 0]
-    if not updates:
-        which = f" at a multiple of {every} steps" if every else ""
-        raise InputError(
-            f"{request.root} has no checkpoint{which} after step {start}, so there is nothing to "
-            f"average. Its last is at step {steps[-1]}."
-        )
-    # The config checks its schedules at the first update, which it expects after `update_freq`.
-    return BEMAConfig(**{"update_freq": updates[0] - start, **request.settings}), updates
-
-
-def _describe(origin: object, start: int, updates: list[int]) -> list[str]:
-    lines = [f"θ₀ is {origin}. {len(updates)} update(s), at steps {updates[0]} to {updates[-1]}."]
-    spans = list(pairwise([start, *updates]))
-    gaps = sorted(later - earlier for earlier, later in spans)
-    earlier, later = max(spans, key=lambda span: span[1] - span[0])
-    # A run's last checkpoint often comes early, which is not worth a word.
-    if later - earlier > (usual := gaps[min(1, len(gaps) - 1)]):
-        lines.append(
-            f"There is no checkpoint between steps {earlier} and {later}, though others are "
-            f"{usual} apart. Each makes one update, so the average lags more than it would have."
-        )
-    return lines
-
-
 class _Replay:
-    def __init__(
-        self,
-        history: History,
-        state_names: list[str],
-        updates: Mapping[int, list[Update]],
-        result: Blend,
-        advance: Callable[[float], None],
-    ) -> None:
-        self._history, self._state_names = history, state_names
-        self._updates, self._result = updates, result
-        self._advance = advance
-        origin = history.origin
-        elements = sum(origin.piece(key).shard.numel for key in history.averaged)
+    def __init__(self, history: History, recipe: Recipe, advance: Callable[[float], None]) -> None:
+        self._history, self._recipe, self._advance = history, recipe, advance
+        self._state_names = {update.state for due in recipe.updates.values() for update in due}
+        if history.origin:
+            self._state_names.add(THETA0)
+        last = history.checkpoints[max(history.checkpoints)]
+        elements = sum(last.piece(key).shard.numel for key in history.averaged)
         self._work = max(1, elements * len(history.checkpoints))
 
     def averaged(self, live: LazyShard) -> LazyShard:
@@ -149,19 +106,22 @@ class _Replay:
         return values
 
     def _strip(self, live: LazyShard, region: Region) -> torch.Tensor:
-        key = live.shard.key
-        # A wider θ₀ was rounded when training loaded it, and the rounding is no movement.
-        first = self._history.origin.piece(key).read(region).to(live.dtype)
+        key, origin, result = live.shard.key, self._history.origin, self._recipe.result
+        if origin:
+            # A wider θ₀ was rounded when training loaded it, and the rounding is no movement.
+            first = origin.piece(key).read(region).to(live.dtype)
+        else:  # the first update has β = 1, and replaces this
+            first = torch.zeros([part.stop - part.start for part in region])
         state = {name: first.to(torch.float32, copy=True) for name in self._state_names}
         for step, source in self._history.checkpoints.items():
             state[THETA] = _at_most_fp32(source.piece(key).read(region))
-            for name, target, beta in self._updates.get(step, ()):
+            for name, target, beta in self._recipe.updates.get(step, ()):
                 terms = [[state[term]] for term in target.terms]
                 kernels.update([state[name]], terms, target.alpha, beta, [state[THETA]])
             self._advance(state[THETA].numel() / self._work)
-        values = kernels.blend([state[term] for term in self._result.terms], self._result.alpha)
+        values = kernels.blend([state[term] for term in result.terms], result.alpha, result.pull)
         if not values.sum().isfinite():
-            for source in (self._history.origin, *self._history.checkpoints.values()):
+            for source in filter(None, [origin, *self._history.checkpoints.values()]):
                 _check_finite(source, key, region)
         return values
 
@@ -175,5 +135,5 @@ def _check_finite(source: Source, key: str, region: Region) -> None:
     if not source.piece(key).read(region).isfinite().all():
         raise NonFiniteError(
             f"{key} holds NaN or infinity in {source.model.folder}, so nothing was written. If "
-            f"training diverged, end the average before that with --last_step."
+            f"training diverged, end the average before that with --last_step or a shorter list."
         )

@@ -44,10 +44,15 @@ def weights(folder):
     return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
 
 
+def record(folder):
+    return json.loads((folder / "scale_bema.json").read_text())
+
+
 def command(root, out, *flags):
-    """The exit status and what went to stderr."""
+    """The exit status and what went to stderr. `root` may be a list of folders."""
+    inputs = root if isinstance(root, list) else [root]
     with contextlib.redirect_stderr(io.StringIO()) as errors:
-        status = main(["average", str(root), "--output_dir", str(out), *map(str, flags)])
+        status = main(["average", *map(str, [*inputs, "--output_dir", out, *flags])])
     return status, errors.getvalue()
 
 

@@ -65,6 +65,7 @@ def test_every_damaged_checkpoint_is_named_at_once(tmp_path):
 def test_a_last_checkpoint_that_the_trainer_did_not_finish(run):
     (run / "checkpoint-10/trainer_state.json").write_text("{}")
     assert "checkpoint-15 is incomplete: it has no trainer_state.json" in refusal(run)
+    assert "checkpoint-15 is incomplete" in refusal(run, "--method=power", "--gamma=100")
 
 
 @pytest.mark.parametrize(
@@ -83,9 +84,10 @@ def test_a_checkpoint_of_another_model(run, change, message):
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_the_checkpoint_that_diverged_is_named(run, value):
+@pytest.mark.parametrize("method", ["bema", "power", "mean"])
+def test_the_checkpoint_that_diverged_is_named(run, value, method):
     save_file({"a": torch.full((7, 3), value)}, run / "checkpoint-10" / SHARD)
-    assert f"a holds NaN or infinity in {run / 'checkpoint-10'}" in refusal(run)
+    assert f"a holds NaN or infinity in {run / 'checkpoint-10'}" in refusal(run, "--method", method)
 
 
 @pytest.mark.parametrize(
@@ -100,6 +102,20 @@ def test_the_checkpoint_that_diverged_is_named(run, value):
         ("--last_step 11", "The nearest is checkpoint-10"),
         ("--initial ./nowhere", "./nowhere is not a folder"),
         ("--method dema --alpha 1", 'Only method "bema"'),
+        ("--gamma 3", "--gamma does not apply to --method bema"),
+        ("--shrink 0.1", "--shrink does not apply to --method bema"),
+        ("--last 2", 'Only method "mean" or "wsm"'),
+        ("--method power --alpha 1", "--alpha does not apply"),
+        ("--method power --decay 0.9", "--decay does not apply"),
+        ("--method power --update_freq 5", "--update_freq does not apply"),
+        ("--method power --initial base", "needs no --initial"),
+        ("--method power --gamma -1", "gamma cannot be negative"),
+        ("--method power --shrink nan", "shrink must be finite"),
+        ("--method mean --initial base", "--initial does not apply"),
+        ("--method wsm --update_after 5", "--update_after does not apply"),
+        ("--method wsm --gamma 3", "--gamma does not apply"),
+        ("--method mean --last 0", "--last is from 1 to 4"),
+        ("--method mean --last 5", "--last is from 1 to 4"),
         ("--alpha nan", "finite"),
         ("--decay 1", "below 1"),
         ("--lag 0 --multiplier 0.1", "(t = 5)"),
@@ -115,7 +131,7 @@ def test_folders_that_are_no_run(run, tmp_path):
     (tmp_path / "ours/checkpoints/step-00000005").mkdir(parents=True)
     assert "scale-bema export" in refusal(tmp_path / "ours")
     shutil.rmtree(run / "checkpoint-0")
-    assert "--initial" in refusal(run) and "--update_after 5" in refusal(run)
+    assert all(way in refusal(run) for way in ("--initial", "--update_after 5", "--method power"))
     (run / "checkpoint-15/config.json").write_text(json.dumps({"quantization_config": {}}))
     assert "quantised" in refusal(run)
     (run / "checkpoint-05").mkdir()

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from tests.posthoc.folders import assert_close, average, expected, refusal, weights, write
+from tests.posthoc.folders import assert_close, average, expected, record, refusal, weights, write
 
 pytestmark = pytest.mark.slow
 
@@ -71,6 +71,18 @@ def test_transformers_loads_the_result_with_its_tokenizer(llama, tmp_path):
         *("model.safetensors", "config.json", "generation_config.json", "scale_bema.json"),
         *("tokenizer.json", "tokenizer_config.json", "additional_chat_templates"),
     }
+
+
+def test_a_mean_of_renamed_checkpoints_takes_their_steps_from_the_trainer(llama, tmp_path):
+    listed = [
+        shutil.copytree(llama[0] / f"run/checkpoint-{step}", tmp_path / name)
+        for name, step in {"old": 6, "new": 12}.items()
+    ]
+    average(listed, tmp_path / "out", method="mean")
+    old, new = (loaded(folder).state_dict() for folder in listed)
+    wanted = {key: (old[key].double() + new[key].double()) / 2 for key in new}
+    assert_close(loaded(tmp_path / "out").state_dict(), wanted)
+    assert record(tmp_path / "out")["checkpoints"] == [6, 12]
 
 
 @pytest.mark.parametrize("form", ["both names", "head only", "no prefix"])

@@ -1,0 +1,178 @@
+"""What a method does at each checkpoint, worked out from the steps alone. No tensor is touched."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import pairwise
+from typing import Any
+
+from scale_bema.averaging.blend import LIVE, THETA0, Blend, Update
+from scale_bema.averaging.choice import Choice
+from scale_bema.averaging.config import BEMAConfig
+from scale_bema.averaging.methods import METHODS
+from scale_bema.averaging.methods.base import Clock
+from scale_bema.errors import InputError
+from scale_bema.export.record import ExportRecord
+from scale_bema.posthoc.inputs import Inputs
+from scale_bema.posthoc.merges import MERGES
+from scale_bema.text import first_few
+
+NEGLIGIBLE = 1e-9
+"""Early checkpoints that together weigh less are not read. fp32 resolves 6e-8."""
+NEARLY_ALL = 0.9
+"""A weight of the last checkpoint at which the user is told that little was averaged."""
+
+_CONFIG = [field.name for field in fields(BEMAConfig)]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    updates: Mapping[int, list[Update]]
+    """By checkpoint, under the keys of `Inputs.folders`."""
+    result: Blend
+    """How the state is read at the last checkpoint."""
+    origin: int | None
+    """The step of θ₀. None if θ₀ has no weight in the result."""
+    record: ExportRecord
+    notes: list[str]
+
+
+def make_recipe(inputs: Inputs, settings: Mapping[str, Any]) -> Recipe:
+    """`settings` are the flags that were given, by name."""
+    name = settings.get("method", BEMAConfig.method)
+    _check_flags(name, settings)
+    if name in MERGES:
+        recipe = _merge(inputs, name, settings.get("last"))
+    elif inputs.why_no_steps:
+        raise InputError(
+            f"--method {name} needs steps that rise from folder to folder, but "
+            f"{inputs.why_no_steps}. `--method mean` and `--method wsm` need none."
+        )
+    else:
+        recipe = _hook_method(inputs, name, settings)
+    if inputs.root:
+        return recipe
+    folders = [str(inputs.folders[key]) for key in recipe.updates]
+    return replace(recipe, record=replace(recipe.record, folders=folders))
+
+
+def _flags(name: str) -> set[str]:
+    """The settings that a method takes."""
+    if name in MERGES:
+        return {"method", "last"}
+    method = METHODS[name]
+    searched = [method.search.name] if method.search else []
+    return {*_CONFIG, *searched, "initial"} - set(method.ignores)
+
+
+def _check_flags(name: str, settings: Mapping[str, Any]) -> None:
+    for flag in settings:
+        if flag not in _flags(name):
+            owners = " or ".join(f'"{m}"' for m in (*METHODS, *MERGES) if flag in _flags(m))
+            raise InputError(
+                f"--{flag} does not apply to --method {name}. Only method {owners} takes it."
+            )
+    if "initial" not in settings:
+        return
+    if name == "power" and "shrink" not in settings:
+        raise InputError("--method power needs no --initial, except for --shrink. Leave it out.")
+    if start := settings.get("update_after"):
+        raise InputError(
+            f"--initial and --update_after {start} both say where θ₀ comes from. Give only one."
+        )
+
+
+def _merge(inputs: Inputs, name: str, last: int | None) -> Recipe:
+    count = len(inputs.folders) if last is None else last
+    if not 1 <= count <= len(inputs.folders):
+        raise InputError(
+            f"--last is from 1 to {len(inputs.folders)}, the number of checkpoints, not {count}."
+        )
+    keys = list(inputs.folders)[-count:]
+    betas = MERGES[name](keys)
+    updates = {key: [Update(name, LIVE, beta)] for key, beta in zip(keys, betas, strict=True)}
+    coefficients = _coefficients(betas)
+    notes = [_describe_coefficients(inputs, keys, coefficients)]
+    if inputs.root and last is None:
+        notes.append("A run's early checkpoints can spoil the mean. --last N leaves them out.")
+    record = ExportRecord(name, keys[-1], checkpoints=keys, coefficients=coefficients)
+    if inputs.why_no_steps:
+        record = replace(record, step=0, checkpoints=None)
+        notes.insert(0, f"The folders count as evenly spaced and in order: {inputs.why_no_steps}.")
+    return Recipe(updates, Blend(name), None, record, notes)
+
+
+def _hook_method(inputs: Inputs, name: str, settings: Mapping[str, Any]) -> Recipe:
+    """The checkpoints' steps take the place of the schedule on which the hook would update."""
+    choice = Choice(alpha=settings.get("alpha"), shrink=settings.get("shrink"))
+    given = {key: value for key, value in settings.items() if key in _CONFIG}
+    start, end = given.get("update_after", 0), max(inputs.folders)
+    steps = _update_steps(inputs, start, given.get("update_freq"))
+    # The config checks its schedules at the first update, which it expects after `update_freq`.
+    config = BEMAConfig(**{"update_freq": steps[0] - start, **given})
+    if name == "power":
+        weight_up_to = {s: ((s - start) / (end - start)) ** (config.gamma + 1) for s in steps}
+        steps = [step for step in steps if weight_up_to[step] > NEGLIGIBLE]
+    method = METHODS[name](config)
+    updates = {
+        step: method.updates(Clock(step, start, before))
+        for before, step in pairwise([start, *steps])
+    }
+    value = next(iter(choice.values.values()), None)
+    result = method.read(name, Clock(end, start, steps[-1]), value)
+    alpha = result.alpha if name == "bema" else None
+    record = ExportRecord(name, end, alpha, choice.shrink, bema=config, checkpoints=steps)
+    if name != "power":
+        return Recipe(updates, result, start, record, _describe_updates(start, steps))
+
+    coefficients = _coefficients([update.beta for (update,) in updates.values()])
+    notes = [_describe_coefficients(inputs, steps, coefficients)]
+    if coefficients[-1] >= NEARLY_ALL:
+        notes.append(
+            f"The result is nearly the last checkpoint, which has {coefficients[-1]:.1%} of the "
+            f"weight: no other is close enough to it for --gamma {config.gamma:g}. A smaller "
+            f"--gamma, or `--method mean --last N`, reaches further back."
+        )
+    origin = start if THETA0 in result.terms else None
+    return Recipe(updates, result, origin, replace(record, coefficients=coefficients), notes)
+
+
+def _update_steps(inputs: Inputs, start: int, every: int | None) -> list[int]:
+    steps = [step for step in inputs.folders if step > start and (step - start) % (every or 1) == 0]
+    if not steps:
+        which = f" at a multiple of {every} steps" if every else ""
+        raise InputError(
+            f"{inputs.root or 'The list'} has no checkpoint{which} after step {start}, so there "
+            f"is nothing to average. Its last is at step {max(inputs.folders)}."
+        )
+    return steps
+
+
+def _coefficients(betas: Sequence[float]) -> list[float]:
+    """Each checkpoint's weight in a running mean that it entered with its β."""
+    newest_first, left = [], 1.0
+    for beta in reversed(betas):
+        newest_first.append(left * beta)
+        left *= 1 - beta
+    return newest_first[::-1]
+
+
+def _describe_coefficients(inputs: Inputs, keys: list[int], coefficients: list[float]) -> str:
+    shares = [
+        f"{inputs.folders[key].name if inputs.root else inputs.folders[key]} {coefficient:.1%}"
+        for key, coefficient in zip(keys, coefficients, strict=True)
+    ]
+    return f"Averaging {len(keys)} checkpoint(s). From the last: {first_few(shares[::-1], 5)}."
+
+
+def _describe_updates(start: int, steps: list[int]) -> list[str]:
+    lines = [f"{len(steps)} update(s), at steps {steps[0]} to {steps[-1]}."]
+    spans = list(pairwise([start, *steps]))
+    gaps = sorted(later - earlier for earlier, later in spans)
+    earlier, later = max(spans, key=lambda span: span[1] - span[0])
+    # A run's last checkpoint often comes early, which is not worth a word.
+    if later - earlier > (usual := gaps[min(1, len(gaps) - 1)]):
+        lines.append(
+            f"There is no checkpoint between steps {earlier} and {later}, though others are "
+            f"{usual} apart. Each makes one update, so the average lags more than it would have."
+        )
+    return lines

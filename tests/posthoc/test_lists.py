@@ -1,0 +1,100 @@
+"""`scale-bema average A B C`: model folders in place of a run's folder."""
+
+import json
+
+import pytest
+import torch
+
+from tests.posthoc.folders import assert_close, average, command, record, weights, write
+
+
+def model(folder, value, step=None):
+    write(folder, {"w": torch.tensor([float(value)])})
+    if step is not None:
+        (folder / "trainer_state.json").write_text(json.dumps({"global_step": step}))
+    return folder
+
+
+def refused(folders, target, *flags):
+    existed = target.exists()
+    status, said = command(folders, target, *flags)
+    assert status == 2 and target.exists() == existed
+    return said
+
+
+@pytest.mark.parametrize("method", ["bema", "dema", "power", "mean", "wsm"])
+def test_steps_from_trainer_state_give_what_the_run_gives(method, tmp_path):
+    values = {0: 1, 90: 2, 97: 5, 100: 3}
+    listed = [model(tmp_path / f"m{value}", value, step) for step, value in values.items()]
+    for step, value in values.items():
+        model(tmp_path / f"checkpoint-{step}", value)
+    from_run = average(tmp_path, tmp_path / "a", method=method, last_step=97)
+    assert average(listed, tmp_path / "b", method=method, last_step=97) == from_run
+    stated = record(tmp_path / "b")
+    assert stated.pop("folders")[-2:] == [str(listed[1]), str(listed[2])]
+    assert stated == record(tmp_path / "a")
+
+
+def test_a_shell_glob_is_put_in_order_within_each_run(tmp_path):
+    names = ["a/checkpoint-1000", "a/checkpoint-200", "b/checkpoint-100", "b/checkpoint-30", "end"]
+    listed = [model(tmp_path / name, 1) for name in names]
+    average(listed, tmp_path / "out", method="mean")
+    assert record(tmp_path / "out")["folders"] == [str(listed[i]) for i in (1, 0, 3, 2, 4)]
+
+
+@pytest.mark.parametrize(
+    ("steps", "why"),
+    [
+        ([None] * 3, "z is not named checkpoint-N and has no trainer_state.json"),
+        ([5, 9, None], "x is not named checkpoint-N"),
+        ([5, 5, 5], "y (step 5) is no later than"),
+        ([5, 9, 7], "x (step 7) is no later than"),
+    ],
+)
+def test_folders_without_rising_steps_are_evenly_spaced_in_the_order_given(steps, why, tmp_path):
+    listed = [model(tmp_path / n, v, s) for n, v, s in zip("zyx", (1, 2, 6), steps, strict=True)]
+    (tmp_path / "x/notes.txt").write_text("of the last")
+    status, said = command(listed, tmp_path / "wsm", "--method=wsm")
+    assert status == 0 and why in said and "evenly spaced" in said
+    wanted = 1 + (1 - (1 / 3) ** 0.5) * 1 + (1 - (2 / 3) ** 0.5) * 4
+    assert_close(weights(tmp_path / "wsm"), {"w": [wanted]})
+    assert (tmp_path / "wsm/notes.txt").read_text() == "of the last"
+
+    assert_close(average(listed, tmp_path / "mean", method="mean", last=2), {"w": [4]})
+    assert record(tmp_path / "mean") == {
+        **{"version": 1, "weights": "mean", "step": 0},
+        **{"folders": [str(listed[1]), str(listed[2])], "coefficients": [0.5, 0.5]},
+    }
+    for flags in ([], ["--method=power"], ["--method=mean", "--last_step=2"]):
+        assert why in refused(listed, tmp_path / "out", *flags)
+
+
+def test_lists_that_are_refused(tmp_path):
+    a, b, out = model(tmp_path / "a", 1), model(tmp_path / "b", 2), tmp_path / "out"
+    (tmp_path / "link").symlink_to(a)
+    (tmp_path / "empty").mkdir()
+    for extra, message in [
+        (a, "are the same folder"),
+        (tmp_path / "link", "are the same folder"),
+        (tmp_path / "missing", "missing cannot be read as a folder"),
+        (a / "model.safetensors", "model.safetensors cannot be read as a folder"),
+        (tmp_path / "empty", "out of the list"),
+        (write(tmp_path / "wide", {"w": torch.ones(2)}), "has shape (2,), not (1,)"),
+    ]:
+        assert message in refused([a, extra, b], out, "--method=mean")
+    for state in ("{", "[]", "{}", '{"global_step": "5"}', '{"global_step": -1}'):
+        (a / "trainer_state.json").write_text(state)
+        assert str(a / "trainer_state.json") in refused([a, b], out, "--method=mean")
+
+
+def test_the_target_is_no_input(tmp_path):
+    listed = [model(tmp_path / f"run/checkpoint-{step}", step) for step in (1, 2)]
+    for target in (listed[0], tmp_path / "run"):
+        said = refused(listed, target, "--method=mean")
+        assert "is or holds the input" in said and "Delete" not in said
+    assert "pass for a checkpoint" in refused(
+        listed, tmp_path / "run/checkpoint-3", "--method=mean"
+    )
+    base = model(tmp_path / "base", 0)
+    assert "is or holds the input" in refused(listed, base, "--initial", base)
+    assert weights(listed[0])["w"] == 1
