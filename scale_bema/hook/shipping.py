@@ -91,7 +91,7 @@ def ship_untuned(bema: BEMA, folder: Path, why: str, tokenizer: Any, *, checked:
     """Write `power/`. `checked` says whether `bema/` was compared with the live weights."""
     target, lines = folder / POWER_MODEL, [f"Tuning was skipped: {why}."]
     if not checked:
-        lines.append(f"{folder / BEMA_MODEL} was not checked, and can be worse than the last step.")
+        lines.append(unchecked_note(folder))
     with ranks.raise_on_all_ranks(InputError, f"Reading {target}"):
         free = ranks.rank() == 0 and is_replaceable(target)
     if not ranks.broadcast_object(free):
@@ -100,14 +100,24 @@ def ship_untuned(bema: BEMA, folder: Path, why: str, tokenizer: Any, *, checked:
     return [*lines, f"Ship {target}: the power average is the safe one without tuning."]
 
 
+def unchecked_note(folder: Path) -> str:
+    return f"{folder / BEMA_MODEL} was not checked, and can be worse than the last step."
+
+
 def bema_warning(
-    folder: Path, averaged: float, live: float, metric: str = "loss", *, maximize: bool = False
+    folder: Path,
+    averaged: float,
+    live: float,
+    metric: str = "loss",
+    *,
+    maximize: bool = False,
+    name: str = BEMA_MODEL,
 ) -> str | None:
-    """What to say if `bema/` measures worse than the live weights."""
+    """What to say if the average in `folder / name` measures worse than the live weights."""
     if _gain(averaged, live, maximize) >= 0:
         return None
     return (
-        f"{folder / BEMA_MODEL} is worse than the live weights: its held-out {metric} is "
+        f"{folder / name} is worse than the live weights: its held-out {metric} is "
         f"{against(averaged, live)}."
     )
 

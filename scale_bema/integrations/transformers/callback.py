@@ -1,13 +1,16 @@
 """The callback that users put in `Trainer(callbacks=[...])`."""
 
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal
 
 import torch
 from transformers import TrainerCallback
 
+from scale_bema.averaging.average_set import AverageSet
 from scale_bema.averaging.config import BEMAConfig
-from scale_bema.averaging.placement import state_device
-from scale_bema.errors import UsageError
+from scale_bema.averaging.placement import Offload, StatePlacement, state_device
+from scale_bema.errors import InputError, UsageError
 from scale_bema.hook import BEMA
 from scale_bema.integrations.transformers.caller import train_call
 from scale_bema.integrations.transformers.reference import SyncSchedule
@@ -17,22 +20,31 @@ from scale_bema.integrations.transformers.run import TrainerHook
 class BEMACallback(TrainerCallback):
     """Averages the weights while a Trainer runs, and writes the result to `<output_dir>/bema`.
 
+    It then writes the best weights that it finds to `tuned/`, and prints which folder to ship.
+
     It takes the arguments of TRL's `BEMACallback` in their order. The first seven are those of
     `BEMAConfig`.
 
     Args:
+        update_freq: "auto" suits it to the run's length when `train()` starts, and `config` has
+            the value from then on. A resumed run keeps the saved one.
         device: Where each rank keeps its share of the state. None means beside the weights.
         update_ref_model: Copy the averaged weights into the trainer's reference model.
         ref_model_update_freq: Steps between two such copies.
         ref_model_update_after: The step from which those steps are counted.
         evaluate: Add `eval_bema_*` metrics to each evaluation, which then takes two passes.
         shard_state: Under DDP, split the state across the ranks instead of copying it to each.
-        method, decay: As in `BEMAConfig`.
+        method, decay, gamma: As in `BEMAConfig`.
+        tune: Keep a power average too, for 4 more bytes a weight, and at the end let part of the
+            `eval_dataset` choose the weights for `tuned/`.
+        extra: More averages by name, as in `attach`. Tuning tries them too.
+        offload: As in `attach`: the part of the state to keep on the host. It takes the place of
+            `device="cpu"`, so the rest lies beside the weights.
     """
 
     def __init__(
         self,
-        update_freq: int = 400,
+        update_freq: int | Literal["auto"] = 400,
         ema_power: float = 0.5,
         bias_power: float = 0.2,
         lag: float = 10,
@@ -48,12 +60,26 @@ class BEMACallback(TrainerCallback):
         shard_state: bool = False,
         method: str = "bema",
         decay: float | None = None,
+        gamma: float = BEMAConfig.gamma,
+        tune: bool = True,
+        extra: Mapping[str, BEMAConfig] | None = None,
+        offload: Offload | None = None,
     ) -> None:
+        if isinstance(update_freq, str) and update_freq != "auto":
+            raise InputError(f'update_freq is a number of steps or "auto", not {update_freq!r}.')
+        if not isinstance(tune, bool):
+            raise InputError(f"tune is True or False, not {tune!r}.")
+        steps = BEMAConfig.update_freq if isinstance(update_freq, str) else update_freq
         schedules = ema_power, bias_power, lag, update_after, multiplier, min_ema_multiplier
-        self.config = BEMAConfig(update_freq, *schedules, method=method, decay=decay)
+        self.config = BEMAConfig(steps, *schedules, method=method, decay=decay, gamma=gamma)
+        self._averages = AverageSet(self.config, {} if extra is None else extra, keep_power=tune)
+        StatePlacement(offload)  # refuses a bad value now, and not at `train()`
+        device = state_device(device)
         schedule = SyncSchedule(ref_model_update_freq, ref_model_update_after)
         self._options: dict[str, Any] = {
-            "device": state_device(device),
+            "auto_update_freq": update_freq == "auto",
+            "device": None if offload and device and device.type == "cpu" else device,
+            "offload": offload,
             "schedule": schedule if update_ref_model else None,
             "evaluate": evaluate,
             **({"shard_state": True} if shard_state else {}),
@@ -66,7 +92,9 @@ class BEMACallback(TrainerCallback):
         return self._started.bema
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._run = TrainerHook(train_call(state), self.config, **self._options)
+        averages = replace(self._averages, main=self.config)
+        self._run = TrainerHook(train_call(state), averages, **self._options)
+        self.config = self._run.bema.config
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._started.after_step()

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from scale_bema.averaging.choice import Choice
 from scale_bema.hook import BEMA
 
 Metrics = dict[str, Any]
@@ -31,13 +32,21 @@ class Evaluation:
         prefix = kwargs.get("metric_key_prefix", args[2] if len(args) > 2 else "eval")
         self._averaged = {}
         try:
-            averaged = self._averaged_pass(lambda: evaluate(*args, **kwargs))
+            averaged = self._silent_pass(Choice(), lambda: evaluate(*args, **kwargs))
             self._averaged = {
                 key: (name, value)
                 for key, value in (averaged or {}).items()
                 if (name := _averaged_name(key, prefix))
             }
             return self._add_averaged(evaluate(*args, **kwargs))
+        finally:
+            self._averaged = None
+
+    def once(self, choice: Choice) -> Metrics:
+        """Evaluate the weights of `choice` alone, in one pass."""
+        self._averaged = {}
+        try:
+            return self._silent_pass(choice, self._trainer.evaluate)
         finally:
             self._averaged = None
 
@@ -56,7 +65,7 @@ class Evaluation:
     def on_prediction_step(self, event: Callable, args: Any, state: Any, control: Any) -> Any:
         return control if self._silent else event(args, state, control)
 
-    def _averaged_pass(self, evaluate: Callable[[], Metrics]) -> Metrics:
+    def _silent_pass(self, choice: Choice, evaluate: Callable[[], Metrics]) -> Metrics:
         history = self._trainer.state.log_history
         length = len(history)
         # A schedule-free optimizer moves the weights when an evaluation starts. Inside the swap,
@@ -66,7 +75,7 @@ class Evaluation:
         self._silent = True
         self._expire_vllm_weights()
         try:
-            with self._bema.swapped():
+            with self._bema.swapped(choice):
                 return evaluate()
         finally:
             self._silent = False

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from scale_bema.checkpoint import atomic
+from scale_bema.checkpoint import atomic, store
 from scale_bema.errors import CheckpointError
 from scale_bema.file_names import AVERAGE_STATE, CALLBACK_REFERENCE, CALLBACK_STATE
 from scale_bema.hook.shipping import is_replaceable
 from scale_bema.parallel import ranks
+from scale_bema.run_folder import average_state
 
 
 def check_shared(output_dir: Path) -> None:
@@ -57,6 +58,12 @@ def find_state(checkpoint: Path) -> Path | None:
                 places.insert(0, checkpoint / latest.read_text().strip() / AVERAGE_STATE)
             found = next((place for place in places if place.is_dir()), None)
     return ranks.broadcast_object(found)
+
+
+def saved_update_freq(state: Path) -> int:
+    with ranks.raise_on_all_ranks(CheckpointError, f"Reading {state}"):
+        averages, _ = average_state.settings(store.Store(state, average_state.KIND))
+    return averages.main.update_freq
 
 
 def move_foreign_folder(target: Path) -> None:

@@ -15,6 +15,7 @@ from transformers.distributed import DistributedConfig
 from scale_bema import attach
 from scale_bema.checkpoint import atomic
 from scale_bema.errors import CheckpointError
+from scale_bema.parallel.ranks import StoreBarrier
 from tests import oracle
 from tests.contract.suite import CONFIG, SETTINGS, arrays, assert_close, assert_same
 from tests.integrations.transformers import preference
@@ -22,7 +23,10 @@ from tests.integrations.transformers.test_peft import base_in, lora
 from tests.integrations.transformers.trainers import (
     Recorder,
     assert_model_has,
+    assert_tuned,
+    assert_untuned,
     callback,
+    expected_for,
     loss_with,
     master,
     rows,
@@ -96,18 +100,68 @@ def train_evaluate_and_resume(folder, engine):
     ours, whole = build("whole", record)
     whole.train()
     elements = sum(values.size for values in record.trajectory[0].values())
-    assert ours.bema.state_bytes < 0.6 * 8 * elements
+    assert ours.bema.state_bytes < 0.6 * 12 * elements
     for step, metrics in zip((0, 4, 6, 8), record.evaluations, strict=True):
         expected = loss_with(record.average(step), whole.eval_dataset)
         assert metrics["eval_bema_loss"] == pytest.approx(expected)
     assert whole.evaluate()["eval_bema_loss"] == whole.state.best_metric
     assert_close(weights_in(folder / "whole" / "bema"), record.average())
     assert_close(weights_in(folder / "whole" / "bema_best"), record.average(4))
+    assert assert_tuned(folder / "whole", record, 4)["step"] == 4
     config = json.loads((folder / "whole" / "bema" / "config.json").read_text())
     assert config["architectures"] == ["LlamaForCausalLM"]
 
     build("resumed")[1].train(str(folder / "whole" / "checkpoint-4"))
     assert_same(weights_in(folder / "resumed" / "bema"), weights_in(folder / "whole" / "bema"))
+
+
+def tune(folder, engine):
+    record, held_out = Recorder(), rows(32, seed=2)
+    settings = settings_for(engine) | {"learning_rate": 0.1, "per_device_eval_batch_size": 4}
+    trainer(folder, [callback(), record], tiny_model(), held_out, **settings).train()
+    tuning = assert_tuned(folder, record)
+    for trial in tuning["trials"]:
+        assert trial["loss"] == pytest.approx(loss_with(expected_for(trial, record), held_out[24:]))
+    tuned = loss_with(weights_in(folder / "tuned"), held_out[:24])
+    assert tuning["unseen"]["tuned"] == pytest.approx(tuned)
+
+
+def skip_tuning(folder, engine):
+    """Each fault is one that a single rank would meet. The Trainer stays usable afterwards."""
+    good, last = rows(16, seed=2), dist.get_rank() == 1
+
+    def fragile(prediction):
+        return {"score": 1 / (not last)}
+
+    bad_token = {"input_ids": torch.full((6,), 999), "labels": good[0]["labels"]}
+    faults = {
+        "bad example": {"eval_dataset": [*good[:-1], bad_token]},
+        "no dataset": {"eval_dataset": None if last else good},
+        "other length": {"eval_dataset": good[: 8 if last else 16]},
+        "bad metric": {"eval_dataset": good, "compute_metrics": fragile},
+    }
+    for name, changes in faults.items():
+        record, settings = Recorder(), settings_for(engine) | {"per_device_eval_batch_size": 2}
+        metric = "score" if "compute_metrics" in changes else None
+        ours = trainer(
+            folder / name, [callback(), record], metric_for_best_model=metric, **settings
+        )
+        vars(ours).update(changes)
+        ours.train()
+        assert_untuned(folder / name, record)
+        ours.compute_metrics = None
+        metrics = ours.evaluate(good)
+        assert metrics["eval_loss"] == pytest.approx(loss_with(record.trajectory[-1], good))
+        assert metrics["eval_bema_loss"] == pytest.approx(loss_with(record.average(), good))
+        ours.save_model(folder / name / "model")
+
+
+def fail_alone_while_tuning(folder):
+    StoreBarrier.timeout = 1
+    ours = trainer(folder, [callback()])
+    if dist.get_rank() == 1:
+        ours.prediction_step = lambda *args, **kwargs: 1 / 0
+    ours.train()
 
 
 def train_twice(folder, engine):
@@ -116,6 +170,7 @@ def train_twice(folder, engine):
     for _ in range(2):
         twice.train()
         assert_close(weights_in(folder / "bema"), record.average())
+        assert_tuned(folder, record)
         assert "eval_bema_loss" in twice.evaluate()
 
 
@@ -146,7 +201,7 @@ def train_an_adapter(folder, engine):
     model = peft.get_peft_model(model, lora(modules_to_save=["norm"]))
     ours, record = callback(), Recorder()
     trainer(folder, [ours, record], model, **settings_for(engine)).train()
-    assert ours.bema.state_bytes <= 8 * sum(v.size for v in record.trajectory[0].values())
+    assert ours.bema.state_bytes <= 12 * sum(v.size for v in record.trajectory[0].values())
     return record.average()
 
 

@@ -18,7 +18,7 @@ PAIRS = [{"prompt": f"{n} is", "chosen": f" {n}", "rejected": " odd"} for n in r
 SYNC = {"update_ref_model": True, "ref_model_update_freq": 3, "ref_model_update_after": 1}
 
 
-def dpo(folder, callbacks, model=None, kind=None, peft_config=None, **changes):
+def dpo(folder, callbacks, model=None, kind=None, peft_config=None, held_out=None, **changes):
     import trl
 
     settings = arguments(folder, trl.DPOConfig, activation_checkpointing=False, **changes)
@@ -27,6 +27,7 @@ def dpo(folder, callbacks, model=None, kind=None, peft_config=None, **changes):
         None if model or peft_config else tiny_model(seed=1),
         settings,
         train_dataset=Dataset.from_list(PAIRS),
+        eval_dataset=held_out and Dataset.from_list(held_out),
         processing_class=embedded_tokenizer(),
         callbacks=callbacks,
         peft_config=peft_config,

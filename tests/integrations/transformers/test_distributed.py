@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.integrations.transformers import distributed
 from tests.integrations.transformers.trainers import assert_model_has
-from tests.ranks import run_ranks
+from tests.ranks import RankFailed, run_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -21,6 +21,27 @@ def on_two_ranks(function, *args, **kwargs):
 @pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3", "fsdp"])
 def test_train_evaluate_and_resume(engine, tmp_path):
     on_two_ranks(distributed.train_evaluate_and_resume, tmp_path, engine)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero3", "fsdp"])
+def test_tuning(engine, tmp_path, capsys):
+    on_two_ranks(distributed.tune, tmp_path, engine)
+    printed = capsys.readouterr().out
+    assert printed.count("adds 4 bytes") == printed.count("Ship ") == 1
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero3", "fsdp"])
+def test_all_ranks_skip_tuning_together(engine, tmp_path, capsys):
+    on_two_ranks(distributed.skip_tuning, tmp_path, engine)
+    printed = capsys.readouterr().out
+    for why in ("IndexError", "no eval_dataset", "differ in length", "ZeroDivisionError"):
+        assert why in printed
+
+
+def test_a_rank_that_fails_alone_in_a_pass_ends_the_job_after_bema_is_written(tmp_path):
+    with pytest.raises(RankFailed, match=r"(?s)Rank 1 .*ZeroDivisionError"):
+        on_two_ranks(distributed.fail_alone_while_tuning, tmp_path)
+    assert (tmp_path / "bema" / "model.safetensors").exists()
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp"])

@@ -12,9 +12,11 @@ from tests.integrations.transformers.trainers import (
     Recorder,
     assert_model_has,
     callback,
+    expected_for,
     rows,
     tiny_model,
     trainer,
+    tuning_in,
     weights_in,
 )
 
@@ -72,7 +74,7 @@ def test_peft_loads_the_average(name, tmp_path):
     model = ADAPTERS[name](base_in(tmp_path / "base"))
     ours, record = callback(), Recorder()
     trainer(tmp_path, [ours, record], model, learning_rate=0.05).train()
-    assert ours.bema.state_bytes == 8 * sum(p.numel() for p in record.trained.values())
+    assert ours.bema.state_bytes == 12 * sum(p.numel() for p in record.trained.values())
 
     tokens = rows(1, seed=7)[0]["input_ids"][None]
     live = model.eval()(tokens).logits
@@ -84,6 +86,9 @@ def test_peft_loads_the_average(name, tmp_path):
     base.resize_token_embeddings(model.config.vocab_size)
     loaded = peft.PeftModel.from_pretrained(base, tmp_path / "bema")
     assert torch.equal(loaded(tokens).logits, expected)
+    if name == "get_peft_model":
+        tuned = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "tuned")
+        assert_model_has(tuned, expected_for(tuning_in(tmp_path)["best"], record))
     if name in ("get_peft_model", "add_adapter"):
         automatic = (
             peft.AutoPeftModelForCausalLM if name == "get_peft_model" else peft.AutoPeftModel
@@ -122,6 +127,9 @@ def test_the_best_adapter_gets_an_export_of_its_own(tmp_path):
     for folder, step in (("bema", 8), ("bema_best", 4)):
         loaded = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / folder)
         assert_model_has(loaded, record.average(step))
+
+    tuned = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "tuned")
+    assert_model_has(tuned, expected_for(tuning_in(tmp_path)["best"], record, 4))
 
     ours.model.merge_and_unload()
     assert "eval_bema_loss" not in ours.evaluate()

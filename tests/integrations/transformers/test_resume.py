@@ -25,7 +25,7 @@ def uninterrupted(tmp_path_factory):
 
 
 def names(folder):
-    return sorted(path.name for path in folder.iterdir())
+    return sorted(path.name for path in folder.iterdir() if path.stem not in ("tuned", "tuning"))
 
 
 def test_resume_equals_the_uninterrupted_run(uninterrupted, tmp_path):

@@ -3,16 +3,18 @@
 import peft
 import pytest
 from datasets import Dataset
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from scale_bema.data.embedded import embedded_tokenizer
 from scale_bema.errors import InputError
 from tests.contract.suite import assert_close
-from tests.integrations.transformers.preference import SYNC, check_reference_follows, dpo
+from tests.integrations.transformers.preference import PAIRS, SYNC, check_reference_follows, dpo
 from tests.integrations.transformers.test_peft import lora
 from tests.integrations.transformers.trainers import (
     Recorder,
     arguments,
+    assert_tuned,
+    assert_untuned,
     callback,
     tiny_model,
     trainer,
@@ -37,6 +39,8 @@ def test_sft_keeps_its_own_metrics_apart(tmp_path):
     )
     sft.train()
     assert_close(weights_in(tmp_path / "bema"), record.average())
+    assert_tuned(tmp_path, record)
+    assert not any(sft._metrics["eval"].values())
     assert AutoTokenizer.from_pretrained(tmp_path / "bema").eos_token == "<|endoftext|>"
 
     both, live = sft.evaluate(), trl.SFTTrainer.evaluate(sft)
@@ -45,6 +49,50 @@ def test_sft_keeps_its_own_metrics_apart(tmp_path):
     for name in ("loss", "entropy"):
         assert both[f"eval_{name}"] == live[f"eval_{name}"] != averaged[f"eval_{name}"]
         assert both[f"eval_bema_{name}"] == averaged[f"eval_{name}"]
+
+
+@pytest.mark.parametrize("precomputed", [False, True])
+def test_dpo_is_tuned_by_one_of_its_own_metrics(precomputed, tmp_path):
+    record = Recorder()
+    settings = {"precompute_ref_log_probs": precomputed, "metric_for_best_model": "rewards/margins"}
+    tiny_model().save_pretrained(tmp_path / "base")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    ours = dpo(tmp_path, [callback(), record], model, held_out=PAIRS, **settings)
+    ours.train()
+    tuning = assert_tuned(tmp_path, record)
+    ours.eval_dataset = ours.eval_dataset.select(range(24))
+    metrics = ours.evaluate()
+    assert tuning["unseen"]["live"] == metrics["eval_rewards/margins"]
+    assert tuning["unseen"]["bema"] == metrics["eval_bema_rewards/margins"]
+
+
+@pytest.mark.parametrize("metric", [None, "reward"])
+def test_an_online_trainer_is_tuned_by_its_reward_and_never_by_its_loss(metric, tmp_path, capsys):
+    import trl
+
+    def reward(completions, **kwargs):
+        return [float(sum(map(ord, text)) % 7) for text in completions]
+
+    prompts = Dataset.from_list([{"prompt": f"{n} is"} for n in range(8)])
+    settings = {"num_generations": 2, "max_completion_length": 3, "log_completions": True}
+    record = Recorder()
+    grpo = trl.GRPOTrainer(
+        tiny_model(),
+        reward,
+        arguments(tmp_path, trl.GRPOConfig, metric_for_best_model=metric, **settings),
+        train_dataset=prompts,
+        eval_dataset=prompts,
+        processing_class=embedded_tokenizer(),
+        callbacks=[callback(), record],
+    )
+    grpo.train()
+    printed = capsys.readouterr().out.partition("train_runtime")[2]
+    assert printed.count("Completion") == 1  # the table of the Trainer's own last log
+    if metric is None:
+        assert_untuned(tmp_path, record)
+        assert "an online trainer's loss" in printed
+    else:
+        assert assert_tuned(tmp_path, record)["maximize"]
 
 
 def test_dpo_reference_follows_the_average(tmp_path):

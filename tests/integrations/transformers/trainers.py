@@ -1,5 +1,7 @@
 """Real Trainers on a tiny Llama, and an independent record of the weights they go through."""
 
+import json
+
 import datasets
 import torch
 import transformers
@@ -37,8 +39,8 @@ def tiny_model(dtype=torch.float32, seed=0, **changes):
     return model
 
 
-def rows(count, seed):
-    tokens = torch.randint(32, (count, 6), generator=torch.Generator().manual_seed(seed))
+def rows(count, seed, length=6):
+    tokens = torch.randint(32, (count, length), generator=torch.Generator().manual_seed(seed))
     return [{"input_ids": row, "labels": row} for row in tokens]
 
 
@@ -123,3 +125,27 @@ def loss_with(weights, dataset):
     model.load_state_dict({k: torch.tensor(v) for k, v in weights.items()}, strict=False)
     tokens = torch.stack([row["input_ids"] for row in dataset])
     return model(tokens, labels=tokens).loss.item()
+
+
+def tuning_in(folder):
+    return json.loads((folder / "tuning.json").read_text())
+
+
+def expected_for(trial, record, step=None, **changes):
+    """The oracle's weights for one trial of `tuning.json`."""
+    read = {"weights": trial["weights"], "alpha": trial["alpha"], "shrink": trial["shrink"] or 0}
+    return record.average(step, **read | {"gamma": 17} | changes)
+
+
+def assert_tuned(folder, record, step=None, **changes):
+    """`tuned/` holds what the oracle gives for the winner. Returns `tuning.json`."""
+    tuning = tuning_in(folder)
+    assert_close(
+        weights_in(folder / "tuned"), expected_for(tuning["best"], record, step, **changes)
+    )
+    return tuning
+
+
+def assert_untuned(folder, record):
+    assert_close(weights_in(folder / "bema"), record.average())
+    assert_close(weights_in(folder / "power"), record.average(weights="power", gamma=17))
