@@ -1,6 +1,6 @@
 """The end of `Trainer.train`: choosing the weights to ship, or saying why that was not possible."""
 
-import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +39,8 @@ class Tuner:
         with optimizer_in_eval_mode(self._trainer.optimizer):
             try:
                 result: shipping.Outcome | str = self._tune()
-            except CannotTune as reason:
-                result = str(reason)
+            except (CannotTune, InputError) as reason:
+                result = str(reason).rstrip(".")
             try:
                 return lines + self._write(result, best_checkpoint)
             except (CheckpointError, InputError, NonFiniteError) as error:  # raised on all ranks
@@ -108,7 +108,7 @@ class Tuner:
                 trainer, held_out.select(trainer.eval_dataset, rows), loss_only=loss_only
             ):
                 metrics = self._evaluation.once(choice)
-                read = getattr(trainer.callback_handler.eval_dataloader, "dataset", None)
+                read = getattr(trainer.callback_handler.eval_dataloader, "dataset", ())
                 if has_length(read) and len(read) > held_out.example_count(rows):
                     why = "the Trainer evaluates other examples than those of its eval_dataset"
         except Exception as error:
@@ -119,7 +119,7 @@ class Tuner:
             self._barrier.arrive(wait=False)
         with ranks.raise_on_all_ranks():
             if why:
-                raise CannotTune(why.rstrip("."))
+                raise CannotTune(why)
         return metrics
 
     def _write(self, result: shipping.Outcome | str, best_checkpoint: Path | None) -> list[str]:
@@ -129,8 +129,9 @@ class Tuner:
         if isinstance(result, str):
             checked = ranks.broadcast_object(bool(figures))
             lines = shipping.ship_untuned(bema, folder, result, tokenizer, checked=checked)
-            if os.path.exists(folder / TUNED_MODEL / EXPORT_RECORD):  # unlike Path's, never raises
-                lines.insert(1, f"{folder / TUNED_MODEL} is left from an earlier run.")
+            with suppress(OSError):  # another user's folder may be unreadable
+                if (folder / TUNED_MODEL / EXPORT_RECORD).exists():
+                    lines.insert(1, f"{folder / TUNED_MODEL} is left from an earlier run.")
         else:
             measured = BEST_BEMA_MODEL if best_checkpoint else BEMA_MODEL
             figures[measured] = result.unseen["bema"], result.unseen["live"]

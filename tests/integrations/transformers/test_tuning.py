@@ -2,6 +2,7 @@
 
 import io
 import random
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -263,6 +264,19 @@ def test_the_users_own_files_stay(name, tmp_path, capsys):
     assert (tmp_path / name).read_text() == "mine"
     assert_untuned(tmp_path, record)
     assert f"Tuning was skipped: {tmp_path / name.split('/')[0]}" in capsys.readouterr().out
+
+
+def test_a_tuned_folder_that_cannot_be_read_is_left_alone(tmp_path, capsys, monkeypatch):
+    def list_folder(path, listing=Path.iterdir):
+        if path.name == "tuned":
+            raise PermissionError("Permission denied")
+        return listing(path)
+
+    (tmp_path / "tuned").mkdir()
+    monkeypatch.setattr(Path, "iterdir", list_folder)  # file modes do not bind root
+    _, record = run(tmp_path)
+    assert_untuned(tmp_path, record)
+    assert "Permission denied" in capsys.readouterr().out
 
 
 def test_a_disk_that_fills_after_bema_does_not_end_the_run(tmp_path, capsys):
