@@ -24,7 +24,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt scale_bema/averaging/_native.
 RANKS ?= $(shell test "$$(nvidia-smi --list-gpus 2>/dev/null | wc -l)" -eq 1 && echo 1 || echo 2)
 
 demo: setup
-	$(VENV)/bin/deepspeed --num_gpus $(RANKS) launch/train.py --bema $(ARGS)
+	$(VENV)/bin/deepspeed --num_gpus $(RANKS) launch/train.py --config configs/demo.yaml $(ARGS)
 
 test: setup
 	$(VENV)/bin/pytest $(ARGS)

@@ -44,9 +44,9 @@ def main(output_dir: str) -> None:
         train_dataset=examples[32:],
         eval_dataset=examples[:32],
         processing_class=tokenizer,
-        callbacks=[BEMACallback(update_freq=2)],
+        callbacks=[BEMACallback(update_freq="auto")],
     )
-    trainer.train()  # leaves the averaged model in OUTPUT_DIR/bema
+    trainer.train()  # writes bema/ and tuned/ in OUTPUT_DIR, and says which to ship
     metrics = trainer.evaluate()
     print(f"live loss: {metrics['eval_loss']:.4f}")
     print(f"bema loss: {metrics['eval_bema_loss']:.4f}")

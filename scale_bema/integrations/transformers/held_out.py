@@ -31,11 +31,11 @@ class Metric:
     """The one of several eval datasets that its name begins with, if any."""
 
     @classmethod
-    def of(cls, trainer: Any, *, twins: bool) -> "Metric":
-        """`twins` says whether evaluations report `eval_bema_*` metrics."""
+    def of(cls, trainer: Any, *, bema_metrics: bool) -> "Metric":
+        """`bema_metrics` says whether evaluations report `eval_bema_*` metrics."""
         given = trainer.args.metric_for_best_model
         name = (given or "loss").removeprefix("eval_")
-        name = name.removeprefix("bema_") if twins else name
+        name = name.removeprefix("bema_") if bema_metrics else name
         datasets = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else ()
         owners = [key for key in datasets if name.startswith(f"{key}_")]
         dataset = max(owners, key=lambda key: len(str(key)), default=None)

@@ -58,7 +58,7 @@ class TrainerHook:
         format_for(self._adapter.exported_model)  # raises now if the export would at the end
         self._reference = schedule and ReferenceSync(trainer, self._adapter, schedule)
         self._final_parameters: list[tuple[int, torch.Size]] | None = None
-        self._tunes, self._twins = averages.keep_power, evaluate
+        self._tunes, self._bema_metrics = averages.keep_power, evaluate
         self._best_checkpoint: Path | None = None
         """The checkpoint that the model went back to at the end, unless it is the last step's."""
         self._closing_lines: list[str] = []
@@ -102,7 +102,11 @@ class TrainerHook:
             return
         if self in _open and self._is_current():
             tuner = Tuner(
-                self._trainer, self.bema, self._evaluation, self._output_dir, twins=self._twins
+                self._trainer,
+                self.bema,
+                self._evaluation,
+                self._output_dir,
+                bema_metrics=self._bema_metrics,
             )
             self._closing_lines = tuner.ship(self._best_checkpoint)
         else:

@@ -22,10 +22,10 @@ class Tuner:
     """Tunes at the step that the model holds. Every rank makes one, and takes the same branches."""
 
     def __init__(
-        self, trainer: Any, bema: BEMA, evaluation: Evaluation, folder: Path, *, twins: bool
+        self, trainer: Any, bema: BEMA, evaluation: Evaluation, folder: Path, *, bema_metrics: bool
     ) -> None:
         self._trainer, self._bema, self._evaluation = trainer, bema, evaluation
-        self._folder, self._metric = folder, Metric.of(trainer, twins=twins)
+        self._folder, self._metric = folder, Metric.of(trainer, bema_metrics=bema_metrics)
         self._barrier = ranks.StoreBarrier()
 
     def ship(self, best_checkpoint: Path | None) -> list[str]:
