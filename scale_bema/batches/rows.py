@@ -98,7 +98,7 @@ class PaddedBatch(Checked):
         filler["tokens"][:] = self.pad_id
         filler["attention_mask"][:, :FILLER_LEN] = 1
         filler["prompt_len"][:] = FILLER_LEN
-        return self.concatenate([wide, PaddedBatch(**filler, pad_id=self.pad_id)])
+        return self.concatenate([wide, type(self)(**filler, pad_id=self.pad_id)])
 
     def _real_lengths(self) -> Tensor:
         return self.attention_mask.sum(1) * self.response_mask.bool().any(1)

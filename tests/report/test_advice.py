@@ -166,7 +166,7 @@ def test_status_and_resumes(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "has format 2"),
+        ({"version": 3}, "has format 3"),
         ({"step": "30"}, "At step: .* integer"),
         ({"best": trial("live", 0.1)}, "`best`"),
         ({"unseen": [1.0]}, "At unseen"),

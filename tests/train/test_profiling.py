@@ -32,7 +32,7 @@ def test_the_chosen_rank_traces_the_window_with_bemas_work_labelled(tmp_path):
     assert trace.name == "rank1.steps2-4.pt.trace.json.gz"
     found = labels(trace)
     assert [step for step in range(8) if found[f"step {step}"]] == [2, 3, 4]
-    assert found["bema.update"] == 2
+    assert found["bema.update"] == 3  # the power average updates at each of these steps
     assert found["bema.read"] > 0
     assert found["bema.restore"] > 0
     assert not (tmp_path / "plain/profiles").exists()
