@@ -1,45 +1,77 @@
-"""Compare the live weights with EMA, BEMA, OUEMA, DEMA and tuned BEMA, over seeds.
+"""Compare standard BEMA, the power average and tuning with the live weights and a real decay.
 
-Without --train, only the noisy quadratic runs. A seed that is finished is not run again.
+Finished runs are kept in --output_dir and are not run again.
 """
 
 import argparse
-import json
-from dataclasses import asdict
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-from benchmarks.study import quadratic, results
+from benchmarks.study import figure, tables, tasks
+from benchmarks.study.cache import Cache
+from benchmarks.study.measure import measure
+from benchmarks.study.results import GAMMAS, Cell
+from scale_bema import BEMAConfig
 
 
 def main() -> None:
+    args = parse_arguments()
+    cache = Cache(args.output_dir)
+    plan = [(task, args.seeds) for task in tasks.small_tasks(args.train, args.eval, cache)]
+    if args.model:
+        plan.append((tasks.hub_task(args.model, args.train, args.eval), 1))
+    cells = [cell for task, seeds in plan for cell in run_task(task, seeds, cache)]
+
+    rates = {cell.task: cell.rate for cell in cells}
+    print(
+        f"Peak rates: {', '.join(f'{task} {rate:g}' for task, rate in rates.items())}.",
+        f"Loss less the live loss, as mean ± standard deviation over seeds, at γ = {args.gamma}:",
+        tables.losses(cells, args.gamma),
+        "The same for each γ, as power average / tuned (missed targets):",
+        tables.gammas(cells),
+        "Accuracy of sampled answers less the live accuracy, in points:",
+        tables.accuracies(cells, args.gamma),
+        f"The runs took {sum(cache.cpu_seconds.values()) / 60:.0f} minutes of CPU time.",
+        sep="\n\n",
+    )
+    figure.draw(cells, args.gamma, args.output_dir / "study.png")
+
+
+def run_task(task: tasks.Task, seeds: int, cache: Cache) -> Iterator[Cell]:
+    rate = tasks.best_rate(task, cache)
+    settings = task.settings(rate) | {"gammas": [*GAMMAS]}
+
+    def run(schedule: str, seed: int) -> dict:
+        compute = partial(measure, task, rate, schedule, seed)
+        return cache.get(f"{task.name}/{schedule}-{seed}", settings, compute)
+
+    constant, decayed = ([run(s, seed) for seed in range(seeds)] for s in ("constant", "decay"))
+    yield Cell(task.name, "constant", rate, constant, decayed)
+    yield Cell(task.name, "decay", rate, decayed)
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.study", description=__doc__)
-    parser.add_argument("--train", help="training data, such as GSM8K's train.jsonl")
-    parser.add_argument("--eval", help="held-out data, split into --report_on and --choose_on")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--update_freq", type=int, nargs="+", default=[1, 5, 10, 25])
-    parser.add_argument("--report_on", type=int, default=32, metavar="EXAMPLES")
-    parser.add_argument("--choose_on", type=int, default=16, metavar="EXAMPLES")
+    parser.add_argument("--train", type=Path, required=True, help="GSM8K's train.jsonl")
+    parser.add_argument("--eval", type=Path, required=True, help="GSM8K's test.jsonl")
+    parser.add_argument("--model", help="also fine-tune this published model, with one seed")
+    parser.add_argument("--seeds", type=int, default=3, help="default: %(default)s")
+    parser.add_argument(
+        "--gamma",
+        type=int,
+        choices=GAMMAS,
+        default=int(BEMAConfig.gamma),
+        help="the γ that the tables and the figure show in full; default: the library's",
+    )
     parser.add_argument("--output_dir", type=Path, default=Path("runs/study"))
     args = parser.parse_args()
-    if bool(args.train) != bool(args.eval):
-        parser.error("give both --train and --eval, or neither")
-    if min(args.seeds, args.report_on, args.choose_on, *args.update_freq) < 1:
-        parser.error("counts must be at least 1")
-    if max(args.update_freq) > args.steps or len(set(args.update_freq)) < len(args.update_freq):
-        parser.error("each --update_freq must differ from the others, and be at most --steps")
-    args.output_dir.mkdir(parents=True, exist_ok=True)
-
-    settings = quadratic.study(args)
-    if args.train:
-        from benchmarks.study import language_model
-
-        settings.insert(0, language_model.study(args))
-    print(*(setting.markdown() for setting in settings), sep="\n\n")
-    record = {"version": 1, "arguments": vars(args), "settings": [*map(asdict, settings)]}
-    (args.output_dir / "study.json").write_text(json.dumps(record, default=str) + "\n")
-    results.plot(settings, args.output_dir / "study.png")
+    if args.seeds < 1:
+        parser.error("--seeds must be at least 1")
+    for path in (args.train, args.eval):
+        if not path.is_file():
+            parser.error(f"{path} is not a file")
+    return args
 
 
 if __name__ == "__main__":

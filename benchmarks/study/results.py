@@ -1,84 +1,52 @@
-"""The losses of one setting over seeds, as a table and a plot."""
+"""A cell of the study is one task at one schedule, over seeds. Here it meets its targets."""
 
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from statistics import mean
+from typing import Any
 
-from matplotlib.figure import Figure
-
-METHODS = {"ema": "EMA", "bema": "BEMA", "ouema": "OUEMA", "dema": "DEMA", "tuned": "tuned"}
-
-
-@dataclass
-class Seed:
-    live: float
-    losses: dict[str, list[float]]
-    """For each of METHODS, the loss at each update_freq."""
-    alphas: list[float | None]
-    """What tuning chose at each update_freq. None is the live weights."""
-    overall: float
-    """The loss of the winner among all the run's averages."""
+GAMMAS = (3, 7, 17, 35)
+TOLERANCE = 0.005
+"""The most by which the tuned weights, or an untuned power average, may trail the live loss."""
+DECAY_SHARE = 0.85
+"""The least that tuning must gain at a constant rate, as a share of what a real decay gains."""
 
 
-@dataclass
-class Setting:
-    title: str
-    frequencies: Sequence[int]
-    seeds: Sequence[Seed]
+@dataclass(frozen=True)
+class Cell:
+    task: str
+    schedule: str
+    rate: float
+    runs: Sequence[dict[str, Any]]
+    """For each seed, a metric's value by the name of the weights."""
+    decayed: Sequence[dict[str, Any]] | None = None
+    """At a constant rate: the runs of the same seeds with a decaying one."""
 
-    def gains(self, method: str, index: int) -> list[float]:
-        """Each seed's loss less its own live loss: seeds differ far more than methods do."""
-        return [seed.losses[method][index] - seed.live for seed in self.seeds]
+    def live(self, metric: str = "loss") -> list[float]:
+        return [run[metric]["live"] for run in self.runs]
 
-    def regrets(self, index: int) -> list[float]:
-        """Tuned, less the one of live, EMA and BEMA that is best on average."""
-        rivals = [[0.0] * len(self.seeds), self.gains("ema", index), self.gains("bema", index)]
-        best = min(rivals, key=statistics.mean)
-        return [a - b for a, b in zip(self.gains("tuned", index), best, strict=True)]
+    def changes(self, weights: str, metric: str = "loss") -> list[float]:
+        """Each seed's value less its own live value: seeds differ more than averages do."""
+        return [run[metric][weights] - run[metric]["live"] for run in self.runs]
 
-    def markdown(self) -> str:
-        rows = [["update_freq", *METHODS.values(), "tuned − best of three", "median α"]]
-        rows.append(["---"] * len(rows[0]))
-        for index, frequency in enumerate(self.frequencies):
-            cells = [*(self.gains(method, index) for method in METHODS), self.regrets(index)]
-            alphas = [s.alphas[index] for s in self.seeds if s.alphas[index] is not None]
-            alpha = f"{statistics.median(alphas):.2f}" if alphas else "live"
-            rows.append([str(frequency), *map(_spread, cells), alpha])
-        live = _spread([seed.live for seed in self.seeds]).lstrip("+")
-        overall = _spread([seed.overall - seed.live for seed in self.seeds])
-        head = (
-            f"{self.title}. Live loss {live}. Loss less the live loss, as mean ± standard "
-            f"deviation over {len(self.seeds)} seeds. Tuned over all averages: {overall}.\n"
-        )
-        return "\n".join([head, *(f"| {' | '.join(row)} |" for row in rows)])
+    def decay_changes(self, metric: str = "loss") -> list[float]:
+        """What a real decay does to each seed's live value. Empty if the rate decays already."""
+        if self.decayed is None:
+            return []
+        pairs = zip(self.decayed, self.live(metric), strict=True)
+        return [run[metric]["live"] - live for run, live in pairs]
 
+    def decay_share(self, gamma: int) -> float | None:
+        """Tuning's gain over a real decay's, where that gains anything."""
+        decay = mean(self.decay_changes() or [0.0])
+        return mean(self.changes(f"tuned {gamma}")) / decay if decay < 0 else None
 
-def _deviation(values: Sequence[float]) -> float:
-    return statistics.stdev(values) if len(values) > 1 else 0.0
-
-
-def _spread(values: Sequence[float]) -> str:
-    return f"{statistics.mean(values):+.3f} ± {_deviation(values):.3f}"
-
-
-def plot(settings: Sequence[Setting], path: Path) -> None:
-    figure = Figure(figsize=(4.2 * len(settings), 3.8), layout="constrained")
-    panels = figure.subplots(1, len(settings), squeeze=False)[0]
-    for axes, setting in zip(panels, settings, strict=True):
-        axes.axhline(0, color="grey", linestyle=":", label="live")
-        places = range(len(setting.frequencies))
-        for method, label in METHODS.items():
-            gains = [setting.gains(method, index) for index in places]
-            style = {"color": "black", "linewidth": 2.2} if method == "tuned" else {"alpha": 0.85}
-            means, spreads = [*map(statistics.mean, gains)], [*map(_deviation, gains)]
-            axes.errorbar(places, means, spreads, marker="o", capsize=3, label=label, **style)
-        # Up to the size of the best gain, so that one bad setting does not flatten the rest.
-        low, high = axes.get_ylim()
-        axes.set_ylim(low, min(high, abs(low)) if low < 0 else high)
-        axes.set_xticks(places, map(str, setting.frequencies))
-        axes.set(title=setting.title, xlabel="update_freq")
-        axes.title.set_fontsize(10)
-    panels[0].set_ylabel("loss − live loss (lower is better)")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
-    figure.savefig(path, dpi=110)
+    def misses(self, gamma: int) -> list[str]:
+        """The targets that the means over seeds miss, by their names in docs/choosing.md."""
+        tuned = mean(self.changes(f"tuned {gamma}"))
+        met = {"1": tuned <= TOLERANCE}
+        if self.decayed is not None:
+            met["2a"] = tuned <= DECAY_SHARE * mean(self.decay_changes())
+            met["2b"] = tuned <= mean(self.changes("BEMA"))
+        met["3"] = mean(self.changes(f"power {gamma}")) <= TOLERANCE
+        return [target for target, is_met in met.items() if not is_met]

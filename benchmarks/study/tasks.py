@@ -1,0 +1,148 @@
+"""What the study trains: each task's model, examples and length. It pre-trains the small ones."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+from benchmarks.study import data, training
+from benchmarks.study.cache import Cache
+from scale_bema.batches import Example
+
+PRETRAINING_RATE = 2e-3
+PRETRAINING_SEED = RATE_SEED = 1000
+"""Apart from the seeds that are reported, which count from 0."""
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    new_model: Callable[[], nn.Module]
+    train: Sequence[Example]
+    held_out: Sequence[Example]
+    steps: int
+    batch_size: int
+    rates: Sequence[float]
+    """The peak learning rates to choose from."""
+    sampled: bool = False
+    """Whether the accuracy of sampled answers is measured too."""
+
+    def split(self) -> tuple[Sequence[Example], Sequence[Example]]:
+        """The held-out examples that report, and those that choose, as the trainer divides them."""
+        count = min(len(self.held_out) // 4, 256)
+        return self.held_out[:-count], self.held_out[-count:]
+
+    def start(self, rate: float, seed: int) -> tuple[nn.Module, torch.optim.Optimizer]:
+        torch.manual_seed(seed)
+        model = self.new_model()
+        return model, training.adamw(model, rate)
+
+    def fit(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, schedule: str, seed: int
+    ) -> None:
+        length = {"steps": self.steps, "batch_size": self.batch_size}
+        training.train(model, optimizer, self.train, schedule=schedule, seed=seed, **length)
+
+    def settings(self, rate: float) -> dict[str, Any]:
+        """What a cached result must have been computed with."""
+        tokens = repr([example.tokens for example in (*self.train, *self.held_out)])
+        digest = hashlib.sha256(tokens.encode()).hexdigest()[:16]
+        return {"data": digest, "steps": self.steps, "batch_size": self.batch_size, "rate": rate}
+
+
+def small_tasks(train: Path, test: Path, cache: Cache) -> list[Task]:
+    problems = data.read_problems(train)
+    texts = data.docstrings() + [question for question, _ in problems]
+    tokenizer = data.train_tokenizer(texts)
+    new_reader = partial(_llama, data.VOCABULARY, hidden_size=128, num_hidden_layers=4)
+    prose = data.windows(texts, tokenizer, data.WINDOW)
+    reader = _pretrained("prose", new_reader, prose, cache, steps=2000, batch_size=2)
+    lines = data.windows(texts, tokenizer, 64)
+    gsm8k = (
+        data.answered(problems, tokenizer),
+        data.answered(data.read_problems(test), tokenizer)[:160],
+    )
+
+    # From the default 0.02, a model this narrow had not learnt two-digit sums in that time.
+    shape = {"hidden_size": 64, "num_hidden_layers": 3, "initializer_range": 0.08}
+    new_adder = partial(_llama, len(data.SUM_ALPHABET), **shape)
+    easy, hard = data.sums(100, 10_000), data.sums(1000, 40_000)
+    adder = _pretrained("sums", new_adder, easy, cache, steps=1500, batch_size=32)
+
+    def with_lora() -> nn.Module:
+        return get_peft_model(reader(), LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+
+    rates = (3e-4, 1e-3, 3e-3, 1e-2)
+    return [
+        Task("sums", adder, hard[2048:], hard[:2048], 800, 32, rates, sampled=True),
+        Task("full fine-tune", reader, *gsm8k, 200, 2, rates),
+        Task("LoRA", with_lora, *gsm8k, 200, 2, (*rates[1:], 3e-2)),
+        Task("from scratch", new_reader, lines[512:], lines[:512], 2000, 4, rates[:3]),
+    ]
+
+
+def hub_task(name: str, train: Path, test: Path) -> Task:
+    """A full fine-tune of a published model, at one rate: a search would double the cost."""
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    examples, held_out = (data.answered(data.read_problems(p), tokenizer) for p in (train, test))
+    new_model = partial(AutoModelForCausalLM.from_pretrained, name, dtype=torch.float32)
+    return Task(Path(name).name, new_model, examples, held_out[:32], 100, 1, (1e-4,))
+
+
+def best_rate(task: Task, cache: Cache) -> float:
+    """The rate that gives a decaying run the lowest live loss. No average has a say."""
+
+    def live_loss(rate: float) -> float:
+        model, optimizer = task.start(rate, RATE_SEED)
+        task.fit(model, optimizer, "decay", RATE_SEED)
+        return training.loss(model, task.split()[1])
+
+    def cached_loss(rate: float) -> float:
+        name = f"{task.name}/rate-{rate:g}"
+        return cache.get(name, task.settings(rate), partial(live_loss, rate))
+
+    return min(task.rates, key=cached_loss) if len(task.rates) > 1 else task.rates[0]
+
+
+def _llama(vocab_size: int, hidden_size: int, **shape: Any) -> nn.Module:
+    config = LlamaConfig(
+        vocab_size=vocab_size,
+        hidden_size=hidden_size,
+        intermediate_size=3 * hidden_size,
+        num_attention_heads=4,
+        tie_word_embeddings=True,
+        bos_token_id=None,
+        eos_token_id=None,
+        **shape,
+    )
+    return LlamaForCausalLM(config)
+
+
+def _pretrained(
+    name: str,
+    new_model: Callable[[], nn.Module],
+    examples: Sequence[Example],
+    cache: Cache,
+    *,
+    steps: int,
+    batch_size: int,
+) -> Callable[[], nn.Module]:
+    """Pre-trains a model once, and returns what loads a fresh copy of it."""
+    task = Task(name, new_model, examples, [], steps, batch_size, [PRETRAINING_RATE])
+    folder = cache.folder / "pretrained" / name
+
+    def pretrain() -> dict[str, int]:
+        model, optimizer = task.start(PRETRAINING_RATE, PRETRAINING_SEED)
+        task.fit(model, optimizer, "decay", PRETRAINING_SEED)
+        model.save_pretrained(folder)
+        return {"parameters": model.num_parameters()}
+
+    cache.get(f"pretrained/{name}", task.settings(PRETRAINING_RATE), pretrain)
+    return partial(AutoModelForCausalLM.from_pretrained, folder)
