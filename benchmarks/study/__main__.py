@@ -28,7 +28,9 @@ def main() -> None:
         f"Peak rates: {', '.join(f'{task} {rate:g}' for task, rate in rates.items())}.",
         f"Loss less the live loss, as mean ± standard deviation over seeds, at γ = {args.gamma}:",
         tables.losses(cells, args.gamma),
-        "The same for each γ, as power average / tuned (missed targets):",
+        "What a falling rate does to the live loss, and the share of it that tuning gains:",
+        tables.decays(cells, args.gamma),
+        "Loss less the live loss for each γ, as power average / tuned (missed targets):",
         tables.gammas(cells),
         "Accuracy of sampled answers less the live accuracy, in points:",
         tables.accuracies(cells, args.gamma),
@@ -46,8 +48,12 @@ def run_task(task: tasks.Task, seeds: int, cache: Cache) -> Iterator[Cell]:
         compute = partial(measure, task, rate, schedule, seed)
         return cache.get(f"{task.name}/{schedule}-{seed}", settings, compute)
 
+    def cooled_loss(seed: int) -> float:
+        compute = partial(task.live_loss, rate, "cooldown", seed, task.split()[0])
+        return cache.get(f"{task.name}/cooldown-{seed}", task.settings(rate), compute)
+
     constant, decayed = ([run(s, seed) for seed in range(seeds)] for s in ("constant", "decay"))
-    yield Cell(task.name, "constant", rate, constant, decayed)
+    yield Cell(task.name, "constant", rate, constant, decayed, [*map(cooled_loss, range(seeds))])
     yield Cell(task.name, "decay", rate, decayed)
 
 

@@ -40,6 +40,7 @@ def _draw_cell(axes: Axes, place: int, cell: Cell, gamma: int) -> None:
         changes, x = cell.changes(weights), place + offset
         axes.bar(x, mean(changes), _BAR, color=color, label=label)
         axes.plot([x] * len(changes), changes, "k.", markersize=3, label="one seed")
-    if decay := cell.decay_changes():
+    if cell.decayed:
         ends = place - 2 * _BAR, place + 2 * _BAR
-        axes.hlines(mean(decay), *ends, colors="#c1272d", linestyles="--", label="a real decay")
+        axes.hlines(mean(cell.decay_changes()), *ends, "#c1272d", "--", "a real decay")
+        axes.hlines(mean(cell.cooldown_changes()), *ends, "#c1272d", ":", "a late cooldown")

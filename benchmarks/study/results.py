@@ -1,4 +1,4 @@
-"""A cell of the study is one task at one schedule, over seeds. Here it meets its targets."""
+"""A cell of the study is one task at one schedule, over seeds. It is held to the targets."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ class Cell:
     """For each seed, a metric's value by the name of the weights."""
     decayed: Sequence[dict[str, Any]] | None = None
     """At a constant rate: the runs of the same seeds with a decaying one."""
+    cooled: Sequence[float] | None = None
+    """At a constant rate: the live loss of each seed when only the last steps decay."""
 
     def live(self, metric: str = "loss") -> list[float]:
         return [run[metric]["live"] for run in self.runs]
@@ -36,10 +38,14 @@ class Cell:
         pairs = zip(self.decayed, self.live(metric), strict=True)
         return [run[metric]["live"] - live for run, live in pairs]
 
-    def decay_share(self, gamma: int) -> float | None:
-        """Tuning's gain over a real decay's, where that gains anything."""
-        decay = mean(self.decay_changes() or [0.0])
-        return mean(self.changes(f"tuned {gamma}")) / decay if decay < 0 else None
+    def cooldown_changes(self) -> list[float]:
+        if self.cooled is None:
+            return []
+        return [cooled - live for cooled, live in zip(self.cooled, self.live(), strict=True)]
+
+    def tuned_share(self, gamma: int, rival: Sequence[float]) -> float | None:
+        """Tuning's gain as a share of that of the `rival` changes, if they gain anything."""
+        return mean(self.changes(f"tuned {gamma}")) / mean(rival) if mean(rival) < 0 else None
 
     def misses(self, gamma: int) -> list[str]:
         """The targets that the means over seeds miss, by their names in docs/choosing.md."""

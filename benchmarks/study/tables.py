@@ -9,17 +9,22 @@ from benchmarks.study.results import GAMMAS, Cell
 def losses(cells: Sequence[Cell], gamma: int) -> str:
     def row(cell: Cell) -> list[str]:
         changes = [cell.changes(name) for name in ("BEMA", f"power {gamma}", f"tuned {gamma}")]
-        share = cell.decay_share(gamma)
-        return [
-            _title(cell),
-            f"{mean(cell.live()):.3f}",
-            *map(_spread, [*changes, cell.decay_changes()]),
-            "" if share is None else _minus(f"{share:.0%}"),
-            ", ".join(cell.misses(gamma)) or "none",
-        ]
+        misses = ", ".join(cell.misses(gamma)) or "none"
+        return [_title(cell), f"{mean(cell.live()):.3f}", *map(_spread, changes), misses]
 
-    head = ["Run", "Live loss", "BEMA", "Power", "Tuned", "Real decay", "Tuned / decay", "Misses"]
-    return _table(head, map(row, cells))
+    return _table(["Run", "Live loss", "BEMA", "Power", "Tuned", "Misses"], map(row, cells))
+
+
+def decays(cells: Sequence[Cell], gamma: int) -> str:
+    def row(cell: Cell) -> list[str]:
+        entries = [_title(cell)]
+        for rival in (cell.decay_changes(), cell.cooldown_changes()):
+            share = cell.tuned_share(gamma, rival)
+            entries += [_spread(rival), "" if share is None else _minus(f"{share:.0%}")]
+        return entries
+
+    head = ["Run", "Decay", "Tuned / decay", "Cooldown", "Tuned / cooldown"]
+    return _table(head, (row(cell) for cell in cells if cell.decayed))
 
 
 def gammas(cells: Sequence[Cell]) -> str:
@@ -41,7 +46,7 @@ def accuracies(cells: Sequence[Cell], gamma: int) -> str:
         points = (_spread([100 * value for value in values], digits=1) for values in changes)
         return [_title(cell), f"{mean(cell.live('accuracy')):.1%}", *points]
 
-    head = ["Run", "Live", "BEMA", "Power", "Tuned by loss", "Tuned by accuracy", "Real decay"]
+    head = ["Run", "Live", "BEMA", "Power", "Tuned by loss", "Tuned by accuracy", "Decay"]
     return _table(head, (row(cell) for cell in cells if "accuracy" in cell.runs[0]))
 
 

@@ -50,6 +50,14 @@ class Task:
         length = {"steps": self.steps, "batch_size": self.batch_size}
         training.train(model, optimizer, self.train, schedule=schedule, seed=seed, **length)
 
+    def live_loss(
+        self, rate: float, schedule: str, seed: int, examples: Sequence[Example]
+    ) -> float:
+        """Of a run that keeps no average."""
+        model, optimizer = self.start(rate, seed)
+        self.fit(model, optimizer, schedule, seed)
+        return training.loss(model, examples)
+
     def settings(self, rate: float) -> dict[str, Any]:
         """What a cached result must have been computed with."""
         tokens = repr([example.tokens for example in (*self.train, *self.held_out)])
@@ -89,7 +97,7 @@ def small_tasks(train: Path, test: Path, cache: Cache) -> list[Task]:
 
 
 def hub_task(name: str, train: Path, test: Path) -> Task:
-    """A full fine-tune of a published model, at one rate: a search would double the cost."""
+    """A full fine-tune of a published model, at one rate: a search would cost too much."""
     tokenizer = AutoTokenizer.from_pretrained(name)
     examples, held_out = (data.answered(data.read_problems(p), tokenizer) for p in (train, test))
     new_model = partial(AutoModelForCausalLM.from_pretrained, name, dtype=torch.float32)
@@ -99,14 +107,9 @@ def hub_task(name: str, train: Path, test: Path) -> Task:
 def best_rate(task: Task, cache: Cache) -> float:
     """The rate that gives a decaying run the lowest live loss. No average has a say."""
 
-    def live_loss(rate: float) -> float:
-        model, optimizer = task.start(rate, RATE_SEED)
-        task.fit(model, optimizer, "decay", RATE_SEED)
-        return training.loss(model, task.split()[1])
-
     def cached_loss(rate: float) -> float:
-        name = f"{task.name}/rate-{rate:g}"
-        return cache.get(name, task.settings(rate), partial(live_loss, rate))
+        compute = partial(task.live_loss, rate, "decay", RATE_SEED, task.split()[1])
+        return cache.get(f"{task.name}/rate-{rate:g}", task.settings(rate), compute)
 
     return min(task.rates, key=cached_loss) if len(task.rates) > 1 else task.rates[0]
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import get_scheduler
+from torch.optim.lr_scheduler import LRScheduler
+from transformers import get_wsd_schedule
 
 from scale_bema.batches import Example
 
-SCHEDULES = {"constant": "constant_with_warmup", "decay": "linear"}
-WARMUP_SHARE = 0.05
+WARMUP_SHARE, COOLDOWN_SHARE = 0.05, 0.2
 IGNORED = -100
 _EVAL_TOKENS = 1024
 
@@ -19,6 +19,13 @@ _EVAL_TOKENS = 1024
 def adamw(model: nn.Module, rate: float) -> torch.optim.Optimizer:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     return torch.optim.AdamW(trained, rate, weight_decay=0.0, fused=True)
+
+
+def new_scheduler(optimizer: torch.optim.Optimizer, schedule: str, steps: int) -> LRScheduler:
+    """The schedules differ in how many last steps the rate takes to fall linearly to zero."""
+    warmup = round(WARMUP_SHARE * steps)
+    falling = {"constant": 0, "decay": steps - warmup, "cooldown": round(COOLDOWN_SHARE * steps)}
+    return get_wsd_schedule(optimizer, warmup, falling[schedule], steps, decay_type="linear")
 
 
 def train(
@@ -31,8 +38,8 @@ def train(
     schedule: str,
     seed: int,
 ) -> None:
-    """The order of the examples follows from the seed, so both schedules see the same batches."""
-    scheduler = get_scheduler(SCHEDULES[schedule], optimizer, round(WARMUP_SHARE * steps), steps)
+    """The order of the examples follows from the seed, so all schedules see the same batches."""
+    scheduler = new_scheduler(optimizer, schedule, steps)
     shuffler, queue = random.Random(seed), []
     model.train()
     for _ in range(steps):

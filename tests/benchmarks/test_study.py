@@ -33,9 +33,9 @@ def run(live, bema=0.0, power=0.0, tuned=0.0):
 
 
 def constant_cell(**changes):
-    """A real decay gains 0.08 and 0.12 on the two seeds."""
+    """A real decay gains 0.08 and 0.12 on the two seeds, and a cooldown 0.16 on both."""
     runs = [run(2.0, **changes), run(3.0, **changes)]
-    return Cell("task", "constant", 1e-3, runs, [run(1.92), run(2.88)])
+    return Cell("task", "constant", 1e-3, runs, [run(1.92), run(2.88)], [1.84, 2.84])
 
 
 @pytest.mark.parametrize(
@@ -59,9 +59,9 @@ def test_a_decaying_run_is_held_only_to_the_live_weights():
 def test_a_row_and_the_figure_pair_each_seed_with_itself(tmp_path):
     cell = constant_cell(bema=0.3, power=-0.05, tuned=-0.08)
     assert tables.losses([cell], 7).splitlines()[-1] == (
-        "| task, constant | 2.500 | +0.300 ± 0.000 | −0.050 ± 0.000 | −0.080 ± 0.000 "
-        "| −0.100 ± 0.028 | 80% | 2a |"
+        "| task, constant | 2.500 | +0.300 ± 0.000 | −0.050 ± 0.000 | −0.080 ± 0.000 | 2a |"
     )
+    assert tables.decays([cell], 7).endswith("| −0.100 ± 0.028 | 80% | −0.160 ± 0.000 | 50% |")
     figure.draw([cell], 7, tmp_path / "study.png")
     assert (tmp_path / "study.png").read_bytes().startswith(b"\x89PNG")
 
@@ -71,6 +71,15 @@ def test_another_power_average_cannot_win_and_the_earlier_trial_wins_a_tie():
     trials = [Trial(c, score, None) for c, score in zip(choices, (3, 2, 1, 2), strict=True)]
     assert winner(trials, "g3") == choices[2]
     assert winner(trials, "g7") == choices[1]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "middle", "last"),
+    [("constant", 1, 1), ("decay", 50 / 95, 1 / 95), ("cooldown", 1, 1 / 20)],
+)
+def test_the_rates_of_a_hundred_steps(schedule, middle, last):
+    scheduler = training.new_scheduler(training.adamw(tiny_model(), 1.0), schedule, 100)
+    assert [*map(scheduler.lr_lambdas[0], (1, 5, 50, 99))] == pytest.approx([0.2, 1, middle, last])
 
 
 def test_sums_are_right_and_distinct():
@@ -101,9 +110,7 @@ def test_a_run_reports_the_live_loss_of_plain_torch_on_examples_that_did_not_cho
     sums = data.sums(100, 64)
     task = Task("sums", tiny_model, sums[16:], sums[:16], 12, 4, [1e-2], sampled=True)
     result = measure(task, 1e-2, "constant", seed=0)
-    model, optimizer = task.start(1e-2, seed=0)
-    task.fit(model, optimizer, "constant", seed=0)
-    assert result["loss"]["live"] == pytest.approx(training.loss(model, sums[:12]))
+    assert result["loss"]["live"] == pytest.approx(task.live_loss(1e-2, "constant", 0, sums[:12]))
     assert len({result["loss"][f"power {gamma}"] for gamma in GAMMAS}) == len(GAMMAS)
 
 
