@@ -42,5 +42,5 @@ def _draw_cell(axes: Axes, place: int, cell: Cell, gamma: int) -> None:
         axes.plot([x] * len(changes), changes, "k.", markersize=3, label="one seed")
     if cell.decayed:
         ends = place - 2 * _BAR, place + 2 * _BAR
-        axes.hlines(mean(cell.decay_changes()), *ends, "#c1272d", "--", "a real decay")
-        axes.hlines(mean(cell.cooldown_changes()), *ends, "#c1272d", ":", "a late cooldown")
+        axes.hlines(mean(cell.decay_changes()), *ends, "#c1272d", "--", label="a real decay")
+        axes.hlines(mean(cell.cooldown_changes()), *ends, "#c1272d", ":", label="a late cooldown")
