@@ -107,10 +107,9 @@ def _checked(name: str, value: object, whole: bool) -> float:
 
 
 def suited_update_freq(steps: int) -> int:
-    """The `update_freq` for a run of `steps`, at which standard BEMA does best.
+    """An `update_freq` for a run of `steps`, fitted to a short full fine-tune.
 
-    It leaves the EMA a little more lag than α corrects. Under the default schedules that lag
-    depends on √steps / update_freq: see docs/choosing.md.
+    Under the default schedules the EMA's lag depends on √steps / update_freq: see docs/choosing.md.
     """
     suited = min(round(2.5 * math.sqrt(max(steps, 0))), steps // 4, BEMAConfig.update_freq)
     return max(1, suited)

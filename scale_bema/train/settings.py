@@ -37,7 +37,7 @@ class Settings:
     min_lr: float = 0.0
     """The learning rate that a decay ends at."""
     lr_decay_style: Literal["constant", "linear", "cosine"] = "constant"
-    """What the learning rate does after warm-up. Averaging takes the place of a decay."""
+    """What the learning rate does after warm-up."""
     lr_warmup_iters: int = 0
     """Steps of linear warm-up."""
     weight_decay: float = 0.0
