@@ -54,6 +54,26 @@ def test_utf8_with_a_stray_byte_is_taken_for_cp1252_and_the_run_says_so(tmp_path
     assert "a.txt is read as cp1252" in load(tmp_path / "a.txt").notes[0]
 
 
+@given(
+    st.lists(
+        st.sampled_from(["86×66=", "9÷3", "x²", "ää", "£5 – “é”", "20°", "½", "\n"]), min_size=1
+    ),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_text_that_is_no_prose_is_read_as_it_was_written(tmp_path_factory, parts, encoding):
+    path, text = tmp_path_factory.getbasetemp() / "any.txt", " ".join(parts) * 30
+    path.write_text(text, encoding=encoding)
+    with decoding.open_text(path, []) as file:
+        assert file.read() == text
+
+
+def test_cp1252_may_be_dense_with_accents(tmp_path):
+    text = "Mitä kuuluu?,Hyvää päivää\nMissä järvi on?,Se on täällä lähellä.\n" * 20
+    (tmp_path / "a.csv").write_text(text, encoding="cp1252")
+    with decoding.open_text(tmp_path / "a.csv", []) as file:
+        assert file.read() == text
+
+
 def test_a_row_that_mentions_an_encoding_does_not_choose_the_files(tmp_path):
     (tmp_path / "a.txt").write_text("<meta charset=windows-1252> un café\n", encoding="utf-8")
     assert read(tmp_path / "a.txt") == ["<«meta charset=windows-1252> un café$»"]
