@@ -185,9 +185,10 @@ class AverageSet:
         names = [other.name for other in self.methods if other.average == choice.average]
         offered = [*dict.fromkeys(["bema", *names, *method.also_offers, "live"])]
         if choice.weights not in offered:
+            hint = " This state keeps no power average." if choice.weights == "power" else ""
             raise InputError(
                 f"With method {method.name!r}, the weights to read are one of "
-                f"{', '.join(map(repr, offered))}, not {choice.weights!r}."
+                f"{', '.join(map(repr, offered))}, not {choice.weights!r}.{hint}"
             )
         for name in choice.values:
             owner = next(m.name for m in METHODS.values() if m.search and m.search.name == name)

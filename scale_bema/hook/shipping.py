@@ -6,10 +6,12 @@ each of those returns lines for rank 0 to print.
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from scale_bema.averaging.choice import Choice
 from scale_bema.errors import InputError
 from scale_bema.file_names import BEMA_MODEL, EXPORT_RECORD, POWER_MODEL, TUNED_MODEL, TUNING
 from scale_bema.hook.bema import BEMA
@@ -90,14 +92,35 @@ def ship_tuned(bema: BEMA, folder: Path, outcome: Outcome, tokenizer: Any, live:
 def ship_untuned(bema: BEMA, folder: Path, why: str, tokenizer: Any, *, checked: bool) -> list[str]:
     """Write `power/`. `checked` says whether `bema/` was compared with the live weights."""
     target, lines = folder / POWER_MODEL, [f"Tuning was skipped: {why}."]
-    if not checked:
+    if not checked and bema.config.method != "power":
         lines.append(unchecked_note(folder))
+    if not bema.averages.clock(bema.averages.method(Choice("power")), bema.progress):
+        return [*lines, "The power average has made no update, so ship the live weights."]
     with ranks.raise_on_all_ranks(InputError, f"Reading {target}"):
-        free = ranks.rank() == 0 and is_replaceable(target)
+        # Only `scale-bema average` records checkpoints, and its output is the user's.
+        free = (
+            ranks.rank() == 0
+            and is_replaceable(target)
+            and "checkpoints" not in _export_record(target)
+        )
     if not ranks.broadcast_object(free):
         return [*lines, f"The power average was not written: {target} holds other files."]
     bema.export(target, "power", tokenizer=tokenizer)
     return [*lines, f"Ship {target}: the power average is the safe one without tuning."]
+
+
+def stale_notes(folder: Path, step: int) -> list[str]:
+    """A line for each folder to ship that holds the weights of another step."""
+    steps = {
+        name: _export_record(folder / name).get("step", step) for name in (TUNED_MODEL, POWER_MODEL)
+    }
+    return [f"{folder / name} is left from step {at}." for name, at in steps.items() if at != step]
+
+
+def _export_record(target: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((target / EXPORT_RECORD).read_bytes()))
+    return {}
 
 
 def unchecked_note(folder: Path) -> str:

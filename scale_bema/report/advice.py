@@ -81,7 +81,9 @@ def _main(losses: dict[Weights, float]) -> Weights | None:
 
 def _why(chosen: Weights, losses: dict[Weights, float]) -> str:
     loss = losses[chosen]
-    rival = LIVE if chosen != LIVE else next((w for w in _ranked(losses) if w != LIVE), None)
+    # Tuned weights that tie with the live ones are the live ones.
+    averages = (w for w in _ranked(losses) if w != LIVE and (w, losses[w]) != (TUNED, loss))
+    rival = LIVE if chosen != LIVE else next(averages, None)
     if rival is None:
         others = "no average has a finite one" if len(losses) > 1 else "no average was evaluated"
         return f"with a held-out loss of {loss:.4f} ({others})"

@@ -1,5 +1,6 @@
 """Saving and loading the average."""
 
+import warnings
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -69,7 +70,14 @@ class PendingState:
                     f"The BEMA settings differ from those saved in {folder}: {'; '.join(changes)}. "
                     f"Use the saved ones to go on with that average."
                 )
-        if average.averages.companion is None:
+        now, before = average.averages.companion, averages.companion
+        if now and before and now != before:
+            warnings.warn(
+                f"The power average in {folder} has gamma={before.config.gamma:g}, not "
+                f"{now.config.gamma:g}, so it starts again.",
+                stacklevel=2,
+            )
+        if now != before:
             self._progress.companion_origin = None
         self.engine_step = _Record(**saved.meta).engine_step
         self._average, self._restore = average, PendingLoad(saved)

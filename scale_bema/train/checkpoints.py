@@ -79,5 +79,5 @@ def restore_average(bema: BEMA, saved: TrainerCheckpoint) -> str | None:
     bema.load(saved.path / AVERAGE_STATE)
     started, companion_started = bema.progress.origin, bema.progress.companion_origin
     if bema.averages.companion and started is not None and companion_started is None:
-        return f"The checkpoint has no power average, so one starts at step {saved.run.step}."
+        return f"The power average for tuning covers only the steps after {saved.run.step}."
     return None

@@ -25,13 +25,17 @@ def finish(job: Job, loop: Loop, display: Display) -> None:
     if warning := shipping.bema_warning(job.folder, losses[bema.config.method], losses["live"]):
         cure = " To search for better ones without training again, turn on --bema.tune."
         display.say(f"Warning: {warning}{'' if job.config.bema.tunes else cure}")
-    for line in lines:
+    for line in (*shipping.stale_notes(job.folder, bema.step), *lines):
         display.say(line)
 
 
 def _tune(job: Job, bema: BEMA, loop: Loop, display: Display) -> list[str]:
     def skip(why: str) -> list[str]:
-        return shipping.ship_untuned(bema, job.folder, why, job.tokenizer, checked=bool(count))
+        lines = shipping.ship_untuned(bema, job.folder, why, job.tokenizer, checked=True)
+        losses = loop.held_out[job.step]
+        if count and losses.get("power", 0) > losses["live"]:
+            lines[-1] = f"Ship {job.folder / LIVE_MODEL}: it beat the power average."
+        return lines
 
     evaluator, count = loop.evaluator, loop.evaluator.tuning_examples
     if not count:

@@ -94,6 +94,18 @@ def test_a_companion_may_be_dropped_and_started_again_at_a_resume(tmp_path):
         np.testing.assert_allclose(read(model, bema, weights)[0], expected["w"], atol=1e-6)
 
 
+def test_a_companion_with_another_gamma_starts_again(tmp_path):
+    _, optimizer, bema = with_companion(gamma=5)
+    walk(optimizer, 0, 8)
+    bema.save(tmp_path)
+    model, optimizer, bema = with_companion(8, gamma=1)
+    with pytest.warns(UserWarning, match="gamma=5, not 1, so it starts again"):
+        bema.load(tmp_path)
+    walk(optimizer, 8, 12)
+    expected = oracle.power(PAST[8:13], 1)["w"]
+    np.testing.assert_allclose(read(model, bema, "power")[0], expected, atol=1e-6)
+
+
 @pytest.mark.parametrize("optimum", [-0.2, 0, 0.04, 0.2, 0.6])
 def test_tuning_finds_the_shrink_within_twelve_evaluations(optimum, tmp_path):
     model, optimizer, bema = with_companion(gamma=3)
@@ -116,7 +128,7 @@ def test_tuning_finds_the_shrink_within_twelve_evaluations(optimum, tmp_path):
         ("power", {"weights": "ema"}, "not 'ema'"),
         ("power", {"shrink": float("nan")}, "shrink must be finite"),
         ("bema", {"shrink": 0.1}, 'Only method "power" takes shrink'),
-        ("bema", {"weights": "power"}, "not 'power'"),
+        ("bema", {"weights": "power"}, "keeps no power average"),
     ],
 )
 def test_what_cannot_be_read_is_named(method, choice, message):

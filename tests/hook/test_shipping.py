@@ -48,11 +48,18 @@ def test_the_last_lines(best, tuned, options, ship, ending, tmp_path):
     assert shipping.why_not_tune(tmp_path) is None
 
 
-def test_a_folder_named_power_that_is_not_an_export_stays(tmp_path):
+@pytest.mark.parametrize("name", ["watts.json", "scale_bema.json"])
+def test_a_folder_named_power_that_the_user_made_stays(name, tmp_path):
     (tmp_path / "power").mkdir()
-    (tmp_path / "power/watts.json").write_text(json.dumps([700]))
-    lines = shipping.ship_untuned(
-        scripted([0.0], method="power")[2], tmp_path, "why", None, checked=True
-    )
-    assert "was not written" in lines[-1]
-    assert [path.name for path in (tmp_path / "power").iterdir()] == ["watts.json"]
+    (tmp_path / "power" / name).write_text(json.dumps({"checkpoints": [1]}))
+    _, optimizer, bema = scripted([0.0], method="power")
+    optimizer.step([[1.0]])
+    assert "was not written" in shipping.ship_untuned(bema, tmp_path, "why", None, checked=True)[-1]
+    assert [path.name for path in (tmp_path / "power").iterdir()] == [name]
+
+
+def test_a_power_average_without_an_update_is_not_shipped(tmp_path):
+    bema = scripted([0.0], method="power")[2]
+    lines = shipping.ship_untuned(bema, tmp_path, "why", None, checked=False)
+    assert len(lines) == 2 and lines[-1].endswith("ship the live weights.")
+    assert not list(tmp_path.iterdir())

@@ -163,6 +163,11 @@ def test_status_and_resumes(tmp_path):
     assert read_run(folder, "").status.endswith(". 1 line(s) of metrics.jsonl could not be read.")
 
 
+def test_tuned_weights_that_are_the_live_ones_do_not_count_as_an_average(tmp_path):
+    folder = make_run(tmp_path / "run", {30: {"live": 1.0, "power": 1.25, "tuned": 1.0}})
+    assert "1.0000 against 1.2500 for the best average" in advise(read_run(folder, "")).sentence
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

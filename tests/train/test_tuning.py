@@ -107,6 +107,12 @@ def test_a_run_that_is_over_is_tuned_without_a_power_average(inputs, tmp_path):
     assert curve(tmp_path, "eval/tuned/loss") == {6: losses["tuned"]}
 
 
+def test_tuned_weights_of_an_earlier_end_are_named(inputs, tmp_path):
+    run(1, flags(inputs, tmp_path, "--bema"))
+    printed = printed_by(flags(inputs, tmp_path, *UNTUNED, "--steps", 8))
+    assert f"{tmp_path}/tuned is left from step 6." in printed
+
+
 @pytest.mark.parametrize("theirs", ["tuned/notes.txt", "tuned/scale_bema.json", "tuning.json"])
 def test_the_users_own_files_are_left_alone(theirs, inputs, tmp_path):
     run(1, flags(inputs, tmp_path, *UNTUNED))
@@ -121,7 +127,7 @@ def test_the_users_own_files_are_left_alone(theirs, inputs, tmp_path):
 def test_with_one_held_out_example_the_power_average_is_shipped(inputs, tmp_path):
     folder, alone = tmp_path / "run", tmp_path / "alone"
     printed = printed_by(flags(inputs, folder, "--bema", "--data.max_eval_examples", 1))
-    assert "bema was not checked" in printed
+    assert "Tuning was skipped: one held-out example" in printed
     assert printed.splitlines()[-1].startswith(f"Ship {folder}/power")
     assert set(run(1, flags(inputs, alone, "--bema.method", "power"))) == {"live", "power", "tuned"}
     assert_same_weights(folder / "power", alone / "bema")
