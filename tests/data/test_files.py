@@ -196,7 +196,7 @@ BROKEN = {
     "empty.json": ("[]", "holds no rows"),
     "blank.jsonl": ('{"text": " "}', "no usable row: 1 of 1 rows dropped"),
     "mixed.txt": ("é\n".encode() + b"caf\xe9\x81\n", "is not UTF-8"),
-    "cyrillic.txt": ("a\nпривет\n".encode("cp1251"), "is not UTF-8"),
+    "cyrillic.txt": ("a\nпривет, как у вас дела сегодня\n".encode("cp1251"), "is not UTF-8"),
     "unmarked.txt": ("text".encode("utf-16-le"), "UTF-16 with no byte order mark"),
     "pointer.jsonl": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     "not.parquet": (TABLE, "cannot be read as Parquet"),
