@@ -125,7 +125,7 @@ def _write_file(
             with ranks.raise_on_all_ranks(CheckpointError, action):
                 buffer, values = assembly.reduce_buffer(block, dtype, mine.get(key, ()))
             if ranks.world_size() > 1:
-                dist.reduce(buffer, dst=0)
+                dist.reduce(buffer, group=ranks.group(), group_dst=0)
             with ranks.raise_on_all_ranks(CheckpointError, action):
                 if first:
                     with path.open("ab") as file:

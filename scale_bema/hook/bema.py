@@ -1,6 +1,7 @@
 """`attach`, and the `BEMA` object that it returns."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -96,6 +97,12 @@ class BEMA:
         )
         self._listener: EngineListener | None = EngineListener(average)
         adapter.connect(self._listener)
+        if adapter.unmapped_masters and ranks.rank() == 0:
+            warnings.warn(
+                f"BEMA cannot reach the master weights under {adapter.unmapped_masters}, so it "
+                f"averages the weights that the model computes with, in fp32.",
+                stacklevel=2,
+            )
         _attached.update(dict.fromkeys(map(id, adapter.modules), self._listener))
 
     @property

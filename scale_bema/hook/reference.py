@@ -134,6 +134,6 @@ def _all_gather_into(
     for block in tensor_file.blocks(Shard.whole(key, spec.shape), spec.dtype):
         with ranks.raise_on_all_ranks(action="Copying to the reference model"):
             buffer, values = assembly.reduce_buffer(block, spec.dtype, owned)
-        dist.all_reduce(buffer)
+        dist.all_reduce(buffer, group=ranks.group())
         for shard, out in wanted:
             assembly.fill(shard, out, [LazyShard.of(block, values)])

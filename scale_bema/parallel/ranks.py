@@ -1,9 +1,13 @@
-"""Collectives on the default process group. Each also works in one process without a group."""
+"""Collectives among the ranks that train: all of the job's, or those that `among` names.
+
+Ranks are numbered within that group. Each function also works in one process without a group.
+"""
 
 import itertools
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
@@ -16,17 +20,40 @@ from scale_bema.errors import ScaleBemaError
 T = TypeVar("T")
 
 
+_group: ContextVar[dist.ProcessGroup | None] = ContextVar("process_group", default=None)
+
+
+@contextmanager
+def among(process_group: dist.ProcessGroup | None) -> Iterator[None]:
+    """Keep the block's collectives within `process_group`. None is the default group."""
+    token = _group.set(process_group)
+    try:
+        yield
+    finally:
+        _group.reset(token)
+
+
+def group() -> dist.ProcessGroup | None:
+    """What to pass to torch's collectives as `group=`."""
+    return _group.get()
+
+
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    return dist.get_rank(group()) if dist.is_initialized() else 0
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size(group()) if dist.is_initialized() else 1
+
+
+def members() -> list[int]:
+    """The global ranks of the group, in its order."""
+    return dist.get_process_group_ranks(group()) if dist.is_initialized() else [0]
 
 
 def collective_device() -> torch.device:
-    """Where a tensor must be for a collective on the default group."""
-    if dist.is_initialized() and dist.get_backend() != "gloo":
+    """Where a tensor must be for a collective."""
+    if dist.is_initialized() and dist.get_backend(group()) != "gloo":
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         if accelerator is not None:
             return torch.device(accelerator.type, torch.accelerator.current_device_index())
@@ -35,8 +62,8 @@ def collective_device() -> torch.device:
 
 def set_timeout_on_all_groups(timeout: timedelta) -> None:
     """Engines create their process groups with torch's default timeout, not the user's."""
-    for group in dist.distributed_c10d._world.pg_map:
-        dist.distributed_c10d._set_pg_timeout(timeout, group)
+    for process_group in dist.distributed_c10d._world.pg_map:
+        dist.distributed_c10d._set_pg_timeout(timeout, process_group)
 
 
 def _all_reduce(operation: Any, values: Sequence[float]) -> list[float]:
@@ -44,7 +71,7 @@ def _all_reduce(operation: Any, values: Sequence[float]) -> list[float]:
     if world_size() == 1:
         return list(values)
     reduced = torch.tensor(values, dtype=torch.float64, device=collective_device())
-    dist.all_reduce(reduced, operation)
+    dist.all_reduce(reduced, operation, group())
     return reduced.tolist()
 
 
@@ -56,7 +83,7 @@ def broadcast_object(value: T) -> T:
     """Rank 0's `value`, on every rank."""
     box = [value]
     if world_size() > 1:
-        dist.broadcast_object_list(box, src=0)
+        dist.broadcast_object_list(box, group=group(), group_src=0)
     return box[0]
 
 
@@ -65,7 +92,7 @@ def gather_object(value: T) -> list[T]:
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size() if rank() == 0 else []
-    dist.gather_object(value, values or None, dst=0)
+    dist.gather_object(value, values or None, group=group(), group_dst=0)
     return values
 
 

@@ -49,6 +49,8 @@ class Adapter(ABC):
     """The model: one module, or a pipeline rank's chunks."""
     refresh_is_collective: bool = False
     """Whether `refresh_model` waits for other ranks."""
+    unmapped_masters: str | None = None
+    """What hides the engine's masters, if `masters()` gives the working weights in their place."""
 
     def __init__(self) -> None:
         self.on_disconnect = ExitStack()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from scale_bema.engines.torch import checks, fsdp, gradients
+from scale_bema.engines.torch import checks, fsdp, gradients, steps
 from scale_bema.engines.torch.placement import local, local_shards, shards_of
 from scale_bema.engines.torch.replicas import LocalPart, RowPartitioner
 from scale_bema.errors import InputError, UnsupportedError, UsageError
@@ -89,32 +89,13 @@ class TorchAdapter(Adapter):
         return gradients.stashed(self._model, self._ddp)
 
     def connect(self, listener: Listener) -> None:
-        # Use step hooks, not a wrapper: LR schedulers and Accelerate replace `optimizer.step`.
-        stepping = False
+        steps.watch(self._optimizers, listener, self.on_disconnect, self._prepare_step)
 
-        @torch.compiler.disable
-        def before(*_: Any) -> None:
-            nonlocal stepping
-            listener.refuse_in_swap("The optimizer's step")
-            param_ids = self._optimizer_param_ids()
-            if param_ids != self._param_ids or any(p.requires_grad for p in self._frozen):
-                self._track_new_parameters()
-                self._param_ids = param_ids
-            listener.before_step()
-            stepping = True
-
-        @torch.compiler.disable
-        def after(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-            nonlocal stepping
-            # The hooks run twice when a subclass's `step` calls its parent's.
-            first, stepping = stepping, False
-            # GradScaler calls a fused optimizer even after an overflow, and has it do nothing.
-            if first and not getattr(optimizer, "found_inf", False):
-                listener.after_step()
-
-        for optimizer in self._optimizers:
-            self.on_disconnect.callback(optimizer.register_step_pre_hook(before).remove)
-        self.on_disconnect.callback(self._optimizers[-1].register_step_post_hook(after).remove)
+    def _prepare_step(self) -> None:
+        param_ids = self._optimizer_param_ids()
+        if param_ids != self._param_ids or any(p.requires_grad for p in self._frozen):
+            self._track_new_parameters()
+            self._param_ids = param_ids
 
     def _checked_tensors(self) -> dict[str, torch.Tensor]:
         tensors = first_names(named_tensors(self._model))

@@ -37,7 +37,7 @@ def shards_of(key: str, tensor: torch.Tensor) -> list[Shard]:
         raise UnsupportedError(f"{key} is a DTensor whose mesh leaves out rank {ranks.rank()}.")
     runs = [_runs(indices) for indices in _local_indices(key, tensor, list(coordinate))]
     # With data parallelism outside the mesh, there are several meshes. Rank 0's is the owner.
-    owned = 0 in tensor.device_mesh.mesh and all(
+    owned = ranks.members()[0] in tensor.device_mesh.mesh and all(
         index == 0
         for index, placement in zip(coordinate, tensor.placements, strict=True)
         if placement.is_replicate()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 import torch.distributed as dist
 
+from scale_bema.parallel import ranks
 from scale_bema.sharding.shard import Shard
 
 LocalPart = tuple[list[Shard], torch.Tensor, slice | None]
@@ -19,7 +20,7 @@ class RowPartitioner:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group
-        self._owned = 0 in dist.get_process_group_ranks(group)
+        self._owned = ranks.members()[0] in dist.get_process_group_ranks(group)
         self._parts: list[tuple[int, torch.Tensor, slice | None]] = []
 
     def partition(self, parameters: Mapping[str, torch.Tensor]) -> list[LocalPart]:
