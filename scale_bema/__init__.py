@@ -5,13 +5,29 @@ from typing import TYPE_CHECKING, Any
 
 from scale_bema import old_paths  # noqa: F401
 from scale_bema.averaging.config import BEMAConfig
-from scale_bema.errors import ScaleBemaError
+from scale_bema.errors import (
+    CheckpointError,
+    InputError,
+    NonFiniteError,
+    ScaleBemaError,
+    UsageError,
+)
 
 if TYPE_CHECKING:
     from scale_bema.hook import BEMA, attach
     from scale_bema.integrations.transformers import BEMACallback
 
-__all__ = ["BEMA", "BEMACallback", "BEMAConfig", "ScaleBemaError", "attach"]
+__all__ = [
+    "BEMA",
+    "BEMACallback",
+    "BEMAConfig",
+    "CheckpointError",
+    "InputError",
+    "NonFiniteError",
+    "ScaleBemaError",
+    "UsageError",
+    "attach",
+]
 
 # These need torch, which the metrics and snapshot commands start without.
 _LAZY = {"BEMA": "hook", "attach": "hook", "BEMACallback": "integrations.transformers"}

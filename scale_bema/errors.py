@@ -1,5 +1,11 @@
 """Errors whose message is written for the user: commands print them without a traceback."""
 
+RESTART = (
+    "Go back to a checkpoint from before that. In a loop of your own, you can also restore good "
+    "weights and call `bema.restart()` to start the average again."
+)
+"""The cure for an average that is not finite."""
+
 
 class ScaleBemaError(Exception):
     """Base of every error that this package raises on purpose."""

@@ -1,7 +1,7 @@
 """This rank's share of the running averages, and when they are updated."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch.profiler import record_function
@@ -12,9 +12,10 @@ from scale_bema.averaging.blend import LIVE, THETA, Blend
 from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.nan_check import NaNCheck
 from scale_bema.averaging.placement import StatePlacement
-from scale_bema.errors import NonFiniteError, UnsupportedError
+from scale_bema.averaging.weight_check import WeightCheck
+from scale_bema.errors import RESTART, NonFiniteError, UnsupportedError
 from scale_bema.sharding.adapter import Adapter
-from scale_bema.sharding.shard import LazyShard, Region, with_tensors
+from scale_bema.sharding.shard import LazyShard, Region, Shard, with_tensors
 
 Tensors = Sequence[torch.Tensor]
 
@@ -34,6 +35,10 @@ class AverageState:
         self.state: dict[str, list[torch.Tensor]] = {name: [] for name in averages.state_names}
         self.expects_load = False
         """Whether starting afresh deserves a warning, as in a run that seems to have resumed."""
+        self.restarted = False
+        self.live_step = torch.tensor([self.progress.step], device="cpu")
+        """t as a tensor, which moves on together with the views in a `state_dict`."""
+        self.weight_check = WeightCheck(())
         self._allocated = 0  # how many masters have state
         self._native = {name: native.Updater(tensors) for name, tensors in self.state.items()}
         self._nan_check = NaNCheck()
@@ -54,9 +59,17 @@ class AverageState:
                 tensors.append(self.placement.allocate(name, master))
             self._allocated += 1
 
-    def restart(self, progress: Progress) -> None:
+    def restart(
+        self, progress: Progress, fingerprint: Mapping[Shard, torch.Tensor] | None = None
+    ) -> None:
         """Go on from `progress`, which belongs to state or weights that were just loaded."""
         self.progress, self.expects_load, self._nan_check = progress, False, NaNCheck()
+        self.restarted = True
+        self.live_step.fill_(progress.step)
+        self.weight_check = WeightCheck(())
+        if progress.origin is not None:
+            self.weight_check = WeightCheck(self.adapter.shards, fingerprint)
+            self.weight_check.after_load(self.adapter.masters(), progress.step)
 
     def release(self) -> None:
         """Free the state, even if a wrapper that could not be removed still refers to it."""
@@ -69,25 +82,32 @@ class AverageState:
         self.placement.wait_on_device()
         if len(self.adapter.shards) > self._allocated:
             self._allocate()
-        if names := self.averages.start(self.progress):
-            for name in names:
-                for tensor, master in zip(self.state[name], self.adapter.masters(), strict=True):
-                    tensor.copy_(master.detach(), non_blocking=master.is_cuda)
-            if self.expects_load:
-                warnings.warn(
-                    f"BEMA was attached at step {self.progress.step} and no state was loaded, so "
-                    f"the average starts here. To go on with a saved one, call `bema.load`, or "
-                    f"under DeepSpeed attach before `engine.load_checkpoint`.",
-                    stacklevel=2,
-                )
+        if self.expects_load:
+            self.expects_load = False
+            warnings.warn(
+                f"The optimizer has trained before, as in a resumed run, and no state was loaded, "
+                f"so the average starts here, at step {self.progress.step}. To go on with a saved "
+                f"one, call `bema.load`, or under DeepSpeed attach before "
+                f"`engine.load_checkpoint`. If this is meant, call `bema.restart()` first.",
+                stacklevel=2,
+            )
+        masters = self.adapter.masters()
+        if self.progress.origin is None and self.progress.step >= self.averages.main.update_after:
+            self.weight_check = WeightCheck(self.adapter.shards)
+        for name in self.averages.start(self.progress):
+            for tensor, master in zip(self.state[name], masters, strict=True):
+                tensor.copy_(master.detach(), non_blocking=master.is_cuda)
+        self.weight_check.before_step(masters, self.progress.step)
 
     def after_step(self) -> None:
         self.progress.step += 1
+        self.live_step.fill_(self.progress.step)
+        masters = self.adapter.masters()
+        self.weight_check.after_step(masters, self.progress.step)
         if (step := self._nan_check.poll_failure()) is not None:
-            raise self._diverged(step, "Go back to a checkpoint from before that.")
+            raise self._diverged(step, RESTART)
         if not (updates := self.averages.due(self.progress)):
             return
-        masters = self.adapter.masters()
         names = [name for update in updates for name in update.target.terms]
         with record_function("bema.update"):
             if not self._nan_check.sample(masters, self.progress.step):

@@ -1,20 +1,35 @@
 """Loading local tensors from a store in two phases, so that a failure changes nothing."""
 
 from collections.abc import Iterable
+from typing import Any, Protocol
 
 import torch
 
-from scale_bema.checkpoint.store import Store
 from scale_bema.errors import CheckpointError
 from scale_bema.parallel import ranks
 from scale_bema.sharding import assembly
-from scale_bema.sharding.shard import LazyShard, Shard
+from scale_bema.sharding.shard import LazyShard, Shard, TensorSpec
+
+
+class Source(Protocol):
+    """A store, or what stands in for one."""
+
+    meta: Any
+    tensors: dict[str, dict[str, TensorSpec]]
+    """The whole tensors by group and name, the same on every rank."""
+
+    @property
+    def folder(self) -> object:
+        """What messages call it."""
+
+    def pieces(self, group: str, shard: Shard) -> list[LazyShard]:
+        """The pieces that hold the elements of `shard`. Raises if some are missing."""
 
 
 class PendingLoad:
     """Copies that have been checked and not yet made. Every rank calls every method."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Source) -> None:
         self._store = store
         self._action = f"Reading {store.folder}"
         self._copies: list[tuple[Shard, torch.Tensor, list[LazyShard]]] = []

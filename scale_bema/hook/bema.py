@@ -1,12 +1,12 @@
 """`attach`, and the `BEMA` object that it returns."""
 
+import functools
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-from weakref import WeakValueDictionary
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -21,17 +21,27 @@ from scale_bema.export.model_format import format_for
 from scale_bema.export.record import ExportRecord
 from scale_bema.export.writer import MAX_FILE_BYTES, export
 from scale_bema.hook import tuning
-from scale_bema.hook.listener import EngineListener
+from scale_bema.hook.listener import EngineListener, is_attached
+from scale_bema.hook.module_state import preserve_module_state
 from scale_bema.hook.reference import ReferenceWriter
-from scale_bema.hook.swap import preserve_module_state
 from scale_bema.parallel import ranks
-from scale_bema.run_folder import average_state
+from scale_bema.run_folder import average_state, state_dict
 from scale_bema.sharding import assembly, live
 from scale_bema.sharding.adapter import Adapter
 from scale_bema.sharding.shard import LazyShard
 
-_attached: WeakValueDictionary[int, EngineListener] = WeakValueDictionary()
-"""By the id of a module. An entry goes when both its hook and its optimizer are gone."""
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _collective(method: Method) -> Method:
+    """Keep a method's collectives among the ranks that train."""
+
+    @functools.wraps(method)
+    def among_ranks(self: "BEMA", *args: Any, **kwargs: Any) -> Any:
+        with ranks.among(self._average.adapter.process_group):
+            return method(self, *args, **kwargs)
+
+    return cast(Method, among_ranks)
 
 
 def attach(
@@ -41,18 +51,21 @@ def attach(
     optimizer: Any = None,
     extra: Mapping[str, BEMAConfig] | None = None,
     offload: Offload | None = None,
+    process_group: "torch.distributed.ProcessGroup | None" = None,
     **options: Any,
 ) -> "BEMA":
     """Start averaging a model's weights. Every rank calls it, and the loop stays as it is.
 
     Args:
         model: A DeepSpeed engine, Megatron-Core model chunks, or a torch module (plain, DDP or
-            FSDP2).
+            FSDP).
         config: BEMA's settings.
         optimizer: The optimizer that trains `model`. A DeepSpeed engine has its own.
         extra: More averages of the same run, by name. They share θ₀ with the main one.
         offload: What to keep in pinned host memory instead of beside the weights: "theta0",
             which only reads need, or "all" of the state.
+        process_group: The ranks that train, if the job has others. Only these then call `attach`
+            and the methods.
         options: Settings that only one engine has.
     """
     if config is not None and not isinstance(config, BEMAConfig):
@@ -60,9 +73,11 @@ def attach(
             f"The second argument of attach is a BEMAConfig, not a {type(config).__name__}. "
             f"Pass an optimizer as `optimizer=`, and more averages as `extra=`."
         )
-    adapter = adapter_for(model, optimizer, **options)
-    bema = BEMA(adapter, config or BEMAConfig(), extra=extra, offload=offload)
-    bema._average.expects_load = bema.step > bema.config.update_after
+    ranks.check_member(process_group)
+    with ranks.among(process_group):
+        adapter = adapter_for(model, optimizer, **options)
+        bema = BEMA(adapter, config or BEMAConfig(), extra=extra, offload=offload)
+    bema._average.expects_load = bema.step > bema.config.update_after or adapter.seems_resumed()
     return bema
 
 
@@ -87,7 +102,7 @@ class BEMA:
             step: Where t starts, in place of the engine's count.
             keep_power: Keep a power average beside the main one, to be read as "power".
         """
-        if any(id(module) in _attached for module in adapter.modules):
+        if is_attached(adapter):
             raise UsageError("BEMA is already attached to this model. Call `detach()` on it first.")
         self.config = config
         self.averages = AverageSet(config, {} if extra is None else extra, keep_power)
@@ -95,15 +110,14 @@ class BEMA:
         average = AverageState(
             adapter, self.averages, StatePlacement(offload, state_device(device)), step
         )
+        self._replicated = state_dict.is_replicated(adapter.shards)
         self._listener: EngineListener | None = EngineListener(average)
-        adapter.connect(self._listener)
         if adapter.unmapped_masters and ranks.rank() == 0:
             warnings.warn(
                 f"BEMA cannot reach the master weights under {adapter.unmapped_masters}, so it "
                 f"averages the weights that the model computes with, in fp32.",
                 stacklevel=2,
             )
-        _attached.update(dict.fromkeys(map(id, adapter.modules), self._listener))
 
     @property
     def step(self) -> int:
@@ -118,6 +132,11 @@ class BEMA:
     def state_bytes(self) -> int:
         """The memory that the average takes on this rank."""
         return sum(tensor.nbytes for tensors in self._average.state.values() for tensor in tensors)
+
+    @property
+    def sharded(self) -> bool:
+        """Whether a rank's `state_dict` is only a part of the state."""
+        return not self._replicated
 
     @property
     def seconds(self) -> float:
@@ -145,13 +164,16 @@ class BEMA:
         """
         blend = self._average.blend(Choice.of(weights, average=average, alpha=alpha, shrink=shrink))
         adapter, swap = self._average.adapter, self._attached_listener.swap
+        self._attached_listener.checked_masters()
         with (
+            ranks.among(adapter.process_group),
             preserve_module_state(adapter.modules),
             adapter.preserve_engine_state(),
             swap.swapped_in(blend),
         ):
             yield
 
+    @_collective
     def tune(
         self, evaluate: Callable[[], Any], *, maximize: bool = False, probes: int = tuning.PROBES
     ) -> tuning.Tuning:
@@ -171,6 +193,7 @@ class BEMA:
         self._average.blend(Choice())  # warns if there is nothing to tune yet
         return tuning.tune(self.averages, self.progress, score, probes, maximize)
 
+    @_collective
     def copy_to(
         self, reference: Any, weights: str | Choice = "bema", *, adapter: str | None = None
     ) -> None:
@@ -190,6 +213,7 @@ class BEMA:
         destination.check(source.exported_model, pieces, source.working())
         destination.fill(source.exported_model, pieces)
 
+    @_collective
     def export(
         self,
         path: str | os.PathLike[str],
@@ -218,23 +242,38 @@ class BEMA:
             pieces = [*model_format.with_copies(self._pieces(choice))]
         export(Path(path), pieces, model_format, record, max_file_bytes)
 
+    @_collective
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write this rank's share of the state to a folder that all ranks see."""
-        average_state.save(self._average, Path(path))
+        self._attached_listener.save(Path(path))
 
+    @_collective
     def load(self, path: str | os.PathLike[str]) -> None:
         """Take over a saved state, from any world size or layout. A failure changes nothing."""
         self._attached_listener.refuse_in_swap("bema.load()")
-        average_state.PendingState(self._average, Path(path)).apply()
+        average_state.PendingState.from_folder(self._average, Path(path)).apply()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Views of this rank's share of the state. It makes no collective call."""
+        masters = self._attached_listener.swap.live_masters()
+        return state_dict.build(self._average, masters, replicated=self._replicated)
+
+    @_collective
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take over a `state_dict` that holds at least this rank's share."""
+        self._attached_listener.refuse_in_swap("bema.load_state_dict()")
+        state_dict.load(self._average, state)
+
+    def restart(self) -> None:
+        """Forget the average, and start a new one at the weights that the next step finds."""
+        self._attached_listener.refuse_in_swap("bema.restart()")
+        self._average.restart(Progress(self.step))
 
     def detach(self) -> None:
         """Stop averaging, free the state and leave the engine as it was."""
         if self._listener is not None:
             self._listener.refuse_in_swap("bema.detach()")
-            adapter = self._average.adapter
-            adapter.on_disconnect.close()
-            for module in adapter.modules:
-                _attached.pop(id(module), None)
+            self._average.adapter.on_disconnect.close()
             self._detached_at = self.step
             self._average.release()
             self._listener = None
@@ -242,7 +281,7 @@ class BEMA:
     def _pieces(self, choice: Choice) -> list[LazyShard]:
         """This rank's part of every tensor of the model, with the trained ones as chosen."""
         blend = self._average.blend(choice)
-        averaged = self._average.pieces(blend, self._attached_listener.swap.live_masters())
+        averaged = self._average.pieces(blend, self._attached_listener.checked_masters())
         return [*map(assembly.finite, averaged), *live.unaveraged_shards(self._average.adapter)]
 
     @property

@@ -5,6 +5,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
 
 from scale_bema.averaging.average_set import Progress
 from scale_bema.averaging.blend import LIVE
@@ -14,6 +18,14 @@ from scale_bema.errors import CheckpointError
 from scale_bema.hook.swap import Swap
 from scale_bema.parallel import ranks
 from scale_bema.run_folder import average_state
+from scale_bema.sharding.adapter import Adapter
+
+_attached: WeakValueDictionary[int, "EngineListener"] = WeakValueDictionary()
+"""By the id of a module. An entry goes when both its hook and its optimizer are gone."""
+
+
+def is_attached(adapter: Adapter) -> bool:
+    return any(id(module) in _attached for module in adapter.modules)
 
 
 class EngineListener:
@@ -22,6 +34,19 @@ class EngineListener:
     def __init__(self, average: AverageState) -> None:
         self.average, self.swap = average, Swap(average)
         self.seconds = 0.0
+        self.connect()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Let a deep copy follow the copied optimizer, which torch has left without hooks."""
+        vars(self).update(state)
+        self.connect()
+
+    def connect(self) -> None:
+        adapter = self.average.adapter
+        adapter.connect(self)
+        for module in adapter.modules:
+            _attached[id(module)] = self
+            adapter.on_disconnect.callback(_attached.pop, id(module), None)
 
     def before_step(self) -> None:
         self.refuse_in_swap("The optimizer's step")
@@ -34,6 +59,23 @@ class EngineListener:
         self.average.after_step()
         self.seconds += time.perf_counter() - started
 
+    def after_uncounted_step(self) -> None:
+        average = self.average
+        average.weight_check.after_step(average.adapter.masters(), average.progress.step)
+
+    def optimizer_restored(self) -> None:
+        if not self.average.progress.step and not self.average.restarted:
+            self.average.expects_load = True
+
+    def save(self, folder: Path) -> None:
+        average_state.save(self.average, folder, self.checked_masters())
+
+    def checked_masters(self) -> list[torch.Tensor]:
+        """The live masters. Warns if they are not the ones that the average has followed."""
+        masters = self.swap.live_masters()
+        self.average.weight_check.before_read(masters, self.average.progress.step)
+        return masters
+
     def refuse_in_swap(self, action: str) -> None:
         self.swap.refuse(action)
 
@@ -42,7 +84,7 @@ class EngineListener:
         # The state goes first, so that no complete checkpoint lacks it. Where it replaces another,
         # both stay until the engine has finished, and a load takes the one that fits the weights.
         replacing = bool(_saved_states(folder))
-        average_state.save(self.average, _pending(folder) if replacing else folder)
+        self.save(_pending(folder) if replacing else folder)
         with self.swap.swapped_in(LIVE):
             yield
         with ranks.raise_on_all_ranks(CheckpointError, f"Writing {folder}"):
@@ -54,7 +96,7 @@ class EngineListener:
         self.refuse_in_swap("Loading a checkpoint")
         self.average.placement.synchronize()
         places = [] if folder is None else _saved_states(folder)
-        loads = [average_state.PendingState(self.average, place) for place in places]
+        loads = [average_state.PendingState.from_folder(self.average, place) for place in places]
         yield
         step = self.average.adapter.applied_steps()
         for load in loads:

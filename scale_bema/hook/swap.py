@@ -1,17 +1,20 @@
 """Swapping averaged weights into the model, and restoring it exactly afterwards."""
 
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
-from torch import nn
 from torch.profiler import record_function
 
 from scale_bema.averaging import kernels
 from scale_bema.averaging.blend import LIVE, Blend
 from scale_bema.averaging.state import AverageState
-from scale_bema.errors import NonFiniteError, UsageError
+from scale_bema.errors import RESTART, NonFiniteError, UsageError
 from scale_bema.parallel.ranks import StoreBarrier
+
+_CHUNK = 1 << 20
+"""The most elements that are compared at a time."""
 
 
 class Swap:
@@ -21,6 +24,9 @@ class Swap:
         self._depth = 0
         self._in_model = LIVE
         self._backups: dict[int, torch.Tensor] = {}  # masters that double as working weights
+        self._edits: list[tuple[int, int, torch.Tensor]] = []
+        """Chunks of the working weights that differ from their masters: tensor, chunk, values."""
+        self._written: list[torch.Tensor] = []  # a sample of what the swap put in the model
         self._restore_failed = False
 
     def refuse(self, action: str) -> None:
@@ -41,6 +47,12 @@ class Swap:
     def swapped_in(self, blend: Blend) -> Iterator[None]:
         """Let the model compute with the weights that `blend` gives. Swaps may nest."""
         self._check_restored()
+        writes = blend != LIVE and self._in_model == LIVE
+        with self._adapter.around_weight_swap() if writes else nullcontext(), self._showing(blend):
+            yield
+
+    @contextmanager
+    def _showing(self, blend: Blend) -> Iterator[None]:
         outer, failed = self._in_model, False
         self._depth += 1
         try:
@@ -48,7 +60,7 @@ class Swap:
                 culprit = self._average.name_non_finite(self._adapter.working())
                 raise NonFiniteError(
                     f"{culprit} holds NaN or infinity in the averaged weights at step "
-                    f"{self._average.progress.step}. Go back to a checkpoint from before that."
+                    f"{self._average.progress.step}. {RESTART}"
                 )
             yield
         except BaseException:
@@ -82,52 +94,62 @@ class Swap:
         workings = [working.data for working in self._adapter.working()]
         if self._in_model == LIVE:
             self._back_up(workings)
+        written, self._written = self._written, []
+        undoes_a_write = not all(map(_close, _sample(workings), written))
         self._in_model, finite = blend, True
         terms = self._average.terms(blend, self.live_masters())
         if blend == LIVE:
             with record_function("bema.restore"):
                 for working, theta in zip(workings, terms[0], strict=True):
                     working.copy_(theta)
-            self._backups = {}
+                for index, chunk, values in self._edits:
+                    workings[index].view(-1).split(_CHUNK)[chunk].copy_(values)
+            self._backups, self._edits = {}, []
         else:
             with record_function("bema.read"):
                 finite = kernels.read_into(workings, terms, blend.alpha, blend.pull)
+            self._written = [sample.clone() for sample in _sample(workings)]
         self._adapter.refresh_model()
         torch.clear_autocast_cache()
+        if undoes_a_write:
+            warnings.warn(
+                "The weights were changed in place inside `with bema.swapped()`. That changed the "
+                "averaged ones in the model, and is undone now. Change the live weights, and call "
+                "a schedule-free optimizer's eval() and train(), outside the block.",
+                stacklevel=2,
+            )
         return finite
 
     def _back_up(self, workings: Sequence[torch.Tensor]) -> None:
-        """Copy the masters that a swap would overwrite, as in fp32, to the state's device."""
+        """Copy what the masters cannot restore.
+
+        That is the masters themselves where a swap overwrites them, as in fp32, and working
+        weights that the loop has changed since the last step, as by a clamp.
+        """
         state = next(iter(self._average.state.values()))
-        self._backups = {
-            index: master.detach().to(state[index].device, copy=True)
-            for index, master in enumerate(self._adapter.masters())
-            if master.data_ptr() == workings[index].data_ptr()
-        }
+        self._backups, self._edits = {}, []
+        for index, master in enumerate(self._adapter.masters()):
+            working = workings[index]
+            if master.data_ptr() == working.data_ptr():
+                self._backups[index] = master.detach().to(state[index].device, copy=True)
+                continue
+            chunks = zip(*(t.data.view(-1).split(_CHUNK) for t in (working, master)), strict=True)
+            self._edits += [
+                (index, chunk, values.clone())
+                for chunk, (values, theta) in enumerate(chunks)
+                if not torch.equal(values, theta.to(values))
+            ]
 
 
-@contextmanager
-def preserve_module_state(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Undo what an evaluation changes besides weights: modes, buffers and torch's random state."""
-    layers = [layer for module in modules for layer in module.modules()]
-    modes = [layer.training for layer in layers]
-    # Other buffers are caches, such as rotary tables, which a layer keeps in step with attributes.
-    buffers = [
-        (layer, name, buffer, buffer.detach().clone())
-        for layer in layers
-        for name, buffer in layer.named_buffers(recurse=False)
-        if name not in layer._non_persistent_buffers_set
-    ]
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    try:
-        with torch.random.fork_rng(gpus):
-            yield
-    finally:
-        for layer, training in zip(layers, modes, strict=True):
-            layer.training = training
-        for layer, name, buffer, values in buffers:
-            layer._buffers[name] = buffer
-            if buffer.shape == values.shape:
-                buffer.data.copy_(values)
-            else:
-                buffer.data = values
+def _sample(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Views of about a chunk of elements, spread evenly."""
+    stride = 1 + 2 * (sum(map(torch.numel, tensors)) // _CHUNK)
+    return [t.view(-1)[::stride] if t.is_contiguous() else t[:1] for t in tensors]
+
+
+def _close(now: torch.Tensor, before: torch.Tensor) -> bool:
+    """Equal but for rounding, such as a move and its reverse leave."""
+    if torch.equal(now, before):
+        return True
+    scale = before.nan_to_num(0, 0, 0).abs().max().item()
+    return torch.allclose(now, before, 0, 4 * torch.finfo(now.dtype).eps * scale, equal_nan=True)

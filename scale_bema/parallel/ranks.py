@@ -3,19 +3,20 @@
 Ranks are numbered within that group. Each function also works in one process without a group.
 """
 
-import itertools
+import atexit
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
-from functools import partial
-from typing import Any, TypeVar
+from functools import cache, partial
+from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from scale_bema.errors import ScaleBemaError
+from scale_bema.errors import InputError, ScaleBemaError
 
 T = TypeVar("T")
 
@@ -26,24 +27,37 @@ _group: ContextVar[dist.ProcessGroup | None] = ContextVar("process_group", defau
 @contextmanager
 def among(process_group: dist.ProcessGroup | None) -> Iterator[None]:
     """Keep the block's collectives within `process_group`. None is the default group."""
-    token = _group.set(process_group)
+    outer = _group.get()
+    _group.set(process_group)
     try:
         yield
     finally:
-        _group.reset(token)
+        _group.set(outer)
+
+
+def check_member(process_group: object) -> None:
+    """Raise unless `process_group` is None or a group that this rank is in."""
+    if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
+        outside = process_group is dist.GroupMember.NON_GROUP_MEMBER
+        raise InputError(
+            "This rank is not in `process_group`. Only the ranks that train call `attach`."
+            if outside
+            else f"`process_group` is a torch ProcessGroup, not a {type(process_group).__name__}."
+        )
 
 
 def group() -> dist.ProcessGroup | None:
     """What to pass to torch's collectives as `group=`."""
+    _pause_at_exit()
     return _group.get()
 
 
 def rank() -> int:
-    return dist.get_rank(group()) if dist.is_initialized() else 0
+    return dist.get_rank(_group.get()) if dist.is_initialized() else 0
 
 
 def world_size() -> int:
-    return dist.get_world_size(group()) if dist.is_initialized() else 1
+    return dist.get_world_size(_group.get()) if dist.is_initialized() else 1
 
 
 def members() -> list[int]:
@@ -64,6 +78,17 @@ def set_timeout_on_all_groups(timeout: timedelta) -> None:
     """Engines create their process groups with torch's default timeout, not the user's."""
     for process_group in dist.distributed_c10d._world.pg_map:
         dist.distributed_c10d._set_pg_timeout(timeout, process_group)
+
+
+@cache
+def _pause_at_exit() -> None:
+    """Keep a job that ends right after a collective from aborting.
+
+    Gloo's threads free a collective's tensors after it has returned, and need the GIL for that. If
+    Python is shutting down by then, the process dies with "terminate called without an active
+    exception". `destroy_process_group` does not stop the threads while a model refers to the group.
+    """
+    atexit.register(time.sleep, 0.25)
 
 
 def _all_reduce(operation: Any, values: Sequence[float]) -> list[float]:
@@ -129,10 +154,12 @@ class StoreBarrier:
     timeout = 60.0
     """Seconds that `arrive` waits."""
 
-    _numbers = itertools.count()
+    _created: ClassVar[Counter[int]] = Counter()
 
     def __init__(self) -> None:
-        self._key = f"scale_bema/barrier/{next(self._numbers)}"
+        team = hash(tuple(members()))  # the same in every process, unlike a hash of text
+        self._created[team] += 1
+        self._key = f"scale_bema/barrier/{team}/{self._created[team]}"
         self._rounds = 0
 
     def arrive(self, *, wait: bool) -> bool:

@@ -1,24 +1,30 @@
 """Saving and loading the average."""
 
 import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from scale_bema.averaging import fingerprint
 from scale_bema.averaging.average_set import AverageSet, Progress
 from scale_bema.averaging.state import AverageState
 from scale_bema.checkpoint import atomic, store
-from scale_bema.checkpoint.restore import PendingLoad
+from scale_bema.checkpoint.restore import PendingLoad, Source
 from scale_bema.errors import CheckpointError
 from scale_bema.parallel import ranks
 from scale_bema.sharding import assembly
-from scale_bema.sharding.shard import LazyShard, with_tensors
+from scale_bema.sharding.shard import LazyShard, Shard, with_tensors
 
 KIND = "scale_bema average"
 
+Groups = Mapping[str, list[tuple[Shard, torch.Tensor]]]
+
 
 @dataclass(frozen=True)
-class _Record:
+class Record:
     """The store's `meta`."""
 
     config: dict[str, Any]
@@ -28,29 +34,40 @@ class _Record:
     companion: dict[str, Any] | None = None
     """The `gamma` and `origin` of the companion power average, if the state has one."""
 
+    @classmethod
+    def of(cls, average: AverageState, engine_step: int | None = None) -> "Record":
+        averages, progress, companion = average.averages, asdict(average.progress), None
+        if (origin := progress.pop("companion_origin")) is not None:
+            companion = {"gamma": averages.main.gamma, "origin": origin}
+        return cls(averages.as_json(), progress, engine_step, companion)
 
-def save(average: AverageState, target: Path) -> None:
-    """Replace `target` with the state, in one step."""
+
+def groups(average: AverageState, names: Sequence[str], thetas: Sequence[torch.Tensor]) -> Groups:
+    """The tensors of the state that have these `names`, and the fingerprint of `thetas`."""
+    average.placement.synchronize()
+    shards = average.adapter.shards
+    state = {name: with_tensors(shards, average.state[name]) for name in names}
+    return state | {fingerprint.GROUP: fingerprint.take(shards, thetas)}
+
+
+def save(average: AverageState, target: Path, thetas: Sequence[torch.Tensor]) -> None:
+    """Replace `target` with the state, in one step. `thetas` are the live masters."""
     with ranks.raise_on_all_ranks(CheckpointError, f"Writing {target}"):
         if ranks.rank() == 0:
             _check_replaceable(target)
-    groups = {
-        name: [
-            assembly.finite(LazyShard.of(*pair))
-            for pair in with_tensors(average.adapter.shards, tensors)
-        ]
-        for name, tensors in _tensors(average, average.progress).items()
-    }
-    averages, progress, companion = average.averages, asdict(average.progress), None
-    if (origin := progress.pop("companion_origin")) is not None:
-        companion = {"gamma": averages.main.gamma, "origin": origin}
-    record = _Record(averages.as_json(), progress, average.adapter.applied_steps(), companion)
+        names = average.averages.started(average.progress)
+        pieces = {
+            name: [LazyShard.of(*pair) for pair in pairs]
+            for name, pairs in groups(average, names, thetas).items()
+        }
+        pieces |= {name: [*map(assembly.finite, pieces[name])] for name in names}
+    record = Record.of(average, average.adapter.applied_steps())
     with atomic.staged(target) as staging:
-        store.write(staging, KIND, groups, vars(record))
+        store.write(staging, KIND, pieces, vars(record))
 
 
-def settings(saved: store.Store) -> tuple[AverageSet, Progress]:
-    record = _Record(**saved.meta)
+def settings(saved: Source) -> tuple[AverageSet, Progress]:
+    record = Record(**saved.meta)
     if record.companion is None:
         return AverageSet.from_json(record.config), Progress(**record.progress)
     config = record.config | {"gamma": record.companion["gamma"]}
@@ -61,9 +78,15 @@ def settings(saved: store.Store) -> tuple[AverageSet, Progress]:
 class PendingState:
     """A saved state that all ranks have checked against `average`, ready to be taken over."""
 
-    def __init__(self, average: AverageState, folder: Path) -> None:
+    @classmethod
+    def from_folder(cls, average: AverageState, folder: Path) -> "PendingState":
         with ranks.raise_on_all_ranks(CheckpointError, f"Reading {folder}"):
             saved = store.Store(atomic.readable(folder), KIND)
+        return cls(average, saved)
+
+    def __init__(self, average: AverageState, saved: Source) -> None:
+        folder = saved.folder
+        with ranks.raise_on_all_ranks(CheckpointError, f"Reading {folder}"):
             averages, self._progress = settings(saved)
             if changes := average.averages.changes_since(averages):
                 raise CheckpointError(
@@ -79,19 +102,20 @@ class PendingState:
             )
         if now != before:
             self._progress.companion_origin = None
-        self.engine_step = _Record(**saved.meta).engine_step
+        self.engine_step = Record(**saved.meta).engine_step
         self._average, self._restore = average, PendingLoad(saved)
-        for name, tensors in _tensors(average, self._progress).items():
-            self._restore.check(name, with_tensors(average.adapter.shards, tensors))
+        names = average.averages.started(self._progress)
+        targets = dict(groups(average, names, average.adapter.masters()))
+        self._fingerprint = dict(targets[fingerprint.GROUP])
+        if not names or fingerprint.GROUP not in saved.tensors:  # the first release kept none
+            self._fingerprint = {}
+            del targets[fingerprint.GROUP]
+        for name, pairs in targets.items():
+            self._restore.check(name, pairs)
 
     def apply(self) -> None:
         self._restore.apply()
-        self._average.restart(self._progress)
-
-
-def _tensors(average: AverageState, progress: Progress) -> dict[str, list]:
-    average.placement.synchronize()
-    return {name: average.state[name] for name in average.averages.started(progress)}
+        self._average.restart(self._progress, self._fingerprint)
 
 
 def _check_replaceable(target: Path) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from scale_bema.parallel import ranks
 from scale_bema.sharding.shard import Shard
 
 
@@ -21,6 +22,12 @@ class Listener(Protocol):
 
     def after_step(self) -> None:
         """The optimizer's step was applied to the masters: it was not skipped."""
+
+    def after_uncounted_step(self) -> None:
+        """An optimizer moved the masters, but its step is only part of one, or not the run's."""
+
+    def optimizer_restored(self) -> None:
+        """The optimizer was given the state of a run in progress."""
 
     def refuse_in_swap(self, action: str) -> None:
         """Raise if averaged weights are swapped in. `action` names the call, for the message."""
@@ -55,6 +62,12 @@ class Adapter(ABC):
     def __init__(self) -> None:
         self.on_disconnect = ExitStack()
         """Undoes `connect` when it is closed."""
+        self.process_group = ranks.group()
+        """The ranks that train, if they are not all of the job's."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is not connected, and must not disconnect the original."""
+        return vars(self) | {"on_disconnect": ExitStack()}
 
     @abstractmethod
     def masters(self) -> list[torch.Tensor]:
@@ -81,6 +94,10 @@ class Adapter(ABC):
         """The engine's own count of applied optimizer steps, if it keeps one."""
         return None
 
+    def seems_resumed(self) -> bool:
+        """Whether an engine without a count of its own was restored before `attach`."""
+        return False
+
     def prepare_write(self) -> None:  # noqa: B027
         """Finish or drop whatever would overwrite or outlive a write to `working()`."""
 
@@ -91,13 +108,20 @@ class Adapter(ABC):
         """Surround a swap, to put back engine state that it moves, such as random generators."""
         return nullcontext()
 
+    def around_weight_swap(self) -> AbstractContextManager[None]:
+        """Surround a swap that writes to `working()`, which one for the live weights does not."""
+        return nullcontext()
+
     def intercept(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Route one object's method through `wrapper(method, *args, **kwargs)` while connected."""
         method, shadowed, connected = getattr(owner, name), name in vars(owner), True
 
         @functools.wraps(method)
         def intercepted(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(method, *args, **kwargs) if connected else method(*args, **kwargs)
+            if not connected:
+                return method(*args, **kwargs)
+            with ranks.among(self.process_group):
+                return wrapper(method, *args, **kwargs)
 
         def undo() -> None:
             nonlocal connected

@@ -91,7 +91,8 @@ def test_a_later_format_asks_for_an_upgrade(state):
 
 
 def test_the_values_are_plain_safetensors(state):
-    assert set(load_file(state / FILES[2])) == {"ema/0@0,0", "ema/1@", "theta0/0@0,0", "theta0/1@"}
+    averages = {"ema/0@0,0", "ema/1@", "theta0/0@0,0", "theta0/1@"}
+    assert set(load_file(state / FILES[2])) == averages | {"fingerprint/0@0", "fingerprint/1@0"}
 
 
 def test_saving_never_deletes_other_files(tmp_path):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from scale_bema.engines.torch import checks, fsdp, gradients, steps
+from scale_bema.engines.torch import checks, fsdp, gradients, optimizer_state, steps
 from scale_bema.engines.torch.placement import local, local_shards, shards_of
 from scale_bema.engines.torch.replicas import LocalPart, RowPartitioner
 from scale_bema.errors import InputError, UnsupportedError, UsageError
@@ -65,7 +65,7 @@ class TorchAdapter(Adapter):
                 checks.check_optimizer(optimizer, self._trained)
             self.unaveraged()  # so that a frozen tensor that cannot be mapped is refused now
         checks.check_replicas_agree(self._trained)
-        self._param_ids = self._optimizer_param_ids()
+        self._param_ids: dict[int, list[int]] = {}
 
     def masters(self) -> list[torch.Tensor]:
         return [local(p) if rows is None else p.data[rows] for _, p, rows in self._parts]
@@ -76,6 +76,12 @@ class TorchAdapter(Adapter):
     def unaveraged(self) -> list[tuple[Shard, torch.Tensor]]:
         tensors = self._checked_tensors()
         return local_shards({key: t for key, t in tensors.items() if key not in self._trained})
+
+    def seems_resumed(self) -> bool:
+        return any(map(optimizer_state.was_restored, self._optimizers))
+
+    def around_weight_swap(self) -> AbstractContextManager[None]:
+        return optimizer_state.repeating_mode_switch(self._optimizers)
 
     def prepare_write(self) -> None:
         fsdp.reshard(self._model)
@@ -89,13 +95,14 @@ class TorchAdapter(Adapter):
         return gradients.stashed(self._model, self._ddp)
 
     def connect(self, listener: Listener) -> None:
-        steps.watch(self._optimizers, listener, self.on_disconnect, self._prepare_step)
+        steps.watch(self._model, self._optimizers, listener, self.on_disconnect, self._prepare_step)
 
-    def _prepare_step(self) -> None:
-        param_ids = self._optimizer_param_ids()
-        if param_ids != self._param_ids or any(p.requires_grad for p in self._frozen):
+    def _prepare_step(self, optimizer: torch.optim.Optimizer) -> None:
+        param_ids = [*map(id, optimizer_state.parameters(optimizer))]
+        changed = param_ids != self._param_ids.get(id(optimizer))
+        if changed or any(p.requires_grad for p in self._frozen):
             self._track_new_parameters()
-            self._param_ids = param_ids
+            self._param_ids[id(optimizer)] = param_ids
 
     def _checked_tensors(self) -> dict[str, torch.Tensor]:
         tensors = first_names(named_tensors(self._model))
@@ -127,7 +134,3 @@ class TorchAdapter(Adapter):
         self.shards[:] = [shards for shards, _, _ in self._parts]
         self._trained |= new
         self._frozen = [parameter for key, parameter in others.items() if key not in new]
-
-    def _optimizer_param_ids(self) -> list[int]:
-        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
-        return [id(parameter) for group in groups for parameter in group["params"]]

@@ -1,0 +1,54 @@
+"""A few elements of each trained tensor, which tell whether weights and an average belong together.
+
+They are the start of the tensor's first row, and so the same elements in every layout.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from scale_bema.sharding.shard import Shard
+
+GROUP = "fingerprint"
+"""Its name beside the tensors of a saved state."""
+ELEMENTS = 64
+
+
+class Part(NamedTuple):
+    """What one shard holds of its tensor's fingerprint."""
+
+    stored: Shard
+    """Its place in the fingerprint, which is a vector."""
+    master: int
+    shard: Shard
+    region: Any
+
+    def read(self, masters: Sequence[torch.Tensor]) -> torch.Tensor:
+        return self.shard.view(masters[self.master].detach())[self.region]
+
+
+def parts(shards: Iterable[Iterable[Shard]]) -> list[Part]:
+    found = []
+    for master, some in enumerate(shards):
+        for shard in some:
+            *rows, first = shard.offset or (0,)
+            if any(rows) or first >= ELEMENTS or not shard.numel:
+                continue
+            width, held = (shard.shape or (1,))[-1], (shard.size or (1,))[-1]
+            shape, size = (min(width, ELEMENTS),), (min(held, ELEMENTS - first),)
+            stored = replace(shard, shape=shape, offset=(first,), size=size, start=0)
+            region = (*rows, slice(*size)) if shard.shape else None
+            found.append(Part(stored, master, shard, region))
+    return found
+
+
+def take(
+    shards: Iterable[Iterable[Shard]], masters: Sequence[torch.Tensor]
+) -> list[tuple[Shard, torch.Tensor]]:
+    """A copy of this rank's share of the fingerprint."""
+    return [
+        (part.stored, part.read(masters).to("cpu", torch.float32, copy=True))
+        for part in parts(shards)
+    ]

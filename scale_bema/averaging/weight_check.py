@@ -1,0 +1,128 @@
+"""Noticing that the weights are no longer those that the average has followed.
+
+A step only starts a copy of part of the fingerprint to the host, and looks at earlier copies that
+have arrived. So it makes no collective, and never waits for the device.
+"""
+
+import warnings
+from collections import OrderedDict, deque
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from scale_bema.averaging import fingerprint
+from scale_bema.sharding.shard import Shard
+
+_PARTS = 8
+_HISTORY = 200_000
+"""How many hashes of earlier weights are kept, at two for each step."""
+_JUMP = 10
+"""Loops may clip or normalise weights between steps. A change is theirs unless it is this many
+times the largest that the run has seen."""
+_SETTLING = 3
+"""Steps in which the run shows how far it moves its weights."""
+
+Tensors = Sequence[torch.Tensor]
+Handler = Callable[[torch.Tensor, int], None]
+
+
+class WeightCheck:
+    """Follows the weights from a start or a load on, and warns once if it loses them."""
+
+    def __init__(
+        self, shards: Sequence[Sequence[Shard]], saved: Mapping[Shard, torch.Tensor] | None = None
+    ) -> None:
+        """`saved` is the fingerprint that came with a loaded state."""
+        parts = fingerprint.parts(shards)
+        self._parts = parts[:: 1 + (len(parts) - 1) // _PARTS or 1]
+        self._saved = torch.cat([saved[p.stored] for p in self._parts]) if saved else None
+        self._copies: deque[tuple[Handler, list[torch.Tensor], int, list[torch.Event]]] = deque()
+        self._steps_by_hash: OrderedDict[int, int] = OrderedDict()
+        self._last: torch.Tensor | None = None
+        self._largest_change, self._steps = 0.0, 0
+
+    def after_load(self, masters: Tensors, step: int) -> None:
+        """The weights may be restored later, so only a match is final."""
+        self._sample(self._accept_match, masters, step, wait=True)
+
+    def before_step(self, masters: Tensors, step: int) -> None:
+        self._sample(self._check_step, masters, step)
+
+    def after_step(self, masters: Tensors, step: int) -> None:
+        self._steps += 1
+        self._sample(self._record, masters, step)
+
+    def before_read(self, masters: Tensors, step: int) -> None:
+        """Allows a jump: schedule-free optimizers move the weights for an evaluation."""
+        self._sample(self._check_known, masters, step, wait=True)
+
+    def _sample(self, handle: Handler, masters: Tensors, step: int, *, wait: bool = False) -> None:
+        if not self._parts:
+            return
+        views = [part.read(masters) for part in self._parts]
+        devices = {view.device for view in views if not view.is_cpu}
+        if devices:
+            views = [view.to("cpu", non_blocking=True, copy=True) for view in views]
+        events = [torch.accelerator.current_stream(device).record_event() for device in devices]
+        self._copies.append((handle, views, step, events))
+        for event in events if wait else ():
+            event.synchronize()
+        while self._copies and all(event.query() for event in self._copies[0][3]):
+            handle, views, step, _ = self._copies.popleft()
+            handle(torch.cat(views).float(), step)
+
+    def _record(self, values: torch.Tensor, step: int) -> None:
+        if self._last is not None:
+            self._largest_change = max(self._largest_change, torch.dist(values, self._last).item())
+        self._last = values
+        for stored in (values, values.bfloat16().float()):  # a checkpoint may round the masters
+            self._steps_by_hash[_hash(stored)] = step
+        while len(self._steps_by_hash) > _HISTORY:
+            self._steps_by_hash.popitem(last=False)
+
+    def _accept_match(self, values: torch.Tensor, step: int) -> None:
+        saved = self._saved
+        if saved is not None and any(
+            torch.equal(values.to(dtype), saved.to(dtype)) for dtype in (torch.bfloat16, torch.half)
+        ):
+            self._saved = None
+            self._record(values, step)
+
+    def _check_known(self, values: torch.Tensor, step: int) -> None:
+        self._accept_match(values, step)
+        if self._saved is not None:
+            self._warn(
+                f"The BEMA state of step {step} was saved with other weights than the model has "
+                f"now: it is from another step or run. Restore the weights and the state of one "
+                f"checkpoint"
+            )
+        elif (earlier := self._steps_by_hash.get(_hash(values), step)) < step:
+            self._warn(
+                f"The weights were rolled back from step {step} to step {earlier}, and the average "
+                f"still holds the steps between. Load the BEMA state of step {earlier}"
+            )
+
+    def _check_step(self, values: torch.Tensor, step: int) -> None:
+        if self._last is not None and torch.equal(values, self._last):
+            return
+        self._check_known(values, step)
+        if self._last is not None and self._steps >= _SETTLING:
+            rounding = torch.dist(self._last, self._last.bfloat16()).item()
+            if torch.dist(values, self._last) > _JUMP * self._largest_change + 2 * rounding:
+                self._warn(
+                    f"The weights were overwritten outside the optimizer after step {step}, and "
+                    f"the average still holds the earlier ones. Load their own BEMA state"
+                )
+        self._record(values, step)
+
+    def _warn(self, cause_and_cure: str) -> None:
+        if self._parts:
+            self._parts, self._copies = [], deque()
+            warnings.warn(
+                f"{cause_and_cure}, or call `bema.restart()` to start the average again.",
+                stacklevel=2,
+            )
+
+
+def _hash(values: torch.Tensor) -> int:
+    return hash(values.numpy().tobytes())

@@ -1,0 +1,87 @@
+"""One rank's boxes of a tensor, in the form that `torch.distributed.checkpoint` reshards."""
+
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+)
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+from scale_bema.sharding.shard import Shape
+
+aten = torch.ops.aten
+_FOR_EACH_PART = (aten.detach, aten.clone, aten._to_copy, aten.zeros_like, aten.empty_like)
+
+Parts = dict[Shape, torch.Tensor]
+
+
+class LocalParts(torch.Tensor):
+    """Has the whole tensor's shape, but only some of its values. It can be saved and copied.
+
+    A DTensor cannot stand in: a flat range of ZeRO's is up to 2·ndim − 1 boxes of any size.
+    Pickled state dicts refer to this class, so it keeps its name, its module and its attributes.
+    """
+
+    parts: Parts
+    """By the offset of their first corner."""
+    owned: list[Shape]
+    """The offsets of the parts that this rank writes. It holds replicas of the others."""
+
+    def __new__(cls, shape: Shape, parts: Parts, owned: list[Shape]) -> "LocalParts":
+        first = next(iter(parts.values()))
+        tensor = torch.Tensor._make_wrapper_subclass(
+            cls, shape, dtype=first.dtype, device=first.device
+        )
+        tensor.parts, tensor.owned = parts, owned
+        return tensor
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> "LocalParts":
+        """What deep copies and the staging of `async_save` need."""
+        this, rest, kwargs = args[0], args[1:], kwargs or {}
+        operation = func.overloadpacket
+        if operation in _FOR_EACH_PART:
+            parts = {at: func(part, *rest, **kwargs) for at, part in this.parts.items()}
+            return cls(this.shape, parts, this.owned)
+        if operation is aten.new_empty:  # torch's stager then sets the attributes
+            empty = next(iter(this.parts.values())).new_empty(0, **kwargs)
+            return cls(rest[0], {(): empty}, [])
+        if operation is aten.copy_ and isinstance(this, cls) and isinstance(rest[0], cls):
+            for at, part in this.parts.items():
+                func(part, rest[0].parts[at], *rest[1:], **kwargs)
+            return this
+        raise NotImplementedError(
+            f"This is one rank's part of BEMA's state, and has no {func}. To read whole tensors, "
+            f"use `bema.named_tensors()`."
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"LocalParts(shape={tuple(self.shape)}, parts={self.parts})"
+
+    def __create_write_items__(self, name: str, _: object) -> list[WriteItem]:
+        properties = TensorProperties(self.dtype)
+        return [
+            WriteItem(
+                MetadataIndex(name, chunk.offsets),
+                WriteItemType.SHARD,
+                tensor_data=TensorWriteData(chunk, properties, self.shape),
+            )
+            for chunk in self.__create_chunk_list__()
+            if chunk.offsets in self.owned
+        ]
+
+    def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
+        return [ChunkStorageMetadata(torch.Size(at), part.shape) for at, part in self.parts.items()]
+
+    def __get_tensor_shard__(self, index: MetadataIndex) -> torch.Tensor:
+        return self.parts[tuple(index.offset or ())]
+
+
+torch.serialization.add_safe_globals([LocalParts])

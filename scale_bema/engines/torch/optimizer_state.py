@@ -1,0 +1,75 @@
+"""What a torch optimizer's state tells about the run."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from scale_bema.callers import called_by
+from scale_bema.engines.torch.placement import local
+
+_UNCOUNTED_STEPS = 8
+"""Stands in for the count that SGD lacks. Building and loading a weight writes it less often."""
+
+
+def parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def autograd_mark() -> int:
+    """A number that grows with each forward pass that records gradients."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def is_dummy_step(optimizer: Optimizer, mark_of_last_step: int) -> bool:
+    """Whether the coming step only makes the optimizer allocate its state.
+
+    Such a step has a rate of 0 and gradients of 0. A warm-up's first step has that rate too, but
+    follows a forward pass, so its gradients are not read, which would wait for the device.
+    """
+    rates = (group.get("lr") for group in optimizer.param_groups)
+    if not all(getattr(rate, "is_cpu", True) and rate == 0 for rate in rates):
+        return False
+    if called_by("torch.distributed.checkpoint.state_dict", "_init_optim_state"):
+        return True
+    gradients = (local(p.grad) for p in parameters(optimizer) if p.grad is not None)
+    return autograd_mark() == mark_of_last_step and not any(map(torch.any, gradients))
+
+
+def has_trained(optimizer: Optimizer) -> bool:
+    """Whether the optimizer has more state than a dummy step leaves."""
+    return any(_steps(state) > 1 for state in optimizer.state.values())
+
+
+def was_restored(optimizer: Optimizer) -> bool:
+    """Whether the optimizer counts more steps than its weights have had in this process."""
+    writes = max((max(p._version, local(p)._version) for p in parameters(optimizer)), default=0)
+    return any(_steps(state) > writes for state in optimizer.state.values())
+
+
+def _steps(state: Any) -> float:
+    if not isinstance(state, dict):
+        return 0
+    if "step" in state:
+        return float(state["step"])
+    momentum = state.get("momentum_buffer")
+    return _UNCOUNTED_STEPS if momentum is not None and local(momentum).any() else 0
+
+
+@contextmanager
+def repeating_mode_switch(optimizers: Sequence[Any]) -> Iterator[None]:
+    """Surround a swap, and repeat an `eval()` or `train()` from inside it on the live weights.
+
+    A schedule-free optimizer moves the weights in those calls, and the swap's end undoes the move.
+    """
+    modes = [(o, o.param_groups[0].get("train_mode")) for o in optimizers]
+    try:
+        yield
+    finally:
+        for optimizer, before in modes:
+            if (now := optimizer.param_groups[0].get("train_mode")) != before:
+                for group in optimizer.param_groups:
+                    group["train_mode"] = before
+                optimizer.train() if now else optimizer.eval()

@@ -1,0 +1,146 @@
+"""The average as a `state_dict`: docs/checkpoints.md describes its entries."""
+
+import json
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from scale_bema.averaging.average_set import Progress
+from scale_bema.averaging.state import AverageState
+from scale_bema.callers import called_by
+from scale_bema.checkpoint.local_parts import LocalParts
+from scale_bema.errors import CheckpointError
+from scale_bema.parallel import ranks
+from scale_bema.run_folder import average_state
+from scale_bema.sharding.shard import LazyShard, Shard, TensorSpec
+
+VERSION = 1
+
+_SHARDED = (
+    "Save a sharded state with `torch.distributed.checkpoint` or `bema.save`. Under Accelerate, "
+    "call `scale_bema.integrations.accelerate.register(accelerator, bema)` in place of "
+    "`register_for_checkpointing`."
+)
+
+
+def is_replicated(shards: Iterable[Iterable[Shard]]) -> bool:
+    """Whether every rank holds all of the state. A collective."""
+    mine = [shard for some in shards for shard in some]
+    [total] = ranks.all_reduce_sum([sum(shard.numel for shard in mine if shard.owned)])
+    [partial] = ranks.all_reduce_max([sum(shard.numel for shard in mine) < total])
+    return not partial
+
+
+def build(
+    average: AverageState, thetas: Sequence[torch.Tensor], *, replicated: bool
+) -> dict[str, Any]:
+    """Views of the state. The entries are the same at every step, so that a load can fill them."""
+    if not replicated and called_by("accelerate.checkpointing", "save_custom_state"):
+        warnings.warn(
+            f"Accelerate saves only rank 0's part of a registered object, so this checkpoint "
+            f"cannot restore the average. {_SHARDED}",
+            stacklevel=2,
+        )
+    groups = average_state.groups(average, average.averages.state_names, thetas)
+    return {
+        "version": VERSION,
+        "meta": json.dumps(vars(average_state.Record.of(average))),
+        "step": average.live_step,
+        "tensors": {name: _by_key(pairs, replicated) for name, pairs in groups.items()},
+    }
+
+
+def _by_key(
+    pairs: Iterable[tuple[Shard, torch.Tensor]], replicated: bool
+) -> dict[str, torch.Tensor]:
+    views: dict[str, dict[Shard, torch.Tensor]] = defaultdict(dict)
+    for shard, local in pairs:
+        views[shard.key][shard] = shard.view(local)
+    tensors = {}
+    for key, parts in views.items():
+        first = next(iter(parts))
+        if first.size == first.shape and (first.owned or replicated):
+            tensors[key] = parts[first]
+        else:
+            by_offset = {shard.offset: view for shard, view in parts.items()}
+            tensors[key] = LocalParts(first.shape, by_offset, [s.offset for s in parts if s.owned])
+    return tensors
+
+
+def load(average: AverageState, state: Mapping[str, Any]) -> None:
+    """Take over `state`, once every rank has found all that it needs there."""
+    source = _Source(state)
+    try:
+        pending = average_state.PendingState(average, source)
+    except CheckpointError as error:
+        if state["step"] is not average.live_step:
+            raise
+        # `torch.distributed.checkpoint` has read into the views, so the old state is gone.
+        average.restart(Progress(average.progress.step))
+        raise CheckpointError(f"{error} The average in memory starts again.") from error
+    pending.apply()
+
+
+class _Source:
+    """A state dict, read like a store."""
+
+    folder = "the state dict"
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        with ranks.raise_on_all_ranks(CheckpointError, "Reading BEMA's state dict"):
+            if not isinstance(state, Mapping) or not {"version", "meta", "step"} <= state.keys():
+                raise CheckpointError("`load_state_dict` takes what `bema.state_dict()` gives.")
+            if state["version"] != VERSION:
+                raise CheckpointError(
+                    f"The state dict has format version {state['version']}, and this release "
+                    f"reads version {VERSION}. Upgrade scale_bema."
+                )
+            self.meta = json.loads(state["meta"])
+            if (step := self.meta["progress"]["step"]) != int(state["step"]):
+                raise CheckpointError(
+                    f"The state dict of step {step} has moved on with the run, because like "
+                    f"torch's own it holds views. Keep `copy.deepcopy(bema.state_dict())` instead."
+                )
+            self._tensors = state.get("tensors", {})
+            mine = {
+                group: {key: TensorSpec(tuple(t.shape), t.dtype) for key, t in tensors.items()}
+                for group, tensors in self._tensors.items()
+            }
+        merged: dict[str, dict[str, TensorSpec]] = {}
+        steps = set()
+        for their_step, theirs in ranks.gather_object((step, mine)):
+            steps.add(their_step)
+            for group, specs in theirs.items():
+                merged.setdefault(group, {}).update(specs)
+        self.tensors, steps = ranks.broadcast_object((merged, steps))
+        if len(steps) > 1:
+            raise CheckpointError(f"The ranks' state dicts are of different steps: {steps}.")
+
+    def pieces(self, group: str, shard: Shard) -> list[LazyShard]:
+        tensor = self._tensors.get(group, {}).get(shard.key)
+        if tensor is None:
+            raise CheckpointError(
+                f"The state dict has no {shard.key}: it is from another model, or holds only "
+                f"another rank's part. {_SHARDED}"
+            )
+        whole = Shard.whole(shard.key, tensor.shape)
+        first_dim = 1 if shard.padded else 0
+        if whole.shape[first_dim:] != shard.shape[first_dim:]:
+            raise CheckpointError(
+                f"The state dict is from another model: {shard.key} has shape {whole.shape} there "
+                f"and {shard.shape} here."
+            )
+        parts = tensor.parts if isinstance(tensor, LocalParts) else {whole.offset: tensor}
+        pieces = [
+            LazyShard.of(Shard(shard.key, whole.shape, offset, tuple(part.shape)), part)
+            for offset, part in parts.items()
+        ]
+        if sum(shard.overlap_numel(p.shard) for p in pieces) < shard.overlap_numel(whole):
+            raise CheckpointError(
+                f"The state dict holds only another rank's part of {shard.key}, and rank "
+                f"{ranks.rank()} needs its own. {_SHARDED}"
+            )
+        return pieces
