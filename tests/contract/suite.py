@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -21,6 +22,8 @@ from tests import oracle
 SETTINGS = {"update_freq": 2, "update_after": 1, "lag": 3}
 CONFIG = BEMAConfig(**SETTINGS)
 POWER = {"recent": BEMAConfig(method="power", update_after=1)}
+ALARMS = r".*(bema\.restart|changed in place)"
+"""The warnings that the hook has lost the run, which an ordinary loop never gets."""
 
 
 class Job(ABC):
@@ -188,15 +191,26 @@ def saves_and_loads(build, folder):
     job = build()
     bema = job.attach(CONFIG)
     for index in range(5):
-        with bema.swapped() if index == 4 else contextlib.nullcontext():
-            bema.save(folder / "state")
+        through_dcp = index in (0, 3)
+        with bema.swapped() if index >= 3 else contextlib.nullcontext():
+            bema.save(folder / f"state{index}")
+            if through_dcp:
+                dcp.save({"bema": bema}, checkpoint_id=folder / f"dcp{index}")
         bema.detach()
         bema = job.attach(CONFIG)
-        bema.load(folder / "state")
+        if through_dcp:
+            dcp.load({"bema": bema}, checkpoint_id=folder / f"dcp{index}")
+        else:
+            bema.load(folder / f"state{index}")
         assert bema.step == index
         job.step(index)
     bema.export(folder / "resumed")
     assert_same(arrays(exported(folder / "resumed")), arrays(exported(folder / "uninterrupted")))
+
+    bema.load(folder / "state4")  # one step behind the weights
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        job.step(5)
+    assert any(_from_all(any("saved with other weights" in str(w.message) for w in caught)))
 
 
 def keeps_and_tunes_several_averages(build, folder):
@@ -256,7 +270,9 @@ CHECKS = [
 def run_all(build, folder):
     """Run every check in one launch."""
     for check in CHECKS:
-        check(build, folder / check.__name__)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ALARMS)
+            check(build, folder / check.__name__)
 
 
 def save_state(build, folder):
@@ -265,22 +281,30 @@ def save_state(build, folder):
     bema = job.attach(CONFIG, extra=POWER)
     train(job, range(4))
     bema.save(folder / "state")
+    dcp.save({"bema": bema}, checkpoint_id=folder / "dcp")
     bema.export(folder / "before", "ema")
 
 
-def load_state(build, folder):
+def load_state(build, folder, *, same_padding=True):
     """Second half, in another layout: the state must come through bit for bit."""
     from scale_bema.checkpoint import store
     from scale_bema.run_folder import average_state
 
-    bema = build().attach(CONFIG, extra=POWER)
-    bema.load(folder / "state")
-    assert bema.step == 4
-    bema.save(folder / "again")
-    stores = [store.Store(folder / name, average_state.KIND) for name in ("state", "again")]
-    for group in ("ema", "theta0", "recent.power"):
-        for key, spec in stores[0].tensors[group].items():
-            # Padding rows may differ in number between layouts.
-            shapes = zip(spec.shape, stores[1].tensors[group][key].shape, strict=True)
-            region = tuple(slice(0, min(pair)) for pair in shapes)
-            assert torch.equal(*(s.whole(group, key).read(region) for s in stores)), key
+    loads = [lambda: bema.load(folder / "state")]
+    if same_padding:
+        loads.append(lambda: dcp.load({"bema": bema}, checkpoint_id=folder / "dcp"))
+    job = build()
+    for load in loads:
+        bema = job.attach(CONFIG, extra=POWER)
+        load()
+        assert bema.step == 4
+        bema.save(folder / "again")
+        bema.detach()
+        stores = [store.Store(folder / name, average_state.KIND) for name in ("state", "again")]
+        for group in ("ema", "theta0", "recent.power"):
+            for key, spec in stores[0].tensors[group].items():
+                # Padding rows may differ in number between layouts.
+                shapes = zip(spec.shape, stores[1].tensors[group][key].shape, strict=True)
+                region = tuple(slice(0, min(pair)) for pair in shapes)
+                assert torch.equal(*(s.whole(group, key).read(region) for s in stores)), key
+        dist.barrier()

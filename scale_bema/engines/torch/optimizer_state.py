@@ -45,8 +45,12 @@ def has_trained(optimizer: Optimizer) -> bool:
 
 def was_restored(optimizer: Optimizer) -> bool:
     """Whether the optimizer counts more steps than its weights have had in this process."""
-    writes = max((max(p._version, local(p)._version) for p in parameters(optimizer)), default=0)
-    return any(_steps(state) > writes for state in optimizer.state.values())
+    states = [state for state in optimizer.state.values() if isinstance(state, dict)]
+    written = [t for p in parameters(optimizer) for t in (p, local(p))]
+    if any(group.get("fused") for group in optimizer.param_groups):  # its writes are not counted
+        written = [state.get("step") for state in states]
+    writes = max((t._version for t in written if isinstance(t, torch.Tensor)), default=0)
+    return any(_steps(state) > writes for state in states)
 
 
 def _steps(state: Any) -> float:

@@ -1,0 +1,104 @@
+"""A swap leaves no trace and undoes nothing."""
+
+import random
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from tests.contract.suite import assert_same
+from tests.hook.loops import Loop
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+class Stateful(nn.Linear):
+    """Counts its tokens as a MoE router does, and grows a table as a rotary embedding does."""
+
+    def __init__(self):
+        super().__init__(4, 1)
+        self.register_buffer("tokens", torch.zeros(()), persistent=False)
+        self.register_buffer("table", None, persistent=False)
+        self.register_buffer("positions", torch.arange(3).expand(2, 3), persistent=False)
+        self.length, self.score = 0, None
+
+    def forward(self, inputs):
+        self.tokens += len(inputs)
+        if len(inputs) > self.length:
+            self.length = len(inputs)
+            self.table = torch.linspace(0, 1, self.length)[:, None]
+        noise = random.random() + np.random.rand()
+        return super().forward(inputs) * self.tokens.cos() + self.table[: len(inputs)] + noise
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_forward_pass_leaves_no_trace(mode):
+    results = []
+    for evaluates in (False, True):
+        random.seed(0), np.random.seed(0), torch.manual_seed(0)
+        loop = Loop(model=Stateful()).attach().train(3)
+        if evaluates:
+            with loop.bema.swapped(), mode():
+                loop.model(torch.ones(20, 4))
+        results.append(loop.train(3).weights())
+    assert_same(*results)
+
+
+def test_results_that_the_user_keeps_on_the_model_stay():
+    loop = Loop(model=Stateful()).attach().train(3)
+    with loop.bema.swapped():
+        loop.model(torch.ones(8, 4))
+        loop.model.score = 0.5
+    assert loop.model.score == 0.5
+
+
+def test_a_write_inside_a_swap_is_named_and_undone():
+    loop = Loop().attach().train(3)
+    with pytest.warns(UserWarning, match="changed in place"), loop.bema.swapped():
+        loop.model[0].weight.data[5, 2] += 0.01
+    assert_same(loop.weights(), loop.trajectory[-1])
+
+
+def test_a_move_and_its_reverse_raise_no_alarm():
+    loop = Loop().attach().train(3)
+    with loop.bema.swapped():
+        loop.model[0].weight.data.add_(0.1).sub_(0.1)
+    assert_same(loop.weights(), loop.trajectory[-1])
+
+
+class ScheduleFree(torch.optim.SGD):
+    """Evaluates halfway between its weights and their start."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, lr=0.05)
+        self.param_groups[0]["train_mode"] = True
+        self.starts = [p.detach().clone() for p in self.param_groups[0]["params"]]
+
+    def switch(self, mode, share):
+        group = self.param_groups[0]
+        if group["train_mode"] != mode:
+            group["train_mode"] = mode
+            for parameter, start in zip(group["params"], self.starts, strict=True):
+                parameter.data.lerp_(start, share)
+
+    def train(self):
+        self.switch(True, -1)
+
+    def eval(self):
+        self.switch(False, 0.5)
+
+
+@pytest.mark.parametrize("inside", ["eval", "train", "neither"])
+def test_a_schedule_free_switch_holds_for_the_live_weights(inside):
+    plain = Loop(optimizer=ScheduleFree).train(30)
+    plain.optimizer.eval(), plain.optimizer.train()
+    loop = Loop(optimizer=ScheduleFree).attach().train(30)
+    if inside != "eval":
+        loop.optimizer.eval()
+    with warnings.catch_warnings(record=True, action="always") as caught, loop.bema.swapped():
+        getattr(loop.optimizer, inside, lambda: None)()
+    assert len(caught) == (inside != "neither")
+    loop.optimizer.train()
+    assert_same(loop.train(2).weights(), plain.train(2).weights())
