@@ -25,8 +25,8 @@ class Part(NamedTuple):
     shard: Shard
     region: Any
 
-    def read(self, masters: Sequence[torch.Tensor]) -> torch.Tensor:
-        return self.shard.view(masters[self.master].detach())[self.region]
+    def read(self, master: torch.Tensor) -> torch.Tensor:
+        return self.shard.view(master.detach())[self.region]
 
 
 def parts(shards: Iterable[Iterable[Shard]]) -> list[Part]:
@@ -49,6 +49,6 @@ def take(
 ) -> list[tuple[Shard, torch.Tensor]]:
     """A copy of this rank's share of the fingerprint."""
     return [
-        (part.stored, part.read(masters).to("cpu", torch.float32, copy=True))
+        (part.stored, part.read(masters[part.master]).to("cpu", torch.float32, copy=True))
         for part in parts(shards)
     ]

@@ -38,7 +38,7 @@ class AverageState:
         self.restarted = False
         self.live_step = torch.tensor([self.progress.step], device="cpu")
         """t as a tensor, which moves on together with the views in a `state_dict`."""
-        self.weight_check = WeightCheck(())
+        self.weight_check = WeightCheck(adapter)
         self._allocated = 0  # how many masters have state
         self._native = {name: native.Updater(tensors) for name, tensors in self.state.items()}
         self._nan_check = NaNCheck()
@@ -66,10 +66,9 @@ class AverageState:
         self.progress, self.expects_load, self._nan_check = progress, False, NaNCheck()
         self.restarted = True
         self.live_step.fill_(progress.step)
-        self.weight_check = WeightCheck(())
+        self.weight_check.stop()
         if progress.origin is not None:
-            self.weight_check = WeightCheck(self.adapter.shards, fingerprint)
-            self.weight_check.after_load(self.adapter.masters(), progress.step)
+            self.weight_check.start(progress.step, fingerprint)
 
     def release(self) -> None:
         """Free the state, even if a wrapper that could not be removed still refers to it."""
@@ -91,23 +90,23 @@ class AverageState:
                 f"`engine.load_checkpoint`. If this is meant, call `bema.restart()` first.",
                 stacklevel=2,
             )
-        masters = self.adapter.masters()
-        if self.progress.origin is None and self.progress.step >= self.averages.main.update_after:
-            self.weight_check = WeightCheck(self.adapter.shards)
+        waiting = self.progress.origin is None
         for name in self.averages.start(self.progress):
-            for tensor, master in zip(self.state[name], masters, strict=True):
+            for tensor, master in zip(self.state[name], self.adapter.masters(), strict=True):
                 tensor.copy_(master.detach(), non_blocking=master.is_cuda)
-        self.weight_check.before_step(masters, self.progress.step)
+        if waiting and self.progress.origin is not None:
+            self.weight_check.start(self.progress.step)
+        self.weight_check.before_step(self.progress.step)
 
     def after_step(self) -> None:
         self.progress.step += 1
         self.live_step.fill_(self.progress.step)
-        masters = self.adapter.masters()
-        self.weight_check.after_step(masters, self.progress.step)
+        self.weight_check.after_step(self.progress.step)
         if (step := self._nan_check.poll_failure()) is not None:
             raise self._diverged(step, RESTART)
         if not (updates := self.averages.due(self.progress)):
             return
+        masters = self.adapter.masters()
         names = [name for update in updates for name in update.target.terms]
         with record_function("bema.update"):
             if not self._nan_check.sample(masters, self.progress.step):

@@ -4,6 +4,7 @@ A step only starts a copy of part of the fingerprint to the host, and looks at e
 have arrived. So it makes no collective, and never waits for the device.
 """
 
+import math
 import warnings
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from scale_bema.averaging import fingerprint
+from scale_bema.sharding.adapter import Adapter
 from scale_bema.sharding.shard import Shard
 
 _PARTS = 8
@@ -22,50 +24,58 @@ times the largest that the run has seen."""
 _SETTLING = 3
 """Steps in which the run shows how far it moves its weights."""
 
-Tensors = Sequence[torch.Tensor]
 Handler = Callable[[torch.Tensor, int], None]
 
 
 class WeightCheck:
-    """Follows the weights from a start or a load on, and warns once if it loses them."""
+    """Follows the weights from `start` on, and warns once if it loses them."""
 
-    def __init__(
-        self, shards: Sequence[Sequence[Shard]], saved: Mapping[Shard, torch.Tensor] | None = None
-    ) -> None:
-        """`saved` is the fingerprint that came with a loaded state."""
-        parts = fingerprint.parts(shards)
-        self._parts = parts[:: 1 + (len(parts) - 1) // _PARTS or 1]
-        self._saved = torch.cat([saved[p.stored] for p in self._parts]) if saved else None
+    def __init__(self, adapter: Adapter) -> None:
+        self._adapter = adapter
+        self.stop()
+
+    def stop(self) -> None:
+        self._parts: list[fingerprint.Part] = []
+        self._saved: torch.Tensor | None = None
         self._copies: deque[tuple[Handler, list[torch.Tensor], int, list[torch.Event]]] = deque()
         self._steps_by_hash: OrderedDict[int, int] = OrderedDict()
         self._last: torch.Tensor | None = None
         self._largest_change, self._steps = 0.0, 0
 
-    def after_load(self, masters: Tensors, step: int) -> None:
-        """The weights may be restored later, so only a match is final."""
-        self._sample(self._accept_match, masters, step, wait=True)
+    def start(self, step: int, saved: Mapping[Shard, torch.Tensor] | None = None) -> None:
+        """`saved` is the fingerprint that came with a loaded state."""
+        self.stop()
+        parts = fingerprint.parts(self._adapter.shards)
+        self._parts = parts[:: math.ceil(len(parts) / _PARTS) or 1]
+        if saved:  # the weights may be restored later, so only a match is final
+            self._saved = torch.cat([saved[part.stored] for part in self._parts])
+            self._sample(self._accept_match, step, self._adapter.masters())
 
-    def before_step(self, masters: Tensors, step: int) -> None:
-        self._sample(self._check_step, masters, step)
+    def before_step(self, step: int) -> None:
+        self._sample(self._check_step, step)
 
-    def after_step(self, masters: Tensors, step: int) -> None:
+    def after_step(self, step: int) -> None:
         self._steps += 1
-        self._sample(self._record, masters, step)
+        self._sample(self._record, step)
 
-    def before_read(self, masters: Tensors, step: int) -> None:
+    def before_read(self, step: int, masters: Sequence[torch.Tensor]) -> None:
         """Allows a jump: schedule-free optimizers move the weights for an evaluation."""
-        self._sample(self._check_known, masters, step, wait=True)
+        self._sample(self._check_known, step, masters)
 
-    def _sample(self, handle: Handler, masters: Tensors, step: int, *, wait: bool = False) -> None:
+    def _sample(
+        self, handle: Handler, step: int, masters: Sequence[torch.Tensor] | None = None
+    ) -> None:
+        """With `masters`, the caller is outside a step, and waits for the result."""
         if not self._parts:
             return
-        views = [part.read(masters) for part in self._parts]
+        tensors = masters or self._adapter.some_masters(part.master for part in self._parts)
+        views = [part.read(tensors[part.master]) for part in self._parts]
         devices = {view.device for view in views if not view.is_cpu}
         if devices:
             views = [view.to("cpu", non_blocking=True, copy=True) for view in views]
         events = [torch.accelerator.current_stream(device).record_event() for device in devices]
         self._copies.append((handle, views, step, events))
-        for event in events if wait else ():
+        for event in events if masters else ():
             event.synchronize()
         while self._copies and all(event.query() for event in self._copies[0][3]):
             handle, views, step, _ = self._copies.popleft()
@@ -116,12 +126,10 @@ class WeightCheck:
         self._record(values, step)
 
     def _warn(self, cause_and_cure: str) -> None:
-        if self._parts:
-            self._parts, self._copies = [], deque()
-            warnings.warn(
-                f"{cause_and_cure}, or call `bema.restart()` to start the average again.",
-                stacklevel=2,
-            )
+        self.stop()
+        warnings.warn(
+            f"{cause_and_cure}, or call `bema.restart()` to start the average again.", stacklevel=2
+        )
 
 
 def _hash(values: torch.Tensor) -> int:

@@ -60,8 +60,7 @@ class EngineListener:
         self.seconds += time.perf_counter() - started
 
     def after_uncounted_step(self) -> None:
-        average = self.average
-        average.weight_check.after_step(average.adapter.masters(), average.progress.step)
+        self.average.weight_check.after_step(self.average.progress.step)
 
     def optimizer_restored(self) -> None:
         if not self.average.progress.step and not self.average.restarted:
@@ -73,7 +72,7 @@ class EngineListener:
     def checked_masters(self) -> list[torch.Tensor]:
         """The live masters. Warns if they are not the ones that the average has followed."""
         masters = self.swap.live_masters()
-        self.average.weight_check.before_read(masters, self.average.progress.step)
+        self.average.weight_check.before_read(self.average.progress.step, masters)
         return masters
 
     def refuse_in_swap(self, action: str) -> None:

@@ -24,12 +24,12 @@ def preserve_module_state(modules: Sequence[nn.Module]) -> Iterator[None]:
 
 @contextmanager
 def _preserve_layer(layer: nn.Module) -> Iterator[None]:
-    attributes, buffers = dict(vars(layer)), dict(layer._buffers)
+    training, attributes, buffers = layer.training, dict(vars(layer)), dict(layer._buffers)
     copies = [(b, b.detach().clone()) for b in buffers.values() if b is not None and not b.is_meta]
     try:
         yield
     finally:
-        layer.training = attributes["training"]
+        layer.training = training
         # A layer that rebuilds a cache, such as a rotary table, notes its size in an attribute.
         # Elsewhere attributes stay: they may hold the evaluation's results, as in torchmetrics.
         caches = layer._non_persistent_buffers_set

@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, Protocol
@@ -72,6 +72,11 @@ class Adapter(ABC):
     @abstractmethod
     def masters(self) -> list[torch.Tensor]:
         """The most precise copy of the trained weights. Called on every update: keep it cheap."""
+
+    def some_masters(self, indices: Iterable[int]) -> dict[int, torch.Tensor]:
+        """A few of `masters()`. Called twice a step: override it if there are thousands."""
+        masters = self.masters()
+        return {index: masters[index] for index in indices}
 
     @abstractmethod
     def working(self) -> list[torch.Tensor]:

@@ -5,25 +5,30 @@ import pytest
 
 # The callback keeps a thread of gloo's in Python after the collective, as freeing its tensors does.
 JOB = """
-import os, sys, time
+import os, sys, threading, time
 import torch, torch.distributed as dist
 from scale_bema.parallel import ranks
 
 def linger(_):
-    time.sleep(0.01)
-    print("done", flush=True)
+    ended.set()
+    time.sleep(0.1)
 
-rank = int(os.fork() == 0)
-dist.init_process_group("gloo", init_method=sys.argv[1], rank=rank, world_size=2)
+rank, ended = int(os.fork() == 0), threading.Event()
+store = dist.FileStore(sys.argv[1], 2)
+dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
 ranks.all_reduce_sum([1])
-work = dist.all_reduce(torch.ones(1), async_op=True)
-work.get_future().then(linger)
-work.wait()
+if rank == 0:
+    dist.all_reduce(torch.ones(1), async_op=True).get_future().then(linger)
+    store.set("waiting", "yes")
+    ended.wait()
+else:
+    store.wait(["waiting"])
+    dist.all_reduce(torch.ones(1))
 """
 
 
 @pytest.mark.slow
 def test_gloo_finishes_before_python_shuts_down(tmp_path):
-    command = [sys.executable, "-c", JOB, (tmp_path / "store").as_uri()]
+    command = [sys.executable, "-c", JOB, tmp_path / "store"]
     run = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert (run.returncode, run.stdout.count("done")) == (0, 2), run.stderr
+    assert run.returncode == 0, run.stderr

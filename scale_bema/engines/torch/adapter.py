@@ -1,6 +1,6 @@
 """The hook's view of a torch model and its optimizer: plain, DDP or FSDP2."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -69,6 +69,10 @@ class TorchAdapter(Adapter):
 
     def masters(self) -> list[torch.Tensor]:
         return [local(p) if rows is None else p.data[rows] for _, p, rows in self._parts]
+
+    def some_masters(self, indices: Iterable[int]) -> dict[int, torch.Tensor]:
+        parts = ((index, *self._parts[index]) for index in indices)
+        return {i: local(p) if rows is None else p.data[rows] for i, _, p, rows in parts}
 
     def working(self) -> list[torch.Tensor]:
         return self.masters()

@@ -46,7 +46,7 @@ def has_trained(optimizer: Optimizer) -> bool:
 def was_restored(optimizer: Optimizer) -> bool:
     """Whether the optimizer counts more steps than its weights have had in this process."""
     states = [state for state in optimizer.state.values() if isinstance(state, dict)]
-    written = [t for p in parameters(optimizer) for t in (p, local(p))]
+    written: list[Any] = [t for p in parameters(optimizer) for t in (p, local(p))]
     if any(group.get("fused") for group in optimizer.param_groups):  # its writes are not counted
         written = [state.get("step") for state in states]
     writes = max((t._version for t in written if isinstance(t, torch.Tensor)), default=0)
