@@ -3,6 +3,7 @@
 docs/checkpoints.md describes the files. They are JSON and safetensors; nothing is pickled.
 """
 
+import math
 import os
 import zlib
 from collections import defaultdict
@@ -145,6 +146,23 @@ def _check(data: bytes, expected: int, path: Path, what: str) -> None:
         raise CheckpointError(f"{path} is damaged: the checksum of {what} does not match.")
 
 
+def _sizes(numbers: Sequence[Any], key: str) -> tuple[int, ...]:
+    """A shape or an offset. A checksum shows that it is as written, not that it is possible."""
+    whole = len(numbers) <= 64 and all(type(n) is int and n >= 0 for n in numbers)
+    if not whole or math.prod(n or 1 for n in numbers) >= 2**48:
+        raise ValueError(f"{key:.200} has the impossible size {numbers!r:.80}")
+    return tuple(numbers)
+
+
+def _check_place(piece: _StoredPiece, file_bytes: int) -> None:
+    shard, length = piece.shard, piece.shard.numel * piece.dtype.itemsize
+    if any(a + n > end for a, n, end in zip(shard.offset, shard.size, shard.shape, strict=True)):
+        raise ValueError(f"a piece of {shard.key} lies outside its tensor")
+    in_file = type(piece.position) is int and 0 <= piece.position <= file_bytes - length
+    if not in_file or len(piece.unverified) != -(-length // SPAN_BYTES):
+        raise ValueError(f"a piece of {shard.key} does not fit its file")
+
+
 class Store:
     """A written store, opened by one rank. No method makes a collective call."""
 
@@ -163,7 +181,8 @@ class Store:
             self.meta = manifest.meta
             self.tensors = {
                 group: {
-                    k: TensorSpec(tuple(t["shape"]), DTYPES[t["dtype"]]) for k, t in tensors.items()
+                    k: TensorSpec(_sizes(t["shape"], k), DTYPES[t["dtype"]])
+                    for k, t in tensors.items()
                 }
                 for group, tensors in manifest.tensors.items()
             }
@@ -231,16 +250,17 @@ class Store:
                     f"{size} bytes and was written with {index.bytes}."
                 )
             with path.open("rb") as file:
-                _check(file.read(index.header[0]), index.header[1], path, "its header")
+                _check(file.read(min(index.header[0], size)), index.header[1], path, "its header")
             for group, key, offset, box, position, checksums in index.pieces:
                 shape, dtype = self.tensors[group][key]
-                shard = Shard(key, shape, tuple(offset), tuple(box))
+                shard = Shard(key, shape, _sizes(offset, key), _sizes(box, key))
                 stored = _StoredPiece(shard, dtype, path, position, dict(enumerate(checksums)))
+                _check_place(stored, size)
                 self._found[group, key].append(stored)
 
     @contextmanager
     def _well_formed(self) -> Iterator[None]:
         try:
             yield
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise CheckpointError(f"{self.folder} is not a valid store: {error!r}.") from error

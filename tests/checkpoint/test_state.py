@@ -90,6 +90,30 @@ def test_a_later_format_asks_for_an_upgrade(state):
     assert "format version 2" in refusal(state)
 
 
+@pytest.mark.parametrize(
+    ("part", "value"),
+    [
+        *(("shape", shape) for shape in ([-3, 5], [3.5, 5], [2**62, 5], [2**20, 2**20], [2, 5], 7)),
+        *((2, offset) for offset in ([-1, 0], [1, 0], [0.5, 0], [0])),
+        *((3, size) for size in ([-3, -5], [3, 2**40], [3.0, 5])),
+        *((4, position) for position in (-1, 2**70, 0.5)),
+        (5, []),
+    ],
+    ids=str,
+)
+def test_impossible_shapes_with_valid_checksums_are_refused(part, value, state):
+    """`part` is the manifest's shape, or a place in a piece's entry in the index."""
+    manifest, _ = checksummed_json.read(state / "manifest.json")
+    index, _ = checksummed_json.read(state / "rank-00000.json")
+    piece = next(piece for piece in index["pieces"] if piece[3] == [3, 5])
+    group, key = piece[:2]
+    (manifest["tensors"][group][key] if part == "shape" else piece)[part] = value
+    manifest["files"]["rank-00000"] = checksummed_json.write(state / "rank-00000.json", index)
+    checksummed_json.write(state / "manifest.json", manifest)
+    with pytest.raises(CheckpointError, match=r"not a valid store|incomplete"):
+        Store(state, KIND).whole(group, key)
+
+
 def test_the_values_are_plain_safetensors(state):
     averages = {"ema/0@0,0", "ema/1@", "theta0/0@0,0", "theta0/1@"}
     assert set(load_file(state / FILES[2])) == averages | {"fingerprint/0@0", "fingerprint/1@0"}
