@@ -1,7 +1,9 @@
 """How every command reads its flags."""
 
 import argparse
-from typing import Any
+from typing import Any, NoReturn
+
+from scale_bema.text import printable
 
 
 class Parser(argparse.ArgumentParser):
@@ -9,6 +11,11 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, **settings)
+        self.register("type", int, _int64)
+
+    def error(self, message: str) -> NoReturn:
+        """One line, like every other refusal. argparse would print the whole usage first."""
+        self.exit(2, f"{self.prog}: error: {printable(message):.400}. See --help.\n")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         declared = {flag.replace("_", "-"): flag for flag in self._option_string_actions}
@@ -20,3 +27,9 @@ class Parser(argparse.ArgumentParser):
             if flag.startswith("--"):
                 words[place] = declared.get(flag.replace("_", "-"), flag) + equals + value
         return super().parse_known_args(words, namespace)
+
+
+def _int64(text: str) -> int:
+    if abs(number := int(text)) >= 2**63:
+        raise argparse.ArgumentTypeError("whole numbers must be below 2^63")
+    return number

@@ -1,21 +1,24 @@
 """A run's config: its settings and its engine's, read from YAML files and flags."""
 
+import contextlib
 import difflib
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
+import yaml
 from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
 
 from scale_bema.errors import InputError
+from scale_bema.train import config_file
 from scale_bema.train.backends.base import BackendSettings
 from scale_bema.train.backends.deepspeed.settings import DeepSpeedSettings
 from scale_bema.train.backends.megatron.settings import MegatronSettings
-from scale_bema.train.config_file import is_deeper, read_config
 from scale_bema.train.settings import ResolvedSettings, Settings
 
 BACKENDS = {"deepspeed": DeepSpeedSettings, "megatron": MegatronSettings}
+_MAX_ENGINE_SIZE = 2**20
 
 
 @dataclass(kw_only=True)
@@ -57,17 +60,27 @@ def parse_config(argv: Sequence[str]) -> RunConfig:
     for kind in (Settings, *BACKENDS.values()):
         parser.add_class_arguments(kind)
     values = parser.get_defaults()
+    named = {flag[2:].partition("=")[0] for flag in flags}
     try:
         for path in files:
             source = str(path)
-            values = parser.parse_object(_dotted_settings(path), namespace=values)
+            named.update(entries := _dotted_settings(path))
+            values = parser.parse_object(entries, namespace=values)
         source = "the command line"
         values = parser.parse_args(flags, namespace=values)
-    except ArgumentError as error:
-        raise InputError(f"In {source}: {error}") from None
+    except InputError:
+        raise
+    except (ArgumentError, ValueError, OverflowError, RecursionError) as error:
+        raise InputError(f"In {source}: {config_file.one_line(error)}") from None
+    for name in named:
+        config_file.refuse_huge_integers(values[name], name)
     given = values.as_dict()
     given |= {name: kind(**given[name]) for name, kind in _GROUPS.items()}
-    return RunConfig(**_fields_of(Settings, given), backend=_backend_settings(given))
+    config = RunConfig(**_fields_of(Settings, given), backend=_backend_settings(given))
+    # Only here is it known that a setting which equals its default was asked for.
+    if isinstance(config.backend, DeepSpeedSettings):
+        config.backend.refuse_conflicts({name: values[name] for name in named})
+    return config
 
 
 def _backend_settings(given: dict[str, Any]) -> BackendSettings:
@@ -79,6 +92,8 @@ def _backend_settings(given: dict[str, Any]) -> BackendSettings:
                     f"{name} is a setting of --engine {engine}, and this run's engine is "
                     f"{given['engine']}."
                 )
+            if isinstance(value, int) and value > _MAX_ENGINE_SIZE:
+                raise InputError(f"{name} must be at most {_MAX_ENGINE_SIZE:,}, not {value}.")
     kind = BACKENDS[given["engine"]]
     return kind(**_fields_of(kind, given))
 
@@ -107,7 +122,7 @@ def _setting_name(name: str, source: str) -> str:
         near = [known for known in _TYPES if known.endswith(f".{spelled}")]
         near = near or difflib.get_close_matches(spelled, _TYPES, n=1)
         hint = f" Did you mean {near[0]}?" if near else " --help lists them."
-        raise InputError(f"In {source}: there is no setting {name!r}.{hint}")
+        raise InputError(f"In {source}: there is no setting {name!r:.80}.{hint}")
     return spelled
 
 
@@ -133,20 +148,34 @@ def _split_argv(argv: Sequence[str]) -> tuple[list[Path], list[str]]:
         if name == "config":
             files.append(Path(value))
         elif name in _TYPES:
+            _check_text(name, value)
             flags.append(f"--{name}={value}")
     return files, flags
 
 
+def _check_text(name: str, value: object) -> None:
+    """jsonargparse tries all text as YAML, so it has a config's limits."""
+    for text in value if isinstance(value, list) else [value]:
+        if isinstance(text, str):
+            if "\0" in text:
+                raise InputError(f"The value of {name} has a NUL character.")
+            with contextlib.suppress(yaml.YAMLError):
+                config_file.check_yaml_size(text, f"The value of {name}")
+
+
 def _dotted_settings(path: Path) -> dict[str, Any]:
     """A config file's settings, under their dotted names."""
-    if not isinstance(content := read_config(path, "YAML") or {}, dict):
+    if not isinstance(content := config_file.read_config(path, "YAML") or {}, dict):
         raise InputError(f"{path} must map the names of settings to their values.")
     flat = {}
     for name, value in content.items():
         entries = value.items() if name in _GROUPS and isinstance(value, dict) else [(None, value)]
         for inner, entry in entries:
             key = _setting_name(f"{name}.{inner}" if inner else str(name), str(path))
-            if is_deeper(entry, 2 if key == "bema.extra" else int(isinstance(entry, list))):
+            levels = 2 if key == "bema.extra" else int(isinstance(entry, list))
+            if config_file.is_deeper(entry, levels):
                 raise InputError(f"In {path}: the value of {key} is nested too deeply.")
+            config_file.refuse_huge_integers(entry, f"In {path}: {key}")
+            _check_text(key, entry)
             flat[key] = entry
     return flat

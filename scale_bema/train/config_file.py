@@ -1,32 +1,56 @@
-"""Reading a YAML or JSON config within limits on size and nesting.
+"""Reading a YAML or DeepSpeed config within limits on size, nesting and numbers.
 
 A repeated key is refused: both parsers would silently keep its last value.
 """
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+import hjson
 import yaml
 
 from scale_bema.errors import InputError
+from scale_bema.text import printable
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
+MAX_VALUES = 20_000
+MAX_DIGITS = 100
+"""Longer numbers are not even converted, which could take minutes."""
+
+_TOO_DEEP = f"is nested too deeply: a config may be {MAX_DEPTH} levels deep"
 
 
 def is_deeper(value: object, levels: int) -> bool:
     """Whether lists and mappings are nested more than `levels` deep in `value`."""
     items = [value]
     for _ in range(levels):
-        # Each container once: YAML's aliases can repeat one exponentially often.
-        parents = {id(item): item for item in items if isinstance(item, list | dict)}.values()
-        items = [child for p in parents for child in (p.values() if isinstance(p, dict) else p)]
+        items = [child for item in items for child in _children(item)]
     return any(isinstance(item, list | dict) for item in items)
 
 
+def refuse_huge_integers(value: object, name: str) -> None:
+    """Beyond 64 bits, torch and Python's own floats fail with errors that name no setting."""
+    if isinstance(value, int) and abs(value) >= 2**63:
+        raise InputError(f"{name} is too large: whole numbers must be below 2^63.")
+    for child in _children(value):
+        refuse_huge_integers(child, name)
+
+
+def _children(value: object) -> Iterator[object]:
+    yield from value.values() if isinstance(value, dict) else value if type(value) is list else ()
+
+
+def one_line(error: Exception) -> str:
+    """A parser's message, which may have many lines and quote a value of any length."""
+    text = printable(" ".join(str(error).split()))
+    return text if len(text) <= 400 else f"{text[:250]} … {text[-150:]}"
+
+
 def read_config(path: Path, language: Literal["YAML", "JSON"]) -> Any:
-    too_deep = InputError(f"{path} is nested too deeply: a config may be {MAX_DEPTH} levels deep.")
+    """JSON is read as DeepSpeed reads it: as Hjson, which has comments and trailing commas."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -36,16 +60,51 @@ def read_config(path: Path, language: Literal["YAML", "JSON"]) -> Any:
         raise InputError(f"{path} is larger than the limit of 1 MiB for a config.")
     try:
         if language == "YAML":
-            content = yaml.load(data, _Loader)
-        else:
-            content = json.loads(data, object_pairs_hook=_without_repeats)
-    except (ValueError, yaml.YAMLError) as error:
-        raise InputError(f"{path} is not valid {language}: {error}") from None
+            check_yaml_size(data, str(path))
+            return yaml.load(data, _Loader)
+        text = data.decode(json.detect_encoding(data))
+        content = hjson.loads(text, object_pairs_hook=_without_repeats)
+    except InputError:
+        raise
     except RecursionError:
-        raise too_deep from None
+        raise InputError(f"{path} {_TOO_DEEP}.") from None
+    except IndexError:
+        raise InputError(
+            f"{path} is not valid {language}: a comment or value has no end."
+        ) from None
+    except (ValueError, OverflowError, KeyError, yaml.YAMLError) as error:
+        raise InputError(f"{path} is not valid {language}: {one_line(error)}") from None
     if is_deeper(content, MAX_DEPTH):
-        raise too_deep
+        raise InputError(f"{path} {_TOO_DEEP}.")
     return content
+
+
+def check_yaml_size(text: str | bytes, name: str) -> None:
+    """Measure YAML before it is built: aliases of aliases make billions of values from a page."""
+    total = 0
+    unfinished: list[tuple[str | None, int]] = []  # Each open collection's anchor and start.
+    sizes: dict[str | None, int] = {}
+    for event in yaml.parse(text, yaml.SafeLoader):
+        is_cycle = False
+        if isinstance(event, yaml.CollectionStartEvent):
+            unfinished.append((event.anchor, total))
+            total += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = unfinished.pop()
+            sizes[anchor] = total - start
+        elif isinstance(event, yaml.AliasEvent):
+            is_cycle = any(anchor == event.anchor for anchor, _ in unfinished)
+            total += sizes.get(event.anchor, 0)
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = 1 + len(event.value) // 100  # Long text counts for more.
+            total += sizes[event.anchor]
+            if len(event.value) > MAX_DIGITS and not event.value.strip("0123456789+-_:"):
+                line = f" in line {event.start_mark.line + 1}" if event.start_mark else ""
+                raise InputError(f"{name} has a number of over {MAX_DIGITS} digits{line}.")
+        if is_cycle or len(unfinished) > MAX_DEPTH:
+            raise InputError(f"{name} {_TOO_DEEP}.")
+        if total > MAX_VALUES:
+            raise InputError(f"{name} has more than {MAX_VALUES:,} values, aliases included.")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -66,3 +125,7 @@ class _Loader(yaml.SafeLoader):
                     raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats {key.value!r}")
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+
+# No setting is a date, so a run that is named 2026-03-14 or 2026-02-30 keeps that name.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)

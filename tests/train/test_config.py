@@ -107,7 +107,6 @@ def test_bad_flags_are_named(flags, message):
         ("steps: &a [*a]", "nested too deeply"),
         pytest.param("steps: " + "[" * 5000, "16 levels deep", id="deep"),
         ("steps: !!python/name:os.system", "not valid YAML"),
-        ("output_dir: 2020-13-45", "not valid YAML: month must be"),
         pytest.param(f"steps: &a [{'*a, ' * 99}*a]", "nested too deeply", id="many aliases"),
         pytest.param("#" * (2**20 + 1), "limit of 1 MiB", id="large"),
     ],
@@ -115,6 +114,51 @@ def test_bad_flags_are_named(flags, message):
 def test_bad_yaml_is_named(text, message, tmp_path):
     with pytest.raises(InputError, match=message):
         from_yaml(tmp_path, text)
+
+
+@pytest.mark.parametrize("name", ["2026-03-14", "2026-02-30", "2026-03-14 25:00:00"])
+def test_a_name_that_looks_like_a_date_stays_text(name, tmp_path):
+    assert from_yaml(tmp_path, f"output_dir: {name}").output_dir == name
+    assert parse_config(["--output_dir", name]).output_dir == name
+
+
+def doubling(template):
+    """Each of 40 anchors holds the one before it twice."""
+    links = (f"&a{n + 1} " + template.replace("X", f"*a{n}") for n in range(40))
+    return f"[&a0 {{k: 1}}, {', '.join(links)}]"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("steps", "9" * 400),
+        ("steps", "2026-03-14"),
+        ("steps", "[" * 5000),
+        ("seed", "9" * 5000),
+        ("seed", ":".join(["59"] * 30_000)),
+        ("eval_every", "0x" + "f" * 5000),
+        ("lr", "9" * 400 + ".5"),
+        ("lr", "0x" + "f" * 5000),
+        ("distributed_timeout_minutes", "9" * 18),
+        ("micro_batch_size", "9" * 12),
+        ("bema.update_freq", "9" * 30),
+        ("bema.extra", f"{{slow: {{lag: {'9' * 400}}}}}"),
+        ("bema.extra", doubling("{<<: [X, X]}")),
+        ("profile.ranks", doubling("[X, X]")),
+        ("activation_checkpointing", "!!bool maybe"),
+        ("precision", "x" * 5000),
+    ],
+    ids=lambda text: text[:12],
+)
+def test_an_oversized_or_odd_value_gets_one_short_line(name, value, tmp_path):
+    for parse in (
+        lambda: from_yaml(tmp_path, f"{name}: {value}"),
+        lambda: parse_config([f"--{name}", value]),
+    ):
+        with pytest.raises(InputError) as refusal:
+            parse()
+        assert "\n" not in str(refusal.value) and len(str(refusal.value)) < 700
 
 
 @pytest.mark.parametrize(
@@ -158,6 +202,20 @@ def test_auto_values_follow_the_settings(tmp_path):
     assert filled["bf16"] == {"enabled": False}
 
 
+def test_a_deepspeed_config_may_have_comments_and_trailing_commas(tmp_path):
+    text = """{
+      // One card.
+      "train_micro_batch_size_per_gpu": 3,  # more do not fit
+      /* "fp16": {"enabled": true}, */
+      "optimizer": {"params": {"betas": [0.0, 0.5,],},},
+      "zero_optimization": {"stage": 1, "reduce_bucket_size": 5e8,},
+    }"""
+    config, _ = resolved(tmp_path, text, "--precision=fp32")
+    assert (config.micro_batch_size, config.backend.stage) == (3, 1)
+    filled = engine_config(config, config.backend, 10, on_cpu=True)
+    assert repr(filled["optimizer"]["params"]["betas"]) == "[0.0, 0.5]"
+
+
 def test_a_setting_that_the_json_leaves_out_still_applies(tmp_path):
     users = {"optimizer": {"type": "AdamW", "params": {"lr": 0.1}}}
     config, _ = resolved(tmp_path, users, "--weight_decay=0.3", "--adam_beta2=0.95")
@@ -174,7 +232,15 @@ def test_a_setting_that_the_json_leaves_out_still_applies(tmp_path):
         ({"train_batch_size": 0}, [], "global_batch_size must be"),
         ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, [], "NVMe offload"),
         ({"optimizer": {"type": "Muon"}}, [], "cannot checkpoint the optimizer Muon"),
-        ('{"a": 1,}', [], "not valid JSON: .* line 1"),
+        ('{"a" 1}', [], "not valid JSON: .* line 1"),
+        ('{"a": 1 /* open', [], "has no end"),
+        ('{"a": 1e999}', [], "not valid JSON"),
+        ('{"bf16": {\n"enabled": False,\n}}', [], "bf16.enabled .* must be true, false"),
+        ({"gradient_clipping": 0.5}, ["--clip_grad=1.0"], "clip_grad is 1.0, but .* makes it 0.5"),
+        ({"gradient_clipping": 10**400}, [], "gradient_clipping' is too large"),
+        ({"zero_optimization": {"stage": 4}}, [], "stage .* up to 3"),
+        ({"gradient_accumulation_steps": 2**40}, [], "gradient_accumulation_steps .* up to"),
+        ({"optimizer": {"params": {"betas": ["a", 1]}}}, [], "betas in"),
         ('{"a": 1, "a": 2}', [], "a appears twice"),
         ("[]", [], "must hold a JSON object"),
         ({"bf16": {"enabled": True}, "fp16": {"enabled": True}}, [], "both bf16 and fp16"),

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from scale_bema.errors import InputError, UnsupportedError
-from scale_bema.train.config_file import read_config
+from scale_bema.train.config_file import read_config, refuse_huge_integers
 
 # Entries of the JSON that mean the same as one of the trainer's settings.
 SYNONYMS = {
@@ -20,6 +20,12 @@ SYNONYMS = {
 # These optimizers' state is element-wise, so a checkpoint of it can be resharded.
 _OPTIMIZERS = ("Adam", "AdamW", "Adagrad", "Lamb", "Lion", "RMSprop", "SGD")
 
+_LARGEST = {
+    "zero_optimization.stage": 3,
+    "gradient_accumulation_steps": 2**20,
+    "tensor_parallel.autotp_size": 2**20,
+}
+
 
 def lookup(config: Any, path: str) -> Any:
     """The entry at a dotted path, or None if it is absent or "auto"."""
@@ -34,7 +40,15 @@ def read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} must hold a JSON object.")
     if "bfloat16" in config:  # DeepSpeed's older spelling
         config["bf16"] = config.pop("bfloat16")
+    for key, entry in config.items():
+        refuse_huge_integers(entry, f"In {path}: {key!r:.80}")
     _check_supported(config, path)
+    _check_counts(config, path)
+    _read_switches(config, path)
+    if (betas := lookup(config, "optimizer.params.betas")) is not None:
+        if not isinstance(betas, list) or not all(isinstance(b, int | float) for b in betas):
+            raise InputError(f'betas in {path} must be numbers or "auto", not {betas!r:.80}.')
+        betas[:] = map(float, betas)  # Hjson makes 0.0 an int, which torch's Adam refuses.
     return config
 
 
@@ -73,13 +87,32 @@ def optimization(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _check_counts(config: dict[str, Any], path: Path) -> None:
+    for entry, largest in _LARGEST.items():
+        value = lookup(config, entry) or 0
+        if not isinstance(value, int) or not 0 <= value <= largest:
+            raise InputError(f"{entry} in {path} must be a whole number up to {largest:,}.")
+
+
+def _read_switches(config: dict[str, Any], path: Path) -> None:
+    """Hjson reads an unknown word such as Python's `False` as text, which would count as on."""
+    for precision in ("bf16", "fp16"):
+        if isinstance(switch := lookup(config, f"{precision}.enabled"), str):
+            if switch.lower() not in ("true", "false"):
+                raise InputError(
+                    f'{precision}.enabled in {path} must be true, false or "auto", '
+                    f"not {switch!r:.80}."
+                )
+            config[precision]["enabled"] = switch.lower() == "true"
+
+
 def _check_supported(config: dict[str, Any], path: Path) -> None:
     for section in ("bf16", "fp16", "optimizer", "scheduler", "zero_optimization"):
         if not isinstance(config.get(section, {}), dict):
             raise InputError(f'"{section}" in {path} must be an object.')
     for entry in (*SYNONYMS, "gradient_accumulation_steps", "tensor_parallel.autotp_size"):
         if not isinstance(value := lookup(config, entry), int | float | None):
-            raise InputError(f'{entry} in {path} must be a number or "auto", not {value!r}.')
+            raise InputError(f'{entry} in {path} must be a number or "auto", not {value!r:.80}.')
     for kind in ("offload_optimizer", "offload_param"):
         if lookup(config, f"zero_optimization.{kind}.device") == "nvme":
             raise UnsupportedError(f'NVMe offload ({kind} in {path}) is not supported. Use "cpu".')
