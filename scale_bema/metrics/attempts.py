@@ -17,7 +17,8 @@ from scale_bema.provenance.launch import describe_launch
 from scale_bema.provenance.manifest import describe_changes, read_manifest
 from scale_bema.text import printable
 
-FORMAT_VERSION = 1  # Also that of the lines which the attempt adds to metrics.jsonl.
+FORMAT_VERSION = 2
+"""Also that of the lines which the attempt adds to metrics.jsonl. From 2 on, they may be late."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def read_attempts(folder: Path) -> list[Attempt]:
     attempts = recorded_attempts(folder)
     if not attempts:
         raise InputError(f"{folder} is not the folder of a run: it records no attempt.")
-    logged = [row["step"] for row in jsonl.read_rows(folder / file_names.METRICS)]
+    logged = sorted(row["step"] for row in jsonl.read_rows(folder / file_names.METRICS))
     for index in reversed(range(len(attempts))):
         start = attempts[index].resume_step
         steps = range(start + 1, (logged[-1] if logged else 0) + 1)
@@ -73,9 +74,9 @@ def recorded_attempts(folder: Path) -> list[Attempt]:
         except (ValueError, RecursionError):
             continue  # A launch that was killed while it wrote this line made no step.
         try:
-            if (version := record.pop("version")) != FORMAT_VERSION:
+            if (version := record.pop("version")) not in range(1, FORMAT_VERSION + 1):
                 raise InputError(
-                    f"{path} has format {version}; this release reads {FORMAT_VERSION}."
+                    f"{path} has format {version}; this release reads 1 to {FORMAT_VERSION}."
                 )
             attempts.append(Attempt(**record))
         except (AttributeError, KeyError, TypeError):

@@ -17,7 +17,7 @@ class MetricsConfig:
     """Write event files into the run's `tensorboard/`."""
 
     wandb_project: str | None = None
-    """Log to this Weights & Biases project. W&B is off without it."""
+    """Log to this Weights & Biases project, or to `team/project`. W&B is off without it."""
 
     wandb_entity: str | None = None
     """The W&B team or user. Default: W&B's own."""
@@ -36,3 +36,8 @@ class MetricsConfig:
         for name in ("wandb_entity", "wandb_name", "wandb_mode"):
             if getattr(self, name) and not self.wandb_project:
                 raise InputError(f"{name} is set, but W&B stays off without a wandb_project.")
+        team = (self.wandb_project or "").rpartition("/")[0]
+        if team and self.wandb_entity and team != self.wandb_entity:
+            raise InputError(
+                f"wandb_project names the team {team!r}, and wandb_entity {self.wandb_entity!r}."
+            )

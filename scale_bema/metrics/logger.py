@@ -1,6 +1,7 @@
 """Hands each step's metrics to the sinks, once, on global rank 0."""
 
 import contextlib
+import itertools
 import logging
 import operator
 import time
@@ -43,8 +44,9 @@ class MetricLogger:
         self._folder = Path(folder).absolute()
         self._sinks: dict[str, Sink] = {}
         self._warned: set[str] = set()
-        self._step = _as_step(resume_step)
-        self._tags: set[str] = set()  # Those that `self._step` already has.
+        self._step = _as_step(resume_step)  # The highest so far.
+        self._tags: dict[int, frozenset[str]] = {}  # Those that each step already has.
+        self._tag_sets: dict[frozenset[str], frozenset[str]] = {}  # Most steps share one.
         if global_rank() != 0:
             return
         config = config or MetricsConfig()
@@ -57,27 +59,26 @@ class MetricLogger:
             self._open_tensorboard(attempt, first_abandoned, config.tensorboard)
         if config.wandb_project:
             with self._warn_on_error("W&B"):
-                self._sinks["W&B"] = sink = WandbSink(self._folder, config, attempt, run_config)
-                if snapshot:
-                    with self._warn_on_error("The upload of the code to W&B"):
-                        sink.upload(snapshot)
+                rows = self._earlier_rows()
+                sink = WandbSink(self._folder, config, attempt, run_config, snapshot, rows)
+                self._sinks["W&B"] = sink
         if config.console_every:
             self._sinks["The console"] = ConsoleSink(config.console_every, echo)
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
-        """Another call for the same step adds its new tags. Those already logged are kept."""
+        """A call for this or an earlier step adds its new tags. Those already logged are kept."""
         step = _as_step(step)
         if not self._sinks:
             return
-        if step < self._step:
-            self._warn_dropped("order", f"Metrics of step {step} came after step {self._step}.")
-            return
-        if step > self._step:
-            self._step, self._tags = step, set()
-        new = self._as_floats({tag: v for tag, v in values.items() if tag not in self._tags})
+        logged = self._tags.get(step, frozenset())
+        if step < self._step and not logged.isdisjoint(values):
+            problem = f"A tag of step {step} came again, after step {self._step}."
+            self._warn_dropped("order", problem)
+        self._step = max(self._step, step)
+        new = self._as_floats({tag: v for tag, v in values.items() if tag not in logged})
         if not new:
             return
-        self._tags.update(new)
+        self._remember(step, logged.union(new))
         now = time.time()
         self._for_each_sink(lambda sink: sink.write(step, new, now))
 
@@ -98,6 +99,9 @@ class MetricLogger:
         if kind is not None and isinstance(wandb := self._sinks.get("W&B"), WandbSink):
             wandb.exit_code = 1
         self.close()
+
+    def _remember(self, step: int, tags: frozenset[str]) -> None:
+        self._tags[step] = self._tag_sets.setdefault(tags, tags)
 
     def _for_each_sink(self, call: Callable[[Sink], None]) -> None:
         for name, sink in self._sinks.items():
@@ -120,10 +124,10 @@ class MetricLogger:
         return attempt
 
     def _open_jsonl(self, attempt: Attempt, first_abandoned: int) -> None:
-        last = jsonl.truncate_rows(self._folder, first_abandoned, attempt.number)
-        if last and last["step"] == self._step:
-            self._tags = set(jsonl.values_of(last))
-        last_step = last["step"] if last else None
+        jsonl.truncate_rows(self._folder, first_abandoned, attempt.number)
+        for row in jsonl.read_rows(self._folder / file_names.METRICS):
+            self._remember(row["step"], frozenset(jsonl.values_of(row)))
+        last_step = max(self._tags, default=None)
         self._sinks[file_names.METRICS] = jsonl.JsonlSink(self._folder, attempt.number, last_step)
         gap = range((last_step or 0) + 1, self._step + 1)
         if jsonl.were_abandoned(self._folder, gap):
@@ -131,6 +135,12 @@ class MetricLogger:
                 f"The metrics lack steps {gap[0]} to {gap[-1]}: an earlier launch went back to "
                 f"before this checkpoint, and moved them to {self._folder / file_names.ABANDONED}."
             )
+
+    def _earlier_rows(self) -> Iterator[dict[str, Any]]:
+        """The rows that the resume kept, read lazily."""
+        rows = itertools.islice(jsonl.read_rows(self._folder / file_names.METRICS), len(self._tags))
+        # Reading one opens the file, so it does not matter that `close` may replace it.
+        return itertools.chain(list(itertools.islice(rows, 1)), rows)
 
     def _open_tensorboard(self, attempt: Attempt, first_abandoned: int, enabled: bool) -> None:
         # Imported here, since protobuf and numpy would slow down every command that starts.

@@ -40,13 +40,16 @@ def advise(run: Run) -> Advice:
     for step in sorted(saved, reverse=True):
         if advice := _advise_at(run, step):
             return advice
+    lack = "This folder holds no weights to recommend"
+    if run.from_trainer_state:
+        lack = "A Trainer's state names no weights to recommend"
     for step, losses in reversed(run.held_out.items()):
         if ranked := _ranked(losses):
             return Advice(
-                f"This folder holds no weights to recommend; at step {step:,} the lowest held-out "
-                f"loss, {losses[ranked[0]]:.4f}, was that of {_name(run, ranked[0], step)}"
+                f"{lack}; at step {step:,} the lowest held-out loss, {losses[ranked[0]]:.4f}, "
+                f"was that of {_name(run, ranked[0], step)}"
             )
-    return Advice("This folder holds no weights to recommend, and no finite held-out loss")
+    return Advice(f"{lack}, and no finite held-out loss")
 
 
 def _advise_at(run: Run, step: int) -> Advice | None:

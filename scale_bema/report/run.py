@@ -1,10 +1,11 @@
 """What a run's folder says of its losses, its launches and the weights that it still holds."""
 
+import bisect
 import json
 import math
 import re
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,11 +16,17 @@ from scale_bema import file_names
 from scale_bema.averaging.methods import WEIGHTS
 from scale_bema.errors import InputError
 from scale_bema.metrics.attempts import recorded_attempts
+from scale_bema.metrics.log_history import TRAINER_STATE, find_trainer_state, read_history
 from scale_bema.metrics.sinks import jsonl
 from scale_bema.run_folder import steps, tuning_record
 from scale_bema.text import weights_label
 
 _EVALUATION = re.compile(rf"eval/(?:([^/]+)/(?!live|tuned))?({'|'.join(WEIGHTS)}|tuned)/loss")
+_TRAINER_TAGS = {
+    "train/loss": "train/loss",
+    "eval/loss": "eval/live/loss",
+    "eval/bema_loss": "eval/bema/loss",
+}
 _MAX_LOSS = 1e30
 """A loss beyond ± this counts as not finite. No axis could show it beside the others."""
 
@@ -57,6 +64,8 @@ class Run:
     checkpoints: dict[int, Path] = field(default_factory=dict)
     exports: dict[str, int] = field(default_factory=dict)
     """The step that each of model/, bema/ and tuned/ records."""
+    from_trainer_state: bool = False
+    """A Transformers Trainer's run, of which only the losses are read."""
 
     def unseen(self, step: int) -> dict[Weights, float]:
         """The losses on the examples that took no part in tuning, if the run tuned at `step`."""
@@ -89,11 +98,11 @@ class Run:
 def read_run(folder: Path, name: str) -> Run:
     attempts, log = recorded_attempts(folder), folder / file_names.METRICS
     if not attempts and not log.is_file():
-        raise InputError(f"{folder} is not the folder of a run: it has no {file_names.METRICS}.")
+        return _read_trainer_run(folder, name)
     run = Run(name, folder.absolute(), tuning=tuning_record.read_record(folder))
     try:
         if log.is_file():
-            _read_log(run, log)
+            _read_rows(run, _rows(run, log), log)
     except OSError as error:
         raise InputError(f"{log} cannot be read: {error.strerror}.") from None
     for attempt in attempts:  # going back to an earlier step abandons the resumes after it
@@ -111,21 +120,39 @@ def finite_or_nan(value: object) -> float:
     return float(value) if isinstance(value, int | float) and abs(value) < _MAX_LOSS else math.nan
 
 
-def _read_log(run: Run, log: Path) -> None:
+def _read_trainer_run(folder: Path, name: str) -> Run:
+    if (state := find_trainer_state(folder)) is None:
+        raise InputError(
+            f"{folder} is not the folder of a run: it has no {file_names.METRICS} and no "
+            f"{TRAINER_STATE}."
+        )
+    rows: dict[int, dict[str, float]] = {}
+    for step, values in read_history(state):
+        losses = {ours: values[tag] for tag, ours in _TRAINER_TAGS.items() if tag in values}
+        rows.setdefault(step, {"step": step}).update(losses)
+    run = Run(name, folder.absolute(), from_trainer_state=True)
+    _read_rows(run, (rows[step] for step in sorted(rows)), state)
+    return run
+
+
+def _read_rows(run: Run, rows: Iterable[dict[str, Any]], log: Path) -> None:
     known: set[str] = set()
     evaluations: dict[str, Weights] = {}
-    for row in _rows(run, log):
+    for row in rows:
         step = row["step"]
-        if not run.last_step <= step < 2**53:
+        place = bisect.bisect_right(run.steps, step)
+        # A late line adds to an earlier step. A second training loss there is another run's.
+        repeated = "train/loss" in row and place and run.steps[place - 1] == step
+        if not 0 <= step < 2**53 or (step < run.last_step and repeated):
             raise InputError(f"{log} has step {step} after {run.last_step}: it is not one run's.")
-        run.last_step = step
+        run.last_step = max(run.last_step, step)
         if not known.issuperset(row):
             known.update(row)
             matches = filter(None, map(_EVALUATION.fullmatch, row))
             evaluations |= {match[0]: Weights(match[2], match[1]) for match in matches}
         if "train/loss" in row:
-            run.steps.append(step)
-            run.losses.append(finite_or_nan(row["train/loss"]))
+            run.steps.insert(place, step)
+            run.losses.insert(place, finite_or_nan(row["train/loss"]))
         if "train/skipped" in row:
             run.skipped.append(step)
         for tag, weights in evaluations.items():
@@ -133,6 +160,7 @@ def _read_log(run: Run, log: Path) -> None:
                 if not isinstance(row[tag], int | float | None):  # jq writes NaN as null
                     raise InputError(f"{tag} at step {step} in {log} is not a number.")
                 run.held_out.setdefault(step, {})[weights] = finite_or_nan(row[tag])
+    run.held_out = dict(sorted(run.held_out.items()))
     if not (run.steps or run.held_out) and log.stat().st_size:
         raise InputError(f"{log} has no line with a whole-number step and a loss.")
 

@@ -76,7 +76,7 @@ def test_an_undone_rollback_warns_and_credits_no_attempt_with_the_gap(repo, tmp_
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("", "records no attempt"), ('{"version": 2}', "format 2"), ("[1]", "Line 1")],
+    [("", "records no attempt"), ('{"version": 3}', "format 3"), ("[1]", "Line 1")],
 )
 def test_what_is_not_a_run(tmp_path, content, message):
     (tmp_path / "attempts.jsonl").write_text(content)

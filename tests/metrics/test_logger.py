@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from tensorboard.backend.event_processing import event_accumulator, plugin_event
 
 from scale_bema.errors import InputError
 from scale_bema.metrics import MetricLogger, MetricsConfig, read_attempts
+from tests import SAMPLES
 from tests.metrics import readers
 from tests.metrics.logs import dump
 
@@ -87,6 +89,38 @@ def test_a_second_call_for_a_step_adds_only_new_tags(tmp_path):
             metrics.log(1, {"early": 9, "final": value})
     assert_every_sink_shows(folder, {"loss": [(1, 1)], "early": [(1, 2)], "final": [(1, 3)]})
     assert len((folder / "metrics.jsonl").read_text().splitlines()) == 1
+
+
+def test_late_values_join_their_steps_in_any_order_and_replace_none(tmp_path, caplog):
+    folder = tmp_path / "run"
+    attempt(folder, 0, 2, value=1)
+    with MetricLogger(folder, QUIET, resume_step=2) as metrics:
+        for step in (3, 4, 5):
+            metrics.log(step, {"loss": 2})
+        metrics.log(1, {"eval": 1})
+        for step in (4, 3):
+            metrics.log(step, {"eval": step})
+        metrics.log(5, {"eval": 5})
+        assert not caplog.text
+        metrics.log(2, {"loss": 9})
+        metrics.log(4, {"eval": 9})
+    assert "step 2 came again" in caplog.text
+    losses = [(1, 1), (2, 1), (3, 2), (4, 2), (5, 2)]
+    assert_every_sink_shows(folder, {"loss": losses, "eval": [(n, n) for n in (1, 3, 4, 5)]})
+    assert len((folder / "metrics.jsonl").read_text().splitlines()) == 5
+
+
+def test_a_resume_keeps_the_late_values_of_the_steps_that_it_keeps(tmp_path):
+    """The sample of version 2 was killed at step 6, after late evaluations of steps 2 and 5."""
+    folder = shutil.copytree(SAMPLES / "metrics-v2", tmp_path / "run")
+    assert read_attempts(folder)[0].steps == range(1, 7)
+    attempt(folder, 3, 4, value=2)
+    assert_every_sink_shows(
+        folder,
+        {"train/loss": [(1, 1), (2, 1), (3, 1)], "loss": [(4, 2)], "eval/live/loss": [(2, 2)]},
+    )
+    abandoned = (folder / "abandoned/before-attempt-2.jsonl").read_text().splitlines()
+    assert [json.loads(line).get("eval/live/loss") for line in abandoned] == [None, 5, None]
 
 
 @pytest.mark.parametrize("ending", [b"", b"\r\n", b"\n\n"])
@@ -185,7 +219,6 @@ def test_the_trainers_step_fits_one_console_line_and_more_tags_go_on_in_the_next
 def test_odd_values_are_left_out_and_the_rest_is_logged(tmp_path, caplog):
     with MetricLogger(tmp_path, QUIET) as metrics:
         metrics.log(2, {"nan": math.nan, "big": 1e300, "mfu": None, "text": "a", "step": 7})
-        metrics.log(1, {"late": 1})
         with pytest.raises(InputError, match="whole number"):
             metrics.log(2.5, {})
     expected = {"nan": [(2, math.nan)], "big": [(2, 1e300)]}
@@ -193,7 +226,7 @@ def test_odd_values_are_left_out_and_the_rest_is_logged(tmp_path, caplog):
         map(str, expected.items())
     )
     assert readers.read_accumulator(tmp_path / "tensorboard")["big"] == [(2, math.inf)]
-    assert all(word in caplog.text for word in ("'text'", "'step'", "step 1 came after step 2"))
+    assert all(word in caplog.text for word in ("'text'", "'step'"))
 
 
 def test_failing_sinks_leave_the_others_alone(tmp_path, caplog):
@@ -239,7 +272,12 @@ def test_nothing_is_lost_to_a_disk_that_is_full_for_a_while(tmp_path):
 
 @pytest.mark.parametrize(
     "setting",
-    [{"console_every": -1}, {"wandb_name": "a"}, {"wandb_mode": "x", "wandb_project": "p"}],
+    [
+        {"console_every": -1},
+        {"wandb_name": "a"},
+        {"wandb_mode": "x", "wandb_project": "p"},
+        {"wandb_project": "team/p", "wandb_entity": "other"},
+    ],
 )
 def test_bad_settings_are_refused(setting):
     with pytest.raises(InputError):

@@ -18,6 +18,7 @@ from scale_bema.cli.main import main
 from scale_bema.report import panels
 from scale_bema.report.advice import advise
 from scale_bema.report.run import Run, read_run
+from tests import SAMPLES
 from tests.report.runs import make_run, trial, tuning
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:scale_bema", "error::RuntimeWarning")
@@ -127,7 +128,7 @@ def test_only_an_earlier_report_is_replaced(tmp_path, capsys):
         (None, "is not the folder of a run"),
         ("step,loss\n1,2\n", "has no line with a whole-number step"),
         ('{"step": 2, "eval/live/loss": "1.5"}\n', "eval/live/loss at step 2"),
-        ('{"step": 2}\n{"step": 1}\n', "has step 1 after 2"),
+        ("".join(f'{{"step": {n}, "train/loss": 1}}\n' for n in (1, 2, 1)), "has step 1 after 2"),
     ],
 )
 def test_folders_that_are_no_run(log, message, tmp_path, capsys):
@@ -166,3 +167,8 @@ def test_the_advice_on_a_real_run_leads_to_the_weights_with_the_lowest_loss(tmp_
     command = shlex.split(advise(read_run(folder, "run")).location.text)
     assert main(command[1:]) == 0
     runs.assert_same_weights(folder / f"step-6-{advice.weights.kind}", tmp_path / "moved")
+
+
+def test_late_lines_of_a_run_that_was_killed():
+    run = read_run(SAMPLES / "metrics-v2", "run")
+    assert (run.last_step, list(run.steps), list(run.held_out)) == (6, [1, 2, 3, 4, 5, 6], [2, 5])

@@ -15,6 +15,7 @@ _STYLES = {"PASS": "green", "FAIL": "bold red", "ERROR": "bold yellow"}
 _EXAMPLES = """\
 examples:
   'data["train/loss"]["20"] < 0.9'
+  '"20" in data["eval/loss"]'
   'max(data["train/grad_norm"]) < 100'
   'mean(data["train/loss"], -10, 0, ignore_top_p=0.1) < 0.5'    the last ten steps
   'median(data["train/loss"], 1, 11) > 1'                       steps 1 to 10
@@ -29,7 +30,8 @@ def main(argv: list[str]) -> int:
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("file", metavar="FILE", type=Path, help="a dump, or a run's metrics.jsonl")
+    files = "a dump, a run's metrics.jsonl, or a Trainer's trainer_state.json"
+    parser.add_argument("file", metavar="FILE", type=Path, help=files)
     parser.add_argument("checks", metavar="EXPR", nargs="+", help="a condition on `data`")
     args = parser.parse_args(argv)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from scale_bema.cli.flags import Parser
 from scale_bema.cli.metrics.tables import print_table
 from scale_bema.errors import InputError
+from scale_bema.metrics.log_history import TRAINER_STATE
 from scale_bema.metrics.tfevents.dump import write_json, write_tensorboard
 from scale_bema.metrics.tfevents.merge import MergedLogs, merge_logs
 from scale_bema.text import printable
@@ -19,6 +20,10 @@ def main(argv: list[str]) -> int:
     merged = merge_logs(args.log_dir)
     for warning in merged.warnings:
         _report(f"warning: {warning}")
+    prefix = args.require_tag_prefix
+    if prefix is not None and not any(tag.startswith(prefix) for tag in merged.tags):
+        _report(f"error: no tag under {args.log_dir} starts with {prefix!r}; nothing was written.")
+        return 1
     if merged.conflicts:
         level = "error" if args.error_on_conflicts else "warning"
         result = "nothing was written" if args.error_on_conflicts else "the later value is kept"
@@ -44,7 +49,10 @@ def main(argv: list[str]) -> int:
 def _parser() -> Parser:
     parser = Parser(prog="scale-bema metrics dump", description=__doc__)
     parser.add_argument(
-        "log_dir", metavar="LOG_DIR", type=Path, help="searched recursively; or one event file"
+        "log_dir",
+        metavar="LOG_DIR",
+        type=Path,
+        help="searched recursively; or one event file, or a Trainer's trainer_state.json",
     )
     parser.add_argument(
         "--output_path",
@@ -63,11 +71,17 @@ def _parser() -> Parser:
         action="store_true",
         help="exit with 1 and write nothing if a tag has different values for one step",
     )
+    parser.add_argument(
+        "--require-tag-prefix",
+        metavar="PREFIX",
+        help="exit with 1 and write nothing unless a tag of any kind, such as an image's, has it",
+    )
     return parser
 
 
 def _check_output_paths(log_dir: Path, output: Path | None, folder: Path | None) -> None:
-    if output and ("tfevents" in output.name or output.resolve() == log_dir.resolve()):
+    is_log = output and ("tfevents" in output.name or output.name == TRAINER_STATE)
+    if output and (is_log or output.resolve() == log_dir.resolve()):
         raise InputError(f"{output} names the logs. Write the JSON to another file.")
     # It could replace a run's metrics.jsonl, and `check` reads such a name line by line.
     if output and output.suffix.lower() == ".jsonl":

@@ -1,4 +1,4 @@
-"""Reads the file that checks run on: a dump, or a run's `metrics.jsonl`."""
+"""Reads the file that checks run on: a dump, a `metrics.jsonl` or a `trainer_state.json`."""
 
 import json
 import math
@@ -8,6 +8,7 @@ from typing import Any
 
 from scale_bema.errors import InputError
 from scale_bema.metrics.checks.series import Data, Series
+from scale_bema.metrics.log_history import history_of, is_trainer_state
 from scale_bema.metrics.sinks.jsonl import parse_row, values_of
 
 MAX_BYTES = 2 * 10**9
@@ -30,6 +31,11 @@ def read_data(path: Path) -> Data:
         raise InputError(f"{path} is nested too deeply. It must have the form {_FORM}.") from None
     except ValueError as error:
         raise InputError(f"{path} is not JSON ({error}). It must have the form {_FORM}.") from None
+    if is_trainer_state(tags):
+        history, tags = history_of(tags, path), defaultdict(dict)
+        for step, values in history:
+            for tag, value in values.items():
+                tags[tag][step] = value
     if not isinstance(tags, dict):
         raise InputError(f"{path} does not have the form {_FORM}.")
     return Data({tag: _entry(path, tag, entry) for tag, entry in tags.items()})

@@ -25,7 +25,7 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
 }
 _SYNTAX = (
     *_OPERATORS,
-    *(ast.BinOp, ast.UnaryOp, ast.Compare, ast.BoolOp, ast.And, ast.Or),
+    *(ast.BinOp, ast.UnaryOp, ast.Compare, ast.In, ast.NotIn, ast.BoolOp, ast.And, ast.Or),
     *(ast.Call, ast.keyword, ast.Subscript, ast.Name, ast.Constant, ast.Load),
 )
 
@@ -101,6 +101,8 @@ def _is_condition(node: ast.expr) -> bool:
         return all(map(_is_condition, node.values))
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
         return _is_condition(node.operand)
+    if isinstance(node, ast.Call):
+        return ast.unparse(node.func) == "all_finite"
     return isinstance(node, ast.Compare)
 
 
@@ -125,6 +127,8 @@ class _Evaluator(SimpleEval):
         return all(results) if isinstance(node.op, ast.And) else any(results)
 
     def _eval_whole_chain(self, node: ast.Compare) -> bool:
+        if any(isinstance(op, ast.In | ast.NotIn) for op in node.ops):
+            return self._eval_membership(node)
         sides = []
         for side in (node.left, *node.comparators):
             sides.append(as_number(self._eval(side)))
@@ -132,6 +136,12 @@ class _Evaluator(SimpleEval):
                 self.compared.append(sides[-1])
         links = zip(node.ops, sides, sides[1:], strict=False)
         return all(self.operators[type(op)](left, right) for op, left, right in links)
+
+    def _eval_membership(self, node: ast.Compare) -> bool:
+        key, container = self._eval(node.left), self._eval(node.comparators[0])
+        if len(node.ops) > 1 or not isinstance(container, Data | Series):
+            raise InputError('`in` is used as in `"20" in data["tag"]` or `"tag" in data`.')
+        return (key in container) == isinstance(node.ops[0], ast.In)
 
     def _eval_lookup(self, node: ast.Subscript) -> Any:
         container = self._eval(node.value)

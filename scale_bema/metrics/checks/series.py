@@ -21,6 +21,12 @@ class Series:
     def __len__(self) -> int:
         return len(self._points)
 
+    def __contains__(self, step: Any) -> bool:
+        try:
+            return int(str(step)) in self._points
+        except ValueError:
+            raise InputError(f"{step!r:.40} is not a step number.") from None
+
     def __getitem__(self, step: Any) -> float:
         try:
             value = self._points[number := int(str(step))]
@@ -62,6 +68,9 @@ class Series:
 class Data:
     def __init__(self, tags: Mapping[str, Series | float]) -> None:
         self._tags = tags
+
+    def __contains__(self, tag: Any) -> bool:
+        return tag in self._tags
 
     def __getitem__(self, tag: Any) -> Series | float:
         if not isinstance(tag, str):
@@ -107,6 +116,10 @@ def ratio_above(series: Any, threshold: float) -> float:
     return sum(value >= limit for value in values) / len(values)
 
 
+def all_finite(series: Any) -> bool:
+    return all(map(math.isfinite, _as_series(series).values()))
+
+
 def _as_series(value: Any) -> Series:
     if not isinstance(value, Series):
         raise InputError('A series is needed, such as data["train/loss"].')
@@ -123,6 +136,7 @@ FUNCTIONS: dict[str, Callable[..., float]] = {
     "mean": mean,
     "median": median,
     "ratio_above": ratio_above,
+    "all_finite": all_finite,
     "abs": lambda number: abs(as_number(number)),
     "len": lambda series: len(_as_series(series)),
 }

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 class Sink:
     def write(self, step: int, values: Mapping[str, float], wall_time: float) -> None:
-        """Steps never go back, and no tag comes twice for a step."""
+        """No tag comes twice for a step. A late evaluation comes after later steps."""
         raise NotImplementedError
 
     def flush(self) -> None:

@@ -1,8 +1,10 @@
 """The base of the sinks that write a file: a log that survives a kill and a full disk."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
+from scale_bema.files import atomic_write
 from scale_bema.metrics.sinks import Sink
 
 MAX_BACKLOG_BYTES = 64 * 2**20
@@ -16,6 +18,7 @@ class FileSink(Sink):
 
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
+        self.path = path
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
         self._end = os.fstat(self._descriptor).st_size
         self._backlog = bytearray()
@@ -48,3 +51,11 @@ class FileSink(Sink):
             written = os.pwrite(self._descriptor, self._backlog, self._end)
             self._end += written
             del self._backlog[:written]
+
+
+def rewrite(path: Path, records: Iterable[bytes]) -> None:
+    """Replace a log, so that a kill or a crash leaves either the old or the new one."""
+    with atomic_write(path) as partial, partial.open("wb") as file:
+        file.writelines(records)
+        file.flush()
+        os.fsync(file.fileno())

@@ -3,28 +3,29 @@
 A W&B run cannot go back a step, and an offline one cannot be resumed at all. So each attempt
 starts a new run and first replays the earlier steps: the newest run has the whole clean curve.
 It also gives each attempt its own code, and runs are what W&B's code comparer compares.
+
+A thread makes every call to W&B. A start can hang and a replay can take minutes, for which the
+other ranks would wait in a collective.
 """
 
+import atexit
+import itertools
 import logging
-import os
 import threading
-import uuid
-from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
-from scale_bema import file_names
 from scale_bema.metrics.attempts import Attempt
 from scale_bema.metrics.config import MetricsConfig
-from scale_bema.metrics.sinks import Sink
-from scale_bema.metrics.sinks.jsonl import read_rows, values_of
-from scale_bema.provenance import Snapshot, redact
-from scale_bema.provenance.manifest import MANIFEST
+from scale_bema.metrics.sinks import Sink, wandb_run
+from scale_bema.metrics.sinks.jsonl import values_of
+from scale_bema.provenance import Snapshot
 
-# Seconds for the last uploads. Without a limit, a lost network would hold the job's nodes forever.
-_FINISH_TIMEOUT = 300
-_ATTEMPT_FIELDS = ("number", "resume_step", "snapshot", "commit", "command", "layout")
+# In seconds. The short wait at the start lets W&B print its link before the first step.
+_START_WAIT = 5
+_LONGEST_PAUSE = 300
 
 logger = logging.getLogger(__name__)
 
@@ -40,71 +41,82 @@ class WandbSink(Sink):
         config: MetricsConfig,
         attempt: Attempt,
         run_config: Mapping[str, Any] | None,
+        snapshot: Snapshot | None,
+        earlier: Iterable[Mapping[str, Any]],
     ) -> None:
-        try:
-            import wandb
-        except ImportError:
-            raise ImportError("wandb is missing: pip install 'scale-bema[wandb]'") from None
-
-        name = config.wandb_name or os.environ.get("WANDB_NAME") or folder.resolve().name
-        about = {key: getattr(attempt, key) for key in _ATTEMPT_FIELDS}
-        # W&B's own copies of the command line, the script and the diff are not redacted.
-        settings: dict[str, Any] = {"x_disable_meta": True, "disable_git": True, "save_code": False}
-        if "finish_timeout" in wandb.Settings.model_fields:  # Not in older releases.
-            timeout = os.environ.get("WANDB_FINISH_TIMEOUT", _FINISH_TIMEOUT)
-            settings["finish_timeout"] = float(timeout)
-        self._run = wandb.init(
-            project=config.wandb_project,
-            entity=config.wandb_entity,
-            mode=config.wandb_mode,
-            dir=folder,
-            # Never the id in $WANDB_RUN_ID, whose run may be past our step.
-            id=uuid.uuid4().hex[:12],
-            name=name if attempt.number == 1 else f"{name} (attempt {attempt.number})",
-            group=f"{name[:100]}-{attempt.run_id}",
-            config={**redact(run_config or {}), "attempt": about},
-            reinit="create_new",
-            settings=wandb.Settings(**settings),
-        )
-        self._pending: deque[tuple[int, dict[str, float]]] = deque()
-        # A long history takes minutes, for which the other ranks would wait in a collective.
-        history = (folder / file_names.METRICS, attempt.resume_step)
-        self._replay = threading.Thread(target=self._log_history, args=history, daemon=True)
-        self._replay.start()
-
-    def upload(self, snapshot: Snapshot) -> None:
-        """Exactly the snapshot's files, its diffs and its manifest."""
-        names = {*snapshot.record.files, *snapshot.record.diffs, MANIFEST}
-        self._run.log_code(
-            root=str(snapshot.path),
-            name=f"source-{snapshot.record.digest[:12]}",
-            include_fn=lambda path, root: Path(path).relative_to(root).as_posix() in names,
-            exclude_fn=lambda path, root: False,
-        )
+        """`earlier` has the rows of earlier attempts. The thread reads it."""
+        self._arguments = wandb_run.init_arguments(folder, config, attempt, run_config)
+        self._snapshot = snapshot
+        self._earlier = earlier
+        self._queue: SimpleQueue[tuple[int, Mapping[str, float]] | None] = SimpleQueue()
+        self._tried, self._settled, self._closing = (threading.Event() for _ in range(3))
+        self._thread = threading.Thread(target=self._work, name="wandb", daemon=True)
+        self._close_at_exit()
+        self._thread.start()
+        self._tried.wait(_START_WAIT)
 
     def write(self, step: int, values: Mapping[str, float], wall_time: float) -> None:
-        self._pending.append((step, dict(values)))
-        if not self._replay.is_alive():
-            self._log_pending()
+        self._queue.put((step, values))
 
     def close(self) -> None:
-        try:
-            self._replay.join()
-            self._log_pending()
-        finally:
-            self._run.finish(exit_code=self.exit_code)
+        self._closing.set()
+        self._queue.put(None)
+        if self._settled.wait(2 * wandb_run.init_timeout() + 30):
+            self._thread.join()
+        else:
+            logger.warning("W&B is still starting, and is left without this attempt's metrics.")
+        atexit.unregister(self.close)
 
-    def _log_history(self, path: Path, resume_step: int) -> None:
+    def _close_at_exit(self) -> None:
+        """Again after each `init`, to come before the handler with which W&B stops its service."""
+        atexit.unregister(self.close)
+        atexit.register(self.close)
+
+    def _work(self) -> None:
         try:
-            for row in read_rows(path) if resume_step else ():
-                # A failed job should exit soon. The next attempt replays everything anyway.
-                if row["step"] > resume_step or self.exit_code:
-                    break
-                self._run.log(values_of(row), step=row["step"])
+            run = self._start()
+            self._settled.set()
+            try:
+                self._upload_code(run)
+                self._log(run)
+            finally:
+                run.finish(exit_code=self.exit_code)
         except Exception as error:
-            logger.warning("W&B lacks some steps of earlier attempts: %r", error)
+            logger.warning("W&B failed, and lacks metrics that metrics.jsonl has: %r", error)
+        finally:
+            self._settled.set()
 
-    def _log_pending(self) -> None:
-        while self._pending:
-            step, values = self._pending.popleft()
-            self._run.log(values, step=step)
+    def _start(self) -> Any:
+        """Try for as long as the launch lasts. The points wait in the queue."""
+        for number in itertools.count():
+            try:
+                return wandb_run.start(self._arguments)
+            except Exception as error:
+                if not number:
+                    logger.warning("W&B did not start. Training goes on, and retries: %r", error)
+            finally:
+                if not self._closing.is_set():
+                    self._close_at_exit()
+                self._tried.set()
+            if self._closing.is_set():
+                break
+            self._closing.wait(min(2**number, _LONGEST_PAUSE))
+        run = wandb_run.start(self._arguments | {"mode": "offline"})
+        logger.warning("W&B never started. Upload the run: wandb sync %s", Path(run.dir).parent)
+        return run
+
+    def _upload_code(self, run: Any) -> None:
+        try:
+            if self._snapshot:
+                wandb_run.upload_code(run, self._snapshot)
+        except Exception as error:
+            logger.warning("The upload of the code to W&B failed: %r", error)
+
+    def _log(self, run: Any) -> None:
+        history = wandb_run.History(run)
+        # A failed job should exit soon. The next attempt replays everything anyway.
+        for row in itertools.takewhile(lambda _: not self.exit_code, self._earlier):
+            history.log(row["step"], values_of(row))
+        for step, values in iter(self._queue.get, None):
+            history.log(step, values)
+        history.log_waiting()

@@ -1,13 +1,15 @@
 """Merges the event files under a folder into one value for each tag and step."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
+from scale_bema.metrics.tfevents.restarts import Writer, apply_restarts
 from scale_bema.metrics.tfevents.runs import group_into_runs
-from scale_bema.metrics.tfevents.scalars import RESTART, EventFile, find_event_files, read_scalars
+from scale_bema.metrics.tfevents.scalars import RESTART, find_event_files, read_scalars
 
 _CONFLICTS_SHOWN = 5
 
@@ -25,10 +27,12 @@ class Curve:
 class MergedLogs:
     files: list[Path]
     warnings: list[str]
+    tags: set[str]
+    """Of all kinds, not only of scalars."""
     curves: dict[str, Curve] = field(default_factory=dict)
     """Sorted by tag."""
     abandoned: int = 0
-    """Points that a later restart marker discards."""
+    """Points that a later restart discards."""
     conflicts: int = 0
     """Pairs of tag and step that were left with different values. The latest is in the curve."""
     examples: list[str] = field(default_factory=list)
@@ -39,18 +43,26 @@ def merge_logs(log_dir: Path) -> MergedLogs:
     paths, warnings = find_event_files(log_dir)
     tag_numbers: dict[str, int] = {}
     files = [read_scalars(path, tag_numbers) for path in paths]
-    merged = MergedLogs(paths, warnings + [problem for file in files for problem in file.problems])
+    warnings += [problem for file in files for problem in file.problems]
+    merged = MergedLogs(paths, warnings, {name for file in files for name in file.names})
     if not tag_numbers:
-        merged.warnings.append(f"The event files under {log_dir} hold no scalar.")
+        merged.warnings.append(f"The logs under {log_dir} hold no scalar.")
         return merged
     # Between events of equal time, the file that began later wins.
     files = sorted((f for f in files if len(f.tag)), key=lambda f: (f.time[0], f.path))
     run_of_folder, different_runs = group_into_runs(files)
     merged.warnings += different_runs
 
-    events = _Events(files)
-    run_of_file = np.array([run_of_folder[file.path.parent] for file in files], dtype=np.int32)
-    kept = _kept_points(events, run_of_file[events.file])
+    writers = [Writer(file) for file in files]
+    runs = defaultdict(list)
+    for writer in writers:
+        runs[run_of_folder[writer.file.path.parent]].append(writer)
+    for run in runs.values():
+        merged.warnings += apply_restarts(run)
+
+    events = _Events(writers)
+    kept = np.flatnonzero(np.concatenate([writer.kept for writer in writers]))
+    kept = kept[np.argsort(events.time[kept], kind="stable")]
     merged.abandoned = int(np.count_nonzero(events.tag != RESTART)) - len(kept)
     _keep_latest(merged, events, kept, list(tag_numbers))
     return merged
@@ -59,7 +71,9 @@ def merge_logs(log_dir: Path) -> MergedLogs:
 class _Events:
     """The columns of all files, end to end. An event is an index into them."""
 
-    def __init__(self, files: Sequence[EventFile]) -> None:
+    def __init__(self, writers: Sequence[Writer]) -> None:
+        files = [writer.file for writer in writers]
+        self.stale = np.concatenate([writer.stale for writer in writers])
         self.paths = [file.path for file in files]
         self.file = np.repeat(np.arange(len(files), dtype=np.int32), [len(f.tag) for f in files])
         self.tag = np.concatenate([file.tag for file in files])
@@ -69,19 +83,6 @@ class _Events:
 
     def describe(self, event: int) -> str:
         return f"{self.value[event]:.9g} in {self.paths[self.file[event]]}"
-
-
-def _kept_points(events: _Events, run: np.ndarray) -> np.ndarray:
-    """The points that no later marker of their own run abandons, oldest first."""
-    is_kept = events.tag != RESTART
-    by_run_and_time = np.lexsort((events.time, run))
-    for own in np.split(by_run_and_time, np.flatnonzero(np.diff(run[by_run_and_time])) + 1):
-        steps = events.step[own]
-        cuts = np.where(events.tag[own] == RESTART, steps, np.iinfo(np.int64).max)
-        lowest_later_cut = np.minimum.accumulate(cuts[::-1])[::-1]
-        is_kept[own] &= steps < lowest_later_cut
-    points = np.flatnonzero(is_kept)
-    return points[np.argsort(events.time[points], kind="stable")]
 
 
 def _keep_latest(merged: MergedLogs, events: _Events, points: np.ndarray, names: list[str]) -> None:
@@ -103,8 +104,18 @@ def _keep_latest(merged: MergedLogs, events: _Events, points: np.ndarray, names:
     ]
 
     latest = points[np.append(~overwritten, True)]
+    # Only now, so that a stale point which was logged again with another value is a conflict.
+    if len(stale := latest[events.stale[latest]]):
+        merged.abandoned += len(stale)
+        merged.warnings.append(
+            f"A later attempt went back without a restart marker, so {len(stale):,} point(s) past "
+            f"its start are dropped, such as {names[events.tag[stale[0]]]} at step "
+            f"{events.step[stale[0]]}: {events.describe(stale[0])}."
+        )
+        latest = latest[~events.stale[latest]]
     curves = {
         names[events.tag[own[0]]]: Curve(events.step[own], events.value[own], events.time[own])
         for own in np.split(latest, np.flatnonzero(np.diff(events.tag[latest])) + 1)
+        if len(own)
     }
     merged.curves = dict(sorted(curves.items()))

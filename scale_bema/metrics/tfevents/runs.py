@@ -18,6 +18,8 @@ class _Summary:
     end: float
     first_step: dict[int, int]
     points: dict[int, int]
+    resume_step: int
+    """That of the restart marker with which it begins, or 0."""
 
     def add(self, other: "_Summary") -> None:
         self.start, self.end = min(self.start, other.start), max(self.end, other.end)
@@ -37,10 +39,16 @@ def group_into_runs(files: Sequence[EventFile]) -> tuple[dict[Path, int], list[s
     warnings = []
     for span in sorted(_summarise_folders(files), key=lambda span: (span.start, span.folder)):
         related = [n for n, run in enumerate(runs) if not run.points.keys().isdisjoint(span.points)]
+        if (
+            not span.points and span.resume_step > 1 and len(runs) == 1
+        ):  # It has logged nothing yet.
+            numbers[span.folder] = 0
+            continue
         reasons = {n: _why_not_resumed(runs[n], span) for n in related}
         if resumed := [n for n in related if reasons[n] is None]:
             numbers[span.folder] = resumed[-1]
             runs[resumed[-1]].add(span)
+            runs[resumed[-1]].resume_step = span.resume_step
             continue
         if related:
             warnings.append(
@@ -53,6 +61,9 @@ def group_into_runs(files: Sequence[EventFile]) -> tuple[dict[Path, int], list[s
 
 
 def _why_not_resumed(run: _Summary, later: _Summary) -> str | None:
+    # A marker past the first step says so itself, even where two nodes' clocks disagree.
+    if later.resume_step > max(run.resume_step, 1) and later.end > run.end:
+        return None
     if later.start < run.end:
         return "they logged the same tags at the same time"
     # A majority of the points decides, since a few tags, such as set-up times, always start over.
@@ -73,7 +84,9 @@ def _summarise_folders(files: Sequence[EventFile]) -> list[_Summary]:
         np.minimum.at(first_steps, index, file.step[is_point])
         first_step = dict(zip(tags.tolist(), first_steps.tolist(), strict=True))
         points = dict(zip(tags.tolist(), counts.tolist(), strict=True))
-        span = _Summary(file.path.parent, file.time[0], file.time[-1], first_step, points)
+        start, end = file.time[0], file.time[-1]
+        resume_step = 0 if is_point[0] else int(file.step[0])
+        span = _Summary(file.path.parent, start, end, first_step, points, resume_step)
         if spans.setdefault(span.folder, span) is not span:
             spans[span.folder].add(span)
     return list(spans.values())

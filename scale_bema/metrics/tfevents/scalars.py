@@ -1,4 +1,4 @@
-"""Finds the event files of any writer, and reads the scalars and restart markers of each."""
+"""Finds the logs of any writer, and reads the scalars and restart markers of each."""
 
 import math
 import os
@@ -13,6 +13,7 @@ from tensorboard.compat.proto import types_pb2
 from tensorboard.util.tensor_util import make_ndarray
 
 from scale_bema.errors import InputError
+from scale_bema.metrics.log_history import TRAINER_STATE, find_trainer_state, read_history
 from scale_bema.metrics.tfevents.events import EventReader, is_restart
 
 RESTART = -1
@@ -30,10 +31,15 @@ class EventFile:
     value: np.ndarray
     time: np.ndarray
     """Never decreases: within a file the order is known, whatever the clock did."""
+    names: set[str]
+    """The tags of all kinds: those of images, histograms and text too."""
 
 
 def find_event_files(log_dir: Path) -> tuple[list[Path], list[str]]:
-    """The event files under `log_dir`, each once, and a warning for each unreadable folder."""
+    """The event files under `log_dir`, each once, and a warning for each unreadable folder.
+
+    Where there is none, a Trainer's state stands in.
+    """
     if not os.path.exists(log_dir):  # noqa: PTH110 (Path.exists raises on too long a name)
         raise InputError(f"{log_dir} does not exist. It must be a local folder or event file.")
     if log_dir.is_file():
@@ -50,13 +56,21 @@ def find_event_files(log_dir: Path) -> tuple[list[Path], list[str]]:
         for path in (folder / name for name in sorted(names) if _is_event_file(name)):
             if path.is_file():
                 files.setdefault(path.resolve(), path)
-    if not files:
-        raise InputError(f"There is no TensorBoard event file (*tfevents*) under {log_dir}.")
-    return list(files.values()), [f"{e.filename} cannot be read: {e.strerror}" for e in errors]
+    warnings = [f"{error.filename} cannot be read: {error.strerror}" for error in errors]
+    if files:
+        return list(files.values()), warnings
+    if state := find_trainer_state(log_dir):
+        return [state], warnings
+    raise InputError(
+        f"There is no TensorBoard event file (*tfevents*) under {log_dir}, and no {TRAINER_STATE}."
+    )
 
 
 def read_scalars(path: Path, tag_numbers: dict[str, int]) -> EventFile:
     """`tag_numbers` is shared between files, and grows by this one's new tags."""
+    if path.suffix.lower() == ".json":
+        return _read_trainer_state(path, tag_numbers)
+    names: set[str] = set()
     tags, steps, values, times = array("i"), array("q"), array("d"), array("d")
     plugins: dict[str, str] = {}
     latest = 0.0
@@ -65,6 +79,7 @@ def read_scalars(path: Path, tag_numbers: dict[str, int]) -> EventFile:
         for event in reader:
             points = [(RESTART, 0.0)] if is_restart(event) else []
             for entry in event.summary.value:
+                names.add(entry.tag)
                 if (number := _scalar(entry, plugins)) is not None:
                     points.append((tag_numbers.setdefault(entry.tag, len(tag_numbers)), number))
             for tag, number in points:
@@ -76,7 +91,16 @@ def read_scalars(path: Path, tag_numbers: dict[str, int]) -> EventFile:
     except OSError as error:
         reader.problems.append(f"cannot be read: {error.strerror}")
     problems = [f"{path} {problem}" for problem in reader.problems]
-    return EventFile(path, problems, *map(np.asarray, (tags, steps, values, times)))
+    tag, step, value, time = map(np.asarray, (tags, steps, values, times))
+    return EventFile(path, problems, tag, step, value, time, names)
+
+
+def _read_trainer_state(path: Path, tag_numbers: dict[str, int]) -> EventFile:
+    points = [(name, step, v) for step, values in read_history(path) for name, v in values.items()]
+    tag = np.array([tag_numbers.setdefault(name, len(tag_numbers)) for name, _, _ in points])
+    step, value = (np.array([point[column] for point in points]) for column in (1, 2))
+    time = np.full(len(points), path.stat().st_mtime)  # The history has no times of its own.
+    return EventFile(path, [], tag, step, value, time, {name for name, _, _ in points})
 
 
 def _is_event_file(name: str) -> bool:

@@ -63,6 +63,25 @@ def test_values(check, expression, value):
     assert output.splitlines()[2].split()[-1] == str(value)
 
 
+@pytest.mark.parametrize(
+    ("expression", "status"),
+    [
+        ('"3" in data["train/loss"]', 0),
+        ('"21" in data["train/loss"]', 1),
+        ('"2" in data["broken"] and "15" not in data["eval/loss"]', 0),
+        ('"lr" in data and "nope" not in data', 0),
+        ('"3" in data["nope"]', 2),
+        ('"x" not in data["lr"]', 2),
+        ('"1" in data["accuracy"]', 2),
+        ('all_finite(data["train/loss"])', 0),
+        ('all_finite(data["blown"])', 1),
+        ('all_finite(data["broken"])', 1),
+    ],
+)
+def test_conditions_that_compare_no_numbers(check, expression, status):
+    assert check(expression)[0] == status
+
+
 @given(
     st.dictionaries(st.integers(1, 30), st.floats(-9, 9), min_size=1),
     st.integers(-30, 30),

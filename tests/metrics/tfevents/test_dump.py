@@ -39,10 +39,11 @@ def test_every_point_sorted_in_nemo_rls_form(logs, monkeypatch):
 def test_the_later_attempt_wins_whatever_the_files_names_and_times(logs, capsys):
     write_events(logs / "z", points(100, range(1, 7), 1), name="9")
     os.utime(write_events(logs / "a", points(200, range(4, 6), 2), name="1"), (1, 1))
-    assert dump(logs) == {"loss": curve(([1, 2, 3], 1), ([4, 5], 2), ([6], 1))}
+    assert dump(logs) == {"loss": curve(([1, 2, 3], 1), ([4, 5], 2))}
     report = capsys.readouterr().err
     assert "2 conflict(s)" in report and "loss at step 4: 1 in" in report
     assert "different runs" not in report
+    assert "without a restart marker" in report and "loss at step 6" in report
 
 
 @pytest.mark.parametrize("second", ["first", "second"])
@@ -79,6 +80,89 @@ def test_a_tag_that_starts_over_at_each_launch_does_not_make_a_new_run(logs, cap
     assert "warning" not in capsys.readouterr().err
 
 
+def job(start_time, steps, value, *tags):
+    return [point(start_time + n, step, value, tag) for n, step in enumerate(steps) for tag in tags]
+
+
+@pytest.mark.parametrize("evaluator_folder", [".", "eval"])
+def test_jobs_that_share_a_folder_restart_alone(logs, evaluator_folder):
+    write_events(logs, job(100, range(1, 7), 1, "loss", "lr") + points(106, [5], 1, "norm"))
+    write_events(logs / evaluator_folder, job(103, [2, 4, 6], 1, "accuracy"), name="2")
+    write_events(logs, [restart(200, 4), *job(201, [4, 5], 2, "loss", "lr")], name="3")
+    losses = curve(([1, 2, 3], 1), ([4, 5], 2))
+    assert dump(logs) == {"loss": losses, "lr": losses, "accuracy": curve(([2, 4, 6], 1))}
+    write_events(logs / evaluator_folder, [restart(300, 3), point(301, 4, 2, "accuracy")], name="4")
+    assert dump(logs) == {"loss": losses, "lr": losses, "accuracy": {"2": 1, "4": 2}}
+
+
+def test_one_shared_tag_does_not_make_two_jobs_one(logs):
+    write_events(logs, job(100, [1, 2, 3], 1, "loss", "epoch"))
+    write_events(logs, [restart(200, 2), *job(201, [2], 1, "accuracy", "epoch")], name="2")
+    assert dump(logs)["loss"] == curve(([1, 2, 3], 1))
+
+
+@pytest.mark.parametrize("second", ["first", "second"])
+def test_a_restart_that_has_logged_nothing_yet(logs, second):
+    write_events(logs / "first", points(100, range(1, 7), 1))
+    write_events(logs / second, [restart(200, 4)], name="2")
+    assert dump(logs) == {"loss": curve(([1, 2, 3], 1))}
+
+
+def test_a_restart_without_points_among_two_jobs(logs, capsys):
+    write_events(logs, points(100, range(1, 7), 1))
+    evaluator = write_events(logs, points(100, [5], 1, "accuracy"), name="2")
+    write_events(logs, [restart(200, 4)], name="3")
+    assert len(dump(logs)["loss"]) == 6 and "which job" in capsys.readouterr().err
+    evaluator.rename(f"{evaluator}.evaluator")
+    assert dump(logs) == {"loss": curve(([1, 2, 3], 1)), "accuracy": {"5": 1}}
+
+
+@pytest.mark.parametrize("second", ["first", "second"])
+def test_the_replaced_job_logs_on_after_the_restart(logs, second):
+    write_events(logs / "first", points(100, range(1, 9), 1))
+    write_events(logs / second, [restart(103.5, 4), point(104, 4, 2), point(200, 5, 2)], name="2")
+    assert dump(logs, "--error-on-conflicts") == {"loss": curve(([1, 2, 3], 1), ([4, 5], 2))}
+
+
+@pytest.mark.parametrize("second", ["first", "second"])
+def test_a_restart_without_a_marker(logs, second):
+    def monitor(time):  # Its steps are seconds since the launch.
+        return points(time, [0, 1], 1, "gpu")
+
+    evaluations = points(110, [3, 6], 1, "eval")
+    write_events(logs / "first", monitor(98) + points(100, range(1, 9), 1) + evaluations)
+    write_events(logs / second, monitor(198) + points(200, [4, 5, 6], 2), name="2")
+    found = dump(logs)
+    assert (found["loss"], found["eval"]) == (curve(([1, 2, 3], 1), ([4, 5, 6], 2)), {"3": 1})
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        pytest.param(points(200, [2], 1), id="one checkpoint evaluated again"),
+        pytest.param(points(200, [1, 3], 1), id="earlier checkpoints evaluated later"),
+        pytest.param(points(102, [2, 4], 1), id="another rank"),
+        pytest.param(points(200, range(9), 1, "gpu"), id="only a monitor started"),
+    ],
+)
+def test_what_is_no_restart(logs, later):
+    write_events(logs, points(90, range(9), 1, "gpu") + points(100, [2, 4, 6, 8], 1))
+    write_events(logs, later, name="2")
+    assert dump(logs)["loss"].keys() >= {"2", "4", "6", "8"}
+
+
+def test_a_required_tag_prefix_counts_tags_of_any_kind(logs, capsys):
+    image = Event(wall_time=1, step=1)
+    image.summary.value.add(tag="generation_metrics/plot").image.width = 1
+    write_events(logs, [image, point(2, 1, 1, "train/loss")])
+    for prefix in ("generation_metrics/", "train/"):
+        assert dump(logs, "--require-tag-prefix", prefix) == {"train/loss": {"1": 1}}
+    output = logs / "new.json"
+    flags = [f"--output_path={output}", "--require-tag-prefix=loss"]
+    assert main(["metrics", "dump", str(logs), *flags]) == 1
+    assert "starts with 'loss'" in capsys.readouterr().err and not output.exists()
+
+
 def test_error_on_conflicts(logs, capsys):
     write_events(logs, [point(1, 1, math.nan), point(2, 2, math.inf), point(3, 3, 1)])
     write_events(logs, [point(4, 1, math.nan), point(5, 2, math.inf)], name="2")
@@ -94,7 +178,7 @@ def test_error_on_conflicts(logs, capsys):
 
 EVENTS = st.tuples(
     st.sampled_from("abc"),
-    st.sampled_from(["x", "y", "x", "y", None]),
+    st.sampled_from([False, False, False, True]),
     st.integers(0, 4),
     st.sampled_from([1.0, 2.0, math.nan]),
 )
@@ -103,14 +187,15 @@ EVENTS = st.tuples(
 @pytest.mark.slow
 @settings(max_examples=100)
 @given(st.lists(EVENTS, min_size=1, max_size=25))
-def test_interleaved_files_equal_a_replay_in_order(history):
-    seen, files = {}, {}
-    for time, (file, tag, step, value) in enumerate(history):
-        if tag is None:
-            files.setdefault(file, []).append(restart(time, step))
-            seen = {key: values for key, values in seen.items() if key[1] < step}
-        else:
-            files.setdefault(file, []).append(point(time, step, value, tag))
+def test_interleaved_jobs_equal_a_replay_of_each_in_order(history):
+    """Each launch of a job writes a new file. A job logs its two tags together."""
+    seen, files, launches = {}, {}, {}
+    for time, (name, restarts, step, value) in enumerate(history):
+        if restarts or name not in launches:
+            launches[name] = files[str(time)] = [restart(time, step)]
+            seen = {key: v for key, v in seen.items() if key[0][0] != name or key[1] < step}
+        for tag in (f"{name}/x", f"{name}/y"):
+            launches[name].append(point(time, step, value, tag))
             seen.setdefault((tag, step), []).append(str(value))
     with tempfile.TemporaryDirectory() as name:
         logs = Path(name) / "logs"
