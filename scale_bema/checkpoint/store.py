@@ -3,6 +3,7 @@
 docs/checkpoints.md describes the files. They are JSON and safetensors; nothing is pickled.
 """
 
+import itertools
 import math
 import os
 import zlib
@@ -156,7 +157,8 @@ def _sizes(numbers: Sequence[Any], key: str) -> tuple[int, ...]:
 
 def _check_place(piece: _StoredPiece, file_bytes: int) -> None:
     shard, length = piece.shard, piece.shard.numel * piece.dtype.itemsize
-    if any(a + n > end for a, n, end in zip(shard.offset, shard.size, shard.shape, strict=True)):
+    dims = itertools.zip_longest(shard.offset, shard.size, shard.shape)
+    if any(None in (start, n, end) or start + n > end for start, n, end in dims):
         raise ValueError(f"a piece of {shard.key} lies outside its tensor")
     in_file = type(piece.position) is int and 0 <= piece.position <= file_bytes - length
     if not in_file or len(piece.unverified) != -(-length // SPAN_BYTES):

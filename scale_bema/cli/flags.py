@@ -14,8 +14,10 @@ class Parser(argparse.ArgumentParser):
         self.register("type", int, _int64)
 
     def error(self, message: str) -> NoReturn:
-        """One line, like every other refusal. argparse would print the whole usage first."""
-        self.exit(2, f"{self.prog}: error: {printable(message):.400}. See --help.\n")
+        """A flag's bad value gets one short line, like every other refusal, and not the usage."""
+        if message.startswith("argument --"):
+            self.exit(2, f"{self.prog}: error: {printable(message):.400}\n")
+        super().error(message)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         declared = {flag.replace("_", "-"): flag for flag in self._option_string_actions}

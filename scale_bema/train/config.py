@@ -18,7 +18,7 @@ from scale_bema.train.backends.megatron.settings import MegatronSettings
 from scale_bema.train.settings import ResolvedSettings, Settings
 
 BACKENDS = {"deepspeed": DeepSpeedSettings, "megatron": MegatronSettings}
-_MAX_ENGINE_SIZE = 2**20
+_MAX_SIZE = 2**20
 
 
 @dataclass(kw_only=True)
@@ -26,6 +26,12 @@ class RunConfig(Settings):
     """What the user asked for."""
 
     backend: BackendSettings
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # Not among the ranges of `Settings`: the default for a million ranks may be larger.
+        if (batch := self.global_batch_size or 0) > _MAX_SIZE:
+            raise InputError(f"global_batch_size must be at most {_MAX_SIZE:,}, not {batch}.")
 
 
 @dataclass(kw_only=True)
@@ -92,8 +98,8 @@ def _backend_settings(given: dict[str, Any]) -> BackendSettings:
                     f"{name} is a setting of --engine {engine}, and this run's engine is "
                     f"{given['engine']}."
                 )
-            if isinstance(value, int) and value > _MAX_ENGINE_SIZE:
-                raise InputError(f"{name} must be at most {_MAX_ENGINE_SIZE:,}, not {value}.")
+            if isinstance(value, int) and value > _MAX_SIZE:
+                raise InputError(f"{name} must be at most {_MAX_SIZE:,}, not {value}.")
     kind = BACKENDS[given["engine"]]
     return kind(**_fields_of(kind, given))
 

@@ -63,6 +63,8 @@ def read_config(path: Path, language: Literal["YAML", "JSON"]) -> Any:
             check_yaml_size(data, str(path))
             return yaml.load(data, _Loader)
         text = data.decode(json.detect_encoding(data))
+        if not text.strip():  # Hjson would take a copy that failed for a config of defaults.
+            raise ValueError("it is empty")
         content = hjson.loads(text, object_pairs_hook=_without_repeats)
     except InputError:
         raise
@@ -128,4 +130,4 @@ class _Loader(yaml.SafeLoader):
 
 
 # No setting is a date, so a run that is named 2026-03-14 or 2026-02-30 keeps that name.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)

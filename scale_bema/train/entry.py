@@ -32,7 +32,12 @@ def main(argv: Sequence[str] | None = None) -> None:
                 time.sleep(5)
             print(f"error: {error}", file=sys.stderr)
             _exit(2)
-        except Exception:
+        except Exception as error:
+            # torch has no error class for the host's memory.
+            if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
+                advice = "Lower micro_batch_size, global_batch_size or data.max_length"
+                print(f"error: The host is out of memory. {advice}. {error}", file=sys.stderr)
+                _exit(2)
             traceback.print_exc()
             _exit(1)
 

@@ -112,7 +112,6 @@ _RANGES: list[tuple[str, Any, str]] = [
     ("adam_eps distributed_timeout_minutes", lambda value: value > 0, "above 0"),
     # Far above any real run's, and below what overflows fp32, a timer or the host's memory.
     ("micro_batch_size", lambda value: value <= 2**16, "at most 65,536"),
-    ("global_batch_size", lambda value: value <= 2**20, "at most 1,048,576"),
     ("distributed_timeout_minutes", lambda value: value <= 1e7, "at most 10,000,000"),
     ("lr min_lr weight_decay adam_eps", lambda value: value <= 1e30, "at most 1e30"),
     ("adam_beta1 adam_beta2", lambda value: 0 <= value < 1, "at least 0 and below 1"),

@@ -60,3 +60,11 @@ def test_an_error_is_one_line(tmp_path, capsys):
     assert main(["metrics", "check", str(tmp_path / "none.json"), "1 < 2"]) == 2
     message = f"{tmp_path}/none.json cannot be read: No such file or directory."
     assert capsys.readouterr() == ("", f"scale-bema metrics: error: {message}\n")
+
+
+@pytest.mark.parametrize("digits", [400, 5000])
+def test_a_huge_integer_in_a_flag_gets_one_short_line(digits, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["average", "run", "--output_dir", "out", "--update_after", "9" * digits])
+    [line] = capsys.readouterr().err.splitlines()
+    assert "--update_after" in line and len(line) < 500

@@ -38,10 +38,12 @@ class Writer:
 def apply_restarts(writers: Sequence[Writer]) -> list[str]:
     """Updates `kept` and `stale` of one run's writers, given oldest first. Returns warnings."""
     warnings = []
+    tag_count = 1 + max(writer.file.tag.max(initial=0) for writer in writers)
+    began = _first_steps(writers, np.full(tag_count, -1))
     for number, writer in enumerate(writers):
         earlier, file = writers[:number], writer.file
         if writer.is_point.all():
-            _apply_rewind(writer, [old for old in earlier if old.file.time[-1] <= file.time[0]])
+            _apply_rewind(writer, earlier, began)
         for marker in np.flatnonzero(~writer.is_point):
             step, time = file.step[marker], file.time[marker]
             reached = [old for old in earlier if old.last_step >= step and old.tags]
@@ -90,17 +92,16 @@ def _name_suffix(writer: Writer) -> str:
     return writer.file.path.suffix.lstrip("." + digits)
 
 
-def _apply_rewind(new: Writer, ended: Sequence[Writer]) -> None:
+def _apply_rewind(new: Writer, earlier: Sequence[Writer], began: np.ndarray) -> None:
     """A restart without a marker shows as a curve that begins with two steps logged before.
 
     One repeated step is not enough: that is also how a checkpoint is evaluated again.
+    `began` has the first step of each tag in the whole run.
     """
-    if not ended or (lowest := new.file.step.min()) == new.last_step:
-        return
-    size = 1 + max(tag for writer in (new, *ended) for tag in writer.tags)
-    first = _first_steps([new], np.full(size, -1))
-    second, began = _first_steps([new], first), _first_steps(ended, np.full(size, -1))
-    for old in (old for old in ended if old.tags and old.last_step > lowest):
+    first = _first_steps([new], np.full(len(began), -1))
+    second = _first_steps([new], first)
+    lowest, start = second.min(), new.file.time[0]
+    for old in (old for old in earlier if old.last_step >= lowest and old.file.time[-1] <= start):
         tag, step = old.file.tag, old.file.step
         repeats = (tag[old.is_point & (step == steps[tag])] for steps in (first, second))
         rewound = np.intersect1d(*repeats)

@@ -26,13 +26,13 @@ class EventFile:
 
     path: Path
     problems: list[str]
+    names: set[str]
+    """The tags of all kinds: those of images, histograms and text too."""
     tag: np.ndarray
     step: np.ndarray
     value: np.ndarray
     time: np.ndarray
     """Never decreases: within a file the order is known, whatever the clock did."""
-    names: set[str]
-    """The tags of all kinds: those of images, histograms and text too."""
 
 
 def find_event_files(log_dir: Path) -> tuple[list[Path], list[str]]:
@@ -91,8 +91,7 @@ def read_scalars(path: Path, tag_numbers: dict[str, int]) -> EventFile:
     except OSError as error:
         reader.problems.append(f"cannot be read: {error.strerror}")
     problems = [f"{path} {problem}" for problem in reader.problems]
-    tag, step, value, time = map(np.asarray, (tags, steps, values, times))
-    return EventFile(path, problems, tag, step, value, time, names)
+    return EventFile(path, problems, names, *map(np.asarray, (tags, steps, values, times)))
 
 
 def _read_trainer_state(path: Path, tag_numbers: dict[str, int]) -> EventFile:
@@ -100,7 +99,7 @@ def _read_trainer_state(path: Path, tag_numbers: dict[str, int]) -> EventFile:
     tag = np.array([tag_numbers.setdefault(name, len(tag_numbers)) for name, _, _ in points])
     step, value = (np.array([point[column] for point in points]) for column in (1, 2))
     time = np.full(len(points), path.stat().st_mtime)  # The history has no times of its own.
-    return EventFile(path, [], tag, step, value, time, {name for name, _, _ in points})
+    return EventFile(path, [], {name for name, _, _ in points}, tag, step, value, time)
 
 
 def _is_event_file(name: str) -> bool:

@@ -22,7 +22,7 @@ _OPTIMIZERS = ("Adam", "AdamW", "Adagrad", "Lamb", "Lion", "RMSprop", "SGD")
 
 _LARGEST = {
     "zero_optimization.stage": 3,
-    "gradient_accumulation_steps": 2**20,
+    "gradient_accumulation_steps": 2**16,
     "tensor_parallel.autotp_size": 2**20,
 }
 
