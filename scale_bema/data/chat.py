@@ -1,4 +1,8 @@
-"""Renders a conversation with any chat template, and finds the assistant's turns in the result."""
+"""Renders a conversation with any chat template, and finds the assistant's turns in the result.
+
+Stored runs are recognised by what `ChatFormat` gives (see `resume`), so corrections to it belong
+in `conversation`.
+"""
 
 import re
 from datetime import datetime
@@ -43,10 +47,11 @@ class ChatFormat:
         if not self.is_fallback:
             template = tokenizer.get_chat_template(tools=[] if with_tools else None)
         template = DATE_CALL.sub(lambda call: repr(FIXED_DATE.strftime(call[2])), template)
-        self._template, self._tags = GENERATION_TAG.subn(rf"\1 print '{SENTINEL}' \2", template)
+        self.template, tags = GENERATION_TAG.subn(rf"\1 print '{SENTINEL}' \2", template)
+        self.has_tags = tags > 0
 
-        self._stops = tuple(sorted(stop_tokens(tokenizer), key=len, reverse=True))
-        stop = f"(?:{'|'.join(map(re.escape, self._stops))})"
+        self.stops = tuple(sorted(stop_tokens(tokenizer), key=len, reverse=True))
+        stop = f"(?:{'|'.join(map(re.escape, self.stops))})"
         self._next_stop = re.compile(rf"\s*{stop}")
         self._next_eos = re.compile(rf"\s*{stop}?{re.escape(tokenizer.eos_token)}")
 
@@ -60,11 +65,11 @@ class ChatFormat:
     def format(self, where: str, messages: list[Message], tools: Tools, context: int) -> RowText:
         """The conversation as text. Turns among the first `context` messages get no loss."""
         turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
-        trained = [i for i in turns if i >= context and _is_trained(messages[i])]
+        trained = trained_turns(messages, context)
         if not trained:
             return RowText(where, "", [])
         try:
-            if self._tags:
+            if self.has_tags:
                 text, spans = self._render_tagged(messages, tools)
                 spans = _choose_tagged(spans, turns, trained)
             else:
@@ -78,15 +83,22 @@ class ChatFormat:
         spans = [(start, self._extend_to_stop(text, start, end)) for start, end in spans]
         return RowText(where, text, spans, templated=not self.is_fallback)
 
+    def try_render(self, messages: list[Message], tools: Tools = None) -> str:
+        """The text, or "" if the template refuses the messages."""
+        template = self.template.replace(f"print '{SENTINEL}'", "print ''")
+        try:
+            return self._render(messages, tools, chat_template=template)
+        except Exception:
+            return ""
+
     def _render(self, messages: list[Message], tools: Tools, **options: Any) -> str:
         return self._apply(messages, self._as_parts, tools=tools, **options)
 
     def _apply(self, messages: list[Message], as_parts: bool, **options: Any) -> str:
         if as_parts:
             messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
-        return self._tokenizer.apply_chat_template(
-            messages, chat_template=self._template, tokenize=False, **options
-        )
+        options.setdefault("chat_template", self.template)
+        return self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
 
     def _dropped_roles(self, as_parts: bool) -> list[str] | None:
         """The roles whose content the template leaves out of a sample. None if it raises."""
@@ -141,11 +153,11 @@ class ChatFormat:
         """`end`, moved past the end-of-turn marker: the model has to learn to stop."""
         if eos := self._next_eos.match(text, end):
             return eos.end()
-        if text[start:end].rstrip().endswith(self._stops):
+        if text[start:end].rstrip().endswith(self.stops):
             return end
         if stop := self._next_stop.match(text, end):
             return stop.end()
-        closing = "" if self._tags else self._turn_ending
+        closing = "" if self.has_tags else self._turn_ending
         return end + len(closing) if text.startswith(closing, end) else end
 
     def _probe_one_exchange(self) -> tuple[str, bool]:
@@ -182,7 +194,13 @@ def _require_tool_calls(text: str, turns: list[Message]) -> None:
                 raise ValueError(f"it leaves out the call of the tool {show(name)}.")
 
 
+def trained_turns(messages: list[Message], context: int) -> list[int]:
+    """The places of the assistant's turns that get a loss: none of the first `context` do."""
+    turns = (i for i, message in enumerate(messages) if message["role"] == "assistant")
+    return [i for i in turns if i >= context and _is_trained(messages[i])]
+
+
 def _is_trained(message: Message) -> bool:
     """False for an empty turn, and for one that the data excludes with `"weight": 0`."""
-    has_content = message["content"].strip() or message.get("tool_calls")
+    has_content = message.get("tool_calls") or message["content"].strip()
     return bool(has_content) and message.get("weight") != 0

@@ -9,11 +9,12 @@ from scale_bema.errors import InputError
 class DataConfig:
     """What to train and evaluate on."""
 
-    train: str | None = None
+    train: str | list[str] | None = None
     """A JSON Lines, JSON, CSV, Parquet or text file, a glob, a dataset folder, or a hub dataset
-    such as `openai/gsm8k,subset=main,split=train`. Without it, Python's help topics are used."""
+    such as `openai/gsm8k,subset=main,split=train`. Repeat the flag, or give a list, to read
+    several. Without it, Python's help topics are used."""
 
-    eval: str | None = None
+    eval: str | list[str] | None = None
     """Held-out data, in the same forms. Without it, a small part of `train` is held out."""
 
     prompt_key: str | None = None
@@ -37,7 +38,8 @@ class DataConfig:
     def __post_init__(self) -> None:
         for name in ("train", "eval", "prompt_key", "response_key", "messages_key", "text_key"):
             value = getattr(self, name)
-            if value is not None and not (isinstance(value, str) and value.strip()):
+            texts = value if name in ("train", "eval") and isinstance(value, list) else [value]
+            if value is not None and not (texts and all(map(_is_text, texts))):
                 raise InputError(f"data.{name} must be a non-empty string, not {value!r}.")
         _require_count("max_length", self.max_length, least=2)
         if self.max_eval_examples is not None:
@@ -55,6 +57,10 @@ class DataConfig:
                 f"data.prompt_key and data.response_key are both {self.prompt_key!r}. "
                 "To train on one column, give it as data.text_key."
             )
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and bool(value.strip())
 
 
 def _require_count(name: str, value: object, least: int) -> None:

@@ -1,21 +1,29 @@
 """From a row to its text, with the parts that the loss falls on."""
 
-from functools import cache
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
-from scale_bema.data.chat import ChatFormat
-from scale_bema.data.messages import Message, as_list, as_messages
+from scale_bema.data.conversation import ConversationFormat
+from scale_bema.data.messages import Message, spells_messages
+from scale_bema.data.normal_form import NormalForm
 from scale_bema.data.rows import Row
 from scale_bema.data.schema import Schema, as_text, optional_value, required_value
 from scale_bema.data.tokenization import RowText
+from scale_bema.data.tool_calls import read_messages, read_tools
+from scale_bema.errors import InputError
+
+PAIR_ROLES = ("user", "assistant")
 
 
 class RowFormatter:
-    """Turns the rows of one source into text."""
+    """Turns the rows of one source into text. `rows` reads that source from its start."""
 
-    def __init__(self, schema: Schema, tokenizer: Any, notes: list[str]) -> None:
-        self._schema, self._tokenizer, self._notes = schema, tokenizer, notes
-        self._chat = cache(self._load_chat)
+    def __init__(self, schema: Schema, tokenizer: Any, rows: Callable[[], Iterable[Row]]) -> None:
+        self._schema, self._tokenizer, self._rows = schema, tokenizer, rows
+        self.chats: dict[bool, ConversationFormat] = {}
+        """The templates used so far: a tokenizer may have a second one for rows with tools."""
 
     def format(self, row: Row) -> RowText:
         keys = self._schema.keys
@@ -23,12 +31,11 @@ class RowFormatter:
         if self._schema.kind == "text":
             text = as_text(values[0], keys[0], row.where)
             return RowText(row.where, text, [(0, len(text))] if text.strip() else [], split=True)
-        if self._schema.kind == "chat":
-            return self._conversation(row, [], as_messages(values[0], keys[0], row.where))
-        if any(isinstance(value, list) for value in values):
-            prompt = _as_turns(values[0], "user", keys[0], row.where)
-            response = _as_turns(values[1], "assistant", keys[1], row.where)
-            return self._conversation(row, prompt, response)
+        if any(self._lists(row)):
+            try:
+                return self._conversation(row)
+            except RecursionError:
+                raise InputError(f"{row.where}: the JSON is nested too deeply to read.") from None
         return self._pair(row, *values)
 
     def _pair(self, row: Row, raw_prompt: Any, raw_response: Any) -> RowText:
@@ -41,25 +48,56 @@ class RowFormatter:
             prompt += "\n"
         text = prompt + response
         spans = [(len(prompt), len(text))] if response.strip() else []
-        return RowText(row.where, text, spans, empty_prompt=not prompt.strip())
+        remarks = () if prompt.strip() else ("no prompt",)
+        return RowText(row.where, text, spans, remarks=remarks)
 
-    def _conversation(self, row: Row, context: list[Message], rest: list[Message]) -> RowText:
-        raw_tools = row.values.get("tools")
-        tools = as_list(raw_tools, "tools", row.where) if raw_tools else None
-        return self._chat(bool(tools)).format(row.where, context + rest, tools, len(context))
+    def _lists(self, row: Row) -> list[bool]:
+        """Whether each of the schema's keys holds a list of messages."""
+        if self._schema.kind == "chat":
+            return [True]
+        prompt, response = (required_value(row, key) for key in self._schema.keys)
+        if spells_messages(prompt):
+            return [True, str(response).startswith(("[{", "['{"))]
+        return [isinstance(prompt, list), isinstance(response, list)]
 
-    def _load_chat(self, with_tools: bool) -> ChatFormat:
-        """A tokenizer may have a second template for conversations with tools."""
-        chat = ChatFormat(self._tokenizer, with_tools)
-        if chat.is_fallback:
-            self._notes.append(
-                "The tokenizer has no chat template, so each turn is written as 'User: ...' or "
-                "'Assistant: ...' on a new line, with EOS after the assistant's."
-            )
-        return chat
+    def _conversation(self, row: Row) -> RowText:
+        columns, tools = self._turns(row), read_tools(row.values.get("tools"), row.where)
+        if tools or any("tool_calls" in turn for turns in columns for turn in turns):
+            normal = self._normal_form.rewrite(_nested_values(columns, tools))
+            tools = normal["tools"]
+            for column, turns in enumerate(columns):
+                for turn, calls in zip(turns, normal[str(column)], strict=True):
+                    turn.update({"tool_calls": calls} if calls else {})
+        if bool(tools) not in self.chats:
+            self.chats[bool(tools)] = ConversationFormat(self._tokenizer, bool(tools))
+        context = columns[0] if len(columns) == 2 else []
+        chat = self.chats[bool(tools)]
+        return chat.format(row.where, context + columns[-1], tools or None, len(context))
+
+    def _turns(self, row: Row, read: Callable = read_messages) -> list[list[Message]]:
+        """The messages under each of the schema's keys."""
+        columns = []
+        for key, is_list, role in zip(
+            self._schema.keys, self._lists(row), PAIR_ROLES, strict=False
+        ):
+            value = required_value(row, key)
+            if is_list:
+                columns.append(read(value, key, row.where))
+            else:
+                columns.append([{"role": role, "content": as_text(value, key, row.where)}])
+        return columns
+
+    @cached_property
+    def _normal_form(self) -> NormalForm:
+        form = NormalForm()
+        for row in self._rows():
+            with suppress(InputError, RecursionError):  # Reported when that row's turn comes.
+                tools = read_tools(row.values.get("tools"), row.where)
+                form.see(_nested_values(self._turns(row), tools))
+        return form
 
 
-def _as_turns(value: Any, role: str, key: str, where: str) -> list[Message]:
-    if isinstance(value, list):
-        return as_messages(value, key, where)
-    return [{"role": role, "content": as_text(value, key, where)}]
+def _nested_values(columns: list[list[Message]], tools: list[Any]) -> dict[str, Any]:
+    """A row's tools, and the calls of each turn in each column."""
+    calls = {str(i): [turn.get("tool_calls") for turn in turns] for i, turns in enumerate(columns)}
+    return calls | {"tools": tools}

@@ -2,28 +2,24 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from scale_bema.batches import Example
 from scale_bema.data.config import DataConfig
-from scale_bema.data.embedded import embedded_texts
-from scale_bema.data.formatting import RowFormatter
 from scale_bema.data.order import Order
-from scale_bema.data.readers.source import read_rows
-from scale_bema.data.rows import Row
-from scale_bema.data.schema import find_schema, require_schema
-from scale_bema.data.store import ExampleStore
+from scale_bema.data.sources import Source, open_sources
+from scale_bema.data.store import Encoded, ExampleStore
 from scale_bema.data.tokenization import RowTokenizer
 from scale_bema.data.truncation import LengthLimiter
 from scale_bema.errors import InputError
 
-SPLITS = {"train": ("train",), "eval": ("validation", "test")}
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.05, 500
 FINGERPRINT_VERSION = 1
+ENCODING = 2
+"""The version of how rows become tokens. `resume` takes up runs that began with the first."""
 
 
 @dataclass(frozen=True)
@@ -39,33 +35,95 @@ class Data:
     fingerprint: str
     """A hash of `train`: its tokens, loss masks and order. A resumed run must find the same."""
 
+    stop_ids: list[int] = field(default_factory=list)
+    """The tokens with which `train` teaches the model to end a response."""
+
+    places: dict[str, list[str]] = field(default_factory=dict)
+    """For each note that counts rows, where all of them are."""
+
+    encoding: int = ENCODING
+    """The encoding that decided which rows are trained on and which are held out."""
+
+    first_fingerprint: str | None = None
+    """What the first encoding makes of `train`, if a run that began with it is resumed."""
+
 
 def load_data(config: DataConfig, tokenizer: Any, *, max_positions: int | None = None) -> Data:
     """Read, check and tokenise everything. Each rank calls this and gets the same result.
 
     `max_positions` is the longest sequence that the model takes, if it has such a limit.
     """
-    notes: list[str] = []
-    limit = _length_limit(config, max_positions, notes)
-    # Both are opened first, so that a typo in data.eval does not wait for all of data.train.
-    train_rows = _open("train", config, notes)
-    eval_rows = _open("eval", config, notes) if config.eval else None
+    loader = Loader(config, tokenizer, max_positions)
+    train = loader.tokenise("train")
+    if config.eval:
+        return loader.finish(train, loader.tokenise("eval"))
+    kept, held = hold_out(train.digests(), loader.notes)
+    return loader.finish(train[kept], train[held])
 
-    train = _tokenise("train", train_rows, config, tokenizer, limit, notes)
-    digests = train.digests()
-    if eval_rows is None:
-        kept, held = _hold_out(digests, notes)
-        train, held_out, digests = train[kept], train[held], digests[kept]
-    else:
-        held_out = _tokenise("eval", eval_rows, config, tokenizer, limit, notes)
-    held_out = held_out[: config.max_eval_examples]
 
-    if seen := int(np.isin(held_out.digests(), digests).sum()):
-        notes.append(f"eval: {seen:,} of {len(held_out):,} examples are also in the training set.")
-    for role, examples in (("train", train), ("eval", held_out)):
-        notes.append(f"{role}: {len(examples):,} examples, {examples.token_count:,} tokens.")
-    fingerprint = f"{FINGERPRINT_VERSION}-{hashlib.sha256(digests.tobytes()).hexdigest()[:32]}"
-    return Data(train, held_out, list(dict.fromkeys(notes)), fingerprint)
+class Loader:
+    """Tokenises the sources, and gathers the notes on them."""
+
+    def __init__(self, config: DataConfig, tokenizer: Any, max_positions: int | None) -> None:
+        self.notes: list[str] = []
+        self._places: dict[str, list[str]] = {}
+        self._config, self._tokenizer = config, tokenizer
+        self._limit = _length_limit(config, max_positions, self.notes)
+        # All are opened first, so that a typo in data.eval does not wait for all of data.train.
+        roles = ("train", "eval") if config.eval else ("train",)
+        self._sources = {role: open_sources(role, config, tokenizer, self.notes) for role in roles}
+        self._encoder = RowTokenizer(tokenizer)
+
+    def tokenise(self, role: str) -> ExampleStore:
+        """The examples of all sources of `data.train` or `data.eval`, one source after another."""
+        sources = self._sources[role]
+        return ExampleStore.pack(each for source in sources for each in self._read(role, source))
+
+    def finish(self, train: ExampleStore, held_out: ExampleStore) -> Data:
+        notes, digests = self.notes, train.digests()
+        available, held_out = len(held_out), held_out[: self._config.max_eval_examples]
+        if len(held_out) < available:
+            notes.append(
+                f"eval: cut to {len(held_out):,} of {available:,} (data.max_eval_examples)."
+            )
+        if seen := int(np.isin(held_out.digests(), digests).sum()):
+            notes.append(
+                f"eval: {seen:,} of {len(held_out):,} examples are also in the training set."
+            )
+        for role, examples in (("train", train), ("eval", held_out)):
+            notes.append(f"{role}: {len(examples):,} examples, {examples.token_count:,} tokens.")
+        chats = [chat for each in self._sources["train"] for chat in each.formatter.chats.values()]
+        stops = [self._tokenizer.eos_token, *(t for chat in chats for t in chat.ends.stop_tokens)]
+        stop_ids = self._tokenizer.convert_tokens_to_ids(list(dict.fromkeys(stops)))
+        notes = list(dict.fromkeys(notes))
+        return Data(train, held_out, notes, fingerprint(digests), stop_ids, self._places)
+
+    def _read(self, role: str, source: Source) -> Iterator[Encoded]:
+        self.notes.append(f"{role}: {source.description}.")
+        limiter, count = LengthLimiter(self._limit, self._encoder.bos), 0
+        with source.within_memory():
+            for example in self._examples(role, source, limiter):
+                count += 1
+                yield example
+        report = limiter.report()
+        if not count:
+            raise InputError(f"{source.name} (data.{role}) has no usable row: {' '.join(report)}")
+        if any(chat.is_fallback for chat in source.formatter.chats.values()):
+            self.notes.append(
+                "The tokenizer has no chat template, so each turn is written as 'User: ...' or "
+                "'Assistant: ...' on a new line, with EOS after the assistant's."
+            )
+        for line, places in report.items():
+            self.notes.append(f"{role}: {line}")
+            self._places[self.notes[-1]] = places
+
+    def _examples(self, role: str, source: Source, limiter: LengthLimiter) -> Iterator[Encoded]:
+        for text, encoded in self._encoder.encode(map(source.formatter.format, source.rows)):
+            yield from limiter.fit(text, encoded)
+
+
+def fingerprint(digests: np.ndarray) -> str:
+    return f"{FINGERPRINT_VERSION}-{hashlib.sha256(digests.tobytes()).hexdigest()[:32]}"
 
 
 def _length_limit(config: DataConfig, max_positions: int | None, notes: list[str]) -> int:
@@ -80,38 +138,7 @@ def _length_limit(config: DataConfig, max_positions: int | None, notes: list[str
     return max_positions
 
 
-def _open(role: str, config: DataConfig, notes: list[str]) -> Iterator[Row]:
-    """The rows of `data.train` or `data.eval`, once the first has been found usable."""
-    source = getattr(config, role)
-    if source is None:
-        return (Row("Python's help topics", {"text": text}) for text in embedded_texts())
-    rows = read_rows(source, SPLITS[role], lambda keys: bool(find_schema(keys, config)), notes)
-    first = next(rows, None)
-    if first is None:
-        raise InputError(f"{source} (data.{role}) holds no rows.")
-    require_schema(first, config)
-    return chain([first], rows)
-
-
-def _tokenise(
-    role: str, rows: Iterator[Row], config: DataConfig, tokenizer: Any, limit: int, notes: list[str]
-) -> ExampleStore:
-    source, first = getattr(config, role), next(rows)
-    schema = require_schema(first, config if source else DataConfig())
-    what = f"{source}: {schema.describe(first.values)}" if source else first.where
-    notes.append(f"{role}: {what}.")
-
-    formatter, encoder = RowFormatter(schema, tokenizer, notes), RowTokenizer(tokenizer)
-    limiter = LengthLimiter(limit, encoder.bos)
-    texts = map(formatter.format, chain([first], rows))
-    examples = ExampleStore.pack(limiter.fit(encoder.encode(texts)))
-    if not examples:
-        raise InputError(f"{source} (data.{role}) has no usable row: {' '.join(limiter.report())}")
-    notes += [f"{role}: {line}" for line in limiter.report()]
-    return examples
-
-
-def _hold_out(digests: np.ndarray, notes: list[str]) -> tuple[np.ndarray, np.ndarray]:
+def hold_out(digests: np.ndarray, notes: list[str]) -> tuple[np.ndarray, np.ndarray]:
     """The indices to train on and to hold out. Copies of a held-out example go in neither.
 
     The run's seed plays no part, so that runs with different seeds can be compared.

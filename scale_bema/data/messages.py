@@ -1,8 +1,11 @@
 """Conversations as datasets store them, turned into what chat templates take."""
 
+import re
+from contextlib import suppress
 from typing import Any
 
 from scale_bema.data.readers.json_rows import parse_json
+from scale_bema.data.readers.printed_list import printed_as_json
 from scale_bema.data.rows import normalize_key, show, show_keys
 from scale_bema.data.schema import as_text
 from scale_bema.errors import InputError
@@ -15,15 +18,31 @@ MAX_MESSAGES = 2_000
 # ShareGPT's and Gemini's names.
 KEYS = {"role": "role", "from": "role", "content": "content", "value": "content"}
 ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+ASKING_ROLE = re.compile(r"""["'](role|from)["']: ?["'](user|human)["']""")
+
+
+def spells_messages(value: Any) -> bool:
+    """Whether `value` is a conversation as a CSV cell holds it, and not a prompt in plain text."""
+    is_list = isinstance(value, str) and value.startswith(("[{", "['{"))
+    return is_list and bool(ASKING_ROLE.search(value))
 
 
 def as_list(value: Any, key: str, where: str) -> list[Any]:
-    """A list, or the JSON for one, which is how a CSV cell holds it."""
+    """A list, or the text of one, which is how a CSV cell holds it."""
     if isinstance(value, str) and value.lstrip().startswith("["):
-        value = parse_json(value, f"{where}, in {show(key)}")
+        value = _parse_list(value, f"{where}, in {show(key)}")
     if not isinstance(value, list):
         raise InputError(f"{where}: {show(key)} must be a list of objects, not {show(value)}.")
     return value
+
+
+def _parse_list(text: str, where: str) -> Any:
+    try:
+        return parse_json(text, where)
+    except InputError:
+        with suppress(SyntaxError, TypeError, ValueError):
+            return parse_json(printed_as_json(text), where)
+        raise
 
 
 def as_messages(value: Any, key: str, where: str) -> list[Message]:

@@ -2,12 +2,13 @@
 
 import reprlib
 from collections.abc import Iterable
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from scale_bema.errors import InputError
 from scale_bema.text import first_few
 
-# About four million tokens. Tokenising takes over a hundred bytes of memory for each character.
+# About four million tokens.
 MAX_ROW_CHARACTERS = 16_000_000
 
 
@@ -16,6 +17,8 @@ class Row(NamedTuple):
     """The start of any message about it, such as `train.jsonl, line 12`."""
 
     values: dict[str, Any]
+    stored: dict[str, Any] | None = None
+    """The values of an Arrow table before its JSON and dates were decoded."""
 
 
 def too_long(where: str) -> InputError:
@@ -23,6 +26,11 @@ def too_long(where: str) -> InputError:
         f"{where}: the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. "
         "Split it into several rows."
     )
+
+
+def date_text(time: datetime) -> str:
+    """The likeliest spelling of a text that Arrow took for a time."""
+    return time.isoformat().removesuffix("T00:00:00")
 
 
 def normalize_key(key: str) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from scale_bema.batches import Example
 
 # Token ids, and a byte for each that is 1 where the loss falls on it.
-Encoded = tuple[list[int], bytes]
+Encoded = tuple[array, bytes]
 
 
 class ExampleStore(Sequence[Example]):
@@ -24,7 +24,7 @@ class ExampleStore(Sequence[Example]):
     def pack(cls, encoded: Iterable[Encoded]) -> Self:
         tokens, trained, ends = array("i"), bytearray(), array("q", [0])
         for ids, mask in encoded:
-            tokens.fromlist(ids)
+            tokens += ids
             trained += mask
             ends.append(len(tokens))
         return cls(

@@ -1,5 +1,6 @@
 """From text to token ids, with a mask that says which of them the loss falls on."""
 
+from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,9 @@ from scale_bema.errors import InputError
 
 # Enough to keep the tokenizer's threads busy, and little enough to keep its memory small.
 BATCH_ROWS, BATCH_CHARACTERS = 1024, 1 << 19
+# A tokenizer takes hundreds of bytes for each character, and aborts the process without them. So a
+# longer row is tokenised in windows, each with a margin on both sides for context.
+WINDOW, MARGIN = 1 << 17, 1 << 11
 
 Span = tuple[int, int]
 
@@ -28,8 +32,8 @@ class RowText(NamedTuple):
     templated: bool = False
     """Written by the tokenizer's chat template, which places BOS and ends turns itself."""
 
-    empty_prompt: bool = False
-    """Reported to the user, because it often means that the wrong column was chosen."""
+    remarks: tuple[str, ...] = ()
+    """What the user is told about this row, as keys of `truncation.REMARKS`."""
 
 
 def stop_tokens(tokenizer: Any) -> dict[str, int]:
@@ -46,47 +50,66 @@ def common_prefix_len(part: Sequence[Any], whole: Sequence[Any]) -> int:
 
 
 class RowTokenizer:
-    """Tokenises each row whole, so that its tokens are those the model would see in use."""
+    """Tokenises a row's parts together, so that its tokens are those the model sees in use."""
 
     def __init__(self, tokenizer: Any) -> None:
         if tokenizer.eos_token_id is None:
             raise InputError("The tokenizer has no EOS token, so nothing could end a response.")
         self._tokenizer, self._eos = tokenizer, tokenizer.eos_token_id
         self._stop_ids = set(stop_tokens(tokenizer).values())
-        self.bos = _leading_ids(tokenizer)
+        self.bos = array("i", _leading_ids(tokenizer))
 
     def encode(self, texts: Iterable[RowText]) -> Iterator[tuple[RowText, Encoded]]:
         for batch in _batches(texts):
-            output = self._tokenize([row.text for row in batch])
-            for index, (row, ids) in enumerate(zip(batch, output["input_ids"], strict=True)):
+            output = self._tokenize([row.text[:WINDOW] for row in batch])
+            for index, row in enumerate(batch):
                 if output.encodings:
-                    spans = _spans_by_offset(output.encodings[index], row.spans)
+                    ids, mask = self._by_offset(row, output.encodings[index])
                 else:
-                    spans = self._spans_by_prefix(ids, row)
-                yield row, self._mask_and_terminate(ids, spans, row.templated)
+                    ids, mask = self._by_prefix(row)
+                yield row, self._terminate(ids, mask, row.templated)
 
     def _tokenize(self, text: str | list[str]) -> Any:
         return self._tokenizer(
             text, add_special_tokens=False, return_attention_mask=False, verbose=False
         )
 
-    def _spans_by_prefix(self, ids: list[int], row: RowText) -> list[Span]:
-        """Token ranges for a tokenizer that gives no offsets."""
+    def _by_offset(self, row: RowText, window: Any) -> tuple[array, bytearray]:
+        """The ids and the loss mask, from the encoding of the row's first window on."""
+        ids, mask = array("i"), bytearray()
+        origin = first = 0  # Where the window starts in the text, and its first token to keep.
+        while True:
+            is_last = origin + WINDOW >= len(row.text)
+            last = len(window) if is_last else _token_from(window, WINDOW - MARGIN)
+            spans = [(start - origin, end - origin) for start, end in row.spans]
+            ids.fromlist(window.ids[first:last])
+            mask += _mask(len(window), _spans_by_offset(window, spans))[first:last]
+            if is_last:
+                return ids, mask
+            # The next window starts with a token, or it would group a run of digits differently.
+            step = WINDOW - 2 * MARGIN
+            if (token := _token_from(window, step)) < last:
+                step = window.token_to_chars(token)[0]
+            origin += step
+            window = self._tokenize(row.text[origin : origin + WINDOW]).encodings[0]
+            first = _token_from(window, WINDOW - MARGIN - step)
+
+    def _by_prefix(self, row: RowText) -> tuple[array, bytearray]:
+        """The same for a tokenizer that gives no offsets."""
+        ids = self._tokenize(row.text)["input_ids"]
 
         def tokens_before(position: int) -> int:
             prefix = self._tokenize(row.text[:position])["input_ids"]
             return common_prefix_len(prefix, ids)
 
-        return [(tokens_before(start), tokens_before(end)) for start, end in row.spans]
+        spans = [(tokens_before(start), tokens_before(end)) for start, end in row.spans]
+        return array("i", ids), _mask(len(ids), spans)
 
-    def _mask_and_terminate(self, ids: list[int], spans: list[Span], templated: bool) -> Encoded:
+    def _terminate(self, ids: array, mask: bytearray, templated: bool) -> Encoded:
         """Add BOS and EOS, and leave off whatever follows the last token with a loss."""
-        mask = bytearray(len(ids))
-        for start, end in spans:
-            mask[start:end] = b"\1" * (end - start)
         length = mask.rfind(1) + 1
         if not length:
-            return [], b""
+            return array("i"), b""
         ids, mask, eos = ids[:length], mask[:length], self._eos
         # A template may close its turn with a marker and then a newline.
         closed = not self._stop_ids.isdisjoint(ids[-2:]) if templated else ids[-1] == eos
@@ -108,16 +131,29 @@ def _leading_ids(tokenizer: Any) -> list[int]:
     return full[: full.index(bare[0])]
 
 
+def _token_from(encoding: Any, position: int) -> int:
+    """The first token that starts at or after a character."""
+    tokens = range(len(encoding))
+    return bisect_left(tokens, position, key=lambda token: encoding.token_to_chars(token)[0])
+
+
 def _spans_by_offset(encoding: Any, spans: list[Span]) -> list[Span]:
     """The tokens that overlap each range of characters."""
     tokens, characters = range(len(encoding)), encoding.token_to_chars
     return [
         (
             bisect_right(tokens, start, key=lambda token: characters(token)[1]),
-            bisect_left(tokens, end, key=lambda token: characters(token)[0]),
+            _token_from(encoding, end),
         )
         for start, end in spans
     ]
+
+
+def _mask(length: int, spans: list[Span]) -> bytearray:
+    mask = bytearray(length)
+    for start, end in spans:
+        mask[start:end] = b"\1" * (end - start)
+    return mask
 
 
 def _batches(texts: Iterable[RowText]) -> Iterator[list[RowText]]:

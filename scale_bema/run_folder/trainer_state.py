@@ -37,6 +37,8 @@ class RunRecord:
     """The settings of the averages, if the run has any."""
     counters: dict[str, Any]
     """The engine's remaining state, such as the loss scale."""
+    encoding: int = 1
+    """The version of the data's encoding that chose the run's examples and held-out split."""
 
 
 @dataclass(frozen=True)

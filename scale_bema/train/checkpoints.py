@@ -2,6 +2,7 @@
 
 from scale_bema.averaging.average_set import AverageSet
 from scale_bema.checkpoint import atomic
+from scale_bema.data import Data
 from scale_bema.errors import CheckpointError, InputError
 from scale_bema.file_names import AVERAGE_STATE, CHECKPOINTS
 from scale_bema.hook import BEMA
@@ -26,6 +27,7 @@ def save(job: Job) -> None:
         optimization=job.config.backend.optimization(),
         bema=job.bema.averages.as_json() if job.bema else None,
         counters=backend.counters(),
+        encoding=job.data.encoding,
     )
     with atomic.staged(steps.folder_for(root, job.step)) as staging:
         states = backend.optimizer_states()
@@ -40,7 +42,7 @@ def save(job: Job) -> None:
 
 
 def check_resumable(
-    saved: TrainerCheckpoint, config: ResolvedConfig, fingerprint: str, *, own: bool
+    saved: TrainerCheckpoint, config: ResolvedConfig, data: Data, *, own: bool
 ) -> None:
     """Raise if `config` describes another run. `own` is False for `--resume_from`."""
     record = saved.run
@@ -56,7 +58,7 @@ def check_resumable(
         for name in before | now
         if before.get(name) != now.get(name) and (own or name == "optimizer.type")
     ]
-    if own and record.data != fingerprint:
+    if own and record.data not in (data.fingerprint, data.first_fingerprint):
         changes.append("the tokenised training data differs")
     if own and record.bema and not config.bema.enabled:
         changes.append("it had --bema, whose average would be lost")

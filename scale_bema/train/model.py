@@ -34,6 +34,25 @@ def model_tokenizer(name: str | None) -> Any:
     return tokenizer
 
 
+def max_positions(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def add_stop_ids(model: Any, stop_ids: list[int]) -> list[int]:
+    """Make generation stop where the training data ends a response. Returns the new ids.
+
+    A base model knows only the end of a document, and would write on after the end of its turn.
+    """
+    generation = getattr(model, "generation_config", None)
+    generation = generation or transformers.GenerationConfig.from_model_config(model.config)
+    eos = generation.eos_token_id
+    known = [eos] if isinstance(eos, int) else list(eos or ())
+    if added := [token for token in stop_ids if token not in known]:
+        generation.eos_token_id = known + added
+        model.generation_config = generation
+    return added
+
+
 @contextmanager
 def pretrained(name: str | None, seed: int) -> Iterator[str]:
     """A name or folder that an engine can load. Each rank builds the same tiny model itself."""

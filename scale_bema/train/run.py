@@ -12,6 +12,7 @@ import yaml
 from scale_bema import file_names
 from scale_bema.averaging.average_set import AverageSet
 from scale_bema.data import Data, load_data
+from scale_bema.data.resume import resume_data
 from scale_bema.errors import CheckpointError, InputError
 from scale_bema.export.model_format import format_for
 from scale_bema.hook import BEMA
@@ -20,7 +21,8 @@ from scale_bema.parallel import launch, ranks
 from scale_bema.provenance import redact, take_snapshot
 from scale_bema.run_folder import claim
 from scale_bema.run_folder.steps import find_checkpoint
-from scale_bema.run_folder.trainer_state import TrainerCheckpoint
+from scale_bema.run_folder.trainer_state import RunRecord, TrainerCheckpoint
+from scale_bema.text import first_few
 from scale_bema.train import checkpoints, model, resolve, results
 from scale_bema.train.backends.base import TrainBackend
 from scale_bema.train.bema_settings import memory_note
@@ -86,10 +88,10 @@ def _prepare(asked: RunConfig, model_config: Any, newest: Path | None, display: 
         saved = TrainerCheckpoint.open(source) if source else None
     earlier = saved.run if saved else None
     config, notes = resolve.resolve(asked, ranks.world_size(), model_config, earlier)
-    tokenizer, data = _read_data(config, model_config)
+    tokenizer, data = _read_data(config, model_config, earlier)
     tuning_examples(config.bema, len(data.eval))  # refused now, not after training
     if saved:
-        checkpoints.check_resumable(saved, config, data.fingerprint, own=newest is not None)
+        checkpoints.check_resumable(saved, config, data, own=newest is not None)
     elif ranks.rank() == 0 and (path / file_names.METRICS).exists():
         notes.append(f"The earlier attempt in {path} left no checkpoint: starting from step 0.")
     notes.append(
@@ -102,6 +104,9 @@ def _prepare(asked: RunConfig, model_config: Any, newest: Path | None, display: 
 
     backend = build_backend(config, model_config)
     ranks.set_timeout_on_all_groups(timedelta(minutes=config.distributed_timeout_minutes))
+    if added := model.add_stop_ids(backend.adapter.exported_model, data.stop_ids):
+        names = first_few(tokenizer.convert_ids_to_tokens(added))
+        display.say(f"The exported models will also stop generating at {names}.")
     model_format = format_for(backend.adapter.exported_model, tokenizer)
     job = Job(config, path, data, tokenizer, backend, model_format)
     if saved:
@@ -125,11 +130,15 @@ def attach_averages(backend: TrainBackend, averages: AverageSet, config: Resolve
     return BEMA(backend.adapter, main, extra=extra, offload=offload, keep_power=averages.keep_power)
 
 
-def _read_data(config: ResolvedConfig, model_config: Any) -> tuple[Any, Data]:
+def _read_data(
+    config: ResolvedConfig, model_config: Any, earlier: RunRecord | None
+) -> tuple[Any, Data]:
     with ranks.raise_on_all_ranks(InputError, "Reading the data"):
         tokenizer = model.model_tokenizer(config.model)
-        positions = getattr(model_config.get_text_config(), "max_position_embeddings", None)
-        data = load_data(config.data, tokenizer, max_positions=positions)
+        positions, data = model.max_positions(model_config), None
+        if earlier and earlier.encoding == 1:
+            data = resume_data(config.data, tokenizer, positions, earlier.data)
+        data = data or load_data(config.data, tokenizer, max_positions=positions)
     first = ranks.broadcast_object((data.fingerprint, len(data.eval)))
     with ranks.raise_on_all_ranks():
         if (data.fingerprint, len(data.eval)) != first:

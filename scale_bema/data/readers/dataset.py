@@ -1,10 +1,12 @@
 """Hub datasets and dataset folders, through the `datasets` library."""
 
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from scale_bema.data.readers.tables import arrow_rows
+from scale_bema.data.readers.arrow import arrow_rows
+from scale_bema.data.readers.expansion import ARROW_BATCH_ROWS, check_expansion
 from scale_bema.data.rows import Row, show, show_keys
 from scale_bema.errors import InputError
 from scale_bema.provenance.launch import global_rank
@@ -28,7 +30,7 @@ def read_dataset(
             raise InputError(f"{name} has no split {show(split)}. It has: {show_keys(loaded)}.")
         loaded = loaded[split]
     # Arrow batches, so that images and audio in other columns are not decoded.
-    batches = loaded.with_format("arrow").iter(batch_size=1024)
+    batches = loaded.with_format("arrow").iter(ARROW_BATCH_ROWS)
     yield from arrow_rows(batches, f"{name}, split {split}" if split else name)
 
 
@@ -60,7 +62,14 @@ def _load(name: str, arguments: dict[str, str]) -> Any:
     try:
         if is_saved:
             return datasets.load_from_disk(name)
+        if folder.is_dir():
+            splits = datasets.load_dataset_builder(name, arguments.get("name")).config.data_files
+            for file in chain.from_iterable(splits.values()):
+                if Path(file).is_file():
+                    check_expansion(Path(file))
         return datasets.load_dataset(name, **arguments)
+    except (InputError, MemoryError):
+        raise
     except Exception as error:  # The library, the hub client and Arrow share no error class.
         what = "the dataset folder" if folder.is_dir() else "a file, a folder or a hub dataset"
         cause = f" ({error.__cause__})" if error.__cause__ else ""

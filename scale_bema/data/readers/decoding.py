@@ -1,20 +1,17 @@
 """Text files in the encodings and line endings that editors and spreadsheets save."""
 
-import bz2
-import gzip
-import lzma
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
 from charset_normalizer import from_bytes
 
+from scale_bema.data.readers.expansion import COMPRESSIONS, check_expansion
 from scale_bema.data.rows import MAX_ROW_CHARACTERS, too_long
 from scale_bema.errors import InputError
 
-COMPRESSIONS: dict[str, Callable] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 # In order of preference. Among all encodings, charset_normalizer takes cp1252 for another one.
 ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 SAMPLE_BYTES = 64 * 2**20
@@ -25,6 +22,7 @@ MAX_CHAOS = 0.6
 @contextmanager
 def open_text(path: Path, notes: list[str]) -> Iterator[TextIO]:
     """The file, decompressed and decoded, with every line ending turned into a newline."""
+    check_expansion(path)
     opener = COMPRESSIONS.get(path.suffix.lower(), open)
     with opener(path, "rb") as file:
         sample = file.read(SAMPLE_BYTES)

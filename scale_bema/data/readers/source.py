@@ -8,10 +8,12 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from scale_bema.data.readers.arrow import read_parquet
 from scale_bema.data.readers.dataset import read_dataset
-from scale_bema.data.readers.decoding import COMPRESSIONS, numbered_lines, open_text
+from scale_bema.data.readers.decoding import numbered_lines, open_text
+from scale_bema.data.readers.expansion import COMPRESSIONS
 from scale_bema.data.readers.json_rows import read_json
-from scale_bema.data.readers.tables import HeaderTest, read_csv, read_parquet
+from scale_bema.data.readers.tables import HeaderTest, read_csv
 from scale_bema.data.rows import Row
 from scale_bema.errors import InputError
 

@@ -1,11 +1,10 @@
-"""CSV and Parquet. CSV cells stay text as typed: `007`, `1,5` and `NA` are answers, not numbers."""
+"""CSV and TSV. Cells stay text as typed: `007`, `1,5` and `NA` are answers, not numbers."""
 
 import csv
 import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
-from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import NamedTuple, TextIO
 
 from scale_bema.data.readers.decoding import numbered_lines
 from scale_bema.data.rows import MAX_ROW_CHARACTERS, Row, normalize_key, show, show_keys
@@ -101,18 +100,3 @@ def _read_cells(
             f"{name}, line {start}: not valid CSV: {error}. Look for a double quote that is not "
             'closed, or one inside a quoted cell that is not written as "".'
         ) from None
-
-
-def arrow_rows(batches: Iterable[Any], name: str) -> Iterator[Row]:
-    rows = (values for batch in batches for values in batch.to_pylist())
-    return (Row(f"{name}, row {number}", values) for number, values in enumerate(rows, 1))
-
-
-def read_parquet(path: Path) -> Iterator[Row]:
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            yield from arrow_rows(file.iter_batches(batch_size=1024), str(path))
-    except pyarrow.ArrowException as error:
-        raise InputError(f"{path} cannot be read as Parquet: {error}") from error
