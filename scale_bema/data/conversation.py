@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import starmap
 from typing import Any
 
 from scale_bema.data.chat import ChatFormat, Tools, trained_turns
@@ -34,10 +35,14 @@ class ConversationFormat:
         if not row.spans:
             return row
         turns = [messages[turn] for turn in trained_turns(messages, context)]
-        learned = "".join(row.text[start:end] for start, end in row.spans)
-        _require_calls(where, turns, learned)
+        learned = [row.text[start:end] for start, end in row.spans]
+        _require_calls(where, turns, "".join(learned))
+        # Generation tags may enclose several parts of a turn, and then all turns are one group.
+        groups = [(turns, "".join(learned))]
+        if not self._chat.has_tags:
+            groups = [([turn], text) for turn, text in zip(turns, learned, strict=True)]
         remarks = {
-            "lost text": not all(_is_whole(turn, learned) for turn in turns),
+            "lost text": not all(starmap(_are_whole, groups)),
             "lost system": self._loses_system_turn(where, messages, tools),
             "lost tools": tools and self._ignores_tools,
         }
@@ -77,9 +82,9 @@ def _require_calls(where: str, turns: list[Message], learned: str) -> None:
             )
 
 
-def _is_whole(turn: Message, learned: str) -> bool:
-    """Whether a turn's content and reasoning are in `learned`, but for tags and white space."""
-    texts = [text for text in (turn["content"], separate_reasoning(turn)) if text]
+def _are_whole(turns: list[Message], learned: str) -> bool:
+    """Whether the turns' content and reasoning are in `learned`, but for tags and white space."""
+    texts = [text for t in turns for text in (t["content"], separate_reasoning(t)) if text]
     if all(text.strip() in learned for text in texts):
         return True
     squeezed = "".join(TAG.sub("", learned).split())

@@ -47,6 +47,10 @@ class Data:
     first_fingerprint: str | None = None
     """What the first encoding makes of `train`, if a run that began with it is resumed."""
 
+    def matches(self, stored: str) -> bool:
+        """Whether a checkpoint with the `stored` fingerprint was trained on this data."""
+        return stored in (self.fingerprint, self.first_fingerprint)
+
 
 def load_data(config: DataConfig, tokenizer: Any, *, max_positions: int | None = None) -> Data:
     """Read, check and tokenise everything. Each rank calls this and gets the same result.

@@ -32,10 +32,8 @@ CHANGES = {
 }
 
 
-def resume_data(
-    config: DataConfig, tokenizer: Any, max_positions: int | None, stored: str
-) -> Data | None:
-    """The run's examples, or None if its `stored` fingerprint is that of other data."""
+def resume_data(config: DataConfig, tokenizer: Any, max_positions: int | None) -> Data | None:
+    """Like `load_data`. None if the first encoding cannot read this data, so no run began on it."""
     try:
         loader = _ResumingLoader(config, tokenizer, max_positions)
         train = loader.tokenise("train")
@@ -45,18 +43,14 @@ def resume_data(
         else:
             kept, held = hold_out(digests, loader.notes)
             train, held_out, digests = train[kept], train[held], digests[kept]
-    except InputError:  # The run could not have begun on this data.
+    except InputError:
         return None
     if loader.changed:
         loader.notes.append(
             "This run began with an earlier encoding of conversations. It keeps its order and its "
             "held-out examples, but its loss may shift where rows have changed."
         )
-    data = loader.finish(train, held_out)
-    data = replace(data, first_fingerprint=fingerprint(digests))
-    # A checkpoint from after such a resume has the present tokens' fingerprint.
-    if stored not in (data.first_fingerprint, data.fingerprint):
-        return None
+    data = replace(loader.finish(train, held_out), first_fingerprint=fingerprint(digests))
     return replace(data, encoding=1) if loader.changed else data
 
 

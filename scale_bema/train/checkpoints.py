@@ -58,7 +58,7 @@ def check_resumable(
         for name in before | now
         if before.get(name) != now.get(name) and (own or name == "optimizer.type")
     ]
-    if own and record.data not in (data.fingerprint, data.first_fingerprint):
+    if own and not data.matches(record.data):
         changes.append("the tokenised training data differs")
     if own and record.bema and not config.bema.enabled:
         changes.append("it had --bema, whose average would be lost")

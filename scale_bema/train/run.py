@@ -88,7 +88,7 @@ def _prepare(asked: RunConfig, model_config: Any, newest: Path | None, display: 
         saved = TrainerCheckpoint.open(source) if source else None
     earlier = saved.run if saved else None
     config, notes = resolve.resolve(asked, ranks.world_size(), model_config, earlier)
-    tokenizer, data = _read_data(config, model_config, earlier)
+    tokenizer, data = _read_data(config, model_config, earlier, own=newest is not None)
     tuning_examples(config.bema, len(data.eval))  # refused now, not after training
     if saved:
         checkpoints.check_resumable(saved, config, data, own=newest is not None)
@@ -131,13 +131,15 @@ def attach_averages(backend: TrainBackend, averages: AverageSet, config: Resolve
 
 
 def _read_data(
-    config: ResolvedConfig, model_config: Any, earlier: RunRecord | None
+    config: ResolvedConfig, model_config: Any, earlier: RunRecord | None, *, own: bool
 ) -> tuple[Any, Data]:
     with ranks.raise_on_all_ranks(InputError, "Reading the data"):
         tokenizer = model.model_tokenizer(config.model)
         positions, data = model.max_positions(model_config), None
         if earlier and earlier.encoding == 1:
-            data = resume_data(config.data, tokenizer, positions, earlier.data)
+            data = resume_data(config.data, tokenizer, positions)
+            if data and not own and not data.matches(earlier.data):
+                data = None  # --resume_from may go on with other data, which is then read afresh
         data = data or load_data(config.data, tokenizer, max_positions=positions)
     first = ranks.broadcast_object((data.fingerprint, len(data.eval)))
     with ranks.raise_on_all_ranks():

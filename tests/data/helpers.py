@@ -1,5 +1,9 @@
 import json
+from importlib.util import find_spec
 from itertools import groupby
+from pathlib import Path
+
+import pytest
 
 from scale_bema.data import DataConfig, load_data
 from scale_bema.data.embedded import EOS, embedded_tokenizer
@@ -45,3 +49,16 @@ def tokenizer_with(template=None, added=(), wraps=None):
             single=wraps, special_tokens=special
         )
     return tokenizer
+
+
+def published(name):
+    """A model's own template, from the copies that TRL ships."""
+    spec = find_spec("trl")
+    path = spec and Path(spec.origin).parent / "chat_templates" / f"{name}.jinja"
+    if not (path and path.exists()):
+        pytest.skip(f"needs TRL's copy of the {name} template")
+    return path.read_text(encoding="utf-8")
+
+
+def trained_parts(text):
+    return [part.split("»")[0] for part in text.split("«")[1:]]

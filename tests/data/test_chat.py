@@ -1,11 +1,9 @@
 import json
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
 from scale_bema.errors import InputError
-from tests.data.helpers import load, read, tokenizer_with, write_jsonl
+from tests.data.helpers import load, published, read, tokenizer_with, trained_parts, write_jsonl
 
 
 def turns(*contents):
@@ -139,19 +137,6 @@ def test_a_conversation_that_cannot_be_used_is_refused(render, messages, templat
     with pytest.raises(InputError, match=r"a\.jsonl, line 1") as caught:
         render({"messages": messages}, template)
     assert message in str(caught.value)
-
-
-def published(name):
-    """A model's own template, from the copies that TRL ships."""
-    spec = find_spec("trl")
-    path = spec and Path(spec.origin).parent / "chat_templates" / f"{name}.jinja"
-    if not (path and path.exists()):
-        pytest.skip(f"needs TRL's copy of the {name} template")
-    return path.read_text(encoding="utf-8")
-
-
-def trained_parts(text):
-    return [part.split("»")[0] for part in text.split("«")[1:]]
 
 
 @pytest.mark.parametrize(

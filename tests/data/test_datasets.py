@@ -6,7 +6,7 @@ from scale_bema.data import DataConfig, load_data
 from scale_bema.errors import InputError
 from tests.data.helpers import BYTES, load, marked, read, write_jsonl
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("datasets")]
 
 CARD = """---
 configs:
@@ -20,16 +20,6 @@ configs:
   - {split: b, path: hard-b.jsonl}
 ---
 """
-
-
-@pytest.fixture(autouse=True)
-def datasets(tmp_path, monkeypatch):
-    import datasets
-
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
-    return datasets
 
 
 @pytest.fixture

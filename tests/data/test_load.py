@@ -113,6 +113,16 @@ def test_held_out_examples_and_their_copies_leave_the_training_set(file):
     assert fewer.fingerprint == data.fingerprint
 
 
+def test_several_sources_are_all_read_each_with_its_own_keys(file, tmp_path):
+    (tmp_path / "b.csv").write_text("question,answer\nc,d\n")
+    sources = [file({"text": "ab"}), str(tmp_path / "b.csv")]
+    data = load_data(DataConfig(train=sources, eval=sources[::-1]), BYTES)
+    assert list(map(marked, data.train)) == ["a«b$»", "c\n«d$»"]
+    assert list(map(marked, data.eval)) == ["c\n«d$»", "a«b$»"]
+    with pytest.raises(InputError, match=r"a\.jsonl \(data.train\) has no usable row"):
+        load_data(DataConfig(train=[sources[1], file({"text": ""})]), BYTES)
+
+
 def test_one_example_cannot_be_both_trained_on_and_held_out(file):
     with pytest.raises(InputError, match="only one distinct example"):
         load_data(DataConfig(train=file({"text": "ab"}, {"text": "ab"})), BYTES)
@@ -192,6 +202,8 @@ def test_another_process_gets_the_same_data_and_imports_only_what_it_needs():
         ({"max_eval_examples": 0}, "data.max_eval_examples"),
         ({"max_eval_examples": True}, "data.max_eval_examples"),
         ({"train": ""}, "data.train must be a non-empty string"),
+        ({"train": []}, "data.train must be a non-empty string"),
+        ({"eval": ["a", " "]}, "data.eval must be a non-empty string"),
         ({"text_key": "t"}, "data.train names no data"),
         ({"train": "a", "text_key": "t", "response_key": "r"}, "different kinds of row"),
         ({"train": "a", "prompt_key": "t", "response_key": "t"}, "are both 't'"),

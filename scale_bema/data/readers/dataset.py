@@ -72,9 +72,9 @@ def _load(name: str, arguments: dict[str, str]) -> Any:
         raise
     except Exception as error:  # The library, the hub client and Arrow share no error class.
         what = "the dataset folder" if folder.is_dir() else "a file, a folder or a hub dataset"
-        cause = f" ({error.__cause__})" if error.__cause__ else ""
+        cause = f"{error} ({error.__cause__})" if error.__cause__ else str(error)
         raise InputError(
-            f"Cannot load {name} as {what}: {error}{cause}\n"
+            f"Cannot load {name} as {what}: {' '.join(cause.split())} "
             f"A subset and a split are given as {name},subset=SUBSET,split=SPLIT."
         ) from error
     finally:

@@ -13,6 +13,8 @@ from scale_bema.errors import InputError
 # A document is held in memory whole, by every rank. JSON Lines are streamed and have no limit.
 MAX_DOCUMENT_CHARACTERS = 2_000_000_000
 BLOCK = 1 << 20
+# Parsed, `{},` takes 24 times its length. Real rows have many more characters to a bracket.
+FREE_BRACKETS, MIN_BRACKET_SPACING = 5_000_000, 5
 
 # Keys under which exports keep their list of rows.
 WRAPPERS = ("data", "rows", "records", "examples", "items", "instances", "train")
@@ -58,6 +60,11 @@ def _read_document(file: TextIO, name: str) -> Iterator[Row]:
         raise InputError(
             f"{name} is longer than the limit of {MAX_DOCUMENT_CHARACTERS:,} characters for one "
             "JSON document. Save it as JSON Lines."
+        )
+    if text.count("{") + text.count("[") > max(FREE_BRACKETS, len(text) // MIN_BRACKET_SPACING):
+        raise InputError(
+            f"{name} has over {FREE_BRACKETS:,} objects and lists, nearly all empty, which is too "
+            "many for one JSON document. Save it as JSON Lines."
         )
     cursor = JsonCursor(text, name)
     while not cursor.at_end():

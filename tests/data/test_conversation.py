@@ -1,0 +1,159 @@
+"""Tool calls, roles and reasoning. The oracle is Transformers' rendering of the usual layout."""
+
+import json
+
+import pytest
+
+from scale_bema.errors import InputError
+from tests.data.helpers import load, marked, published, tokenizer_with, trained_parts, write_jsonl
+
+CALLS = (
+    "{% for c in m.tool_calls or [] %}"
+    "{{ c.function.name }}{{ c.function.arguments | tojson }}</call>{% endfor %}"
+)
+KNOWN = "{% for m in messages if m.role in ['system', 'user', 'assistant', 'tool'] %}"
+CLOSED = KNOWN + "<open>{{ m.role }}:{{ m.content }}" + CALLS + "<end>{% endfor %}"
+UNCLOSED = KNOWN + "<{{ m.role }}>{{ m.content }}" + CALLS + "{% endfor %}"
+FIRST_CALL_ONLY = CLOSED.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]")
+ADDED = ["<open>", "<end>", "</call>", "<user>", "<assistant>", "<tool>", "</think>"]
+FUNCTION = {"name": "dim", "arguments": {"room": "é", "level": 3}}
+WRITTEN = 'dim{"room": "é", "level": 3}</call>'
+
+
+def turn(role, content="", **more):
+    return {"role": role, "content": content, **more}
+
+
+def calling(*functions):
+    return turn("assistant", tool_calls=[{"type": "function", "function": f} for f in functions])
+
+
+ASK, RESULT, ANSWER = turn("user", "Q"), turn("tool", "RESULT"), turn("assistant", "A")
+CHAT = [ASK, calling(FUNCTION), RESULT, ANSWER]
+
+
+@pytest.fixture
+def encode(tmp_path):
+    def encode(messages, template=CLOSED, added=ADDED, **row):
+        """The marked text, the tokens that stop generation, and the notes."""
+        tokenizer = tokenizer_with(template, added)
+        data = load(write_jsonl(tmp_path / "a.jsonl", [{"messages": messages, **row}]), tokenizer)
+        stops = tokenizer.convert_ids_to_tokens(data.stop_ids[1:])
+        return marked(data.train[0], tokenizer), stops, "\n".join(data.notes)
+
+    return encode
+
+
+def test_the_token_after_a_call_gets_loss_when_it_is_not_eos(encode):
+    text, stops, _ = encode(CHAT)
+    assert (trained_parts(text), stops) == ([WRITTEN + "<end>", "A<end>"], ["<end>"])
+
+
+def test_where_no_turn_is_closed_the_next_speakers_token_ends_it(encode):
+    thought = turn("assistant", "A</think>")
+    text, stops, _ = encode([*CHAT[:3], thought, ASK, calling(FUNCTION)], UNCLOSED)
+    assert trained_parts(text) == [WRITTEN + "<tool>", "A</think><user>", WRITTEN + "<tool>"]
+    assert stops == ["<user>", "<tool>"]
+    assert trained_parts(encode([ASK, thought], UNCLOSED)[0]) == ["A</think>$"]
+
+
+@pytest.mark.parametrize(
+    ("name", "stops", "others"),
+    [
+        ("glm4moe", ["<|user|>", "<|observation|>"], ["</tool_call>", "<tool_response>"]),
+        ("glm4moe_training", ["<|user|>", "<|observation|>"], ["</tool_call>", "<tool_response>"]),
+        ("gptoss", ["<|return|>", "<|call|>"], ["<|start|>", "<|end|>"]),
+        ("gemma4", ["<turn|>", "<|tool_response>"], ["<tool_call|>", '<|"|>']),
+        ("qwen2_5_base", ["<|im_end|>"], ["</tool_call>", "<|im_start|>"]),
+        ("deepseekv3", ["<｜end▁of▁sentence｜>"], ["<｜tool▁outputs▁begin｜>"]),
+    ],
+)
+def test_published_templates_end_a_call_where_the_model_stops(encode, name, stops, others):
+    chat = [*CHAT, ASK, calling(FUNCTION)]
+    text, found, _ = encode(chat, published(name), stops + others)
+    first, _, last = trained_parts(text)
+    assert first.endswith(stops[-1]) and last.endswith(stops[-1]) and found == stops
+    assert '"level": 3' in first or "3</arg_value>" in first or "level:3" in first
+
+
+AS_TEXT = FUNCTION | {"arguments": json.dumps(FUNCTION["arguments"])}
+SPELLINGS = {
+    "text": [calling(AS_TEXT), RESULT],
+    "twice": [calling(FUNCTION | {"arguments": json.dumps(AS_TEXT["arguments"])}), RESULT],
+    "flat": [turn("assistant", tool_calls=[FUNCTION]), RESULT],
+    "all text": [turn("assistant", tool_calls=json.dumps([{"function": AS_TEXT}])), RESULT],
+    "older": [turn("assistant", None, function_call=AS_TEXT), turn("function", "RESULT")],
+    "sharegpt": [turn("function_call", json.dumps(FUNCTION)), turn("observation", "RESULT")],
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_other_spellings_of_a_call(encode, spelling):
+    text, _, _ = encode([turn("developer", "S"), ASK, *SPELLINGS[spelling], ANSWER])
+    usual = tokenizer_with(CLOSED).apply_chat_template([turn("system", "S"), *CHAT], tokenize=False)
+    assert text.replace("«", "").replace("»", "") == usual
+    assert trained_parts(text) == [WRITTEN + "<end>", "A<end>"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("c.function.arguments | tojson", "c.function.arguments"),
+        ("c.function.arguments | tojson", "'' + c.function.arguments"),
+        ("c.function.", "c."),
+    ],
+)
+def test_a_template_gets_calls_in_the_form_that_it_expects(encode, change):
+    assert trained_parts(encode(CHAT, CLOSED.replace(*change))[0])[0] == WRITTEN + "<end>"
+
+
+def test_a_role_that_the_template_names_is_kept(encode):
+    template = CLOSED.replace("'system'", "'system', 'developer'")
+    assert encode([turn("developer", "S"), ASK, ANSWER], template)[0].startswith("<open>developer")
+
+
+def test_without_tools_in_the_template_a_sharegpt_call_is_the_answer(encode):
+    text, _, _ = encode([ASK, turn("function_call", "{f}")], CLOSED.replace(CALLS, ""))
+    assert trained_parts(text) == ["{f}<end>"]
+
+
+@pytest.mark.parametrize(
+    ("messages", "template", "message"),
+    [
+        ([ASK, turn("narrator", "Q"), ANSWER], CLOSED, "message 2, whose role is 'narrator'"),
+        (CHAT, CLOSED.replace(", 'tool'", ""), "message 3, whose role is 'tool'"),
+        ([ASK, calling(FUNCTION, FUNCTION)], FIRST_CALL_ONLY, "a call of the tool 'dim'"),
+        ([ASK, turn("function_call", "dim()")], CLOSED, "message 2: a tool call needs a 'name'"),
+    ],
+)
+def test_a_turn_or_call_that_would_vanish_is_refused(encode, messages, template, message):
+    with pytest.raises(InputError, match=rf"a\.jsonl, line 1.*{message}"):
+        encode(messages, template)
+
+
+@pytest.mark.parametrize("name", ["deepseek_r1_distill", "qwen3", "qwen3_8"])
+@pytest.mark.parametrize(
+    "answer",
+    [turn("assistant", "<think>\nWHY\n</think>\n\nA"), turn("assistant", "A", thinking="WHY")],
+    ids=["inline", "beside"],
+)
+def test_the_last_answers_reasoning_gets_loss(encode, name, answer):
+    text, _, notes = encode([ASK, answer], published(name))
+    assert "WHY\n</think>\n\nA" in trained_parts(text)[0]
+    assert text.count("</think>") == 1 and "lose" not in notes
+
+
+THOUGHT = turn("assistant", "<think>WHY</think>A")
+
+
+@pytest.mark.parametrize(
+    ("messages", "name", "row", "lost"),
+    [
+        ([ASK, THOUGHT, ASK, THOUGHT], "qwen3", {}, "reasoning"),
+        ([ASK, ANSWER | {"reasoning_content": "WHY"}], "llama3", {}, "reasoning"),
+        ([ASK, ANSWER, turn("system", "S"), ASK, ANSWER], "gptoss", {}, "a system message"),
+        ([ASK, ANSWER], "llama3", {"tools": [{"name": "f"}]}, "their list of tools"),
+    ],
+)
+def test_what_a_template_leaves_out_is_reported(encode, messages, name, row, lost):
+    assert f"train: 1 of 1 rows lose {lost}" in encode(messages, published(name), **row)[2]
