@@ -8,13 +8,14 @@ from typing import Any
 from scale_bema.data.chat import ChatFormat, Tools, trained_turns
 from scale_bema.data.dialect import END_THINK, HIDDEN_END_THINK, Dialect, separate_reasoning
 from scale_bema.data.messages import Message
-from scale_bema.data.rows import show
+from scale_bema.data.rows import show, show_keys
 from scale_bema.data.samples import ANSWER, MARK, QUESTION, TOOL
 from scale_bema.data.tokenization import RowText
 from scale_bema.data.tool_calls import function_of
 from scale_bema.data.turn_ends import TurnEnds
 from scale_bema.errors import InputError
 
+USUAL_ROLES = {"system", "user", "assistant", "tool"}
 # Such as <think> and [THINK], which a template may rewrite without losing what they enclose.
 TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]")
 
@@ -30,7 +31,15 @@ class ConversationFormat:
 
     def format(self, where: str, messages: list[Message], tools: Tools, context: int) -> RowText:
         """The conversation as text. Turns among the first `context` messages get no loss."""
-        messages = self._dialect.translate(where, messages)
+        try:
+            return self._format(where, self._dialect.translate(where, messages), tools, context)
+        except InputError as error:
+            # A template's own complaint seldom names the role that it stumbled over.
+            if unusual := sorted({message["role"] for message in messages} - USUAL_ROLES):
+                raise InputError(f"{error} (Unusual roles here: {show_keys(unusual)}.)") from error
+            raise
+
+    def _format(self, where: str, messages: list[Message], tools: Tools, context: int) -> RowText:
         row = self._chat.format(where, messages, tools, context)
         if not row.spans:
             return row

@@ -76,10 +76,8 @@ class RowFormatter:
 
     def _turns(self, row: Row, read: Callable = read_messages) -> list[list[Message]]:
         """The messages under each of the schema's keys."""
-        columns = []
-        for key, is_list, role in zip(
-            self._schema.keys, self._lists(row), PAIR_ROLES, strict=False
-        ):
+        columns, lists = [], self._lists(row)
+        for key, is_list, role in zip(self._schema.keys, lists, PAIR_ROLES, strict=False):
             value = required_value(row, key)
             if is_list:
                 columns.append(read(value, key, row.where))

@@ -18,7 +18,6 @@ class TurnEnds:
     def __init__(self, chat: ChatFormat, eos: str, sample_call: Message | None) -> None:
         self._chat, self._eos = chat, eos
         self._token = re.compile(rf"\s*({'|'.join(map(re.escape, chat.stops))})")
-        self._longest = len(chat.stops[0])
 
         alone = chat.try_render([QUESTION, ANSWER])
         self._unclosed = alone.rstrip().endswith(ANSWER["content"])
@@ -39,13 +38,13 @@ class TurnEnds:
         text, spans = row.text, []
         for index, (start, end) in enumerate(row.spans):
             end = self._past_token(text, end)
+            following = self._token.match(text, end)
+            if following and following[1] in self._ends and not self._is_ended(text[start:end]):
+                end = following.end()
             if self._after_call and not self._chat.has_tags and "tool_calls" in turns[index]:
                 # What opens the tool's result is written by the program that runs the tool.
                 before, token, rest = text[start:end].rpartition(self._after_call)
                 end = start + len(before + token) if token and rest.strip() else end
-            following = self._token.match(text, end)
-            if following and following[1] in self._ends and not self._is_ended(text[start:end]):
-                end = following.end()
             spans.append((start, end))
         start, end = spans[-1]
         # The last turn has no next speaker, whose token might have been the one to end it.
@@ -62,9 +61,8 @@ class TurnEnds:
 
     def _past_token(self, text: str, position: int) -> int:
         """`position`, or the end of the added token that it lies in."""
-        near = self._token.finditer(
-            text, max(position - self._longest, 0), position + self._longest
-        )
+        reach = len(self._chat.stops[0])  # The longest.
+        near = self._token.finditer(text, max(position - reach, 0), position + reach)
         return next((t.end() for t in near if t.start(1) < position < t.end()), position)
 
     def _leading_tokens(self, text: str) -> list[str]:

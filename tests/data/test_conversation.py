@@ -121,6 +121,7 @@ def test_without_tools_in_the_template_a_sharegpt_call_is_the_answer(encode):
     ("messages", "template", "message"),
     [
         ([ASK, turn("narrator", "Q"), ANSWER], CLOSED, "message 2, whose role is 'narrator'"),
+        ([turn("critic", "Q"), ANSWER], "{{ raise_exception('No.') }}", "No.*'critic'"),
         (CHAT, CLOSED.replace(", 'tool'", ""), "message 3, whose role is 'tool'"),
         ([ASK, calling(FUNCTION, FUNCTION)], FIRST_CALL_ONLY, "a call of the tool 'dim'"),
         ([ASK, turn("function_call", "dim()")], CLOSED, "message 2: a tool call needs a 'name'"),
