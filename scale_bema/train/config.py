@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
@@ -82,11 +83,7 @@ def parse_config(argv: Sequence[str]) -> RunConfig:
         config_file.refuse_huge_integers(values[name], name)
     given = values.as_dict()
     given |= {name: kind(**given[name]) for name, kind in _GROUPS.items()}
-    config = RunConfig(**_fields_of(Settings, given), backend=_backend_settings(given))
-    # Only here is it known that a setting which equals its default was asked for.
-    if isinstance(config.backend, DeepSpeedSettings):
-        config.backend.refuse_conflicts({name: values[name] for name in named})
-    return config
+    return RunConfig(**_fields_of(Settings, given), backend=_backend_settings(given))
 
 
 def _backend_settings(given: dict[str, Any]) -> BackendSettings:
@@ -135,6 +132,7 @@ def _setting_name(name: str, source: str) -> str:
 def _split_argv(argv: Sequence[str]) -> tuple[list[Path], list[str]]:
     """The config files, and the other flags as `--name=value`."""
     files, flags, rest = [], [], list(argv)
+    sources: dict[str, list[str]] = {"data.train": [], "data.eval": []}
     while rest:
         word = rest.pop(0)
         if word in ("-h", "--help"):
@@ -156,6 +154,12 @@ def _split_argv(argv: Sequence[str]) -> tuple[list[Path], list[str]]:
         elif name in _TYPES:
             _check_text(name, value)
             flags.append(f"--{name}={value}")
+            sources.get(name, []).append(value)
+    # A repeated source adds to the others, where any other flag replaces its earlier value.
+    several = {name: given for name, given in sources.items() if len(given) > 1}
+    flags += [
+        f"--{name}={json.dumps(given, ensure_ascii=False)}" for name, given in several.items()
+    ]
     return files, flags
 
 

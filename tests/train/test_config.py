@@ -273,3 +273,12 @@ def test_extra_averages_start_from_the_main_ones_settings(tmp_path):
 def test_a_bad_extra_average_is_named(extra, message, tmp_path):
     with pytest.raises(InputError, match=message):
         from_yaml(tmp_path, f"bema.extra: {extra}")
+
+
+def test_repeated_sources_add_up_and_together_replace_a_files(tmp_path):
+    (tmp_path / "a.yaml").write_text("data: {train: [a, b], eval: c}")
+    file = ["--config", str(tmp_path / "a.yaml")]
+    assert parse_config(file).data.train == ["a", "b"]
+    for sources in (["x"], ["[ab]*.csv"], ["x,split=y", "1", "é😀 [1]: #"]):
+        data = parse_config([*file, *(f"--data.train={source}" for source in sources)]).data
+        assert (data.train, data.eval) == (sources if sources[1:] else sources[0], "c")

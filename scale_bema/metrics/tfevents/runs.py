@@ -39,9 +39,8 @@ def group_into_runs(files: Sequence[EventFile]) -> tuple[dict[Path, int], list[s
     warnings = []
     for span in sorted(_summarise_folders(files), key=lambda span: (span.start, span.folder)):
         related = [n for n, run in enumerate(runs) if not run.points.keys().isdisjoint(span.points)]
-        if (
-            not span.points and span.resume_step > 1 and len(runs) == 1
-        ):  # It has logged nothing yet.
+        # A restart that has logged nothing yet.
+        if not span.points and span.resume_step > 1 and len(runs) == 1:
             numbers[span.folder] = 0
             continue
         reasons = {n: _why_not_resumed(runs[n], span) for n in related}

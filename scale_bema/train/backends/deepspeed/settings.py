@@ -34,17 +34,15 @@ class DeepSpeedSettings(BackendSettings):
     def __str__(self) -> str:
         return f"DeepSpeed ZeRO-{self.stage}"
 
-    def refuse_conflicts(self, asked: dict[str, Any]) -> None:
-        """Refuse settings that the user asked for and the JSON has other values for."""
-        for name, value in user_json.stated_settings(self.json).items():
-            if asked.get(name) not in (None, value):
-                raise InputError(
-                    f"{name} is {asked[name]}, but {self.deepspeed_config} makes it {value}. "
-                    f'Leave the setting out, or write "auto" in the file.'
-                )
-
     def complete(self, settings: Settings, notes: list[str]) -> Settings:
         stated, file = user_json.stated_settings(self.json), self.deepspeed_config
+        for name, value in stated.items():
+            owner = self if name == "zero_stage" else settings
+            if (given := getattr(owner, name)) not in (value, getattr(type(owner), name)):
+                raise InputError(
+                    f"{name} is {given}, but {file} makes it {value}. "
+                    f'Leave the setting out, or write "auto" in the file.'
+                )
         if stated:
             notes.append(f"From {file}: {', '.join(f'{k}={v}' for k, v in stated.items())}.")
         if "scheduler" in self.json:
