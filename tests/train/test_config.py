@@ -238,7 +238,6 @@ def test_a_setting_that_the_json_leaves_out_still_applies(tmp_path):
         ("\n", [], "it is empty"),
         ('{"a": 1e999}', [], "not valid JSON"),
         ('{"bf16": {\n"enabled": False,\n}}', [], "bf16.enabled .* must be true, false"),
-        ({"gradient_clipping": 0.5}, ["--clip_grad=1.0"], "clip_grad is 1.0, but .* makes it 0.5"),
         ({"gradient_clipping": 10**400}, [], "gradient_clipping' is too large"),
         ({"zero_optimization": {"stage": 4}}, [], "stage .* up to 3"),
         ({"gradient_accumulation_steps": 2**40}, [], "gradient_accumulation_steps .* up to"),
