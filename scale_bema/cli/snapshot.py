@@ -1,6 +1,9 @@
-"""Freeze a copy of the project's code, and print only its path."""
+"""Freeze a copy of the project's code, and print only its path, or run a command from it."""
 
+import os
+import signal
 from pathlib import Path
+from typing import NoReturn
 
 from scale_bema.cli.flags import Parser
 from scale_bema.errors import InputError
@@ -14,26 +17,63 @@ _SIZE_CAPS = {"max_file_mb": "one file", "max_total_mb": "all files together"}
 
 
 def main(argv: list[str]) -> int:
-    args = _parser().parse_args(argv)
+    end = argv.index("--") if "--" in argv else len(argv)
+    args, command = _parser().parse_args(argv[:end]), argv[end + 1 :]
     caps = {name: getattr(args, name) for name in _SIZE_CAPS}
-    config = SnapshotConfig(dir=args.dir, include=args.include, **caps)
+    config = SnapshotConfig(dir=args.dir, include=args.include, allow=args.allow, **caps)
     # Unlike a launch, this stops at a failure: a job must not be queued on an empty path.
     try:
         project = find_project(args.source)
         default_dir = (Path.cwd() if project.kind == "package" else project.root) / DEFAULT_FOLDER
+        if args.reuse and project.kind == "snapshot" and project.root.name == args.name:
+            default_dir = project.root.parent  # A job that resubmits itself is already in it.
         launch = describe_launch(["scale-bema", "snapshot", *argv])
         snapshot = create_snapshot(
-            args.source, default_dir, config, launch, label=args.name, exclude=args.exclude
+            args.source,
+            default_dir,
+            config,
+            launch,
+            label=args.name,
+            reuse=args.reuse,
+            exclude=args.exclude,
         )
     except OSError as error:
         raise InputError(f"No snapshot was taken: {error}") from None
+    if command:
+        _run(command, snapshot.path)
     print(snapshot.path)
     return 0
 
 
+def _run(command: list[str], snapshot: Path) -> NoReturn:
+    """Becomes the job, so that a scheduler's signals reach it and its exit status is ours."""
+    # Ahead of an editable install, which would import from the working tree.
+    roots = [snapshot, *filter(Path.is_dir, [snapshot / "src"]), os.environ.get("PYTHONPATH")]
+    imports = os.pathsep.join(str(root) for root in roots if root)
+    os.chdir(snapshot)
+    # Python ignores these two, and a program that it becomes would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, os.environ | {"PYTHONPATH": imports, "PWD": str(snapshot)})
+    except OSError as error:
+        raise InputError(
+            f"{command[0]!r} cannot be run from {snapshot}: {error.strerror}"
+        ) from None
+
+
 def _parser() -> Parser:
-    parser = Parser(prog="scale-bema snapshot", description=__doc__)
+    parser = Parser(
+        prog="scale-bema snapshot",
+        usage="%(prog)s NAME [options] [-- COMMAND ...]",
+        description=__doc__,
+    )
     parser.add_argument("name", metavar="NAME", help="starts the folder's name; a hash ends it")
+    parser.add_argument(
+        "--reuse",
+        action="store_true",
+        help="name the folder just NAME, and keep using it when the project changes",
+    )
     parser.add_argument(
         "--source",
         metavar="PATH",
@@ -51,6 +91,13 @@ def _parser() -> Parser:
         action="append",
         default=[],
         help="copy only this, relative to the project's root; may be repeated",
+    )
+    parser.add_argument(
+        "--allow",
+        metavar="PATH",
+        action="append",
+        default=[],
+        help="copy this as it is, relative to the project's root; may be repeated",
     )
     parser.add_argument(
         "--exclude",

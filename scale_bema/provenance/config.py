@@ -25,15 +25,19 @@ class SnapshotConfig:
     max_total_mb: float = 200.0
     """Cap on all files together. Code is taken first, then the rest from small to large."""
 
+    allow: list[str] = field(default_factory=list)
+    """Files and folders to copy as they are, which would otherwise be redacted or left out."""
+
     def __post_init__(self) -> None:
         for name in ("max_file_mb", "max_total_mb"):
             if not getattr(self, name) > 0:
                 raise InputError(f"A snapshot's {name} must be above 0, not {getattr(self, name)}.")
-        if isinstance(self.include, str):
-            raise InputError(f"A snapshot's include is a list: write [{self.include!r}].")
-        for path in map(PurePosixPath, self.include):
-            if path.is_absolute() or ".." in path.parts:
-                raise InputError(
-                    f"A snapshot cannot include {str(path)!r}: name a path inside the project, "
-                    "relative to its root."
-                )
+        for name, paths in (("include", self.include), ("allow", self.allow)):
+            if isinstance(paths, str):
+                raise InputError(f"A snapshot's {name} is a list: write [{paths!r}].")
+            for path in map(PurePosixPath, paths):
+                if path.is_absolute() or ".." in path.parts:
+                    raise InputError(
+                        f"A snapshot cannot {name} {str(path)!r}: name a path inside the project, "
+                        "relative to its root."
+                    )

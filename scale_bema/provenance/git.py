@@ -1,5 +1,6 @@
 """Read-only git commands."""
 
+import io
 import os
 import subprocess
 import tempfile
@@ -45,6 +46,20 @@ def paths(folder: Path, *args: str, stdin: bytes = b"", ok: Sequence[int] = (0,)
 def value(folder: Path, *args: str) -> str | None:
     """One line of output, or None where git has no answer, as for HEAD before the first commit."""
     return os.fsdecode(run(folder, *args, ok=(0, 1))).strip() or None
+
+
+def read_blobs(folder: Path, blobs: Sequence[bytes]) -> dict[bytes, bytes]:
+    """The contents of these objects, by their hashes."""
+    output = io.BytesIO(
+        run(folder, "cat-file", "--batch", stdin=b"\n".join(blobs)) if blobs else b""
+    )
+    contents = {}
+    for blob in blobs:
+        header = output.readline().split()
+        if header[-1:] == [b"missing"]:
+            raise GitError(f"{folder} lacks the object {blob.decode()}")
+        contents[blob] = output.read(int(header[-1]) + 1)[:-1]
+    return contents
 
 
 def commit_of(folder: Path, name: str) -> str | None:

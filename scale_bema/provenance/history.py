@@ -1,5 +1,6 @@
 """A snapshot's git history: its commits, and the diffs from them to its files."""
 
+import codecs
 import logging
 import os
 import re
@@ -9,10 +10,12 @@ from pathlib import Path
 
 from scale_bema.provenance import git
 from scale_bema.provenance.config import SnapshotConfig
-from scale_bema.provenance.contents import MB, OVER_TOTAL_CAP, without_secrets
+from scale_bema.provenance.contents import MB, OVER_TOTAL_CAP
+from scale_bema.provenance.detection import find_secrets
 from scale_bema.provenance.listing import Listing
-from scale_bema.provenance.manifest import RECORDS, GitState, changed_files, read_manifest
-from scale_bema.provenance.redaction import redact
+from scale_bema.provenance.manifest import RECORDS, GitState, Secret, changed_files, read_manifest
+from scale_bema.provenance.redaction import REDACTED, redact, replace_secrets
+from scale_bema.provenance.rules import syntax_of
 from scale_bema.provenance.store import File
 
 HEAD_DIFF = f"{RECORDS}/head.diff"
@@ -20,7 +23,7 @@ MERGE_BASE_DIFF = f"{RECORDS}/merge_base.diff"
 
 # Spelled out so that the user's git settings cannot change the patch, or decrypt a file into it.
 _DIFF = ("diff", "--no-color", "--no-ext-diff", "--no-textconv", "--no-renames", "--full-index")
-_PATHS_PER_CALL = 200
+_OLD_BLOB = re.compile(rb"(?m)^index (?!0+\.)([0-9a-f]+)\.\..*\n--- ")
 
 logger = logging.getLogger(__name__)
 
@@ -41,10 +44,17 @@ def read_history(
         return state, {}
     diffs = {}
     for name, base in bases.items():
-        if base and len(patches[base]) > config.max_total_mb * MB:
+        if not base:
+            continue
+        original, clean = patches[base]
+        if len(clean) > config.max_total_mb * MB:
             listing.skipped[name] = OVER_TOTAL_CAP
-        elif base:
-            diffs[name] = File(patches[base])
+            continue
+        diffs[name] = File(clean)
+        if original != clean:
+            lines = enumerate(zip(original.split(b"\n"), clean.split(b"\n"), strict=True), 1)
+            changed = (n for n, (old, new) in lines if old != new and REDACTED.encode() in new)
+            listing.secrets += [Secret(name, line, "line of a changed file") for line in changed]
     return state, diffs
 
 
@@ -75,7 +85,10 @@ def _git_state(listing: Listing) -> GitState:
     )
 
 
-def _patch(listing: Listing, files: Mapping[str, File], base: str, config: SnapshotConfig) -> bytes:
+def _patch(
+    listing: Listing, files: Mapping[str, File], base: str, config: SnapshotConfig
+) -> tuple[bytes, bytes]:
+    """The diff as git gives it, and without its secrets."""
     root = listing.rules.root
     bases: dict[str, str | None] = {"": base}
     for prefix in listing.repositories[1:]:
@@ -87,13 +100,17 @@ def _patch(listing: Listing, files: Mapping[str, File], base: str, config: Snaps
     for prefix, start in bases.items():
         if start:
             parts += _tracked_changes(listing, files, prefix, start, config)
-    parts += [_new_file(path, file) for path, file in files.items() if not listing.paths[path]]
-    return b"".join(parts)
+    added = b"".join(
+        _new_file(path, file) for path, file in files.items() if not listing.paths[path]
+    )
+    return b"".join(part for part, _ in parts) + added, b"".join(
+        clean for _, clean in parts
+    ) + added
 
 
 def _tracked_changes(
     listing: Listing, files: Mapping[str, File], prefix: str, base: str, config: SnapshotConfig
-) -> list[bytes]:
+) -> list[tuple[bytes, bytes]]:
     rules = listing.rules
     folder = rules.root / prefix
 
@@ -103,21 +120,56 @@ def _tracked_changes(
         deleted = not os.path.lexists(rules.root / path)
         return deleted and rules.includes(path) and not rules.skip_reason(path, tracked=True)
 
-    changed = git.paths(folder, *_DIFF, "--ignore-submodules", "--name-only", "-z", base, "--")
-    paths = [path for path in changed if belongs_in_diff(prefix + path)]
     # Past the threshold git calls a file binary, which keeps a deleted data set out of the patch.
     threshold = int(min(config.max_file_mb * MB, 2**31))
-    options = ("--literal-pathspecs", "-c", f"core.bigFileThreshold={threshold}", *_DIFF, "-U3")
-    sides = (f"--src-prefix=a/{prefix}", f"--dst-prefix=b/{prefix}")
-    parts = []
-    for start in range(0, len(paths), _PATHS_PER_CALL):
-        batch = paths[start : start + _PATHS_PER_CALL]
-        output = git.run(folder, *options, *sides, "--ignore-submodules", base, "--", *batch)
-        for part in re.split(rb"(?m)^(?=diff --git )", output):
-            # The header ends with the file's name, which tells settings from code.
-            name = os.fsdecode(part.partition(b"\n")[0]).rstrip('"')
-            parts.append(without_secrets(name, part) or b"")
-    return parts
+    options = ("-c", f"core.bigFileThreshold={threshold}", *_DIFF, "-U3", "--ignore-submodules")
+    output = git.run(
+        folder, *options, f"--src-prefix=a/{prefix}", f"--dst-prefix=b/{prefix}", base, "--"
+    )
+    parts = [(_path_of(part), part) for part in re.split(rb"(?m)^(?=diff --git )", output)[1:]]
+    parts = [(path, part) for path, part in parts if belongs_in_diff(path)]
+    blobs = [found[1] if (found := _OLD_BLOB.search(part)) else None for _, part in parts]
+    before = git.read_blobs(folder, [blob for blob in blobs if blob])
+    return [
+        (part, _without_secrets(part, path, before[blob] if blob else b"", files.get(path)))
+        for (path, part), blob in zip(parts, blobs, strict=True)
+    ]
+
+
+def _path_of(part: bytes) -> str:
+    """From `diff --git a/PATH b/PATH`, in which git quotes an unusual path as C does."""
+    names = part[len(b"diff --git ") : part.index(b"\n")]
+    name = names[: len(names) // 2]
+    if name.startswith(b'"'):
+        name = codecs.decode(name[1:-1], "unicode_escape").encode("latin-1")
+    return os.fsdecode(name.removeprefix(b"a/"))
+
+
+def _without_secrets(part: bytes, path: str, old: bytes, new: File | None) -> bytes:
+    """Secrets are found in the whole files, because a hunk may lack the line that names one."""
+    versions = [(old, replace_secrets(old, find_secrets(old, syntax_of(path, old))))]
+    if new and new.original:
+        versions.append((new.original, new.data))
+    # Stripped, because git's filters may change a line's ending or its indentation.
+    hidden = {
+        line.strip(): clean.strip()
+        for original, redacted in versions
+        if original != redacted
+        for line, clean in zip(original.split(b"\n"), redacted.split(b"\n"), strict=True)
+        if line != clean
+    }
+    for line in new.data.split(b"\n") if new and hidden else ():
+        hidden.pop(line.strip(), None)  # It is in the snapshot: harmless, or allowed.
+    if not hidden:
+        return part
+    # A hunk's header quotes a line from above it.
+    lines = re.sub(rb"(?m)^(@@ .*? @@).*", rb"\1", part).split(b"\n")
+    return b"\n".join(
+        line[:1] + line[1:].replace(text, hidden[text])
+        if (text := line[1:].strip()) in hidden
+        else line
+        for line in lines
+    )
 
 
 def _new_file(path: str, file: File) -> bytes:

@@ -2,14 +2,15 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from scale_bema.errors import InputError
 from scale_bema.provenance import git
-from scale_bema.provenance.manifest import read_manifest
+from scale_bema.provenance.manifest import Secret, read_manifest
 from scale_bema.provenance.project import Project
-from scale_bema.provenance.rules import PathFilter, is_code
+from scale_bema.provenance.rules import BEHIND_LINK, PathFilter, is_code
 
 MAX_FILES = 200_000
 
@@ -25,7 +26,10 @@ class Listing:
     """Each file to take, and whether it is tracked."""
     skipped: dict[str, str] = field(default_factory=dict)
     repositories: list[str] = field(default_factory=list)
-    """"The path prefix of each git repository: the root's is empty, then come nested ones."""
+    """The path prefix of each git repository: the root's is empty, then come nested ones."""
+    allowed: set[str] = field(default_factory=set)
+    """Files that are taken as they are."""
+    secrets: list[Secret] = field(default_factory=list)
 
     def add_file(self, path: str, *, tracked: bool) -> None:
         if not self.rules.includes(path):
@@ -40,6 +44,21 @@ class Listing:
         if self.rules.includes(path):
             self.skipped.setdefault(path, reason)
 
+    def allow(self, names: Sequence[str]) -> None:
+        """Takes these files and folders, except for the caches, outputs and so on inside one."""
+        for name in names:
+            full, path = self.rules.root / name, PurePosixPath(name).as_posix()
+            if full.parent.resolve() != full.parent:  # Its copy would be written through the link.
+                self.skip(path, BEHIND_LINK)
+            elif full.is_dir() and not full.is_symlink():
+                self.skipped.pop(f"{path}/", None)
+                self.allowed.update(_walk(self, "" if path == "." else f"{path}/"))
+            elif os.path.lexists(full):
+                self.allowed.add(path)
+        for path in self.allowed:
+            self.skipped.pop(path, None)
+            self.paths.setdefault(path, False)
+
 
 def list_project(project: Project, rules: PathFilter) -> Listing:
     listing = Listing(rules)
@@ -50,7 +69,7 @@ def list_project(project: Project, rules: PathFilter) -> Listing:
         except git.GitError as error:
             logger.warning("The snapshot has no commit and no diffs, because %s", error)
             listing = Listing(rules)
-    found = _walk(listing, project.only)
+    found = _walk(listing, "", project.only)
     if project.kind == "snapshot":
         # A job that runs from a frozen copy writes its outputs there. Only new code counts.
         known = read_manifest(project.root).files
@@ -83,13 +102,14 @@ def _list_repository(listing: Listing, prefix: str) -> None:
         else:
             listing.add_file(prefix + path, tracked=False)
     for path in git.paths(folder, *untracked, "--ignored", "--directory"):
-        listing.skip(prefix + path, "ignored")
+        reason = path.endswith("/") and listing.rules.folder_skip_reason(prefix + path[:-1])
+        listing.skip(prefix + path, reason or "ignored")
 
 
 def _list_inner_repository(listing: Listing, prefix: str) -> None:
     if prefix in listing.repositories or not listing.rules.includes(prefix):
         return
-    if reason := listing.rules.skip_reason(f"{prefix}.gitmodules", tracked=True):
+    if reason := listing.rules.skip_reason(f"{prefix}__init__.py", tracked=False):
         listing.skip(*reason)
     elif (listing.rules.root / prefix / ".git").exists():
         _list_repository(listing, prefix)
@@ -97,11 +117,11 @@ def _list_inner_repository(listing: Listing, prefix: str) -> None:
         listing.skip(prefix, "submodule not checked out")
 
 
-def _walk(listing: Listing, only: str | None) -> list[str]:
-    """Every file and link, without entering a folder that the rules leave out."""
+def _walk(listing: Listing, top: str, only: str | None = None) -> list[str]:
+    """Every file and link below `top`, without entering a folder that the rules leave out."""
     rules = listing.rules
     found: list[str] = []
-    folders, seen = [""], 0
+    folders, seen = [top], 0
     while folders:
         prefix = folders.pop()
         try:
@@ -116,7 +136,7 @@ def _walk(listing: Listing, only: str | None) -> list[str]:
             _check_file_count(rules.root, seen := seen + 1)
             if not entry.is_dir(follow_symlinks=False):
                 found.append(path)
-            elif reason := rules.folder_skip_reason(PurePosixPath(path)):
+            elif reason := rules.folder_skip_reason(path):
                 listing.skip(f"{path}/", reason)
             else:
                 folders.append(f"{path}/")
@@ -125,7 +145,7 @@ def _walk(listing: Listing, only: str | None) -> list[str]:
 
 def _ignored(root: Path, paths: list[str]) -> set[str]:
     try:
-        if any(PurePosixPath(path).name == ".gitignore" for path in paths):
+        if any(path.endswith(".gitignore") for path in paths):
             return git.ignored_without_repository(root, paths)
     except git.GitError as error:
         logger.warning("The snapshot does not follow .gitignore, because %s", error)

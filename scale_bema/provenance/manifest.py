@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from scale_bema.errors import InputError
 from scale_bema.provenance.launch import Launch
 from scale_bema.text import first_few
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORDS = ".provenance"  # Not ".snapshot", which many NFS servers reserve.
 MANIFEST = f"{RECORDS}/manifest.json"
 
@@ -31,6 +31,15 @@ class GitState:
 
 
 @dataclass(frozen=True)
+class Secret:
+    """Where a secret was found, and by which rule. Its value is stored nowhere."""
+
+    path: str
+    line: int
+    rule: str
+
+
+@dataclass(frozen=True)
 class Manifest:
     digest: str
     source: dict[str, str]
@@ -41,13 +50,17 @@ class Manifest:
     redacted: list[str]
     skipped: dict[str, str]
     skipped_count: int
+    # Format 1 has neither of these.
+    secrets: list[Secret] = field(default_factory=list)
+    allowed: list[str] = field(default_factory=list)
 
     @property
     def commit(self) -> str | None:
         return self.git.commit if self.git else None
 
     def to_json(self) -> dict[str, Any]:
-        fields = {"version": FORMAT_VERSION, **asdict(self)}
+        # `asdict` would spend a second on copying the entries of a large project.
+        fields = {"version": FORMAT_VERSION, **asdict(replace(self, files={})), "files": self.files}
         if self.git and not self.git.changed_since_diffs:
             del fields["git"]["changed_since_diffs"]
         return fields
@@ -57,12 +70,14 @@ def read_manifest(snapshot: Path) -> Manifest:
     path = snapshot / MANIFEST
     try:
         fields = json.loads(path.read_bytes())
-        if (version := fields.pop("version")) == FORMAT_VERSION:
+        if (version := fields.pop("version")) in (1, FORMAT_VERSION):
             git = GitState(**fields["git"]) if fields["git"] else None
-            return Manifest(**fields | {"git": git, "launch": Launch(**fields["launch"])})
+            secrets = [Secret(**secret) for secret in fields.get("secrets", ())]
+            parts = {"git": git, "launch": Launch(**fields["launch"]), "secrets": secrets}
+            return Manifest(**fields | parts | {"files": dict(fields["files"])})
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"The manifest {path} cannot be read: {error}") from None
-    raise InputError(f"{path} has format {version}; this release reads {FORMAT_VERSION}.")
+    raise InputError(f"{path} has format {version}; this release reads 1 and {FORMAT_VERSION}.")
 
 
 def changed_files(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, list[str]]:

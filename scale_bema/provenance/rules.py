@@ -7,8 +7,12 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 
 from scale_bema import file_names
+from scale_bema.provenance.detection import Syntax
 from scale_bema.provenance.manifest import MANIFEST, RECORDS
 from scale_bema.provenance.store import STAGING_PREFIX
+
+SECRET, BEHIND_LINK = "secret", "behind a link"
+CACHE, ENVIRONMENT, SNAPSHOT = NEVER_CODE = ("cache", "virtual environment", "earlier snapshot")
 
 _SHELL = re.compile(r"(?i).*\.(sh|bash|zsh|slurm|sbatch|sub|pbs|mk)|(docker|make|just)file(\..*)?")
 _CODE = re.compile(
@@ -19,12 +23,16 @@ _CONFIG = re.compile(
     r"(?i).*\.(ya?ml|json|json5|jsonnet|hjson|toml|ini|cfg|conf|gin|properties|xml)"
     r"|\.env\.(example|sample|template)"
 )
+# Scripts source these for plain settings too, so their values decide and not their names.
+_ENV = re.compile(
+    r"(?i)(?P<private>\.env(rc)?|\.env[._-](?!example$|sample$|template$).*|\.deepspeed_env"
+    r"|\.?(.*[._-])?(secrets?|credentials?|api[_-]?keys?)\.sh)|.*\.env"
+)
 _PROJECT_TEXT = re.compile(r"(?i).*\.(md|rst|txt|in|lock|typed)|\.git(ignore|modules)|hostfile")
 _SECRET = re.compile(
-    r"(?i)\.env(rc)?|\.env[._-](?!example$|sample$|template$).*|.*\.env|\.deepspeed_env"
-    r"|.*\.(pem|key|p12|pfx|jks|keystore|ppk|kdbx|keytab|tfvars|tfstate)|id_(rsa|dsa|ecdsa|ed25519)"
+    r"(?i).*\.(pem|key|p12|pfx|jks|keystore|ppk|kdbx|keytab|tfvars|tfstate)|id_(rsa|dsa|ecdsa|ed25519)"
     r"|[._]netrc|\.(pypirc|npmrc|pgpass|git-credentials|htpasswd|s3cfg|boto)|kubeconfig|kaggle\.json"
-    r"|\.?(.*[._-])?(secrets?|credentials?|api[_-]?keys?)(\.(json|ya?ml|toml|ini|cfg|txt|sh))?"
+    r"|\.?(.*[._-])?(secrets?|credentials?|api[_-]?keys?)(\.(json|ya?ml|toml|ini|cfg|txt))?"
     r"|\.?((hf|wandb|github|access|auth)[_-])?(token|password)(\.txt)?|\.?wandb[_-]key(\.txt)?"
 )
 _SECRET_FOLDERS = {".ssh", ".aws", ".gnupg", ".kube", ".azure", ".secrets"}
@@ -38,14 +46,18 @@ _OUTPUT_FILES = re.compile(rf".*\.safetensors|.*tfevents.*|{re.escape(file_names
 
 
 def is_code(path: str) -> bool:
-    name = PurePosixPath(path).name
+    name = path.rpartition("/")[2]
     return bool(_CODE.fullmatch(name) or _SHELL.fullmatch(name))
 
 
-def is_settings(path: str) -> bool:
-    """Whether a bare word in this file is a value, as in YAML or shell, and not a variable."""
-    name = PurePosixPath(path).name
-    return bool(_CONFIG.fullmatch(name) or _SHELL.fullmatch(name))
+def syntax_of(path: str, data: bytes) -> Syntax:
+    name = path.rpartition("/")[2]
+    if _CODE.fullmatch(name):
+        return "code"
+    if _ENV.fullmatch(name):
+        return "env"
+    is_shell = _SHELL.fullmatch(name) or re.match(rb"#!.{0,40}sh\b", data)
+    return "settings" if is_shell or _CONFIG.fullmatch(name) else "code"
 
 
 def is_environment(folder: Path) -> bool:
@@ -58,66 +70,82 @@ def is_snapshot(folder: Path) -> bool:
 
 
 class PathFilter:
-    """Decides which paths under `root` are left out of a snapshot, and why."""
+    """Decides which paths under `root` are left out of a snapshot, and why.
+
+    It is asked about every file, so it works on strings, which are far cheaper than `Path`s.
+    """
 
     def __init__(self, root: Path, include: Sequence[str] = (), exclude: Sequence[Path] = ()):
         self.root = root
-        self._include = [PurePosixPath(path) for path in include]
+        self._include = tuple(f"{PurePosixPath(path)}/" for path in include)
         excluded = (Path(path).expanduser().resolve() for path in exclude)
         # An output folder that holds the whole project, such as ".", excludes nothing.
-        self._exclude = {path for path in excluded if not root.is_relative_to(path)}
+        self._exclude = {p.relative_to(root).as_posix() for p in excluded if root in p.parents}
         # Asked for every file below a folder, and each answer takes calls to the file system.
-        self.folder_skip_reason = cache(self._folder_skip_reason)
-        self._is_output_folder = cache(self._holds_outputs)
+        self._skipped_folder = cache(self._find_skipped_folder)
+        self._output_folder = cache(self._find_output_folder)
 
     def includes(self, path: str) -> bool:
         """Whether `path` is inside an included path, or on the way to one."""
-        pure = PurePosixPath(path)
-        return not self._include or any(
-            pure.is_relative_to(part) or part.is_relative_to(pure) for part in self._include
-        )
+        if not self._include or "./" in self._include:
+            return True
+        path = path.removesuffix("/") + "/"
+        return path.startswith(self._include) or any(p.startswith(path) for p in self._include)
 
     def skip_reason(self, path: str, *, tracked: bool) -> tuple[str, str] | None:
         """What to skip (`path`, or a whole folder above it) and why. None keeps the file."""
-        pure = PurePosixPath(path)
-        for folder in reversed(pure.parents[:-1]):
-            if reason := self.folder_skip_reason(folder):
-                return f"{folder}/", reason
-        if _SECRET.fullmatch(pure.name):
-            return path, "secret"
-        if self.root / pure in self._exclude:
+        folder, _, name = path.rpartition("/")
+        if skipped := self._skipped_folder(folder):
+            return (path, skipped[1]) if tracked else skipped
+        env = _ENV.fullmatch(name)
+        if _SECRET.fullmatch(name) or (env and env["private"] and not tracked):
+            return path, SECRET
+        if path in self._exclude:
             return path, "output"
         if tracked or is_code(path):
             return None
-        for folder in reversed(pure.parents[:-1]):
-            if self._is_output_folder(folder):
-                return f"{folder}/", "output"
-        return None if self._is_source(pure) else (path, "not source or config")
+        if outputs := self._output_folder(folder):
+            return outputs, "output"
+        return None if env or self._is_source(path, name) else (path, "not source or config")
 
-    def _folder_skip_reason(self, folder: PurePosixPath) -> str | None:
-        full = self.root / folder
-        if full in self._exclude or _TRACKER_FOLDERS.fullmatch(str(folder)):
+    def folder_skip_reason(self, folder: str) -> str | None:
+        full, name = self.root / folder, folder.rpartition("/")[2]
+        if folder in self._exclude or _TRACKER_FOLDERS.fullmatch(folder):
             return "output"
-        if _CACHES.fullmatch(folder.name):
-            return "cache"
-        if folder.name in _SECRET_FOLDERS:
-            return "secret"
+        if _CACHES.fullmatch(name):
+            return CACHE
+        if name in _SECRET_FOLDERS:
+            return SECRET
         if os.path.islink(full):  # noqa: PTH114 (Path.is_symlink raises in an unreadable folder)
-            return "behind a link"
-        if is_environment(full) or folder.name == "site-packages":
-            return "virtual environment"
-        if is_snapshot(full) or folder.name.startswith(STAGING_PREFIX) or str(folder) == RECORDS:
-            return "earlier snapshot"
+            return BEHIND_LINK
+        if is_environment(full) or name == "site-packages":
+            return ENVIRONMENT
+        if is_snapshot(full) or name.startswith(STAGING_PREFIX) or folder == RECORDS:
+            return SNAPSHOT
         return None
 
-    def _holds_outputs(self, folder: PurePosixPath) -> bool:
-        _, _, names = next(os.walk(self.root / folder), ("", [], []))
-        by_name = _OUTPUT_FOLDERS.fullmatch(folder.name) and not folder.parts[0].startswith("conf")
-        return bool(by_name or any(map(_OUTPUT_FILES.fullmatch, names)))
+    def _find_skipped_folder(self, folder: str) -> tuple[str, str] | None:
+        """The outermost skipped folder on the way to `folder`, and its reason."""
+        if not folder:
+            return None
+        if outer := self._skipped_folder(folder.rpartition("/")[0]):
+            return outer
+        reason = self.folder_skip_reason(folder)
+        return (f"{folder}/", reason) if reason else None
 
-    def _is_source(self, path: PurePosixPath) -> bool:
-        if _CONFIG.fullmatch(path.name) or _PROJECT_TEXT.fullmatch(path.name):
+    def _find_output_folder(self, folder: str) -> str | None:
+        if not folder:
+            return None
+        parent, _, name = folder.rpartition("/")
+        if outer := self._output_folder(parent):
+            return outer
+        _, _, names = next(os.walk(self.root / folder), ("", [], []))
+        by_name = _OUTPUT_FOLDERS.fullmatch(name) and not folder.startswith("conf")
+        return f"{folder}/" if by_name or any(map(_OUTPUT_FILES.fullmatch, names)) else None
+
+    def _is_source(self, path: str, name: str) -> bool:
+        if _CONFIG.fullmatch(name) or _PROJECT_TEXT.fullmatch(name):
             return True
         full = self.root / path
-        is_script = not path.suffix and os.access(full, os.X_OK)
-        return path in self._include or is_script or full.is_symlink()
+        is_script = not full.suffix and os.access(full, os.X_OK)
+        return f"{path}/" in self._include or is_script or full.is_symlink()

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +17,14 @@ from scale_bema.provenance.config import SnapshotConfig
 from scale_bema.provenance.history import inherit_history, read_history
 from scale_bema.provenance.launch import Launch, describe_launch, global_rank, package_versions
 from scale_bema.provenance.listing import Listing, list_project
-from scale_bema.provenance.manifest import GitState, Manifest
+from scale_bema.provenance.manifest import GitState, Manifest, describe_changes, read_manifest
+from scale_bema.provenance.notices import report_differences
 from scale_bema.provenance.project import Project, find_project
 from scale_bema.provenance.rules import PathFilter
-from scale_bema.provenance.store import File, Snapshot, write_snapshot
+from scale_bema.provenance.store import File, Snapshot, write_named_snapshot, write_snapshot
 from scale_bema.text import first_few
 
 FOLDER_VARIABLE = "CODE_SNAPSHOT_DIRNAME"
-MAX_SKIPPED_LISTED = 10_000
 
 logger = logging.getLogger(__name__)
 
@@ -64,9 +64,13 @@ def create_snapshot(
     launch: Launch,
     *,
     label: str | None = None,
+    reuse: bool = False,
     exclude: Sequence[Path] = (),
 ) -> Snapshot:
-    """Like `take_snapshot`, but works on any rank and raises on failure."""
+    """Like `take_snapshot`, but works on any rank and raises on failure.
+
+    With `reuse`, `label` is the whole name, and a snapshot of that name is never taken again.
+    """
     if label is not None and not re.fullmatch(r"\w[\w.+=@,-]{0,99}", label):
         raise InputError(
             f"{label!r} cannot name a snapshot. Use up to 100 letters, digits and any of _.+=@,- "
@@ -76,11 +80,14 @@ def create_snapshot(
     folder = Path(chosen).expanduser().resolve()
     project = find_project(source)
     listing = list_project(project, PathFilter(project.root, config.include, [*exclude, folder]))
+    listing.allow(config.allow)
+    if project.kind == "snapshot":
+        listing.allow(read_manifest(project.root).allowed)
     files = contents.read_files(listing, config)
     if not files:
         among = f" under {first_few(config.include)}" if config.include else ""
         raise InputError(f"{project.root} has no source or config file{among}.")
-    _warn_if_incomplete(Path(source), listing, files, config)
+    _warn_if_absent(Path(source), listing, files, config)
 
     entries = {path: file.entry() for path, file in files.items()}
     if project.kind == "snapshot":
@@ -94,12 +101,24 @@ def create_snapshot(
         launch=replace(launch, packages=package_versions()),
         files=entries,
         diffs=sorted(diffs),
-        redacted=[path for path, file in files.items() if file.redacted],
-        skipped=dict(sorted(listing.skipped.items())[:MAX_SKIPPED_LISTED]),
+        redacted=[path for path, file in files.items() if file.original],
+        skipped=dict(sorted(listing.skipped.items())),
         skipped_count=len(listing.skipped),
+        secrets=sorted(set(listing.secrets), key=astuple),
+        allowed=sorted(listing.allowed & files.keys()),
     )
-    path = folder / (f"{label}-{manifest.digest[:12]}" if label else manifest.digest[:12])
-    return write_snapshot(path, files | diffs, manifest, lambda copy: _has_other_code(copy, files))
+    if label and reuse:
+        snapshot = write_named_snapshot(folder / label, files | diffs, manifest)
+        if snapshot.record.files != entries:
+            changes = "; ".join(describe_changes(snapshot.record, manifest))
+            logger.warning("%s is reused, without the project's later changes: %s", label, changes)
+    else:
+        path = folder / (f"{label}-{manifest.digest[:12]}" if label else manifest.digest[:12])
+        snapshot = write_snapshot(
+            path, files | diffs, manifest, lambda copy: _has_other_code(copy, files)
+        )
+    report_differences(snapshot.record)
+    return snapshot
 
 
 def _main_script() -> Path:
@@ -124,18 +143,12 @@ def _has_other_code(snapshot: Path, files: Mapping[str, File]) -> bool:
     return not listing.paths.keys() <= files.keys()
 
 
-def _warn_if_incomplete(
+def _warn_if_absent(
     source: Path, listing: Listing, files: Mapping[str, File], config: SnapshotConfig
 ) -> None:
-    """Warns where the copy may not run as the original does. The manifest lists the rest."""
+    """A path that the user named is more likely mistyped or ignored than meant to be absent."""
     own = source.expanduser().resolve().relative_to(listing.rules.root).as_posix()
     present = contents.with_parent_folders(files)
-    too_large = (contents.OVER_FILE_CAP, contents.OVER_TOTAL_CAP)
-    gaps = {
-        "holds nothing of": [p for p in config.include or [own] if str(Path(p)) not in present],
-        "leaves out, for their size": [p for p, why in listing.skipped.items() if why in too_large],
-        "has REDACTED in place of secrets in": [p for p, file in files.items() if file.redacted],
-    }
-    for gap, paths in gaps.items():
-        if paths:
-            logger.warning("The snapshot %s: %s", gap, first_few(paths))
+    named = [*(config.include or [own]), *config.allow]
+    if absent := [path for path in named if str(Path(path)) not in present]:
+        logger.warning("The snapshot holds nothing of: %s", first_few(absent))

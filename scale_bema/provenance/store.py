@@ -1,4 +1,4 @@
-"""Snapshots on disk: named by content, complete or absent, and checked before they are reused."""
+"""Snapshots on disk: complete or absent, and checked before they are reused."""
 
 import hashlib
 import itertools
@@ -10,14 +10,18 @@ import shutil
 import stat
 import uuid
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from scale_bema.errors import InputError
 from scale_bema.files import atomic_write
-from scale_bema.provenance.manifest import FORMAT_VERSION, MANIFEST, RECORDS, FileEntry, Manifest
+from scale_bema.provenance.launch import Launch
+from scale_bema.provenance.manifest import MANIFEST, RECORDS, FileEntry, Manifest, read_manifest
+from scale_bema.text import first_few
 
 STAGING_PREFIX = ".unfinished-snapshot-"
+LAUNCH_VERSION = 1
 
 logger = logging.getLogger(__name__)
 
@@ -45,12 +49,19 @@ class File:
     """A link's data is its target."""
     executable: bool = False
     link: bool = False
-    redacted: bool = False
+    original: bytes | None = field(default=None, repr=False)
+    """The project's bytes, where secrets were taken out of `data`."""
 
     def entry(self) -> FileEntry:
         if self.link:
             return {"link": os.fsdecode(self.data)}
         return {"sha256": hashlib.sha256(self.data).hexdigest(), "executable": self.executable}
+
+
+def read_file(path: str) -> bytes:
+    """For a small file, this takes a third of the time of `Path.read_bytes`."""
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        return file.read()
 
 
 def write_snapshot(
@@ -66,20 +77,39 @@ def write_snapshot(
         if not os.path.lexists(path) and _create(path, files, manifest):
             break
         if _is_intact(path, files) and not has_other_code(path):
-            _record_launch(path, manifest)
+            _record_launch(path, manifest.launch)
+            _write_json(path / MANIFEST, manifest.to_json())
             break
         # It stays where it is: a job may be running from it, or someone's edits may be in it.
         logger.warning("The snapshot %s was changed after it was taken, and is not reused.", path)
     return Snapshot(path, manifest)
 
 
+def write_named_snapshot(path: Path, files: Mapping[str, File], manifest: Manifest) -> Snapshot:
+    """Write the snapshot at `path`, unless one of any code is there, and record the launch."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.path.lexists(path) and _create(path, files, manifest):
+        return Snapshot(path, manifest)
+    if not (path / MANIFEST).is_file():
+        raise InputError(f"{path} exists and has no {MANIFEST}. Move it, or choose another name.")
+    stored = read_manifest(path)
+    # Unlike a name made from the content, this one cannot be given to a fresh copy.
+    if edited := [n for n, entry in stored.files.items() if not _is_same(f"{path}/{n}", entry)]:
+        logger.warning("These were changed in %s after it was taken: %s", path, first_few(edited))
+    _record_launch(path, manifest.launch)
+    return Snapshot(path, replace(stored, launch=manifest.launch))
+
+
 def _create(path: Path, files: Mapping[str, File], manifest: Manifest) -> bool:
     """False if another process has just made the same snapshot."""
     staging = path.with_name(STAGING_PREFIX + uuid.uuid4().hex)
     try:
+        for folder in {name.rpartition("/")[0] for name in files}:
+            (staging / folder).mkdir(parents=True, exist_ok=True)
         for name, file in files.items():
-            _write(staging / name, file)
-        _record_launch(staging, manifest)
+            _write(f"{staging}/{name}", file)
+        _record_launch(staging, manifest.launch)
+        _write_json(staging / MANIFEST, manifest.to_json())
         staging.rename(path)
     except OSError:
         if not path.is_dir():
@@ -90,37 +120,39 @@ def _create(path: Path, files: Mapping[str, File], manifest: Manifest) -> bool:
     return True
 
 
-def _write(path: Path, file: File) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+def _write(path: str, file: File) -> None:
     if file.link:
-        path.symlink_to(os.fsdecode(file.data))
-    else:
-        path.touch(0o777 if file.executable else 0o666, exist_ok=False)
-        path.write_bytes(file.data)
+        Path(path).symlink_to(os.fsdecode(file.data))
+        return
+    mode = 0o777 if file.executable else 0o666
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as copy:
+        copy.write(file.data)
 
 
 def _is_intact(snapshot: Path, files: Mapping[str, File]) -> bool:
+    unchanged = (_is_same(f"{snapshot}/{name}", file.entry()) for name, file in files.items())
+    return (snapshot / MANIFEST).is_file() and all(unchanged)
+
+
+def _is_same(path: str, entry: FileEntry) -> bool:
     try:
-        unchanged = (_is_same(snapshot / name, file) for name, file in files.items())
-        return (snapshot / MANIFEST).is_file() and all(unchanged)
+        mode = os.lstat(path).st_mode
+        if stat.S_ISLNK(mode):
+            return File(os.fsencode(Path(path).readlink()), link=True).entry() == entry
+        # Some file systems call every file executable.
+        executable = bool(entry.get("executable") and mode & stat.S_IXUSR)
+        return stat.S_ISREG(mode) and File(read_file(path), executable).entry() == entry
     except OSError:
         return False
 
 
-def _is_same(path: Path, file: File) -> bool:
-    if file.link:
-        return os.fsencode(path.readlink()) == file.data
-    status = path.lstat()
-    if not stat.S_ISREG(status.st_mode) or (file.executable and not status.st_mode & stat.S_IXUSR):
-        return False
-    return status.st_size == len(file.data) and path.read_bytes() == file.data
+def _record_launch(snapshot: Path, launch: Launch) -> None:
+    """Each launch gets a file of its own, so none needs a lock."""
+    stamp = re.sub(r"[^\dT]", "", launch.time[:26])
+    path = snapshot / RECORDS / "launches" / f"{stamp}-{uuid.uuid4().hex[:6]}.json"
+    _write_json(path, {"version": LAUNCH_VERSION, **asdict(launch)})
 
 
-def _record_launch(snapshot: Path, manifest: Manifest) -> None:
-    """The manifest holds the latest launch. Each launch also gets a file, so none needs a lock."""
-    stamp = re.sub(r"[^\dT]", "", manifest.launch.time[:26])
-    launch_file = f"{RECORDS}/launches/{stamp}-{uuid.uuid4().hex[:6]}.json"
-    launch = {"version": FORMAT_VERSION, **asdict(manifest.launch)}
-    for name, fields in ((launch_file, launch), (MANIFEST, manifest.to_json())):
-        with atomic_write(snapshot / name) as partial:
-            partial.write_text(json.dumps(fields, indent=1) + "\n")
+def _write_json(path: Path, fields: Mapping[str, Any]) -> None:
+    with atomic_write(path) as partial:
+        partial.write_text(json.dumps(fields, indent=1) + "\n")

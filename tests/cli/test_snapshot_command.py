@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +7,8 @@ import pytest
 
 from scale_bema.cli.main import main
 from tests.provenance.repo import isolate, make_repo, tree, write
+
+COMMAND = [sys.executable, "-m", "scale_bema.cli.main", "snapshot"]
 
 
 @pytest.fixture
@@ -28,6 +31,53 @@ def test_a_job_runs_from_the_printed_path(repo, capsys):
     assert Path(capsys.readouterr().out.strip()) != first
 
 
+def test_a_snapshot_by_name_is_taken_once(repo, capsys, caplog, monkeypatch):
+    write(repo, {"job.sh": "export DB_PASS=" + "winter" + "24"})
+    frozen = repo / "code_snapshots/sweep"
+    assert main(["snapshot", "sweep", "--reuse"]) == 0
+    first = tree(frozen)
+    write(repo, {"pkg/a.py": "print('edited')", "job.sh": ""})
+    write(frozen, {"job.py": "patched", "result.json": "{}"})
+    caplog.clear()
+    assert main(["snapshot", "sweep", "--reuse"]) == 0
+
+    assert tree(frozen) == first | {"job.py": b"patched", "result.json": b"{}"}
+    assert "later changes: edited: job.sh, pkg/a.py" in caplog.text
+    assert "after it was taken: job.py" in caplog.text and "REDACTED in job.sh:1" in caplog.text
+    monkeypatch.chdir(frozen)
+    assert main(["snapshot", "sweep", "--reuse"]) == 0
+    assert capsys.readouterr().out == f"{frozen}\n" * 3
+    assert len(list((frozen / ".provenance/launches").iterdir())) == 3
+
+
+@pytest.mark.slow
+def test_jobs_of_different_code_that_start_together_run_from_one_snapshot(
+    repo, tmp_path, monkeypatch
+):
+    job = "import json, os, sys, lib\n"
+    job += "print(json.dumps([os.getcwd(), lib.N, sys.argv[1:]]))\nexit(3)"
+    sources = [
+        write(tmp_path / f"v{n}", {"pyproject.toml": "", "go.py": job, "src/lib.py": f"N = {n}"})
+        for n in range(3)
+    ]
+    monkeypatch.setenv("CODE_SNAPSHOT_DIRNAME", str(tmp_path / "shared"))
+    command = [*COMMAND, "sweep", "--reuse", "--", sys.executable, "go.py", "--reuse", "--", "a b"]
+    jobs = [subprocess.Popen(command, cwd=source, stdout=subprocess.PIPE) for source in sources]
+    outputs = [json.loads(process.communicate()[0]) for process in jobs]
+
+    [frozen] = (tmp_path / "shared").iterdir()
+    version = int((frozen / "src/lib.py").read_text()[-1])
+    assert outputs == [[str(frozen), version, ["--reuse", "--", "a b"]]] * 3
+    assert [process.returncode for process in jobs] == [3, 3, 3]
+    assert len(list((frozen / ".provenance/launches").iterdir())) == 3
+
+
+@pytest.mark.slow
+def test_a_command_that_cannot_be_run(repo):
+    done = subprocess.run([*COMMAND, "a", "--", "./nope"], capture_output=True, text=True)
+    assert done.returncode == 2 and "'./nope' cannot be run from" in done.stderr
+
+
 def test_options_on_any_rank(repo, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("SLURM_PROCID", "3")
     monkeypatch.setenv("CODE_SNAPSHOT_DIRNAME", str(tmp_path / "shared"))
@@ -43,6 +93,8 @@ def test_options_on_any_rank(repo, tmp_path, monkeypatch, capsys):
         ([""], "cannot name a snapshot"),
         (["a", "--dir", "a.py/x"], "No snapshot was taken"),
         (["a", "--include", "nope"], "no source or config file under nope"),
+        (["a", "--allow", "/etc"], "cannot allow '/etc'"),
+        (["pkg", "--reuse", "--dir", ".."], "exists and has no .provenance/manifest.json"),
         (["a", "--source", "nope"], "There is no code"),
     ],
 )

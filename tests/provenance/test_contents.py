@@ -167,7 +167,13 @@ def test_too_many_files_is_refused_by_name(repo, out, monkeypatch, caplog):
 
 @pytest.mark.parametrize(
     "setting",
-    [{"include": ["../x"]}, {"include": ["/x"]}, {"include": "pkg"}, {"max_file_mb": 0}],
+    [
+        {"include": ["../x"]},
+        {"include": ["/x"]},
+        {"include": "pkg"},
+        {"allow": ["../x"]},
+        {"max_file_mb": 0},
+    ],
 )
 def test_bad_settings_are_refused(setting):
     with pytest.raises(InputError):

@@ -65,12 +65,13 @@ def test_a_damaged_snapshot_is_neither_reused_nor_deleted(repo, out, damage, cap
     assert snap(repo, out) == second
 
 
-def test_the_records_have_the_fields_of_format_1(repo, out):
+def test_the_records_have_the_fields_of_format_2(repo, out):
     snapshot = snap(repo, out)
     stored = manifest(snapshot)
-    assert snapshot.manifest == stored and stored["version"] == 1
+    assert snapshot.manifest == stored and stored["version"] == 2
     assert " ".join(stored) == (
         "version digest source git launch files diffs redacted skipped skipped_count"
+        " secrets allowed"
     )
     assert " ".join(stored["git"]) == "commit branch remote default_branch merge_base submodules"
     assert " ".join(stored["launch"]) == "time host cwd command config layout packages"

@@ -1,0 +1,2 @@
+lr: 1
+password: REDACTED

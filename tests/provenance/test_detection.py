@@ -1,0 +1,205 @@
+"""Everyday secrets are taken out, and nothing else is. Each secret is made up at run time."""
+
+import base64
+import json
+import random
+import string
+
+import pytest
+
+from scale_bema.provenance import redact
+from tests.provenance.repo import all_bytes, commit, manifest, snap, tree, write
+
+ALPHANUMERIC = string.ascii_letters + string.digits
+
+
+def made_up(rng, length, alphabet=ALPHANUMERIC):
+    return "".join(rng.choices(alphabet, k=length))
+
+
+# § stands for the secret, in a file with this suffix.
+RANDOM_PLACES = [
+    (".py", 'api_key: Optional[str] = "§"'),
+    (".py", "token: str | None = '§'"),
+    (".py", 'parser.add_argument("--judge_key", type=str, default="§")'),
+    (".py", 'key = os.environ.get("SERPER_KEY") or "§"'),
+    (".py", 'token = os.getenv("MY_TOKEN", "§")'),
+    (".py", 'JUDGE_API_KEY = (\n    "§"\n)'),
+    (".py", 'api_key: SecretStr = Field(default="§")'),
+    (".py", 'headers = {"X-Api-Key": "§"}'),
+    (".py", 'headers = {"Authorization": "Token §"}'),
+    (".py", 'wandb.login(key="§")'),
+    (".py", 'login("§")'),
+    (".py", "# old token: §"),
+    (".js", "const apiKey = `§`;"),
+    (".go", 'token := "§"'),
+    (".sh", "export AZURE_STORAGE_KEY=§"),
+    (".sh", "export GROQ_KEY_2='§'"),
+    (".sh", "GH_PAT=§ ./push"),
+    (".sh", ': "${TOGETHER_KEY:=§}"'),
+    (".sh", "serve --api-key \\\n  § --port 1"),
+    (".sh", 'curl -H "Authorization: Basic §" https://example.com'),
+    (".sh", 'wget --header="PRIVATE-TOKEN: §" https://example.com'),
+    (".sh", "git clone https://§@example.com/a.git"),
+    (".sbatch", "#SBATCH --export=ALL,COMET_KEY=§,N=1"),
+    (".yaml", "webhook_url: https://hooks.example.com/services/T0000/B0000/§"),
+    (".yaml", "notify: https://example.com/api/webhooks/123456789012345678/§"),
+    (".yaml", "data: https://example.com/a.jsonl?sv=2024-11-04&sig=§&sp=r"),
+    (".yaml", "data: https://example.com/a?X-Amz-Expires=60&X-Amz-Signature=§"),
+    (".yaml", "url: https://api.example.com/v1?key=§"),
+    (".yaml", "env:\n  - name: JUDGE_TOKEN\n    value: §"),
+    (".yaml", "api_key: >-\n  §"),
+    (".yaml", "class_token: §"),
+    (".json", '{"auths": {"example.com": {"auth": "§"}}}'),
+    (".toml", '[judge]\napi_key_prod = "§"'),
+    (".xml", "<apiKey>§</apiKey>"),
+    (".md", "Run with `--token §`."),
+    (".env", "JUDGE=§"),
+]
+PASSWORD_PLACES = [
+    (".py", 'connect(host="db", password="§")'),
+    (".py", 'os.environ["PGPASSWORD"] = "§"'),
+    (".py", 'get(url, auth=("me", "§"))'),
+    (".sh", "export DB_PASS=§"),
+    (".sh", "MYSQL_PWD='§' mysql"),
+    (".sh", "curl -u trainer:§ https://example.com/data"),
+    (".sh", 'curl --user "trainer:§" https://example.com/data'),
+    (".sh", "curl -s \\\n  -u trainer:§ \\\n  https://example.com/data"),
+    (".sh", "mysql -u root -p§ runs"),
+    (".sh", "sshpass -p '§' ssh node"),
+    (".sh", "docker login -u me -p § example.com"),
+    (".sh", "fetch --password § --user me"),
+    (".yaml", "password: §  # ours"),
+    (".yaml", "store: postgresql+psycopg://me:§@db/runs"),
+    (".yaml", "cache: redis://:§@db:6379"),
+    (".ini", "[db]\npasswd = §"),
+    (".properties", "db.url=jdbc:mysql://db/runs?user=me&password=§&ssl=1"),
+    (".xml", "<password>§</password>"),
+    (".json", '{"client_secret": "§"}'),
+    (".md", "export SMTP_PASSWORD=§"),
+]
+
+
+def everyday_secrets(rng):
+    """Each is a file's suffix, its text with § for the secret, and the secret."""
+    for suffix, text in RANDOM_PLACES:
+        yield suffix, text, made_up(rng, 32)
+        yield suffix, text, made_up(rng, 40, "0123456789abcdef")
+    for suffix, text in PASSWORD_PLACES:
+        yield suffix, text, f"Winter{rng.randrange(1000, 9999)}"
+        yield suffix, text, made_up(rng, 20)
+    yield ".yaml", "password: §", made_up(rng, 12, string.digits)
+    yield ".yaml", "password: §", "b4d;w0rd&(x)!"
+    yield ".yaml", "passphrase: §", "correct horse battery"
+    # Known by their form alone.
+    letters, upper = string.ascii_letters, string.ascii_uppercase
+    forms = [("hf_", 34, letters), ("AKIA", 16, upper), ("AIza", 35), ("ghp_", 36), ("gsk_", 52)]
+    forms += [("glpat-", 20), ("sk-proj-", 100), ("xai-", 80), ("npm_", 36), ("sk_live_", 24)]
+    for prefix, *body in forms:
+        yield ".py", 'client = Client("§")', prefix + made_up(rng, *body)
+    encoded = base64.b64encode(f"use hf_{made_up(rng, 34, letters)} ".encode())
+    yield ".yaml", "blob: §", encoded.decode()
+
+
+def test_everyday_secrets_are_replaced_and_named_with_their_lines(repo, out, caplog):
+    cases = {f"{n}{case[0]}": case[1:] for n, case in enumerate(everyday_secrets(random.Random(0)))}
+    write(repo, {name: "\n" + text.replace("§", key) + "\n" for name, (text, key) in cases.items()})
+    snapshot = snap(repo, out)
+
+    copies = {name: (snapshot.path / name).read_text() for name in cases}
+    assert copies == {
+        n: "\n" + text.replace("§", "REDACTED") + "\n" for n, (text, _) in cases.items()
+    }
+    lines = {name: 2 + text[: text.index("§")].count("\n") for name, (text, _) in cases.items()}
+    assert {found["path"]: found["line"] for found in manifest(snapshot)["secrets"]} == lines
+    assert [name for name in cases if f" {name}:{lines[name]} " not in caplog.text] == []
+    stored = all_bytes(snapshot.path).decode() + caplog.text
+    assert [key for _, key in cases.values() if key in stored] == []
+
+
+HASH = "9c1f" + "07be52d8a4" * 3 + "e6031b"
+INNOCENT = {
+    "a.yaml": [
+        *("user_token: user_turn", "class_token: learnable", "token: newline_char"),
+        *("sink_token: reserved_special_token_250", "model_key: Qwen2ForCausalLM"),
+        "hf_key: base_model.model.layers.0.self_attn.q_proj.lora_A.weight",
+        *(
+            "metric_key: eval/pass_at_1",
+            "first_pass: greedy",
+            "pass_at_k: 1000",
+            "secrets: inherit",
+        ),
+        *(f"cache_key: {HASH}", f"token: null\nrevision: {HASH}", f"public_key: {HASH}"),
+        *("api_key: EMPTY", "api_key: OPENAI_API_KEY", "api_key: your-api-key", "password: ???"),
+        *("password: ${{ secrets.DB }}", "password: '{{ vault_db }}'", "password: !env DB"),
+        *("credentials: gcp/account.json", "ssh_key: ~/.ssh/id_ed25519", "secret: changeme"),
+        "url: postgres://user:password@localhost/runs",
+    ],
+    "a.json": [
+        '{"assistant_token": "assistant_turn", "Ġpassword": 36200, "password": "Password",',
+        '"help": {"password": "Enter it twice"}, "merges": [["pass", "word1234"]]}',
+    ],
+    "a.sh": [
+        "prepare --split_token newline_char --text_key content_v2 --password-stdin",
+        'mkdir -p out2024; curl -u "$USER:$PASS" "$URL"; echo "password is missing"',
+        'docker login -u me -p "$PASSWORD"; DB_PASS=$1; export PWD=/work/run1',
+    ],
+    "a.py": [
+        'hf_key = "base_model.model.layers.0.self_attn.q_proj.lora_B.weight"',
+        f'load(token=token, revision="{HASH}")',
+        'MIX_KEY = 0x9E3779B97F4A7C15\npassword = getpass2()\nFIELD_PASSWORD = "db_password"',
+        'BEGIN = "-----BEGIN PRIVATE KEY-----"  # A PEM file must start with this line, and it\n'
+        'END = "-----END PRIVATE KEY-----"  # must end with this one.',
+        'names = ["next_key", "Wav2Vec2ForCTC1x4y2z"]\nkey = layer1Norm2Weight3',
+    ],
+    "common.env": [
+        f"GIT_SHA={HASH}",
+        "MODEL=Qwen/Qwen2.5-7B-Instruct",
+        "NCCL_IB_HCA=mlx5_0,mlx5_1",
+    ],
+}
+
+
+def test_settings_that_only_sound_secret_stay(repo, out, caplog):
+    picture = base64.b64encode(random.Random(0).randbytes(600_000)).decode()
+    files = {name: "\n".join(lines) + "\n" for name, lines in INNOCENT.items()}
+    files["plot.ipynb"] = json.dumps({"image/png": f"{picture}/AIza{picture[:35]}"})
+    snapshot = snap(write(repo, files), out)
+    assert manifest(snapshot)["secrets"] == [] and not caplog.text
+    assert tree(snapshot.path) == tree(repo)
+
+
+def test_a_config_is_judged_by_its_values_too():
+    key = made_up(random.Random(1), 32)
+    plain = {"class_token": "learnable", "hf_key": "lm_head.weight", "args": ["--sep-key", "a"]}
+    assert redact(plain) == plain
+    secrets = {
+        "groq_key": key,
+        "db_pass": 1234,
+        "args": ["--judge-key", key],
+        "x": f"ghp_{key}abcd",
+    }
+    hidden = dict.fromkeys(secrets, "REDACTED") | {"args": ["--judge-key", "REDACTED"]}
+    assert redact(secrets) == hidden
+
+
+@pytest.mark.parametrize(
+    ("start", "end"), [(b"\xef\xbb\xbf", b"\r\n"), (b"# \xe9\xff ", b"\n"), ("# é ".encode(), b"")]
+)
+def test_only_the_secrets_bytes_change_in_any_encoding(repo, out, start, end):
+    key = b"ghp_" + made_up(random.Random(2), 36).encode()
+    snapshot = snap(write(repo, {"a.yaml": start + b"note: " + key + end}), out)
+    assert tree(snapshot.path)["a.yaml"] == start + b"note: REDACTED" + end
+
+
+def test_json_still_parses_without_a_numeric_password(repo, out):
+    snapshot = snap(write(repo, {"db.json": json.dumps({"password": 7**12, "port": 1})}), out)
+    assert json.loads(tree(snapshot.path)["db.json"]) == {"password": "REDACTED", "port": 1}
+
+
+def test_a_binary_or_utf16_file_with_a_secret_is_left_out(repo, out, caplog):
+    key = "ghp_" + made_up(random.Random(3), 36)
+    wide = f"a: 1\nnote: {key}\n".encode("utf-16")
+    commit(repo, {"args.bin": b"\x80\x04\0\0\x8c(" + key.encode() + b"\x94", "wide.yaml": wide})
+    assert manifest(snap(repo, out))["skipped"] == {"args.bin": "secret", "wide.yaml": "secret"}
+    assert "leaves out, for a secret, wide.yaml:2 (github-pat)" in caplog.text
