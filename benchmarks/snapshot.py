@@ -32,15 +32,9 @@ def make_repository(folder: Path, files: int, size: int) -> None:
         path = folder / f"part{index // 5000}/module{index // 50}/file{index}.py"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(code[start : start + size])
-    git = [
-        "git",
-        "-c",
-        "user.name=test",
-        "-c",
-        "user.email=test@example.invalid",
-        "-c",
-        "gc.auto=0",
-    ]
+    # The threshold makes git write one pack, and not 50,000 objects.
+    settings = ["user.name=test", "user.email=test@example.invalid", "core.bigFileThreshold=1"]
+    git = ["git", *(word for setting in settings for word in ("-c", setting))]
     for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "Start"]):
         subprocess.run(git + words, cwd=folder, check=True)
 

@@ -4,10 +4,11 @@ import codecs
 import os
 import stat
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 from scale_bema.provenance.config import SnapshotConfig
-from scale_bema.provenance.detection import PRIVATE_KEY, find_secrets
+from scale_bema.provenance.detection import PRIVATE_KEY, find_secrets_in_all
 from scale_bema.provenance.listing import Listing
 from scale_bema.provenance.manifest import Secret
 from scale_bema.provenance.redaction import replace_secrets
@@ -36,30 +37,37 @@ def read_files(listing: Listing, config: SnapshotConfig) -> dict[str, File]:
             except OSError:
                 listing.skip(path, "unreadable")
                 continue
-            if (clean := _without_secrets(listing, path, data)) is None:
-                listing.skip(path, SECRET)
-                continue
-            original = None if clean is data else data
-            files[path] = File(clean, executable=bool(mode & stat.S_IXUSR), original=original)
+            files[path] = File(data, executable=bool(mode & stat.S_IXUSR))
             budget -= size
+    _take_out_secrets(listing, files)
     return dict(sorted((files | _links(listing, links, files)).items()))
 
 
-def _without_secrets(listing: Listing, path: str, data: bytes) -> bytes | None:
-    """None where the file is useless without its secret, or a replacement would corrupt it."""
-    if path in listing.allowed:
-        return data
+def _take_out_secrets(listing: Listing, files: dict[str, File]) -> None:
+    """A file goes whole if it holds a private key, or if a replacement would corrupt it."""
+    texts = {
+        path: _as_utf8(file.data) for path, file in files.items() if path not in listing.allowed
+    }
+    found = find_secrets_in_all([(text, syntax_of(path, text)) for path, text in texts.items()])
+    for (path, text), spans in zip(texts.items(), found, strict=True):
+        if not spans:
+            continue
+        line, position = 1, 0
+        for span in spans:
+            line, position = line + text.count(b"\n", position, span.start), span.start
+            listing.secrets.append(Secret(path, line, span.rule))
+        is_binary = text != files[path].data or b"\0" in text[:8000]
+        if is_binary or any(span.rule == PRIVATE_KEY for span in spans):
+            listing.skip(path, SECRET)
+            del files[path]
+        else:
+            files[path] = replace(files[path], data=replace_secrets(text, spans), original=text)
+
+
+def _as_utf8(data: bytes) -> bytes:
+    """PowerShell writes UTF-16, in which no rule would match."""
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16", "replace").encode() if is_wide else data
-    if not (spans := find_secrets(text, syntax_of(path, data))):
-        return data
-    line, position = 1, 0
-    for span in spans:
-        line, position = line + text.count(b"\n", position, span.start), span.start
-        listing.secrets.append(Secret(path, line, span.rule))
-    if is_wide or b"\0" in data[:8000] or any(span.rule == PRIVATE_KEY for span in spans):
-        return None
-    return replace_secrets(data, spans)
+    return data.decode("utf-16", "replace").encode() if is_wide else data
 
 
 def with_parent_folders(paths: Collection[str]) -> set[str]:

@@ -11,21 +11,22 @@ from functools import lru_cache
 
 
 class Name(IntEnum):
-    """How strongly a setting's name suggests a secret."""
+    """How strongly a name suggests a secret: `prompt_key`, `groq_key`, `mq_pass`, `api_key`."""
 
     PLAIN = 0
     AMBIGUOUS = 1
-    KEY = 2
-    PASSWORD = 3
+    PASS = 2
+    KEY = 3
+    PASSWORD = 4
 
 
-_SERVERS = "admin|db|database|e?mail|ftp|mongo|mysql|pg|postgres|proxy|redis|root|smtp|ssh|user"
+_SERVERS = "admin|db|database|e?mail|ftp|mongo|mysql|pg|postgres|redis|require|root|smtp|ssh|user"
 # Each is matched against the end of a name that is spelled as lower-case words. The first wins.
 _NAMES = {
     Name.PLAIN: (
         "(cache|commit|data|hash|id|idempotency|input|label|object|output|partition|primary"
         "|prompt|pub|public|recv|response|run|sort|target|text) keys?"
-        "|([be]o[a-z]|image|pad|page|unk) token"
+        "|([be]o[a-z]|image|pad|page|unk) token|(backward|first|forward|last|per|second) pass"
     ),
     Name.PASSWORD: f"[a-z]*(password|passwd|passphrase)|({_SERVERS}) ?(pass|pwd?)",
     Name.KEY: (
@@ -33,9 +34,10 @@ _NAMES = {
         " ?keys?|(access|api|auth|bearer|bot|github|hf|hub|refresh|service|session) ?tokens?"
         "|secret|authorization|credentials"
     ),
-    Name.AMBIGUOUS: "keys?|token|secrets|credential|creds|auth|cookie|pass|pat|pwd?",
+    Name.PASS: "pass|pwd?",
+    Name.AMBIGUOUS: "keys?|token|secrets|secret id|credential|creds|auth|cookie|pat",
 }
-_VARIANT = "( (dev|prod|staging|test|old|new|backup|base|str|value|v|b))?"
+_VARIANT = "( (dev|prod|staging|test|old|new|backup|base|data|str|value|v|b))?"
 _NAME_ENDS = {kind: re.compile(rf"\b({words}){_VARIANT}$") for kind, words in _NAMES.items()}
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
@@ -44,9 +46,9 @@ _NO_VALUE = re.compile(r"(?i)|true|false|yes|no|null|none|~|<.*>|\[.*\]|\$\{.*\}
 _REFERENCE = re.compile(
     r"^[$<{%!*&?@]\W*[A-Za-z_]*\d?(\W|$)|^--[a-z]|^[~.]*/[a-z_.-]+(/|$)|\$[{(]|\{\w*\}"
 )
-_VARIABLE = re.compile(r"\$?[A-Z]+\d?(_[A-Z]*\d?)+|[\w/.-]+\.[a-z]{2,5}|[a-z_]+(\.[a-z_]+)+")
+_VARIABLE = re.compile(r"\$\w+|[A-Z]+\d?(_[A-Z]*\d?)+|[\w/.-]+\.[a-z]{2,5}|[a-z_]+(\.[a-z_]+)+")
 _PLACEHOLDER = re.compile(
-    r"(?i)your|here|example|dummy|fake|placeholder|change.?me|replace|redacted|todo|xxx|\*\*\*|\.\.\."
+    r"(?ai)your|here|example|dummy|fake|placeholder|change.?me|replace|redacted|todo|xxx|\*\*\*|\.\.\."
     r"|^(\W*|(my|the|a|some|test)?[ _-]?(api|access|auth|secret)?[ _-]?"
     r"(pass(word|wd|phrase)?|pwd?|secret|key|token)|empty|required|optional|str(ing)?)$"
 )
@@ -80,7 +82,7 @@ def looks_random(value: str) -> bool:
         return False
     if len(longest) >= 20 and longest in (longest.lower(), longest.upper()):
         return True
-    if len(longest) < 24 and _CLASS_NAME.fullmatch(longest):
+    if len(value) < 24 and _CLASS_NAME.fullmatch(longest):
         return False
     # Words run on for several letters. Random text keeps switching between cases and digits.
     switches = sum(len(_PIECE.findall(run)) - 1 for run in runs)

@@ -8,7 +8,8 @@ from typing import Any
 
 from scale_bema.errors import InputError
 from scale_bema.provenance.credentials import Name, is_no_value, judge_name, looks_random
-from scale_bema.provenance.detection import PRIVATE_KEY, Span, find_secrets
+from scale_bema.provenance.detection import PRIVATE_KEY, find_secrets
+from scale_bema.provenance.patterns import Span
 
 REDACTED = "REDACTED"  # A bare word is valid wherever a string was: YAML, shell, a URL.
 MAX_DEPTH = 100

@@ -7,8 +7,8 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 
 from scale_bema import file_names
-from scale_bema.provenance.detection import Syntax
 from scale_bema.provenance.manifest import MANIFEST, RECORDS
+from scale_bema.provenance.patterns import Syntax
 from scale_bema.provenance.store import STAGING_PREFIX
 
 SECRET, BEHIND_LINK = "secret", "behind a link"

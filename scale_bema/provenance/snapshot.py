@@ -14,6 +14,7 @@ from typing import Any
 from scale_bema.errors import InputError
 from scale_bema.provenance import contents
 from scale_bema.provenance.config import SnapshotConfig
+from scale_bema.provenance.detection import load_scanner
 from scale_bema.provenance.history import inherit_history, read_history
 from scale_bema.provenance.launch import Launch, describe_launch, global_rank, package_versions
 from scale_bema.provenance.listing import Listing, list_project
@@ -79,6 +80,7 @@ def create_snapshot(
     chosen = config.dir or os.environ.get(FOLDER_VARIABLE) or default_dir
     folder = Path(chosen).expanduser().resolve()
     project = find_project(source)
+    load_scanner()
     listing = list_project(project, PathFilter(project.root, config.include, [*exclude, folder]))
     listing.allow(config.allow)
     if project.kind == "snapshot":
