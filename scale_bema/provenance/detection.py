@@ -5,7 +5,8 @@ lacks: a secret of no known form, which only the name or the command beside it g
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import TYPE_CHECKING
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from kingfisher_sdk import Scanner
 
 PRIVATE_KEY = "private-key"
+_FILES_PER_BATCH = 50
 _BASE64 = re.compile(rb"[A-Za-z\d+/]{60}")
 _ALLOWED = re.compile(rb"pragma: allowlist secret|gitleaks:allow|kingfisher:ignore")
 
@@ -30,9 +32,29 @@ def find_secrets(data: bytes, syntax: Syntax, *, scanner: bool = True) -> list[S
 
 def find_secrets_in_all(files: Sequence[tuple[bytes, Syntax]]) -> list[list[Span]]:
     """Our rules go first, while Kingfisher's may still be loading."""
-    ours = [_by_context(data, syntax) for data, syntax in files]
-    pairs = zip(files, ours, strict=True)
-    return [_merged(data, [*_by_form(data), *found]) for (data, _), found in pairs]
+    ours = _in_batches(files, _by_context)
+    theirs = _in_batches(files, lambda data, _: list(_by_form(data)))
+    return [
+        _merged(data, ours.get(index, []) + theirs.get(index, []))
+        for index, (data, _) in enumerate(files)
+    ]
+
+
+def _in_batches(
+    files: Sequence[tuple[bytes, Syntax]], find: Callable[[bytes, Syntax], list[Span]]
+) -> dict[int, list[Span]]:
+    """A call costs more than a small file does, so those are scanned singly only on suspicion."""
+    single, small = [], defaultdict(list)
+    for index, (data, syntax) in enumerate(files):
+        # Zero bytes could make Kingfisher read a whole batch as UTF-16.
+        (single if len(data) > 4000 or b"\0" in data else small[syntax]).append(index)
+    for syntax, indices in small.items():
+        for start in range(0, len(indices), _FILES_PER_BATCH):
+            batch = indices[start : start + _FILES_PER_BATCH]
+            # The `#` keeps a name at the end of one file from taking a value from the next.
+            if find(b"\n#\n".join(files[index][0] for index in batch), syntax):
+                single += batch
+    return {index: find(*files[index]) for index in single}
 
 
 @cache

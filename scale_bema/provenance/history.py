@@ -103,9 +103,8 @@ def _patch(
     added = b"".join(
         _new_file(path, file) for path, file in files.items() if not listing.paths[path]
     )
-    return b"".join(part for part, _ in parts) + added, b"".join(
-        clean for _, clean in parts
-    ) + added
+    original, clean = (b"".join(part[side] for part in parts) for side in (0, 1))
+    return original + added, clean + added
 
 
 def _tracked_changes(
@@ -123,9 +122,8 @@ def _tracked_changes(
     # Past the threshold git calls a file binary, which keeps a deleted data set out of the patch.
     threshold = int(min(config.max_file_mb * MB, 2**31))
     options = ("-c", f"core.bigFileThreshold={threshold}", *_DIFF, "-U3", "--ignore-submodules")
-    output = git.run(
-        folder, *options, f"--src-prefix=a/{prefix}", f"--dst-prefix=b/{prefix}", base, "--"
-    )
+    sides = (f"--src-prefix=a/{prefix}", f"--dst-prefix=b/{prefix}")
+    output = git.run(folder, *options, *sides, base, "--")
     parts = [(_path_of(part), part) for part in re.split(rb"(?m)^(?=diff --git )", output)[1:]]
     parts = [(path, part) for path, part in parts if belongs_in_diff(path)]
     blobs = [found[1] if (found := _OLD_BLOB.search(part)) else None for _, part in parts]

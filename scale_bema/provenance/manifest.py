@@ -74,7 +74,8 @@ def read_manifest(snapshot: Path) -> Manifest:
             git = GitState(**fields["git"]) if fields["git"] else None
             secrets = [Secret(**secret) for secret in fields.get("secrets", ())]
             parts = {"git": git, "launch": Launch(**fields["launch"]), "secrets": secrets}
-            return Manifest(**fields | parts | {"files": dict(fields["files"])})
+            files = {name: dict(entry) for name, entry in fields["files"].items()}
+            return Manifest(**fields | parts | {"files": files})
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"The manifest {path} cannot be read: {error}") from None
     raise InputError(f"{path} has format {version}; this release reads 1 and {FORMAT_VERSION}.")

@@ -71,16 +71,15 @@ def _has_sign(text: str, match: re.Match[str], name: str, between: str) -> bool:
 
 
 def _is_random_secret(text: str, match: re.Match[str], syntax: Syntax) -> bool:
+    """A machine-made value is a secret under almost any name that ends in `key` or `token`."""
     value, gap = text[slice(*match.span("value"))], match["gap"]
     if not looks_random(value) or is_stand_in(value):
         return False
     name = _name(text, match)
     kind = judge_name(name)
-    if (
-        not kind
-        or not gap.strip(".-")
-        or not (kind >= Name.KEY or _has_sign(text, match, name, gap))
-    ):
+    if kind is Name.PLAIN or not gap.strip(".-"):
+        return False
+    if kind < Name.KEY and not _has_sign(text, match, name, gap):
         return False
     if "," in gap and "=" not in gap and not _is_variable_or_flag(name):
         return False
@@ -90,10 +89,11 @@ def _is_random_secret(text: str, match: re.Match[str], syntax: Syntax) -> bool:
         return any(word in before for word in ("wandb", "api", "username"))
     if syntax == "code" and gap[-1] not in "\"'" and not _is_shell_word(name, gap):
         return len(value) >= 24 and "." not in value and "_" not in value  # Or else a variable.
-    return not re.fullmatch(r"0x[\da-fA-F]{1,16}[uUlL]*", value)
+    return not re.fullmatch(r"0x[\da-fA-F]{1,16}[uUlL]*", value)  # A 64-bit constant.
 
 
 def _is_made_up_secret(text: str, match: re.Match[str], syntax: Syntax) -> bool:
+    """A value that a person chose needs a telling name. In code it must not be a variable."""
     name, sign = _name(text, match), match["sign"]
     kind = judge_name(name)
     if kind < Name.PASS or not _has_sign(text, match, name, sign):
@@ -109,6 +109,7 @@ def _is_made_up_secret(text: str, match: re.Match[str], syntax: Syntax) -> bool:
     if "," in sign:
         return has_digit and _is_variable_or_flag(name)
     if syntax != "code":
+        # A vocabulary has `"password": 1234`, and a form has `"password": "Enter it twice"`.
         is_token_id = sign.startswith('"') and match["bare"] and value.isdigit() and len(value) < 7
         return not is_token_id and not (" " in value and value[0].isupper())
     if " " in value or len(value) < 6:

@@ -8,6 +8,8 @@ import string
 import pytest
 
 from scale_bema.provenance import redact
+from scale_bema.provenance.detection import find_secrets_in_all
+from scale_bema.provenance.rules import syntax_of
 from tests.provenance.repo import all_bytes, commit, manifest, snap, tree, write
 
 ALPHANUMERIC = string.ascii_letters + string.digits
@@ -109,6 +111,16 @@ def everyday_secrets(rng):
         yield ".py", 'client = Client("§")', prefix + made_up(rng, *body)
     encoded = base64.b64encode(f"use hf_{made_up(rng, 34, letters)} ".encode())
     yield ".yaml", "blob: §", encoded.decode()
+
+
+def test_a_secret_is_found_among_harmless_files():
+    """Small files are first scanned together. Each case here is the only secret in its batch."""
+    harmless = [b"sort_key =", b"\xef\xbb\xbfa: 'open", b"a\0b\0" * 500]
+    for suffix, text, key in everyday_secrets(random.Random(0)):
+        data = text.replace("§", key).encode()
+        syntax = syntax_of(f"a{suffix}", data)
+        files = [(other, syntax) for other in (*harmless, data, b"# pragma: allowlist secret")]
+        assert list(map(len, find_secrets_in_all(files))) == [0, 0, 0, 1, 0], text
 
 
 def test_everyday_secrets_are_replaced_and_named_with_their_lines(repo, out, caplog):
