@@ -12,7 +12,7 @@ from scale_bema.provenance.detection import PRIVATE_KEY, find_secrets_in_all
 from scale_bema.provenance.listing import Listing
 from scale_bema.provenance.manifest import Secret
 from scale_bema.provenance.redaction import replace_secrets
-from scale_bema.provenance.rules import SECRET, is_code, syntax_of
+from scale_bema.provenance.rules import SECRET, is_code, is_private_env, syntax_of
 from scale_bema.provenance.store import File, read_file
 
 MB = 1_000_000
@@ -44,7 +44,7 @@ def read_files(listing: Listing, config: SnapshotConfig) -> dict[str, File]:
 
 
 def _take_out_secrets(listing: Listing, files: dict[str, File]) -> None:
-    """A file goes whole if it holds a private key, or if a replacement would corrupt it."""
+    """A file goes whole if it is there to hold secrets, or if a replacement would corrupt it."""
     texts = {
         path: _as_utf8(file.data) for path, file in files.items() if path not in listing.allowed
     }
@@ -57,7 +57,7 @@ def _take_out_secrets(listing: Listing, files: dict[str, File]) -> None:
             line, position = line + text.count(b"\n", position, span.start), span.start
             listing.secrets.append(Secret(path, line, span.rule))
         is_binary = text != files[path].data or b"\0" in text[:8000]
-        if is_binary or any(span.rule == PRIVATE_KEY for span in spans):
+        if is_binary or is_private_env(path) or any(span.rule == PRIVATE_KEY for span in spans):
             listing.skip(path, SECRET)
             del files[path]
         else:

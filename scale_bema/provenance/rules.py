@@ -50,6 +50,12 @@ def is_code(path: str) -> bool:
     return bool(_CODE.fullmatch(name) or _SHELL.fullmatch(name))
 
 
+def is_private_env(path: str) -> bool:
+    """Whether this is `.env` or its like, which by custom holds one person's secrets."""
+    env = _ENV.fullmatch(path.rpartition("/")[2])
+    return bool(env and env["private"])
+
+
 def syntax_of(path: str, data: bytes) -> Syntax:
     name = path.rpartition("/")[2]
     if _CODE.fullmatch(name):
@@ -97,8 +103,7 @@ class PathFilter:
         folder, _, name = path.rpartition("/")
         if skipped := self._skipped_folder(folder):
             return (path, skipped[1]) if tracked else skipped
-        env = _ENV.fullmatch(name)
-        if _SECRET.fullmatch(name) or (env and env["private"] and not tracked):
+        if _SECRET.fullmatch(name) or (not tracked and is_private_env(name)):
             return path, SECRET
         if path in self._exclude:
             return path, "output"
@@ -106,7 +111,7 @@ class PathFilter:
             return None
         if outputs := self._output_folder(folder):
             return outputs, "output"
-        return None if env or self._is_source(path, name) else (path, "not source or config")
+        return None if self._is_source(path, name) else (path, "not source or config")
 
     def folder_skip_reason(self, folder: str) -> str | None:
         full, name = self.root / folder, folder.rpartition("/")[2]
@@ -144,7 +149,7 @@ class PathFilter:
         return f"{folder}/" if by_name or any(map(_OUTPUT_FILES.fullmatch, names)) else None
 
     def _is_source(self, path: str, name: str) -> bool:
-        if _CONFIG.fullmatch(name) or _PROJECT_TEXT.fullmatch(name):
+        if _CONFIG.fullmatch(name) or _PROJECT_TEXT.fullmatch(name) or _ENV.fullmatch(name):
             return True
         full = self.root / path
         is_script = not full.suffix and os.access(full, os.X_OK)

@@ -142,11 +142,9 @@ def test_no_secret_reaches_any_file_of_a_snapshot(repo, out):
     everything = all_bytes(snapshot.path).decode()
     assert not [secret for secret in (old, new, HF_FAKE, "QUJD") if secret in everything]
     assert tree(snapshot.path)["configs/a.yaml"] == b'wandb:\n  api_key: "REDACTED"  # ours\n'
-    sourced = [".env", ".env.local", "deploy/prod.env"]
-    assert manifest(snapshot)["redacted"] == sorted(
-        [*sourced, "configs/a.yaml", "job.sh", "train.py"]
-    )
-    assert manifest(snapshot)["skipped"]["id_rsa"] == "secret"
+    redacted = ["configs/a.yaml", "deploy/prod.env", "job.sh", "train.py"]
+    assert manifest(snapshot)["redacted"] == redacted
+    assert manifest(snapshot)["skipped"][".env"] == "secret"
     assert {"path": "account.json", "line": 1, "rule": "private-key"} in manifest(snapshot)[
         "secrets"
     ]
