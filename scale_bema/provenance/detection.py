@@ -44,7 +44,8 @@ def _in_batches(
     files: Sequence[tuple[bytes, Syntax]], find: Callable[[bytes, Syntax], list[Span]]
 ) -> dict[int, list[Span]]:
     """A call costs more than a small file does, so those are scanned singly only on suspicion."""
-    single, small = [], defaultdict(list)
+    single: list[int] = []
+    small: dict[Syntax, list[int]] = defaultdict(list)
     for index, (data, syntax) in enumerate(files):
         # Zero bytes could make Kingfisher read a whole batch as UTF-16.
         (single if len(data) > 4000 or b"\0" in data else small[syntax]).append(index)
