@@ -26,7 +26,7 @@ _CONFIG = re.compile(
 # Scripts source these for plain settings too, so their values decide and not their names.
 _ENV = re.compile(
     r"(?i)(?P<private>\.env(rc)?|\.env[._-](?!example$|sample$|template$).*|\.deepspeed_env"
-    r"|\.?(.*[._-])?(secrets?|credentials?|api[_-]?keys?)\.sh)|.*\.env"
+    r"|\.?(.*[._-])?(secrets?|credentials?|api[_-]?keys?)\.(sh|env))|.*\.env"
 )
 _PROJECT_TEXT = re.compile(r"(?i).*\.(md|rst|txt|in|lock|typed)|\.git(ignore|modules)|hostfile")
 _SECRET = re.compile(

@@ -64,7 +64,7 @@ def test_the_newest_run_has_the_clean_curve_and_its_code(tmp_path):
         "a.yaml": "lr: 1\n",
         "go[1].sh": "",
         "wandb/hook.py": "",
-        ".env": "A=1",
+        ".env": f"TOKEN={HEX_FAKE}",
     }
     repo = make_repo(tmp_path / "repo", files)
     command = ["train.py", "--hub_token", HEX_FAKE]
