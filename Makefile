@@ -18,6 +18,9 @@ $(VENV)/.installed: pyproject.toml constraints.txt scale_bema/averaging/_native.
 	$(VENV)/bin/python -c "import triton" 2>/dev/null || test "$$(uname)" != Linux || \
 		$(VENV)/bin/pip install --quiet --constraint constraints.txt --no-deps --upgrade \
 		--target $(VENV)/triton triton
+	@# Exports are also tested with the Transformers that much serving code pins.
+	$(VENV)/bin/pip install --quiet --no-deps --upgrade --target $(VENV)/transformers4 \
+		transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
 	touch $@
 
 # Two ranks, or one on a machine with a single GPU.

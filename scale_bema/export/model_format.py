@@ -1,243 +1,181 @@
-"""What an exported folder needs besides tensors, for plain, Transformers and PEFT models."""
+"""How a model is exported: plain, or as Transformers, PEFT or diffusers would save it."""
 
 import copy
-import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
-from scale_bema.errors import InputError, UnsupportedError
-from scale_bema.sharding.names import first_names, named_tensors, plain_name
-from scale_bema.sharding.shard import LazyShard
+from scale_bema.errors import InputError
+from scale_bema.export import adapter_files, source_files
+from scale_bema.export.conversion import renames, to_disk_layout
+from scale_bema.export.json_files import edited
+from scale_bema.export.libraries import (
+    base_model,
+    is_diffusers_model,
+    is_transformers_model,
+    original_class,
+)
+from scale_bema.export.merging import Merge
+from scale_bema.export.tensors import Tensors, aliases, placeholders
+from scale_bema.sharding.names import named_tensors, plain_name
+from scale_bema.sharding.shard import LazyShard, TensorSpec
 
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
+MODEL, ADAPTER, DIFFUSERS = STEMS = "model", "adapter_model", "diffusion_pytorch_model"
+"""The names of weight files, without `.safetensors`."""
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+Ties = Iterable[Sequence[str]]
 
 
 @dataclass(frozen=True)
 class ModelFormat:
     """How one kind of model is written. The defaults give a bare `model.safetensors`."""
 
-    stem: str = "model"
-    """The weight files' name, without `.safetensors`."""
-    rename: Callable[[str], str | None] = plain_name
-    """A parameter's name in the files, or None to leave it out."""
+    stem: str = MODEL
+    convert: Callable[[Tensors], Tensors] = dict
+    """From the model's tensors, each under its first name, to those in the files."""
     write_extras: Callable[[Path, torch.dtype], object] = lambda folder, dtype: None
-    """Writes config and tokenizer files, given the weights' dtype."""
-    copies: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """A tied tensor's other names, for loaders that expect a copy under each name."""
+    """Writes all other files, given the weights' dtype."""
+    dtype_of: Callable[[LazyShard], torch.dtype] = lambda piece: piece.dtype
+    """The dtype in which `convert` needs a piece's tensor."""
 
-    def with_copies(self, pieces: Iterable[LazyShard]) -> Iterator[LazyShard]:
-        for piece in pieces:
-            yield piece
-            for key in self.copies.get(plain_name(piece.shard.key), ()):
-                yield piece._replace(shard=replace(piece.shard, key=key))
+    def renames(self, specs: Mapping[str, TensorSpec]) -> dict[str, str | None]:
+        """The keys that `convert` changes, or with None drops. Empty if it does more than that."""
+        tensors = placeholders(specs)
+        if (names := renames(tensors, self.convert(tensors))) is None:
+            return {}
+        return {key: name for key in specs if (name := names.get(plain_name(key))) != key}
 
 
-def format_for(model: Any, tokenizer: Any = None, trained: Collection[str] = ()) -> ModelFormat:
+def format_for(
+    model: Any,
+    tokenizer: Any = None,
+    trained: Collection[str] = (),
+    *,
+    dtype: torch.dtype | None = None,
+    merge_adapter: bool = False,
+) -> ModelFormat:
     """The format in which `model`'s own library would load it again.
 
     `trained` names the parameters that have been trained, even if they are frozen now.
     """
-    if getattr(model, "peft_config", None):
-        return _adapter_format(model, tokenizer, set(map(plain_name, trained)))
-    if hasattr(getattr(model, "config", None), "save_pretrained"):
-        names = _hub_names(model)
+    if dtype is not None and dtype not in _DTYPES:
+        raise InputError(f"dtype is one of {', '.join(map(str, _DTYPES))}, not {dtype!r}.")
+    dtype_of = partial(_dtype_in_file, base_model(model), dtype)
+    if merge_adapter:
+        own = _merged_format(Merge(model), dtype_of)
+    elif getattr(model, "peft_config", None):
+        own = replace(_adapter_format(model, trained), dtype_of=dtype_of)
+    else:
+        own = replace(_whole_format(model), dtype_of=dtype_of)
+
+    def write_extras(folder: Path, weights_dtype: torch.dtype) -> None:
+        own.write_extras(folder, dtype or weights_dtype)
+        source_files.write_for(model, tokenizer, folder)
+
+    return replace(own, write_extras=write_extras)
+
+
+def _dtype_in_file(model: Any, dtype: torch.dtype | None, piece: LazyShard) -> torch.dtype:
+    if dtype is None or piece.dtype not in _DTYPES:
+        return piece.dtype
+    # Such as the biases that balance experts, which `from_pretrained(dtype=)` leaves in fp32 too.
+    in_fp32 = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    if any(f".{name}." in f".{piece.shard.key}." for name in in_fp32):
+        return torch.promote_types(dtype, torch.float32)
+    return dtype
+
+
+def _adapter_format(model: Any, trained: Collection[str]) -> ModelFormat:
+    names = adapter_files.file_names(model, set(map(plain_name, trained)))
+    return ModelFormat(
+        ADAPTER,
+        lambda tensors: {name: tensors[key] for name, key in names.items()},
+        lambda folder, _: adapter_files.write_config(model, folder),
+    )
+
+
+def _merged_format(merge: Merge, dtype_of: Callable[[LazyShard], torch.dtype]) -> ModelFormat:
+    base, inputs = _whole_format(merge.base, merge.ties()), merge.inputs
+    first_names = [names[0] for names in merge.ties()]
+
+    def convert(tensors: Tensors) -> Tensors:
+        merged = merge.apply(tensors, dtype_of)
+        return base.convert({name: merged[name] for name in first_names})
+
+    def dtype_before_merge(piece: LazyShard) -> torch.dtype:
+        """A merged tensor is rounded once, after the merge."""
+        if plain_name(piece.shard.key) in inputs:
+            return torch.promote_types(piece.dtype, dtype_of(piece))
+        return dtype_of(piece)
+
+    return replace(base, convert=convert, dtype_of=dtype_before_merge)
+
+
+def _whole_format(model: Any, ties: Ties | None = None) -> ModelFormat:
+    """`ties` has the names of each tensor, if they are not those that it has in `model`."""
+    if is_transformers_model(model):
+        return _transformers_format(model, ties)
+    if is_diffusers_model(model):
+        ties = ties or aliases(named_tensors(model))
+        copies = {name: names[0] for names in ties for name in names}  # its loader ties nothing
         return ModelFormat(
-            rename=lambda key: names.get(plain_name(key), plain_name(key)),
-            write_extras=partial(_write_pretrained, model, tokenizer),
+            DIFFUSERS,
+            lambda tensors: {name: tensors[key] for name, key in copies.items()},
+            lambda folder, _: _write_diffusers_config(model, folder),
         )
-    return ModelFormat(write_extras=lambda folder, _: _write_tokenizer(model, tokenizer, folder))
+    if hasattr(getattr(model, "config", None), "save_pretrained"):
+        return ModelFormat(write_extras=partial(_write_configs, model, False))
+    return ModelFormat()
 
 
-def _is_transformers_model(model: Any) -> bool:
-    return any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__)
-
-
-def _hub_names(model: Any) -> dict[str, str]:
-    """Transformers renames some tensors on loading. These are their names in the original files.
-
-    If it also rearranged tensors, as when it fuses experts, all names stay as they are in memory.
-    """
-    if not _is_transformers_model(model):
-        return {}
-    from transformers.core_model_loading import revert_weight_conversion
-
-    tensors = named_tensors(model)
-    try:
-        names = _trace_renames(tensors, partial(revert_weight_conversion, model))
-    except (RuntimeError, ValueError):  # a rearrangement that has no inverse, or needs values
-        return {}
-    return names if names and names.keys() == tensors.keys() else {}
-
-
-def _trace_renames(tensors: Mapping[str, torch.Tensor], convert: Callable) -> dict[str, str] | None:
-    """Old name to new name for each tensor that `convert` keeps, or None if it computes new ones.
-
-    It is run on meta tensors of the whole shapes, which ZeRO-3 keeps in `ds_shape`.
-    """
-    metas = {
-        key: torch.empty(getattr(tensor, "ds_shape", tensor.shape), device="meta")
-        for key, tensor in tensors.items()
+def _transformers_format(model: Any, ties: Ties | None) -> ModelFormat:
+    """A tied tensor is stored under the names that loading does not fill in from another."""
+    declared = getattr(model, "all_tied_weights_keys", {})
+    untied = ties is not None and any(
+        name in declared and declared[name] not in names for names in ties for name in names
+    )
+    ignored = set(model._keys_to_ignore_on_save or ())
+    stored_as = {
+        names[0]: [name for name in names if untied or name not in declared] or names[:1]
+        for names in ties or aliases(named_tensors(model))
     }
-    keys = {id(meta): key for key, meta in metas.items()}
-    kept = convert(dict(metas))
-    if not all(id(meta) in keys for meta in kept.values()):
-        return None
-    return {keys[id(meta)]: name for name, meta in kept.items()}
+
+    def convert(tensors: Tensors) -> Tensors:
+        stored = {name: t for key, t in tensors.items() for name in stored_as.get(key, [key])}
+        return to_disk_layout(model, {key: t for key, t in stored.items() if key not in ignored})
+
+    return ModelFormat(MODEL, convert, partial(_write_configs, model, untied))
 
 
-def _write_pretrained(model: Any, tokenizer: Any, folder: Path, dtype: torch.dtype) -> None:
+def _write_configs(model: Any, untied: bool, folder: Path, dtype: torch.dtype) -> None:
     config = copy.deepcopy(model.config)
     config.dtype = dtype
-    if _is_transformers_model(model):
-        config.architectures = [_original_class(model).__name__]
+    parts: list[Any] = [getattr(config, name, None) for name in getattr(config, "sub_configs", ())]
+    for part in (config, *parts):
+        if getattr(part, "dtype", None):
+            part.dtype = dtype
+        if untied and getattr(part, "tie_word_embeddings", False):
+            part.tie_word_embeddings = False
+    if is_transformers_model(model):
+        config.architectures = [original_class(model).__name__]
         if model._auto_class is not None:
             from transformers.dynamic_module_utils import custom_object_save
 
             # It copies the source files of its argument's class, so pass an empty instance.
-            custom_object_save(object.__new__(_original_class(model)), folder, config=config)
+            custom_object_save(object.__new__(original_class(model)), folder, config=config)
     config.save_pretrained(folder)
     if (generation := getattr(model, "generation_config", None)) is not None:
         # Not `save_pretrained`, which refuses settings that many published models have.
         generation.to_json_file(folder / "generation_config.json")
-    _write_tokenizer(model, tokenizer, folder)
 
 
-def _original_class(model: Any) -> type:
-    """FSDP2 gives a module a new class, such as FSDPLlamaForCausalLM, that no loader knows."""
-    classes = type(model).__mro__
-    return next(cls for cls in classes if not cls.__module__.startswith("torch.distributed"))
-
-
-def _write_tokenizer(model: Any, tokenizer: Any, folder: Path) -> None:
-    source = getattr(getattr(model, "config", None), "name_or_path", None)
-    if tokenizer is None and source:
-        from transformers import AutoTokenizer
-
-        try:
-            # Without its files, AutoTokenizer would make up an empty tokenizer.
-            if not any(_is_on_disk(source, name) for name in _TOKENIZER_FILES):
-                raise FileNotFoundError("no tokenizer files")
-            tokenizer = AutoTokenizer.from_pretrained(
-                source, local_files_only=True, trust_remote_code=False
-            )
-        except (OSError, ValueError, ImportError):
-            if getattr(model, "main_input_name", None) == "input_ids":
-                warnings.warn(
-                    f"The export has no tokenizer, because none could be loaded from {source}. "
-                    f"Pass one as `export(path, tokenizer=...)`.",
-                    stacklevel=2,
-                )
-    if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
-
-
-def _is_on_disk(source: str, name: str) -> bool:
-    from transformers.utils import cached_file
-
-    try:
-        return cached_file(source, name, local_files_only=True) is not None
-    except OSError:
-        return False
-
-
-def active_adapter(model: Any) -> str:
-    """The name of the PEFT adapter that `model` trains."""
-    if not getattr(model, "peft_config", None):
-        raise InputError("The trained model has no PEFT adapter.")
-    names = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
-    if len(names) != 1:
-        raise UnsupportedError(f"One PEFT adapter must be active, not {len(names)}: {names}.")
-    return names[0]
-
-
-def _adapter_format(model: Any, tokenizer: Any, trained: set[str]) -> ModelFormat:
-    """The active adapter under PEFT's names, with whatever else differs from the base model."""
-    from peft import PeftModel
-
-    adapter, tensors = active_adapter(model), named_tensors(model)
-    names = _adapter_names(model, adapter, tensors)
-    first = {id(tensor): key for key, tensor in first_names(tensors).items()}
-    # Changed base weights go into the file too: PEFT loads every key that the model has.
-    included = {id(tensors[key]) for key in names}
-    changed = _changed_base_tensors(model, adapter)
-    for key in first.values():
-        tensor = tensors[key]
-        other_adapter = not model.peft_config.keys().isdisjoint(key.split("."))
-        differs = key in trained or tensor.requires_grad or id(tensor) in changed
-        if differs and id(tensor) not in included and not other_adapter:
-            names[key] = key
-    copies: dict[str, list[str]] = {}
-    for key in names:
-        if first[id(tensors[key])] != key:
-            copies.setdefault(first[id(tensors[key])], []).append(key)
-    prefix = "" if isinstance(model, PeftModel) else "base_model.model."
-
-    def rename(key: str) -> str | None:
-        name = names.get(plain_name(key))
-        return name and prefix + name
-
-    return ModelFormat(
-        "adapter_model", rename, partial(_write_adapter_config, model, adapter, tokenizer), copies
-    )
-
-
-def _adapter_names(model: Any, adapter: str, tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
-    """The tensors that PEFT would save for `adapter`, with their names in its file."""
-    from peft import get_peft_model_state_dict
-
-    config = model.peft_config[adapter]
-    unsupported = UnsupportedError(
-        f"A {type(config).__name__} adapter cannot be exported, because PEFT computes its file "
-        f"from the weights. Call `model.save_pretrained` inside `with bema.swapped()` instead."
-    )
-    if config.is_prompt_learning:
-        raise unsupported
-    convert = partial(get_peft_model_state_dict, adapter_name=adapter, save_embedding_layers=False)
-    try:
-        names = _trace_renames(tensors, partial(convert, model))
-    except (RuntimeError, IndexError) as error:
-        raise unsupported from error
-    if names is None:
-        raise unsupported
-    return names
-
-
-def _changed_base_tensors(model: Any, adapter: str) -> set[int]:
-    """The ids of what changes without a gradient: running statistics and resized embeddings."""
-    norms = (m for m in model.modules() if getattr(m, "track_running_stats", False))
-    tensors: list[torch.Tensor] = [buffer for norm in norms for buffer in norm.buffers()]
-    if _vocabulary_was_resized(model, model.peft_config[adapter].base_model_name_or_path):
-        embeddings = model.get_input_embeddings(), model.get_output_embeddings()
-        tensors += nn.ModuleList(filter(None, embeddings)).parameters()
-    return set(map(id, tensors))
-
-
-def _vocabulary_was_resized(model: Any, base: str | None) -> bool:
-    config = getattr(model, "config", None)
-    if not base or config is None or not hasattr(config, "get_text_config"):
-        return False
-    if not _is_on_disk(base, "config.json"):
-        return False
-    original = type(config).from_pretrained(base, local_files_only=True)
-    sizes = {getattr(each.get_text_config(), "vocab_size", None) for each in (original, config)}
-    return len(sizes) > 1
-
-
-def _write_adapter_config(
-    model: Any, adapter: str, tokenizer: Any, folder: Path, dtype: torch.dtype
-) -> None:
-    config = copy.deepcopy(model.peft_config[adapter])
-    config.inference_mode = True
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    mapping = None
-    if config.task_type is None:  # then AutoPeftModel needs to be told the class
-        cls = _original_class(base)
-        mapping = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
-    config.save_pretrained(folder, auto_mapping_dict=mapping)
-    _write_tokenizer(model, tokenizer, folder)
+def _write_diffusers_config(model: Any, folder: Path) -> None:
+    model.save_config(folder)
+    with edited(folder / model.config_name) as config:
+        config["_class_name"] = original_class(model).__name__

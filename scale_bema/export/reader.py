@@ -4,7 +4,7 @@ import functools
 import json
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,9 @@ from safetensors import SafetensorError, safe_open
 from scale_bema.checkpoint import tensor_file
 from scale_bema.checkpoint.tensor_file import DTYPES
 from scale_bema.errors import CheckpointError, InputError
+from scale_bema.export.model_format import ADAPTER, DIFFUSERS, MODEL, STEMS
+from scale_bema.export.source_files import HUB_PATTERNS
+from scale_bema.export.tensors import Tensors, spec_of
 from scale_bema.sharding.shard import LazyShard, Shard, TensorSpec
 
 TRAINER_STATE = "trainer_state.json"
@@ -21,7 +24,7 @@ TRAINER_STATE = "trainer_state.json"
 _TENSOR_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|pkl|distcp)(\.index\.json)?")
 _TRAINING_FILES = (TRAINER_STATE, "latest", "zero_to_fp32.py")
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.*")
-_HUB_FILES = ["config.json", "model*.safetensors*", "adapter_config.json", "adapter_model.safe*"]
+_HUB_FILES = ["config.json", "adapter_config.json", *(f"{stem}*.safetensors*" for stem in STEMS)]
 
 
 class _Entry(NamedTuple):
@@ -34,9 +37,13 @@ class ModelFolder:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._converted: Tensors | None = None
         try:
             self.is_adapter = any(any(folder.glob(name)) for name in _ADAPTER_FILES)
-            self._files = self._open("adapter_model" if self.is_adapter else "model")
+            self.stem = ADAPTER if self.is_adapter else MODEL
+            if self.stem == MODEL and any(folder.glob(f"{DIFFUSERS}*")):
+                self.stem = DIFFUSERS
+            self._files = self._open(self.stem)
             config = folder / ("adapter_config.json" if self.is_adapter else "config.json")
             # The Trainer saves a plain `nn.Module` without a config.
             self.config = _read_json(config) if self.is_adapter or config.exists() else {}
@@ -55,7 +62,7 @@ class ModelFolder:
         from huggingface_hub import snapshot_download
 
         try:
-            folder = snapshot_download(name, allow_patterns=_HUB_FILES)
+            folder = snapshot_download(name, allow_patterns=_HUB_FILES + HUB_PATTERNS)
         except Exception as error:  # the client's, or those of whichever HTTP library it uses
             cause = str(error).strip().partition("\n")[0]
             raise InputError(
@@ -63,11 +70,19 @@ class ModelFolder:
             ) from None
         return cls(Path(folder))
 
+    def convert(self, conversion: Callable[[Tensors], Tensors]) -> None:
+        """From now on, show the tensors that `conversion` makes of those in the files."""
+        self._converted = conversion({key: self.piece(key) for key in self.specs()})
+
     def specs(self) -> dict[str, TensorSpec]:
+        if self._converted:
+            return {key: spec_of(tensor) for key, tensor in self._converted.items()}
         return {key: entry.spec for table in self._files.values() for key, entry in table.items()}
 
     def piece(self, key: str) -> LazyShard:
         """A whole tensor, read lazily."""
+        if self._converted:
+            return self._converted[key]
         path = next(path for path, table in self._files.items() if key in table)
         spec, file_offset = self._files[path][key]
         read = functools.partial(tensor_file.read, path, file_offset, spec)

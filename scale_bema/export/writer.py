@@ -3,27 +3,29 @@
 import json
 import re
 import shutil
+import tempfile
+import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from scale_bema.checkpoint import atomic, tensor_file
 from scale_bema.errors import CheckpointError, InputError
-from scale_bema.export.model_format import ModelFormat
+from scale_bema.export import source_files, tensors
+from scale_bema.export.json_files import settings_in
+from scale_bema.export.model_format import ADAPTER, STEMS, ModelFormat
 from scale_bema.export.record import ExportRecord
+from scale_bema.export.tensors import Tensors
 from scale_bema.file_names import EXPORT_RECORD
 from scale_bema.parallel import ranks
-from scale_bema.sharding import assembly
-from scale_bema.sharding.shard import LazyShard, Shard, TensorSpec
+from scale_bema.sharding.shard import LazyShard, TensorSpec
 
 MAX_FILE_BYTES = 5 * 10**9
 
 _WEIGHT_SUFFIXES = (".safetensors", ".safetensors.index.json", ".bin")
-_OUR_WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_OUR_WEIGHTS = re.compile(rf"({'|'.join(STEMS)})(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 Specs = dict[str, TensorSpec]
 
@@ -39,26 +41,58 @@ def export(
     if max_file_bytes < 1:
         raise InputError(f"max_file_bytes must be positive, not {max_file_bytes}.")
     first, action = ranks.rank() == 0, f"Exporting to {target}"
-    mine: dict[str, list[LazyShard]] = defaultdict(list)
+    check_target(target)
+    gathered = tensors.gathered(pieces, action)
     with ranks.raise_on_all_ranks(CheckpointError, action):
-        kept = _files_to_keep(target) if first else []
-        for piece in pieces:
-            if piece.shard.owned and (key := model_format.rename(piece.shard.key)):
-                mine[key].append(piece._replace(shard=replace(piece.shard, key=key)))
-    specs = assembly.global_specs(piece for some in mine.values() for piece in some)
+        weights = model_format.convert(gathered)
+    specs = {name: tensors.spec_of(tensor) for name, tensor in weights.items()}
     files = _plan_files(specs, model_format.stem, max_file_bytes)
 
     with atomic.staged(target, shared=False) as staging:
-        for name, contents in files.items():
-            _write_file(staging / name, contents, mine, action)
+        # The small files go first, so that a fault in them does not wait for the weights.
         with ranks.raise_on_all_ranks(CheckpointError, action):
             if first:
-                for path in kept:
-                    shutil.copyfile(path, staging / path.name)
+                _write_extras(staging, target, model_format, main_dtype(specs.values()))
                 if len(files) > 1:
                     _write_index(staging / f"{model_format.stem}.safetensors.index.json", files)
-                model_format.write_extras(staging, main_dtype(specs.values()))
                 (staging / EXPORT_RECORD).write_text(json.dumps(record.as_json(), indent=2))
+        for name, contents in files.items():
+            _write_file(staging / name, contents, weights, action)
+
+
+def check_target(target: Path) -> None:
+    """Raise on all ranks if an export would lose anything in `target`."""
+    with ranks.raise_on_all_ranks(CheckpointError, f"Exporting to {target}"):
+        if ranks.rank() or not target.exists():
+            return
+        if not target.is_dir() or target.samefile("."):
+            raise InputError(f"Cannot export to {target}: it must be a folder of its own.")
+        if entry := foreign_entry(target):
+            raise InputError(
+                f"{target} already holds {entry.name}, which no earlier export wrote. "
+                f"Choose a new folder."
+            )
+
+
+def foreign_entry(folder: Path) -> Path | None:
+    """A subfolder or a weights file that keeps an export from replacing `folder`."""
+    ours = (folder / EXPORT_RECORD).exists()
+    for entry in sorted(folder.iterdir()):
+        if entry.is_dir() and not (ours and entry.name == source_files.TEMPLATE_FOLDER):
+            return entry
+        if entry.name.endswith(_WEIGHT_SUFFIXES) and not ours:
+            return entry
+    return None
+
+
+def rehearse(model_format: ModelFormat, beside: Path | None = None) -> None:
+    """Write all but the weights to a temporary folder, to raise now what an export would later."""
+    existing = beside and next(folder for folder in beside.resolve().parents if folder.exists())
+    with (
+        tempfile.TemporaryDirectory(prefix=".scale_bema-", dir=existing) as folder,
+        warnings.catch_warnings(action="ignore"),  # the export itself gives them
+    ):
+        model_format.write_extras(Path(folder), torch.float32)
 
 
 def main_dtype(specs: Iterable[TensorSpec]) -> torch.dtype:
@@ -69,21 +103,23 @@ def main_dtype(specs: Iterable[TensorSpec]) -> torch.dtype:
     return max(sizes, key=sizes.__getitem__)
 
 
-def _files_to_keep(target: Path) -> list[Path]:
-    """The files in `target` that are not weights. Raises if replacing it would lose anything."""
-    if not target.exists():
-        return []
-    if not target.is_dir() or target.samefile("."):
-        raise InputError(f"Cannot export to {target}: it must be a folder of its own.")
-    ours = (target / EXPORT_RECORD).exists()
-    entries = sorted(target.iterdir())
-    for entry in entries:
-        if entry.is_dir() or (entry.name.endswith(_WEIGHT_SUFFIXES) and not ours):
-            raise InputError(
-                f"{target} already holds {entry.name}, which no earlier export wrote. "
-                f"Choose a new folder."
-            )
-    return [entry for entry in entries if not _OUR_WEIGHTS.fullmatch(entry.name)]
+def _write_extras(
+    staging: Path, target: Path, model_format: ModelFormat, dtype: torch.dtype
+) -> None:
+    """The format's files, and those in `target` that neither they nor the weights supersede."""
+    old = {path.name: path for path in target.glob("*")}
+    ours = EXPORT_RECORD in old
+    superseded = {path.name for path in source_files.tokenizer_files(target)} if ours else set()
+    # A config of the other kind would make loaders look for weights that are gone.
+    if ours and (f"{ADAPTER}.safetensors" in old) != (model_format.stem == ADAPTER):
+        superseded |= {"config.json", "generation_config.json", "adapter_config.json"}
+    for name, path in old.items():
+        if name not in superseded and not _OUR_WEIGHTS.fullmatch(name):
+            shutil.copyfile(path, staging / name)
+    model_format.write_extras(staging, dtype)
+    if ours:
+        before, now = (settings_in(each / "tokenizer_config.json") for each in (target, staging))
+        source_files.copy_tokenizer(target, staging, is_origin=before == now)
 
 
 def _plan_files(specs: Specs, stem: str, limit: int) -> dict[str, Specs]:
@@ -92,7 +128,7 @@ def _plan_files(specs: Specs, stem: str, limit: int) -> dict[str, Specs]:
     # Wide dtypes come first, so that every tensor is aligned when its file is mapped.
     for key in sorted(specs, key=lambda key: (-specs[key].dtype.itemsize, key)):
         # PEFT reads an adapter from one file only.
-        if used and used + specs[key].nbytes > limit and stem == "model":
+        if used and used + specs[key].nbytes > limit and stem != ADAPTER:
             groups.append({})
             used = 0
         groups[-1][key] = specs[key]
@@ -112,20 +148,14 @@ def _write_index(path: Path, files: Mapping[str, Specs]) -> None:
     path.write_text(json.dumps(index, indent=2))
 
 
-def _write_file(
-    path: Path, specs: Specs, mine: Mapping[str, Sequence[LazyShard]], action: str
-) -> None:
-    """Write one file, a block at a time. A reduce needs no link from rank 0 to every rank."""
+def _write_file(path: Path, specs: Specs, weights: Tensors, action: str) -> None:
     first = ranks.rank() == 0
     with ranks.raise_on_all_ranks(CheckpointError, action):
         if first:
             path.write_bytes(tensor_file.header(specs))
-    for key, (shape, dtype) in specs.items():
-        for block in tensor_file.blocks(Shard.whole(key, shape), dtype):
-            with ranks.raise_on_all_ranks(CheckpointError, action):
-                buffer, values = assembly.reduce_buffer(block, dtype, mine.get(key, ()))
-            if ranks.world_size() > 1:
-                dist.reduce(buffer, group=ranks.group(), group_dst=0)
+    for name in specs:
+        for region in tensors.blocks(weights[name]):
+            values = weights[name].read(region)
             with ranks.raise_on_all_ranks(CheckpointError, action):
                 if first:
                     with path.open("ab") as file:

@@ -16,19 +16,15 @@ from scale_bema.averaging.config import BEMAConfig
 from scale_bema.averaging.placement import Offload, StatePlacement, state_device
 from scale_bema.averaging.state import AverageState
 from scale_bema.engines.dispatch import adapter_for, reference_adapter_for
-from scale_bema.errors import CheckpointError, InputError, UsageError
-from scale_bema.export.model_format import format_for
-from scale_bema.export.record import ExportRecord
-from scale_bema.export.writer import MAX_FILE_BYTES, export
-from scale_bema.hook import tuning
+from scale_bema.errors import InputError, UsageError
+from scale_bema.export.writer import MAX_FILE_BYTES
+from scale_bema.hook import exporting, tuning
 from scale_bema.hook.listener import EngineListener, is_attached
 from scale_bema.hook.module_state import preserve_module_state
 from scale_bema.hook.reference import ReferenceWriter
 from scale_bema.parallel import ranks
 from scale_bema.run_folder import average_state, state_dict
-from scale_bema.sharding import assembly, live
 from scale_bema.sharding.adapter import Adapter
-from scale_bema.sharding.shard import LazyShard
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -77,6 +73,7 @@ def attach(
     with ranks.among(process_group):
         adapter = adapter_for(model, optimizer, **options)
         bema = BEMA(adapter, config or BEMAConfig(), extra=extra, offload=offload)
+        exporting.warn_if_unexportable(adapter)
     bema._average.expects_load = bema.step > bema.config.update_after or adapter.seems_resumed()
     return bema
 
@@ -209,7 +206,7 @@ class BEMA:
         source = self._average.adapter
         with ranks.raise_on_all_ranks(action="Reading the weights"):
             destination = ReferenceWriter(reference_adapter_for(reference), adapter)
-            pieces = self._pieces(Choice.of(weights))
+            pieces = exporting.pieces(self._attached_listener, Choice.of(weights))
         destination.check(source.exported_model, pieces, source.working())
         destination.fill(source.exported_model, pieces)
 
@@ -224,6 +221,8 @@ class BEMA:
         average: str | None = None,
         tokenizer: Any = None,
         max_file_bytes: int = MAX_FILE_BYTES,
+        dtype: torch.dtype | None = None,
+        merge_adapter: bool = False,
     ) -> None:
         """Write the weights as safetensors, in a folder that the model's own library loads.
 
@@ -232,15 +231,32 @@ class BEMA:
             weights, alpha, shrink, average: As for `swapped`.
             tokenizer: Saved with the model. By default, the one beside its pretrained weights.
             max_file_bytes: A larger model is split into several files.
+            dtype: Of the floating-point tensors, in place of the model's.
+            merge_adapter: Write a PEFT model's base model, with the adapter merged into it.
         """
         choice = Choice.of(weights, average=average, alpha=alpha, shrink=shrink)
-        adapter = self._average.adapter
-        record = ExportRecord.of(self.averages, choice, self.progress)
-        with ranks.raise_on_all_ranks(CheckpointError, f"Exporting to {path}"):
-            trained = [shard.key for shards in adapter.shards for shard in shards]
-            model_format = format_for(adapter.exported_model, tokenizer, trained)
-            pieces = [*model_format.with_copies(self._pieces(choice))]
-        export(Path(path), pieces, model_format, record, max_file_bytes)
+        options = {"tokenizer": tokenizer, "dtype": dtype, "merge_adapter": merge_adapter}
+        exporting.export(self._attached_listener, Path(path), choice, max_file_bytes, **options)
+
+    @_collective
+    def named_tensors(
+        self,
+        weights: str | Choice = "bema",
+        *,
+        alpha: float | None = None,
+        shrink: float | None = None,
+        average: str | None = None,
+        dtype: torch.dtype | None = None,
+        merge_adapter: bool = False,
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield the names and whole tensors that `export` would write, on every rank.
+
+        Each tensor takes collectives, so all ranks must run the loop, and leave it at the same one.
+        """
+        choice = Choice.of(weights, average=average, alpha=alpha, shrink=shrink)
+        return exporting.named_tensors(
+            lambda: self._attached_listener, choice, dtype=dtype, merge_adapter=merge_adapter
+        )
 
     @_collective
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -277,12 +293,6 @@ class BEMA:
             self._detached_at = self.step
             self._average.release()
             self._listener = None
-
-    def _pieces(self, choice: Choice) -> list[LazyShard]:
-        """This rank's part of every tensor of the model, with the trained ones as chosen."""
-        blend = self._average.blend(choice)
-        averaged = self._average.pieces(blend, self._attached_listener.checked_masters())
-        return [*map(assembly.finite, averaged), *live.unaveraged_shards(self._average.adapter)]
 
     @property
     def _attached_listener(self) -> EngineListener:

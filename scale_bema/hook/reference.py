@@ -13,7 +13,7 @@ import torch.distributed as dist
 from scale_bema.checkpoint import atomic, store, tensor_file
 from scale_bema.checkpoint.restore import PendingLoad
 from scale_bema.errors import CheckpointError, InputError
-from scale_bema.export.model_format import active_adapter
+from scale_bema.export.adapter_files import active_adapter
 from scale_bema.parallel import ranks
 from scale_bema.sharding import assembly
 from scale_bema.sharding.adapter import ReferenceAdapter

@@ -13,6 +13,7 @@ from typing import Any
 
 from scale_bema.averaging.choice import Choice
 from scale_bema.errors import InputError
+from scale_bema.export.writer import foreign_entry
 from scale_bema.file_names import BEMA_MODEL, EXPORT_RECORD, POWER_MODEL, TUNED_MODEL, TUNING
 from scale_bema.hook.bema import BEMA
 from scale_bema.hook.tuning import Trial, Tuning
@@ -65,7 +66,7 @@ def is_replaceable(target: Path, *, as_export: bool = True) -> bool:
     if not target.is_dir():
         return not target.exists()
     entries = list(target.iterdir())
-    exported = target / EXPORT_RECORD in entries and not any(map(Path.is_dir, entries))
+    exported = target / EXPORT_RECORD in entries and not foreign_entry(target)
     return not entries or (as_export and exported)
 
 

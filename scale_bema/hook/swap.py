@@ -22,7 +22,7 @@ class Swap:
         self._average, self._adapter = average, average.adapter
         self._barrier = StoreBarrier() if self._adapter.refresh_is_collective else None
         self._depth = 0
-        self._in_model = LIVE
+        self.in_model = LIVE
         self._backups: dict[int, torch.Tensor] = {}  # masters that double as working weights
         self._edits: list[tuple[int, int, torch.Tensor]] = []
         """Chunks of the working weights that differ from their masters: tensor, chunk, values."""
@@ -47,13 +47,13 @@ class Swap:
     def swapped_in(self, blend: Blend) -> Iterator[None]:
         """Let the model compute with the weights that `blend` gives. Swaps may nest."""
         self._check_restored()
-        writes = blend != LIVE and self._in_model == LIVE
+        writes = blend != LIVE and self.in_model == LIVE
         with self._adapter.around_weight_swap() if writes else nullcontext(), self._showing(blend):
             yield
 
     @contextmanager
     def _showing(self, blend: Blend) -> Iterator[None]:
-        outer, failed = self._in_model, False
+        outer, failed = self.in_model, False
         self._depth += 1
         try:
             if blend != outer and not self._write_to_model(blend):
@@ -68,7 +68,7 @@ class Swap:
             raise
         finally:
             self._depth -= 1
-            if self._in_model != outer:
+            if self.in_model != outer:
                 self._return_to(outer, failed=failed)
 
     def _return_to(self, blend: Blend, *, failed: bool) -> None:
@@ -92,11 +92,11 @@ class Swap:
         self._average.placement.synchronize()
         self._adapter.prepare_write()
         workings = [working.data for working in self._adapter.working()]
-        if self._in_model == LIVE:
+        if self.in_model == LIVE:
             self._back_up(workings)
         written, self._written = self._written, []
         undoes_a_write = not all(map(_close, _sample(workings), written))
-        self._in_model, finite = blend, True
+        self.in_model, finite = blend, True
         terms = self._average.terms(blend, self.live_masters())
         if blend == LIVE:
             with record_function("bema.restore"):

@@ -12,6 +12,7 @@ from scale_bema.averaging.config import BEMAConfig
 from scale_bema.averaging.methods import WEIGHTS
 from scale_bema.checkpoint import atomic
 from scale_bema.errors import InputError, UnsupportedError
+from scale_bema.export.writer import check_target
 from scale_bema.file_names import BEMA_MODEL, CALLBACK_STATE
 from scale_bema.hook import BEMA, attach
 from scale_bema.parallel import ranks
@@ -66,6 +67,8 @@ class MegatronBEMACallback(Callback):
         self.bema = attach(
             context.model, self._config, optimizer=context.optimizer, **self._options
         )
+        if target := self._target():
+            check_target(target)
         # Megatron 0.20 keeps the iteration in its global args, and 0.21 in `train_state`.
         progress = getattr(context, "train_state", None) or global_vars.get_args()
         if iteration := progress.iteration:
@@ -86,11 +89,13 @@ class MegatronBEMACallback(Callback):
 
     def on_train_end(self, context: CallbackContext) -> None:
         self._swap.close()
-        root = global_vars.get_run_config().checkpoint.save
-        if self.bema is not None and (
-            target := self._export_to or (root and Path(root, BEMA_MODEL))
-        ):
+        if self.bema is not None and (target := self._target()):
             self.bema.export(target)
+
+    def _target(self) -> Path | None:
+        root = global_vars.get_run_config().checkpoint.save
+        target = self._export_to or (root and Path(root, BEMA_MODEL))
+        return Path(target) if target else None
 
     def _resume(self, bema: BEMA, root: str | None, iteration: int) -> None:
         folder = _state_folder(root or "", iteration)

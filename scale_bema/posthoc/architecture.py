@@ -5,8 +5,6 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 # BatchNorm's statistics, and the biases with which routers balance their experts.
 _USUAL_BUFFERS = frozenset(
     {"running_mean", "running_var", "e_score_correction_bias", "expert_bias"}
@@ -25,18 +23,8 @@ class Architecture:
     """What a model with a head puts before the names of its base model."""
 
     @classmethod
-    def of(cls, config: Mapping[str, Any]) -> "Architecture | None":
-        """From a config.json, if Transformers has the class. No code of the model's is run."""
-        if not config.get("architectures"):
-            return None
-        import transformers
-
-        try:
-            model_class = getattr(transformers, config["architectures"][0].removeprefix("FSDP"))
-            with torch.device("meta"):
-                model = model_class(model_class.config_class.from_dict(dict(config)))
-        except Exception:  # custom code, a missing extra, a config from another release, …
-            return None
+    def of(cls, model: Any) -> "Architecture":
+        """From a Transformers model, which needs no weights."""
         names = defaultdict(list)
         for name, parameter in model.named_parameters(remove_duplicate=False):
             names[id(parameter)].append(name)

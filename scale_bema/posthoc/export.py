@@ -2,6 +2,7 @@
 
 import shutil
 import warnings
+from functools import partial
 from pathlib import Path
 
 from scale_bema import file_names
@@ -11,8 +12,13 @@ from scale_bema.averaging.state import blended
 from scale_bema.checkpoint.store import Store
 from scale_bema.checkpoint.tensor_file import DTYPES
 from scale_bema.errors import CheckpointError, InputError
+from scale_bema.export.conversion import rearranged
+from scale_bema.export.json_files import settings_in
+from scale_bema.export.libraries import meta_model
 from scale_bema.export.model_format import ModelFormat
 from scale_bema.export.record import ExportRecord
+from scale_bema.export.source_files import complete, local_folder
+from scale_bema.export.tensors import Tensors
 from scale_bema.export.writer import MAX_FILE_BYTES, export
 from scale_bema.run_folder import average_state
 from scale_bema.run_folder.trainer_state import TrainerCheckpoint
@@ -54,8 +60,17 @@ def export_checkpoint(
 
     def copy_files(folder: Path, _: object) -> None:
         shutil.copytree(files, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+        # For a checkpoint that has only the files that Transformers saves.
+        complete(folder, local_folder(saved.run.settings.get("model")), is_origin=True)
 
-    names = saved.exported_as
-    model_format = ModelFormat(rename=lambda key: names.get(key, key), write_extras=copy_files)
+    model_format = ModelFormat(convert=partial(_convert, saved), write_extras=copy_files)
     export(target, pieces, model_format, record, max_file_bytes)
     return record.weights
+
+
+def _convert(saved: TrainerCheckpoint, tensors: Tensors) -> Tensors:
+    """A checkpoint records the export's names, unless tensors are also split or joined."""
+    if renamed := saved.exported_as:
+        return {name: t for key, t in tensors.items() if (name := renamed.get(key, key))}
+    model = meta_model(settings_in(saved.path / file_names.MODEL_FILES / "config.json"))
+    return tensors if model is None else rearranged(model, tensors)

@@ -1,10 +1,15 @@
 """Opening the checkpoints that are averaged, and θ₀, and checking that they match."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from scale_bema.errors import CheckpointError, InputError, UnsupportedError
+from scale_bema.export.conversion import rearranged
+from scale_bema.export.libraries import meta_model
 from scale_bema.export.reader import TRAINER_STATE, ModelFolder
+from scale_bema.export.tensors import live_spec, placeholders
 from scale_bema.posthoc.architecture import Architecture
 from scale_bema.posthoc.inputs import NAME, Inputs, nearest
 from scale_bema.sharding.shard import LazyShard, TensorSpec
@@ -51,10 +56,12 @@ def open_history(
         raise UnsupportedError(f"{last.folder} is quantised, and its weights cannot be averaged.")
     origin = None if start is None else _open_origin(inputs, start, initial, last)
 
-    architecture = Architecture.of(last.config)
-    if architecture is None and not last.is_adapter:
+    skeleton = meta_model(last.config)
+    if skeleton is not None:
+        _use_disk_layout(skeleton, filter(None, [origin, *models.values()]))
+    elif not last.is_adapter:
         say("Transformers does not know this model's class, so buffers are told by their names.")
-    matcher = _Matcher(last, architecture or Architecture())
+    matcher = _Matcher(last, Architecture() if skeleton is None else Architecture.of(skeleton))
     sources, faults = {}, {}
     for step, model in models.items():
         try:
@@ -69,6 +76,16 @@ def open_history(
         return History(matcher.match(origin, may_hold_more=True), sources, matcher.averaged)
     except CheckpointError as error:
         raise CheckpointError(f"{error} It cannot be θ₀. {_ways(last, used)}") from None
+
+
+def _use_disk_layout(skeleton: Any, folders: Iterable[ModelFolder]) -> None:
+    """Convert the folders that have the names of the model in memory, such as fused experts."""
+    in_memory = placeholders({key: live_spec(t) for key, t in skeleton.state_dict().items()})
+    only_in_memory = in_memory.keys() - rearranged(skeleton, in_memory).keys()
+    for folder in folders:
+        keys = folder.specs().keys()
+        if keys & only_in_memory and keys <= in_memory.keys():
+            folder.convert(partial(rearranged, skeleton))
 
 
 def _open_origin(inputs: Inputs, start: int, initial: str | None, last: ModelFolder) -> ModelFolder:

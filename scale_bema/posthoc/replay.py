@@ -12,6 +12,7 @@ from scale_bema.averaging.blend import THETA, THETA0
 from scale_bema.errors import InputError, NonFiniteError
 from scale_bema.export.model_format import ModelFormat
 from scale_bema.export.record import ExportRecord
+from scale_bema.export.source_files import complete, local_folder
 from scale_bema.export.writer import MAX_FILE_BYTES, export
 from scale_bema.posthoc.history import History, Source, open_history
 from scale_bema.posthoc.inputs import NAME, Inputs, find_inputs
@@ -54,11 +55,12 @@ def average_checkpoints(
         replay.averaged(last.piece(key)) if key in history.averaged else last.piece(key)
         for key in last.specs()
     ]
-    model_format = ModelFormat(
-        "adapter_model" if last.is_adapter else "model",
-        rename=lambda key: key,
-        write_extras=lambda folder, _: last.copy_extras(folder),
-    )
+
+    def write_extras(folder: Path, _: object) -> None:
+        last.copy_extras(folder)
+        complete(folder, local_folder(last.config.get("base_model_name_or_path") or initial))
+
+    model_format = ModelFormat(last.stem, write_extras=write_extras)
     export(request.target, pieces, model_format, recipe.record, request.max_file_bytes)
     return recipe.record
 

@@ -83,8 +83,7 @@ def write(
         **moments,
     }
     dtypes = {key: DTYPE_CODES[spec.dtype] for key, spec in trained.items()}
-    keys = [*trained, *assembly.global_specs(groups["unaveraged"])]
-    renamed = {key: name for key in keys if (name := model_format.rename(key)) != key}
+    renamed = model_format.renames(trained | assembly.global_specs(groups["unaveraged"]))
     meta = {"run": vars(run), "dtypes": dtypes, "counts": counts, "exported_as": renamed}
     store.write(folder / TRAINER_STATE, KIND, groups, meta)
     with ranks.raise_on_all_ranks(CheckpointError, f"Writing {folder / MODEL_FILES}"):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import torch
 
-from scale_bema.errors import NonFiniteError, UnsupportedError
+from scale_bema.errors import InputError, NonFiniteError, UnsupportedError
 from scale_bema.parallel import ranks
 from scale_bema.sharding.shard import LazyShard, Shard, TensorSpec
 
@@ -69,3 +69,22 @@ def finite(piece: LazyShard) -> LazyShard:
         return values
 
     return piece._replace(read=read)
+
+
+def cast(piece: LazyShard, dtype: torch.dtype) -> LazyShard:
+    """The same piece in `dtype`, whose reads raise if a value is too large for it."""
+    if dtype == piece.dtype:
+        return piece
+    key = piece.shard.key
+    return LazyShard(piece.shard, dtype, lambda box: checked_cast(key, piece.read(box), dtype))
+
+
+def checked_cast(key: str, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Infinities that are there already, as in a mask, are no overflow."""
+    rounded = values.to(dtype)
+    if rounded is not values and (overflowed := rounded.isinf() & values.isfinite()).any():
+        raise InputError(
+            f"{key} holds {values[overflowed][0]:.6g}, which overflows {dtype}. Choose a dtype "
+            f"with a wider range, such as torch.bfloat16 or torch.float32."
+        )
+    return rounded

@@ -1,14 +1,21 @@
 """The end of a run: its models, its tuning, and the lines that say which to ship."""
 
 from scale_bema.export.record import ExportRecord
-from scale_bema.export.writer import export
+from scale_bema.export.writer import check_target, export
 from scale_bema.file_names import BEMA_MODEL, LIVE_MODEL
-from scale_bema.hook import BEMA, shipping, tuning
+from scale_bema.hook import BEMA, exporting, shipping, tuning
 from scale_bema.sharding import assembly, live
 from scale_bema.train.display import Display
 from scale_bema.train.evaluation import reported
 from scale_bema.train.job import Job
 from scale_bema.train.loop import Loop
+
+
+def check(job: Job) -> None:
+    """Raise before the first step what `finish` would after the last."""
+    exporting.check(job.backend.adapter, job.tokenizer, job.folder / LIVE_MODEL)
+    for name in (LIVE_MODEL, BEMA_MODEL) if job.bema else (LIVE_MODEL,):
+        check_target(job.folder / name)
 
 
 def finish(job: Job, loop: Loop, display: Display) -> None:

@@ -120,6 +120,7 @@ def _prepare(asked: RunConfig, model_config: Any, newest: Path | None, display: 
         display.say(memory_note(averages))
         if saved and (note := checkpoints.restore_average(job.bema, saved)):
             display.say(note)
+    results.check(job)
     text = yaml.safe_dump(redact(config.as_settings()), sort_keys=False, allow_unicode=True)
     claim.write_text(path / file_names.CONFIG, claim.CONFIG_HEADER + text)
     return job

@@ -18,8 +18,7 @@ from scale_bema.averaging.config import BEMAConfig, suited_update_freq
 from scale_bema.averaging.placement import Offload
 from scale_bema.engines.dispatch import adapter_for
 from scale_bema.errors import UsageError
-from scale_bema.export.model_format import format_for
-from scale_bema.hook import BEMA
+from scale_bema.hook import BEMA, exporting
 from scale_bema.integrations.transformers import folders
 from scale_bema.integrations.transformers.caller import TrainCall
 from scale_bema.integrations.transformers.evaluation import Evaluation
@@ -55,7 +54,9 @@ class TrainerHook:
             folders.check_shared(self._output_dir)
         self._adapter = adapter_for(trainer.model_wrapped, trainer.optimizer, **options)
         self._close_earlier_runs()
-        format_for(self._adapter.exported_model)  # raises now if the export would at the end
+        exporting.check(
+            self._adapter, trainer.processing_class, self._output_dir / file_names.BEMA_MODEL
+        )
         self._reference = schedule and ReferenceSync(trainer, self._adapter, schedule)
         self._final_parameters: list[tuple[int, torch.Size]] | None = None
         self._tunes, self._bema_metrics = averages.keep_power, evaluate

@@ -51,5 +51,4 @@ def test_the_export_loads_again_and_has_the_published_names(name, tmp_path):
         callbacks=[callback(), record],
     ).train()
     assert_model_has(loader.from_pretrained(tmp_path / "bema"), record.average())
-    if name != "mixtral":  # whose experts stay fused
-        assert exported(tmp_path / "bema").keys() == exported(tmp_path / "base").keys()
+    assert exported(tmp_path / "bema").keys() == exported(tmp_path / "base").keys()

@@ -3,10 +3,10 @@
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TrainerCallback
 
 from scale_bema.data.embedded import embedded_tokenizer
-from scale_bema.errors import UnsupportedError
+from scale_bema.errors import CheckpointError, UnsupportedError
 from tests.contract.suite import assert_same
 from tests.integrations.transformers.trainers import (
     Recorder,
@@ -139,5 +139,38 @@ def test_an_adapter_that_cannot_be_exported_is_refused_before_training(tmp_path)
     config = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     ours = trainer(tmp_path, [callback()], peft.get_peft_model(tiny_model(), config))
     with pytest.raises(UnsupportedError, match="PromptEncoderConfig"):
+        ours.train()
+    assert ours.state.global_step == 0
+
+
+def test_adalora_is_exported_with_the_ranks_that_it_pruned(tmp_path):
+    """They are zero in the live weights, and not in their average."""
+    schedule = {"init_r": 4, "target_r": 1, "tinit": 1, "tfinal": 2, "total_step": 6}
+    config = peft.AdaLoraConfig(target_modules=["q_proj", "v_proj"], **schedule)
+    model = peft.get_peft_model(base_in(tmp_path / "base"), config)
+
+    class Prune(TrainerCallback):
+        def on_optimizer_step(self, args, state, control, **kwargs):
+            model.base_model.update_and_allocate(state.global_step)
+
+    ours = callback()
+    trainer(tmp_path, [Prune(), ours], model, learning_rate=0.05).train()
+    assert not any(map(all, config.rank_pattern.values()))
+    tokens = rows(1, seed=7)[0]["input_ids"][None]
+    loaded = peft.AutoPeftModel.from_pretrained(tmp_path / "bema")
+    with ours.bema.swapped():
+        assert torch.equal(loaded(tokens).logits, model.eval()(tokens).logits)
+
+
+@pytest.mark.parametrize("fault", ["generation config", "config", "tokenizer"])
+def test_a_file_that_cannot_be_saved_is_refused_before_training(fault, tmp_path):
+    ours = trainer(tmp_path, [callback()])
+    if fault == "tokenizer":
+        ours.processing_class = str.split
+    elif fault == "config":
+        ours.model.config.top_k = 3
+    else:
+        ours.model.generation_config.stop = object()
+    with pytest.raises(CheckpointError, match="A trial of the final export failed"):
         ours.train()
     assert ours.state.global_step == 0

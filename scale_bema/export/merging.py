@@ -1,0 +1,182 @@
+"""Merging an adapter into its base model: PEFT's own `merge`, on a copy of one layer at a time."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import nn
+
+from scale_bema.errors import InputError, UnsupportedError
+from scale_bema.export.libraries import base_model, original_class
+from scale_bema.export.tensors import Derivations, Tensors, aliases
+from scale_bema.sharding.assembly import checked_cast
+from scale_bema.sharding.names import named_tensors, plain_name
+from scale_bema.sharding.shard import LazyShard, TensorSpec
+
+_MERGED_TYPES = ("LORA", "ADALORA", "IA3", "LOHA", "LOKR", "VERA")
+
+
+class Merge:
+    """How the tensors of a PEFT model become those of its base model."""
+
+    def __init__(self, model: Any) -> None:
+        _check(model)
+        self.base = base_model(model)
+        self._first = {key: keys[0] for keys in aliases(named_tensors(model)) for key in keys}
+        self._layers: dict[str, nn.Module] = {}
+        """The adapted layers, by the prefix of their keys."""
+        self._kept: dict[str, tuple[str, str | None]] = {}
+        """For each module that stays, by its prefix: its new prefix, and the layer around it."""
+        path = next(path for path, module in model.named_modules() if module is self.base)
+        self._visit(self.base, plain_name(f"{path}.").lstrip("."), "", None)
+
+        self._sources: dict[str, tuple[str, str | None]] = {}
+        """For each name in the base model: its key in `model`, and the layer that changes it."""
+        for key in self._first:
+            prefix, name = _split(key)
+            if prefix in self._kept:
+                new_prefix, layer = self._kept[prefix]
+                self._sources[new_prefix + name] = key, layer
+        self._inputs = {
+            prefix: frozenset(first for key, first in self._first.items() if key.startswith(prefix))
+            for prefix in self._layers
+        }
+
+    @property
+    def inputs(self) -> set[str]:
+        """The tensors that go into a merge, and are not just renamed."""
+        return set().union(*self._inputs.values())
+
+    def ties(self) -> list[list[str]]:
+        """The base model's names, grouped if their values are bound to be equal after the merge."""
+        groups = defaultdict(list)
+        for name, (key, layer) in self._sources.items():
+            groups[self._first[key], layer and self._inputs[layer]].append(name)
+        return [*groups.values()]
+
+    def apply(self, tensors: Tensors, dtype_of: Callable[[LazyShard], torch.dtype]) -> Tensors:
+        """The base model's tensors. Those that a merge changes are rounded to `dtype_of` them."""
+        result = {name: tensors[self._first[key]] for name, (key, _) in self._sources.items()}
+        derivations = Derivations()
+        for prefix in self._layers:
+            outputs = {
+                name: TensorSpec(result[name].shard.shape, dtype_of(result[name]))
+                for name, (_, layer) in self._sources.items()
+                if layer == prefix
+            }
+            inputs = {key: tensors[key] for key in sorted(self._inputs[prefix])}
+            result |= derivations.add(inputs, partial(self._merge, prefix, outputs), outputs)
+        return result
+
+    def _visit(self, module: nn.Module, prefix: str, new_prefix: str, layer: str | None) -> None:
+        """Walk the modules that `merge_and_unload` would leave."""
+        from peft.tuners.tuners_utils import BaseTunerLayer
+        from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
+
+        module, inner = _unwrapped(module), None
+        if isinstance(module, ModulesToSaveWrapper):
+            saved = [name for name in module.active_adapters if name in module.modules_to_save]
+            inner = f"modules_to_save.{saved[0]}" if saved else "original_module"
+        elif isinstance(module, TrainableTokensWrapper):
+            inner = "token_adapter"
+        elif isinstance(module, BaseTunerLayer):
+            _check_layer(module, new_prefix.rstrip("."))
+            inner, layer = "base_layer", layer or prefix
+            self._layers.setdefault(layer, module)
+        if inner:
+            self._visit(module.get_submodule(inner), f"{prefix}{inner}.", new_prefix, layer)
+            return
+        self._kept[prefix] = new_prefix, layer
+        for name, child in module._modules.items():
+            if child is not None:
+                self._visit(child, f"{prefix}{name}.", f"{new_prefix}{name}.", layer)
+
+    def _merge(
+        self, prefix: str, outputs: Mapping[str, TensorSpec], values: dict[str, torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
+        from peft.tuners.tuners_utils import BaseTunerLayer
+
+        whole = {key: values[first] for key, first in self._first.items() if key.startswith(prefix)}
+        device = next(iter(values.values())).device
+        layer = _copy(self._layers[prefix], prefix, whole, device)
+        try:
+            with torch.autocast(device.type, enabled=False):
+                # Adapters on several parameters of one module, such as experts, are nested.
+                for module in layer.modules():
+                    if isinstance(module, BaseTunerLayer):
+                        module.merge()
+        except (RuntimeError, ValueError) as error:
+            raise UnsupportedError(f"PEFT cannot merge {prefix.rstrip('.')}: {error}") from error
+        merged = {}
+        for name, spec in outputs.items():
+            tensor = attrgetter(self._sources[name][0].removeprefix(prefix))(layer)
+            merged[name] = checked_cast(name, tensor.detach(), spec.dtype)
+        return merged
+
+
+def _copy(
+    module: nn.Module, prefix: str, whole: Mapping[str, torch.Tensor], device: torch.device
+) -> nn.Module:
+    """`module` with the `whole` tensors. A deep copy would follow its hooks into the engine."""
+    module = _unwrapped(module)
+    twin: nn.Module = object.__new__(original_class(module))
+    for name, value in vars(module).items():
+        vars(twin)[name] = copy.copy(value) if type(value) in (list, dict) else value
+    twin._parameters = dict.fromkeys(module._parameters)
+    twin._buffers = {n: b if b is None else b.to(device) for n, b in module._buffers.items()}
+    for key, tensor in whole.items():
+        owner, name = _split(key)
+        if owner == prefix and name in twin._buffers:
+            twin._buffers[name] = tensor
+        elif owner == prefix:
+            vars(twin).pop(name, None)  # FSDP1 keeps a view of its flat parameter there
+            twin._parameters[name] = nn.Parameter(tensor, requires_grad=False)
+    twin._modules = {
+        name: None if child is None else _copy(child, f"{prefix}{name}.", whole, device)
+        for name, child in module._modules.items()
+    }
+    return twin
+
+
+def _unwrapped(module: nn.Module) -> Any:
+    """The module inside wrappers that add no level to its keys, as activation checkpointing's."""
+    inner = (child for name, child in module.named_children() if not plain_name(name))
+    return next(map(_unwrapped, inner), module)
+
+
+def _split(key: str) -> tuple[str, str]:
+    """The prefix of a tensor's module, and its name there."""
+    path, dot, name = key.rpartition(".")
+    return path + dot, name
+
+
+def _check(model: Any) -> None:
+    if not getattr(model, "peft_config", None):
+        raise InputError("merge_adapter=True, but the trained model has no PEFT adapter.")
+    for config in model.peft_config.values():
+        variants = [
+            v for v in ("alora_invocation_tokens", "arrow_config") if getattr(config, v, None)
+        ]
+        if config.peft_type not in _MERGED_TYPES or variants:
+            raise UnsupportedError(
+                f"A {type(config).__name__} adapter{''.join(f' with {v}' for v in variants)} "
+                f"cannot be merged. Leave merge_adapter out."
+            )
+    if getattr(model, "hf_quantizer", None) is not None:
+        raise UnsupportedError(
+            "An adapter cannot be merged into a quantised model. Export the adapter, and merge it "
+            "into the unquantised model with PEFT."
+        )
+
+
+def _check_layer(layer: Any, name: str) -> None:
+    if layer.merged:
+        raise UnsupportedError(
+            f"{name} already has its live adapter merged in. Call `unmerge_adapter()` first."
+        )
+    if isinstance(layer.get_base_layer(), nn.MultiheadAttention):
+        raise UnsupportedError(f"The adapter on {name}, a MultiheadAttention, cannot be merged.")

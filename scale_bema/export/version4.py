@@ -1,0 +1,119 @@
+"""Spelling the settings that Transformers 5 saved so that Transformers 4.57 reads them too.
+
+Version 4 ignores keys that it does not know, and takes defaults for the rest without a warning.
+Version 5 reads both spellings, but has no function that writes the old one.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from scale_bema.export.json_files import edited, settings_in
+
+Settings = dict[str, Any]
+
+# By model type: version 4's keys for θ, the rotated share, and θ in sliding-window layers.
+_USUAL_ROPE_KEYS = ("rope_theta", "partial_rotary_factor", None)
+_ROPE_KEYS = {
+    "gpt_neox": ("rotary_emb_base", "rotary_pct", None),
+    "gpt_neox_japanese": ("rotary_emb_base", "rotary_pct", None),
+    "gemma3_text": ("rope_theta", None, "rope_local_base_freq"),
+    "gemma3n_text": ("rope_theta", None, "rope_local_base_freq"),
+    "modernbert": ("global_rope_theta", None, "local_rope_theta"),
+    "modernbert-decoder": ("global_rope_theta", None, "local_rope_theta"),
+    "olmo3": ("rope_theta", None, None),
+    "sam2_video": ("memory_attention_rope_theta", None, None),
+    "edgetam_video": ("memory_attention_rope_theta", None, None),
+}
+# These refuse a `rope_scaling` that has more than `type` and its factors.
+_STRICT_SCALING = ("phi3", "phi4_multimodal", "chameleon", "fuyu", "olmo", "olmo2")
+_STRICT_ROPE_TYPES = ("linear", "dynamic", "longrope")
+_LAYER_TYPE_KEYS = {
+    "granitemoehybrid": "layer_types",
+    "zamba": "layers_block_type",
+    "zamba2": "layers_block_type",
+}
+_LAYER_TYPES = {"linear_attention": "mamba", "full_attention": "attention"}
+
+
+def amend(folder: Path) -> None:
+    with edited(folder / "config.json") as config:
+        config |= _amended(config)
+    with edited(folder / "tokenizer_config.json") as settings:
+        amended = tokenizer_settings(settings)
+        settings.clear()
+        settings |= amended
+
+
+def tokenizer_settings(saved: Settings) -> Settings:
+    """A tokenizer_config.json without the two things on which version 4 fails."""
+    settings = dict(saved)
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    return settings
+
+
+def restore_tokenizer_keys(source: Path, folder: Path) -> None:
+    """Put back the keys of the source's tokenizer config that version 5 leaves to tokenizer.json.
+
+    Slow tokenizers and llama.cpp do not look there, and version 4's Llama tokenizer overrules it.
+    """
+    old, config = (settings_in(each / "tokenizer_config.json") for each in (source, folder))
+    keys = {"added_tokens_decoder", "add_bos_token", "add_eos_token"} & (old.keys() - config.keys())
+    if not keys or not (saved := settings_in(folder / "tokenizer.json")):
+        return
+    processor = saved.get("post_processor") or {}
+    steps = processor.get("processors", [processor])
+    template = next((step["single"] for step in steps if "single" in step), None)
+    values: Settings = {
+        "added_tokens_decoder": {str(t.pop("id")): t for t in saved["added_tokens"]}
+    }
+    if template:
+        values["add_bos_token"] = "SpecialToken" in template[0]
+        values["add_eos_token"] = "SpecialToken" in template[-1]
+    with edited(folder / "tokenizer_config.json") as settings:
+        settings |= {key: values.get(key, old[key]) for key in sorted(keys)}
+
+
+def _amended(value: Any) -> Any:
+    """A config with its sub-configs, or any value in it."""
+    if isinstance(value, list):
+        return [*map(_amended, value)]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"__float__"}:  # how version 5 writes an infinity
+        return float(value["__float__"])
+    config = {key: _amended(inner) for key, inner in value.items()}
+    model_type = str(config.get("model_type"))
+    if isinstance(rope := config.get("rope_parameters"), dict):
+        config |= _rope_settings(model_type, rope)
+    if (key := _LAYER_TYPE_KEYS.get(model_type)) and config.get(key):
+        config[key] = [_LAYER_TYPES.get(kind, kind) for kind in config[key]]
+    # Version 5 calls every T5 tied. To version 4 that also means that the output is scaled.
+    if config.get("scale_decoder_outputs") is False or model_type in ("mt5", "umt5"):
+        config["tie_word_embeddings"] = False
+    # Version 4 goes by the text model's config, where version 5 leaves a default or nothing.
+    tied, text = config.get("tie_word_embeddings"), config.get("text_config")
+    if tied is not None and isinstance(text, dict):
+        text["tie_word_embeddings"] = tied and text.get("tie_word_embeddings", True)
+    return config
+
+
+def _rope_settings(model_type: str, rope: Settings) -> Settings:
+    sliding = rope.get("sliding_attention") or {}
+    if model_type in _ROPE_KEYS:
+        rope = rope.get("full_attention") or rope
+    if "rope_theta" not in rope:  # one for each kind of layer, in a model that version 4 lacks
+        return {}
+    scaling = dict(rope)
+    theta, share = scaling.pop("rope_theta"), scaling.pop("partial_rotary_factor", None)
+    keys = _ROPE_KEYS.get(model_type, _USUAL_ROPE_KEYS)
+    values = theta, share, sliding.get("rope_theta")
+    settings = {k: value for k, value in zip(keys, values, strict=True) if k and value is not None}
+    if scaling in ({"rope_type": "default"}, {"rope_type": "axial"}):
+        return settings
+    if model_type in _STRICT_SCALING and scaling.get("rope_type") in _STRICT_ROPE_TYPES:
+        scaling["type"] = scaling.pop("rope_type")
+        scaling.pop("original_max_position_embeddings", None)  # Phi-3 has it at the top too
+    return settings | {"rope_scaling": scaling}

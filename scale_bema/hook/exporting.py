@@ -1,0 +1,119 @@
+"""Getting the weights out: into a folder, or one whole tensor after another."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from scale_bema.averaging.choice import Choice
+from scale_bema.checkpoint.tensor_file import DTYPE_CODES
+from scale_bema.errors import CheckpointError, ScaleBemaError, UnsupportedError, UsageError
+from scale_bema.export import tensors, writer
+from scale_bema.export.model_format import ModelFormat, format_for
+from scale_bema.export.record import ExportRecord
+from scale_bema.hook.listener import EngineListener
+from scale_bema.parallel import ranks
+from scale_bema.sharding import assembly, live
+from scale_bema.sharding.adapter import Adapter
+from scale_bema.sharding.shard import LazyShard
+
+
+def export(
+    listener: EngineListener, path: Path, choice: Choice, max_file_bytes: int, **options: Any
+) -> None:
+    """`options` are those of `format_for`."""
+    average = listener.average
+    record = ExportRecord.of(average.averages, choice, average.progress)
+    with ranks.raise_on_all_ranks(CheckpointError, f"Exporting to {path}"):
+        model_format = _format(average.adapter, **options)
+        mine = pieces(listener, choice, model_format.dtype_of)
+    writer.export(path, mine, model_format, record, max_file_bytes)
+
+
+def named_tensors(
+    attached_listener: Callable[[], EngineListener], choice: Choice, **options: Any
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Checks its arguments at once. Between two tensors no collective is open, so a loop may end.
+
+    `attached_listener` raises once the hook is detached.
+    """
+    listener, action = attached_listener(), "Reading the weights"
+    with ranks.raise_on_all_ranks(action=action):
+        model_format = _format(listener.average.adapter, **options)
+        mine = pieces(listener, choice, model_format.dtype_of)
+    gathered = tensors.gathered(mine, action, to_all_ranks=True)
+    with ranks.raise_on_all_ranks(action=action):
+        weights = model_format.convert(gathered)
+    progress, swapped_in = listener.average.progress, listener.swap.in_model
+    step = progress.step
+
+    def stream() -> Iterator[tuple[str, torch.Tensor]]:
+        for name in sorted(weights):  # which keeps the tensors of one layer together
+            now = attached_listener()
+            if now.average.progress is not progress or progress.step != step:
+                raise UsageError(
+                    f"The average has moved on since `named_tensors()` was called at step {step}, "
+                    f"so {name} would not match the tensors before it. Finish the loop before the "
+                    f"next step or load, or call `named_tensors()` again."
+                )
+            if now.swap.in_model != swapped_in:
+                raise UsageError(
+                    "A swap began or ended since `named_tensors()` was called. Keep the call and "
+                    "its loop on the same side of `with bema.swapped()`."
+                )
+            with ranks.among(now.average.adapter.process_group):
+                tensor = tensors.read_whole(weights[name])
+            yield name, tensor
+            del tensor  # before the next one is allocated
+
+    return stream()
+
+
+def pieces(
+    listener: EngineListener,
+    choice: Choice,
+    dtype_of: Callable[[LazyShard], torch.dtype] = ModelFormat.dtype_of,
+) -> list[LazyShard]:
+    """This rank's part of every tensor of the model, with the trained ones as chosen."""
+    average = listener.average
+    averaged = average.pieces(average.blend(choice), listener.checked_masters())
+    others = live.unaveraged_shards(average.adapter)
+    return [
+        *(assembly.finite(assembly.cast(piece, dtype_of(piece))) for piece in averaged),
+        *(assembly.cast(piece, dtype_of(piece)) for piece in others),
+    ]
+
+
+def check(adapter: Adapter, tokenizer: Any = None, target: Path | None = None) -> None:
+    """Raise on all ranks if an export would fail, for a caller that exports after training.
+
+    It also tries to write beside `target`. What `target` holds is for `writer.check_target`.
+    """
+    with ranks.raise_on_all_ranks(CheckpointError, "A trial of the final export"):
+        _rehearse(adapter, tokenizer, target)
+
+
+def warn_if_unexportable(adapter: Adapter) -> None:
+    """For `attach`, whose user may never export. It makes no collective of its own."""
+    try:
+        _rehearse(adapter, None, None)
+    except Exception as error:  # of any library that writes the model's files
+        if ranks.rank() == 0:
+            cause = error if isinstance(error, ScaleBemaError) else repr(error)
+            warnings.warn(f"`bema.export()` will fail for this model: {cause}", stacklevel=3)
+
+
+def _rehearse(adapter: Adapter, tokenizer: Any, target: Path | None) -> None:
+    model_format = _format(adapter, tokenizer=tokenizer)
+    for shard, tensor in adapter.unaveraged():
+        if tensor.dtype not in DTYPE_CODES:
+            raise UnsupportedError(f"{shard.key} has dtype {tensor.dtype}, which is not exported.")
+    if ranks.rank() == 0:
+        writer.rehearse(model_format, target)
+
+
+def _format(adapter: Adapter, **options: Any) -> ModelFormat:
+    trained = [shard.key for shards in adapter.shards for shard in shards]
+    return format_for(adapter.exported_model, trained=trained, **options)

@@ -1,0 +1,140 @@
+"""What an export takes over from the folder that its model was loaded from."""
+
+import json
+import shutil
+
+import pytest
+from tokenizers import Tokenizer, models
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+
+from scale_bema.cli.main import main
+from tests.contract.suite import exported
+from tests.export.models import EXPERTS, assert_equal, fine_tune, publish
+from tests.posthoc.folders import average
+from tests.train.runs import flags, refusal, run, write_sums
+
+pytestmark = pytest.mark.slow
+
+VOCABULARY = {"vocab.json": "{}", "merges.txt": "#version: 0.2\n", "tokenizer.model": "pieces"}
+OTHERS = {
+    "LICENSE": "terms",
+    "NOTICE.md": "credits",
+    "preprocessor_config.json": '{"size": 3}',
+    "chat_template.json": '{"chat_template": "for the processor"}',
+    "modeling_mine.py": "pass",
+}
+LEFT_BEHIND = ["README.md", "optimizer.pt", "trainer_state.json", "zero_to_fp32.py", "hf_token.txt"]
+SAVED = {
+    *("config.json", "generation_config.json", "model.safetensors", "scale_bema.json"),
+    *("tokenizer.json", "tokenizer_config.json"),
+}
+
+
+def source_in(folder, **settings):
+    model = publish(folder, **settings)
+    special = json.dumps(AutoTokenizer.from_pretrained(folder).special_tokens_map)
+    files = VOCABULARY | OTHERS | {"special_tokens_map.json": special}
+    for name, text in (files | dict.fromkeys(LEFT_BEHIND, "{}")).items():
+        (folder / name).write_text(text)
+    return model, files
+
+
+def others_in(folder):
+    return {path.name: path.read_text() for path in folder.iterdir() if path.name not in SAVED}
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_the_sources_files_come_along_unchanged(given, tmp_path):
+    model, files = source_in(tmp_path / "source")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "source") if given else None
+    fine_tune(model).export(tmp_path / "out", tokenizer=tokenizer)
+    assert others_in(tmp_path / "out") == files
+    assert len(AutoTokenizer.from_pretrained(tmp_path / "out")) == 258
+
+
+def test_a_model_from_the_hubs_cache(tmp_path, monkeypatch):
+    from huggingface_hub import constants
+
+    repo, commit = tmp_path / "hub/models--someone--base", "a" * 40
+    _, files = source_in(repo / "snapshots" / commit)
+    (repo / "refs").mkdir()
+    (repo / "refs/main").write_text(commit)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    fine_tune(AutoModelForCausalLM.from_pretrained("someone/base")).export(tmp_path / "out")
+    assert others_in(tmp_path / "out") == files
+
+
+def test_no_copied_file_undoes_a_change_to_the_tokenizer(tmp_path):
+    model, _ = source_in(tmp_path / "source")
+    with (tmp_path / "source/tokenizer_config.json").open("r+") as file:
+        settings = json.load(file) | {"add_eos_token": False}
+        file.seek(0)
+        json.dump(settings, file, indent=4)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "source")
+    tokenizer.add_special_tokens({"eos_token": "<|end|>"})
+    tokenizer.chat_template = {"default": "new", "tools": "newer"}
+    bema, out = fine_tune(model), tmp_path / "out"
+    for _ in range(2):  # the second one meets a subfolder of templates
+        bema.export(out, tokenizer=tokenizer)
+    loaded = AutoTokenizer.from_pretrained(out)
+    assert (loaded.eos_token, loaded.chat_template) == ("<|end|>", tokenizer.chat_template)
+    assert json.loads((out / "special_tokens_map.json").read_text())["eos_token"] == "<|end|>"
+    assert json.loads((out / "chat_template.json").read_text()) == {"chat_template": "new"}
+    assert json.loads((out / "tokenizer_config.json").read_text())["add_eos_token"] is False
+
+
+def test_another_tokenizer_gets_neither_the_sources_vocabulary_nor_an_earlier_exports(tmp_path):
+    model, _ = source_in(tmp_path / "source")
+    bema, out = fine_tune(model), tmp_path / "out"
+    bema.export(out)
+    (out / "LICENSE").write_text("my own")
+    other = Tokenizer(models.WordLevel({"yes": 0, "no": 1}, "no"))
+    bema.export(out, tokenizer=PreTrainedTokenizerFast(tokenizer_object=other))
+    assert others_in(out) == OTHERS | {"LICENSE": "my own"}
+
+
+def test_a_processors_older_file_gets_its_new_settings(tmp_path):
+    model, _ = source_in(tmp_path / "source")
+    from transformers import CLIPImageProcessorPil, CLIPProcessor
+
+    image_processor = CLIPImageProcessorPil(size=5)
+    processor = CLIPProcessor(image_processor, AutoTokenizer.from_pretrained(tmp_path / "source"))
+    fine_tune(model).export(tmp_path / "out", tokenizer=processor)
+    found = json.loads((tmp_path / "out/preprocessor_config.json").read_text())
+    assert found["size"] == {"shortest_edge": 5}
+    assert (tmp_path / "out/merges.txt").exists()
+
+
+def test_an_average_takes_them_from_its_initial_model(tmp_path):
+    model, files = source_in(tmp_path / "source")
+    model.save_pretrained(tmp_path / "run/checkpoint-1")
+    average(tmp_path / "run", tmp_path / "out", initial=tmp_path / "source")
+    assert others_in(tmp_path / "out") == files
+    assert json.loads((tmp_path / "out/config.json").read_text())["rope_theta"] == 10000
+
+
+def test_the_trainer_and_a_checkpoint_without_these_files_give_the_same_folder(tmp_path):
+    _, files = source_in(tmp_path / "model", model_type="mixtral", **EXPERTS)
+    for name in ("train.jsonl", "test.jsonl"):
+        write_sums(tmp_path / name, 6)
+    folder = tmp_path / "run"
+    argv = flags(tmp_path, folder, "--steps", 2, "--bema", "--bema.update_freq", 1)
+    run(1, argv)
+    assert others_in(folder / "bema") == files
+    assert exported(folder / "bema").keys() == exported(tmp_path / "model").keys()
+
+    # Version 1 of the format has only what Transformers 5 saves.
+    [stored] = folder.glob("checkpoints/*/model_files")
+    shutil.rmtree(stored)
+    AutoModelForCausalLM.from_pretrained(tmp_path / "model").save_pretrained(stored)
+    AutoTokenizer.from_pretrained(tmp_path / "model").save_pretrained(stored)
+    (stored / "model.safetensors").unlink()
+    assert main(["export", str(folder), "--output_dir", str(tmp_path / "out")]) == 0
+    assert others_in(tmp_path / "out") == files
+    assert_equal(exported(tmp_path / "out"), exported(folder / "bema"))
+    assert json.loads((tmp_path / "out/config.json").read_text())["rope_theta"] == 10**6
+
+    (folder / "bema/evaluations").mkdir()
+    assert "already holds evaluations" in refusal(1, [*argv, "--steps", 4])
+    assert [path.name for path in (folder / "checkpoints").iterdir()] == ["step-00000002"]
