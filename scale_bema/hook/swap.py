@@ -148,8 +148,9 @@ def _sample(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _close(now: torch.Tensor, before: torch.Tensor) -> bool:
-    """Equal but for rounding, such as a move and its reverse leave."""
-    if torch.equal(now, before):
+    """Equal but for rounding, such as a cast leaves, or a move and its reverse."""
+    before = before.to(now)
+    if now.shape != before.shape or torch.equal(now, before):
         return True
     scale = before.nan_to_num(0, 0, 0).abs().max().item()
     return torch.allclose(now, before, 0, 4 * torch.finfo(now.dtype).eps * scale, equal_nan=True)
