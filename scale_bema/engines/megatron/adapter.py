@@ -7,14 +7,19 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from megatron.core.tensor_parallel import random
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from scale_bema.engines.megatron import hf_model, optimizers
+from scale_bema.engines.megatron import (
+    buckets,
+    forward_state,
+    hf_model,
+    optimizers,
+    working_weights,
+)
 from scale_bema.engines.megatron.architecture import Architecture
 from scale_bema.engines.megatron.hf_names import HuggingFaceNames
-from scale_bema.engines.megatron.optimizers import Master
+from scale_bema.engines.megatron.optimizers import Master, UnmappedOptimizer
 from scale_bema.engines.megatron.placement import Placement, place, unwrapped
 from scale_bema.errors import InputError, NonFiniteError, UnsupportedError
 from scale_bema.parallel import ranks
@@ -37,6 +42,8 @@ _OPTIMIZER_CHECKPOINTING = (
 def build_adapter(model: Any, optimizer: Any, *, hf_config: Any = None) -> "MegatronAdapter":
     """With `hf_config`, states and exports use that Hugging Face model's names and shapes."""
     chunks = list(model) if isinstance(model, list | tuple) else [model]
+    if not callable(getattr(optimizer, "step", None)):
+        raise InputError(f"`optimizer=` takes an optimizer, not a {type(optimizer).__name__}.")
     export_as = None if hf_config is None else hf_model.HuggingFaceModel(hf_config)
     return MegatronAdapter(chunks, optimizer, export_as)
 
@@ -51,20 +58,26 @@ class MegatronAdapter(Adapter):
         super().__init__()
         self.modules, self._optimizer, self._export_as = chunks, optimizer, export_as
         self._rename: Callable[[list[Shard]], list[Shard]] = list
-        self._dist_opt_chunks: list[Any] = list(filter(_uses_dist_opt, chunks))
-        self.refresh_is_collective = bool(self._dist_opt_chunks)
+        self._gathering = buckets.gathering(chunks)
         self._stepping = False
         # Pipeline stages hold different layers, so a refusal may come up on one of them only.
         with ranks.raise_on_all_ranks(UnsupportedError, "Mapping the Megatron model"):
-            for chunk in chunks:
-                optimizers.refuse_options(getattr(chunk, "ddp_config", None))
-            self.trained = optimizers.masters_of(optimizer)
+            optimizers.refuse_options(optimizer, chunks)
+            try:
+                masters = optimizers.masters_of(optimizer)
+            except UnmappedOptimizer as cause:
+                masters = working_weights.as_masters(chunks, str(cause))
+            self.trained, self.unmapped_masters = masters.local, masters.hidden_by
+            self._gathers = masters.gathers
+            self._masters_are_split = bool(self._gathering or self._gathers)
             if export_as is not None:
                 hf_model.check_same_function(export_as.config, unwrapped(chunks[0]))
                 self._rename = HuggingFaceNames(Architecture.of(export_as.config))
             placements = {id(placement.tensor): placement for placement in place(chunks)}
             self.shards = [self._shards_of(master, placements) for master in self.trained]
             others = self.unaveraged()
+        # A stage whose parameters are all frozen has nothing to gather, but joins the barrier.
+        self.refresh_is_collective = bool(ranks.all_reduce_max([self._masters_are_split])[0])
         if export_as is not None:
             everything = with_tensors(self.shards, self.masters()) + others
             hf_model.check_complete(export_as.config, [shard for shard, _ in everything])
@@ -74,7 +87,7 @@ class MegatronAdapter(Adapter):
         return self._export_as
 
     def masters(self) -> list[torch.Tensor]:
-        return [master.tensor for master in self.trained]
+        return [master.values() for master in self.trained]
 
     def working(self) -> list[torch.Tensor]:
         return [master.working() for master in self.trained]
@@ -84,47 +97,32 @@ class MegatronAdapter(Adapter):
         return [
             (replace(shard, owned=shard.owned and placement.first_replica), placement.tensor)
             for placement in place(self.modules)
-            # Under the distributed optimizer, a parameter without a master here has one elsewhere.
+            # Where ranks split the masters, a parameter without a master here has one elsewhere.
             if id(placement.tensor) not in trained
-            and not (self._dist_opt_chunks and placement.tensor.requires_grad)
+            and not (self._masters_are_split and placement.tensor.requires_grad)
             for shard in self._rename(placement.shards)
         ]
 
     def applied_steps(self) -> int | None:
         """A collective, because a rank may have no masters and so no count of its own."""
-        counts = (optimizers.steps_taken(master) for master in self.trained)
-        [steps] = ranks.all_reduce_max([max((n for n in counts if n is not None), default=-1)])
+        [steps] = ranks.all_reduce_max([max(optimizers.steps_taken(self._optimizer), default=-1)])
         return None if steps < 0 else int(steps)
 
     def prepare_write(self) -> None:
-        # Finish pending all-gathers. Otherwise `refresh_model` would only wait for them, and
-        # would not send the swapped-in weights.
-        for group in self._bucket_groups():
-            if group.param_gather_handle is not None:
-                group.start_param_sync(force_sync=True)
+        buckets.finish_gathers(self._gathering)
 
     def refresh_model(self) -> None:
-        for chunk in self._dist_opt_chunks:
-            chunk.start_param_sync(force_sync=True)
+        buckets.gather(self._gathering)
+        for gather in self._gathers:
+            gather()
         for model in map(unwrapped, self.modules):
             if hasattr(model, "set_is_first_microbatch"):
                 model.set_is_first_microbatch()  # drops Transformer Engine's cached FP8 weights
 
     @contextmanager
     def preserve_engine_state(self) -> Iterator[None]:
-        tracker = random._CUDA_RNG_STATE_TRACKER
-        states = {} if tracker is None else tracker.get_states()
-        rng_states = {name: _clone_rng_state(state) for name, state in states.items()}
-        # Backward flags each bucket for an all-gather after the optimizer's step. A swap between
-        # backward and step would clear the flag, and leave the model's weights one step behind.
-        flagged = [group for group in self._bucket_groups() if not group.param_gather_dispatched]
-        try:
+        with forward_state.preserved(self.modules), buckets.preserve_due_gathers(self._gathering):
             yield
-        finally:
-            if rng_states:
-                _restore_rng_states(tracker, rng_states)
-            for group in flagged:
-                group.param_gather_dispatched = group.param_gather_handle is not None
 
     def connect(self, listener: Listener) -> None:
         self._watch_steps(listener)
@@ -172,15 +170,16 @@ class MegatronAdapter(Adapter):
             finally:
                 self._stepping = False
             applied, grad_norm = result[:2] if isinstance(result, tuple) else (result, None)
-            if applied:
+            if applied is None or applied:  # an optimizer that reports nothing skips nothing
                 if grad_norm is not None and not math.isfinite(grad_norm):
                     self._check_masters_finite(grad_norm)
                 listener.after_step()
             return result
 
         # `step` calls `step_with_ready_grads`. Loops that clip gradients themselves skip `step`.
-        self.intercept(optimizer, "step", step)
-        self.intercept(optimizer, "step_with_ready_grads", step)
+        for name in ("step", "step_with_ready_grads"):
+            if hasattr(optimizer, name):
+                self.intercept(optimizer, name, step)
 
     def _check_masters_finite(self, grad_norm: float) -> None:
         """Without a loss scale, Megatron applies a step whatever its gradient holds.
@@ -205,34 +204,7 @@ class MegatronAdapter(Adapter):
                 f"is not in the model. Pass all of this rank's model chunks, as a list."
             )
         shards = self._rename(placement.shards)
-        if master.begin is None:
-            is_owner = placement.first_replica
-        else:
-            is_owner = master.instance == 0
-            shards = slice_shards(shards, master.begin, master.begin + master.tensor.numel())
+        if master.begin is not None:
+            shards = slice_shards(shards, master.begin, master.begin + master.values().numel())
+        is_owner = placement.first_replica if master.owned is None else master.owned
         return [replace(shard, owned=shard.owned and is_owner) for shard in shards]
-
-    def _bucket_groups(self) -> list[Any]:
-        return [
-            group
-            for chunk in self._dist_opt_chunks
-            for group in (*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups)
-        ]
-
-
-def _uses_dist_opt(chunk: nn.Module) -> bool:
-    return getattr(getattr(chunk, "ddp_config", None), "use_distributed_optimizer", False)
-
-
-def _clone_rng_state(state: torch.Tensor | torch.Generator) -> torch.Tensor:
-    return state.get_state() if isinstance(state, torch.Generator) else state.clone()
-
-
-def _restore_rng_states(tracker: Any, saved: dict[str, torch.Tensor]) -> None:
-    states = tracker.get_states()
-    for name, state in saved.items():
-        if isinstance(states.get(name), torch.Generator):
-            states[name].set_state(state)  # in place: CUDA graphs refer to this very object
-        else:
-            states[name] = state
-    tracker.set_states(states)

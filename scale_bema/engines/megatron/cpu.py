@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.utils._device
+from torch.overrides import TorchFunctionMode
 
 _CPU = torch.device("cpu")
 _FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
@@ -28,6 +29,8 @@ def patch_if_no_gpu() -> None:
     _patch_streams()
     _patch_random()
     _patch_experts()
+    _patch_offload()
+    _patch_uneven_all_gather()
     # Megatron compiles many small functions, which takes minutes here and gains nothing.
     torch.compiler.set_stance("force_eager")
 
@@ -137,6 +140,55 @@ def _patch_experts() -> None:
         return exchange(*tensors, **options)
 
     _set(torch.distributed, all_to_all_single=all_to_all_single)
+
+
+class _TwoDevices(TorchFunctionMode):
+    """Every tensor claims to be on a GPU, except those that derive from a call of `cpu()`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._on_host: set[torch.Tensor] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == torch.Tensor.is_cuda.__get__:  # type: ignore[attr-defined]
+            return args[0] not in self._on_host
+        result = func(*args, **(kwargs or {}))
+        to_host = func is torch.Tensor.cpu or args[0] in self._on_host
+        if to_host and isinstance(result, torch.Tensor):
+            self._on_host.add(result)
+        return result
+
+
+def _patch_offload() -> None:
+    """Let the offloading optimizer tell its copies on the host from the originals."""
+    from megatron.core.optimizer import HybridDeviceOptimizer, optimizer_config
+
+    divide = HybridDeviceOptimizer._get_sub_optimizer_param_groups
+
+    def divide_between_devices(*args: Any) -> Any:
+        with _TwoDevices():
+            return divide(*args)
+
+    _set(HybridDeviceOptimizer, _get_sub_optimizer_param_groups=divide_between_devices)
+    _set(torch.Tensor, pin_memory=lambda tensor: tensor)
+    # The precision-aware config asks for Transformer Engine's version even where it needs none.
+    _set(optimizer_config, is_te_min_version=lambda version: False)
+
+
+def _patch_uneven_all_gather() -> None:
+    """The layer-wise optimizer gathers tensors of different sizes, which gloo refuses."""
+    gather = torch.distributed.all_gather
+
+    def all_gather(outputs: Any, mine: Any, group: Any = None, async_op: bool = False) -> Any:
+        if all(output.shape == mine.shape for output in outputs):
+            return gather(outputs, mine, group, async_op)
+        outputs[torch.distributed.get_rank(group)].copy_(mine)
+        for rank, output in enumerate(outputs):
+            work = torch.distributed.broadcast(output, group=group, group_src=rank, async_op=True)
+            work.wait()
+        return work if async_op else None
+
+    _set(torch.distributed, all_gather=all_gather)
 
 
 def _set(owner: object, **attributes: object) -> None:

@@ -1,7 +1,7 @@
 """Where each of Megatron's optimizers keeps its master weights."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -12,74 +12,111 @@ from scale_bema.errors import UnsupportedError
 
 # Options of the optimizer's or the data-parallel wrapper's config, and why each is refused.
 _REFUSED_OPTIONS = {
-    "use_precision_aware_optimizer": "keeps the master weights inside Transformer Engine",
-    "optimizer_cpu_offload": "keeps a second copy of the master weights on the host",
-    "offload_optimizer_states": "frees the master weights between steps",
-    "optimizer_cuda_graph": "replays the optimizer's step without calling it",
     "use_megatron_fsdp": "shards the weights that the model computes with",
     "use_custom_fsdp": "shards the weights that the model computes with",
     "fp8_param_gather": "keeps the model's weights quantised",
     "fp4_param_gather": "keeps the model's weights quantised",
     "reuse_grad_buf_for_mxfp8_param_ag": "gathers weights through the gradient buffer",
 }
+_LAYER_WISE = "LayerWiseDistributedOptimizer"
 
 
 @dataclass(frozen=True, eq=False)
 class Master:
-    """The elements of one model parameter that this rank's optimizer updates."""
+    """The elements of one model parameter that this rank averages."""
 
     parameter: nn.Parameter
-    tensor: torch.Tensor
-    """The master weights: the most precise copy of those elements."""
+    values: Callable[[], torch.Tensor]
+    """Returns the most precise copy of those elements that can be reached."""
     working: Callable[[], torch.Tensor]
     """Returns the same elements in the copy that the model computes with."""
-    optimizer: torch.optim.Optimizer
-    """The inner optimizer, which has the state of `tensor`."""
+    optimizer: Any = None
+    """The inner optimizer, if it is known."""
+    stepped: torch.Tensor | None = None
+    """The tensor by which the inner optimizer knows the elements."""
     begin: int | None = None
-    """Under the distributed optimizer, where the elements start in the flattened parameter."""
-    instance: int = 0
-    """Which copy of the distributed optimizer this is, if there are several."""
+    """Where the elements start in the flattened parameter, or None if they are all of it."""
+    owned: bool | None = None
+    """Whether this rank stores them. None leaves that to the first data-parallel rank."""
 
 
-def masters_of(optimizer: Any) -> list[Master]:
-    """This rank's masters. Refuses an optimizer that it does not know."""
-    if isinstance(optimizer, torch.optim.Optimizer):
-        return list(_torch_masters(optimizer))
-    refuse_options(getattr(optimizer, "config", None))
-    kind = _megatron_class(optimizer)
-    if kind == "ChainedOptimizer":
-        return [master for part in optimizer.chained_optimizers for master in masters_of(part)]
-    if kind not in _READERS:
-        raise UnsupportedError(
-            f"scale_bema cannot find the master weights of a {kind}. It knows torch's optimizers, "
-            f"Megatron's {', '.join(_READERS)}, and chains of these."
-        )
-    if optimizer.is_stub_optimizer:  # all of this rank's parameters are frozen
-        return []
+@dataclass
+class Masters:
+    """What this rank averages."""
+
+    local: list[Master] = field(default_factory=list)
+    hidden_by: str | None = None
+    """What hides the fp32 masters, if working weights stand in for them."""
+    gathers: list[Callable[[], None]] = field(default_factory=list)
+    """Collectives that spread the working weights which the data-parallel wrapper does not."""
+
+
+class UnmappedOptimizer(Exception):
+    """Its argument names an optimizer or an option whose masters cannot be mapped."""
+
+
+def masters_of(optimizer: Any) -> Masters:
+    found = Masters()
     try:
-        return list(_READERS[kind](optimizer))
+        _collect(optimizer, found)
     except AttributeError as error:
-        raise UnsupportedError(
-            f"The {kind} of this Megatron-Core release differs from those that scale_bema was "
-            f"tested with (0.16 and 0.21): {error}."
-        ) from error
+        raise UnmappedOptimizer(f"this release's {_megatron_class(optimizer)} ({error})") from error
+    return found
 
 
-def refuse_options(config: Any) -> None:
+def refuse_options(optimizer: Any, chunks: Sequence[nn.Module]) -> None:
+    configs = [getattr(part, "config", None) for part in _leaves(optimizer)]
     for option, reason in _REFUSED_OPTIONS.items():
-        if getattr(config, option, False):
-            raise UnsupportedError(
-                f"scale_bema cannot average under Megatron's {option}, which {reason}."
-            )
+        for config in (*configs, *(getattr(chunk, "ddp_config", None) for chunk in chunks)):
+            if getattr(config, option, False):
+                raise UnsupportedError(
+                    f"scale_bema cannot average under Megatron's {option}, which {reason}."
+                )
+    graphed = any(getattr(config, "optimizer_cuda_graph", False) for config in configs)
+    if graphed and type(optimizer.step).__name__ != "OptimizerCudaGraphWrapper":
+        raise UnsupportedError(
+            "Megatron's optimizer_cuda_graph would replay steps without telling scale_bema. "
+            "Attach after `optimizer.step` has been wrapped in OptimizerCudaGraphWrapper."
+        )
 
 
-def steps_taken(master: Master) -> int | None:
+def steps_taken(optimizer: Any) -> Iterator[int]:
     """torch's optimizers count steps for each tensor, and the fused ones for each group."""
-    state = master.optimizer.state.get(master.tensor, {})
-    for counts in (state, *master.optimizer.param_groups):
-        if counts.get("step") is not None:
-            return int(counts["step"])
-    return None
+    for part in _leaves(optimizer):
+        inner = getattr(part, "optimizer", part)
+        counters = *getattr(inner, "state", {}).values(), *getattr(inner, "param_groups", ())
+        yield from (int(each["step"]) for each in counters if each.get("step") is not None)
+
+
+def _leaves(optimizer: Any) -> list[Any]:
+    parts = getattr(optimizer, "chained_optimizers", None)
+    return [optimizer] if parts is None else [leaf for part in parts for leaf in _leaves(part)]
+
+
+def _collect(optimizer: Any, found: Masters) -> None:
+    kind = _megatron_class(optimizer)
+    if isinstance(optimizer, torch.optim.Optimizer):
+        found.local += _torch_masters(optimizer)
+    elif kind in ("ChainedOptimizer", _LAYER_WISE):
+        first = len(found.local)
+        for part in optimizer.chained_optimizers:
+            _collect(part, found)
+        if kind == _LAYER_WISE:  # it gives each whole parameter to one data-parallel rank
+            found.local[first:] = [replace(master, owned=True) for master in found.local[first:]]
+            if getattr(optimizer, "param_layout", None) != "padded":
+                found.gathers.append(optimizer.allgather_params)
+    elif kind not in _READERS:
+        raise UnmappedOptimizer(f"the optimizer {kind}")
+    elif getattr(optimizer.config, "offload_optimizer_states", False):
+        raise UnmappedOptimizer("Megatron's offload_optimizer_states")  # frees them between steps
+    else:
+        config = optimizer.config
+        # Transformer Engine keeps them, as scaled fp16 or as what bf16 rounds away.
+        in_engine = config.use_precision_aware_optimizer_no_fp8_or_ds_fp8
+        if in_engine and (config.bf16 or config.fp16) and not config.optimizer_cpu_offload:
+            found.hidden_by = "Megatron's use_precision_aware_optimizer"
+        if not optimizer.is_stub_optimizer:  # a stub's parameters are all frozen
+            found.local += _READERS[kind](optimizer)
 
 
 def _megatron_class(optimizer: Any) -> str:
@@ -88,34 +125,49 @@ def _megatron_class(optimizer: Any) -> str:
     return (own[0] if own else type(optimizer)).__name__
 
 
+def _master(
+    parameter: nn.Parameter, inner: Any, stepped: torch.Tensor, working: Callable, **place: Any
+) -> Master:
+    def values() -> torch.Tensor:
+        # Under CPU offload, the inner optimizer makes its own fp32 copy of a 16-bit tensor, and a
+        # new one whenever it loads a checkpoint.
+        return inner.param_to_fp32_param.get(stepped, stepped) if offloaded else stepped
+
+    offloaded = hasattr(inner, "param_to_fp32_param")
+    return Master(parameter, values, working, inner, stepped, **place)
+
+
 def _torch_masters(inner: torch.optim.Optimizer) -> Iterator[Master]:
     for group in inner.param_groups:
-        yield from (Master(p, p, p.detach, inner) for p in group["params"] if p.requires_grad)
+        yield from (_master(p, inner, p, p.detach) for p in group["params"] if p.requires_grad)
 
 
 def _mixed_precision_masters(optimizer: Any) -> Iterator[Master]:
-    for parameter, tensor in _zip_groups(
+    for parameter, stepped in _zip_groups(
         optimizer.float16_groups + optimizer.fp32_from_fp32_groups,
         optimizer.fp32_from_float16_groups + optimizer.fp32_from_fp32_groups,
     ):
-        yield Master(parameter, tensor, parameter.detach, optimizer.optimizer)
+        yield _master(parameter, optimizer.optimizer, stepped, parameter.detach)
 
 
 def _distributed_masters(optimizer: Any) -> Iterator[Master]:
-    for parameter, tensor in _zip_groups(
+    # The precision-aware optimizer hands the inner one this rank's slices of the working weights.
+    precision_aware = optimizer.config.use_precision_aware_optimizer_no_fp8_or_ds_fp8
+    half = "shard_float16_groups" if precision_aware else "shard_fp32_from_float16_groups"
+    for parameter, stepped in _zip_groups(
         optimizer.model_float16_groups + optimizer.model_fp32_groups,
-        optimizer.shard_fp32_from_float16_groups + optimizer.shard_fp32_groups,
+        getattr(optimizer, half) + optimizer.shard_fp32_groups,
     ):
         ranges = optimizer._get_model_param_range_map(parameter)
         buffer, _, bucket = optimizer.model_param_gbuf_map[parameter]
         place = optimizer.buffers[buffer].buckets[bucket], ranges["gbuf_world_in_bucket"]
-        yield Master(
+        yield _master(
             parameter,
-            tensor,
-            partial(_bucket_slice, *place),
             optimizer.optimizer,
+            stepped,
+            partial(_bucket_slice, *place),
             begin=ranges["param"].start,
-            instance=optimizer.distributed_optimizer_instance_id,
+            owned=optimizer.distributed_optimizer_instance_id == 0,
         )
 
 
@@ -131,5 +183,6 @@ def _zip_groups(parameters: list[list], tensors: list[list]) -> Iterator[tuple[A
 _READERS: dict[str, Callable[[Any], Iterator[Master]]] = {
     "FP32Optimizer": lambda optimizer: _torch_masters(optimizer.optimizer),
     "Float16OptimizerWithFloat16Params": _mixed_precision_masters,
+    "GraphedGradCopyFloat16Optimizer": _mixed_precision_masters,
     "DistributedOptimizer": _distributed_masters,
 }

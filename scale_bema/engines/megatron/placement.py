@@ -41,10 +41,12 @@ def place(chunks: Sequence[nn.Module]) -> list[Placement]:
 def _place_chunk(chunk: nn.Module) -> list[Placement]:
     model = unwrapped(chunk)
     for name, parameter in model.named_parameters():
-        if type(parameter) is not nn.Parameter:
+        kind = type(parameter)
+        wraps_values = kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        if wraps_values or kind.__module__.startswith("megatron."):
             raise UnsupportedError(
-                f"{name} is a {type(parameter).__name__}. Under Megatron, scale_bema averages "
-                f"plain parameters only: not quantised ones, nor those of FSDP."
+                f"{name} is a {kind.__name__}. Under Megatron, scale_bema averages plain "
+                f"parameters only: not quantised ones, nor those that are gathered for each pass."
             )
     named = [*model.named_parameters(), *model.named_buffers()]
     local = [Placement(name, tensor) for name, tensor in named if tensor.numel()]

@@ -142,10 +142,15 @@ class MegatronJob(suite.Job):
             bucket_size=1000,
         )
         module = model if self.dtype == torch.float32 else Float16Module(self.config, model)
-        return distributed.DistributedDataParallel(self.config, config, module)
+        return self._data_parallel(config, module)
+
+    def _data_parallel(self, config, module, **options):
+        from megatron.core.distributed import DistributedDataParallel
+
+        return DistributedDataParallel(self.config, config, module, **options)
 
     def _optimizer(self):
-        from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+        from megatron.core.optimizer import OptimizerConfig
 
         if self.setup.torch_optimizer:
             return torch.optim.AdamW(self.chunks[0].parameters(), 0.02)
@@ -159,12 +164,17 @@ class MegatronJob(suite.Job):
             overlap_param_gather=self.setup.overlap,
             **self.setup.optimizer_options,
         )
-        optimizer = get_megatron_optimizer(config, self.chunks)
+        optimizer = self._build_optimizer(config)
         self.config.grad_scale_func = optimizer.scale_loss
         if self.setup.overlap:
             no_sync = [chunk.no_sync for chunk in self.chunks]
             self.config.no_sync_func = no_sync if self.setup.vp else no_sync[0]
         return optimizer
+
+    def _build_optimizer(self, config):
+        from megatron.core.optimizer import get_megatron_optimizer
+
+        return get_megatron_optimizer(config, self.chunks)
 
     def attach(self, config, **options):
         return scale_bema.attach(self.chunks, config, optimizer=self.optimizer, **options)
@@ -226,18 +236,30 @@ class MegatronJob(suite.Job):
     def _master(self, parameter):
         if not self.setup.distributed:
             return getattr(parameter, "main_param", parameter).detach()
+        values = self._own_slice(parameter)
+        dist.all_reduce(values, group=self._replicas(parameter))
+        return values
+
+    def _own_slice(self, parameter):
+        """The masters that this rank's distributed optimizer has, among zeros."""
         flat = torch.zeros(parameter.numel())
-        for part in self.optimizer.chained_optimizers:
+        for part in self._distributed_parts():
             if parameter in getattr(part, "model_param_group_index_map", {}):
                 span = part._get_model_param_range_map(parameter)["param"]
                 own = parameter.detach().view(-1)[span.start : span.end]
-                flat[span.start : span.end] = getattr(parameter, "main_param", own)
-        groups, dense = self.groups, getattr(parameter, "allreduce", True)
-        group = (
-            groups.get_data_parallel_group() if dense else groups.get_expert_data_parallel_group()
-        )
-        dist.all_reduce(flat, group=group)
+                flat[span.start : span.end] = self._master_slice(part, parameter, own)
         return flat.view(parameter.shape)
+
+    def _distributed_parts(self):
+        return self.optimizer.chained_optimizers
+
+    def _master_slice(self, part, parameter, own):
+        return getattr(parameter, "main_param", own)
+
+    def _replicas(self, parameter):
+        if getattr(parameter, "allreduce", True):
+            return self.groups.get_data_parallel_group()
+        return self.groups.get_expert_data_parallel_group()
 
     def _whole(self, values_of):
         tensor_rank = self.groups.get_tensor_model_parallel_rank()

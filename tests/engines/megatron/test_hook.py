@@ -152,6 +152,40 @@ def test_a_swap_before_the_step_does_not_cancel_the_overlapped_gather():
     launch(2, _same_training, Setup(distributed=True, overlap=True), _evaluate)
 
 
+def _forward_state():
+    from megatron.core.transformer.moe import moe_utils
+    from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
+
+    options = {"moe_aux_loss_coeff": 0.01, "moe_z_loss_coeff": 0.01}
+    options |= {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
+    job = Setup(experts=4, model_options=options)()
+    layer = job.models[0].decoder.layers[0]
+
+    def state():
+        trackers = moe_utils.get_moe_layer_wise_logging_tracker()
+        losses = {name: tracker["values"] for name, tracker in trackers.items()}
+        return arrays(losses | {"bias": layer.mlp.router.expert_bias})
+
+    bema = job.attach(EVERY_STEP)
+    for index in range(2):  # before the trackers have entries, and with them
+        before = state()
+        # Only Transformer Engine's attention records this, and only MTP layers their loss.
+        attention, tracker = layer.self_attention.core_attention, MTPLossLoggingHelper.tracker
+        attention.current_max_attn_logits = None
+        with bema.swapped("live"):
+            job.run(50, forward_only=True)
+            attention.current_max_attn_logits = tracker["values"] = torch.ones(4)
+            assert (state()["load_balancing_loss"] != before.get("load_balancing_loss")).all()
+        assert_same(state(), before)
+        assert attention.current_max_attn_logits is None
+        assert not tracker
+        job.step(index)
+
+
+def test_a_swap_leaves_the_auxiliary_losses_as_they_were():
+    launch(1, _forward_state)
+
+
 def _gather_in_flight():
     job = Setup(distributed=True, overlap=True, dtype=torch.bfloat16)()
     bema = job.attach(EVERY_STEP)
@@ -184,12 +218,9 @@ def test_an_export_has_the_live_buffers_and_frozen_weights(tmp_path):
 
 
 def _refusals():
-    from megatron.core.optimizer.layer_wise_optimizer import LayerWiseDistributedOptimizer
-
     job = Setup(pp=2, vp=2, distributed=True)()
     for config, option in [
-        (job.optimizer.config, "use_precision_aware_optimizer"),
-        (job.optimizer.config, "optimizer_cpu_offload"),
+        (job.optimizer.config, "optimizer_cuda_graph"),
         (job.chunks[0].ddp_config, "use_megatron_fsdp"),
         (job.chunks[0].ddp_config, "fp8_param_gather"),
     ]:
@@ -197,9 +228,8 @@ def _refusals():
         with pytest.raises(UnsupportedError, match=option):
             job.attach(EVERY_STEP)
         setattr(config, option, False)
-    layer_wise = object.__new__(LayerWiseDistributedOptimizer)
-    with pytest.raises(UnsupportedError, match="LayerWiseDistributedOptimizer"):
-        attach(job.chunks, optimizer=layer_wise)
+    with pytest.raises(InputError, match="takes an optimizer, not a OptimizerConfig"):
+        attach(job.chunks, optimizer=job.optimizer.config)
     with pytest.raises(InputError, match="Pass all of this rank's model chunks"):
         attach(job.chunks[0], optimizer=job.optimizer)
 

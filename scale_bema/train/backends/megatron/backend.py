@@ -98,7 +98,7 @@ class MegatronBackend:
         model_parallel_cuda_manual_seed(seed)
 
     def optimizer_states(self) -> list[dict[str, Any]]:
-        return [master.optimizer.state[master.tensor] for master in self.adapter.trained]
+        return [master.optimizer.state[master.stepped] for master in self.adapter.trained]
 
     def counters(self) -> dict[str, Any]:
         counters: dict[str, Any] = {"applied_steps": self._applied_steps}
