@@ -1,1 +1,1 @@
-"""Plain torch, DistributedDataParallel and FSDP2."""
+"""Plain torch, DistributedDataParallel and FSDP."""

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 from scale_bema.engines.torch.placement import local
@@ -16,11 +15,6 @@ _SAMPLE = 16
 
 
 def check_model(model: nn.Module) -> None:
-    if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
-        raise UnsupportedError(
-            "FSDP1 (`FullyShardedDataParallel`) is not supported. Use FSDP2: `fully_shard`, or "
-            "`fsdp_version: 2` under Accelerate and the Trainer."
-        )
     for name, parameter in model.named_parameters():
         if isinstance(parameter, nn.UninitializedParameter):
             raise UnsupportedError(f"{name} belongs to a lazy module: run one forward pass first.")
@@ -63,7 +57,8 @@ def check_optimizer(optimizer: object, trained: Mapping[str, torch.Tensor]) -> N
     if not any(id(p) in mine for group in optimizer.param_groups for p in group["params"]):
         raise InputError(
             f"This {type(optimizer).__name__} holds none of the model's trainable parameters. "
-            f"With FSDP2, build it after `fully_shard`; with Accelerate, attach after `prepare`."
+            f"With FSDP, build it after `fully_shard` or after wrapping; with Accelerate, attach "
+            f"after `prepare`."
         )
 
 

@@ -1,0 +1,186 @@
+"""FSDP1's flat parameters and what it keeps beside them. Only this file uses its private names."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+from scale_bema.errors import UnsupportedError, UsageError
+from scale_bema.parallel import ranks
+from scale_bema.sharding.shard import Shard, slice_shards
+
+
+@dataclass(frozen=True, eq=False)
+class Flattened:
+    """One of the model's parameters, as a range of a flat parameter."""
+
+    handle: Any
+    index: int
+
+    @property
+    def trained_as(self) -> nn.Parameter:
+        """What an optimizer would hold: the original under `use_orig_params`, else the flat one."""
+        flat = self.handle.flat_param
+        return flat if flat._params is None else flat._params[self.index]
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """Of the whole parameter. FSDP1 flattens it in the order of its memory format."""
+        flat = self.handle.flat_param
+        if flat._contiguities[self.index]:
+            return torch.empty(flat._shapes[self.index], device="meta").stride()
+        return flat._strides[self.index]
+
+    def shards(self, key: str) -> list[Shard]:
+        """This rank's boxes. Each lies at its `start` in the local shard, with `strides`."""
+        flat, first = self.handle.flat_param, ranks.members()[0]
+        shape, place = tuple(flat._shapes[self.index]), flat._shard_param_infos[self.index]
+        if not place.in_shard:
+            return []
+        owned = ranks.rank() == 0
+        if self.handle.uses_sharded_strategy:
+            owned = first in dist.get_process_group_ranks(self.handle.process_group)
+        order = sorted(range(len(shape)), key=self.strides.__getitem__, reverse=True)
+        in_memory = Shard.whole(key, [shape[dim] for dim in order], owned=owned)
+        span = place.intra_param_start_idx, place.intra_param_end_idx + 1
+
+        def unordered(values: Sequence[int]) -> tuple[int, ...]:
+            return tuple(values[order.index(dim)] for dim in range(len(shape)))
+
+        return [
+            replace(box, shape=shape, offset=unordered(box.offset), size=unordered(box.size))
+            for box in slice_shards([in_memory], *span, at=place.offset_in_shard)
+        ]
+
+
+def is_used_in(model: nn.Module) -> bool:
+    return bool(_units(model))
+
+
+def handles(model: nn.Module) -> list[Any]:
+    return [unit._handle for unit in _units(model) if unit._handle is not None]
+
+
+def local_shard(handle: Any) -> torch.Tensor:
+    """This rank's part of a flat parameter, in full precision, wherever it has been moved."""
+    flat = handle.flat_param
+    if not hasattr(flat, "_local_shard"):  # before the first pass
+        return flat.data
+    # A value assigned to an original parameter's `data` would reach it only in the next pass.
+    if handle._use_orig_params and _is_idle(handle):
+        handle._writeback_orig_params()
+    return flat._local_shard
+
+
+def skeleton(model: nn.Module) -> tuple[nn.Module, dict[int, Flattened]]:
+    """`model` as it was before wrapping, with meta tensors for the flattened parameters.
+
+    It shares everything else with `model`, whose own `state_dict` would gather all weights. Also
+    returns where the values of each meta tensor lie, by its id.
+    """
+    metas: dict[nn.Module, dict[str, nn.Parameter]] = {module: {} for module in model.modules()}
+    flattened = {}
+    for handle in handles(model):
+        flat = handle.flat_param
+        for index, (name, module, _) in enumerate(flat._param_infos):
+            if flat._param_extensions[index] is not None:
+                raise UnsupportedError(
+                    f"{flat._fqns[index]} is split by tensor parallelism under FSDP1, which "
+                    f"scale_bema cannot map. Use FSDP2 (`fully_shard`)."
+                )
+            source = Flattened(handle, index)
+            values = torch.empty(flat._shapes[index], device="meta")
+            meta = metas[module][name] = nn.Parameter(values, source.trained_as.requires_grad)
+            flattened[id(meta)] = source
+        for name, module, _, first_name, first_module, _ in flat._shared_param_infos:
+            metas[module][name] = metas[first_module][first_name]
+
+    def rebuild(module: Any) -> Any:
+        if isinstance(module, FullyShardedDataParallel):
+            return rebuild(module.module)
+        if module is None:
+            return None
+        twin, own = object.__new__(type(module)), metas[module]
+        vars(twin).update({k: v for k, v in vars(module).items() if k not in own})
+        vars(twin).update(
+            _parameters={k: p for k, p in module._parameters.items() if k != "_flat_param"} | own,
+            _modules={name: rebuild(child) for name, child in module._modules.items()},
+        )
+        return twin
+
+    return rebuild(model), flattened
+
+
+def refuse_summoned(model: nn.Module) -> None:
+    if any(unit.training_state.name == "SUMMON_FULL_PARAMS" for unit in _units(model)):
+        raise UsageError(
+            "Weights cannot be swapped or overwritten inside `summon_full_params`, which would "
+            "write its own copy back over them. Nothing was changed; summon them inside instead."
+        )
+
+
+def reshard(model: nn.Module) -> None:
+    """Drop every gathered copy of the weights, so that the next pass gathers the shards anew.
+
+    The root keeps its copy after a forward pass, as do all units under SHARD_GRAD_OP.
+    """
+    units = [unit for unit in _units(model) if unit._is_root is not None]
+    # A prefetch, or a copy to or from the host, may be under way.
+    for device in {unit.compute_device for unit in units if unit.compute_device.type != "cpu"}:
+        torch.accelerator.synchronize(device)
+    for unit in units:
+        unit.training_state = type(unit.training_state).IDLE  # an error may have ended a pass
+        if (handle := unit._handle) is None:
+            continue
+        local_shard(handle)
+        handle._training_state, handle._prefetched = type(handle._training_state).IDLE, False
+        handle._use_sharded_flat_param()
+        for name in ("_full_param_padded", "_full_prec_full_param_padded", "_mp_shard"):
+            if (gathered := getattr(handle.flat_param, name, None)) is not None:
+                gathered.untyped_storage().resize_(0)
+
+
+@contextmanager
+def gradients_stashed(model: nn.Module) -> Iterator[None]:
+    """The block starts without gradients. Its own are dropped, and the earlier ones come back."""
+    flats = [handle.flat_param for handle in handles(model)]
+    with ExitStack() as undo:
+        for parameter in {*flats, *model.parameters()}:
+            undo.callback(_set_gradient, parameter, parameter.grad)
+            parameter.grad = None
+        for flat in flats:
+            undo.callback(setattr, flat, "_post_backward_called", flat._post_backward_called)
+            if (mask := flat._is_grad_none_mask) is not None:
+                undo.callback(setattr, flat, "_is_grad_none_mask", list(mask))
+            undo.callback(_set_pending, flat, vars(flat).pop("_saved_grad_shard", None))
+            if getattr(flat, "_cpu_grad", None) is not None:
+                undo.callback(setattr, flat, "_cpu_grad", flat._cpu_grad)
+                flat._cpu_grad = None
+        yield
+
+
+def _set_gradient(parameter: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    """Going through `data` allows another size, as under `no_sync`, or another dtype or device."""
+    parameter.grad = None if gradient is None else torch.empty_like(parameter)
+    if parameter.grad is not None and gradient is not None:
+        parameter.grad.data = gradient
+
+
+def _set_pending(flat: Any, gradient: torch.Tensor | None) -> None:
+    vars(flat).pop("_saved_grad_shard", None)
+    if gradient is not None:
+        flat._saved_grad_shard = gradient
+
+
+def _is_idle(handle: Any) -> bool:
+    flat = handle.flat_param
+    return handle._training_state.name == "IDLE" and flat.data_ptr() == flat._local_shard.data_ptr()
+
+
+def _units(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, FullyShardedDataParallel)]

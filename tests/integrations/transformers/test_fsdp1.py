@@ -1,0 +1,87 @@
+"""The callback under the Trainer's FSDP1, on two real ranks."""
+
+import json
+
+import peft
+import pytest
+import torch
+from torch.distributed.fsdp import FullyShardedDataParallel
+from transformers import AutoModelForCausalLM
+
+from scale_bema.sharding.names import plain_name
+from tests.contract.suite import arrays, assert_close, assert_same
+from tests.integrations.transformers import distributed
+from tests.integrations.transformers.test_distributed import on_two_ranks
+from tests.integrations.transformers.test_peft import lora
+from tests.integrations.transformers.trainers import (
+    Recorder,
+    assert_model_has,
+    assert_tuned,
+    callback,
+    loss_with,
+    tiny_model,
+    trainer,
+    weights_in,
+)
+
+pytestmark = pytest.mark.slow
+
+
+class Summoner(Recorder):
+    def on_train_begin(self, args, state, control, model, **kwargs):
+        self.model = model
+        super().on_train_begin(args, state, control, torch.nn.Module())
+
+    def on_step_end(self, args, state, control, **kwargs):
+        with FullyShardedDataParallel.summon_full_params(self.model, writeback=False):
+            named = self.model.named_parameters()
+            self.trajectory.append(arrays({plain_name(k): p for k, p in named if p.requires_grad}))
+
+
+def settings(orig):
+    distributed.allow_fsdp_on_cpu()
+    config = {"version": 1, "use_orig_params": orig, "sync_module_states": False}  # needs a GPU
+    return {"fsdp": True, "fsdp_config": config}
+
+
+def train_evaluate_and_resume(folder, orig):
+    schedule = {"eval_strategy": "steps", "eval_steps": 4, "max_steps": 8}
+    schedule |= {"save_strategy": "steps", "save_steps": 4}
+
+    def build(name, *others):
+        own = settings(orig) | schedule
+        return trainer(folder / name, [callback(), *others], tiny_model(), **own)
+
+    record = Summoner()
+    whole = build("whole", record)
+    whole.train()
+    assert len(FullyShardedDataParallel.fsdp_modules(whole.model_wrapped)) > 1
+    for step, metrics in zip((4, 8), record.evaluations, strict=True):
+        expected = loss_with(record.average(step), whole.eval_dataset)
+        assert metrics["eval_bema_loss"] == pytest.approx(expected)
+    assert_close(weights_in(folder / "whole" / "bema"), record.average())
+    assert_tuned(folder / "whole", record)
+    config = json.loads((folder / "whole" / "bema" / "config.json").read_text())
+    assert config["architectures"] == ["LlamaForCausalLM"]
+
+    build("resumed").train(str(folder / "whole" / "checkpoint-4"))
+    assert_same(weights_in(folder / "resumed" / "bema"), weights_in(folder / "whole" / "bema"))
+
+
+@pytest.mark.parametrize("orig", [False, True])
+def test_train_evaluate_and_resume(orig, tmp_path):
+    on_two_ranks(train_evaluate_and_resume, tmp_path, orig)
+
+
+def train_an_adapter(folder):
+    model = AutoModelForCausalLM.from_pretrained(distributed.shared_base(folder))
+    record = Summoner()
+    trainer(
+        folder, [callback(), record], peft.get_peft_model(model, lora()), **settings(False)
+    ).train()
+    return record.average()
+
+
+def test_lora(tmp_path):
+    expected, _ = on_two_ranks(train_an_adapter, tmp_path)
+    assert_model_has(peft.AutoPeftModel.from_pretrained(tmp_path / "bema"), expected)
