@@ -1,7 +1,7 @@
 """The hook's view of Megatron-Core model chunks and their optimizer."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -88,6 +88,9 @@ class MegatronAdapter(Adapter):
 
     def masters(self) -> list[torch.Tensor]:
         return [master.values() for master in self.trained]
+
+    def some_masters(self, indices: Iterable[int]) -> dict[int, torch.Tensor]:
+        return {index: self.trained[index].values() for index in indices}
 
     def working(self) -> list[torch.Tensor]:
         return [master.working() for master in self.trained]

@@ -12,10 +12,10 @@ def gathering(chunks: Sequence[Any]) -> list[Any]:
     return [chunk for chunk, config in configs if any(getattr(config, o, False) for o in options)]
 
 
-def is_sharded(holder: Any) -> bool:
-    """Whether a buffer or a bucket group has flat weights, of which each rank updates a slice."""
-    compact = getattr(holder, "num_optimizer_shards", 1) is None  # a layer-wise optimizer's layout
-    return holder.ddp_config.use_distributed_optimizer and not compact
+def is_sharded(group: Any) -> bool:
+    """Whether a bucket group has flat weights, of which each rank updates a slice."""
+    compact = getattr(group, "num_optimizer_shards", 1) is None  # a layer-wise optimizer's layout
+    return group.ddp_config.use_distributed_optimizer and not compact
 
 
 def finish_gathers(chunks: Sequence[Any]) -> None:

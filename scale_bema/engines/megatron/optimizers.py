@@ -83,9 +83,11 @@ def refuse_options(optimizer: Any, chunks: Sequence[nn.Module]) -> None:
 def steps_taken(optimizer: Any) -> Iterator[int]:
     """torch's optimizers count steps for each tensor, and the fused ones for each group."""
     for part in _leaves(optimizer):
-        inner = getattr(part, "optimizer", part)
-        counters = *getattr(inner, "state", {}).values(), *getattr(inner, "param_groups", ())
-        yield from (int(each["step"]) for each in counters if each.get("step") is not None)
+        if hasattr(part, "optimizer"):
+            yield from steps_taken(part.optimizer)
+        elif isinstance(part, torch.optim.Optimizer):
+            counters = *part.state.values(), *part.param_groups
+            yield from (int(each["step"]) for each in counters if each.get("step") is not None)
 
 
 def _leaves(optimizer: Any) -> list[Any]:

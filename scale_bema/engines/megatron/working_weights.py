@@ -46,7 +46,7 @@ def as_masters(chunks: Sequence[Any], hidden_by: str) -> Masters:
                 for s in slices
                 if s.rank == group.rank()
             )
-            if buckets.is_sharded(buffer):
+            if buckets.is_sharded(chunk.param_to_bucket_group[buffer.params[0]]):
                 continue
             if config.overlap_param_gather:
                 raise UnsupportedError(

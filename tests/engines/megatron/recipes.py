@@ -30,7 +30,10 @@ class PrecisionAware(MegatronJob):
     """Megatron's side of it is real. torch's Adam steps in place of Transformer Engine's."""
 
     def _build_optimizer(self, config):
-        config.use_precision_aware_optimizer_no_fp8_or_ds_fp8 = True
+        # The public option would also pass torch's Adam arguments that it does not take.
+        derived = "use_precision_aware_optimizer_no_fp8_or_ds_fp8"
+        vars(config).pop(derived, None)
+        config.__class__ = type("Config", (type(config),), {derived: True})
         optimizer = super()._build_optimizer(config)
         for part in optimizer.chained_optimizers:
             part.optimizer.register_step_pre_hook(self._take_gradients)

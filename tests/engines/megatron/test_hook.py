@@ -164,7 +164,7 @@ def _forward_state():
     def state():
         trackers = moe_utils.get_moe_layer_wise_logging_tracker()
         losses = {name: tracker["values"] for name, tracker in trackers.items()}
-        return arrays(losses | {"bias": layer.mlp.router.expert_bias})
+        return arrays(losses | dict(layer.mlp.router.named_buffers()))
 
     bema = job.attach(EVERY_STEP)
     for index in range(2):  # before the trackers have entries, and with them
@@ -176,13 +176,14 @@ def _forward_state():
             job.run(50, forward_only=True)
             attention.current_max_attn_logits = tracker["values"] = torch.ones(4)
             assert (state()["load_balancing_loss"] != before.get("load_balancing_loss")).all()
+            assert state()["local_tokens_per_expert"].any()
         assert_same(state(), before)
         assert attention.current_max_attn_logits is None
         assert not tracker
         job.step(index)
 
 
-def test_a_swap_leaves_the_auxiliary_losses_as_they_were():
+def test_a_swap_leaves_auxiliary_losses_and_token_counts_as_they_were():
     launch(1, _forward_state)
 
 

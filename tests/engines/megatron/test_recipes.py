@@ -1,7 +1,9 @@
 """The contract under the optimizers of published recipes, and under unknown ones."""
 
 import warnings
+from contextlib import nullcontext
 from dataclasses import replace
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -24,7 +26,6 @@ SLIME = OFFLOAD | {"use_precision_aware_optimizer": True, "overlap_cpu_optimizer
 
 # With each, what the one warning must name, or None if the masters are followed.
 RECIPES = {
-    "offload": (replace(DISTRIBUTED, optimizer_options=OFFLOAD), None),
     "offload-precision-aware": (replace(OVERLAP, job=Offloaded, optimizer_options=SLIME), None),
     "precision-aware": (replace(OVERLAP, job=PrecisionAware), "use_precision_aware_optimizer"),
     "unknown": (replace(BF16, job=Unknown, experts=2, ep=2, frozen="router"), "Opaque"),
@@ -48,6 +49,11 @@ def _contract(recipe, hidden_by, folder):
 @pytest.mark.parametrize("name", RECIPES)
 def test_contract(name, tmp_path):
     launch(2, _contract, *RECIPES[name], tmp_path)
+
+
+@pytest.mark.skipif(not version("megatron-core").startswith("0.16"), reason="0.21 refuses it")
+def test_offload_alone_in_an_older_release(tmp_path):
+    launch(2, _contract, replace(DISTRIBUTED, optimizer_options=OFFLOAD), None, tmp_path)
 
 
 def _layer_wise(folder):
@@ -80,7 +86,8 @@ def test_layer_wise_muon(tmp_path):
 
 
 def _reload_the_offloaded_optimizer():
-    job = RECIPES["offload-precision-aware"][0]()
+    options = SLIME | {"optimizer_offload_fraction": 1.0}
+    job = replace(DISTRIBUTED, job=Offloaded, optimizer_options=options)()
     bema = job.attach(CONFIG)
     trajectory = suite.train(job, range(2))
     inner = job.optimizer.chained_optimizers[0].optimizer
@@ -96,9 +103,26 @@ def test_the_average_follows_the_new_masters_that_a_load_makes_under_offload():
     launch(1, _reload_the_offloaded_optimizer)
 
 
+def _freed_masters(folder):
+    job = DISTRIBUTED()
+    job.optimizer.config.offload_optimizer_states = True  # only some forks have the option
+    with pytest.warns(match="offload_optimizer_states") if not dist.get_rank() else nullcontext():
+        bema = job.attach(CONFIG)
+    trajectory = [arrays(job.working())]
+    for index in range(3):
+        job.step(index)
+        trajectory.append(arrays(job.working()))
+    bema.export(folder)
+    assert_close(arrays(suite.exported(folder)), oracle.average(trajectory, **SETTINGS), job.dtype)
+
+
+def test_an_option_that_frees_the_masters(tmp_path):
+    launch(2, _freed_masters, tmp_path / "bema")
+
+
 def _move_state(folder):
     suite.save_state(RECIPES["unknown-overlap"][0], folder)
-    suite.load_state(RECIPES["offload"][0], folder)
+    suite.load_state(RECIPES["offload-precision-aware"][0], folder)
 
 
 def test_state_moves_from_working_weights_to_masters(tmp_path):
