@@ -87,6 +87,7 @@ def skeleton(model: nn.Module) -> tuple[nn.Module, dict[int, Flattened]]:
     flattened = {}
     for handle in handles(model):
         flat = handle.flat_param
+        dtype = getattr(flat, "_local_shard", flat).dtype
         for index, (name, module, _) in enumerate(flat._param_infos):
             if flat._param_extensions[index] is not None:
                 raise UnsupportedError(
@@ -94,7 +95,7 @@ def skeleton(model: nn.Module) -> tuple[nn.Module, dict[int, Flattened]]:
                     f"scale_bema cannot map. Use FSDP2 (`fully_shard`)."
                 )
             source = Flattened(handle, index)
-            values = torch.empty(flat._shapes[index], device="meta")
+            values = torch.empty(flat._shapes[index], dtype=dtype, device="meta")
             meta = metas[module][name] = nn.Parameter(values, source.trained_as.requires_grad)
             flattened[id(meta)] = source
         for name, module, _, first_name, first_module, _ in flat._shared_param_infos:

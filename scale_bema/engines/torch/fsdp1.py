@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from scale_bema.engines.torch import checks, flat_parameters, steps
+from scale_bema.engines.torch import checks, flat_parameters, optimizer_state, steps
 from scale_bema.engines.torch.placement import local, shards_of
 from scale_bema.errors import InputError
 from scale_bema.parallel import ranks
 from scale_bema.sharding.adapter import Adapter, Listener, ReferenceAdapter
 from scale_bema.sharding.names import first_names, named_tensors, unwrap
-from scale_bema.sharding.shard import Shard, with_tensors
+from scale_bema.sharding.shard import Shape, Shard, with_tensors
 
 
 class _Part(NamedTuple):
@@ -23,7 +23,7 @@ class _Part(NamedTuple):
     shards: list[Shard]
     source: Any
     """The flat parameter's handle, or the tensor itself."""
-    view: tuple[Sequence[int], Sequence[int], int] | None = None
+    view: tuple[Shape, Shape, int] | None = None
     """The box's size, strides and start in the flat parameter's local shard."""
 
 
@@ -57,7 +57,11 @@ class _Weights:
 def _local_tensors(parts: Sequence[_Part]) -> list[torch.Tensor]:
     handles = {part.source for part in parts if part.view}
     flat = {handle: flat_parameters.local_shard(handle) for handle in handles}
-    return [flat[source].as_strided(*view) if view else local(source) for _, source, view in parts]
+    return [_box(flat[source], *view) if view else local(source) for _, source, view in parts]
+
+
+def _box(flat: torch.Tensor, size: Shape, strides: Shape, start: int) -> torch.Tensor:
+    return flat[start:].as_strided(size, strides)
 
 
 class FSDP1Adapter(Adapter):
@@ -89,12 +93,22 @@ class FSDP1Adapter(Adapter):
     def masters(self) -> list[torch.Tensor]:
         return _local_tensors(self._parts)
 
+    def some_masters(self, indices: Iterable[int]) -> dict[int, torch.Tensor]:
+        parts = {index: self._parts[index] for index in indices}
+        return dict(zip(parts, _local_tensors([*parts.values()]), strict=True))
+
     def working(self) -> list[torch.Tensor]:
         return self.masters()
 
     def unaveraged(self) -> list[tuple[Shard, torch.Tensor]]:
         weights = _Weights(self._model)
         return weights.local_shards(key for key in weights.whole if key not in self._trained)
+
+    def seems_resumed(self) -> bool:
+        return any(map(optimizer_state.was_restored, self._optimizers))
+
+    def around_weight_swap(self) -> AbstractContextManager[None]:
+        return optimizer_state.repeating_mode_switch(self._optimizers)
 
     def prepare_write(self) -> None:
         flat_parameters.reshard(self._model)
@@ -104,9 +118,9 @@ class FSDP1Adapter(Adapter):
         return flat_parameters.gradients_stashed(self._model)
 
     def connect(self, listener: Listener) -> None:
-        steps.watch(self._optimizers, listener, self.on_disconnect, self._prepare_step)
+        steps.watch(self._model, self._optimizers, listener, self.on_disconnect, self._prepare_step)
 
-    def _prepare_step(self) -> None:
+    def _prepare_step(self, optimizer: torch.optim.Optimizer) -> None:
         if any(parameter.requires_grad for parameter in self._frozen):
             self._track_new_parameters()
 

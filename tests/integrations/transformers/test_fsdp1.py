@@ -1,15 +1,18 @@
 """The callback under the Trainer's FSDP1, on two real ranks."""
 
 import json
+from contextlib import nullcontext
 
 import peft
 import pytest
 import torch
+from accelerate import Accelerator
 from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp._flat_param import FlatParamHandle
 from transformers import AutoModelForCausalLM
 
 from scale_bema.sharding.names import plain_name
-from tests.contract.suite import arrays, assert_close, assert_same
+from tests.contract.suite import arrays, assert_close
 from tests.integrations.transformers import distributed
 from tests.integrations.transformers.test_distributed import on_two_ranks
 from tests.integrations.transformers.test_peft import lora
@@ -40,7 +43,11 @@ class Summoner(Recorder):
 
 def settings(orig):
     distributed.allow_fsdp_on_cpu()
-    config = {"version": 1, "use_orig_params": orig, "sync_module_states": False}  # needs a GPU
+    Accelerator.device = torch.device("cpu")  # FSDP1 takes Accelerate's "cpu:0" for another device
+    # For a checkpoint, FSDP1 would move gathered weights to where they are, and then free them.
+    FlatParamHandle.to_cpu = lambda handle: nullcontext()
+    # `sync_module_states` needs a GPU.
+    config = {"version": 1, "use_orig_params": orig, "sync_module_states": False}
     return {"fsdp": True, "fsdp_config": config}
 
 
@@ -64,8 +71,11 @@ def train_evaluate_and_resume(folder, orig):
     config = json.loads((folder / "whole" / "bema" / "config.json").read_text())
     assert config["architectures"] == ["LlamaForCausalLM"]
 
-    build("resumed").train(str(folder / "whole" / "checkpoint-4"))
-    assert_same(weights_in(folder / "resumed" / "bema"), weights_in(folder / "whole" / "bema"))
+    again = Summoner()
+    build("resumed", again).train(str(folder / "whole" / "checkpoint-4"))
+    # Under `use_orig_params` the resumed run takes other steps, also without the callback.
+    record.trajectory[5:] = again.trajectory[1:]
+    assert_close(weights_in(folder / "resumed" / "bema"), record.average())
 
 
 @pytest.mark.parametrize("orig", [False, True])
