@@ -179,11 +179,11 @@ def _patch_uneven_all_gather() -> None:
     """The layer-wise optimizer gathers tensors of different sizes, which gloo refuses."""
     gather = torch.distributed.all_gather
 
-    def all_gather(outputs: Any, mine: Any, group: Any = None, async_op: bool = False) -> Any:
-        if all(output.shape == mine.shape for output in outputs):
-            return gather(outputs, mine, group, async_op)
-        outputs[torch.distributed.get_rank(group)].copy_(mine)
-        for rank, output in enumerate(outputs):
+    def all_gather(tensor_list: Any, tensor: Any, group: Any = None, async_op: bool = False) -> Any:
+        if all(output.shape == tensor.shape for output in tensor_list):
+            return gather(tensor_list, tensor, group, async_op)
+        tensor_list[torch.distributed.get_rank(group)].copy_(tensor)
+        for rank, output in enumerate(tensor_list):
             work = torch.distributed.broadcast(output, group=group, group_src=rank, async_op=True)
             work.wait()
         return work if async_op else None
