@@ -41,8 +41,9 @@ def reference_adapter_for(model: Any) -> ReferenceAdapter:
         )
     if _has_base_in(model, "megatron."):
         raise UnsupportedError("A Megatron-Core model cannot be the reference model.")
-    engine = "deepspeed" if _has_base_in(model, "deepspeed.runtime.engine") else "torch"
-    return import_module(f"scale_bema.engines.{engine}.reference").Reference(model)
+    if _has_base_in(model, "deepspeed.runtime.engine"):
+        return import_module("scale_bema.engines.deepspeed.reference").Reference(model)
+    return import_module("scale_bema.engines.torch.reference").build_reference(model)
 
 
 def _unwrap_accelerate(optimizer: Any) -> Any:

@@ -7,7 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from scale_bema.engines.torch import checks, fsdp, gradients, optimizer_state, steps
+from scale_bema.engines.torch import (
+    checks,
+    flat_parameters,
+    fsdp,
+    gradients,
+    optimizer_state,
+    steps,
+)
+from scale_bema.engines.torch.fsdp1 import FSDP1Adapter
 from scale_bema.engines.torch.placement import local, local_shards, shards_of
 from scale_bema.engines.torch.replicas import LocalPart, RowPartitioner
 from scale_bema.errors import InputError, UnsupportedError, UsageError
@@ -19,7 +27,7 @@ from scale_bema.sharding.shard import Shard
 
 def build_adapter(
     model: Any, optimizer: Any, *, shard_state: bool = False, **options: Any
-) -> "TorchAdapter":
+) -> Adapter:
     """See docs/torch.md. `optimizer` may be a list, in the order in which its members step."""
     if options:
         raise InputError(
@@ -33,7 +41,8 @@ def build_adapter(
     optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     if not optimizers:
         raise InputError("`optimizer=` is an empty list.")
-    return TorchAdapter(model, optimizers, shard_state)
+    kind = FSDP1Adapter if flat_parameters.is_used_in(model) else TorchAdapter
+    return kind(model, optimizers, shard_state)
 
 
 class TorchAdapter(Adapter):

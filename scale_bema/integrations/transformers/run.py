@@ -17,6 +17,7 @@ from scale_bema.averaging.average_set import AverageSet
 from scale_bema.averaging.config import BEMAConfig, suited_update_freq
 from scale_bema.averaging.placement import Offload
 from scale_bema.engines.dispatch import adapter_for
+from scale_bema.engines.torch import flat_parameters
 from scale_bema.errors import UsageError
 from scale_bema.hook import BEMA, exporting
 from scale_bema.integrations.transformers import folders
@@ -227,5 +228,9 @@ def _refuse_second_callback(trainer: Any) -> None:
 
 def _parameters(model: nn.Module) -> list[tuple[int, torch.Size]]:
     """Each one's identity and whole shape, which ZeRO-3 keeps in `ds_shape`."""
-    parameters = (t for t in named_tensors(model).values() if isinstance(t, nn.Parameter))
+    # FSDP1's `state_dict` would gather the model into new tensors.
+    tensors = (
+        model.parameters() if flat_parameters.is_used_in(model) else named_tensors(model).values()
+    )
+    parameters = (t for t in tensors if isinstance(t, nn.Parameter))
     return [(id(p), getattr(p, "ds_shape", p.shape)) for p in parameters]

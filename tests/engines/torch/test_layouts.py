@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -92,9 +92,6 @@ def refused(model, error, message, optimizer=None, **options):
 
 def refusals():
     mesh = init_device_mesh("cpu", (2,))
-    old = FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"))
-    refused(old, UnsupportedError, "FSDP1")
-
     model = nn.Linear(2, 2)
     early = torch.optim.SGD(model.parameters())
     fully_shard(model, mesh=mesh)
