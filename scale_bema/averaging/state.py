@@ -59,6 +59,10 @@ class AverageState:
                 tensors.append(self.placement.allocate(name, master))
             self._allocated += 1
 
+    def track_unfrozen(self) -> None:
+        self.adapter.track_unfrozen()
+        self._allocate()
+
     def restart(
         self, progress: Progress, fingerprint: Mapping[Shard, torch.Tensor] | None = None
     ) -> None:

@@ -18,9 +18,9 @@ from scale_bema.sharding.shard import Shard
 _PARTS = 8
 _HISTORY = 200_000
 """How many hashes of earlier weights are kept, at two for each step."""
-_JUMP = 10
-"""Loops may clip or normalise weights between steps. A change is theirs unless it is this many
-times the largest that the run has seen."""
+_JUMP = 4
+"""Loops may clip, normalise or pull back their weights between steps. A change is theirs unless it
+is this many times the largest so far, and more than the whole way that the weights have come."""
 _SETTLING = 3
 """Steps in which the run shows how far it moves its weights."""
 
@@ -39,7 +39,10 @@ class WeightCheck:
         self._saved: torch.Tensor | None = None
         self._copies: deque[tuple[Handler, list[torch.Tensor], int, list[torch.Event]]] = deque()
         self._steps_by_hash: OrderedDict[int, int] = OrderedDict()
+        self._first: torch.Tensor | None = None
         self._last: torch.Tensor | None = None
+        self._edited_at: int | None = None
+        """The last step whose weights did not come from the optimizer alone."""
         self._largest_change, self._steps = 0.0, 0
 
     def start(self, step: int, saved: Mapping[Shard, torch.Tensor] | None = None) -> None:
@@ -85,6 +88,8 @@ class WeightCheck:
         if self._last is not None:
             self._largest_change = max(self._largest_change, torch.dist(values, self._last).item())
         self._last = values
+        if self._first is None:
+            self._first, self._edited_at = values, step
         for stored in (values, values.bfloat16().float()):  # a checkpoint may round the masters
             self._steps_by_hash[_hash(stored)] = step
         while len(self._steps_by_hash) > _HISTORY:
@@ -106,7 +111,10 @@ class WeightCheck:
                 f"now: it is from another step or run. Restore the weights and the state of one "
                 f"checkpoint"
             )
-        elif (earlier := self._steps_by_hash.get(_hash(values), step)) < step:
+            return
+        earlier = self._steps_by_hash.get(_hash(values), step)
+        # A constraint that holds the weights in one place takes back each step.
+        if earlier < step and not earlier == self._edited_at == step - 1:
             self._warn(
                 f"The weights were rolled back from step {step} to step {earlier}, and the average "
                 f"still holds the steps between. Load the BEMA state of step {earlier}"
@@ -116,14 +124,22 @@ class WeightCheck:
         if self._last is not None and torch.equal(values, self._last):
             return
         self._check_known(values, step)
-        if self._last is not None and self._steps >= _SETTLING:
-            rounding = torch.dist(self._last, self._last.bfloat16()).item()
-            if torch.dist(values, self._last) > _JUMP * self._largest_change + 2 * rounding:
-                self._warn(
-                    f"The weights were overwritten outside the optimizer after step {step}, and "
-                    f"the average still holds the earlier ones. Load their own BEMA state"
-                )
+        if self._steps >= _SETTLING and self._has_jumped(values):
+            self._warn(
+                f"The weights were overwritten outside the optimizer after step {step}, and the "
+                f"average still holds the earlier ones. Load their own BEMA state"
+            )
         self._record(values, step)
+        self._edited_at = step
+
+    def _has_jumped(self, values: torch.Tensor) -> bool:
+        if (last := self._last) is None or self._first is None:
+            return False
+        changed = (values != last).split([part.stored.numel for part in self._parts])
+        if 2 * sum(bool(part.any()) for part in changed) <= len(changed):
+            return False  # a load changes most tensors
+        usual = max(_JUMP * self._largest_change, torch.dist(last, self._first).item())
+        return bool(torch.dist(values, last) > usual + 2 * torch.dist(last, last.bfloat16()))
 
     def _warn(self, cause_and_cure: str) -> None:
         self.stop()

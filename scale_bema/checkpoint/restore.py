@@ -26,6 +26,13 @@ class Source(Protocol):
         """The pieces that hold the elements of `shard`. Raises if some are missing."""
 
 
+def untrained(source: object, key: str) -> str:
+    return (
+        f"{source} is from another model: it has {key}, which this one lacks or does not train. If "
+        f"that is only frozen, let it take gradients during the load."
+    )
+
+
 class PendingLoad:
     """Copies that have been checked and not yet made. Every rank calls every method."""
 
@@ -44,10 +51,7 @@ class PendingLoad:
         stored = list(self._store.tensors[group])
         holders = ranks.all_reduce_sum([key in keys for key in stored])
         if extra := [key for key, count in zip(stored, holders, strict=True) if not count]:
-            raise CheckpointError(
-                f"{self._store.folder} is from another model: it has {extra[0]}, which this one "
-                f"lacks or does not train."
-            )
+            raise CheckpointError(untrained(self._store.folder, extra[0]))
 
     def apply(self) -> None:
         with ranks.raise_on_all_ranks(CheckpointError, self._action):

@@ -1,5 +1,6 @@
 """`attach`, and the `BEMA` object that it returns."""
 
+import copy
 import functools
 import os
 import warnings
@@ -11,6 +12,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from scale_bema.averaging.average_set import AverageSet, Progress
+from scale_bema.averaging.blend import LIVE
 from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.config import BEMAConfig
 from scale_bema.averaging.placement import Offload, StatePlacement, state_device
@@ -20,7 +22,7 @@ from scale_bema.errors import InputError, UsageError
 from scale_bema.export.writer import MAX_FILE_BYTES
 from scale_bema.hook import exporting, tuning
 from scale_bema.hook.listener import EngineListener, is_attached
-from scale_bema.hook.module_state import preserve_module_state
+from scale_bema.hook.module_state import preserve_modes, preserve_module_state
 from scale_bema.hook.reference import ReferenceWriter
 from scale_bema.parallel import ranks
 from scale_bema.run_folder import average_state, state_dict
@@ -116,6 +118,18 @@ class BEMA:
                 stacklevel=2,
             )
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "BEMA":
+        """The copy averages the copies of the model and the optimizer."""
+        twin = memo[id(self)] = copy.copy(self)
+        if self._listener is not None:
+            adapter = self._average.adapter
+            alone = id(adapter.modules[0]) not in memo
+            if adapter.process_group is not None:
+                memo[id(adapter.process_group)] = adapter.process_group
+            twin._listener = copy.deepcopy(self._listener, memo)
+            twin._listener.copied_alone = alone
+        return twin
+
     @property
     def step(self) -> int:
         """t: the optimizer steps applied so far."""
@@ -167,6 +181,7 @@ class BEMA:
             preserve_module_state(adapter.modules),
             adapter.preserve_engine_state(),
             swap.swapped_in(blend),
+            preserve_modes(adapter.modules, averaged=blend != LIVE),
         ):
             yield
 
@@ -267,17 +282,23 @@ class BEMA:
     def load(self, path: str | os.PathLike[str]) -> None:
         """Take over a saved state, from any world size or layout. A failure changes nothing."""
         self._attached_listener.refuse_in_swap("bema.load()")
+        self._average.track_unfrozen()
         average_state.PendingState.from_folder(self._average, Path(path)).apply()
 
     def state_dict(self) -> dict[str, Any]:
         """Views of this rank's share of the state. It makes no collective call."""
-        masters = self._attached_listener.swap.live_masters()
+        listener = self._attached_listener
+        listener.warn_if_left_behind()
+        if not listener.in_swap:  # the entries are also what a load will fill
+            self._average.track_unfrozen()
+        masters = listener.swap.live_masters()
         return state_dict.build(self._average, masters, replicated=self._replicated)
 
     @_collective
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take over a `state_dict` that holds at least this rank's share."""
         self._attached_listener.refuse_in_swap("bema.load_state_dict()")
+        self._average.track_unfrozen()
         state_dict.load(self._average, state)
 
     def restart(self) -> None:

@@ -34,6 +34,9 @@ class EngineListener:
     def __init__(self, average: AverageState) -> None:
         self.average, self.swap = average, Swap(average)
         self.seconds = 0.0
+        self.copied_alone = False
+        """Whether this is a deep copy that came with a model which its user does not hold."""
+        self._uncounted = self._usually_uncounted = 0
         self.connect()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -48,6 +51,10 @@ class EngineListener:
             _attached[id(module)] = self
             adapter.on_disconnect.callback(_attached.pop, id(module), None)
 
+    @property
+    def in_swap(self) -> bool:
+        return self.swap.depth > 0
+
     def before_step(self) -> None:
         self.refuse_in_swap("The optimizer's step")
         started = time.perf_counter()
@@ -56,10 +63,13 @@ class EngineListener:
 
     def after_step(self) -> None:
         started = time.perf_counter()
+        self._usually_uncounted = max(self._usually_uncounted, self._uncounted)
+        self._uncounted, self.copied_alone = 0, False
         self.average.after_step()
         self.seconds += time.perf_counter() - started
 
     def after_uncounted_step(self) -> None:
+        self._uncounted += 1
         self.average.weight_check.after_step(self.average.progress.step)
 
     def optimizer_restored(self) -> None:
@@ -71,9 +81,28 @@ class EngineListener:
 
     def checked_masters(self) -> list[torch.Tensor]:
         """The live masters. Warns if they are not the ones that the average has followed."""
+        self.warn_if_left_behind()
         masters = self.swap.live_masters()
         self.average.weight_check.before_read(self.average.progress.step, masters)
         return masters
+
+    def warn_if_left_behind(self) -> None:
+        if self._uncounted > 2 * self._usually_uncounted + 1:
+            self._usually_uncounted = self._uncounted
+            warnings.warn(
+                f"Another optimizer has made {self._uncounted} steps since the one given to "
+                f"`attach` made any, and the average has missed them. If it has taken that one's "
+                f"place, detach and attach with it. `bema.state_dict()` carries the average over.",
+                stacklevel=2,
+            )
+        if self.copied_alone:
+            self.copied_alone = False
+            warnings.warn(
+                "This hook is a deep copy, which averages its own copy of the model and not the "
+                "original. To fork a run, copy `(model, optimizer, bema)` in one call. To keep an "
+                "average, copy `bema.state_dict()`.",
+                stacklevel=2,
+            )
 
     def refuse_in_swap(self, action: str) -> None:
         self.swap.refuse(action)

@@ -21,7 +21,7 @@ class Swap:
     def __init__(self, average: AverageState) -> None:
         self._average, self._adapter = average, average.adapter
         self._barrier = StoreBarrier() if self._adapter.refresh_is_collective else None
-        self._depth = 0
+        self.depth = 0
         self.in_model = LIVE
         self._backups: dict[int, torch.Tensor] = {}  # masters that double as working weights
         self._edits: list[tuple[int, int, torch.Tensor]] = []
@@ -32,7 +32,7 @@ class Swap:
     def refuse(self, action: str) -> None:
         """Raise inside a swap. `action` names the call, for the message."""
         self._check_restored()
-        if self._depth:
+        if self.depth:
             raise UsageError(
                 f"{action} was called inside `with bema.swapped()`, where the model holds averaged "
                 f"weights. Nothing was changed; call it after the block."
@@ -54,7 +54,7 @@ class Swap:
     @contextmanager
     def _showing(self, blend: Blend) -> Iterator[None]:
         outer, failed = self.in_model, False
-        self._depth += 1
+        self.depth += 1
         try:
             if blend != outer and not self._write_to_model(blend):
                 culprit = self._average.name_non_finite(self._adapter.working())
@@ -67,7 +67,7 @@ class Swap:
             failed = True
             raise
         finally:
-            self._depth -= 1
+            self.depth -= 1
             if self.in_model != outer:
                 self._return_to(outer, failed=failed)
 

@@ -12,6 +12,7 @@ from scale_bema.averaging.average_set import Progress
 from scale_bema.averaging.state import AverageState
 from scale_bema.callers import called_by
 from scale_bema.checkpoint.local_parts import LocalParts
+from scale_bema.checkpoint.restore import untrained
 from scale_bema.errors import CheckpointError
 from scale_bema.parallel import ranks
 from scale_bema.run_folder import average_state
@@ -19,6 +20,7 @@ from scale_bema.sharding.shard import LazyShard, Shard, TensorSpec
 
 VERSION = 1
 
+_ENTRIES = {"version", "meta", "step", "names"}
 _SHARDED = (
     "Save a sharded state with `torch.distributed.checkpoint` or `bema.save`. Under Accelerate, "
     "call `scale_bema.integrations.accelerate.register(accelerator, bema)` in place of "
@@ -49,6 +51,7 @@ def build(
         "version": VERSION,
         "meta": json.dumps(vars(average_state.Record.of(average))),
         "step": average.live_step,
+        "names": json.dumps(sorted({s.key for some in average.adapter.shards for s in some})),
         "tensors": {name: _by_key(pairs, replicated) for name, pairs in groups.items()},
     }
 
@@ -74,6 +77,7 @@ def load(average: AverageState, state: Mapping[str, Any]) -> None:
     """Take over `state`, once every rank has found all that it needs there."""
     source = _Source(state)
     try:
+        source.check_names(state["names"])
         pending = average_state.PendingState(average, source)
     except CheckpointError as error:
         if state["step"] is not average.live_step:
@@ -87,11 +91,11 @@ def load(average: AverageState, state: Mapping[str, Any]) -> None:
 class _Source:
     """A state dict, read like a store."""
 
-    folder = "the state dict"
+    folder = "BEMA's state dict"
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         with ranks.raise_on_all_ranks(CheckpointError, "Reading BEMA's state dict"):
-            if not isinstance(state, Mapping) or not {"version", "meta", "step"} <= state.keys():
+            if not isinstance(state, Mapping) or not state.keys() >= _ENTRIES:
                 raise CheckpointError("`load_state_dict` takes what `bema.state_dict()` gives.")
             if state["version"] != VERSION:
                 raise CheckpointError(
@@ -118,6 +122,13 @@ class _Source:
         self.tensors, steps = ranks.broadcast_object((merged, steps))
         if len(steps) > 1:
             raise CheckpointError(f"The ranks' state dicts are of different steps: {steps}.")
+
+    def check_names(self, names: str) -> None:
+        """DCP reads only the entries that it is given, and would drop a frozen tensor's state."""
+        found = {key for tensors in self.tensors.values() for key in tensors}
+        with ranks.raise_on_all_ranks(CheckpointError, "Reading BEMA's state dict"):
+            if missing := sorted(set(json.loads(names)) - found):
+                raise CheckpointError(untrained(self.folder, missing[0]))
 
     def pieces(self, group: str, shard: Shard) -> list[LazyShard]:
         tensor = self._tensors.get(group, {}).get(shard.key)

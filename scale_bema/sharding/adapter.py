@@ -17,6 +17,9 @@ from scale_bema.sharding.shard import Shard
 class Listener(Protocol):
     """What an adapter tells the hook, and may ask of it."""
 
+    @property
+    def in_swap(self) -> bool: ...
+
     def before_step(self) -> None:
         """The optimizer is about to step. Raises inside a swap."""
 
@@ -67,7 +70,7 @@ class Adapter(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is not connected, and must not disconnect the original."""
-        return vars(self) | {"on_disconnect": ExitStack()}
+        return vars(self) | {"on_disconnect": ExitStack(), "_watcher": None}
 
     @abstractmethod
     def masters(self) -> list[torch.Tensor]:
@@ -98,6 +101,9 @@ class Adapter(ABC):
     def applied_steps(self) -> int | None:
         """The engine's own count of applied optimizer steps, if it keeps one."""
         return None
+
+    def track_unfrozen(self) -> None:  # noqa: B027
+        """Add to `shards` the parameters that were frozen and now take gradients."""
 
     def seems_resumed(self) -> bool:
         """Whether an engine without a count of its own was restored before `attach`."""

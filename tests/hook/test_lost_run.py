@@ -91,11 +91,66 @@ def test_the_average_follows_each_new_optimizer(phases):
     loop.train(1).assert_averaged()
 
 
-@pytest.mark.parametrize("before", [0, 3])
-def test_an_optimizer_may_be_replaced_at_every_step(before):
-    loop = Loop().attach().train(before)
+def test_an_optimizer_may_be_replaced_at_every_step():
+    loop = Loop().attach().train(3)
     for _ in range(5):
         loop.train(1, sgd(loop.model.parameters()))
+    loop.assert_averaged()
+
+
+def test_phases_may_alternate():
+    loop = Loop().attach()
+    for optimizer in [loop.optimizer, sgd(loop.model.parameters())] * 3:
+        loop.train(3, optimizer).assert_averaged()
+
+
+@pytest.mark.parametrize("before", [0, 1])
+def test_a_replacement_at_the_very_start_is_named(before):
+    loop = Loop().attach().train(before)
+    loop.train(5, sgd(loop.model.parameters()))
+    with pytest.warns(UserWarning, match="Another optimizer has made 5 steps"):
+        loop.bema.state_dict()
+
+
+@pytest.mark.parametrize("shared", [slice(0, 2), slice(None)])
+def test_an_inner_loop_on_the_same_weights_is_part_of_the_step(shared):
+    loop = Loop().attach().train(0)
+    for _ in range(6):
+        start, inner = (
+            copy.deepcopy(loop.model.state_dict()),
+            sgd([*loop.model.parameters()][shared]),
+        )
+        for _ in range(3):
+            loop.backward()
+            inner.step()
+        loop.model.load_state_dict(start)
+        loop.train(1)
+    loop.assert_averaged()
+
+
+def test_both_of_a_gans_optimizers_may_be_rebuilt():
+    loop = Loop(optimizer=lambda parameters: adam([*parameters][:2])).attach()
+    for generator in (loop.optimizer, adam(loop.model[0].parameters())):
+        critic = adam(loop.model[2].parameters())
+        loop.train(4, critic, critic, generator).assert_averaged()
+
+
+class Shrinking:
+    """A wrapper that is no `Optimizer`, and moves the weights after the inner step."""
+
+    def __init__(self, parameters):
+        self.inner = adam(parameters)
+        self.param_groups = self.inner.param_groups
+
+    def step(self):
+        self.inner.step()
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data.mul_(0.9)
+
+
+def test_a_wrapper_is_followed_and_can_be_copied():
+    loop = Loop(optimizer=Shrinking).attach().train(5)
+    copy.deepcopy(loop).train(3).assert_averaged()
     loop.assert_averaged()
 
 
@@ -136,8 +191,12 @@ def test_another_models_optimizer_is_left_alone():
     loop.assert_averaged()
 
 
-def test_a_new_optimizer_cannot_step_inside_a_swap():
+def test_only_a_throwaway_optimizer_may_step_inside_a_swap():
     loop = Loop().attach().train(3)
+    with pytest.warns(UserWarning, match="undone"), loop.bema.swapped():
+        loop.backward()
+        sgd(loop.model.parameters()).step()
+    loop.train(2, sgd(loop.model.parameters())).assert_averaged()
     with loop.bema.swapped(), pytest.raises(UsageError, match="inside"):
         loop.train(1, sgd(loop.model.parameters()))
 
@@ -151,6 +210,12 @@ def test_a_deep_copy_is_a_run_of_its_own():
         fork.attach()
     fork.bema.detach()
     loop.train(2).assert_averaged()
+
+
+def test_a_copy_of_the_hook_alone_is_named():
+    twin = copy.deepcopy(Loop().attach().train(3).bema)
+    with pytest.warns(UserWarning, match="deep copy"), twin.swapped():
+        pass
 
 
 def test_a_model_that_holds_its_hook_can_be_copied():
@@ -174,7 +239,7 @@ def test_a_rollback_is_named(dtype, then, back):
 
 
 def test_foreign_weights_are_named():
-    loop = Loop(optimizer=partial(torch.optim.AdamW, lr=1e-3)).attach().train(5)
+    loop = Loop().attach().train(5)
     loop.model.load_state_dict(Loop(seed=1).model.state_dict())
     with pytest.warns(UserWarning, match="overwritten outside the optimizer after step 5"):
         loop.train(1)
@@ -193,28 +258,34 @@ def test_a_rollback_with_the_state_is_right(state_first, tmp_path):
     loop.train(3).assert_averaged()
 
 
-def lookahead(weight, step, slow={}):  # noqa: B006
-    if step % 5 == 0:
-        slow[0] = weight.lerp_(slow[0], 0.5).clone() if step else weight.clone()
-
-
 @pytest.mark.parametrize(
     "edit",
     [
         lambda weight, step: weight.clamp_(-0.01, 0.01),
-        lambda weight, step: weight.div_(weight.norm(dim=1, keepdim=True)),
+        lambda weight, step: weight.div_(weight.norm(dim=-1, keepdim=True)),
         lambda weight, step: weight.copy_(weight.clone()),
         lambda weight, step: weight.add_(1).sub_(1),
-        lookahead,
+        lambda weight, step: weight.fill_(0.1),
+        lambda weight, step: weight.mul_(0.1 if step == 9 and weight.shape == (8, 4) else 1),
     ],
 )
 @pytest.mark.parametrize("rate", [0.03, 1e-6, 0])
 def test_loops_that_edit_their_weights_raise_no_alarm(edit, rate):
     loop = Loop(optimizer=partial(torch.optim.AdamW, lr=rate)).attach()
     for step in range(16):
-        edit(loop.model[0].weight.data, step)
+        for parameter in loop.model.parameters():
+            edit(parameter.data, step)
         loop.train(1)
     assert loop.bema.step == 16
+
+
+def test_lookahead_raises_no_alarm():
+    loop = Loop(optimizer=partial(torch.optim.AdamW, lr=1e-3)).attach()
+    for _ in range(2):
+        slow = [parameter.detach().clone() for parameter in loop.model.parameters()]
+        for parameter, start in zip(loop.train(30).model.parameters(), slow, strict=True):
+            parameter.data.lerp_(start, 0.8)
+    assert loop.train(1).bema.step == 61
 
 
 @pytest.mark.parametrize("attach_first", [False, True])

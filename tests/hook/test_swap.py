@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.contract.suite import assert_same
+from tests.contract.suite import assert_close, assert_same
 from tests.hook.loops import Loop
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -66,6 +66,41 @@ def test_a_move_and_its_reverse_raise_no_alarm():
     with loop.bema.swapped():
         loop.model[0].weight.data.add_(0.1).sub_(0.1)
     assert_same(loop.weights(), loop.trajectory[-1])
+
+
+class MergesInEval(nn.Linear):
+    """As loralib's layers do."""
+
+    def __init__(self):
+        super().__init__(4, 1)
+        self.weight.requires_grad_(False)
+        self.delta, self.merged = nn.Parameter(torch.zeros(1, 4)), False
+
+    def train(self, mode=True):
+        if mode == self.merged:
+            self.weight.data.add_(self.delta.data, alpha=-1 if mode else 1)
+            self.merged = not mode
+        return super().train(mode)
+
+    def forward(self, inputs):
+        return super().forward(inputs) + (0 if self.merged else inputs @ self.delta.T)
+
+
+def with_lora():
+    import peft
+
+    return peft.get_peft_model(Loop().model, peft.LoraConfig(target_modules=["0"], r=2))
+
+
+@pytest.mark.parametrize(("build", "merge"), [(MergesInEval, "eval"), (with_lora, "merge_adapter")])
+def test_an_adapter_that_merges_inside_a_swap_leaves_no_trace(build, merge):
+    loop = Loop(model=build()).attach().train(9)
+    with loop.bema.swapped():
+        getattr(loop.model, merge)()
+    assert_close(loop.weights(), loop.trajectory[-1])
+    getattr(loop.model, merge)()
+    with pytest.warns(UserWarning, match="live adapter is merged"), loop.bema.swapped():
+        pass
 
 
 class ScheduleFree(torch.optim.SGD):

@@ -21,6 +21,7 @@ from scale_bema.engines.megatron.architecture import Architecture
 from scale_bema.engines.megatron.hf_names import HuggingFaceNames
 from scale_bema.engines.megatron.optimizers import Master, UnmappedOptimizer
 from scale_bema.engines.megatron.placement import Placement, place, unwrapped
+from scale_bema.engines.optimizer_steps import StepWatcher
 from scale_bema.errors import InputError, NonFiniteError, UnsupportedError
 from scale_bema.parallel import ranks
 from scale_bema.sharding.adapter import Adapter, Listener
@@ -157,10 +158,7 @@ class MegatronAdapter(Adapter):
     def _watch_steps(self, listener: Listener) -> None:
         optimizer = self._optimizer
         if isinstance(optimizer, torch.optim.Optimizer):
-            before = optimizer.register_step_pre_hook(lambda *_: listener.before_step())
-            after = optimizer.register_step_post_hook(lambda *_: listener.after_step())
-            self.on_disconnect.callback(before.remove)
-            self.on_disconnect.callback(after.remove)
+            StepWatcher(self, [optimizer], listener)
             return
 
         def step(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -179,6 +177,14 @@ class MegatronAdapter(Adapter):
                 listener.after_step()
             return result
 
+        def load(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            result = method(*args, **kwargs)
+            if max(optimizers.steps_taken(optimizer), default=0) > 1:  # a dummy step leaves 1
+                listener.optimizer_restored()
+            return result
+
+        if hasattr(optimizer, "load_state_dict"):
+            self.intercept(optimizer, "load_state_dict", load)
         # `step` calls `step_with_ready_grads`. Loops that clip gradients themselves skip `step`.
         for name in ("step", "step_with_ready_grads"):
             if hasattr(optimizer, name):

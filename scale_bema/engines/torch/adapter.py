@@ -7,20 +7,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from scale_bema.engines.torch import (
-    checks,
-    flat_parameters,
-    fsdp,
-    gradients,
-    optimizer_state,
-    steps,
-)
+from scale_bema.engines import optimizer_state
+from scale_bema.engines.optimizer_steps import StepWatcher
+from scale_bema.engines.torch import checks, flat_parameters, fsdp, gradients
 from scale_bema.engines.torch.fsdp1 import FSDP1Adapter
-from scale_bema.engines.torch.placement import local, local_shards, shards_of
+from scale_bema.engines.torch.placement import local_shards, shards_of
 from scale_bema.engines.torch.replicas import LocalPart, RowPartitioner
 from scale_bema.errors import InputError, UnsupportedError, UsageError
 from scale_bema.parallel import ranks
 from scale_bema.sharding.adapter import Adapter, Listener
+from scale_bema.sharding.dtensor import local
 from scale_bema.sharding.names import first_names, named_tensors, unwrap
 from scale_bema.sharding.shard import Shard
 
@@ -94,7 +90,7 @@ class TorchAdapter(Adapter):
         return any(map(optimizer_state.was_restored, self._optimizers))
 
     def around_weight_swap(self) -> AbstractContextManager[None]:
-        return optimizer_state.repeating_mode_switch(self._optimizers)
+        return optimizer_state.repeating_mode_switch(self._watcher.optimizers)
 
     def prepare_write(self) -> None:
         fsdp.reshard(self._model)
@@ -108,14 +104,18 @@ class TorchAdapter(Adapter):
         return gradients.stashed(self._model, self._ddp)
 
     def connect(self, listener: Listener) -> None:
-        steps.watch(self._model, self._optimizers, listener, self.on_disconnect, self._prepare_step)
+        self._watcher = StepWatcher(self, self._optimizers, listener, self._prepare_step)
+
+    def track_unfrozen(self) -> None:
+        if any(parameter.requires_grad for parameter in self._frozen):
+            self._track_new_parameters()
 
     def _prepare_step(self, optimizer: torch.optim.Optimizer) -> None:
         param_ids = [*map(id, optimizer_state.parameters(optimizer))]
-        changed = param_ids != self._param_ids.get(id(optimizer))
-        if changed or any(p.requires_grad for p in self._frozen):
+        if param_ids != self._param_ids.get(id(optimizer)):
             self._track_new_parameters()
             self._param_ids[id(optimizer)] = param_ids
+        self.track_unfrozen()
 
     def _checked_tensors(self) -> dict[str, torch.Tensor]:
         tensors = first_names(named_tensors(self._model))

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from scale_bema.engines.torch.placement import local
 from scale_bema.errors import InputError, UnsupportedError
 from scale_bema.parallel import ranks
+from scale_bema.sharding.dtensor import local
 
 _SAMPLE = 16
 """Elements of each replicated parameter that the ranks compare."""
@@ -46,12 +46,10 @@ def check_trained(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> None
 
 
 def check_optimizer(optimizer: object, trained: Mapping[str, torch.Tensor]) -> None:
-    # A wrapper that never ran `Optimizer.__init__` has nowhere to keep hooks.
-    has_hooks = hasattr(optimizer, "_optimizer_step_pre_hooks")
-    if not (isinstance(optimizer, torch.optim.Optimizer) and has_hooks):
+    if not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "step")):
         raise InputError(
-            f"`optimizer=` takes a torch optimizer, not a {type(optimizer).__name__}. If that "
-            f"wraps one, pass the one inside."
+            f"`optimizer=` takes a torch optimizer, not a {type(optimizer).__name__}. A wrapper "
+            f"of one needs `step` and `param_groups`."
         )
     mine = set(map(id, trained.values()))
     if not any(id(p) in mine for group in optimizer.param_groups for p in group["params"]):

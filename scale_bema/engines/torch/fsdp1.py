@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from scale_bema.engines.torch import checks, flat_parameters, optimizer_state, steps
-from scale_bema.engines.torch.placement import local, shards_of
+from scale_bema.engines import optimizer_state
+from scale_bema.engines.optimizer_steps import StepWatcher
+from scale_bema.engines.torch import checks, flat_parameters
+from scale_bema.engines.torch.placement import shards_of
 from scale_bema.errors import InputError
 from scale_bema.parallel import ranks
 from scale_bema.sharding.adapter import Adapter, Listener, ReferenceAdapter
+from scale_bema.sharding.dtensor import local
 from scale_bema.sharding.names import first_names, named_tensors, unwrap
 from scale_bema.sharding.shard import Shape, Shard, with_tensors
 
@@ -108,7 +111,7 @@ class FSDP1Adapter(Adapter):
         return any(map(optimizer_state.was_restored, self._optimizers))
 
     def around_weight_swap(self) -> AbstractContextManager[None]:
-        return optimizer_state.repeating_mode_switch(self._optimizers)
+        return optimizer_state.repeating_mode_switch(self._watcher.optimizers)
 
     def prepare_write(self) -> None:
         flat_parameters.reshard(self._model)
@@ -118,11 +121,14 @@ class FSDP1Adapter(Adapter):
         return flat_parameters.gradients_stashed(self._model)
 
     def connect(self, listener: Listener) -> None:
-        steps.watch(self._model, self._optimizers, listener, self.on_disconnect, self._prepare_step)
+        self._watcher = StepWatcher(self, self._optimizers, listener, self._prepare_step)
 
-    def _prepare_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def track_unfrozen(self) -> None:
         if any(parameter.requires_grad for parameter in self._frozen):
             self._track_new_parameters()
+
+    def _prepare_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self.track_unfrozen()
 
     def _track_new_parameters(self) -> _Weights:
         """Add the parameters that take gradients and have no state yet."""

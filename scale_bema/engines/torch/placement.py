@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from scale_bema.errors import UnsupportedError
 from scale_bema.parallel import ranks
+from scale_bema.sharding.dtensor import local
 from scale_bema.sharding.shard import Shard
 
 MAX_BOXES = 1 << 16
@@ -16,11 +17,6 @@ MAX_BOXES = 1 << 16
 
 Run = tuple[int, int]
 """Consecutive indices, as (start, length)."""
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    # `to_local` goes through autograd, which is too slow for every update.
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def local_shards(tensors: Mapping[str, torch.Tensor]) -> list[tuple[Shard, torch.Tensor]]:

@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from scale_bema.callers import called_by
-from scale_bema.engines.torch.placement import local
+from scale_bema.sharding.dtensor import local
 
 _UNCOUNTED_STEPS = 8
 """Stands in for the count that SGD lacks. Building and loading a weight writes it less often."""
@@ -45,7 +45,9 @@ def has_trained(optimizer: Optimizer) -> bool:
 
 def was_restored(optimizer: Optimizer) -> bool:
     """Whether the optimizer counts more steps than its weights have had in this process."""
-    states = [state for state in optimizer.state.values() if isinstance(state, dict)]
+    states = [
+        state for state in getattr(optimizer, "state", {}).values() if isinstance(state, dict)
+    ]
     written: list[Any] = [t for p in parameters(optimizer) for t in (p, local(p))]
     if any(group.get("fused") for group in optimizer.param_groups):  # its writes are not counted
         written = [state.get("step") for state in states]
@@ -68,12 +70,20 @@ def repeating_mode_switch(optimizers: Sequence[Any]) -> Iterator[None]:
 
     A schedule-free optimizer moves the weights in those calls, and the swap's end undoes the move.
     """
-    modes = [(o, o.param_groups[0].get("train_mode")) for o in optimizers]
+    before = [_train_mode(optimizer) for optimizer in optimizers]
     try:
         yield
     finally:
-        for optimizer, before in modes:
-            if (now := optimizer.param_groups[0].get("train_mode")) != before:
-                for group in optimizer.param_groups:
-                    group["train_mode"] = before
+        for optimizer, mode in zip(optimizers, before, strict=True):
+            if (now := _train_mode(optimizer)) != mode:
+                for settings in _mode_holders(optimizer):
+                    settings["train_mode"] = mode
                 optimizer.train() if now else optimizer.eval()
+
+
+def _mode_holders(optimizer: Any) -> list[dict[str, Any]]:
+    return [each for each in (vars(optimizer), *optimizer.param_groups) if "train_mode" in each]
+
+
+def _train_mode(optimizer: Any) -> bool | None:
+    return next((settings["train_mode"] for settings in _mode_holders(optimizer)), None)
