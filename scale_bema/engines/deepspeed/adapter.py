@@ -1,7 +1,8 @@
 """The hook's view of a DeepSpeed engine."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import deepspeed
 import torch
 
+from scale_bema.engines.deepspeed import autotp, forward_state, releases
 from scale_bema.engines.deepspeed.partitions import partitions_of
 from scale_bema.engines.deepspeed.placement import Placement, place
 from scale_bema.errors import InputError, UnsupportedError, UsageError
@@ -22,12 +24,13 @@ STATE_FOLDER = "bema"
 def build_adapter(engine: Any, optimizer: Any = None, **options: Any) -> "DeepSpeedAdapter":
     if options:
         raise InputError(f"A DeepSpeed engine takes no option {next(iter(options))!r} in attach.")
+    releases.warn_if_untested()
     try:
         return DeepSpeedAdapter(engine)
-    except AttributeError as error:
+    except (AttributeError, ImportError) as error:
         raise UnsupportedError(
             f"DeepSpeed {deepspeed.__version__} lacks an internal name that scale_bema reads "
-            f"({error}). The tested release is 0.20."
+            f"({error}). {releases.TESTED}."
         ) from error
 
 
@@ -35,10 +38,15 @@ class DeepSpeedAdapter(Adapter):
     def __init__(self, engine: Any) -> None:
         super().__init__()
         self._engine = engine
-        self.partitions = partitions_of(engine)
         self.modules = [getattr(engine.module, "_orig_mod", engine.module)]
-        self.refresh_is_collective = self.partitions.refresh_is_collective
         placements = {id(p.tensor): p for p in place(engine, self.modules[0])}
+        if engine.autotp_size() > 1:
+            autotp.check_shapes_agree(
+                {s.key: s.shape for p in placements.values() for s in p.shards}
+            )
+        self.partitions = partitions_of(engine)
+        self.refresh_is_collective = self.partitions.refresh_is_collective
+        self.unmapped_masters = self.partitions.unmapped_masters
 
         def locate(parameter: torch.Tensor) -> Placement:
             if id(parameter) not in placements:
@@ -71,6 +79,11 @@ class DeepSpeedAdapter(Adapter):
 
     def refresh_model(self) -> None:
         self.partitions.refresh_model()
+
+    @contextmanager
+    def preserve_engine_state(self) -> Iterator[None]:
+        with forward_state.preserved(self._engine), self.partitions.swapping():
+            yield
 
     def connect(self, listener: Listener) -> None:
         engine = self._engine

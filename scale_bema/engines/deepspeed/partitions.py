@@ -4,14 +4,16 @@ Nearly every name here is private to DeepSpeed, and is used nowhere else in the 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import deepspeed.comm as dist
 import torch
-from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.utils import all_gather_dp_groups
 
+from scale_bema.engines.deepspeed import cpu, nvme
+from scale_bema.engines.deepspeed.gathered import Gathered
 from scale_bema.engines.deepspeed.placement import Placement
 from scale_bema.errors import UnsupportedError
 from scale_bema.sharding.shard import Shard, slice_shards
@@ -25,9 +27,11 @@ class Partitions(ABC):
 
     refresh_is_collective = False
     """Whether `refresh_model` waits for other ranks."""
+    unmapped_masters: str | None = None
+    """See `Adapter.unmapped_masters`."""
 
-    def __init__(self, optimizer: Any) -> None:
-        self.optimizer = optimizer
+    def __init__(self, engine: Any) -> None:
+        self.optimizer = engine.optimizer
 
     @abstractmethod
     def parameters(self) -> Sequence[Tensors]:
@@ -60,13 +64,17 @@ class Partitions(ABC):
     def refresh_model(self) -> None:  # noqa: B027
         """See `Adapter.refresh_model`."""
 
+    def swapping(self) -> AbstractContextManager[None]:
+        """Surround a swap, with all of its writes."""
+        return nullcontext()
+
 
 class Plain(Partitions):
     """Stage 0 in fp32: a torch optimizer on the parameters themselves."""
 
-    def __init__(self, optimizer: Any) -> None:
-        super().__init__(optimizer)
-        groups = optimizer.param_groups
+    def __init__(self, engine: Any) -> None:
+        super().__init__(engine)
+        groups = self.optimizer.param_groups
         self._trained = [p for group in groups for p in group["params"] if p.requires_grad]
 
     def parameters(self) -> Sequence[Tensors]:
@@ -167,6 +175,13 @@ class Zero3(Partitions):
 
     refresh_is_collective = True
 
+    def __init__(self, engine: Any) -> None:
+        super().__init__(engine)
+        cpu.wait_for_every_gather()
+        self._engine = engine
+        self._trained = [p for group in self.optimizer.fp16_groups for p in group]
+        self._swaps: list[Gathered] = []  # the innermost is last
+
     def parameters(self) -> Sequence[Tensors]:
         return self.optimizer.fp16_groups
 
@@ -189,19 +204,63 @@ class Zero3(Partitions):
         return self.optimizer.backup_optimizer if on_device else self.optimizer.optimizer
 
     def prepare_write(self) -> None:
-        # In this order, because releasing a gathered parameter refills hpZ's secondary copy.
-        self.optimizer.empty_partition_cache()
-        self.optimizer.invalidate_secondary_tensor()
+        # Outside a swap, a load may write to frozen parameters too.
+        everything = self._engine.module.parameters()
+        self._gathered = self._swaps[-1] if self._swaps else Gathered(self._engine, everything)
+        self._gathered.release()
 
     def refresh_model(self) -> None:
-        get_accelerator().synchronize()  # the all-gather stream would not wait for the writes
-        # Small parameters stay gathered between steps, and some models rely on that.
-        self.optimizer.checkpoint_event_epilogue()
+        self._gathered.regather()
+        del self._gathered
+
+    @contextmanager
+    def swapping(self) -> Iterator[None]:
+        self._swaps.append(Gathered(self._engine, self._trained, keep_edits=True))
+        try:
+            yield
+        finally:
+            self._swaps.pop().restore_edits()
 
 
-# Subclasses do not match: ZenFlow and SuperOffload still write masters after `step` has returned.
+class SuperOffload(Zero3):
+    """Another process steps the masters during the backward pass, and may roll them back."""
+
+    unmapped_masters = "SuperOffload"
+
+    def masters(self) -> Tensors:
+        return self.working()
+
+
+class NVMe(Zero3):
+    """Stage 3 with NVMe offload, parameter by parameter: a sub-group may have no flat buffer."""
+
+    def __init__(self, engine: Any) -> None:
+        super().__init__(engine)
+        self.unmapped_masters = "NVMe offload" if self.optimizer.swap_optimizer else None
+
+    def parameters(self) -> Sequence[Tensors]:
+        return [[parameter] for parameter in self._trained]
+
+    def masters(self) -> Tensors:
+        if self.unmapped_masters:
+            return self.working()
+        return [
+            master
+            for flat, group in zip(super().masters(), super().parameters(), strict=True)
+            for master in flat.data.split([p.ds_tensor.ds_numel for p in group])
+        ]
+
+    def working(self) -> Tensors:
+        return [nvme.partition(parameter) for parameter in self._trained]
+
+    def shards(self, locate: Locate) -> list[list[Shard]]:
+        return [locate(parameter).zero3_slice() for parameter in self._trained]
+
+
+# A subclass does not match, since it may write to the weights at other times than in `step`.
 _BY_OPTIMIZER: dict[str, type[Partitions]] = {
     "DeepSpeedZeroOptimizer_Stage3": Zero3,
+    "SuperOffloadOptimizer_Stage3": SuperOffload,
     "DeepSpeedZeroOptimizer": Zero12,
     "BF16_Optimizer": BF16,
     "FP16_Optimizer": Fused,
@@ -215,25 +274,17 @@ def partitions_of(engine: Any) -> Partitions:
     name = type(optimizer).__name__
     if optimizer is None or name == "DeepSpeedZeRoOffload":
         raise UnsupportedError("This DeepSpeed engine has no optimizer, so it has no steps.")
-    check_weights_in_memory(engine)
     if engine.is_deepcompile_enabled() and engine.zero_optimization_partition_weights():
         raise UnsupportedError(
             "DeepCompile under ZeRO-3 is not supported: it keeps gathered weights out of a swap's "
             "reach."
         )
-    if name in _BY_OPTIMIZER:
-        return _BY_OPTIMIZER[name](optimizer)
-    if optimizer is engine.basic_optimizer:
-        return Plain(optimizer)
-    raise UnsupportedError(f"DeepSpeed's {name} is not supported: its weights cannot be mapped.")
-
-
-def check_weights_in_memory(engine: Any) -> None:
-    for key in ("offload_optimizer", "offload_param"):
-        if getattr(getattr(engine, f"zero_{key}")(), "device", None) == "nvme":
-            raise UnsupportedError(
-                f'NVMe offload ({key}.device = "nvme") is not supported: the weights are not in '
-                f'memory between steps. Offload to "cpu" instead.'
-            )
-    if engine.zero_quantized_nontrainable_weights():
-        raise UnsupportedError("`zero_quantized_nontrainable_weights` is not supported.")
+    kind = _BY_OPTIMIZER.get(name, Plain if optimizer is engine.basic_optimizer else None)
+    if kind is None:
+        raise UnsupportedError(
+            f"DeepSpeed's {name} is not supported: its weights cannot be mapped."
+        )
+    # Stages 1 and 2 take "nvme" to mean "cpu".
+    if kind is Zero3 and (optimizer.swap_optimizer or optimizer.params_in_nvme_and_cpu):
+        return NVMe(engine)
+    return kind(engine)

@@ -3,22 +3,20 @@
 Pipeline stages, experts and AutoTP all divide a model while leaving local names as they are.
 """
 
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import deepspeed.comm as dist
-import numpy as np
 import torch
-from deepspeed.checkpoint.affine import ParamAffineMap
-from deepspeed.checkpoint.constants import DS_AUTOTP_UC_META
 from deepspeed.moe.layer import MoE
 from deepspeed.utils import groups
 from torch import nn
 
+from scale_bema.engines.deepspeed import autotp, nvme
 from scale_bema.errors import UnsupportedError
+from scale_bema.parallel import ranks
 from scale_bema.sharding.shard import Shard, slice_shards
 
 _EXPERT = re.compile(r"(.*?)\.?deepspeed_moe\.experts\.deepspeed_experts\.(\d+)\.")
@@ -43,8 +41,8 @@ class Placement(NamedTuple):
 
     def local_shards(self) -> list[tuple[Shard, torch.Tensor]]:
         """What this rank holds of the tensor, each shard with the local tensor that it lies in."""
-        if (partition := getattr(self.tensor, "ds_tensor", None)) is not None:
-            return [(shard, partition) for shard in self.zero3_slice()]
+        if getattr(self.tensor, "ds_tensor", None) is not None:
+            return [(shard, nvme.partition(self.tensor)) for shard in self.zero3_slice()]
         return [(shard, self.tensor) for shard in self.replicated()]
 
 
@@ -63,8 +61,9 @@ def place(engine: Any, module: nn.Module) -> list[Placement]:
             key = f"{name[: expert.start(2)]}{first_expert + int(expert[2])}{name[expert.end(2) :]}"
             first = groups._get_expert_data_parallel_rank(group) == 0
             placements.append(Placement(tensor, [Shard.whole(key, shape)], first))
-        elif engine.autotp_size() > 1 and _is_split(tensor):
-            shards = list(_tensor_parallel_shards(name, tensor, tensor_rank))
+        elif (
+            engine.autotp_size() > 1 and (shards := autotp.shards(module, name, tensor)) is not None
+        ):
             placements.append(Placement(tensor, shards, first_data_rank))
         else:
             owned = tensor_rank == 0 and not _tied_to_earlier_stage(name, module)
@@ -82,6 +81,15 @@ def _named_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _check_mappable(engine: Any, module: nn.Module) -> None:
+    if ranks.world_size() != dist.get_world_size():
+        raise UnsupportedError(
+            f"A DeepSpeed engine spans all {dist.get_world_size()} ranks of the job, so it takes "
+            f"no `process_group` of {ranks.world_size()}. Leave that out, and attach on every rank."
+        )
+    if engine.zenflow:
+        raise UnsupportedError("ZenFlow is not supported: it stores every matrix transposed.")
+    if engine.zero_quantized_nontrainable_weights():
+        raise UnsupportedError("`zero_quantized_nontrainable_weights` is not supported.")
     stages = getattr(engine, "num_stages", 1) if engine.pipeline_parallelism else 1
     known = dist.get_world_size(engine.seq_data_parallel_group) * stages
     if known * max(engine.autotp_size(), 1) != dist.get_world_size():
@@ -100,42 +108,3 @@ def _tied_to_earlier_stage(name: str, module: Any) -> bool:
     prefix, _, rest = name.partition(".")
     tie = getattr(module, "tied_comms", {}).get(rest.partition(".")[0])
     return prefix == "tied_modules" and tie is not None and tie["ranks"][0] != dist.get_rank()
-
-
-def _is_split(tensor: torch.Tensor) -> bool:
-    if (meta := getattr(tensor, DS_AUTOTP_UC_META, None)) is not None:
-        return not meta["replicated"]
-    return getattr(tensor, "tensor_model_parallel", False)
-
-
-def _tensor_parallel_shards(name: str, tensor: torch.Tensor, rank: int) -> Iterator[Shard]:
-    """AutoTP describes a rank's part as strided blocks. Only rectangular ones can be shards."""
-    unmappable = UnsupportedError(f"AutoTP splits {name} in a way that cannot be mapped.")
-    affine_map = getattr(tensor, DS_AUTOTP_UC_META, {}).get("conversion", {}).get("affine_map")
-    if affine_map is None:
-        raise unmappable
-    split = ParamAffineMap.from_dict(affine_map)
-    whole = split.logical_shape
-    for block in split.pieces_by_rank[rank]:
-        if not block.numel:
-            continue
-        if (
-            block.scale != 1
-            or len(block.shape) != len(whole)
-            or not _has_strides_of(whole, block.shape, block.source_strides)
-            or not _has_strides_of(block.shape, block.shape, block.dest_strides)
-        ):
-            raise unmappable
-        offset = tuple(int(index) for index in np.unravel_index(block.source_offset, whole))
-        owned = rank == min(block.locations)
-        yield Shard(name, whole, offset, block.shape, block.dest_offset, owned)
-
-
-def _has_strides_of(
-    dense: tuple[int, ...], size: tuple[int, ...], strides: tuple[int, ...]
-) -> bool:
-    """Whether a block of `size` steps through memory like a contiguous tensor of shape `dense`."""
-    return all(
-        length == 1 or stride == math.prod(dense[axis + 1 :])
-        for axis, (length, stride) in enumerate(zip(size, strides, strict=True))
-    )

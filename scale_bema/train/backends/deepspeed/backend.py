@@ -129,7 +129,9 @@ class DeepSpeedBackend:
         optimizer = self._engine.optimizer
         if not self._engine.fp16_enabled():
             return None
-        return getattr(optimizer, "loss_scaler", None) or optimizer.loss_scale_config
+        # Without ZeRO, the optimizer of older releases is its own scaler.
+        scaler = getattr(optimizer, "loss_scaler", None)
+        return scaler or getattr(optimizer, "loss_scale_config", optimizer)
 
     def _micro_batches(self, batch: RankBatch) -> list[MicroBatch]:
         return batch.micro_batches(self._engine.train_micro_batch_size_per_gpu(), self._layout)

@@ -1,0 +1,21 @@
+"""The releases of DeepSpeed whose private names the adapter is known to read correctly."""
+
+import warnings
+
+import deepspeed
+from packaging.version import Version
+
+TESTED = "scale_bema is tested with DeepSpeed 0.18 to 0.20"
+
+
+def release() -> tuple[int, ...]:
+    return Version(deepspeed.__version__).release[:2]
+
+
+def warn_if_untested() -> None:
+    if not (0, 18) <= release() <= (0, 20):
+        warnings.warn(
+            f"{TESTED}, and this is {deepspeed.__version__}. The hook reads names that are private "
+            f"to DeepSpeed, so the average may be wrong. Install 'deepspeed>=0.18,<0.21'.",
+            stacklevel=2,
+        )
