@@ -1,6 +1,8 @@
 """Small DeepSpeed jobs for the contract suite. They gather weights by DeepSpeed's own means."""
 
 import copy
+import functools
+import itertools
 import re
 
 import deepspeed
@@ -9,6 +11,8 @@ import torch.distributed as dist
 from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
 from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
+from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
+from deepspeed.runtime.swap_tensor import optimizer_utils, partitioned_param_swapper
 from deepspeed.utils import groups, safe_get_full_fp32_param
 from peft import LoraConfig, get_peft_model
 from torch import nn
@@ -18,6 +22,7 @@ from scale_bema import attach
 from tests.contract.suite import Job
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_ENGINES = itertools.count()
 
 
 def engine_config(stage, precision="fp32", zero=None, accumulation=2, **extra):
@@ -39,22 +44,22 @@ def engine_config(stage, precision="fp32", zero=None, accumulation=2, **extra):
         "fp16": {"enabled": precision == "fp16", "initial_scale_power": 4, "hysteresis": 1},
     }
     for key, value in extra.items():
-        config[key] = {**config.get(key, {}), **value}
+        config[key] = config[key] | value if key in config else value
     return copy.deepcopy(config)
 
 
 class Odd(nn.Module):
     """Prime sizes, a 3-d tensor, tensors smaller than the world, and tied and frozen ones."""
 
-    def __init__(self):
+    def __init__(self, width=7, inner=5):
         super().__init__()
-        self.embed = nn.Embedding(13, 7)
-        self.conv = nn.Conv1d(7, 5, 3, padding=1)
-        self.frozen = nn.Linear(5, 7).requires_grad_(False)
-        self.gate = nn.Linear(7, 1)
-        self.head = nn.Linear(7, 13, bias=False)
+        self.embed = nn.Embedding(13, width)
+        self.conv = nn.Conv1d(width, inner, 3, padding=1)
+        self.frozen = nn.Linear(inner, width).requires_grad_(False)
+        self.gate = nn.Linear(width, 1)
+        self.head = nn.Linear(width, 13, bias=False)
         self.head.weight = self.embed.weight
-        self.register_buffer("shift", torch.arange(7) / 8)
+        self.register_buffer("shift", torch.arange(width) % 8 / 8)
 
     def forward(self, tokens):
         hidden = self.conv(self.embed(tokens).transpose(1, 2)).transpose(1, 2)
@@ -168,6 +173,36 @@ class FusedJob(EngineJob):
         return {"optimizer": Adam(model.parameters())}
 
 
+class NVMeJob(EngineJob):
+    """The matrices are on disk, and the vectors too small for that."""
+
+    def __init__(self, folder, offloaded, precision="bf16"):
+        for module in (partitioned_param_swapper, optimizer_utils):
+            module.MIN_AIO_BYTES = 4096  # instead of a megabyte
+        self.follows_working = "optimizer" in offloaded
+        # Each engine has its own files, since tests keep several alive.
+        disk = {"device": "nvme", "nvme_path": f"{folder}/{next(_ENGINES)}"}
+        zero = {"offload_optimizer": disk if self.follows_working else {"device": "cpu"}}
+        if "param" in offloaded:
+            zero["offload_param"] = disk | {"buffer_size": 20_000, "max_in_cpu": 0}
+        super().__init__(3, precision, zero=zero, aio={"block_size": 4096})
+        on_disk = [p.ds_tensor.final_location == "nvme" for p in self.engine.module.parameters()]
+        assert sum(on_disk) == (3 if "param" in offloaded else 0)
+        assert self.engine.optimizer._swappable_optimizer_subgroup(0) == self.follows_working
+
+    def model(self):
+        model = Odd(331, 17)
+        nn.init.normal_(model.embed.weight, std=0.05)
+        self.frozen_weight = model.frozen.weight.to(self.dtype).double().numpy()
+        return model
+
+    def masters(self):
+        return self.working() if self.follows_working else super().masters()
+
+    def local_elements(self):
+        return sum(p.ds_tensor.ds_numel for p in self.trained().values())
+
+
 def tiny_llama(tied=True):
     config = LlamaConfig(
         vocab_size=14,
@@ -222,6 +257,43 @@ class LoraJob(LlamaJob):
 class UntiedJob(LlamaJob):
     def model(self):
         return tiny_llama(tied=False)
+
+
+class MuonJob(UntiedJob):
+    def __init__(self, stage, precision):
+        torch.compiler.set_stance("force_eager")  # compiling the orthogonalisation takes a minute
+        muon = {"type": "Muon", "params": {"lr": 1e-2, "eps": 1e-4, "torch_adam": True}}
+        super().__init__(stage, precision, zero={"reduce_scatter": False}, optimizer=muon)
+        assert {group["use_muon"] for group in self.engine.optimizer.param_groups} == {True, False}
+
+    def optimizer(self, model, lr):
+        return {"model_parameters": list(model.parameters())}
+
+
+@functools.cache
+def ulysses_mpu():
+    """Splits each sequence over two ranks, in every model that this process builds from now on."""
+    return UlyssesSPAttentionHF.register_with_transformers(
+        tiny_llama(), "sdpa", sequence_parallel_size=2, micro_batch_size=2, max_length=6
+    )
+
+
+class UlyssesJob(LlamaJob):
+    def __init__(self, stage, precision):
+        deepspeed.init_distributed()
+        ulysses_mpu()
+        super().__init__(stage, precision, sequence_parallel_size=2)
+        assert self.engine.sequence_parallel_size == 2
+
+    def optimizer(self, model, lr):
+        return super().optimizer(model, lr) | {"mpu": ulysses_mpu()}
+
+    def loss(self, tokens):
+        half = ulysses_mpu().get_sequence_parallel_rank()
+        positions = torch.arange(6).chunk(2)[half].expand(2, -1)
+        tokens = tokens.chunk(2, dim=1)[half]
+        logits = self.engine(input_ids=tokens, position_ids=positions, use_cache=False).logits
+        return nn.functional.cross_entropy(logits.float().flatten(0, 1), tokens.flatten())
 
 
 class AutoTPJob(UntiedJob):

@@ -39,6 +39,10 @@ SLOW = {
     "moe-zero2-2-replicas": (4, build("MoEJob", 2, "bf16")),
     "autotp-zero0": (2, build("AutoTPJob", 0)),
     "autotp-zero2-2-replicas": (4, build("AutoTPJob", 2, "bf16")),
+    "ulysses-zero1": (2, build("UlyssesJob", 1, "bf16")),
+    "ulysses-zero3": (2, build("UlyssesJob", 3, "bf16")),
+    "muon-zero2": (2, build("MuonJob", 2, "bf16")),
+    "muon-zero3": (2, build("MuonJob", 3, "bf16")),
     "lora-zero2": (2, build("LoraJob", 2, "bf16")),
     "lora-zero3": (2, build("LoraJob", 3, "bf16")),
 }

@@ -1,6 +1,7 @@
 """What is particular to the hook under DeepSpeed: skips, refusals, failures."""
 
 import os
+import warnings
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from scale_bema import BEMAConfig, attach
 from scale_bema.checkpoint import atomic
 from scale_bema.errors import CheckpointError, UnsupportedError, UsageError
+from scale_bema.parallel import ranks
 from scale_bema.parallel.ranks import StoreBarrier
 from tests import oracle
 from tests.contract.suite import (
@@ -168,10 +170,8 @@ def refuses_by_name():
     import deepspeed
 
     run = job("EngineJob", 3)
-    # Really swapping to NVMe needs libaio and a compiler, and the refusal reads only the config.
-    offload = deepspeed.runtime.zero.offload_config.DeepSpeedZeroOffloadOptimizerConfig
-    run.engine._config.zero_config.offload_optimizer = offload(device="nvme", nvme_path="unused")
-    with pytest.raises(UnsupportedError, match="NVMe offload"):
+    run.engine.zenflow = True  # really running it needs DeepSpeed's compiled optimizers
+    with pytest.raises(UnsupportedError, match="ZenFlow"):
         attach(run.engine)
 
     engine, *_ = deepspeed.initialize(model=torch.nn.Linear(2, 2), config={"train_batch_size": 1})
@@ -186,3 +186,22 @@ def refuses_by_name():
 
 def test_what_cannot_be_mapped_is_refused_by_name():
     on_ranks(1, refuses_by_name)
+
+
+def checks_its_surroundings():
+    import deepspeed
+
+    run = job("EngineJob", 0)
+    alone, _ = dist.new_subgroups(1)
+    with ranks.among(alone), pytest.raises(UnsupportedError, match="`process_group` of 1"):
+        attach(run.engine)
+    with ranks.among(dist.new_group()), warnings.catch_warnings(action="error"):
+        attach(run.engine).detach()
+
+    for deepspeed.__version__ in ("0.17.6", "0.21.0+abc123"):
+        with pytest.warns(UserWarning, match=r"tested with DeepSpeed 0.18 to 0.20, and this is"):
+            attach(run.engine).detach()
+
+
+def test_a_smaller_process_group_is_refused_and_an_untested_release_named():
+    on_ranks(2, checks_its_surroundings)

@@ -1,0 +1,64 @@
+"""NVMe offload, with real swap files."""
+
+import os
+import warnings
+from functools import partial
+
+import pytest
+
+from tests import oracle
+from tests.contract import suite
+from tests.contract.suite import (
+    CONFIG,
+    SETTINGS,
+    arrays,
+    assert_close,
+    assert_same,
+    exported,
+    train,
+)
+from tests.engines.deepspeed.launch import build, job
+from tests.engines.deepspeed.test_swaps import swaps_among_gathers
+from tests.ranks import run_ranks
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not os.environ.get("SCALE_BEMA_TEST_NVME"),
+        reason="DeepSpeed compiles its I/O against libaio first: set SCALE_BEMA_TEST_NVME=1",
+    ),
+]
+
+on_ranks = partial(run_ranks, preload="tests.engines.deepspeed.preload_nvme")
+OFFLOADED = {"optimizer": ["optimizer"], "parameters": ["param"], "both": ["optimizer", "param"]}
+each_offload = pytest.mark.parametrize("offloaded", OFFLOADED.values(), ids=OFFLOADED)
+
+
+@each_offload
+def test_contract(offloaded, tmp_path):
+    on_ranks(2, suite.run_all, build("NVMeJob", tmp_path / "nvme", offloaded), tmp_path)
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_gathered_parameters_stay_whole(world_size, tmp_path):
+    on_ranks(world_size, swaps_among_gathers, "NVMeJob", tmp_path, ["optimizer", "param"], "fp32")
+
+
+def says_what_it_follows(folder, offloaded):
+    run = job("NVMeJob", folder / "nvme", offloaded)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        bema = run.attach(CONFIG)
+        trajectory = train(run, range(3))
+        bema.export(folder / "export")
+    written = arrays(exported(folder / "export"))
+    assert_same({"frozen": written["frozen.weight"]}, {"frozen": run.frozen_weight})
+
+    reference = job("NVMeJob", folder / "reference", offloaded)
+    bema.copy_to(reference.engine)
+    assert_close(arrays(reference.working()), oracle.average(trajectory, **SETTINGS), run.dtype)
+    return sum("under NVMe offload" in str(warning.message) for warning in caught)
+
+
+@each_offload
+def test_it_warns_once_if_the_masters_are_on_disk(offloaded, tmp_path):
+    assert on_ranks(2, says_what_it_follows, tmp_path, offloaded) == ["optimizer" in offloaded, 0]
