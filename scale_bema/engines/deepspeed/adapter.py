@@ -44,6 +44,8 @@ class DeepSpeedAdapter(Adapter):
             autotp.check_shapes_agree(
                 {s.key: s.shape for p in placements.values() for s in p.shards}
             )
+        unpartitioned = (p for p in self.modules[0].parameters() if not hasattr(p, "ds_id"))
+        self._shapes = {parameter: parameter.shape for parameter in unpartitioned}
         self.partitions = partitions_of(engine)
         self.refresh_is_collective = self.partitions.refresh_is_collective
         self.unmapped_masters = self.partitions.unmapped_masters
@@ -82,6 +84,11 @@ class DeepSpeedAdapter(Adapter):
 
     @contextmanager
     def preserve_engine_state(self) -> Iterator[None]:
+        if self._engine.autotp_size() > 1 and any(p.shape != s for p, s in self._shapes.items()):
+            raise UsageError(
+                "AutoTP has gathered parameters, which a swap cannot reach. Enter "
+                "`GatherReplacedLayerParams` inside `with bema.swapped()`, not around it."
+            )
         with forward_state.preserved(self._engine), self.partitions.swapping():
             yield
 

@@ -23,7 +23,7 @@ def prepare() -> None:
 
 @functools.cache
 def wait_for_every_gather() -> None:
-    """Mend a race in ZeRO-3 before 0.20, which shows parameters that have not arrived yet.
+    """Mend a race in ZeRO-3 of 0.18 and early 0.19, which shows weights before they arrive.
 
     It starts one all-gather for each parameter and waits only for the last. NCCL finishes them in
     order, but gloo runs them on several threads.

@@ -28,7 +28,8 @@ _PIPELINE = (
 
 @contextmanager
 def preserved(engine: Any) -> Iterator[None]:
-    saved = [(vars(owner), _copy(owner, names)) for owner, names in _attributes(engine) if owner]
+    owners = [(owner, names) for owner, names in _attributes(engine) if owner is not None]
+    saved = [(vars(owner), _copy(owner, names)) for owner, names in owners]
     try:
         yield
     finally:

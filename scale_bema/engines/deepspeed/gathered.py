@@ -27,7 +27,8 @@ class Gathered:
         self._whole = [p for p in self._parameters if _is_whole(p)]
         self._tensors = {}
         for parameter in self._whole:
-            if nvme.holds(parameter):  # on one CPU rank it is a view of a buffer that is reused
+            # On one CPU rank it may be a view of an I/O buffer, which the next parameter reuses.
+            if nvme.holds(parameter) and parameter.data_ptr() == parameter.ds_tensor.data_ptr():
                 parameter.data = parameter.data.clone()
             if parameter in self._written or nvme.holds(parameter):
                 self._tensors[parameter] = parameter.data
@@ -66,8 +67,7 @@ def _is_whole(parameter: Any) -> bool:
 
 def _may_differ(parameter: Any, whole: torch.Tensor) -> bool:
     """Whether `whole` may hold an edit that the partitions lack. Gathers the released parameter."""
-    # A small one is cheaper to copy than to compare. On one rank, `whole` may be the partition.
-    if parameter.ds_persist or whole.data_ptr() == parameter.ds_tensor.data_ptr():
+    if parameter.ds_persist:  # so small that it is cheaper to copy than to compare
         return True
     parameter.all_gather()
     same = torch.equal(parameter.data.to(whole.device), whole)

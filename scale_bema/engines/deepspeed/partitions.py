@@ -103,8 +103,30 @@ class Unfused(Partitions):
         return [parameter for group in self.optimizer.fp16_groups for parameter in group]
 
 
-class Fused(Partitions):
+class Flat(Partitions):
+    """Each group's parameters are views of one flat buffer of working weights."""
+
+    _flat_groups: str
+    """The optimizer's attribute with the buffers."""
+
+    def __init__(self, engine: Any) -> None:
+        super().__init__(engine)
+        self._offsets = [[p.storage_offset() for p in group] for group in self.parameters()]
+
+    def prepare_write(self) -> None:
+        # When AutoTP has gathered a parameter, as in `save_16bit_model`, it leaves it a copy.
+        flats = getattr(self.optimizer, self._flat_groups)
+        for group, offsets, flat in zip(self.parameters(), self._offsets, flats, strict=True):
+            for parameter, offset in zip(group, offsets, strict=True):
+                if parameter.untyped_storage().data_ptr() != flat.untyped_storage().data_ptr():
+                    view = flat.data.as_strided((parameter.numel(),), (1,), offset)
+                    parameter.data = view.view_as(parameter).copy_(parameter.data)
+
+
+class Fused(Flat):
     """Stage 0 in half precision with FusedAdam: one flat master for each group."""
+
+    _flat_groups = "fp16_groups_flat"
 
     def parameters(self) -> Sequence[Tensors]:
         return self.optimizer.fp16_groups
@@ -116,7 +138,7 @@ class Fused(Partitions):
         return self.optimizer.fp16_groups_flat
 
 
-class Zero12(Partitions):
+class Zero12(Flat):
     """Stages 1 and 2: every rank has a group's flat working weights, and masters of one slice."""
 
     refresh_is_collective = True
@@ -244,10 +266,11 @@ class NVMe(Zero3):
     def masters(self) -> Tensors:
         if self.unmapped_masters:
             return self.working()
+        groups = self.optimizer.fp16_partitioned_groups
         return [
             master
-            for flat, group in zip(super().masters(), super().parameters(), strict=True)
-            for master in flat.data.split([p.ds_tensor.ds_numel for p in group])
+            for flat, group in zip(super().masters(), groups, strict=True)
+            for master in flat.data.split([p.ds_numel for p in group])
         ]
 
     def working(self) -> Tensors:

@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import re
+import tempfile
 
 import deepspeed
 import torch
@@ -263,7 +264,8 @@ class MuonJob(UntiedJob):
     def __init__(self, stage, precision):
         torch.compiler.set_stance("force_eager")  # compiling the orthogonalisation takes a minute
         muon = {"type": "Muon", "params": {"lr": 1e-2, "eps": 1e-4, "torch_adam": True}}
-        super().__init__(stage, precision, zero={"reduce_scatter": False}, optimizer=muon)
+        config = {"optimizer": muon, "zero_allow_untested_optimizer": True}
+        super().__init__(stage, precision, zero={"reduce_scatter": False}, **config)
         assert {group["use_muon"] for group in self.engine.optimizer.param_groups} == {True, False}
 
     def optimizer(self, model, lr):
@@ -273,9 +275,11 @@ class MuonJob(UntiedJob):
 @functools.cache
 def ulysses_mpu():
     """Splits each sequence over two ranks, in every model that this process builds from now on."""
-    return UlyssesSPAttentionHF.register_with_transformers(
-        tiny_llama(), "sdpa", sequence_parallel_size=2, micro_batch_size=2, max_length=6
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        tiny_llama().config.save_pretrained(folder)
+        return UlyssesSPAttentionHF.register_with_transformers(
+            folder, "sdpa", sequence_parallel_size=2, micro_batch_size=2, max_length=6
+        )
 
 
 class UlyssesJob(LlamaJob):
@@ -298,9 +302,12 @@ class UlyssesJob(LlamaJob):
 
 class AutoTPJob(UntiedJob):
     def __init__(self, stage, precision="fp32"):
-        self.shapes = {name: p.shape for name, p in self.model().named_parameters()}
+        self.shapes = {name: p.shape for name, p in super().model().named_parameters()}
         super().__init__(stage, precision, tensor_parallel={"autotp_size": 2})
         assert any(p.numel() < self.shapes[n].numel() for n, p in self.trained().items())
+
+    def model(self):
+        return deepspeed.tp_model_init(super().model(), 2, self.dtype)
 
     def optimizer(self, model, lr):
         # AutoTP replaces layers, so the optimizer is built afterwards.

@@ -11,7 +11,6 @@ import torch.distributed as dist
 from scale_bema import BEMAConfig, attach
 from scale_bema.checkpoint import atomic
 from scale_bema.errors import CheckpointError, UnsupportedError, UsageError
-from scale_bema.parallel import ranks
 from scale_bema.parallel.ranks import StoreBarrier
 from tests import oracle
 from tests.contract.suite import (
@@ -29,7 +28,10 @@ pytestmark = pytest.mark.slow
 
 
 def skips_overflows():
-    for stage, precision in ((0, "fp16"), (2, "fp16"), (3, "fp16"), (3, "bf16")):
+    from scale_bema.engines.deepspeed.releases import release
+
+    bf16 = [(3, "bf16")] if release() >= (0, 20) else []  # older releases apply its overflow
+    for stage, precision in ((0, "fp16"), (2, "fp16"), (3, "fp16"), *bf16):
         run = job("EngineJob", stage, precision)
         bema = run.attach(CONFIG)
         trajectory = train(run, range(2))
@@ -193,10 +195,11 @@ def checks_its_surroundings():
 
     run = job("EngineJob", 0)
     alone, _ = dist.new_subgroups(1)
-    with ranks.among(alone), pytest.raises(UnsupportedError, match="`process_group` of 1"):
-        attach(run.engine)
-    with ranks.among(dist.new_group()), warnings.catch_warnings(action="error"):
-        attach(run.engine).detach()
+    with pytest.raises(UnsupportedError, match="`process_group` of 1"):
+        attach(run.engine, process_group=alone)
+    everyone = dist.new_group()
+    with warnings.catch_warnings(action="error"):
+        attach(run.engine, process_group=everyone).detach()
 
     for deepspeed.__version__ in ("0.17.6", "0.21.0+abc123"):
         with pytest.warns(UserWarning, match=r"tested with DeepSpeed 0.18 to 0.20, and this is"):

@@ -18,6 +18,7 @@ from tests.contract.suite import (
     train,
 )
 from tests.engines.deepspeed.launch import build, job
+from tests.engines.deepspeed.test_engine_checkpoints import resumes_with_the_engine
 from tests.engines.deepspeed.test_swaps import swaps_among_gathers
 from tests.ranks import run_ranks
 
@@ -41,7 +42,14 @@ def test_contract(offloaded, tmp_path):
 
 @pytest.mark.parametrize("world_size", [1, 2])
 def test_gathered_parameters_stay_whole(world_size, tmp_path):
-    on_ranks(world_size, swaps_among_gathers, "NVMeJob", tmp_path, ["optimizer", "param"], "fp32")
+    # One rank gathers nothing, so a view there is of an I/O buffer, which DeepSpeed reuses.
+    arguments = "NVMeJob", tmp_path, ["optimizer", "param"], "fp32"
+    on_ranks(world_size, swaps_among_gathers, *arguments, with_views=world_size > 1)
+
+
+def test_engine_checkpoints_carry_the_average(tmp_path):
+    offloaded = build("NVMeJob", tmp_path / "nvme", ["optimizer"])
+    on_ranks(2, resumes_with_the_engine, offloaded, tmp_path)
 
 
 def says_what_it_follows(folder, offloaded):

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from scale_bema import BEMAConfig
-from scale_bema.errors import NonFiniteError
+from scale_bema.errors import NonFiniteError, UsageError
 from tests import oracle
 from tests.contract.suite import (
     CONFIG,
@@ -27,7 +27,7 @@ def gather(parameters, modifier_rank=None):
     return zero.GatheredParameters(list(parameters.values()), modifier_rank)
 
 
-def swaps_among_gathers(*arguments, **config):
+def swaps_among_gathers(*arguments, with_views=True, **config):
     plain = job(*arguments, **config)
     final = train(plain, range(4))[-1]
     run = job(*arguments, **config)
@@ -47,7 +47,7 @@ def swaps_among_gathers(*arguments, **config):
     for parameters in (everything, some):
         for modifier_rank in (None, 0):
             with gather(parameters, modifier_rank):
-                views = {name: parameter.detach() for name, parameter in parameters.items()}
+                views = {name: p.detach() for name, p in parameters.items() if with_views}
                 with bema.swapped():
                     expect(parameters, "bema")
                     expect(views, "bema")
@@ -96,14 +96,43 @@ def among_gathers(precisions, zero):
 
 @pytest.mark.parametrize(
     ("world_size", "precisions", "zero"),
-    [(1, ["fp32"], {}), (2, ["fp32", "bf16"], {}), (4, ["bf16"], {"zero_hpz_partition_size": 2})],
+    [
+        (1, ["fp32", "bf16"], {}),
+        (2, ["fp32", "bf16"], {}),
+        (4, ["bf16"], {"zero_hpz_partition_size": 2}),
+    ],
     ids=["1-rank", "2-ranks", "hpz"],
 )
 def test_gathered_parameters_stay_whole(world_size, precisions, zero):
     on_ranks(world_size, among_gathers, precisions, zero)
 
 
+def among_autotp_gathers():
+    from deepspeed.module_inject.layers import GatherReplacedLayerParams
+
+    run = job("AutoTPJob", 2)
+    bema = run.attach(CONFIG)
+    trajectory = train(run, range(3))
+    expected = oracle.average(trajectory, **SETTINGS)
+    name = "model.layers.0.mlp.up_proj"
+    layer = run.engine.module.get_submodule(name)
+    gathered = GatherReplacedLayerParams([layer.weight], layer)
+    with gathered, pytest.raises(UsageError, match="AutoTP has gathered"), bema.swapped():
+        pass
+    with bema.swapped():
+        assert_close(arrays(run.working()), expected)
+        with gathered:
+            assert_close(arrays({"": layer.weight}), {"": expected[f"{name}.weight"]})
+    assert_same(arrays(run.working()), trajectory[-1])
+
+
+def test_a_swap_reaches_parameters_that_autotp_has_gathered_before():
+    on_ranks(2, among_autotp_gathers)
+
+
 def puts_engine_state_back():
+    from deepspeed.runtime.activation_checkpointing.checkpointing import get_cuda_rng_tracker
+
     run = job("EngineJob", 3, "bf16", wall_clock_breakdown=True)
     bema = run.attach(CONFIG)
     train(run, range(3))
@@ -114,6 +143,11 @@ def puts_engine_state_back():
         run.evaluate()
         run.loss(torch.full((2, 6), 99))
     assert run.engine.optimizer.micro_step_id == micro_step
+    generators = get_cuda_rng_tracker()
+    generators.set_states({"dropout": torch.get_rng_state()})
+    with bema.swapped():  # as its `fork` does, which needs a GPU
+        generators.states_["dropout"] = torch.Generator().get_state()
+    assert torch.equal(generators.get_states()["dropout"], torch.get_rng_state())
     run.engine.backward(run.loss(run.tokens(3, 1)))
     run.engine.step()
     assert_same(arrays(run.masters()), train(job("EngineJob", 3, "bf16"), range(4))[-1])

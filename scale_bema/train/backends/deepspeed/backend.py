@@ -7,6 +7,7 @@ from typing import Any
 import deepspeed
 import torch
 import torch.nn.functional as F
+from deepspeed.runtime.tensor_parallel.config import TPTrainingConfig
 from deepspeed.utils import groups
 from pydantic import ValidationError
 from transformers import AutoModelForCausalLM
@@ -38,6 +39,8 @@ def build_engine(
     config = engine_config(settings, ds, hidden_size, on_cpu=cpu.on_cpu())
     try:
         model = _load_model(settings, source, config)
+        if settings.layout.tensor > 1:
+            _split_layers(model, settings, config["tensor_parallel"])
         trained = [p for p in model.parameters() if p.requires_grad]
         matrices = [p for p in trained if len(getattr(p, "ds_shape", p.shape)) > 1]
         vectors = [p for p in trained if len(getattr(p, "ds_shape", p.shape)) <= 1]
@@ -63,6 +66,14 @@ def _load_model(settings: ResolvedSettings, source: str, config: dict[str, Any])
     if settings.activation_checkpointing:
         model.gradient_checkpointing_enable()
     return model
+
+
+def _split_layers(model: Any, settings: ResolvedSettings, autotp: dict[str, Any]) -> None:
+    # The loss needs whole logits, and the releases that have this setting would split a tied head.
+    if "vocab_parallel_lm_head" in TPTrainingConfig.model_fields:
+        autotp["vocab_parallel_lm_head"] = False
+    # Early 0.18 splits the layers here. Later releases leave it to `initialize`.
+    deepspeed.tp_model_init(model, settings.layout.tensor, model.dtype)
 
 
 class DeepSpeedBackend:

@@ -33,8 +33,6 @@ def engine_config(
         gradient_accumulation_steps=accumulation,
         gradient_clipping=settings.clip_grad,
     )
-    if layout.tensor > 1:  # the loss needs whole logits, and AutoTP would split a tied head's
-        config["tensor_parallel"]["vocab_parallel_lm_head"] = False
     _choose_optimizer(config, on_cpu=on_cpu, offloaded=ds.masters_on_host())
     return _fill_auto(config, _auto_values(settings, buckets))
 
