@@ -177,15 +177,16 @@ class FusedJob(EngineJob):
 class NVMeJob(EngineJob):
     """The matrices are on disk, and the vectors too small for that."""
 
-    def __init__(self, folder, offloaded, precision="bf16"):
+    def __init__(self, folder, offloaded, precision="bf16", **zero):
         for module in (partitioned_param_swapper, optimizer_utils):
             module.MIN_AIO_BYTES = 4096  # instead of a megabyte
         self.follows_working = "optimizer" in offloaded
         # Each engine has its own files, since tests keep several alive.
         disk = {"device": "nvme", "nvme_path": f"{folder}/{next(_ENGINES)}"}
-        zero = {"offload_optimizer": disk if self.follows_working else {"device": "cpu"}}
+        zero["offload_optimizer"] = disk if self.follows_working else {"device": "cpu"}
         if "param" in offloaded:
             zero["offload_param"] = disk | {"buffer_size": 20_000, "max_in_cpu": 0}
+        deepspeed.zero.Init.param_id = 0  # names the files, so a resumed engine needs the same
         super().__init__(3, precision, zero=zero, aio={"block_size": 4096})
         on_disk = [p.ds_tensor.final_location == "nvme" for p in self.engine.module.parameters()]
         assert sum(on_disk) == (3 if "param" in offloaded else 0)
@@ -196,6 +197,10 @@ class NVMeJob(EngineJob):
         nn.init.normal_(model.embed.weight, std=0.05)
         self.frozen_weight = model.frozen.weight.to(self.dtype).double().numpy()
         return model
+
+    def optimizer(self, model, lr):
+        trained = [p for p in model.parameters() if p.requires_grad]
+        return {"optimizer": torch.optim.AdamW(trained, lr=lr, eps=1e-4)}
 
     def masters(self):
         return self.working() if self.follows_working else super().masters()

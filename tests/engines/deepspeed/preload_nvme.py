@@ -5,12 +5,10 @@ import shutil
 from pathlib import Path
 
 import deepspeed
-from deepspeed.accelerator import get_accelerator
 from deepspeed.ops.op_builder import AsyncIOBuilder
 from torch.utils import cpp_extension
 
 import tests.engines.deepspeed.preload  # noqa: F401
-from scale_bema.engines.deepspeed.releases import release
 
 SOURCES = Path(deepspeed.__file__).resolve().parent / "ops/csrc"
 # A folder for each release, or they would overwrite each other's builds.
@@ -39,5 +37,3 @@ def copied(path):
 
 cpp_extension.load = load_in_one_unit
 AsyncIOBuilder().load()
-if release() < (0, 20):  # they insist on pinned buffers, which a CPU build of torch cannot make
-    get_accelerator().is_pinned = lambda tensor: True

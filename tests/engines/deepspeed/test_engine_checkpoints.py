@@ -17,18 +17,18 @@ from tests.contract.suite import (
     exported,
     train,
 )
-from tests.engines.deepspeed.launch import build, job, on_ranks
+from tests.engines.deepspeed.launch import job, on_ranks
 
 pytestmark = pytest.mark.slow
 
 
-def resumes_with_the_engine(build, folder):
-    reference = build()
+def resumes_with_the_engine(stage, precision, folder):
+    reference = job("EngineJob", stage, precision)
     bema = reference.attach(CONFIG)
     final = train(reference, range(6))[-1]
     bema.export(folder / "whole")
 
-    first = build()
+    first = job("EngineJob", stage, precision)
     bema = first.attach(CONFIG)
     train(first, range(4))
     with bema.swapped():
@@ -39,7 +39,7 @@ def resumes_with_the_engine(build, folder):
             first.engine.load_checkpoint(folder / "saved")
     assert_same(train(first, range(4, 6))[-1], final)
 
-    second = build()
+    second = job("EngineJob", stage, precision)
     bema = second.attach(CONFIG)
     assert second.engine.load_checkpoint(folder / "nothing") == (None, None)
     second.engine.load_checkpoint(folder / "saved")
@@ -51,7 +51,7 @@ def resumes_with_the_engine(build, folder):
 
 @pytest.mark.parametrize(("stage", "precision"), [(0, "fp32"), (2, "bf16"), (3, "fp32")])
 def test_engine_checkpoints_carry_the_average_even_from_a_swap(stage, precision, tmp_path):
-    on_ranks(2, resumes_with_the_engine, build("EngineJob", stage, precision), tmp_path)
+    on_ranks(2, resumes_with_the_engine, stage, precision, tmp_path)
 
 
 def starts_at_a_checkpoint_without_state(folder):

@@ -18,7 +18,6 @@ from tests.contract.suite import (
     train,
 )
 from tests.engines.deepspeed.launch import build, job
-from tests.engines.deepspeed.test_engine_checkpoints import resumes_with_the_engine
 from tests.engines.deepspeed.test_swaps import swaps_among_gathers
 from tests.ranks import run_ranks
 
@@ -26,7 +25,7 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(
         not os.environ.get("SCALE_BEMA_TEST_NVME"),
-        reason="DeepSpeed compiles its I/O against libaio first: set SCALE_BEMA_TEST_NVME=1",
+        reason="DeepSpeed compiles its I/O against libaio first: run `make test-nvme`",
     ),
 ]
 
@@ -47,9 +46,26 @@ def test_gathered_parameters_stay_whole(world_size, tmp_path):
     on_ranks(world_size, swaps_among_gathers, *arguments, with_views=world_size > 1)
 
 
-def test_engine_checkpoints_carry_the_average(tmp_path):
-    offloaded = build("NVMeJob", tmp_path / "nvme", ["optimizer"])
-    on_ranks(2, resumes_with_the_engine, offloaded, tmp_path)
+def resumes(folder, offloaded):
+    # One sub-group, because DeepSpeed does not restore those that are too small for the disk.
+    first, second = (job("NVMeJob", folder, offloaded, sub_group_size=10**9) for _ in range(2))
+    first.attach(CONFIG)
+    trajectory = train(first, range(4))
+    first.engine.save_checkpoint(folder)
+    bema = second.attach(CONFIG)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", suite.ALARMS)
+        second.engine.load_checkpoint(folder)
+        assert_same(arrays(second.working()), trajectory[-1])
+        trajectory += train(second, range(4, 6))[1:]
+        with bema.swapped():
+            expected = oracle.average(trajectory, **SETTINGS)
+            assert_close(arrays(second.working()), expected, second.dtype)
+
+
+@pytest.mark.parametrize("kind", ["optimizer", "both"])
+def test_engine_checkpoints_carry_the_average(kind, tmp_path):
+    on_ranks(2, resumes, tmp_path, OFFLOADED[kind])
 
 
 def says_what_it_follows(folder, offloaded):
