@@ -133,7 +133,7 @@ def attaches_after_the_load(folder):
     second = job("EngineJob", 2)
     second.engine.load_checkpoint(folder)
     second.attach(CONFIG)
-    with pytest.warns(UserWarning, match="attached at step 3 and no state was loaded"):
+    with pytest.warns(UserWarning, match="no state was loaded.*starts here, at step 3"):
         second.step(3)
 
 
