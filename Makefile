@@ -4,7 +4,7 @@ MEGATRON_ENV := .venv-megatron
 # The DeepSpeed launcher and the tests look for commands on PATH.
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: setup demo test test-quick test-megatron gpu lint
+.PHONY: setup demo test test-quick test-megatron test-deepspeed-oldest test-nvme gpu lint
 
 setup: $(VENV)/.installed
 
@@ -52,6 +52,39 @@ test-megatron: $(MEGATRON_ENV)/.installed
 	$(MEGATRON_ENV)/bin/python -m pytest --fail-on-skip -k "not zero3 and not older_release" \
 		tests/engines/megatron tests/integrations/megatron_lm tests/train/backends/megatron \
 		"tests/compatibility/test_old_imports.py::test_it_imports_without_a_warning[megatron]" $(ARGS)
+
+# The oldest DeepSpeed that we support, in a folder that goes before .venv's own on the path.
+OLDEST_DEEPSPEED := 0.18.0
+OLDEST := $(CURDIR)/$(VENV)/deepspeed-$(OLDEST_DEEPSPEED)
+
+$(OLDEST)/.installed: | setup
+	$(VENV)/bin/pip install --quiet --no-deps --upgrade --target "$(OLDEST)" \
+		deepspeed==$(OLDEST_DEEPSPEED)
+	touch $@
+
+# One or two tests of each kind. They fail unless the ranks import SCALE_BEMA_TEST_DEEPSPEED.
+OLDEST_TESTS := \
+	$(foreach layout,zero0-fp16 zero2-bf16 zero3-fp32-3-ranks zero3-offload pipeline-zero0 \
+		moe-zero0 autotp-zero0 ulysses-zero1 muon-zero2, \
+		"tests/engines/deepspeed/test_contract.py::test_contract[$(layout)]") \
+	tests/engines/deepspeed/test_swaps.py tests/engines/deepspeed/test_engine_checkpoints.py \
+	"tests/train/test_training.py::test_matches_a_plain_loop[zero3]" \
+	"tests/train/test_training.py::test_matches_a_plain_loop[autotp]" \
+	"tests/train/test_resume.py::test_stops_before_at_and_after_update_after_change_no_bit[zero0-fp16]"
+
+# This release's hpZ fails on a parameter with fewer elements than ranks, as in the tests' model.
+test-deepspeed-oldest: $(OLDEST)/.installed
+	PYTHONPATH="$(OLDEST)" SCALE_BEMA_TEST_DEEPSPEED=$(OLDEST_DEEPSPEED) \
+		$(VENV)/bin/pytest --fail-on-skip -k "not hpz" $(OLDEST_TESTS) $(ARGS)
+
+# DeepSpeed compiles its NVMe code against libaio, which conda-forge supplies without root.
+LIBAIO := $(CURDIR)/$(VENV)/libaio
+
+test-nvme: setup
+	test -d "$(LIBAIO)" || micromamba create --yes --quiet --prefix "$(LIBAIO)" \
+		--override-channels --channel conda-forge --no-deps libaio
+	CPATH="$(LIBAIO)/include" LIBRARY_PATH="$(LIBAIO)/lib" LD_LIBRARY_PATH="$(LIBAIO)/lib" \
+		SCALE_BEMA_TEST_NVME=1 $(VENV)/bin/pytest tests/engines/deepspeed/test_nvme.py $(ARGS)
 
 gpu: setup
 	$(VENV)/bin/python -c "import torch; torch.cuda.init()"

@@ -113,7 +113,7 @@ class AverageState:
         masters = self.adapter.masters()
         names = [name for update in updates for name in update.target.terms]
         with record_function("bema.update"):
-            if not self._nan_check.sample(masters, self.progress.step):
+            if not self._nan_check.sample(masters, self.adapter.shards, self.progress.step):
                 outcome = "This rank's average is as it was before the step."
                 raise self._diverged(self.progress.step, outcome)
             with self.placement.side_stream(masters, names):
@@ -145,17 +145,17 @@ class AverageState:
             for shard in shards
         ]
 
-    def name_non_finite(self, tensors: Tensors) -> str:
+    def name_non_finite(self, tensors: Tensors) -> str | None:
         """The first parameter that is not finite in `tensors`, which are laid out like masters."""
         for shard, tensor in with_tensors(self.adapter.shards, tensors):
             if not shard.view(tensor.detach()).sum(dtype=torch.float32).isfinite():
                 return shard.key
-        return "The padding between parameters"
+        return None  # padding may hold anything
 
     def _diverged(self, step: int, outcome: str) -> NonFiniteError:
+        culprit = self.name_non_finite(self.adapter.masters()) or "A weight"
         return NonFiniteError(
-            f"{self.name_non_finite(self.adapter.masters())} holds NaN or infinity after step "
-            f"{step}: training has diverged. {outcome}"
+            f"{culprit} holds NaN or infinity after step {step}: training has diverged. {outcome}"
         )
 
 

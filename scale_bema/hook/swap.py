@@ -56,8 +56,8 @@ class Swap:
         outer, failed = self.in_model, False
         self.depth += 1
         try:
-            if blend != outer and not self._write_to_model(blend):
-                culprit = self._average.name_non_finite(self._adapter.working())
+            finite = blend == outer or self._write_to_model(blend)
+            if not finite and (culprit := self._average.name_non_finite(self._adapter.working())):
                 raise NonFiniteError(
                     f"{culprit} holds NaN or infinity in the averaged weights at step "
                     f"{self._average.progress.step}. {RESTART}"
