@@ -1,0 +1,231 @@
+"""The callback that users put in `Trainer(callbacks=[...])`."""
+
+import functools
+import math
+import os
+import sys
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from scale_bema.averaging.average_set import AverageSet, Progress
+from scale_bema.averaging.choice import Choice
+from scale_bema.averaging.config import BEMAConfig, suited_update_freq
+from scale_bema.averaging.placement import Offload, StatePlacement, state_device
+from scale_bema.errors import InputError, UsageError
+from scale_bema.export.model_format import format_for
+from scale_bema.file_names import BEMA_MODEL
+from scale_bema.hook import BEMA, shipping
+from scale_bema.integrations.lightning import tuner
+from scale_bema.integrations.lightning.hook import ModuleHook, close_hooks_of
+from scale_bema.parallel import ranks
+
+_REWRAPPING_STRATEGIES = ("deepspeed", "fsdp")
+"""These partition the module anew for each call of the Trainer, and without masters outside fit."""
+
+
+class BEMACallback(Callback):
+    """Averages the weights during `fit`, validates on the average, and writes it to `bema/`.
+
+    It then writes the best weights that it finds to `tuned/`, and prints which folder to ship.
+
+    Args:
+        update_freq: "auto" suits it to the run's length. A resumed run keeps the saved one.
+        evaluate: The weights that validation, test and prediction see, as for `BEMA.swapped`.
+        tune: Keep a power average too, for 4 more bytes a weight, and at the end let part of the
+            validation data choose the weights for `tuned/`.
+        monitor: The logged metric that chooses. By default that of the Trainer's ModelCheckpoint
+            or EarlyStopping, else the loss.
+        mode: Whether `monitor` is best at its "min" or its "max".
+        output_dir: Where the weights are written. By default the Trainer's `log_dir`.
+        device: Where each rank keeps its share of the state. None means beside the weights.
+        shard_state: Under DDP, split the state across the ranks instead of copying it to each.
+        extra, offload: As in `attach`. `offload` takes the place of `device="cpu"`.
+        settings: The other fields of `BEMAConfig`, such as `method` and `update_after`.
+    """
+
+    def __init__(
+        self,
+        update_freq: int | Literal["auto"] = "auto",
+        *,
+        evaluate: str | bool = "bema",
+        tune: bool = True,
+        monitor: str | None = None,
+        mode: Literal["min", "max"] = "min",
+        output_dir: str | os.PathLike[str] | None = None,
+        device: str | torch.device | None = "cpu",
+        shard_state: bool = False,
+        extra: Mapping[str, BEMAConfig] | None = None,
+        offload: Offload | None = None,
+        **settings: Any,
+    ) -> None:
+        self._auto = update_freq == "auto"
+        steps = BEMAConfig.update_freq if update_freq == "auto" else update_freq
+        config = BEMAConfig(update_freq=steps, **settings)
+        if not isinstance(tune, bool):
+            raise InputError(f"tune is True or False, not {tune!r}.")
+        if mode not in ("min", "max") or (mode == "max" and monitor is None):
+            raise InputError(f'mode is "min", or "max" together with `monitor`, not {mode!r}.')
+        self._averages = AverageSet(config, {} if extra is None else extra, keep_power=tune)
+        if isinstance(evaluate, bool):  # as the Transformers callback takes it
+            evaluate = "bema" if evaluate else "live"
+        self._evaluated = Choice(evaluate)
+        self._averages.blend(self._evaluated, Progress())  # refuses a bad value now
+        StatePlacement(offload)  # and so does this
+        device = state_device(device)
+        self._options: dict[str, Any] = {
+            "device": None if offload and device and device.type == "cpu" else device,
+            "offload": offload,
+            "shard_state": shard_state,
+        }
+        self._metric = tuner.Metric(monitor, mode == "max") if monitor else None
+        self._output_dir = output_dir
+        self._folder: Path | None = None
+        self._hook: ModuleHook | None = None
+        self._loaded: dict[str, Any] | None = None
+        """The state in the checkpoint that Lightning has just read."""
+        self._carried: dict[str, Any] | None = None
+        """The state that a Trainer's last fit hands to its next one."""
+
+    @property
+    def bema(self) -> BEMA:
+        """The hook of the current or last call of the Trainer, for `swapped` and `export`."""
+        if self._hook is None:
+            raise UsageError(
+                "BEMACallback has no average in this process until it has trained here, or a "
+                "checkpoint with one was given as `ckpt_path`."
+            )
+        return self._hook.bema
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        hook, self._loaded, self._carried = self._hook, None, None
+        current = hook is not None and hook.still_follows(pl_module)
+        if stage == "fit":
+            if hook and current and hook.trainer is trainer:  # a second fit goes on from the first
+                self._carried = hook.entry() | {"state": hook.bema.state_dict()}
+            trial = trainer.fast_dev_run  # type: ignore[attr-defined]
+            self._folder = None if trial else self._checked_folder(trainer)
+            close_hooks_of(pl_module)
+            self._warn_of_weights_only_checkpoints(trainer)
+        if stage == "fit" or not current or _rewraps(trainer):
+            self._close()
+        # No event follows the restore of a checkpoint, and a finished run that is resumed has
+        # neither `on_train_start` nor `on_train_end`.
+        vars(trainer)["_run_stage"] = functools.partial(self._run_stage, trainer)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._hook.state_for_checkpoint() if self._hook and self._hook.is_open else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._loaded = state_dict
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A new average starts only here, where the run's length is known."""
+        if self._hook is None:
+            self._attach(trainer, None)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._hook:
+            self._hook.swap_in(self._evaluated)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Lightning calls ModelCheckpoint last, which therefore finds the live weights."""
+        if self._hook:
+            self._hook.swap.close()
+
+    on_test_start = on_predict_start = on_validation_start
+    on_test_end = on_predict_end = on_validation_end
+
+    def _run_stage(self, trainer: Trainer) -> Any:
+        """Surround the loop of `fit`, `validate`, `test` or `predict`."""
+        del trainer._run_stage
+        self._restore(trainer)
+        try:
+            result = trainer._run_stage()
+            if trainer.state.fn == "fit" and self._hook and self._folder:
+                self._ship(self._hook, self._folder)
+            return result
+        finally:
+            if self._hook:
+                self._hook.after_stage()
+
+    def _restore(self, trainer: Trainer) -> None:
+        fitting, checkpoint = trainer.state.fn == "fit", trainer.ckpt_path
+        saved = self._loaded if checkpoint else self._carried
+        self._loaded = self._carried = None
+        if checkpoint:
+            self._close()
+        if not fitting and _rewraps(trainer):
+            _say("BEMA: under this strategy only `fit` has the average. These are live weights.")
+        elif saved:
+            self._attach(trainer, saved)
+        elif checkpoint and (trainer.global_step or not fitting):
+            outcome = "the average starts again" if fitting else "its own weights are used"
+            warnings.warn(f"{checkpoint} has no BEMA state, so {outcome}.", stacklevel=2)
+        elif not fitting and self._hook is None:
+            _say("BEMA: this process has no average of these weights, and uses them as they are.")
+
+    def _attach(self, trainer: Trainer, saved: dict[str, Any] | None) -> None:
+        config = self._averages.main
+        if self._auto and saved:
+            config = replace(config, update_freq=saved["update_freq"])
+        elif self._auto and 0 <= (steps := trainer.estimated_stepping_batches) < math.inf:
+            left = int(steps) - max(config.update_after, trainer.global_step)
+            config = replace(config, update_freq=suited_update_freq(left))
+            if config.method != "power":
+                _say(f"BEMA: update_freq={config.update_freq}, chosen for {max(left, 0)} steps.")
+        averages = replace(self._averages, main=config)
+        self._hook = ModuleHook(trainer, averages, saved, **self._options)
+        format_for(self._hook.adapter.exported_model)  # raises now if the export would at the end
+
+    def _ship(self, hook: ModuleHook, folder: Path) -> None:
+        hook.bema.export(folder / BEMA_MODEL)
+        lines = [f"BEMA: the average is in {folder / BEMA_MODEL}."]
+        if self._averages.keep_power:
+            lines += tuner.ship(hook.trainer, hook.bema, folder, self._metric)
+        _say("\n".join(lines + shipping.stale_notes(folder, hook.bema.step)))
+
+    def _close(self) -> None:
+        if self._hook:
+            self._hook.close()
+        self._hook = None
+
+    def _checked_folder(self, trainer: Trainer) -> Path:
+        """Raise before the first step if the weights could not be written after the last."""
+        name = os.fspath(self._output_dir or trainer.log_dir or trainer.default_root_dir)
+        if "://" in name:
+            raise InputError(f"BEMACallback cannot write to {name}. Give it a local `output_dir`.")
+        target = Path(name, BEMA_MODEL)
+        with ranks.raise_on_all_ranks(InputError, f"Creating {name}"):
+            if ranks.rank() == 0:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                if not shipping.is_replaceable(target):
+                    raise InputError(
+                        f"{target} holds files that scale_bema did not write. Move them, or give "
+                        f"BEMACallback another `output_dir`."
+                    )
+        return target.parent
+
+    def _warn_of_weights_only_checkpoints(self, trainer: Trainer) -> None:
+        for each in trainer.checkpoint_callbacks if self._evaluated.weights != "live" else ():
+            if getattr(each, "monitor", None) and getattr(each, "save_weights_only", False):
+                warnings.warn(
+                    "Validation measures the average, but a checkpoint with save_weights_only=True "
+                    'holds only the live weights. Save whole checkpoints, or pass evaluate="live".',
+                    stacklevel=2,
+                )
+
+
+def _rewraps(trainer: Trainer) -> bool:
+    return getattr(trainer.strategy, "strategy_name", None) in _REWRAPPING_STRATEGIES
+
+
+def _say(text: str) -> None:
+    """Print on rank 0, on the stream that Lightning logs to and that can always spell α."""
+    if ranks.rank() == 0:
+        print(text, file=sys.stderr, flush=True)

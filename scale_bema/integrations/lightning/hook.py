@@ -1,0 +1,178 @@
+"""The hook on one LightningModule, tied to a Trainer's checkpoints."""
+
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import chain
+from pathlib import Path
+from typing import Any
+from weakref import WeakSet
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import LightningModule, Trainer
+from torch.nn.parallel import DistributedDataParallel
+
+from scale_bema.averaging import fingerprint
+from scale_bema.averaging.average_set import AverageSet
+from scale_bema.averaging.blend import LIVE
+from scale_bema.averaging.choice import Choice
+from scale_bema.checkpoint.local_parts import LocalParts
+from scale_bema.engines.dispatch import adapter_for
+from scale_bema.errors import CheckpointError
+from scale_bema.file_names import AVERAGE_STATE, CALLBACK_STATE
+from scale_bema.hook import BEMA
+from scale_bema.parallel import ranks
+from scale_bema.sharding import assembly
+from scale_bema.sharding.names import plain_name
+from scale_bema.sharding.shard import LazyShard, Shard
+
+_open: WeakSet["ModuleHook"] = WeakSet()
+
+
+def close_hooks_of(module: LightningModule) -> None:
+    """Another callback may have trained `module` before, and a model takes only one hook."""
+    for hook in list(_open):
+        if hook.module is module:
+            hook.close()
+
+
+class ModuleHook:
+    """Stays attached after `fit`, for `validate` and `test`, until the module trains again."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        averages: AverageSet,
+        saved: dict[str, Any] | None,
+        *,
+        shard_state: bool,
+        **placement: Any,
+    ) -> None:
+        self.trainer, self.module = trainer, trainer.lightning_module
+        self.swap = ExitStack()
+        self._swapped = False
+        self._saving_to: Path | None = None
+        close_hooks_of(self.module)
+        # Outside `fit` nothing steps, but an adapter must be given an optimizer.
+        fitting = trainer.state.fn == "fit"
+        optimizers = trainer.optimizers if fitting else [torch.optim.SGD(self.module.parameters())]
+        split = shard_state and isinstance(trainer.model, DistributedDataParallel)
+        with _unfrozen(self.module, set(saved["trained"] if saved else ())):
+            self.adapter = adapter_for(
+                trainer.model,
+                optimizers[0] if len(optimizers) == 1 else optimizers,
+                **({"shard_state": True} if split else {}),
+            )
+        self.bema = BEMA(
+            self.adapter,
+            averages.main,
+            extra=averages.extra,
+            step=trainer.global_step // len(optimizers),  # Lightning counts each one's steps
+            keep_power=averages.keep_power,
+            **placement,
+        )
+        _open.add(self)
+        self.adapter.intercept(trainer, "save_checkpoint", self._save_checkpoint)
+        self._left_as = self._fingerprint()
+        if saved and "state" in saved:
+            self.bema.load_state_dict(saved["state"])
+        elif saved:
+            self.bema.load(Path(str(trainer.ckpt_path), saved["folder"]))
+
+    @property
+    def is_open(self) -> bool:
+        return self in _open
+
+    def close(self) -> None:
+        self.bema.detach()
+        _open.discard(self)
+
+    def swap_in(self, choice: Choice) -> None:
+        """Until `swap` is closed. An early validation is no reason to warn of a missing update."""
+        if self.bema.averages.blend(choice, self.bema.progress) != LIVE:
+            self.swap.enter_context(self.bema.swapped(choice))
+            self._swapped = True
+            self.swap.callback(setattr, self, "_swapped", False)
+
+    def after_stage(self) -> None:
+        """End a swap that an exception left open, before `on_exception` saves a checkpoint."""
+        self.swap.__exit__(*sys.exc_info())
+        self._left_as = self._fingerprint()
+
+    def still_follows(self, module: LightningModule) -> bool:
+        """False if the user has since loaded other weights, such as `tuned/`. A collective."""
+        if not self.is_open or module is not self.module:
+            return False
+        same = all(map(torch.equal, self._left_as, self._fingerprint()))
+        return not ranks.all_reduce_sum([not same])[0]
+
+    def entry(self) -> dict[str, Any]:
+        """What must be known of a saved average before a hook can be built to load it."""
+        mine = {shard.key for shards in self.adapter.shards for shard in shards}
+        trained = ranks.broadcast_object(sorted(set(chain(*ranks.gather_object(mine)))))
+        return {"update_freq": self.bema.config.update_freq, "trained": trained}
+
+    def state_for_checkpoint(self) -> dict[str, Any]:
+        """Lightning keeps rank 0's value. It has the whole state, or names the folder that has."""
+        strategy, checkpoint = self.trainer.strategy, self._saving_to
+        if checkpoint and getattr(strategy, "strategy_name", None) == "deepspeed":
+            return self.entry() | {"folder": f"checkpoint/{AVERAGE_STATE}"}  # the engine writes it
+        if checkpoint and _saves_folders(strategy):
+            with ranks.raise_on_all_ranks(CheckpointError, f"Writing {checkpoint}"):
+                if ranks.rank() == 0 and checkpoint.is_file():  # as Lightning is about to
+                    checkpoint.unlink()
+            self.bema.save(checkpoint / CALLBACK_STATE)
+            return self.entry() | {"folder": CALLBACK_STATE}
+        state = self.bema.state_dict()
+        if self.bema.sharded:
+            names = ranks.broadcast_object([*state["tensors"]])
+            state["tensors"] = {name: _gather(state["tensors"][name]) for name in names}
+        return self.entry() | {"state": state}
+
+    def _save_checkpoint(self, save: Callable, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        """Save the live weights even during validation, and note the path, which no event has."""
+        self._saving_to = Path(ranks.broadcast_object(filepath))
+        try:
+            with self.bema.swapped("live") if self._swapped else nullcontext():
+                save(filepath, *args, **kwargs)
+        finally:
+            self._saving_to = None
+
+    def _fingerprint(self) -> list[torch.Tensor]:
+        return [part for _, part in fingerprint.take(self.adapter.shards, self.adapter.masters())]
+
+
+@contextmanager
+def _unfrozen(module: LightningModule, names: Collection[str]) -> Iterator[None]:
+    """A saved run may have unfrozen layers that a new module starts with frozen."""
+    with ExitStack() as undo:
+        for name, parameter in module.named_parameters():
+            if plain_name(name) in names and not parameter.requires_grad:
+                undo.callback(parameter.requires_grad_(True).requires_grad_, False)
+        yield
+
+
+def _saves_folders(strategy: Any) -> bool:
+    """The settings of ModelParallelStrategy and of FSDPStrategy."""
+    distributed = getattr(strategy, "_save_distributed_checkpoint", False)
+    return distributed or getattr(strategy, "_state_dict_type", None) == "sharded"
+
+
+def _gather(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Whole tensors in rank 0's host memory, from each rank's entries of a `state_dict`."""
+    mine, whole = {key: _owned_pieces(key, tensor) for key, tensor in tensors.items()}, {}
+    for key, (shape, dtype) in assembly.global_specs(chain(*mine.values())).items():
+        buffer, values = assembly.reduce_buffer(Shard.whole(key, shape), dtype, mine.get(key, ()))
+        dist.reduce(buffer, group=ranks.group(), group_dst=0)
+        if ranks.rank() == 0:
+            whole[key] = values.to("cpu", copy=True)
+    return whole
+
+
+def _owned_pieces(key: str, tensor: torch.Tensor) -> list[LazyShard]:
+    whole = Shard.whole(key, tensor.shape)
+    if not isinstance(tensor, LocalParts):
+        return [LazyShard.of(whole, tensor)]
+    parts = {offset: tensor.parts[offset] for offset in tensor.owned}
+    return [LazyShard.of(Shard(key, whole.shape, at, tuple(p.shape)), p) for at, p in parts.items()]

@@ -1,0 +1,178 @@
+"""Each strategy trains on two ranks, and its checkpoints resume on two and on three."""
+
+import json
+import os
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
+
+from scale_bema.integrations.lightning import BEMACallback
+from tests.integrations.lightning.runs import (
+    Module,
+    assert_average,
+    assert_close,
+    exported,
+    fit,
+    held_out,
+    no_warning_of_ours,
+    trainer_in,
+    weights,
+)
+from tests.ranks import run_ranks
+
+pytestmark = pytest.mark.slow
+
+PRELOAD = "tests.integrations.lightning.preload"
+
+
+class Sharded(Module):
+    def configure_model(self):
+        if not hasattr(self.net, "unshard"):
+            for layer in (self.net[0], self.net):
+                fully_shard(layer, mesh=self.device_mesh["data_parallel"])
+
+
+class DeepSpeedOnCpu(DeepSpeedStrategy):
+    """Without Lightning's check for a GPU."""
+
+    def setup_environment(self):
+        import deepspeed
+
+        self.parallel_devices = [torch.device("cpu", 0)] * self.num_processes
+        self.set_world_ranks()
+        deepspeed.init_distributed("gloo")
+
+
+def zero(stage):
+    partitions = {"stage": stage, "stage3_param_persistence_threshold": 0}
+    config = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": partitions}
+    return DeepSpeedOnCpu(config=config)
+
+
+SETUPS = {
+    "ddp": (Module, DDPStrategy, {}),
+    "ddp-split": (Module, DDPStrategy, {"shard_state": True}),
+    "fsdp2": (Sharded, ModelParallelStrategy, {}),
+    "fsdp2-file": (Sharded, lambda: ModelParallelStrategy(save_distributed_checkpoint=False), {}),
+    "zero2": (Module, lambda: zero(2), {}),
+    "zero3": (Module, lambda: zero(3), {}),
+}
+RESHARDED = ["ddp", "ddp-split", "fsdp2", "fsdp2-file"]
+"""DeepSpeed's own checkpoints need the same world size."""
+
+
+def build(setup, seed):
+    kind, strategy, options = SETUPS[setup]
+    settings = {
+        "strategy": strategy(),
+        "devices": torch.distributed.get_world_size(),
+        "plugins": [LightningEnvironment()],
+    }
+    return kind(seed), BEMACallback(2, **options), settings
+
+
+def train_and_resume(root):
+    results = {}
+    for setup in SETUPS:
+        folder = root / setup
+        module, callback, settings = build(setup, 0)
+        savers = [
+            ModelCheckpoint(folder, "{step}", save_top_k=-1, save_on_train_epoch_end=True),
+            ModelCheckpoint(
+                folder / "newest", "{step}", "step", mode="max", save_on_train_epoch_end=False
+            ),
+        ]
+        with no_warning_of_ours():
+            trainer = fit(folder, module, callback, *savers, **settings)
+            result = results[setup] = {"trajectory": module.trajectory, **module.validated}
+            result |= {"last": weights(module), "sharded": callback.bema.sharded}
+            result["resumed"] = resume(root, "two", setup)
+            if setup in RESHARDED:
+                trainer.test(module, held_out(), verbose=False)
+                result["tested"] = module.validated[12]
+                module, callback, settings = build(setup, 2)
+                trainer = trainer_in(folder, callback, **settings)
+                trainer.test(module, held_out(), folder / "step=6.ckpt", verbose=False)
+                [result["tested at 6"]] = module.validated.values()
+    return results
+
+
+def resume(root, name, setup):
+    module, callback, settings = build(setup, 1)
+    checkpoint = root / setup / "step=6.ckpt"
+    with no_warning_of_ours():
+        fit(root / setup / name, module, callback, ckpt_path=checkpoint, **settings)
+    return module.trajectory
+
+
+def resume_on_three(root):
+    return {setup: resume(root, "three", setup) for setup in RESHARDED}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("strategies")
+
+
+@pytest.fixture(scope="module")
+def on_two(root):
+    return run_ranks(2, train_and_resume, root, preload=PRELOAD)
+
+
+@pytest.fixture(scope="module")
+def on_three(root, on_two):
+    return run_ranks(3, resume_on_three, root, preload=PRELOAD)[0]
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+def test_validation_and_exports(root, on_two, setup):
+    for results in on_two:
+        result = results[setup]
+        trajectory = result["trajectory"]
+        assert result["sharded"] == (setup != "ddp")
+        assert_average(result[6], trajectory[:7])
+        assert_average(result[12], trajectory)
+        assert_close(result["last"], trajectory[12], 0)
+    assert_average(exported(root / setup / "bema"), trajectory)
+
+    tuned, found = Module(), json.loads((root / setup / "tuning.json").read_text())
+    tuned.load_state_dict({k: torch.tensor(v) for k, v in exported(root / setup / "tuned").items()})
+    first_batch_of_each_rank = held_out().dataset[:16]
+    assert found["examples"] == 16
+    assert found["best"]["loss"] == pytest.approx(tuned.loss(first_batch_of_each_rank).item(), 1e-5)
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+def test_a_resume_is_exact_and_old_states_go_with_their_checkpoints(root, on_two, setup):
+    result = on_two[0][setup]
+    assert_close(result["resumed"][-1], result["last"], 0)
+    for name in ("bema", "tuned"):
+        assert_close(exported(root / setup / "two" / name), exported(root / setup / name), 0)
+    assert os.listdir(root / setup / "newest") == ["step=12.ckpt"]  # noqa: PTH208
+
+
+@pytest.mark.parametrize("setup", RESHARDED)
+def test_a_resume_on_three_ranks(root, on_two, on_three, setup):
+    trajectory = on_two[0][setup]["trajectory"][:7] + on_three[setup][1:]
+    assert len(trajectory) == 13
+    assert_average(exported(root / setup / "three" / "bema"), trajectory)
+
+
+@pytest.mark.parametrize("setup", RESHARDED)
+def test_evaluation_after_fit_and_of_a_checkpoint(on_two, setup):
+    result = on_two[1][setup]
+    assert_average(result["tested"], result["trajectory"])
+    assert_average(result["tested at 6"], result["trajectory"][:7])
+
+
+@pytest.mark.parametrize("setup", ["ddp-split", "fsdp2-file"])
+def test_a_single_file_has_the_whole_state(root, on_two, setup, tmp_path):
+    module = Module(seed=3)
+    trainer = trainer_in(tmp_path, BEMACallback())
+    trainer.validate(module, held_out(), root / setup / "step=6.ckpt")
+    [seen] = module.validated.values()
+    assert_average(seen, on_two[0][setup]["trajectory"][:7])

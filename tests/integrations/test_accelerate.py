@@ -1,0 +1,187 @@
+"""The average in `save_state` and `load_state` of the real Accelerator."""
+
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
+from accelerate.state import AcceleratorState, GradientState, PartialState
+from accelerate.utils import DeepSpeedPlugin, ProjectConfiguration
+from safetensors.torch import load_file
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from scale_bema import BEMAConfig, attach
+from scale_bema.errors import CheckpointError, InputError
+from scale_bema.integrations.accelerate import register
+from tests import oracle
+from tests.ranks import run_ranks
+
+pytestmark = pytest.mark.slow
+
+PRELOAD = "tests.integrations.transformers.preload"
+
+
+class Run:
+    def __init__(self, setup, seed, **settings):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3))
+        self.accelerator = accelerator = Accelerator(cpu=True, **settings)
+        state = accelerator.state
+        # Accelerate takes up either plugin only on a GPU. From here on, a CPU will do.
+        if setup == "fsdp2":
+            state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+            state.fsdp_plugin = FullyShardedDataParallelPlugin(
+                fsdp_version=2, state_dict_type="SHARDED_STATE_DICT"
+            )
+        elif setup == "deepspeed":
+            config = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": {"stage": 2}}
+            state.distributed_type = PartialState().distributed_type = DistributedType.DEEPSPEED
+            state.deepspeed_plugins = DeepSpeedPlugin(config | {"gradient_accumulation_steps": 1})
+            state.deepspeed_plugins.select(_from_accelerator_state=True)
+            accelerator.deepspeed_engine_wrapped = None
+        self.model, self.optimizer = accelerator.prepare(
+            model, torch.optim.Adam(model.parameters(), lr=0.1)
+        )
+        options = {"shard_state": True} if setup == "ddp-split" else {}
+        self.bema = attach(self.model, BEMAConfig(2), optimizer=self.optimizer, **options)
+
+    def weights(self):
+        return {
+            name.removeprefix("module."): (
+                (p.full_tensor() if isinstance(p, DTensor) else p).detach().clone().numpy()
+            )
+            for name, p in self.model.named_parameters()
+        }
+
+    def train(self, steps):
+        """The weights before the first step and after each."""
+        trajectory = [self.weights()]
+        for step in steps:
+            seed = 100 * step + self.accelerator.process_index
+            batch = torch.randn(4, 4, generator=torch.Generator().manual_seed(seed))
+            self.accelerator.backward((self.model(batch) - batch[:, :3].sin()).square().mean())
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            trajectory.append(self.weights())
+        return trajectory
+
+    def assert_average(self, folder, trajectory):
+        self.bema.export(folder)
+        self.accelerator.wait_for_everyone()
+        got = load_file(folder / "model.safetensors")
+        for name, expected in oracle.average(trajectory, update_freq=2).items():
+            np.testing.assert_allclose(got[name], expected, 0, 2e-6)
+
+
+def as_object(accelerator, bema):
+    accelerator.register_for_checkpointing(bema)
+
+
+def resume(folder, setup, connect):
+    """From the newest of three numbered checkpoints, of which Accelerate keeps two."""
+
+    def start(seed):
+        project = ProjectConfiguration(folder, automatic_checkpoint_naming=True, total_limit=2)
+        run = Run(setup, seed, project_config=project)
+        connect(run.accelerator, run.bema)
+        return run
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", module="scale_bema")
+        warnings.filterwarnings("error", ".*BEMA")
+        first = start(0)
+        trajectory = first.train([])
+        for steps in ([0], [1, 2], [3, 4]):
+            trajectory += first.train(steps)[1:]
+            first.accelerator.save_state()
+            first.accelerator.wait_for_everyone()
+        trajectory += first.train(range(5, 9))[1:]
+        second = start(1)
+        second.accelerator.load_state()
+        second.train(range(5, 9))
+        second.assert_average(folder / "bema", trajectory)
+    return sorted(path.name for path in (folder / "checkpoints").iterdir())
+
+
+def resume_each(root, cases):
+    return [resume(root / str(index), *case) for index, case in enumerate(cases)]
+
+
+def test_one_rank(tmp_path):
+    cases = [("plain", as_object), ("plain", register)]
+    [kept] = run_ranks(1, resume_each, tmp_path, cases, preload=PRELOAD)
+    assert kept == [["checkpoint_1", "checkpoint_2"]] * 2
+
+
+def test_two_ranks(tmp_path):
+    cases = [("ddp", as_object)]
+    cases += [(setup, register) for setup in ("ddp", "ddp-split", "fsdp2", "deepspeed")]
+    for kept in run_ranks(2, resume_each, tmp_path, cases, preload=PRELOAD):
+        assert kept == [["checkpoint_1", "checkpoint_2"]] * 5
+    assert not [*(tmp_path / "4").rglob("bema_state")]  # DeepSpeed's is not written twice
+
+
+def wrongly_registered(root):
+    for setup in ("ddp-split", "fsdp2"):
+        run = Run(setup, 0)
+        as_object(run.accelerator, run.bema)
+        run.train(range(3))
+        with pytest.warns(UserWarning, match=r"only rank 0's part.*accelerate.register"):
+            run.accelerator.save_state(root / setup)
+        run.accelerator.wait_for_everyone()
+        run.train(range(3, 5))
+        with pytest.raises(CheckpointError, match=r"another rank's part.*accelerate.register"):
+            run.accelerator.load_state(root / setup)
+    return run.bema.step
+
+
+def test_a_part_is_never_loaded_as_the_whole(tmp_path):
+    assert run_ranks(2, wrongly_registered, tmp_path, preload=PRELOAD) == [5, 5]
+
+
+def without_state(root):
+    run = Run("ddp-split", 0)
+    run.train(range(3))
+    run.accelerator.save_state(root / "early")
+    register(run.accelerator, run.bema)
+    run.train(range(3, 6))
+    with pytest.warns(UserWarning, match="early has no BEMA state") as caught:
+        run.accelerator.load_state(root / "early")
+        trajectory = run.train(range(3, 7))
+    assert sum("BEMA" in str(warning.message) for warning in caught) == 1
+    run.bema.export(root / "bema")
+    return trajectory
+
+
+def test_a_checkpoint_without_state_warns_and_restarts_the_average(tmp_path):
+    trajectory, _ = run_ranks(2, without_state, tmp_path, preload=PRELOAD)
+    got = load_file(tmp_path / "bema" / "model.safetensors")
+    expected = oracle.average(trajectory[:1] * 6 + trajectory, update_freq=2, update_after=6)
+    for name in expected:
+        np.testing.assert_allclose(got[name], expected[name], 0, 2e-6)
+
+
+def two_hooks(root):
+    run, other = Run("plain", 0), Run("plain", 1)
+    register(run.accelerator, run.bema)
+    registration = register(run.accelerator, other.bema)
+    run.train(range(2))
+    other.train(range(3))
+    run.accelerator.save_state(root / "both")
+    run.train([2])
+    other.train([3])
+    run.accelerator.load_state(root / "both")
+    registration.close()
+    run.accelerator.save_state(root / "one")
+    with pytest.raises(InputError, match="not a BEMA and a Accelerator"):
+        register(run.bema, run.accelerator)
+    return run.bema.step, other.bema.step
+
+
+def test_two_hooks_keep_their_own_states(tmp_path):
+    assert run_ranks(1, two_hooks, tmp_path, preload=PRELOAD) == [(2, 3)]
+    assert [path.name for path in (tmp_path / "one").glob("bema*")] == ["bema_state"]
