@@ -37,6 +37,8 @@ class BEMACallback(Callback):
     Args:
         update_freq: "auto" suits it to the run's length. A resumed run keeps the saved one.
         evaluate: The weights that validation, test and prediction see, as for `BEMA.swapped`.
+            False means the live ones. True means the average that you configured, or if you
+            configured none, the power average, which unlike BEMA is safe in any kind of run.
         tune: Keep a power average too, for 4 more bytes a weight, and at the end let part of the
             validation data choose the weights for `tuned/`.
         monitor: The logged metric that chooses. By default that of the Trainer's ModelCheckpoint
@@ -53,7 +55,7 @@ class BEMACallback(Callback):
         self,
         update_freq: int | Literal["auto"] = "auto",
         *,
-        evaluate: str | bool = "bema",
+        evaluate: str | bool = True,
         tune: bool = True,
         monitor: str | None = None,
         mode: Literal["min", "max"] = "min",
@@ -72,8 +74,9 @@ class BEMACallback(Callback):
         if mode not in ("min", "max") or (mode == "max" and monitor is None):
             raise InputError(f'mode is "min", or "max" together with `monitor`, not {mode!r}.')
         self._averages = AverageSet(config, {} if extra is None else extra, keep_power=tune)
-        if isinstance(evaluate, bool):  # as the Transformers callback takes it
-            evaluate = "bema" if evaluate else "live"
+        if isinstance(evaluate, bool):
+            average = "power" if tune and self._auto and not settings else "bema"
+            evaluate = average if evaluate else "live"
         self._evaluated = Choice(evaluate)
         self._averages.blend(self._evaluated, Progress())  # refuses a bad value now
         StatePlacement(offload)  # and so does this
@@ -128,6 +131,8 @@ class BEMACallback(Callback):
         """A new average starts only here, where the run's length is known."""
         if self._hook is None:
             self._attach(trainer, None)
+        if trainer.enable_validation:
+            _say(f'BEMA: validation sees the "{self._evaluated.weights}" weights.')
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._hook:

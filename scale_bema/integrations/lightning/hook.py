@@ -1,7 +1,7 @@
 """The hook on one LightningModule, tied to a Trainer's checkpoints."""
 
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import chain
 from pathlib import Path
@@ -53,12 +53,14 @@ class ModuleHook:
         self.swap = ExitStack()
         self._swapped = False
         self._saving_to: Path | None = None
+        self._left_as: list[torch.Tensor] = []
+        """A fingerprint of the weights when the Trainer's last call ended."""
         close_hooks_of(self.module)
         # Outside `fit` nothing steps, but an adapter must be given an optimizer.
         fitting = trainer.state.fn == "fit"
         optimizers = trainer.optimizers if fitting else [torch.optim.SGD(self.module.parameters())]
         split = shard_state and isinstance(trainer.model, DistributedDataParallel)
-        with _unfrozen(self.module, set(saved["trained"] if saved else ())):
+        with _training_only(self.module, set(saved["trained"] if saved else ())):
             self.adapter = adapter_for(
                 trainer.model,
                 optimizers[0] if len(optimizers) == 1 else optimizers,
@@ -74,7 +76,6 @@ class ModuleHook:
         )
         _open.add(self)
         self.adapter.intercept(trainer, "save_checkpoint", self._save_checkpoint)
-        self._left_as = self._fingerprint()
         if saved and "state" in saved:
             self.bema.load_state_dict(saved["state"])
         elif saved:
@@ -109,16 +110,21 @@ class ModuleHook:
 
     def entry(self) -> dict[str, Any]:
         """What must be known of a saved average before a hook can be built to load it."""
-        mine = {shard.key for shards in self.adapter.shards for shard in shards}
-        trained = ranks.broadcast_object(sorted(set(chain(*ranks.gather_object(mine)))))
-        return {"update_freq": self.bema.config.update_freq, "trained": trained}
+        trained = {shard.key for shards in self.adapter.shards for shard in shards}
+        if self.bema.sharded:
+            trained = ranks.broadcast_object(set(chain(*ranks.gather_object(trained))))
+        return {"update_freq": self.bema.config.update_freq, "trained": sorted(trained)}
 
     def state_for_checkpoint(self) -> dict[str, Any]:
-        """Lightning keeps rank 0's value. It has the whole state, or names the folder that has."""
+        """Lightning keeps rank 0's value. It has the whole state, or names the folder that has.
+
+        Plain DDP needs no collective here, so that a rank that fails alone can still save.
+        """
         strategy, checkpoint = self.trainer.strategy, self._saving_to
         if checkpoint and getattr(strategy, "strategy_name", None) == "deepspeed":
             return self.entry() | {"folder": f"checkpoint/{AVERAGE_STATE}"}  # the engine writes it
         if checkpoint and _saves_folders(strategy):
+            checkpoint = ranks.broadcast_object(checkpoint)
             with ranks.raise_on_all_ranks(CheckpointError, f"Writing {checkpoint}"):
                 if ranks.rank() == 0 and checkpoint.is_file():  # as Lightning is about to
                     checkpoint.unlink()
@@ -132,7 +138,7 @@ class ModuleHook:
 
     def _save_checkpoint(self, save: Callable, filepath: Any, *args: Any, **kwargs: Any) -> None:
         """Save the live weights even during validation, and note the path, which no event has."""
-        self._saving_to = Path(ranks.broadcast_object(filepath))
+        self._saving_to = Path(filepath)
         try:
             with self.bema.swapped("live") if self._swapped else nullcontext():
                 save(filepath, *args, **kwargs)
@@ -144,12 +150,14 @@ class ModuleHook:
 
 
 @contextmanager
-def _unfrozen(module: LightningModule, names: Collection[str]) -> Iterator[None]:
-    """A saved run may have unfrozen layers that a new module starts with frozen."""
+def _training_only(module: LightningModule, names: set[str]) -> Iterator[None]:
+    """A saved run may have frozen or unfrozen layers since it built its module."""
+    parameters = {plain_name(name): p for name, p in module.named_parameters()}
     with ExitStack() as undo:
-        for name, parameter in module.named_parameters():
-            if plain_name(name) in names and not parameter.requires_grad:
-                undo.callback(parameter.requires_grad_(True).requires_grad_, False)
+        if names and names <= parameters.keys():  # not so for FSDP1's flat parameters
+            for name, parameter in parameters.items():
+                undo.callback(parameter.requires_grad_, parameter.requires_grad)
+                parameter.requires_grad_(name in names)
         yield
 
 

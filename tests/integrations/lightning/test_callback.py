@@ -1,7 +1,8 @@
 import pytest
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
 from safetensors.torch import load_model
 
 from scale_bema.errors import CheckpointError, InputError
@@ -36,16 +37,25 @@ def test_validation_and_the_export_have_the_average_and_training_is_untouched(tm
     assert callback.bema.config.update_freq == 3  # a quarter of the run
     assert [*module.validated] == [0, 2, 4, 6, 8, 10, 12]
     for step, seen in module.validated.items():
-        assert_average(seen, module.trajectory[: step + 1], update_freq=3)
+        assert_average(seen, module.trajectory[: step + 1], "power", gamma=17)
     assert_average(exported(tmp_path / "bema"), module.trajectory, update_freq=3)
     assert_close(weights(module), weights(plain), 0)
 
 
-@pytest.mark.parametrize("evaluate", ["power", "ema", False])
-def test_validation_on_other_weights(tmp_path, evaluate):
+@pytest.mark.parametrize(
+    ("settings", "seen"),
+    [
+        ({"update_freq": 3}, "bema"),
+        ({"tune": False}, "bema"),
+        ({"method": "dema"}, "dema"),
+        ({"evaluate": "ema"}, "ema"),
+        ({"evaluate": False}, "live"),
+    ],
+)
+def test_validation_on_other_weights(tmp_path, settings, seen):
     module = Module()
-    fit(tmp_path, module, BEMACallback(2, evaluate=evaluate))
-    assert_average(module.validated[12], module.trajectory, evaluate or "live", gamma=17)
+    fit(tmp_path, module, BEMACallback(**settings))
+    assert_average(module.validated[12], module.trajectory, seen, update_freq=3)
 
 
 class TwoOptimizers(Module):
@@ -83,8 +93,6 @@ def test_kinds_of_steps(tmp_path, kind, settings, steps, tolerance):
 
 
 def test_a_step_that_the_loss_scaler_skips_is_not_counted(tmp_path):
-    from lightning.pytorch.plugins import MixedPrecision
-
     class Overflowing(Module):
         def training_step(self, batch):
             return self.loss(batch) * (float("inf") if self.global_step == 4 else 1)
@@ -107,18 +115,17 @@ def test_checkpoints_hold_the_live_weights_and_resume_bit_for_bit(tmp_path, on_e
     for name in ("step=6.ckpt", "inside-6.ckpt"):
         stored = torch.load(tmp_path / name, weights_only=True)["state_dict"]
         assert_close(stored, whole.trajectory[6], 0)
-    assert_average(whole.validated[6], whole.trajectory[:7], update_freq=3)
+    assert_average(whole.validated[6], whole.trajectory[:7], "power", gamma=17)
     resumed = Module(seed=1)
     with no_warning_of_ours():
         fit(tmp_path / "again", resumed, BEMACallback(), ckpt_path=tmp_path / "step=6.ckpt")
     assert_close(weights(resumed), weights(whole), 0)
+    assert_close(resumed.validated[12], whole.validated[12], 0)
     for name in ("bema", "tuned"):
         assert_close(exported(tmp_path / "again" / name), exported(tmp_path / name), 0)
 
 
 def test_an_exception_in_validation_saves_the_live_weights(tmp_path):
-    from lightning.pytorch.callbacks import OnExceptionCheckpoint
-
     failed, resumed = Module(fail_in_validation_at=6), Module(seed=1)
     with pytest.raises(RuntimeError, match="a bad batch"):
         fit(tmp_path, failed, BEMACallback(2), OnExceptionCheckpoint(tmp_path, "failed"))
@@ -137,10 +144,11 @@ def test_resuming_a_finished_run_writes_its_weights(tmp_path):
     assert_close(exported(again / "tuned"), exported(tmp_path / "tuned"), 0)
 
 
-def test_a_resume_with_layers_that_were_unfrozen_on_the_way(tmp_path):
+def test_a_checkpoint_loads_whichever_layers_are_frozen_at_the_start(tmp_path):
     class Thawing(Module):
         def setup(self, stage):
             self.net[0].requires_grad_(False)
+            self.net[2].bias.requires_grad_(stage != "fit")
 
         def on_train_batch_start(self, *_):
             self.net[0].requires_grad_(self.global_step >= 3)
@@ -149,6 +157,9 @@ def test_a_resume_with_layers_that_were_unfrozen_on_the_way(tmp_path):
     fit(tmp_path, whole, BEMACallback(2), every_checkpoint(tmp_path))
     fit(tmp_path / "again", Thawing(seed=1), BEMACallback(2), ckpt_path=tmp_path / "step=6.ckpt")
     assert_average(exported(tmp_path / "again" / "bema"), whole.trajectory)
+    tested = Thawing(seed=2)
+    trainer_in(tmp_path, BEMACallback(2)).test(tested, held_out(), tmp_path / "step=12.ckpt")
+    assert_average(*tested.validated.values(), whole.trajectory)
 
 
 def test_a_checkpoint_without_state_says_so(tmp_path):
@@ -185,7 +196,7 @@ def test_evaluation_after_fit(tmp_path, capsys):
         assert "no average of these weights" in capsys.readouterr().err
 
         # The monitored score is that of the checkpoint's average, also for a new Trainer.
-        for each, model in [(trainer, module), (trainer_in(tmp_path, BEMACallback()), Module(1))]:
+        for each, model in [(trainer, module), (trainer_in(tmp_path, BEMACallback(2)), Module(1))]:
             [result] = each.test(model, held_out(), ckpt_path=best.best_model_path)
             assert result["val_loss"] == best.best_model_score.item()
 

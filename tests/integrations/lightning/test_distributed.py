@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
@@ -50,14 +50,18 @@ class DeepSpeedOnCpu(DeepSpeedStrategy):
 def zero(stage):
     partitions = {"stage": stage, "stage3_param_persistence_threshold": 0}
     config = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": partitions}
-    return DeepSpeedOnCpu(config=config)
+    return DeepSpeedOnCpu(config=config | {"zero_allow_untested_optimizer": True})
+
+
+def fsdp2(**settings):
+    return ModelParallelStrategy(torch.distributed.get_world_size(), 1, **settings)
 
 
 SETUPS = {
     "ddp": (Module, DDPStrategy, {}),
     "ddp-split": (Module, DDPStrategy, {"shard_state": True}),
-    "fsdp2": (Sharded, ModelParallelStrategy, {}),
-    "fsdp2-file": (Sharded, lambda: ModelParallelStrategy(save_distributed_checkpoint=False), {}),
+    "fsdp2": (Sharded, fsdp2, {}),
+    "fsdp2-file": (Sharded, lambda: fsdp2(save_distributed_checkpoint=False), {}),
     "zero2": (Module, lambda: zero(2), {}),
     "zero3": (Module, lambda: zero(3), {}),
 }
@@ -91,9 +95,9 @@ def train_and_resume(root):
             result = results[setup] = {"trajectory": module.trajectory, **module.validated}
             result |= {"last": weights(module), "sharded": callback.bema.sharded}
             result["resumed"] = resume(root, "two", setup)
+            trainer.test(module, held_out(), verbose=False)
+            result["tested"] = module.validated[12]
             if setup in RESHARDED:
-                trainer.test(module, held_out(), verbose=False)
-                result["tested"] = module.validated[12]
                 module, callback, settings = build(setup, 2)
                 trainer = trainer_in(folder, callback, **settings)
                 trainer.test(module, held_out(), folder / "step=6.ckpt", verbose=False)
@@ -169,10 +173,45 @@ def test_evaluation_after_fit_and_of_a_checkpoint(on_two, setup):
     assert_average(result["tested at 6"], result["trajectory"][:7])
 
 
+@pytest.mark.parametrize("setup", ["zero2", "zero3"])
+def test_deepspeed_evaluates_the_live_weights_after_fit(on_two, setup):
+    assert_close(on_two[1][setup]["tested"], on_two[1][setup]["last"], 0)
+
+
+def fail_and_resume(root):
+    module, callback, settings = build("ddp-split", 0)
+    module.fail_in_validation_at = 6
+    with pytest.raises(RuntimeError, match="a bad batch"):
+        fit(root, module, callback, OnExceptionCheckpoint(root / "ddp-split", "step=6"), **settings)
+    return module.trajectory + resume(root, "two", "ddp-split")[1:]
+
+
+def test_an_exception_in_validation_on_all_ranks(tmp_path):
+    trajectory, _ = run_ranks(2, fail_and_resume, tmp_path, preload=PRELOAD)
+    assert_average(exported(tmp_path / "ddp-split" / "two" / "bema"), trajectory)
+
+
+def save_alone(root):
+    """As after an exception on rank 0 only, where Lightning writes before it waits."""
+    module, callback, settings = build("ddp", 0)
+    trainer = fit(root, module, callback, max_epochs=1, **settings)
+    if trainer.is_global_zero:
+        trainer.strategy.barrier = lambda *_: None
+        trainer.save_checkpoint(root / "alone.ckpt")
+    return module.trajectory
+
+
+def test_under_ddp_a_rank_can_save_without_the_others(tmp_path):
+    trajectory, _ = run_ranks(2, save_alone, tmp_path, preload=PRELOAD)
+    module = Module(seed=1)
+    trainer_in(tmp_path, BEMACallback(2)).validate(module, held_out(), tmp_path / "alone.ckpt")
+    assert_average(*module.validated.values(), trajectory)
+
+
 @pytest.mark.parametrize("setup", ["ddp-split", "fsdp2-file"])
 def test_a_single_file_has_the_whole_state(root, on_two, setup, tmp_path):
     module = Module(seed=3)
-    trainer = trainer_in(tmp_path, BEMACallback())
+    trainer = trainer_in(tmp_path, BEMACallback(2))
     trainer.validate(module, held_out(), root / setup / "step=6.ckpt")
     [seen] = module.validated.values()
     assert_average(seen, on_two[0][setup]["trajectory"][:7])
