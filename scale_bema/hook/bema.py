@@ -282,7 +282,6 @@ class BEMA:
     def load(self, path: str | os.PathLike[str]) -> None:
         """Take over a saved state, from any world size or layout. A failure changes nothing."""
         self._attached_listener.refuse_in_swap("bema.load()")
-        self._average.track_unfrozen()
         average_state.PendingState.from_folder(self._average, Path(path)).apply()
 
     def state_dict(self) -> dict[str, Any]:
@@ -298,7 +297,6 @@ class BEMA:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take over a `state_dict` that holds at least this rank's share."""
         self._attached_listener.refuse_in_swap("bema.load_state_dict()")
-        self._average.track_unfrozen()
         state_dict.load(self._average, state)
 
     def restart(self) -> None:

@@ -93,6 +93,9 @@ class PendingState:
                     f"The BEMA settings differ from those saved in {folder}: {'; '.join(changes)}. "
                     f"Use the saved ones to go on with that average."
                 )
+            tracked = {shard.key for shards in average.adapter.shards for shard in shards}
+            if any(keys.keys() - tracked for keys in saved.tensors.values()):
+                average.track_unfrozen()  # the saved run may have unfrozen a layer
         now, before = average.averages.companion, averages.companion
         if now and before and now != before:
             warnings.warn(
