@@ -18,9 +18,8 @@ from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.config import BEMAConfig, suited_update_freq
 from scale_bema.averaging.placement import Offload, StatePlacement, state_device
 from scale_bema.errors import InputError, UsageError
-from scale_bema.export.model_format import format_for
 from scale_bema.file_names import BEMA_MODEL
-from scale_bema.hook import BEMA, shipping
+from scale_bema.hook import BEMA, exporting, shipping
 from scale_bema.integrations.lightning import tuner
 from scale_bema.integrations.lightning.hook import ModuleHook, close_hooks_of
 from scale_bema.parallel import ranks
@@ -186,7 +185,7 @@ class BEMACallback(Callback):
                 _say(f"BEMA: update_freq={config.update_freq}, chosen for {max(left, 0)} steps.")
         averages = replace(self._averages, main=config)
         self._hook = ModuleHook(trainer, averages, saved, **self._options)
-        format_for(self._hook.adapter.exported_model)  # raises now if the export would at the end
+        exporting.check(self._hook.adapter)
 
     def _ship(self, hook: ModuleHook, folder: Path) -> None:
         hook.bema.export(folder / BEMA_MODEL)
