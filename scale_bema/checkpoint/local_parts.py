@@ -18,6 +18,13 @@ _FOR_EACH_PART = (aten.detach, aten.clone, aten._to_copy, aten.zeros_like, aten.
 Parts = dict[Shape, torch.Tensor]
 
 
+class _AnyRows(list):
+    """A size that differs only from those whose rows have another shape."""
+
+    def __ne__(self, other: Any) -> bool:
+        return self[1:] != [*other][1:]
+
+
 class LocalParts(torch.Tensor):
     """Has the whole tensor's shape, but only some of its values. It can be saved and copied.
 
@@ -29,13 +36,17 @@ class LocalParts(torch.Tensor):
     """By the offset of their first corner."""
     owned: list[Shape]
     """The offsets of the parts that this rank writes. It holds replicas of the others."""
+    padded: bool
+    """Whether it ends in padding rows, whose number depends on the layout."""
 
-    def __new__(cls, shape: Shape, parts: Parts, owned: list[Shape]) -> "LocalParts":
+    def __new__(
+        cls, shape: Shape, parts: Parts, owned: list[Shape], padded: bool = False
+    ) -> "LocalParts":
         first = next(iter(parts.values()))
         tensor = torch.Tensor._make_wrapper_subclass(
             cls, shape, dtype=first.dtype, device=first.device
         )
-        tensor.parts, tensor.owned = parts, owned
+        tensor.parts, tensor.owned, tensor.padded = parts, owned, padded
         return tensor
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -49,7 +60,7 @@ class LocalParts(torch.Tensor):
         operation = func.overloadpacket
         if operation in _FOR_EACH_PART:
             parts = {at: func(part, *rest, **kwargs) for at, part in this.parts.items()}
-            return cls(this.shape, parts, this.owned)
+            return cls(this.shape, parts, this.owned, this.padded)
         if operation is aten.new_empty:  # torch's stager then sets the attributes
             empty = next(iter(this.parts.values())).new_empty(0, **kwargs)
             return cls(rest[0], {(): empty}, [])
@@ -61,6 +72,12 @@ class LocalParts(torch.Tensor):
             f"This is one rank's part of BEMA's state, and has no {func}. To read whole tensors, "
             f"use `bema.named_tensors()`."
         )
+
+    def size(self, dim: int | None = None) -> Any:
+        """DCP refuses a saved tensor of another size, and else reads the rows that both have."""
+        if dim is not None:
+            return self.shape[dim]
+        return _AnyRows(self.shape) if self.padded else self.shape
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LocalParts(shape={tuple(self.shape)}, parts={self.parts})"

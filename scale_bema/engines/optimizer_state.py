@@ -34,8 +34,10 @@ def is_dummy_step(optimizer: Optimizer, mark_of_last_step: int) -> bool:
         return False
     if called_by("torch.distributed.checkpoint.state_dict", "_init_optim_state"):
         return True
-    gradients = (local(p.grad) for p in parameters(optimizer) if p.grad is not None)
-    return autograd_mark() == mark_of_last_step and not any(map(torch.any, gradients))
+    if getattr(optimizer, "state", None) or autograd_mark() != mark_of_last_step:
+        return False
+    gradients = [local(p.grad) for p in parameters(optimizer) if p.grad is not None]
+    return bool(gradients) and not any(map(torch.any, gradients))
 
 
 def has_trained(optimizer: Optimizer) -> bool:

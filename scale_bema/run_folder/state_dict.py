@@ -65,11 +65,12 @@ def _by_key(
     tensors = {}
     for key, parts in views.items():
         first = next(iter(parts))
-        if first.size == first.shape and (first.owned or replicated):
+        if first.size == first.shape and (first.owned or replicated) and not first.padded:
             tensors[key] = parts[first]
         else:
             by_offset = {shard.offset: view for shard, view in parts.items()}
-            tensors[key] = LocalParts(first.shape, by_offset, [s.offset for s in parts if s.owned])
+            owned = [shard.offset for shard in parts if shard.owned]
+            tensors[key] = LocalParts(first.shape, by_offset, owned, first.padded)
     return tensors
 
 

@@ -285,18 +285,18 @@ def save_state(build, folder):
     bema.export(folder / "before", "ema")
 
 
-def load_state(build, folder, *, same_padding=True):
+def load_state(build, folder):
     """Second half, in another layout: the state must come through bit for bit."""
     from scale_bema.checkpoint import store
     from scale_bema.run_folder import average_state
 
-    loads = [lambda: bema.load(folder / "state")]
-    if same_padding:
-        loads.append(lambda: dcp.load({"bema": bema}, checkpoint_id=folder / "dcp"))
     job = build()
-    for load in loads:
+    for through_dcp in (False, True):
         bema = job.attach(CONFIG, extra=POWER)
-        load()
+        if through_dcp:
+            dcp.load({"bema": bema}, checkpoint_id=folder / "dcp")
+        else:
+            bema.load(folder / "state")
         assert bema.step == 4
         bema.save(folder / "again")
         bema.detach()

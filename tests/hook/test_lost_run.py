@@ -55,11 +55,11 @@ def test_a_dummy_step_does_not_count(dummy, optimizer):
     loop = Loop(optimizer=optimizer).attach()
     dummy(loop)
     loop.model.load_state_dict(Loop(seed=1).model.state_dict())
-    dummy(loop.train(3))
+    dummy_by_torch(loop.train(3))
     loop.train(3).assert_averaged()
 
 
-@pytest.mark.parametrize("gradients", ["backward", "closure", "assigned", "masked"])
+@pytest.mark.parametrize("gradients", ["backward", "closure", "assigned", "masked", "none"])
 def test_a_real_step_at_a_rate_of_zero_counts(gradients):
     loop = Loop().attach().train(0)
     set_rate(loop.optimizer, 0.0)
