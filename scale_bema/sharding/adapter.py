@@ -70,7 +70,7 @@ class Adapter(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is not connected, and must not disconnect the original."""
-        return vars(self) | {"on_disconnect": ExitStack(), "_watcher": None}
+        return vars(self) | {"on_disconnect": ExitStack()}
 
     @abstractmethod
     def masters(self) -> list[torch.Tensor]:

@@ -1,6 +1,6 @@
 """The hook's view of a torch model and its optimizer: plain, DDP or FSDP2."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from scale_bema.engines import optimizer_state
-from scale_bema.engines.optimizer_steps import StepWatcher
 from scale_bema.engines.torch import checks, flat_parameters, fsdp, gradients
+from scale_bema.engines.torch.base import TorchOptimizerAdapter
 from scale_bema.engines.torch.fsdp1 import FSDP1Adapter
 from scale_bema.engines.torch.placement import local_shards, shards_of
 from scale_bema.engines.torch.replicas import LocalPart, RowPartitioner
 from scale_bema.errors import InputError, UnsupportedError, UsageError
 from scale_bema.parallel import ranks
-from scale_bema.sharding.adapter import Adapter, Listener
+from scale_bema.sharding.adapter import Adapter
 from scale_bema.sharding.dtensor import local
 from scale_bema.sharding.names import first_names, named_tensors, unwrap
 from scale_bema.sharding.shard import Shard
@@ -41,20 +41,14 @@ def build_adapter(
     return kind(model, optimizers, shard_state)
 
 
-class TorchAdapter(Adapter):
-    """The parameters are both masters and working weights: FSDP2 casts them as it gathers them."""
-
-    shards: list[Sequence[Shard]]
+class TorchAdapter(TorchOptimizerAdapter):
+    """Plain, DDP or FSDP2, which casts the parameters as it gathers them."""
 
     def __init__(self, wrapped: nn.Module, optimizers: list[Any], shard_state: bool) -> None:
-        super().__init__()
-        self._model, self._ddp = unwrap(wrapped)
-        self._optimizers = optimizers
+        model, self._ddp = unwrap(wrapped)
+        super().__init__(model, optimizers)
         self._partitioner: RowPartitioner | None = None
-        self._trained: dict[str, torch.Tensor] = {}
-        self._frozen: list[torch.Tensor] = []
         self._parts: list[LocalPart] = []
-        self.modules, self.shards = [self._model], []
         with ranks.raise_on_all_ranks():
             checks.check_model(self._model)
             if shard_state and ranks.world_size() > 1:
@@ -79,18 +73,9 @@ class TorchAdapter(Adapter):
         parts = ((index, *self._parts[index]) for index in indices)
         return {i: local(p) if rows is None else p.data[rows] for i, _, p, rows in parts}
 
-    def working(self) -> list[torch.Tensor]:
-        return self.masters()
-
     def unaveraged(self) -> list[tuple[Shard, torch.Tensor]]:
         tensors = self._checked_tensors()
         return local_shards({key: t for key, t in tensors.items() if key not in self._trained})
-
-    def seems_resumed(self) -> bool:
-        return any(map(optimizer_state.was_restored, self._optimizers))
-
-    def around_weight_swap(self) -> AbstractContextManager[None]:
-        return optimizer_state.repeating_mode_switch(self._watcher.optimizers)
 
     def prepare_write(self) -> None:
         fsdp.reshard(self._model)
@@ -102,13 +87,6 @@ class TorchAdapter(Adapter):
     def preserve_engine_state(self) -> AbstractContextManager[None]:
         self._checked_tensors()  # raises for a replaced parameter, which a swap would miss
         return gradients.stashed(self._model, self._ddp)
-
-    def connect(self, listener: Listener) -> None:
-        self._watcher = StepWatcher(self, self._optimizers, listener, self._prepare_step)
-
-    def track_unfrozen(self) -> None:
-        if any(parameter.requires_grad for parameter in self._frozen):
-            self._track_new_parameters()
 
     def _prepare_step(self, optimizer: torch.optim.Optimizer) -> None:
         param_ids = [*map(id, optimizer_state.parameters(optimizer))]

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from scale_bema.engines import optimizer_state
-from scale_bema.engines.optimizer_steps import StepWatcher
 from scale_bema.engines.torch import checks, flat_parameters
+from scale_bema.engines.torch.base import TorchOptimizerAdapter
 from scale_bema.engines.torch.placement import shards_of
 from scale_bema.errors import InputError
 from scale_bema.parallel import ranks
-from scale_bema.sharding.adapter import Adapter, Listener, ReferenceAdapter
+from scale_bema.sharding.adapter import ReferenceAdapter
 from scale_bema.sharding.dtensor import local
 from scale_bema.sharding.names import first_names, named_tensors, unwrap
 from scale_bema.sharding.shard import Shape, Shard, with_tensors
@@ -67,19 +66,12 @@ def _box(flat: torch.Tensor, size: Shape, strides: Shape, start: int) -> torch.T
     return flat[start:].as_strided(size, strides)
 
 
-class FSDP1Adapter(Adapter):
-    """The shards are both masters and working weights: FSDP1 casts them as it gathers them."""
-
-    shards: list[Sequence[Shard]]
+class FSDP1Adapter(TorchOptimizerAdapter):
+    """The masters are views of the flat shards, which FSDP1 casts as it gathers them."""
 
     def __init__(self, wrapped: nn.Module, optimizers: list[Any], shard_state: bool) -> None:
-        super().__init__()
-        self._model, _ = unwrap(wrapped)
-        self._optimizers = optimizers
-        self._trained: dict[str, torch.Tensor] = {}
-        self._frozen: list[torch.Tensor] = []
+        super().__init__(unwrap(wrapped)[0], optimizers)
         self._parts: list[_Part] = []
-        self.modules, self.shards = [self._model], []
         with ranks.raise_on_all_ranks():
             if shard_state:
                 raise InputError("`shard_state=True` is for DDP. FSDP1 shards the state anyway.")
@@ -100,18 +92,9 @@ class FSDP1Adapter(Adapter):
         parts = {index: self._parts[index] for index in indices}
         return dict(zip(parts, _local_tensors([*parts.values()]), strict=True))
 
-    def working(self) -> list[torch.Tensor]:
-        return self.masters()
-
     def unaveraged(self) -> list[tuple[Shard, torch.Tensor]]:
         weights = _Weights(self._model)
         return weights.local_shards(key for key in weights.whole if key not in self._trained)
-
-    def seems_resumed(self) -> bool:
-        return any(map(optimizer_state.was_restored, self._optimizers))
-
-    def around_weight_swap(self) -> AbstractContextManager[None]:
-        return optimizer_state.repeating_mode_switch(self._watcher.optimizers)
 
     def prepare_write(self) -> None:
         flat_parameters.reshard(self._model)
@@ -119,16 +102,6 @@ class FSDP1Adapter(Adapter):
     def preserve_engine_state(self) -> AbstractContextManager[None]:
         flat_parameters.refuse_summoned(self._model)
         return flat_parameters.gradients_stashed(self._model)
-
-    def connect(self, listener: Listener) -> None:
-        self._watcher = StepWatcher(self, self._optimizers, listener, self._prepare_step)
-
-    def track_unfrozen(self) -> None:
-        if any(parameter.requires_grad for parameter in self._frozen):
-            self._track_new_parameters()
-
-    def _prepare_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self.track_unfrozen()
 
     def _track_new_parameters(self) -> _Weights:
         """Add the parameters that take gradients and have no state yet."""
