@@ -156,7 +156,12 @@ def _split(key: str) -> tuple[str, str]:
 
 def _check(model: Any) -> None:
     if not getattr(model, "peft_config", None):
-        raise InputError("merge_adapter=True, but the trained model has no PEFT adapter.")
+        raise InputError(
+            "merge_adapter=True, but the trained model has no PEFT adapter of its own. If it only "
+            "holds a PEFT model, attach to that one."
+        )
+    if type(model).__name__ == "PeftMixedModel":
+        raise UnsupportedError("A PeftMixedModel cannot be merged. Leave merge_adapter out.")
     for config in model.peft_config.values():
         variants = [
             v for v in ("alora_invocation_tokens", "arrow_config") if getattr(config, v, None)

@@ -36,7 +36,7 @@ def _collective(method: Method) -> Method:
 
     @functools.wraps(method)
     def among_ranks(self: "BEMA", *args: Any, **kwargs: Any) -> Any:
-        with ranks.among(self._average.adapter.process_group):
+        with ranks.among(self.process_group):
             return method(self, *args, **kwargs)
 
     return cast(Method, among_ranks)
@@ -143,6 +143,10 @@ class BEMA:
     def state_bytes(self) -> int:
         """The memory that the average takes on this rank."""
         return sum(tensor.nbytes for tensors in self._average.state.values() for tensor in tensors)
+
+    @property
+    def process_group(self) -> "torch.distributed.ProcessGroup | None":
+        return self._average.adapter.process_group
 
     @property
     def sharded(self) -> bool:

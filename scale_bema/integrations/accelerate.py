@@ -36,11 +36,23 @@ def register(accelerator: Accelerator, bema: BEMA) -> ExitStack:
     name = next(name for name in names if name not in in_use)
 
     def save(models: Any, weights: Any, checkpoint: str) -> None:
-        bema.save(Path(checkpoint, name))
+        listener = bema._attached_listener
+        listener.refuse_in_swap("accelerator.save_state()")
+        if bema.sharded:
+            bema.save(Path(checkpoint, name))
+            return
+        # Many scripts save on the main process only, so it must not wait for the others.
+        with ranks.among(bema.process_group):
+            is_first = ranks.rank() == 0
+        if is_first:
+            with ranks.among(ranks.ALONE):
+                listener.save(Path(checkpoint, name))
 
     def load(models: Any, checkpoint: str) -> None:
         folder = Path(checkpoint, name)
-        if ranks.broadcast_object(atomic.readable(folder).exists()):
+        with ranks.among(bema.process_group):
+            found = ranks.broadcast_object(atomic.readable(folder).exists())
+        if found:
             bema.load(folder)
         else:
             bema.restart()

@@ -21,6 +21,9 @@ from scale_bema.errors import InputError, ScaleBemaError
 T = TypeVar("T")
 
 
+ALONE: Any = "this rank alone"
+"""A group for `among` that, unlike one of torch's, takes no other rank to create."""
+
 _group: ContextVar[dist.ProcessGroup | None] = ContextVar("process_group", default=None)
 
 
@@ -52,22 +55,28 @@ def group() -> dist.ProcessGroup | None:
     return _group.get()
 
 
+def _is_distributed() -> bool:
+    return dist.is_initialized() and _group.get() != ALONE
+
+
 def rank() -> int:
-    return dist.get_rank(_group.get()) if dist.is_initialized() else 0
+    return dist.get_rank(_group.get()) if _is_distributed() else 0
 
 
 def world_size() -> int:
-    return dist.get_world_size(_group.get()) if dist.is_initialized() else 1
+    return dist.get_world_size(_group.get()) if _is_distributed() else 1
 
 
 def members() -> list[int]:
     """The global ranks of the group, in its order."""
-    return dist.get_process_group_ranks(group()) if dist.is_initialized() else [0]
+    if _is_distributed():
+        return dist.get_process_group_ranks(_group.get())
+    return [dist.get_rank() if dist.is_initialized() else 0]
 
 
 def collective_device() -> torch.device:
     """Where a tensor must be for a collective."""
-    if dist.is_initialized() and dist.get_backend(group()) != "gloo":
+    if _is_distributed() and dist.get_backend(_group.get()) != "gloo":
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         if accelerator is not None:
             return torch.device(accelerator.type, torch.accelerator.current_device_index())

@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from scale_bema import BEMAConfig, attach
-from scale_bema.errors import CheckpointError, InputError
+from scale_bema.errors import CheckpointError, InputError, UsageError
 from scale_bema.integrations.accelerate import register
 from tests import oracle
 from tests.ranks import run_ranks
@@ -115,6 +115,25 @@ def test_one_rank(tmp_path):
     cases = [("plain", as_object), ("plain", register)]
     [kept] = run_ranks(1, resume_each, tmp_path, cases, preload=PRELOAD)
     assert kept == [["checkpoint_1", "checkpoint_2"]] * 2
+
+
+def save_on_the_main_process(folder):
+    first = Run("ddp", 0)
+    register(first.accelerator, first.bema)
+    trajectory = first.train(range(3))
+    with first.bema.swapped(), pytest.raises(UsageError, match="save_state"):
+        first.accelerator.save_state(folder)
+    if first.accelerator.is_main_process:
+        first.accelerator.save_state(folder)
+    first.accelerator.wait_for_everyone()
+    second = Run("ddp", 1)
+    register(second.accelerator, second.bema)
+    second.accelerator.load_state(folder)
+    second.assert_average(folder / "bema", trajectory + second.train(range(3, 6))[1:])
+
+
+def test_the_main_process_may_save_alone(tmp_path):
+    run_ranks(2, save_on_the_main_process, tmp_path, preload=PRELOAD)
 
 
 def test_two_ranks(tmp_path):

@@ -6,6 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -42,7 +43,8 @@ class BEMACallback(Callback):
             validation data choose the weights for `tuned/`.
         monitor: The logged metric that chooses. By default that of the Trainer's ModelCheckpoint
             or EarlyStopping, else the loss.
-        mode: Whether `monitor` is best at its "min" or its "max".
+        mode: Whether `monitor` is best at its "min" or its "max". By default as in the callback
+            that monitors it too, or "min" for a loss.
         output_dir: Where the weights are written. By default the Trainer's `log_dir`.
         device: Where each rank keeps its share of the state. None means beside the weights.
         shard_state: Under DDP, split the state across the ranks instead of copying it to each.
@@ -57,7 +59,7 @@ class BEMACallback(Callback):
         evaluate: str | bool = True,
         tune: bool = True,
         monitor: str | None = None,
-        mode: Literal["min", "max"] = "min",
+        mode: Literal["min", "max"] | None = None,
         output_dir: str | os.PathLike[str] | None = None,
         device: str | torch.device | None = "cpu",
         shard_state: bool = False,
@@ -70,7 +72,7 @@ class BEMACallback(Callback):
         config = BEMAConfig(update_freq=steps, **settings)
         if not isinstance(tune, bool):
             raise InputError(f"tune is True or False, not {tune!r}.")
-        if mode not in ("min", "max") or (mode == "max" and monitor is None):
+        if mode not in ("min", "max", None) or (mode == "max" and monitor is None):
             raise InputError(f'mode is "min", or "max" together with `monitor`, not {mode!r}.')
         self._averages = AverageSet(config, {} if extra is None else extra, keep_power=tune)
         if isinstance(evaluate, bool):
@@ -85,7 +87,8 @@ class BEMACallback(Callback):
             "offload": offload,
             "shard_state": shard_state,
         }
-        self._metric = tuner.Metric(monitor, mode == "max") if monitor else None
+        self._monitor, self._mode = monitor, mode
+        self._metric: tuner.Metric | None = None
         self._output_dir = output_dir
         self._folder: Path | None = None
         self._hook: ModuleHook | None = None
@@ -105,9 +108,16 @@ class BEMACallback(Callback):
         return self._hook.bema
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        with _among_ranks_of(trainer):
+            self._set_up(trainer, pl_module, stage)
+
+    def _set_up(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         hook, self._loaded, self._carried = self._hook, None, None
         current = hook is not None and hook.still_follows(pl_module)
         if stage == "fit":
+            _refuse_other_averaging(trainer)
+            if self._monitor:
+                self._metric = tuner.named_metric(trainer, self._monitor, self._mode)
             if hook and current and hook.trainer is trainer:  # a second fit goes on from the first
                 self._carried = hook.entry() | {"state": hook.bema.state_dict()}
             trial = trainer.fast_dev_run  # type: ignore[attr-defined]
@@ -148,6 +158,10 @@ class BEMACallback(Callback):
     def _run_stage(self, trainer: Trainer) -> Any:
         """Surround the loop of `fit`, `validate`, `test` or `predict`."""
         del trainer._run_stage
+        with _among_ranks_of(trainer):
+            return self._run_with_hook(trainer)
+
+    def _run_with_hook(self, trainer: Trainer) -> Any:
         self._restore(trainer)
         try:
             result = trainer._run_stage()
@@ -223,6 +237,21 @@ class BEMACallback(Callback):
                     'holds only the live weights. Save whole checkpoints, or pass evaluate="live".',
                     stacklevel=2,
                 )
+
+
+def _among_ranks_of(trainer: Trainer) -> AbstractContextManager[None]:
+    """After a distributed fit, rank 0 may test in a Trainer of its own."""
+    return ranks.among(ranks.ALONE if trainer.world_size == 1 else None)
+
+
+def _refuse_other_averaging(trainer: Any) -> None:
+    for callback in trainer.callbacks:
+        names = {cls.__name__ for cls in type(callback).__mro__}
+        if names & {"WeightAveraging", "StochasticWeightAveraging"}:
+            raise UsageError(
+                f"{type(callback).__name__} overwrites the weights that BEMACallback follows. "
+                f'Remove it: `extra={{"ema": BEMAConfig(method="ema")}}` keeps an EMA beside BEMA.'
+            )
 
 
 def _rewraps(trainer: Trainer) -> bool:

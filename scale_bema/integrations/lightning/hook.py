@@ -11,6 +11,7 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from scale_bema.averaging import fingerprint
@@ -55,6 +56,7 @@ class ModuleHook:
         self._saving_to: Path | None = None
         self._left_as: list[torch.Tensor] = []
         """A fingerprint of the weights when the Trainer's last call ended."""
+        self._left_with: list[tuple[int, int]] = []
         close_hooks_of(self.module)
         # Outside `fit` nothing steps, but an adapter must be given an optimizer.
         fitting = trainer.state.fn == "fit"
@@ -99,13 +101,15 @@ class ModuleHook:
     def after_stage(self) -> None:
         """End a swap that an exception left open, before `on_exception` saves a checkpoint."""
         self.swap.__exit__(*sys.exc_info())
-        self._left_as = self._fingerprint()
+        self._left_as, self._left_with = self._fingerprint(), self._parameters()
 
     def still_follows(self, module: LightningModule) -> bool:
         """False if the user has since loaded other weights, such as `tuned/`. A collective."""
         if not self.is_open or module is not self.module:
             return False
-        same = all(map(torch.equal, self._left_as, self._fingerprint()))
+        same = self._left_with == self._parameters() and all(
+            map(torch.equal, self._left_as, self._fingerprint())
+        )
         return not ranks.all_reduce_sum([not same])[0]
 
     def entry(self) -> dict[str, Any]:
@@ -144,6 +148,14 @@ class ModuleHook:
                 save(filepath, *args, **kwargs)
         finally:
             self._saving_to = None
+
+    def _parameters(self) -> list[tuple[int, int]]:
+        """Each one's identity and count of writes, which show even a load of the same values.
+
+        Lightning's move of a DTensor back to the host changes its count too.
+        """
+        parameters = self.module.parameters()
+        return [(id(p), 0 if isinstance(p, DTensor) else p._version) for p in parameters]
 
     def _fingerprint(self) -> list[torch.Tensor]:
         return [part for _, part in fingerprint.take(self.adapter.shards, self.adapter.masters())]

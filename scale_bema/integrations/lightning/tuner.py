@@ -91,9 +91,24 @@ def _tune(trainer: Trainer, bema: BEMA, metric: Metric | None) -> shipping.Outco
     return shipping.Outcome(found, bema.step, chose, checked, unseen, name, maximize)
 
 
-def _choose_metric(trainer: Any, given: Metric | None, logged: list[str]) -> Metric:
+def named_metric(trainer: Trainer, name: str, mode: str | None) -> Metric:
+    """Never guess the direction of a score: the wrong one would ship the worst weights."""
+    if mode is not None:
+        return Metric(name, mode == "max")
+    if watched := next((metric for metric in _watched(trainer) if metric.name == name), None):
+        return watched
+    if "loss" not in name.lower():
+        raise InputError(f'Give BEMACallback mode="min" or mode="max" for monitor={name!r}.')
+    return Metric(name, False)
+
+
+def _watched(trainer: Any) -> list[Metric]:
     watchers = [*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks]
-    candidates = [Metric(w.monitor, w.mode == "max") for w in watchers if getattr(w, "monitor", "")]
+    return [Metric(w.monitor, w.mode == "max") for w in watchers if getattr(w, "monitor", "")]
+
+
+def _choose_metric(trainer: Trainer, given: Metric | None, logged: list[str]) -> Metric:
+    candidates = _watched(trainer)
     # The shortest name, so that val_loss goes before its terms, such as val_kl_loss.
     candidates += [
         Metric(name, False) for name in sorted(logged, key=len) if "loss" in name.lower()

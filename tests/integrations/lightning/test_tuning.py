@@ -93,7 +93,7 @@ def test_without_tuning_the_power_average_is_written(
     tmp_path, capsys, failing, monitor, settings, reason
 ):
     module = Module(fail_in_validation_at=failing)
-    fit(tmp_path, module, BEMACallback(2, monitor=monitor), **settings)
+    fit(tmp_path, module, BEMACallback(2, monitor=monitor, mode="min"), **settings)
     assert reason in capsys.readouterr().err
     assert_average(exported(tmp_path / "power"), module.trajectory, "power", gamma=17)
     assert not (tmp_path / "tuned").exists()
