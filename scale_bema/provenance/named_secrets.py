@@ -40,7 +40,9 @@ _NAMES_A_SECRET = re.compile(r"(?i)(?=.*(pass|secret|key|token))([a-z]+[_ ])+[a-
 
 _SECTION = re.compile(r"(?m)^( *+)\w*(?:keys|tokens|secrets|credentials): *\r?\n(?:\1 .*\n?)+")
 _ITEM = re.compile(rf"""(?m)^(?P<name>[^=:\n]*+[=:] *+| *+- )?["']?{RANDOM}["']?[ \t\r]*+(?:#|$)""")
-_NAMES_A_HASH = re.compile(r"(?:sha\d*|commit|rev|revision|ref|hash|digest|sum|id|tag|version)[=:]")
+_NAMES_A_HASH = re.compile(
+    r"(?:sha\d*|commit|rev|revision|ref|hash|digest|sum|ids?|devices?|tag|version)[=:]"
+)
 
 
 def find_by_name(text: str, lower: str, syntax: Syntax) -> Iterator[Span]:

@@ -18,7 +18,13 @@ from scale_bema.provenance.detection import load_scanner
 from scale_bema.provenance.history import inherit_history, read_history
 from scale_bema.provenance.launch import Launch, describe_launch, global_rank, package_versions
 from scale_bema.provenance.listing import Listing, list_project
-from scale_bema.provenance.manifest import GitState, Manifest, describe_changes, read_manifest
+from scale_bema.provenance.manifest import (
+    MANIFEST,
+    GitState,
+    Manifest,
+    describe_changes,
+    read_manifest,
+)
 from scale_bema.provenance.notices import report_differences
 from scale_bema.provenance.project import Project, find_project
 from scale_bema.provenance.rules import PathFilter
@@ -82,9 +88,13 @@ def create_snapshot(
     project = find_project(source)
     load_scanner()
     listing = list_project(project, PathFilter(project.root, config.include, [*exclude, folder]))
-    listing.allow(config.allow)
-    if project.kind == "snapshot":
-        listing.allow(read_manifest(project.root).allowed)
+    named = folder / label if label and reuse else None
+    # A snapshot that is reused is compared with the project on its own terms.
+    reused = read_manifest(named) if named and (named / MANIFEST).is_file() else None
+    listing.allow(reused.allowed if reused else config.allow)
+    outer = read_manifest(project.root) if project.kind == "snapshot" else None
+    if outer:
+        listing.allow(outer.allowed)
     files = contents.read_files(listing, config)
     if not files:
         among = f" under {first_few(config.include)}" if config.include else ""
@@ -92,7 +102,10 @@ def create_snapshot(
     _warn_if_absent(Path(source), listing, files, config)
 
     entries = {path: file.entry() for path, file in files.items()}
-    if project.kind == "snapshot":
+    redacted = {path for path, file in files.items() if file.original}
+    if outer:
+        redacted |= files.keys() & outer.redacted
+        listing.secrets += [secret for secret in outer.secrets if secret.path in redacted]
         git, diffs = inherit_history(project.root, entries)
     else:
         git, diffs = read_history(listing, files, config)
@@ -103,14 +116,21 @@ def create_snapshot(
         launch=replace(launch, packages=package_versions()),
         files=entries,
         diffs=sorted(diffs),
-        redacted=[path for path, file in files.items() if file.original],
+        redacted=sorted(redacted),
         skipped=dict(sorted(listing.skipped.items())),
         skipped_count=len(listing.skipped),
         secrets=sorted(set(listing.secrets), key=astuple),
         allowed=sorted(listing.allowed & files.keys()),
     )
-    if label and reuse:
-        snapshot = write_named_snapshot(folder / label, files | diffs, manifest)
+    if named:
+        snapshot = write_named_snapshot(named, files | diffs, manifest)
+        allowed = contents.with_parent_folders(snapshot.record.allowed)
+        if reused and (late := [path for path in config.allow if str(Path(path)) not in allowed]):
+            logger.warning(
+                "%s was taken without allowing %s. For that, delete it or choose another name.",
+                label,
+                first_few(late),
+            )
         if snapshot.record.files != entries:
             changes = "; ".join(describe_changes(snapshot.record, manifest))
             logger.warning("%s is reused, without the project's later changes: %s", label, changes)

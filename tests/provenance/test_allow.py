@@ -2,6 +2,7 @@
 
 import subprocess
 
+from scale_bema.cli.main import main
 from scale_bema.provenance import SnapshotConfig
 from tests.provenance.repo import (
     HEX_FAKE,
@@ -88,3 +89,21 @@ def test_a_diff_hides_a_secret_whose_name_is_outside_the_hunk(repo, out):
     everything = all_bytes(snapshot.path).decode()
     assert "-  key: REDACTED" in everything and "+gone" in everything
     assert HEX_FAKE not in everything and "QUJD" not in everything
+
+
+def test_a_reused_snapshot_keeps_its_own_terms(repo, caplog):
+    gpu = "CUDA_VISIBLE_DEVICES=GPU-8932f937-d72c-4106-c12f-20bd9faed9f6\n"
+    commit(repo, {"a.yaml": f"api_key: {HEX_FAKE}\n", "common.env": gpu})
+
+    def launch(name, *flags):
+        caplog.clear()
+        assert main(["snapshot", name, "--reuse", "--source", str(repo), *flags]) == 0
+        return caplog.text
+
+    launch("open", "--allow", "a.yaml")
+    assert "later changes" not in launch("open")
+    launch("closed")
+    said = launch("closed", "--allow", "a.yaml")
+    assert "without allowing a.yaml" in said and "later changes" not in said
+    inner = snap(repo / "code_snapshots" / "closed", repo.parent / "inner")
+    assert manifest(inner)["redacted"] == ["a.yaml"]

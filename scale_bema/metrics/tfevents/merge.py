@@ -108,8 +108,8 @@ def _keep_latest(merged: MergedLogs, events: _Events, points: np.ndarray, names:
     if len(stale := latest[events.stale[latest]]):
         merged.abandoned += len(stale)
         merged.warnings.append(
-            f"A later attempt went back without a restart marker, so {len(stale):,} point(s) past "
-            f"its start are dropped, such as {names[events.tag[stale[0]]]} at step "
+            f"A later attempt went back without a restart marker, so {len(stale):,} point(s) among "
+            f"its steps are dropped, such as {names[events.tag[stale[0]]]} at step "
             f"{events.step[stale[0]]}: {events.describe(stale[0])}."
         )
         latest = latest[~events.stale[latest]]

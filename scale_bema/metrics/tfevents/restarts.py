@@ -24,7 +24,7 @@ class Writer:
         self.kept = file.step < np.minimum.accumulate(cuts[::-1])[::-1]
         """Points that no restart marker abandons. The file's own markers are applied here."""
         self.stale = np.zeros_like(self.kept)
-        """Points past the step that a later attempt went back to without a marker."""
+        """Points within the steps that a later attempt went over again without a marker."""
         self.last_step = file.step.max()
         tags, counts = np.unique(file.tag[self.is_point], return_counts=True)
         self.tags = set(tags.tolist())
@@ -95,21 +95,24 @@ def _name_suffix(writer: Writer) -> str:
 def _apply_rewind(new: Writer, earlier: Sequence[Writer], began: np.ndarray) -> None:
     """A restart without a marker shows as a curve that begins with two steps logged before.
 
-    One repeated step is not enough: that is also how a checkpoint is evaluated again.
+    One repeated step is not enough: that is also how a checkpoint is evaluated again. Points
+    beyond the new curve's end stay, since without a marker nothing says that it will get there.
     `began` has the first step of each tag in the whole run.
     """
     first = _first_steps([new], np.full(len(began), -1))
     second = _first_steps([new], first)
+    last = np.full(len(began), -1)
+    np.maximum.at(last, new.file.tag[new.is_point], new.file.step[new.is_point])
     lowest, start = second.min(), new.file.time[0]
     for old in (old for old in earlier if old.last_step >= lowest and old.file.time[-1] <= start):
         tag, step = old.file.tag, old.file.step
         repeats = (tag[old.is_point & (step == steps[tag])] for steps in (first, second))
         rewound = np.intersect1d(*repeats)
-        old.stale |= np.isin(tag, rewound) & (step > first[tag])
+        old.stale |= np.isin(tag, rewound) & (step > first[tag]) & (step <= last[tag])
         # Some tags, such as a monitor's, start over at each launch and say nothing of the others.
         resumed = rewound[first[rewound] > began[rewound]]
         if len(resumed) and old.is_same_job(new.tags):
-            old.stale |= step > first[resumed].max()
+            old.stale |= (step > first[resumed].max()) & (step <= last[resumed].max())
 
 
 def _first_steps(writers: Sequence[Writer], after: np.ndarray) -> np.ndarray:

@@ -39,11 +39,10 @@ def test_every_point_sorted_in_nemo_rls_form(logs, monkeypatch):
 def test_the_later_attempt_wins_whatever_the_files_names_and_times(logs, capsys):
     write_events(logs / "z", points(100, range(1, 7), 1), name="9")
     os.utime(write_events(logs / "a", points(200, range(4, 6), 2), name="1"), (1, 1))
-    assert dump(logs) == {"loss": curve(([1, 2, 3], 1), ([4, 5], 2))}
+    assert dump(logs) == {"loss": curve(([1, 2, 3], 1), ([4, 5], 2), ([6], 1))}
     report = capsys.readouterr().err
     assert "2 conflict(s)" in report and "loss at step 4: 1 in" in report
     assert "different runs" not in report
-    assert "without a restart marker" in report and "loss at step 6" in report
 
 
 @pytest.mark.parametrize("second", ["first", "second"])
@@ -125,7 +124,7 @@ def test_the_replaced_job_logs_on_after_the_restart(logs, second):
 
 
 @pytest.mark.parametrize("second", ["first", "second"])
-def test_a_restart_without_a_marker(logs, second):
+def test_a_restart_without_a_marker(logs, second, capsys):
     def monitor(time):  # Its steps are seconds since the launch.
         return points(time, [0, 1], 1, "gpu")
 
@@ -133,13 +132,16 @@ def test_a_restart_without_a_marker(logs, second):
     write_events(logs / "first", monitor(98) + points(100, range(1, 9), 1) + evaluations)
     write_events(logs / second, monitor(198) + points(200, [4, 5, 6], 2), name="2")
     found = dump(logs)
-    assert (found["loss"], found["eval"]) == (curve(([1, 2, 3], 1), ([4, 5, 6], 2)), {"3": 1})
+    assert found["loss"] == curve(([1, 2, 3], 1), ([4, 5, 6], 2), ([7, 8], 1))
+    assert found["eval"] == {"3": 1}
+    assert "without a restart marker" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     "later",
     [
         pytest.param(points(200, [2], 1), id="one checkpoint evaluated again"),
+        pytest.param(points(200, [2, 4], 1), id="two checkpoints evaluated again"),
         pytest.param(points(200, [1, 3], 1), id="earlier checkpoints evaluated later"),
         pytest.param(points(102, [2, 4], 1), id="another rank"),
         pytest.param(points(200, range(9), 1, "gpu"), id="only a monitor started"),
