@@ -33,11 +33,20 @@ _LAYER_TYPE_KEYS = {
     "zamba2": "layers_block_type",
 }
 _LAYER_TYPES = {"linear_attention": "mamba", "full_attention": "attention"}
+# Version 4's keys in XLM and VipLLaVA, which version 5 renames and no longer declares.
+_UNDECLARED_KEYS = ("bos_index", "eos_index", "pad_index", "vision_feature_layers")
+# DBRX refuses any other key in these sub-configs.
+_DBRX_PREFIXES = {
+    "attn_config": ("attn_", "clip_qkv", "kv_n_heads"),
+    "ffn_config": ("ffn_", "moe_"),
+}
 
 
 def amend(folder: Path) -> None:
     with edited(folder / "config.json") as config:
         config |= _amended(config)
+        if "transformers_version" in config:
+            _add_declared_keys(config)
     with edited(folder / "tokenizer_config.json") as settings:
         amended = tokenizer_settings(settings)
         settings.clear()
@@ -76,6 +85,24 @@ def restore_tokenizer_keys(source: Path, folder: Path) -> None:
         settings |= {key: values.get(key, old[key]) for key in sorted(keys)}
 
 
+def _add_declared_keys(config: Settings, config_class: Any = None) -> None:
+    """Repeat each setting that `attribute_map` renamed under the name that its class declares.
+
+    That is version 4's name: Qwen3-MoE declares `num_experts`, and saves `num_local_experts`.
+    """
+    if isinstance(model_type := config.get("model_type"), str):
+        from transformers import CONFIG_MAPPING
+
+        if model_type in CONFIG_MAPPING:  # whose `get` finds nothing
+            config_class = CONFIG_MAPPING[model_type]
+    for name, saved_as in getattr(config_class, "attribute_map", {}).items():
+        if saved_as in config and name in (*config_class.__dataclass_fields__, *_UNDECLARED_KEYS):
+            config[name] = config[saved_as]
+    for name, part_class in getattr(config_class, "sub_configs", {}).items():
+        if isinstance(config.get(name), dict):
+            _add_declared_keys(config[name], part_class)
+
+
 def _amended(value: Any) -> Any:
     """A config with its sub-configs, or any value in it."""
     if isinstance(value, list):
@@ -88,6 +115,10 @@ def _amended(value: Any) -> Any:
     model_type = str(config.get("model_type"))
     if isinstance(rope := config.get("rope_parameters"), dict):
         config |= _rope_settings(model_type, rope)
+        if model_type == "dbrx":
+            for name, prefixes in _DBRX_PREFIXES.items():
+                config[name] = {k: v for k, v in config[name].items() if k.startswith(prefixes)}
+            config["attn_config"]["rope_theta"] = rope["rope_theta"]
     if (key := _LAYER_TYPE_KEYS.get(model_type)) and config.get(key):
         config[key] = [_LAYER_TYPES.get(kind, kind) for kind in config[key]]
     # Version 5 calls every T5 tied. To version 4 that also means that the output is scaled.

@@ -1,5 +1,6 @@
 """Transformers 4.57 and 5 both compute from an export what the swapped model does."""
 
+import json
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from transformers import AutoConfig, AutoTokenizer, T5Config, T5ForConditionalGe
 
 from scale_bema.data.embedded import embedded_tokenizer
 from tests.export.models import EXPERTS, TOKENS, build, fine_tune
+from tests.posthoc.folders import average
 
 VERSION_4 = Path(sys.prefix, "transformers4")  # from `make setup`
 
@@ -27,6 +29,13 @@ SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "head_dim": 8
 MODELS = {
     "llama": rope("llama3", factor=4.0, low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL),
     "mixtral": rope() | EXPERTS,
+    "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
+    "dbrx": rope()
+    | {
+        "d_model": 16,
+        "ffn_config": {"ffn_hidden_size": 12},
+        "attn_config": {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 5.0},
+    },
     "qwen2": rope("yarn", factor=4.0, **ORIGINAL) | LONGER,
     "gpt_neox": rope(partial_rotary_factor=0.5),
     "phi3": rope("longrope", partial_rotary_factor=0.5, **FACTORS) | ORIGINAL | LONGER,
@@ -80,3 +89,13 @@ def test_both_versions_compute_the_same(tmp_path):
     logits = {name: result[0] for name, result in results.items()}
     torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-4)
     assert all(result[1:] == text for result in results.values())
+
+
+def test_an_average_names_the_experts_of_a_sub_config_as_version_4_does(tmp_path):
+    for name in "ab":
+        build().save_pretrained(tmp_path / name)
+        config = AutoConfig.for_model("qwen3_vl_moe", text_config={"num_experts": 3})
+        config.save_pretrained(tmp_path / name)
+    average([tmp_path / "a", tmp_path / "b"], tmp_path / "mean", method="mean")
+    text = json.loads((tmp_path / "mean/config.json").read_text())["text_config"]
+    assert (text["num_experts"], text["num_local_experts"]) == (3, 3)
