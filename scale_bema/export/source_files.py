@@ -22,11 +22,13 @@ _SAVED = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", TEMP
 _VOCABULARY = (
     *("tokenizer*", "vocab*", "*vocab.json", "merges.txt", "*.model", "*.spm", "*.tiktoken"),
     *("tekken.json", "bpe.codes", "dict.txt", "normalizer.json", "added_tokens.json"),
-    "special_tokens_map.json",
+    *("special_tokens_map.json", "*.tokenizer", "emoji.json", "byte_maps.json"),
+    *("word_shape.json", "word_pronunciation.json"),
 )
 _OTHERS = (
     *("*processor*.json", "chat_template*", "*.jinja", "*.py"),
-    *("licen[cs]e*", "*[-_.]licen[cs]e*", "notice*", "copying*", "use_policy*"),
+    *("licen[cs]e*", "*[-_.]licen[cs]e*", "notice*", "copying*"),
+    *("*use[-_]policy*", "*usage[-_]policy*"),
 )
 _NEVER = ("zero_to_fp32.py", "*.safetensors", "*.bin", "*.pt", "*.pth", ".*")
 

@@ -16,9 +16,12 @@ from tests.train.runs import flags, refusal, run, write_sums
 pytestmark = pytest.mark.slow
 
 VOCABULARY = {"vocab.json": "{}", "merges.txt": "#version: 0.2\n", "tokenizer.model": "pieces"}
+VOCABULARY |= {"prophetnet.tokenizer": "words"}
 OTHERS = {
     "LICENSE": "terms",
     "NOTICE.md": "credits",
+    "USAGE_POLICY": "rules",
+    "ACCEPTABLE_USE_POLICY.txt": "more rules",
     "preprocessor_config.json": '{"size": 3}',
     "chat_template.json": '{"chat_template": "for the processor"}',
     "modeling_mine.py": "pass",
