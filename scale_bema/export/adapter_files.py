@@ -1,6 +1,8 @@
 """What PEFT would save of a model with an adapter: which tensors, their names, and the config."""
 
 import copy
+import json
+import shutil
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,10 +11,14 @@ import torch
 from torch import nn
 
 from scale_bema.errors import InputError, UnsupportedError
+from scale_bema.export.json_files import settings_in
 from scale_bema.export.libraries import base_model, original_class
 from scale_bema.export.source_files import local_folder
 from scale_bema.export.tensors import live_spec, metas
 from scale_bema.sharding.names import first_names, named_tensors
+
+DIFFUSERS_LORA = "pytorch_lora_weights.safetensors"
+_PEFT_PREFIX = "base_model.model."
 
 
 def active_adapter(model: Any) -> str:
@@ -44,7 +50,7 @@ def file_names(model: Any, trained: Collection[str]) -> dict[str, str]:
         differs = key in trained or tensor.requires_grad or id(tensor) in changed
         if differs and id(tensor) not in included and not other_adapter:
             names[key] = key
-    prefix = "" if isinstance(model, PeftModel) else "base_model.model."
+    prefix = "" if isinstance(model, PeftModel) else _PEFT_PREFIX
     return {prefix + name: first[id(tensors[key])] for key, name in names.items()}
 
 
@@ -58,6 +64,21 @@ def write_config(model: Any, folder: Path) -> None:
     config.save_pretrained(folder, auto_mapping_dict=mapping)
     if hasattr(model, "create_or_update_model_card") and not (folder / "README.md").exists():
         model.create_or_update_model_card(folder)
+
+
+def copy_for_diffusers(folder: Path) -> None:
+    """Write the adapter in `folder` again as `save_lora_adapter` would, with its config inside."""
+    from safetensors.torch import load_file, save_file
+
+    tensors = load_file(folder / "adapter_model.safetensors")
+    config = settings_in(folder / "adapter_config.json") | {"inference_mode": False}
+    save_file(
+        {name.removeprefix(_PEFT_PREFIX): tensor for name, tensor in tensors.items()},
+        folder / DIFFUSERS_LORA,
+        {"format": "pt", "lora_adapter_metadata": json.dumps(config)},
+    )
+    # safetensors lets only the owner read its file.
+    shutil.copymode(folder / "adapter_config.json", folder / DIFFUSERS_LORA)
 
 
 def _saved_config(model: Any, adapter: str) -> Any:

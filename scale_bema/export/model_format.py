@@ -43,6 +43,8 @@ class ModelFormat:
     """Writes all other files, given the weights' dtype."""
     dtype_of: Callable[[LazyShard], torch.dtype] = lambda piece: piece.dtype
     """The dtype in which `convert` needs a piece's tensor."""
+    diffusers_lora: bool = False
+    """Whether an adapter is also written under the names that diffusers loads."""
 
     def renames(self, specs: Mapping[str, TensorSpec]) -> dict[str, str | None]:
         """The keys that `convert` changes, or with None drops. Empty if it does more than that."""
@@ -97,6 +99,7 @@ def _adapter_format(model: Any, trained: Collection[str]) -> ModelFormat:
         ADAPTER,
         lambda tensors: {name: tensors[key] for name, key in names.items()},
         lambda folder, _: adapter_files.write_config(model, folder),
+        diffusers_lora=is_diffusers_model(base_model(model)),
     )
 
 

@@ -14,6 +14,7 @@ import torch
 from scale_bema.checkpoint import atomic, tensor_file
 from scale_bema.errors import CheckpointError, InputError
 from scale_bema.export import source_files, tensors
+from scale_bema.export.adapter_files import DIFFUSERS_LORA, copy_for_diffusers
 from scale_bema.export.json_files import settings_in
 from scale_bema.export.model_format import ADAPTER, STEMS, ModelFormat
 from scale_bema.export.record import ExportRecord
@@ -58,6 +59,9 @@ def export(
                 (staging / EXPORT_RECORD).write_text(json.dumps(record.as_json(), indent=2))
         for name, contents in files.items():
             _write_file(staging / name, contents, weights, action)
+        with ranks.raise_on_all_ranks(CheckpointError, action):
+            if first and model_format.diffusers_lora:
+                copy_for_diffusers(staging)
 
 
 def check_target(target: Path) -> None:
@@ -114,7 +118,7 @@ def _write_extras(
     if ours and (f"{ADAPTER}.safetensors" in old) != (model_format.stem == ADAPTER):
         superseded |= {"config.json", "generation_config.json", "adapter_config.json"}
     for name, path in old.items():
-        if name not in superseded and not _OUR_WEIGHTS.fullmatch(name):
+        if name not in {*superseded, DIFFUSERS_LORA} and not _OUR_WEIGHTS.fullmatch(name):
             shutil.copyfile(path, staging / name)
     model_format.write_extras(staging, dtype)
     if ours:

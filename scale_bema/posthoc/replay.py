@@ -10,6 +10,7 @@ import torch
 from scale_bema.averaging import kernels
 from scale_bema.averaging.blend import THETA, THETA0
 from scale_bema.errors import InputError, NonFiniteError
+from scale_bema.export.adapter_files import DIFFUSERS_LORA
 from scale_bema.export.model_format import ModelFormat
 from scale_bema.export.record import ExportRecord
 from scale_bema.export.source_files import complete, local_folder
@@ -60,7 +61,8 @@ def average_checkpoints(
         last.copy_extras(folder)
         complete(folder, local_folder(last.config.get("base_model_name_or_path") or initial))
 
-    model_format = ModelFormat(last.stem, write_extras=write_extras)
+    for_diffusers = last.is_adapter and (last.folder / DIFFUSERS_LORA).exists()
+    model_format = ModelFormat(last.stem, write_extras=write_extras, diffusers_lora=for_diffusers)
     export(request.target, pieces, model_format, recipe.record, request.max_file_bytes)
     return recipe.record
 

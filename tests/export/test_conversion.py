@@ -108,6 +108,34 @@ def test_diffusers_loads_its_models_export(limit, tmp_path):
         assert_equal(type(model).from_pretrained(tmp_path).state_dict(), model.state_dict())
 
 
+def test_diffusers_and_peft_load_an_adapters_export_and_its_average(tmp_path):
+    from diffusers import UNet2DConditionModel
+    from peft import LoraConfig, PeftModel
+
+    def base():
+        torch.manual_seed(0)
+        blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+        sizes = {"block_out_channels": [8], "norm_num_groups": 2, "cross_attention_dim": 8}
+        return UNet2DConditionModel(4, layers_per_block=1, attention_head_dim=2, **blocks, **sizes)
+
+    inputs = torch.linspace(-1, 1, 64).view(1, 4, 4, 4), 1, torch.ones(1, 2, 8)
+    model = base()
+    model.add_adapter(LoraConfig(r=2, lora_alpha=6, target_modules=["to_v", "conv1"]))
+    bema = fine_tune(model, lambda model: model(*inputs).sample.square().mean())
+    for name in "ab":
+        bema.export(tmp_path / name)
+    average([tmp_path / "a", tmp_path / "b"], tmp_path / "mean", method="mean")
+    with bema.swapped():
+        expected = model(*inputs).sample
+    for folder in (tmp_path / "a", tmp_path / "mean"):
+        loaded = base()
+        loaded.load_lora_adapter(folder, prefix=None, use_safetensors=True)
+        for each in (loaded, PeftModel.from_pretrained(base(), folder)):
+            torch.testing.assert_close(each(*inputs).sample, expected)
+    bema.export(tmp_path / "a", merge_adapter=True)
+    assert not (tmp_path / "a/pytorch_lora_weights.safetensors").exists()
+
+
 def test_diffusers_loads_an_average_of_its_models(tmp_path):
     model = unet()
     model.save_pretrained(tmp_path / "a")
