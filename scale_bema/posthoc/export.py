@@ -13,7 +13,7 @@ from scale_bema.checkpoint.store import Store
 from scale_bema.checkpoint.tensor_file import DTYPES
 from scale_bema.errors import CheckpointError, InputError
 from scale_bema.export.conversion import rearranged
-from scale_bema.export.json_files import settings_in
+from scale_bema.export.json_files import edited, settings_in
 from scale_bema.export.libraries import meta_model
 from scale_bema.export.model_format import ModelFormat
 from scale_bema.export.record import ExportRecord
@@ -62,10 +62,34 @@ def export_checkpoint(
         shutil.copytree(files, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
         # For a checkpoint that has only the files that Transformers saves.
         complete(folder, local_folder(saved.run.settings.get("model")), is_origin=True)
+        # Only newer checkpoints have this key, and their trainer has added the tokens itself.
+        if "encoding" not in state.meta["run"] and (files / "chat_template.jinja").exists():
+            _stop_at_end_of_turn(folder)
 
     model_format = ModelFormat(convert=partial(_convert, saved), write_extras=copy_files)
     export(target, pieces, model_format, record, max_file_bytes)
     return record.weights
+
+
+def _stop_at_end_of_turn(folder: Path) -> None:
+    """A base model's `eos_token_id` lacks the tokens with which its chat template ends a turn."""
+    from transformers import AutoTokenizer
+
+    from scale_bema.data.conversation import ConversationFormat
+
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    stops = dict.fromkeys(ConversationFormat(tokenizer, with_tools=False).ends.stop_tokens)
+    file = folder / "generation_config.json"
+    with edited(file if file.exists() else folder / "config.json") as settings:
+        eos = settings.get("eos_token_id")
+        known = [eos] if isinstance(eos, int) else list(eos or ())
+        if added := [t for t in stops if tokenizer.convert_tokens_to_ids(t) not in known]:
+            settings["eos_token_id"] = known + tokenizer.convert_tokens_to_ids(added)
+            warnings.warn(
+                f"This checkpoint does not record whether its run trained on chats. In case it "
+                f"did, the export's eos_token_id also has {', '.join(added)}.",
+                stacklevel=2,
+            )
 
 
 def _convert(saved: TrainerCheckpoint, tensors: Tensors) -> Tensors:
