@@ -1,7 +1,7 @@
 """Renders a conversation with any chat template, and finds the assistant's turns in the result.
 
 Stored runs are recognised by what `ChatFormat` gives (see `resume`), so corrections to it belong
-in `conversation`.
+in `turns` and `conversation`.
 """
 
 import re
@@ -65,7 +65,7 @@ class ChatFormat:
     def format(self, where: str, messages: list[Message], tools: Tools, context: int) -> RowText:
         """The conversation as text. Turns among the first `context` messages get no loss."""
         turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
-        trained = trained_turns(messages, context)
+        trained = self.trained_turns(messages, context)
         if not trained:
             return RowText(where, "", [])
         try:
@@ -83,6 +83,16 @@ class ChatFormat:
         spans = [(start, self._extend_to_stop(text, start, end)) for start, end in spans]
         return RowText(where, text, spans, templated=not self.is_fallback)
 
+    def trained_turns(self, messages: list[Message], context: int) -> list[int]:
+        """The places of the assistant's turns that get a loss.
+
+        The first `context` messages get none, nor does an empty turn or one with `"weight": 0`.
+        """
+        turns = (i for i, m in enumerate(messages) if m["role"] == "assistant" and i >= context)
+        return [
+            i for i in turns if self._has_content(messages[i]) and messages[i].get("weight") != 0
+        ]
+
     def try_render(self, messages: list[Message], tools: Tools = None) -> str:
         """The text, or "" if the template refuses the messages."""
         template = self.template.replace(f"print '{SENTINEL}'", "print ''")
@@ -90,6 +100,9 @@ class ChatFormat:
             return self._render(messages, tools, chat_template=template)
         except Exception:
             return ""
+
+    def _has_content(self, message: Message) -> bool:
+        return bool(message.get("tool_calls") or message["content"].strip())
 
     def _render(self, messages: list[Message], tools: Tools, **options: Any) -> str:
         return self._apply(messages, self._as_parts, tools=tools, **options)
@@ -192,15 +205,3 @@ def _require_tool_calls(text: str, turns: list[Message]) -> None:
             name = (call.get("function") or call).get("name")
             if name and name not in text:
                 raise ValueError(f"it leaves out the call of the tool {show(name)}.")
-
-
-def trained_turns(messages: list[Message], context: int) -> list[int]:
-    """The places of the assistant's turns that get a loss: none of the first `context` do."""
-    turns = (i for i, message in enumerate(messages) if message["role"] == "assistant")
-    return [i for i in turns if i >= context and _is_trained(messages[i])]
-
-
-def _is_trained(message: Message) -> bool:
-    """False for an empty turn, and for one that the data excludes with `"weight": 0`."""
-    has_content = message.get("tool_calls") or message["content"].strip()
-    return bool(has_content) and message.get("weight") != 0

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from scale_bema.data.chat import ChatFormat
 from scale_bema.data.messages import Message
 from scale_bema.data.samples import ANSWER, ARGUMENTS, CALL, MARK, QUESTION
-from scale_bema.data.tool_calls import decoded, function_of, read_calls
+from scale_bema.data.tool_calls import arguments_of, function_of, read_calls
 
 CALL_ROLES = ("function_call", "tool_call")
 """ShareGPT's roles for an assistant's turn whose content is a call, or a list of calls."""
@@ -34,8 +34,7 @@ class CallStyle(NamedTuple):
         return turn | {"content": turn["content"] or self.empty_content, "tool_calls": calls}
 
     def _call(self, call: dict[str, Any]) -> dict[str, Any]:
-        function = function_of(call)
-        arguments = decoded(function.get("arguments") or {})
+        function, arguments = function_of(call), arguments_of(call)
         if self.arguments_as_text and not isinstance(arguments, str):
             arguments = json.dumps(arguments, ensure_ascii=False, default=str)
         function = function | {"arguments": arguments}
@@ -66,16 +65,29 @@ class Dialect:
         self._strips_reasoning = bool(answer) and MARK not in answer and END_THINK not in answer
         self._adds_own_reasoning = answer.count(END_THINK) > 1
 
-    def translate(self, where: str, messages: list[Message]) -> list[Message]:
-        """The same number of messages. `HIDDEN_END_THINK` may appear in their rendering."""
-        last_question = max((i for i, m in enumerate(messages) if m["role"] == "user"), default=-1)
-        translated = []
+    def translate(self, where: str, messages: list[Message], context: int) -> dict[int, Message]:
+        """The turns, by the index of the first message of each.
+
+        A call that is a message of its own joins the assistant's turn before it, unless only one
+        of them is to get a loss. `HIDDEN_END_THINK` may appear in the turns' rendering.
+        """
+        turns: dict[int, Message] = {}
+        last = 0
         for index, message in enumerate(messages):
-            message = self._with_known_role(message, f"{where}, message {index + 1}")
-            if message["role"] == "assistant":
-                message = self._with_calls(self._with_reasoning(message, index > last_question))
-            translated.append(message)
-        return translated
+            turn = self._with_known_role(message, f"{where}, message {index + 1}")
+            if (
+                message["role"] in CALL_ROLES
+                and index not in (0, context)
+                and _continues(turns[last], turn)
+            ):
+                turns[last] = _joined(turns[last], turn)
+            else:
+                last, turns[index] = index, turn
+        last_question = max((i for i, m in turns.items() if m["role"] == "user"), default=-1)
+        for index, turn in turns.items():
+            if turn["role"] == "assistant":
+                turns[index] = self._with_calls(self._with_reasoning(turn, index > last_question))
+        return turns
 
     def _sample(self, answer: Message) -> str:
         return self._chat.try_render([QUESTION, answer])
@@ -118,6 +130,19 @@ class Dialect:
         elif END_THINK in content and THINK not in content:  # The generation prompt had it.
             content = f"{THINK}\n{content}"
         return turn | {"content": content.replace(END_THINK, HIDDEN_END_THINK)}
+
+
+def _continues(turn: Message, call: Message) -> bool:
+    return turn["role"] == "assistant" and (turn.get("weight") == 0) == (call.get("weight") == 0)
+
+
+def _joined(first: Message, second: Message) -> Message:
+    joined = second | first
+    for key in ("content", *REASONING_KEYS):
+        if texts := [str(turn[key]) for turn in (first, second) if turn.get(key)]:
+            joined[key] = "\n".join(texts)
+    calls = first.get("tool_calls", []) + second.get("tool_calls", [])
+    return joined | {"tool_calls": calls} if calls else joined
 
 
 def separate_reasoning(turn: Message) -> str:

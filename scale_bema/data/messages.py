@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from scale_bema.data.readers.json_rows import parse_json
-from scale_bema.data.readers.printed_list import printed_as_json
+from scale_bema.data.readers.printed_list import is_abbreviated, printed_as_json
 from scale_bema.data.rows import normalize_key, show, show_keys
 from scale_bema.data.schema import as_text
 from scale_bema.errors import InputError
@@ -40,6 +40,11 @@ def _parse_list(text: str, where: str) -> Any:
     try:
         return parse_json(text, where)
     except InputError:
+        if is_abbreviated(text):
+            raise InputError(
+                f"{where}: a list was cut short with '...' when the file was written, as NumPy "
+                "does beyond 1,000 items. Save the dataset as JSON Lines or Parquet."
+            ) from None
         with suppress(SyntaxError, TypeError, ValueError):
             return parse_json(printed_as_json(text), where)
         raise

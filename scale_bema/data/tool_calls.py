@@ -5,6 +5,7 @@ from typing import Any
 
 from scale_bema.data.messages import Message, as_list, as_messages
 from scale_bema.data.readers.json_rows import DECODER
+from scale_bema.data.readers.printed_list import printed_as_json
 from scale_bema.data.rows import show
 from scale_bema.errors import InputError
 
@@ -36,6 +37,16 @@ def read_calls(value: Any, where: str) -> list[dict[str, Any]]:
 def function_of(call: dict[str, Any]) -> dict[str, Any]:
     """A call's name and arguments, which OpenAI's layout keeps under a key of their own."""
     return call.get("function") or call
+
+
+def arguments_of(call: dict[str, Any]) -> Any:
+    """A call's arguments. They stay text only if that is neither JSON nor a printed Python dict."""
+    arguments = decoded(function_of(call).get("arguments") or {})
+    if isinstance(arguments, str):
+        with suppress(SyntaxError, TypeError, ValueError):
+            if isinstance(printed := decoded(printed_as_json(arguments)), dict):
+                return printed
+    return arguments
 
 
 def decoded(value: Any) -> Any:

@@ -12,6 +12,7 @@ REMARKS = {
     "lost text": "lose reasoning or other text of an answer: the chat template leaves it out",
     "lost system": "lose a system message: the chat template leaves it out",
     "lost tools": "lose their list of tools: the chat template leaves it out",
+    "text arguments": "kept although a tool call's arguments are not JSON, and are learned as text",
 }
 
 

@@ -4,8 +4,18 @@ import json
 
 import pytest
 
+from scale_bema.data import DataConfig
+from scale_bema.data.resume import resume_data
 from scale_bema.errors import InputError
-from tests.data.helpers import load, marked, published, tokenizer_with, trained_parts, write_jsonl
+from tests.data.helpers import (
+    load,
+    marked,
+    published,
+    read,
+    tokenizer_with,
+    trained_parts,
+    write_jsonl,
+)
 
 CALLS = (
     "{% for c in m.tool_calls or [] %}"
@@ -80,6 +90,7 @@ AS_TEXT = FUNCTION | {"arguments": json.dumps(FUNCTION["arguments"])}
 SPELLINGS = {
     "text": [calling(AS_TEXT), RESULT],
     "twice": [calling(FUNCTION | {"arguments": json.dumps(AS_TEXT["arguments"])}), RESULT],
+    "python": [calling(FUNCTION | {"arguments": repr(FUNCTION["arguments"])}), RESULT],
     "flat": [turn("assistant", tool_calls=[FUNCTION]), RESULT],
     "all text": [turn("assistant", tool_calls=json.dumps([{"function": AS_TEXT}])), RESULT],
     "older": [turn("assistant", None, function_call=AS_TEXT), turn("function", "RESULT")],
@@ -158,3 +169,77 @@ THOUGHT = turn("assistant", "<think>WHY</think>A")
 )
 def test_what_a_template_leaves_out_is_reported(encode, messages, name, row, lost):
     assert f"train: 1 of 1 rows lose {lost}" in encode(messages, published(name), **row)[2]
+
+
+def harmony(name, thought=""):
+    """What gpt-oss writes after `<|start|>assistant` to call a tool."""
+    analysis = f"<|channel|>analysis<|message|>{thought}<|end|><|start|>assistant"
+    call = f' to=functions.{name}<|channel|>commentary json<|message|>{{"x": 1}}<|call|>'
+    return analysis + call if thought else call
+
+
+@pytest.mark.parametrize(("name", "key"), [("get_weather", "thinking"), ("message", "content")])
+def test_gpt_oss_learns_each_call_whether_or_not_it_keeps_the_reasoning(encode, name, key):
+    step = [calling({"name": name, "arguments": {"x": 1}}) | {key: "WHY"}, RESULT]
+    chat = [ASK, *step, *step, ANSWER, ASK, *step, *step]
+    added = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"]
+    text, _, notes = encode(chat, published("gptoss"), added)
+    answer = "<|channel|>final<|message|>A<|end|>"
+    assert trained_parts(text) == [*[harmony(name)] * 2, answer, *[harmony(name, "WHY")] * 2]
+    assert "lose reasoning" in notes
+
+
+def test_a_lost_call_is_refused_even_if_its_name_is_in_the_text(encode):
+    with pytest.raises(InputError, match="a call of the tool 'room'"):
+        encode([ASK, calling(FUNCTION, FUNCTION | {"name": "room"})], FIRST_CALL_ONLY)
+
+
+def test_text_that_gemma_4_writes_after_the_result_gets_loss(encode):
+    chat = [ASK, calling(FUNCTION) | {"content": "TEXT"}, RESULT, ASK, ANSWER]
+    text, _, notes = encode(chat, published("gemma4"), ["<turn|>", "<|tool_response>"])
+    call, *others = trained_parts(text)
+    assert call.endswith("<|tool_response>") and others == ["TEXT<turn|>", "A<turn|>"]
+    assert "lose" not in notes
+
+
+TEXT, LONE_CALL = turn("assistant", "T"), turn("tool_call", json.dumps(FUNCTION))
+
+
+def test_calls_in_messages_of_their_own_join_the_turn_before(encode):
+    chat = [ASK, TEXT, LONE_CALL, LONE_CALL, RESULT, RESULT, ANSWER]
+    assert trained_parts(encode(chat)[0]) == [f"T{WRITTEN * 2}<end>", "A<end>"]
+    no_tools = CLOSED.replace(CALLS, "")
+    assert trained_parts(encode(chat[:3], no_tools)[0]) == [f"T\n{LONE_CALL['content']}<end>"]
+    unweighted = [ASK, TEXT | {"weight": 0}, LONE_CALL]
+    assert trained_parts(encode(unweighted)[0]) == [WRITTEN + "<end>"]
+    with pytest.raises(InputError, match="message 4, whose role is 'narrator'"):
+        encode([*chat[:3], turn("narrator", "N"), ANSWER])
+
+
+def test_joining_calls_leaves_the_loss_on_the_completion_alone(tmp_path):
+    row = {"prompt": [ASK, TEXT, LONE_CALL, RESULT, TEXT], "completion": [LONE_CALL, LONE_CALL]}
+    (text,) = read(write_jsonl(tmp_path / "a.jsonl", [row]), tokenizer_with(CLOSED, ADDED))
+    assert trained_parts(text) == [WRITTEN * 2 + "<end>"]
+
+
+def test_a_run_from_before_calls_were_joined_resumes_with_them_joined(tmp_path):
+    template = CLOSED.replace("'tool'", "'tool', 'tool_call'")
+    tokenizer = tokenizer_with(template, ADDED)
+    path = str(write_jsonl(tmp_path / "a.jsonl", [{"messages": [ASK, TEXT, LONE_CALL]}]))
+    data = resume_data(DataConfig(train=path, eval=path), tokenizer, None)
+    assert trained_parts(marked(data.train[0], tokenizer)) == [f"T{WRITTEN}<end>"]
+    assert "train: 1 rows now have other tokens" in "\n".join(data.notes)
+
+
+def test_a_turn_of_reasoning_alone_is_learned_or_reported(encode):
+    chat = [ASK, ANSWER, ASK, turn("assistant", reasoning_content="WHY")]
+    text, _, notes = encode(chat, published("qwen3"), ["<|im_end|>"])
+    assert trained_parts(text)[-1] == "<think>\nWHY\n</think>\n\n<|im_end|>" and "lose" not in notes
+    text, _, notes = encode(chat)
+    assert trained_parts(text) == ["A<end>"] and "lose reasoning" in notes
+
+
+@pytest.mark.parametrize("arguments", ['{"room": ', "print(1)"])
+def test_arguments_that_are_not_json_are_reported(encode, arguments):
+    text, _, notes = encode([ASK, calling(FUNCTION | {"arguments": arguments})])
+    assert json.dumps(arguments) in text and "arguments are not JSON" in notes

@@ -100,9 +100,16 @@ def test_arguments_stored_as_text_are_taken_exactly(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "cell", ["[{'role': 'user'} ... {'role': 'user'}]", "[" + "\\'" * 99_999], ids=len
+    ("cell", "cause"),
+    [
+        ("[{'role': 'user'} ... {'role': 'user'}]", "a list was cut short"),
+        ("[{'v': array([0, 1, ..., 1199], shape=(1200,))}]", "a list was cut short"),
+        ("[{'content': 'Well...'", "not valid JSON"),
+        ("[" + "\\'" * 99_999, "not valid JSON"),
+    ],
+    ids=len,
 )
-def test_a_list_that_was_not_printed_whole_is_refused(tmp_path, cell):
+def test_a_list_that_was_not_printed_whole_is_refused(tmp_path, cell, cause):
     (tmp_path / "a.csv").write_text(f'messages\n"{cell}"\n')
-    with pytest.raises(InputError, match="line 2, in 'messages': not valid JSON"):
+    with pytest.raises(InputError, match=f"line 2, in 'messages': {cause}"):
         read(tmp_path / "a.csv")

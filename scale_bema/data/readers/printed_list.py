@@ -12,6 +12,7 @@ NOT_JSON = re.compile(
     r"""
       (?P<string> '(?:[^'\\]++|\\.)*+'? | "(?:[^"\\]++|\\.)*+"? )
     | (?P<word> None | True | False | nan )
+    | (?P<cut> \.\.\. )
     | (?P<gap> (?<=[\]}'"]) \s++ (?=[\[{'"]) )   # NumPy puts no commas between items
     | (?P<point> (?<=\d) \. (?!\d) )             # and writes 2.0 as 2.
     | datetime\.datetime\( (?P<date> [\d, ]++ ) \)
@@ -26,12 +27,19 @@ def printed_as_json(text: str) -> str:
     return NOT_JSON.sub(_translate, text)
 
 
+def is_abbreviated(text: str) -> bool:
+    """Whether `...` stands for items, as NumPy prints a list of more than 1,000."""
+    return any(found.lastgroup == "cut" for found in NOT_JSON.finditer(text))
+
+
 def _translate(found: re.Match[str]) -> str:
     match found.lastgroup:
         case "string":
             return json.dumps(ast.literal_eval(found[0]), ensure_ascii=False)
         case "word":
             return WORDS[found[0]]
+        case "cut":
+            return found[0]
         case "gap":
             return ","
         case "point":
