@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import json
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
@@ -155,11 +156,14 @@ def _split_argv(argv: Sequence[str]) -> tuple[list[Path], list[str]]:
             _check_text(name, value)
             flags.append(f"--{name}={value}")
             sources.get(name, []).append(value)
-    # A repeated source adds to the others, where any other flag replaces its earlier value.
-    several = {name: given for name, given in sources.items() if len(given) > 1}
-    flags += [
-        f"--{name}={json.dumps(given, ensure_ascii=False)}" for name, given in several.items()
-    ]
+    # A repeated training source adds to the others. Any other flag replaces its earlier value.
+    if len(sources["data.train"]) > 1:
+        flags.append(f"--data.train={json.dumps(sources['data.train'], ensure_ascii=False)}")
+    if len(set(sources["data.eval"])) > 1:
+        warnings.warn(
+            "Only the last --data.eval is used. For several, give a list in a config file.",
+            stacklevel=2,
+        )
     return files, flags
 
 

@@ -281,3 +281,8 @@ def test_repeated_sources_add_up_and_together_replace_a_files(tmp_path):
     for sources in (["x"], ["[ab]*.csv"], ["x,split=y", "1", "é😀 [1]: #"]):
         data = parse_config([*file, *(f"--data.train={source}" for source in sources)]).data
         assert (data.train, data.eval) == (sources if sources[1:] else sources[0], "c")
+
+
+def test_a_later_held_out_source_replaces_an_earlier_one_and_says_so():
+    with pytest.warns(UserWarning, match="Only the last --data.eval"):
+        assert parse_config(["--data.eval=a", "--data.eval=b"]).data.eval == "b"
