@@ -15,7 +15,7 @@ class DataConfig:
     several. Without it, Python's help topics are used."""
 
     eval: str | list[str] | None = None
-    """Held-out data, in the same forms, or a list. Without it, a small part of `train` is held out."""
+    """Held-out data, in the same forms. Without it, a small part of `train` is held out."""
 
     prompt_key: str | None = None
     """The key or column of the prompt. Usual names, such as `question`, are found without it."""
