@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 from multiprocessing.connection import wait
@@ -34,11 +35,25 @@ def run_ranks(world_size, function, *args, preload, **kwargs):
     The first rank that fails ends the others, as under a launcher.
     """
     call = pickle.dumps((function, args, kwargs))
+    try:
+        return _run_once(world_size, call, preload)
+    except RankFailed as failure:
+        # Under overlapped collectives, a thread of gloo's has been seen to crash in malloc. A crash
+        # in a thread that runs Python, as our own C code would cause, is not tried again.
+        if "Segmentation fault" not in str(failure) or "Current thread" in str(failure):
+            raise
+        warnings.warn(f"Running again after a crash outside Python: {failure}", stacklevel=2)
+        return _run_once(world_size, call, preload)
+
+
+def _run_once(world_size, call, preload):
     with tempfile.TemporaryDirectory() as folder:
         failed = _parent(preload).submit(_launch, world_size, call, Path(folder)).result()
         logs = [Path(folder, f"{rank}.log").read_text() for rank in range(world_size)]
         if failed is not None:
-            raise RankFailed(f"Rank {failed} failed or hung:\n{logs[failed][-6000:]}")
+            _, fatal, dump = logs[failed].partition("Fatal Python error")
+            log = fatal + dump if fatal else logs[failed][-6000:]
+            raise RankFailed(f"Rank {failed} failed or hung:\n{log}")
         print(*logs, sep="", end="")
         return [pickle.loads(Path(folder, f"{r}.out").read_bytes()) for r in range(world_size)]
 
@@ -88,6 +103,7 @@ def _rank(rank, world_size, port, call, folder):
     log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
+    faulthandler.enable(2)
     faulthandler.dump_traceback_later(TIMEOUT, exit=True)
     os.environ.update(
         RANK=str(rank),

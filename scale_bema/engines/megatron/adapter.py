@@ -69,6 +69,9 @@ class MegatronAdapter(Adapter):
             except UnmappedOptimizer as cause:
                 masters = working_weights.as_masters(chunks, str(cause))
             self.trained, self.unmapped_masters = masters.local, masters.hidden_by
+            # Thousands of calls to `values` would add a tenth to an update of small tensors.
+            fixed = [master.fixed for master in self.trained if master.fixed is not None]
+            self._fixed_masters = fixed if len(fixed) == len(self.trained) else None
             self._gathers = masters.gathers
             self._masters_are_split = bool(self._gathering or self._gathers)
             if export_as is not None:
@@ -88,7 +91,7 @@ class MegatronAdapter(Adapter):
         return self._export_as
 
     def masters(self) -> list[torch.Tensor]:
-        return [master.values() for master in self.trained]
+        return self._fixed_masters or [master.values() for master in self.trained]
 
     def some_masters(self, indices: Iterable[int]) -> dict[int, torch.Tensor]:
         return {index: self.trained[index].values() for index in indices}

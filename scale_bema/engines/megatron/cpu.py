@@ -176,12 +176,17 @@ def _patch_offload() -> None:
 
 
 def _patch_uneven_all_gather() -> None:
-    """The layer-wise optimizer gathers tensors of different sizes, which gloo refuses."""
+    """The layer-wise optimizer gathers tensors of different sizes, which gloo refuses.
+
+    It also waits only for its last gather, and gloo does not finish them in order.
+    """
     gather = torch.distributed.all_gather
 
     def all_gather(tensor_list: Any, tensor: Any, group: Any = None, async_op: bool = False) -> Any:
         if all(output.shape == tensor.shape for output in tensor_list):
-            return gather(tensor_list, tensor, group, async_op)
+            work = gather(tensor_list, tensor, group, True)
+            work.wait()
+            return work if async_op else None
         tensor_list[torch.distributed.get_rank(group)].copy_(tensor)
         for rank, output in enumerate(tensor_list):
             work = torch.distributed.broadcast(output, group=group, group_src=rank, async_op=True)

@@ -38,6 +38,8 @@ class Master:
     """Where the elements start in the flattened parameter, or None if they are all of it."""
     owned: bool | None = None
     """Whether this rank stores them. None leaves that to the first data-parallel rank."""
+    fixed: torch.Tensor | None = None
+    """What `values` returns, if that is always the same tensor."""
 
 
 @dataclass
@@ -136,7 +138,9 @@ def _master(
         return inner.param_to_fp32_param.get(stepped, stepped) if offloaded else stepped
 
     offloaded = hasattr(inner, "param_to_fp32_param")
-    return Master(parameter, values, working, inner, stepped, **place)
+    return Master(
+        parameter, values, working, inner, stepped, fixed=None if offloaded else stepped, **place
+    )
 
 
 def _torch_masters(inner: torch.optim.Optimizer) -> Iterator[Master]:

@@ -49,6 +49,8 @@ class TorchAdapter(TorchOptimizerAdapter):
         super().__init__(model, optimizers)
         self._partitioner: RowPartitioner | None = None
         self._parts: list[LocalPart] = []
+        self._plain: list[torch.Tensor] | None = None
+        """The masters, if each is a whole parameter and so need not be looked up for each use."""
         with ranks.raise_on_all_ranks():
             checks.check_model(self._model)
             if shard_state and ranks.world_size() > 1:
@@ -67,6 +69,8 @@ class TorchAdapter(TorchOptimizerAdapter):
         self._param_ids: dict[int, list[int]] = {}
 
     def masters(self) -> list[torch.Tensor]:
+        if self._plain is not None:
+            return self._plain
         return [local(p) if rows is None else p.data[rows] for _, p, rows in self._parts]
 
     def some_masters(self, indices: Iterable[int]) -> dict[int, torch.Tensor]:
@@ -123,5 +127,7 @@ class TorchAdapter(TorchOptimizerAdapter):
         else:
             self._parts += self._partitioner.partition(new)
         self.shards[:] = [shards for shards, _, _ in self._parts]
+        plain = [p for _, p, rows in self._parts if rows is None and local(p) is p]
+        self._plain = plain if len(plain) == len(self._parts) else None
         self._trained |= new
         self._frozen = [parameter for key, parameter in others.items() if key not in new]
