@@ -12,9 +12,9 @@ FP32_GRADIENTS = {"grad_accum_dtype": "fp32"}
 
 QUICK = {
     "zero2-bf16": (2, build("EngineJob", 2, "bf16")),
-    "zero3-fp32-3-ranks": (3, build("EngineJob", 3)),
 }
 SLOW = {
+    "zero3-fp32-3-ranks": (3, build("EngineJob", 3)),
     **{
         f"zero{stage}-{precision}": (2, build("EngineJob", stage, precision))
         for stage in range(4)

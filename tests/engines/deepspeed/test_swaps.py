@@ -192,3 +192,19 @@ def ignores_padding(folder):
 
 def test_uninitialised_padding_is_not_divergence(tmp_path):
     on_ranks(2, ignores_padding, tmp_path)
+
+
+def clamp_then_swap():
+    run = job("EngineJob", 2, "bf16")
+    bema = run.attach(CONFIG)
+    train(run, range(4))
+    for parameter in run.trained().values():
+        parameter.data.clamp_(-0.05, 0.05)
+    clamped = arrays(run.working())
+    with bema.swapped():
+        run.evaluate()
+    assert_same(arrays(run.working()), clamped)
+
+
+def test_a_clamp_of_the_working_weights_outlives_a_swap():
+    on_ranks(2, clamp_then_swap)
