@@ -10,16 +10,14 @@ OFFLOAD_ALL = {**OFFLOAD, "offload_param": {"device": "cpu"}}
 BF16_MASTERS = {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
 FP32_GRADIENTS = {"grad_accum_dtype": "fp32"}
 
-QUICK = {
-    "zero2-bf16": (2, build("EngineJob", 2, "bf16")),
-}
-SLOW = {
+pytestmark = pytest.mark.slow
+
+SET_UPS = {
     "zero3-fp32-3-ranks": (3, build("EngineJob", 3)),
     **{
         f"zero{stage}-{precision}": (2, build("EngineJob", stage, precision))
         for stage in range(4)
         for precision in ("fp32", "bf16", "fp16")
-        if (stage, precision) != (2, "bf16")
     },
     "zero0-fused-fp16": (2, build("FusedJob", 0, "fp16")),
     "zero1-3-ranks": (3, build("EngineJob", 1, "bf16")),
@@ -48,16 +46,12 @@ SLOW = {
 }
 
 
-@pytest.mark.parametrize(
-    ("world_size", "job"),
-    [pytest.param(*case, id=name) for name, case in QUICK.items()]
-    + [pytest.param(*case, id=name, marks=pytest.mark.slow) for name, case in SLOW.items()],
-)
-def test_contract(world_size, job, tmp_path):
+@pytest.mark.parametrize("name", SET_UPS)
+def test_contract(name, tmp_path):
+    world_size, job = SET_UPS[name]
     on_ranks(world_size, suite.run_all, job, tmp_path)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "after"),
     [

@@ -14,6 +14,8 @@ from tests.integrations.transformers.trainers import (
     weights_in,
 )
 
+pytestmark = pytest.mark.slow
+
 SAVING = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 1}
 
 

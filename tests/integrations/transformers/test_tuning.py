@@ -31,6 +31,8 @@ from tests.integrations.transformers.trainers import (
     weights_in,
 )
 
+pytestmark = pytest.mark.slow
+
 HELD_OUT = rows(32, seed=2, length=48)
 NOISY = {"max_steps": 24, "learning_rate": 0.3}
 """Steps so large that an average beats the last one."""
@@ -147,7 +149,6 @@ def test_tuning_leaves_no_trace_and_can_be_turned_off(tmp_path, capsys):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("eval_strategy", ["no", "steps"])
-@pytest.mark.slow
 def test_a_loader_with_persistent_workers_is_neither_used_nor_replaced(eval_strategy, tmp_path):
     workers = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
     made, record = run(tmp_path, eval_strategy=eval_strategy, eval_steps=6, **workers)
@@ -156,7 +157,6 @@ def test_a_loader_with_persistent_workers_is_neither_used_nor_replaced(eval_stra
     assert made.evaluate()["eval_loss"] == pytest.approx(loss_with(live, HELD_OUT))
 
 
-@pytest.mark.slow
 def test_a_slice_smaller_than_a_batch_is_not_dropped(tmp_path, capsys):
     _, record = run(tmp_path, HELD_OUT[:2], dataloader_drop_last=True)
     assert assert_tuned(tmp_path, record)["examples"] == 1
