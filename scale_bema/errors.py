@@ -29,3 +29,10 @@ class NonFiniteError(ScaleBemaError, FloatingPointError):
 
 class CheckpointError(ScaleBemaError, RuntimeError):
     """Stored state cannot be written, or is damaged, or belongs to another run."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A file of stored state is missing, cut short, changed, malformed or from another checkpoint.
+
+    Unlike a failed read or another model's state, it will never load, whoever tries.
+    """

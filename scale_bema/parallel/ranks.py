@@ -6,7 +6,7 @@ Ranks are numbered within that group. Each function also works in one process wi
 import atexit
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from scale_bema.errors import InputError, ScaleBemaError
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 
@@ -128,6 +129,28 @@ def gather_object(value: T) -> list[T]:
     values: list[Any] = [None] * world_size() if rank() == 0 else []
     dist.gather_object(value, values or None, group=group(), group_dst=0)
     return values
+
+
+def reduce_dict(
+    mine: Mapping[K, T], combine: Callable[[T, T], T] = lambda first, _: first
+) -> dict[K, T]:
+    """The union of all ranks' dicts on rank 0, in rank order, and an empty dict elsewhere.
+
+    `combine` joins two values of one key, the lower rank's first, and must not raise. The dicts
+    are merged up a binomial tree, so no rank receives more than log2(ranks) of them.
+    """
+    merged, me, distance = dict(mine), rank(), 1
+    while distance < world_size():
+        if me & distance:
+            dist.send_object_list([merged], group=group(), group_dst=me - distance)
+            return {}
+        if me + distance < world_size():
+            box: list[Any] = [None]
+            dist.recv_object_list(box, group=group(), group_src=me + distance)
+            for key, value in box[0].items():
+                merged[key] = combine(merged[key], value) if key in merged else value
+        distance *= 2
+    return merged
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Putting shards together: which tensors they make up, and the values of any box in them."""
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Iterable
 
@@ -21,9 +22,7 @@ def global_specs(pieces: Iterable[LazyShard]) -> dict[str, TensorSpec]:
     for shard, dtype, _ in pieces:
         if shard.owned:
             mine[shard.key, TensorSpec(shard.shape, dtype)] += shard.numel
-    counts: Counter[tuple[str, TensorSpec]] = Counter()
-    for theirs in ranks.gather_object(mine):
-        counts.update(theirs)
+    counts = ranks.reduce_dict(mine, operator.add)
     specs: dict[str, TensorSpec] = {}
     with ranks.raise_on_all_ranks():
         for (key, spec), count in counts.items():

@@ -1,0 +1,33 @@
+"""Collectives on Python objects, among real ranks."""
+
+import operator
+
+import pytest
+import torch.distributed as dist
+
+from scale_bema.parallel import ranks
+from tests.ranks import run_ranks
+
+
+def merges():
+    me = dist.get_rank()
+    mine = {f"only {me}": [me], "all": [me]}
+    results = [ranks.reduce_dict(mine, operator.add), ranks.reduce_dict(mine)]
+    some = dist.new_group([1, 2, 4])
+    if me in (1, 2, 4):
+        with ranks.among(some):
+            results.append(ranks.reduce_dict(mine, operator.add))
+    return results
+
+
+@pytest.mark.slow
+def test_dicts_are_merged_on_the_first_rank_in_rank_order():
+    first, second, *others = run_ranks(5, merges, preload="torch.distributed")
+    assert list(first[0].items()) == [
+        ("only 0", [0]),
+        ("all", [0, 1, 2, 3, 4]),
+        *((f"only {n}", [n]) for n in range(1, 5)),
+    ]
+    assert first[1] == first[0] | {"all": [0]}
+    assert second == [{}, {}, {"only 1": [1], "all": [1, 2, 4], "only 2": [2], "only 4": [4]}]
+    assert not any(map(any, others))
