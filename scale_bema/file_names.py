@@ -24,6 +24,7 @@ TENSORBOARD = "tensorboard"
 # The trainer's checkpoints, and the folders in each.
 CHECKPOINTS = "checkpoints"
 STEP_PREFIX = "step-"
+DAMAGED = "damaged"
 TRAINER_STATE, AVERAGE_STATE, MODEL_FILES = "state", "bema", "model_files"
 
 # What the callbacks add to another library's output folder and to its checkpoints.

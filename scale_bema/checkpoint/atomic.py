@@ -4,7 +4,9 @@ import ctypes
 import os
 import secrets
 import shutil
+import tempfile
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -60,13 +62,22 @@ def recover(target: Path) -> None:
         previous.rename(target)
     for leftover in (previous, _hidden(target, "partial")):
         if leftover.exists():
-            shutil.rmtree(leftover)
+            discard(leftover)
 
 
 def remove(target: Path) -> None:
     """Delete a folder so that it is never seen half deleted."""
     recover(target)
-    shutil.rmtree(target.rename(_hidden(target, "partial")))
+    discard(target.rename(_hidden(target, "partial")))
+
+
+def discard(hidden: Path) -> None:
+    """Delete a folder that no longer counts. What cannot be deleted moves out of the way."""
+    try:
+        shutil.rmtree(hidden)
+    except OSError as error:
+        rest = hidden.rename(hidden.with_name(f"{hidden.name}-{secrets.token_hex(4)}"))
+        warnings.warn(f"{rest} is not needed, but could not be deleted: {error}", stacklevel=2)
 
 
 def promote(complete: Path, target: Path) -> None:
@@ -80,6 +91,26 @@ def promote(complete: Path, target: Path) -> None:
 
 def _hidden(target: Path, suffix: str) -> Path:
     return target.with_name(f".{target.name}.{suffix}")
+
+
+def check_renames(folder: Path) -> None:
+    """Raise on every rank unless `staged` can work in `folder`, which need not exist yet."""
+    with ranks.raise_on_all_ranks(CheckpointError, f"Writing to {folder}"):
+        if ranks.rank() != 0:
+            return
+        existing = next(path for path in (folder, *folder.resolve().parents) if path.exists())
+        with tempfile.TemporaryDirectory(".probe", ".", existing, ignore_cleanup_errors=True) as at:
+            trial = Path(at, "partial")
+            (trial / "state").mkdir(parents=True)
+            (trial / "state" / "file").touch()
+            try:
+                trial.rename(trial.with_name("complete"))
+            except OSError as error:
+                raise CheckpointError(
+                    f"The file system of {folder} cannot rename a folder ({error.strerror}), as "
+                    f"on a bucket mount. Checkpoints and exports need that to appear complete or "
+                    f"not at all. Choose a folder on another file system, and copy from there."
+                ) from error
 
 
 def check_shared(folder: Path) -> None:

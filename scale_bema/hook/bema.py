@@ -5,9 +5,10 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast, overload
 
 import torch
 
@@ -17,6 +18,7 @@ from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.config import BEMAConfig
 from scale_bema.averaging.placement import Offload, StatePlacement, state_device
 from scale_bema.averaging.state import AverageState
+from scale_bema.checkpoint.saver import Groups
 from scale_bema.engines.dispatch import adapter_for, reference_adapter_for
 from scale_bema.errors import InputError, UsageError
 from scale_bema.export.writer import MAX_FILE_BYTES
@@ -78,6 +80,11 @@ def attach(
         exporting.warn_if_unexportable(adapter)
     bema._average.expects_load = bema.step > bema.config.update_after or adapter.seems_resumed()
     return bema
+
+
+def saved_contents(bema: "BEMA") -> tuple[average_state.Record, Groups]:
+    """What `bema.save` would write, for a caller that makes it part of a larger checkpoint."""
+    return bema._attached_listener.contents()
 
 
 class BEMA:
@@ -277,15 +284,30 @@ class BEMA:
             lambda: self._attached_listener, choice, dtype=dtype, merge_adapter=merge_adapter
         )
 
+    @overload
+    def save(self, path: str | os.PathLike[str], *, blocking: Literal[False]) -> Future[None]: ...
+    @overload
+    def save(
+        self, path: str | os.PathLike[str], *, blocking: bool = ...
+    ) -> Future[None] | None: ...
     @_collective
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write this rank's share of the state to a folder that all ranks see."""
-        self._attached_listener.save(Path(path))
+    def save(self, path: str | os.PathLike[str], *, blocking: bool = True) -> Future[None] | None:
+        """Write this rank's share of the state to a folder that all ranks see.
+
+        Args:
+            path: A new folder, or an earlier state to replace. It appears only when complete.
+            blocking: If False, copy the state to host memory and write it in the background.
+                The future's `result()` waits for that, and raises its error. Otherwise the next
+                `save`, `load` or `detach` does both.
+        """
+        future = self._attached_listener.save(Path(path), blocking=blocking)
+        return None if blocking else future
 
     @_collective
     def load(self, path: str | os.PathLike[str]) -> None:
         """Take over a saved state, from any world size or layout. A failure changes nothing."""
         self._attached_listener.refuse_in_swap("bema.load()")
+        self._attached_listener.saver.wait()
         average_state.PendingState.from_folder(self._average, Path(path)).apply()
 
     def state_dict(self) -> dict[str, Any]:
@@ -312,6 +334,7 @@ class BEMA:
         """Stop averaging, free the state and leave the engine as it was."""
         if self._listener is not None:
             self._listener.refuse_in_swap("bema.detach()")
+            self._listener.saver.close()
             self._average.adapter.on_disconnect.close()
             self._detached_at = self.step
             self._average.release()

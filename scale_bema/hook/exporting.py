@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from scale_bema.averaging.choice import Choice
+from scale_bema.checkpoint import atomic
 from scale_bema.checkpoint.tensor_file import DTYPE_CODES
 from scale_bema.errors import CheckpointError, ScaleBemaError, UnsupportedError, UsageError
 from scale_bema.export import tensors, writer
@@ -93,6 +94,8 @@ def check(adapter: Adapter, tokenizer: Any = None, target: Path | None = None) -
     """
     with ranks.raise_on_all_ranks(CheckpointError, "A trial of the final export"):
         _rehearse(adapter, tokenizer, target)
+    if target is not None:
+        atomic.check_renames(target.parent)
 
 
 def warn_if_unexportable(adapter: Adapter) -> None:

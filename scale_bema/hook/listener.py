@@ -3,7 +3,9 @@
 import time
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -14,6 +16,7 @@ from scale_bema.averaging.average_set import Progress
 from scale_bema.averaging.blend import LIVE
 from scale_bema.averaging.state import AverageState
 from scale_bema.checkpoint import atomic
+from scale_bema.checkpoint.saver import Groups, Saver
 from scale_bema.errors import CheckpointError
 from scale_bema.hook.swap import Swap
 from scale_bema.parallel import ranks
@@ -32,7 +35,7 @@ class EngineListener:
     """Implements the `Listener` that adapters call."""
 
     def __init__(self, average: AverageState) -> None:
-        self.average, self.swap = average, Swap(average)
+        self.average, self.swap, self.saver = average, Swap(average), Saver()
         self.seconds = 0.0
         self.copied_alone = False
         """Whether this is a deep copy that came with a model which its user does not hold."""
@@ -76,8 +79,13 @@ class EngineListener:
         if not self.average.progress.step and not self.average.restarted:
             self.average.expects_load = True
 
-    def save(self, folder: Path) -> None:
-        average_state.save(self.average, folder, self.checked_masters())
+    def save(self, folder: Path, *, blocking: bool = True) -> Future[None]:
+        record, tensors = self.contents()
+        write = partial(average_state.replace, folder.absolute(), record)
+        return self.saver.save(write, tensors, blocking=blocking)
+
+    def contents(self) -> tuple[average_state.Record, Groups]:
+        return average_state.contents(self.average, self.checked_masters())
 
     def checked_masters(self) -> list[torch.Tensor]:
         """The live masters. Warns if they are not the ones that the average has followed."""
@@ -111,6 +119,7 @@ class EngineListener:
     def saving(self, folder: Path) -> Iterator[None]:
         # The state goes first, so that no complete checkpoint lacks it. Where it replaces another,
         # both stay until the engine has finished, and a load takes the one that fits the weights.
+        self.saver.wait()
         replacing = bool(_saved_states(folder))
         self.save(_pending(folder) if replacing else folder)
         with self.swap.swapped_in(LIVE):
@@ -122,6 +131,7 @@ class EngineListener:
     @contextmanager
     def loading(self, folder: Path | None) -> Iterator[None]:
         self.refuse_in_swap("Loading a checkpoint")
+        self.saver.wait()
         self.average.placement.synchronize()
         places = [] if folder is None else _saved_states(folder)
         loads = [average_state.PendingState.from_folder(self.average, place) for place in places]

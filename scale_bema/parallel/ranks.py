@@ -4,6 +4,7 @@ Ranks are numbered within that group. Each function also works in one process wi
 """
 
 import atexit
+import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -57,7 +58,8 @@ def group() -> dist.ProcessGroup | None:
 
 
 def _is_distributed() -> bool:
-    return dist.is_initialized() and _group.get() != ALONE
+    # A group that has been destroyed must raise, or each of its ranks would go on as rank 0.
+    return dist.is_initialized() if _group.get() is None else _group.get() != ALONE
 
 
 def rank() -> int:
@@ -73,6 +75,23 @@ def members() -> list[int]:
     if _is_distributed():
         return dist.get_process_group_ranks(_group.get())
     return [dist.get_rank() if dist.is_initialized() else 0]
+
+
+def side_group(timeout: timedelta | None = None) -> Any:
+    """A new gloo group of the same ranks, on which another thread can make collectives.
+
+    torch's `new_group` needs every rank of the job, or else ranks that are in equally many groups.
+    """
+    if world_size() == 1:
+        return ALONE
+    c10d: Any = dist.distributed_c10d
+    name = broadcast_object(f"scale_bema-{secrets.token_hex(8)}")
+    side, _ = c10d._new_process_group_helper(
+        *(world_size(), rank(), members(), dist.Backend("gloo"), c10d._get_default_store(), name),
+        timeout=timeout or dist.default_pg_timeout,
+    )
+    c10d._world.pg_group_ranks[side] = {member: n for n, member in enumerate(members())}
+    return side
 
 
 def collective_device() -> torch.device:

@@ -1,7 +1,7 @@
 """Saving and loading the average."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,13 @@ from scale_bema.averaging.average_set import AverageSet, Progress
 from scale_bema.averaging.state import AverageState
 from scale_bema.checkpoint import atomic, store
 from scale_bema.checkpoint.restore import PendingLoad, Source
+from scale_bema.checkpoint.saver import Groups
 from scale_bema.errors import CheckpointError
 from scale_bema.parallel import ranks
 from scale_bema.sharding import assembly
-from scale_bema.sharding.shard import LazyShard, Shard, with_tensors
+from scale_bema.sharding.shard import LazyShard, with_tensors
 
 KIND = "scale_bema average"
-
-Groups = Mapping[str, list[tuple[Shard, torch.Tensor]]]
 
 
 @dataclass(frozen=True)
@@ -50,20 +49,28 @@ def groups(average: AverageState, names: Sequence[str], thetas: Sequence[torch.T
     return state | {fingerprint.GROUP: fingerprint.take(shards, thetas)}
 
 
-def save(average: AverageState, target: Path, thetas: Sequence[torch.Tensor]) -> None:
-    """Replace `target` with the state, in one step. `thetas` are the live masters."""
+def contents(average: AverageState, thetas: Sequence[torch.Tensor]) -> tuple[Record, Groups]:
+    """What `write` stores of the present step. `thetas` are the live masters."""
+    with ranks.raise_on_all_ranks(CheckpointError, "Reading the average"):
+        tensors = groups(average, average.averages.started(average.progress), thetas)
+    return Record.of(average, average.adapter.applied_steps()), tensors
+
+
+def write(folder: Path, record: Record, tensors: Groups) -> None:
+    """Write `contents` inside a folder that is being staged. A collective."""
+    pieces = {name: [LazyShard.of(*pair) for pair in pairs] for name, pairs in tensors.items()}
+    for name in pieces.keys() - {fingerprint.GROUP}:
+        pieces[name] = [*map(assembly.finite, pieces[name])]
+    store.write(folder, KIND, pieces, vars(record))
+
+
+def replace(target: Path, record: Record, tensors: Groups) -> None:
+    """Replace `target` with `contents`, in one step. A collective."""
     with ranks.raise_on_all_ranks(CheckpointError, f"Writing {target}"):
         if ranks.rank() == 0:
             _check_replaceable(target)
-        names = average.averages.started(average.progress)
-        pieces = {
-            name: [LazyShard.of(*pair) for pair in pairs]
-            for name, pairs in groups(average, names, thetas).items()
-        }
-        pieces |= {name: [*map(assembly.finite, pieces[name])] for name in names}
-    record = Record.of(average, average.adapter.applied_steps())
     with atomic.staged(target) as staging:
-        store.write(staging, KIND, pieces, vars(record))
+        write(staging, record, tensors)
 
 
 def settings(saved: Source) -> tuple[AverageSet, Progress]:

@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import shutil
 import socket
 import warnings
 from collections.abc import Iterator
@@ -22,19 +21,20 @@ CONFIG_HEADER = "# The resolved settings of a scale_bema run. Format version 1.\
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[Path | None]:
-    """Hold `folder` for this job, and yield its newest checkpoint. Every rank calls it."""
+def claimed(folder: Path) -> Iterator[list[Path]]:
+    """Hold `folder` for this job, and yield its checkpoints, newest first. Every rank calls it."""
     with ExitStack() as held:
-        newest = None
+        found = []
         with ranks.raise_on_all_ranks(InputError, f"Opening {folder}"):
             if ranks.rank() == 0:
                 _refuse_foreign_files(folder)
                 folder.mkdir(parents=True, exist_ok=True)
                 held.enter_context(_locked(folder))
-                newest = _recover(folder)
+                found = _recover(folder)
         # Fail now, and not hours later at the first checkpoint.
         atomic.check_shared(folder)
-        yield ranks.broadcast_object(newest)
+        atomic.check_renames(folder / CHECKPOINTS)
+        yield ranks.broadcast_object(found)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -58,21 +58,20 @@ def _refuse_foreign_files(folder: Path) -> None:
             )
 
 
-def _recover(folder: Path) -> Path | None:
-    """Delete what killed writes left behind, and return the newest checkpoint."""
-    for partial in (folder / CHECKPOINTS).glob(f".{file_names.STEP_PREFIX}*.partial"):
-        shutil.rmtree(partial)
+def _recover(folder: Path) -> list[Path]:
+    """Delete what killed writes left behind, and return the checkpoints, newest first."""
+    steps.tidy(folder / CHECKPOINTS)
     (folder / file_names.STOPPED).unlink(missing_ok=True)
     for name in MODELS:
         atomic.recover(folder / name)
     if found := steps.checkpoints(folder / CHECKPOINTS):
-        return found[max(found)]
+        return [*reversed(found.values())]
     if any((folder / name).exists() for name in MODELS):
         raise InputError(
             f"{folder} holds a finished model and no checkpoint to go on from, so training there "
             f"would overwrite it. Choose another --output_dir."
         )
-    return None
+    return []
 
 
 @contextmanager

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from scale_bema.checkpoint.restore import PendingLoad
+from scale_bema.checkpoint.saver import Groups
 from scale_bema.checkpoint.store import Store
 from scale_bema.errors import CheckpointError, UnsupportedError
 from scale_bema.parallel import ranks
 from scale_bema.sharding.adapter import Adapter
-from scale_bema.sharding.shard import LazyShard
+from scale_bema.sharding.shard import Shard
 
 PREFIX = "optimizer."
 """Starts the name of each group of moments in a store, as in `optimizer.exp_avg`."""
@@ -21,24 +22,20 @@ Counts = dict[str, dict[str, float]]
 """Single numbers such as Adam's step, by parameter and name."""
 
 
-def collect(adapter: Adapter, states: States) -> tuple[dict[str, list[LazyShard]], Counts]:
-    """This rank's pieces of each moment, and on rank 0 all counts. A collective."""
-    moments: dict[str, list[LazyShard]] = {}
+def collect(adapter: Adapter, states: States) -> tuple[Groups, Counts]:
+    """This rank's moments and counts. Every rank calls it."""
+    moments: dict[str, list[tuple[Shard, torch.Tensor]]] = {}
     counts: Counts = {}
     with ranks.raise_on_all_ranks(CheckpointError, "Reading the optimizer's state"):
         for shards, master, state in zip(adapter.shards, adapter.masters(), states, strict=True):
             for name, value in state.items():
                 if name != "step" and getattr(value, "shape", None) == master.shape:
-                    pieces = [LazyShard.of(shard, value) for shard in shards]
-                    moments.setdefault(PREFIX + name, []).extend(pieces)
+                    moments.setdefault(PREFIX + name, []).extend((s, value) for s in shards)
                 elif value is not None:
                     count = _as_count(name, value)
                     for shard in shards:
                         counts.setdefault(shard.key, {})[name] = count
-    gathered = ranks.gather_object((list(moments), counts))
-    groups = ranks.broadcast_object(sorted({group for names, _ in gathered for group in names}))
-    merged = {key: entry for _, theirs in gathered for key, entry in theirs.items()}
-    return {group: moments.get(group, []) for group in groups}, merged
+    return moments, counts
 
 
 def _as_count(name: str, value: Any) -> float:
@@ -67,7 +64,10 @@ def prepare(
                     state[name] = torch.zeros_like(master, dtype=specs[stored[0].key].dtype)
                 targets += [(shard, state[name]) for shard in stored]
         restore.check(group, targets)
+    stepped = {key for group, specs in saved.tensors.items() if PREFIX in group for key in specs}
     for shards, master, state in slots:
+        if shards and not any(s.key in stepped or s.key in counts for s in shards):
+            state.clear()  # it may be from a newer checkpoint, whose average was damaged
         for name, count in next((counts[s.key] for s in shards if s.key in counts), {}).items():
             # torch keeps `step` as an fp32 tensor. `load_counters` converts it for other kinds.
             state[name] = torch.tensor(count, dtype=torch.float32, device=master.device)

@@ -1,11 +1,13 @@
 """One checkpoint of the trainer: weights, optimizer, average, and the model's other files."""
 
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from scale_bema.checkpoint import store
 from scale_bema.checkpoint.restore import PendingLoad
+from scale_bema.checkpoint.saver import Groups
 from scale_bema.checkpoint.tensor_file import DTYPE_CODES
 from scale_bema.errors import CheckpointError
 from scale_bema.export.model_format import ModelFormat
@@ -39,6 +41,8 @@ class RunRecord:
     """The engine's remaining state, such as the loss scale."""
     encoding: int = 1
     """The version of the data's encoding that chose the run's examples and held-out split."""
+    resume_from: list[str] | None = None
+    """Every `--resume_from` that the run has obeyed. None if the record is too old to say."""
 
 
 @dataclass(frozen=True)
@@ -69,24 +73,59 @@ class TrainerCheckpoint:
             load.apply()
 
 
+def contents(adapter: Adapter, states: States) -> tuple[optimizer_state.Counts, Groups]:
+    """What `write` stores of the present step. Every rank calls it."""
+    moments, counts = optimizer_state.collect(adapter, states)
+    masters = with_tensors(adapter.shards, adapter.masters())
+    return counts, {"masters": masters, "unaveraged": adapter.unaveraged(), **moments}
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    """What all checkpoints of a job share, so that writing one need not look at the model."""
+
+    dtypes: dict[str, str]
+    exported_as: dict[str, str | None]
+    files: dict[Path, bytes]
+    """On rank 0, the config and the tokenizer."""
+
+    @classmethod
+    def of(cls, adapter: Adapter, model_format: ModelFormat) -> "ModelDescription":
+        """A collective."""
+        trained = assembly.global_specs(live.trained_shards(adapter))
+        others = assembly.global_specs(live.unaveraged_shards(adapter))
+        files = {}
+        with ranks.raise_on_all_ranks(CheckpointError, "Writing the model's config and tokenizer"):
+            if ranks.rank() == 0:
+                with tempfile.TemporaryDirectory() as folder:
+                    model_format.write_extras(Path(folder), main_dtype(trained.values()))
+                    written = filter(Path.is_file, Path(folder).rglob("*"))
+                    files = {path.relative_to(folder): path.read_bytes() for path in written}
+        dtypes = {key: DTYPE_CODES[spec.dtype] for key, spec in trained.items()}
+        return cls(dtypes, model_format.renames(trained | others), files)
+
+
 def write(
-    folder: Path, adapter: Adapter, states: States, model_format: ModelFormat, run: RunRecord
+    folder: Path,
+    model: ModelDescription,
+    run: RunRecord,
+    counts: optimizer_state.Counts,
+    tensors: Groups,
 ) -> None:
     """Write all but the average, inside a folder that is being staged. A collective."""
-    trained = assembly.global_specs(live.trained_shards(adapter))
-    moments, counts = optimizer_state.collect(adapter, states)
-    masters = [LazyShard.of(*pair) for pair in with_tensors(adapter.shards, adapter.masters())]
-    groups = {
-        # Diverged weights must not push the last good checkpoint out of retention.
-        "masters": [assembly.finite(piece) for piece in masters],
-        "unaveraged": live.unaveraged_shards(adapter),
-        **moments,
+    # A rank that holds no parameter has no moments, and must still name their groups.
+    names = ranks.broadcast_object(sorted(ranks.reduce_dict(dict.fromkeys(tensors))))
+    pieces = {name: [LazyShard.of(*pair) for pair in tensors.get(name, ())] for name in names}
+    # Diverged weights must not push the last good checkpoint out of retention.
+    pieces["masters"] = [*map(assembly.finite, pieces["masters"])]
+    meta = {
+        "run": vars(run),
+        "dtypes": model.dtypes,
+        "counts": ranks.reduce_dict(counts),
+        "exported_as": model.exported_as,
     }
-    dtypes = {key: DTYPE_CODES[spec.dtype] for key, spec in trained.items()}
-    renamed = model_format.renames(trained | assembly.global_specs(groups["unaveraged"]))
-    meta = {"run": vars(run), "dtypes": dtypes, "counts": counts, "exported_as": renamed}
-    store.write(folder / TRAINER_STATE, KIND, groups, meta)
+    store.write(folder / TRAINER_STATE, KIND, pieces, meta)
     with ranks.raise_on_all_ranks(CheckpointError, f"Writing {folder / MODEL_FILES}"):
-        if ranks.rank() == 0:
-            (folder / MODEL_FILES).mkdir()
-            model_format.write_extras(folder / MODEL_FILES, main_dtype(trained.values()))
+        for name, content in model.files.items():
+            (folder / MODEL_FILES / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / MODEL_FILES / name).write_bytes(content)

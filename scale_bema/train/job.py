@@ -1,7 +1,7 @@
 """What one rank of a running job holds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,9 @@ class Job:
     examples: int = 0
     """The position in the data order."""
     saved_step: int | None = None
-    """The step of the newest checkpoint in `folder`."""
+    """The step of the newest checkpoint in `folder`, which may still be on its way to disk."""
+    resumed_from: list[str] = field(default_factory=list)
+    """Every `--resume_from` that the run has obeyed."""
 
     def batch(self, examples: Sequence[Example]) -> tuple[GlobalBatch, RankBatch]:
         """The whole batch and this rank's share, worked out alike on every rank."""

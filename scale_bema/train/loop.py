@@ -7,7 +7,8 @@ from scale_bema.data import Order
 from scale_bema.errors import NonFiniteError
 from scale_bema.metrics import MetricLogger
 from scale_bema.parallel import ranks
-from scale_bema.train import checkpoints, schedule
+from scale_bema.train import schedule
+from scale_bema.train.checkpoints import Checkpointer
 from scale_bema.train.display import Display
 from scale_bema.train.evaluation import Evaluator, Interrupted, reported
 from scale_bema.train.job import Job
@@ -27,7 +28,7 @@ class Loop:
     ) -> None:
         self._job, self._signals, self._metrics, self._display = job, signals, metrics, display
         self._order = Order(len(job.data.train), job.config.seed)
-        self._meter = StepMeter(job)
+        self._meter, self._checkpointer = StepMeter(job), Checkpointer(job)
         self.evaluator = Evaluator(job, signals, display.evaluated)
         self._skips = 0
         self.held_out: dict[int, dict[str, float]] = {}
@@ -37,15 +38,16 @@ class Loop:
         """Train to the last step. When asked to stop sooner, save and raise `Interrupted`."""
         job, config = self._job, self._job.config
         leave_at = job.step + (config.exit_after_steps or math.inf)
-        try:
-            # A checkpoint comes before its step's evaluation, so a resumed run may still lack that.
-            self._evaluate_if_due()
-            while job.step < config.steps:
-                with profiler.step(job.step + 1):
-                    self._advance(leave_at)
-        except Interrupted:
-            self._save()
-            raise
+        with self._checkpointer:
+            try:
+                # A checkpoint comes before its step's evaluation, so a resumed run may lack that.
+                self._evaluate_if_due()
+                while job.step < config.steps:
+                    with profiler.step(job.step + 1):
+                        self._advance(leave_at)
+            except Interrupted:
+                self._save(blocking=True)
+                raise
 
     def _advance(self, leave_at: float) -> None:
         """One step, and the checkpoint and evaluation that are due after it."""
@@ -55,7 +57,7 @@ class Loop:
             raise Interrupted
         # Weights that overflow must not push good checkpoints out of retention.
         if job.step == config.steps or (self._due(config.save_every) and not self._skips):
-            self._save()
+            self._save(blocking=job.step == config.steps)
         self._evaluate_if_due()
 
     def _step(self) -> bool:
@@ -71,7 +73,12 @@ class Loop:
         lr = schedule.learning_rate(config, job.step)
         result = job.backend.train_step(share, whole.loss_tokens, lr)
 
-        loss_sum, signalled = ranks.all_reduce_sum([result.loss_sum, self._signals.received])
+        saver = self._checkpointer.saver
+        loss_sum, signalled, save_failed = ranks.all_reduce_sum(
+            [result.loss_sum, self._signals.received, saver.failed]
+        )
+        if save_failed:
+            saver.wait()  # raises its error, on all ranks at this step
         loss = loss_sum / whole.loss_tokens
         self._metrics.log(job.step, self._meter.read(whole, loss, result))
         self._display.trained(job.step, config.steps)
@@ -106,9 +113,9 @@ class Loop:
             self._job.step, {f"eval/{name}/loss": loss for name, loss in losses.items()}
         )
 
-    def _save(self) -> None:
+    def _save(self, *, blocking: bool) -> None:
         self._metrics.flush()  # no step that a checkpoint covers may be missing from the curves
-        checkpoints.save(self._job)
+        self._checkpointer.save(blocking=blocking)
 
     def _due(self, every: int) -> bool:
         step = self._job.step

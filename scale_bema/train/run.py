@@ -13,17 +13,16 @@ from scale_bema import file_names
 from scale_bema.averaging.average_set import AverageSet
 from scale_bema.data import Data, load_data
 from scale_bema.data.resume import resume_data
-from scale_bema.errors import CheckpointError, InputError
+from scale_bema.errors import DamagedCheckpointError, InputError
 from scale_bema.export.model_format import format_for
 from scale_bema.hook import BEMA
 from scale_bema.metrics import MetricLogger
 from scale_bema.parallel import launch, ranks
 from scale_bema.provenance import redact, take_snapshot
 from scale_bema.run_folder import claim
-from scale_bema.run_folder.steps import find_checkpoint
-from scale_bema.run_folder.trainer_state import RunRecord, TrainerCheckpoint
+from scale_bema.run_folder.trainer_state import RunRecord
 from scale_bema.text import first_few
-from scale_bema.train import checkpoints, model, resolve, results
+from scale_bema.train import model, resolve, results, resume
 from scale_bema.train.backends.base import TrainBackend
 from scale_bema.train.bema_settings import memory_note
 from scale_bema.train.config import ResolvedConfig, RunConfig
@@ -46,8 +45,8 @@ def train(config: RunConfig, signals: StopSignals | None = None) -> dict[str, fl
         # A layout that cannot work is refused before a folder is made for it.
         resolve.resolve(config, ranks.world_size(), model_config)
 
-    with claim.claimed(path) as newest:
-        job = _prepare(replace(config, output_dir=str(path)), model_config, newest, display)
+    with claim.claimed(path) as checkpoints:
+        job = _prepare(replace(config, output_dir=str(path)), model_config, checkpoints, display)
         settings = job.config.as_settings()
         snapshot = take_snapshot(
             path / file_names.CODE,
@@ -79,19 +78,17 @@ def train(config: RunConfig, signals: StopSignals | None = None) -> dict[str, fl
         return loop.held_out[job.step]
 
 
-def _prepare(asked: RunConfig, model_config: Any, newest: Path | None, display: Display) -> Job:
+def _prepare(asked: RunConfig, model_config: Any, checkpoints: list[Path], display: Display) -> Job:
     """Check everything that can be checked, and only then load the model."""
-    path, source = resolve.output_dir(asked), newest
-    with ranks.raise_on_all_ranks(CheckpointError, "Reading the checkpoint"):
-        if source is None and asked.resume_from is not None:
-            source = find_checkpoint(Path(asked.resume_from))
-        saved = TrainerCheckpoint.open(source) if source else None
-    earlier = saved.run if saved else None
+    path = resolve.output_dir(asked)
+    start = resume.Resume(path, checkpoints, asked.resume_from)
+    start.obeyed()  # refused now, not after the model is loaded
+    earlier = start.saved.run if start.saved else None
     config, notes = resolve.resolve(asked, ranks.world_size(), model_config, earlier)
-    tokenizer, data = _read_data(config, model_config, earlier, own=newest is not None)
+    tokenizer, data = _read_data(config, model_config, earlier, own=start.own)
     tuning_examples(config.bema, len(data.eval))  # refused now, not after training
-    if saved:
-        checkpoints.check_resumable(saved, config, data, own=newest is not None)
+    if start.saved:
+        resume.check_resumable(start.saved, config, data, own=start.own)
     elif ranks.rank() == 0 and (path / file_names.METRICS).exists():
         notes.append(f"The earlier attempt in {path} left no checkpoint: starting from step 0.")
     notes.append(
@@ -109,21 +106,37 @@ def _prepare(asked: RunConfig, model_config: Any, newest: Path | None, display: 
         display.say(f"The exported models will also stop generating at {names}.")
     model_format = format_for(backend.adapter.exported_model, tokenizer)
     job = Job(config, path, data, tokenizer, backend, model_format)
-    if saved:
-        saved.restore(backend.adapter, backend.optimizer_states())
-        backend.load_counters(saved.run.counters)
-        job.step, job.examples = saved.run.step, saved.run.examples
-        job.saved_step = job.step if newest else None
-        display.say(f"Resuming after step {job.step}, from {saved.path}.")
-    if averages := config.bema.averages():
-        job.bema = attach_averages(backend, averages, config)
-        display.say(memory_note(averages))
-        if saved and (note := checkpoints.restore_average(job.bema, saved)):
-            display.say(note)
+    while True:
+        try:
+            notes = _restore(job, start)
+            break
+        except DamagedCheckpointError as damage:
+            start.step_back(damage)
+        assert start.saved is not None
+        # An older checkpoint may be from before the average began.
+        job.config, _ = resolve.resolve(asked, ranks.world_size(), model_config, start.saved.run)
+        resume.check_resumable(start.saved, job.config, data, own=True)
+    for line in (*start.finish(), *notes):
+        display.say(line)
     results.check(job)
-    text = yaml.safe_dump(redact(config.as_settings()), sort_keys=False, allow_unicode=True)
+    text = yaml.safe_dump(redact(job.config.as_settings()), sort_keys=False, allow_unicode=True)
     claim.write_text(path / file_names.CONFIG, claim.CONFIG_HEADER + text)
     return job
+
+
+def _restore(job: Job, start: resume.Resume) -> list[str]:
+    """Load the checkpoint, if there is one, and attach the averages. Returns notes."""
+    if job.bema:  # of a checkpoint that was damaged
+        job.bema.detach()
+    job.resumed_from = start.obeyed()
+    if start.saved:
+        resume.restore_training(job, start.saved)
+        job.saved_step = job.step if start.own else None
+    if not (averages := job.config.bema.averages()):
+        return []
+    job.bema = attach_averages(job.backend, averages, job.config)
+    note = start.saved and resume.restore_average(job.bema, start.saved)
+    return [memory_note(averages), *([note] if note else [])]
 
 
 def attach_averages(backend: TrainBackend, averages: AverageSet, config: ResolvedConfig) -> BEMA:

@@ -62,6 +62,8 @@ class Settings:
     """Steps between evaluations. There is always one at the end."""
     save_every: int = 500
     """Steps between checkpoints. There is always one at the end, and on SIGTERM or SIGUSR1."""
+    async_save: bool = True
+    """Write checkpoints in the background, from a copy of the state in host memory."""
     keep_checkpoints: int = 2
     """How many of the newest checkpoints to keep."""
     resume_from: str | None = None

@@ -9,7 +9,7 @@ import pytest
 
 from scale_bema.cli.main import main
 from tests import SAMPLES
-from tests.train.runs import assert_same_weights, curve, run
+from tests.train.runs import assert_same_weights, curve, refusal, run
 
 SAMPLE = SAMPLES / "run-v1"
 
@@ -25,3 +25,14 @@ def test_it_goes_on_from_its_own_config_and_on_other_ranks(tmp_path):
     run(1, ["--config", "run/config.yaml", "--exit_after_steps", "null"], cwd=tmp_path / "copy")
     assert_same_weights(tmp_path / "copy/run/bema", SAMPLE / "bema-at-6", tolerance=1e-5)
     assert list(curve(tmp_path / "copy/run", "train/loss")) == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.slow
+def test_the_resume_from_in_its_config_counts_as_the_same(tmp_path):
+    shutil.copytree(SAMPLE, tmp_path / "copy")
+    config = tmp_path / "copy/run/config.yaml"
+    config.write_text(config.read_text().replace("resume_from: null", "resume_from: old/run"))
+    argv = ["--config", config, "--output_dir", config.parent, "--model", tmp_path / "copy/model"]
+    assert "--resume_from is other" in refusal(1, [*argv, "--resume_from", "other"])
+    run(1, ["--config", config, "--exit_after_steps", "null"], cwd=tmp_path / "copy")
+    assert_same_weights(tmp_path / "copy/run/bema", SAMPLE / "bema-at-6", tolerance=1e-5)

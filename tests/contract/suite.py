@@ -193,7 +193,7 @@ def saves_and_loads(build, folder):
     for index in range(5):
         through_dcp = index in (0, 3)
         with bema.swapped() if index >= 3 else contextlib.nullcontext():
-            bema.save(folder / f"state{index}")
+            bema.save(folder / f"state{index}", blocking=index not in (2, 4))
             if through_dcp:
                 dcp.save({"bema": bema}, checkpoint_id=folder / f"dcp{index}")
         bema.detach()

@@ -24,6 +24,7 @@ def use_everything(job, group, folder):
     bema = job.attach(CONFIG, process_group=group)
     expected = oracle.average(train(job, range(5)), **SETTINGS)
     bema.save(folder / "state")
+    bema.save(folder / "state", blocking=False)
     bema.load(folder / "state")
     dcp.save({"bema": bema}, checkpoint_id=folder / "dcp", process_group=group)
     dcp.load({"bema": bema}, checkpoint_id=folder / "dcp", process_group=group)
@@ -41,6 +42,7 @@ def use_everything(job, group, folder):
 def two_teams(folder):
     """Rank 0 trains a model of its own, and a call on the default group would hang."""
     alone, pair = dist.new_group([0]), dist.new_group([1, 2])
+    dist.new_group([1])  # the pair's ranks are then in different numbers of groups
     if dist.get_rank() == 0:
         with pytest.raises(InputError, match="not in `process_group`"):
             Plain().attach(CONFIG, process_group=pair)

@@ -13,3 +13,11 @@ def inputs(tmp_path_factory):
     runs.write_sums(folder / "train.jsonl", 23)
     runs.write_sums(folder / "test.jsonl", 7, start=100)
     return folder
+
+
+@pytest.fixture(scope="session")
+def whole(inputs, tmp_path_factory):
+    """An uninterrupted run on 2 ranks, with a checkpoint at every step."""
+    folder = tmp_path_factory.mktemp("whole")
+    runs.run(2, runs.flags(inputs, folder, *runs.BEMA, "--save_every", 1, "--keep_checkpoints", 9))
+    return folder

@@ -2,13 +2,16 @@
 
 import json
 import os
+import shutil
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
 from scale_bema.errors import ScaleBemaError
 from tests.engines.deepspeed.launch import on_ranks
 
+BEMA = ["--bema.update_freq", 2, "--bema.update_after", 2]
 WORDS = ["shard", "rank", "step", "mean", "lag", "bias", "loss"]
 
 
@@ -97,3 +100,22 @@ def curve(folder, tag):
 def assert_same_weights(actual, expected, tolerance=0.0):
     assert weights(expected)
     torch.testing.assert_close(weights(actual), weights(expected), rtol=0, atol=tolerance)
+
+
+def cut_at(step, whole, folder):
+    """What `whole` would have left, had it been killed just before its next checkpoint."""
+    shutil.copytree(whole, folder, ignore=lambda at, _: ["bema", "model"] * (at == str(whole)))
+    for later in range(step + 1, 7):
+        shutil.rmtree(folder / f"checkpoints/step-{later:08d}")
+    return folder
+
+
+def saved_steps(folder):
+    return sorted(path.name for path in (folder / "checkpoints").iterdir())
+
+
+def assert_same_run(actual, expected, tolerance=0.0):
+    for name in ("bema", "model"):
+        assert_same_weights(actual / name, expected / name, tolerance)
+    for tag in ("train/loss", "eval/bema/loss"):
+        assert curve(actual, tag) == pytest.approx(curve(expected, tag), abs=tolerance, rel=0)

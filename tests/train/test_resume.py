@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import resource
-import shutil
 import signal
 import subprocess
 import sys
@@ -16,38 +15,9 @@ from scale_bema.cli.main import main as cli
 from tests.engines.deepspeed.launch import on_ranks
 from tests.ranks import RankFailed
 from tests.train import runs
+from tests.train.runs import BEMA, assert_same_run, cut_at, saved_steps
 
 pytestmark = pytest.mark.slow
-
-BEMA = ["--bema.update_freq", 2, "--bema.update_after", 2]
-
-
-@pytest.fixture(scope="module")
-def whole(inputs, tmp_path_factory):
-    """An uninterrupted run on 2 ranks, with a checkpoint at every step."""
-    folder = tmp_path_factory.mktemp("whole")
-    runs.run(2, runs.flags(inputs, folder, *BEMA, "--save_every", 1, "--keep_checkpoints", 9))
-    return folder
-
-
-def cut_at(step, whole, folder):
-    """What `whole` would have left, had it been killed just before its next checkpoint."""
-    shutil.copytree(whole, folder, ignore=lambda at, _: ["bema", "model"] * (at == str(whole)))
-    for later in range(step + 1, 7):
-        shutil.rmtree(folder / f"checkpoints/step-{later:08d}")
-    return folder
-
-
-def saved_steps(folder):
-    return sorted(path.name for path in (folder / "checkpoints").iterdir())
-
-
-def assert_same_run(actual, expected, tolerance=0.0):
-    for name in ("bema", "model"):
-        runs.assert_same_weights(actual / name, expected / name, tolerance)
-    for tag in ("train/loss", "eval/bema/loss"):
-        curve = pytest.approx(runs.curve(expected, tag), abs=tolerance, rel=0)
-        assert runs.curve(actual, tag) == curve
 
 
 @pytest.mark.parametrize(
@@ -107,21 +77,30 @@ def test_a_signal_on_one_rank_saves_and_stops_all(inputs, whole, tmp_path):
 
 
 def launch_and_die(argv, victim, module, function):
-    """Rank `victim` is killed on its first call of a function in `scale_bema.checkpoint`."""
+    """Rank `victim` is killed on its first call of a function."""
+    import scale_bema.train.run  # noqa: F401
+
     if dist.get_rank() == victim:
-        owner = sys.modules[f"scale_bema.checkpoint.{module}"]
+        owner = sys.modules[f"scale_bema.{module}"]
         setattr(owner, function, lambda *args: os.kill(os.getpid(), signal.SIGKILL))
     return runs.launch(argv)
 
 
 @pytest.mark.parametrize(
-    "moment", [(1, "sealed", "write"), (0, "atomic", "_replace"), (0, "export", "_stream")], ids=str
+    "moment",
+    [
+        (1, "checkpoint.store", "write"),
+        (0, "checkpoint.atomic", "_replace"),
+        (0, "train.results", "export"),
+    ],
+    ids=str,
 )
 def test_a_kill_during_a_save_or_an_export_loses_nothing(moment, inputs, whole, tmp_path):
     folder = cut_at(4, whole, tmp_path / "run")
-    argv = runs.flags(inputs, folder, *BEMA, "--keep_checkpoints", 1)
-    with pytest.raises(RankFailed):
+    argv = runs.flags(inputs, folder, *BEMA, "--keep_checkpoints", 1, "--save_every", 1)
+    with pytest.raises(RankFailed) as failure:
         on_ranks(2, launch_and_die, argv, *moment)
+    assert "KeyError" not in str(failure.value)
     assert not (folder / "bema").exists()
     runs.run(2, argv)
     assert_same_run(folder, whole)
@@ -135,9 +114,11 @@ def launch_on_a_full_disk(argv):
     return runs.launch(argv)
 
 
-def test_a_failed_write_on_one_rank_is_named_on_all(inputs, whole, tmp_path):
+@pytest.mark.parametrize("background", [True, False])
+def test_a_failed_write_on_one_rank_is_named_on_all(background, inputs, whole, tmp_path):
     folder = cut_at(1, whole, tmp_path / "run")
     argv = runs.flags(inputs, folder, *BEMA, "--keep_checkpoints", 1)
+    argv += ["--save_every", 2, "--async_save", background]
     message = runs.refusal(2, argv, launch_on_a_full_disk)
     assert "rank 1" in message and os.strerror(errno.EFBIG) in message
     assert saved_steps(folder) == ["step-00000001"]
@@ -176,15 +157,6 @@ def test_a_second_job_is_refused_until_the_first_is_killed(inputs, tmp_path):
         assert "Another job" in runs.refusal(2, argv)
         first.kill()
     assert runs.run(2, argv)
-
-
-def test_a_damaged_checkpoint_is_named_on_all_ranks(inputs, whole, tmp_path):
-    folder = cut_at(4, whole, tmp_path / "run")
-    shard = folder / "checkpoints/step-00000004/state/rank-00001.safetensors"
-    content = bytearray(shard.read_bytes())
-    content[-5] ^= 1
-    shard.write_bytes(content)
-    assert f"{shard} is damaged" in runs.refusal(2, runs.flags(inputs, folder, *BEMA))
 
 
 def test_averaging_can_start_on_resume(inputs, whole, tmp_path, capsys):

@@ -18,6 +18,7 @@ from scale_bema.averaging.average_set import AverageSet, Progress
 from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.config import BEMAConfig, suited_update_freq
 from scale_bema.averaging.placement import Offload, StatePlacement, state_device
+from scale_bema.checkpoint import atomic
 from scale_bema.errors import InputError, UsageError
 from scale_bema.file_names import BEMA_MODEL
 from scale_bema.hook import BEMA, exporting, shipping
@@ -227,6 +228,7 @@ class BEMACallback(Callback):
                         f"{target} holds files that scale_bema did not write. Move them, or give "
                         f"BEMACallback another `output_dir`."
                     )
+        atomic.check_renames(target.parent)
         return target.parent
 
     def _warn_of_weights_only_checkpoints(self, trainer: Trainer) -> None:

@@ -1,0 +1,180 @@
+"""Saves that run one at a time, and on request in the background, from a copy in host memory."""
+
+import logging
+import socket
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from datetime import timedelta
+from threading import Thread
+from typing import Any
+
+import torch
+
+from scale_bema.checkpoint import host_memory
+from scale_bema.errors import CheckpointError, ScaleBemaError
+from scale_bema.parallel import ranks
+from scale_bema.sharding.shard import Shard
+
+USABLE_SHARE = 0.8
+"""Of a host's available memory, what the copies may take. Training needs the rest."""
+
+Groups = Mapping[str, list[tuple[Shard, torch.Tensor]]]
+"""The tensors of a store: for each group, shards with the local tensors that they lie in."""
+
+
+class _Write(Future[None]):
+    """Knows whether its caller has seen how it ended."""
+
+    seen = False
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.seen = True
+        return error
+
+    def result(self, timeout: float | None = None) -> None:
+        if error := self.exception(timeout):
+            raise error
+
+
+class Saver:
+    """Every rank calls every method."""
+
+    def __init__(self) -> None:
+        self.failed = False
+        """Whether this rank already knows that the write in the background has failed."""
+        self._side_group: Any = None
+        self._buffers: list[torch.Tensor] = []
+        self._in_flight: _Write | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copy of a hook shares neither the thread nor the process group."""
+        return Saver, ()
+
+    def connect(self, timeout: timedelta | None = None) -> None:
+        """Open the process group of the background, if an earlier call has not."""
+        self._side_group = self._side_group or ranks.side_group(timeout)
+
+    def save(
+        self, write: Callable[..., None], *stores: Groups, blocking: bool = True
+    ) -> Future[None]:
+        """Call `write(*stores)` after the previous save has ended.
+
+        Unless `blocking`, it runs in another thread on copies of the owned shards, and so must
+        read nothing else that training changes. It must fail on all ranks or on none.
+        """
+        self.wait()
+        future = _Write()
+        future.set_running_or_notify_cancel()  # one rank cannot leave a collective write
+        if blocking or (copies := self._copy(stores)) is None:
+            write(*stores)
+            future.set_result(None)
+            return future
+        self.connect()
+        first = ranks.rank() == 0
+
+        def run() -> None:
+            try:
+                with ranks.among(self._side_group):
+                    write(*(_on_copies(groups, copies) for groups in stores))
+                future.set_result(None)
+            except BaseException as error:
+                self._fail(future, error, log=first)
+
+        self._in_flight = future
+        Thread(target=run, name="scale_bema save", daemon=False).start()  # Python's exit waits
+        return future
+
+    def wait(self) -> None:
+        """Wait for the save in flight, and raise its error unless its future already has."""
+        if (future := self._in_flight) is not None:
+            wait([future])
+            self._in_flight, self.failed = None, False
+            if not future.seen:
+                future.result()
+
+    def close(self) -> None:
+        """Wait, and free the copy."""
+        try:
+            self.wait()
+        finally:
+            self._buffers = []
+
+    def _fail(self, future: _Write, error: BaseException, *, log: bool) -> None:
+        if not isinstance(error, ScaleBemaError):
+            cause, error = error, CheckpointError(f"{type(error).__name__}: {error}")
+            error.__cause__ = cause
+        if log:  # the program may end without another save, and without asking the future
+            logging.getLogger(__name__).error("A save in the background failed: %s", error)
+        self.failed = True
+        future.set_exception(error)
+
+    @torch.no_grad()
+    def _copy(self, stores: Sequence[Groups]) -> dict[int, torch.Tensor] | None:
+        """Host copies, by the id of their original. None on all ranks if one has no room."""
+        by_id = {
+            id(local): local
+            for groups in stores
+            for pairs in groups.values()
+            for shard, local in pairs
+            if shard.owned
+        }
+        tensors = list(by_id.values())
+        fitting = len(tensors) == len(self._buffers) and all(
+            tensor.shape == buffer.shape and tensor.dtype == buffer.dtype
+            for tensor, buffer in zip(tensors, self._buffers, strict=True)
+        )
+        if ranks.all_reduce_max([not fitting])[0] and not self._allocate(tensors):
+            return None
+        if tensors:
+            torch._foreach_copy_(self._buffers, tensors, non_blocking=True)
+        for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
+            torch.accelerator.synchronize(device)
+        return dict(zip(by_id, self._buffers, strict=True))
+
+    def _allocate(self, tensors: Sequence[torch.Tensor]) -> bool:
+        self._buffers = []
+        if not (problem := _lack_of_room(sum(map(_host_bytes, tensors)))):
+            refused = False
+            try:
+                self._buffers = [
+                    torch.empty(t.shape, dtype=t.dtype, device="cpu", pin_memory=t.is_cuda)
+                    for t in tensors
+                ]
+            except (RuntimeError, MemoryError):  # as under `ulimit -v`
+                refused = True
+            if not ranks.all_reduce_max([refused])[0]:
+                return True
+            self._buffers, problem = [], "a rank could not allocate memory for a copy of its state"
+        if ranks.rank() == 0:
+            warnings.warn(f"This save blocks until it is on disk: {problem}.", stacklevel=2)
+        return False
+
+
+def _on_copies(groups: Groups, copies: Mapping[int, torch.Tensor]) -> Groups:
+    return {
+        name: [(shard, copies[id(local)]) for shard, local in pairs if shard.owned]
+        for name, pairs in groups.items()
+    }
+
+
+def _host_bytes(tensor: torch.Tensor) -> int:
+    """torch rounds pinned blocks up to a power of two."""
+    return 1 << (tensor.nbytes - 1).bit_length() if tensor.is_cuda else tensor.nbytes
+
+
+def _lack_of_room(nbytes: int) -> str | None:
+    """Names a host whose ranks cannot each take their `nbytes`. A collective."""
+    wishes = ranks.gather_object((socket.gethostname(), nbytes, host_memory.available()))
+    needed: Counter[str] = Counter()
+    for host, size, _ in wishes:
+        needed[host] += size
+    problems = (
+        f"{host} has no room for a copy of its ranks' state, which takes "
+        f"{needed[host] / 1e9:.3g} GB, with {room / 1e9:.3g} GB of memory available"
+        for host, _, room in wishes
+        if needed[host] > USABLE_SHARE * room
+    )
+    return ranks.broadcast_object(next(problems, None))

@@ -1,0 +1,165 @@
+"""Choosing the checkpoint that a run goes on from, and restoring it."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from scale_bema.averaging.average_set import AverageSet
+from scale_bema.data import Data
+from scale_bema.errors import CheckpointError, DamagedCheckpointError, InputError
+from scale_bema.file_names import AVERAGE_STATE, CHECKPOINTS, CONFIG
+from scale_bema.hook import BEMA
+from scale_bema.parallel import ranks
+from scale_bema.run_folder import steps
+from scale_bema.run_folder.trainer_state import TrainerCheckpoint
+from scale_bema.train import config_file
+from scale_bema.train.config import ResolvedConfig
+from scale_bema.train.job import Job
+
+
+class Resume:
+    """The run's newest good checkpoint or, if it has none yet, the one that `resume_from` names.
+
+    Every rank calls every method.
+    """
+
+    def __init__(self, folder: Path, own: list[Path], resume_from: str | None) -> None:
+        """`own` are the checkpoints in `folder`, newest first."""
+        self.own = bool(own)
+        self.saved: TrainerCheckpoint | None = None
+        self._folder, self._left, self._asked = folder, list(own), resume_from
+        self._damaged: dict[Path, str] = {}
+        if own:
+            self._open_newest()
+        elif resume_from is not None:
+            with ranks.raise_on_all_ranks(CheckpointError, "Reading the checkpoint"):
+                self.saved = TrainerCheckpoint.open(steps.find_checkpoint(Path(resume_from)))
+
+    def step_back(self, damage: DamagedCheckpointError) -> None:
+        """Take the checkpoint before the one that turned out to have `damage`."""
+        if not self.own:
+            raise damage
+        self._pass_over(damage)
+        self._open_newest()
+
+    def obeyed(self) -> list[str]:
+        """Every `--resume_from` of the run. Raises if the present one would be ignored."""
+        with ranks.raise_on_all_ranks(InputError, "Reading --resume_from"):
+            obeyed = self._obeyed_earlier()
+            if self._asked is None or {*obeyed} & _spellings(self._asked):
+                return obeyed
+            if self.own and self.saved:
+                self._refuse_other(self._asked, self.saved.path)
+            return [*obeyed, *sorted(_spellings(self._asked))]
+
+    def finish(self) -> list[str]:
+        """Set the damaged checkpoints aside, now that a good one is loaded. Returns notes."""
+        notes = []
+        with ranks.raise_on_all_ranks(CheckpointError, "Setting a damaged checkpoint aside"):
+            if ranks.rank() == 0:
+                notes = [
+                    f"Warning: {damage} That checkpoint is set aside in {steps.set_aside(path)}."
+                    for path, damage in self._damaged.items()
+                ]
+        if self.saved:
+            notes.append(f"Resuming after step {self.saved.run.step}, from {self.saved.path}.")
+        if self.own and self._asked is not None:
+            notes.append(
+                f"That is the run's own newest checkpoint, which takes the place of --resume_from "
+                f"{self._asked}."
+            )
+        return notes
+
+    def _open_newest(self) -> None:
+        while True:
+            try:
+                with ranks.raise_on_all_ranks(CheckpointError, "Reading the checkpoint"):
+                    self.saved = TrainerCheckpoint.open(self._left[0])
+                return
+            except DamagedCheckpointError as damage:
+                self._pass_over(damage)
+
+    def _pass_over(self, damage: DamagedCheckpointError) -> None:
+        self._damaged[self._left.pop(0)] = str(damage)
+        if not self._left:
+            advice = (
+                "The run has no good checkpoint to go on from, and nothing was changed. To start "
+                "again, choose another --output_dir."
+            )
+            raise DamagedCheckpointError(" ".join([*self._damaged.values(), advice]))
+
+    def _obeyed_earlier(self) -> list[str]:
+        if not (self.own and self.saved):
+            return []
+        if self.saved.run.resume_from is not None:
+            return self.saved.run.resume_from
+        with suppress(InputError, AttributeError):  # a broken config must not stop a resume
+            # The first release kept the value only there.
+            if value := config_file.read_config(self._folder / CONFIG, "YAML").get("resume_from"):
+                return sorted(_spellings(value))
+        return []
+
+    def _refuse_other(self, asked: str, newest: Path) -> None:
+        same = (newest, self._folder, self._folder / CHECKPOINTS)
+        if Path(asked).resolve() not in map(Path.resolve, same):
+            refusal = (
+                f"--resume_from is {asked}, but the run in {self._folder} would go on from its own "
+                f"{newest}. Leave --resume_from out for that, or choose another --output_dir for a "
+                f"new run."
+            )
+            raise InputError(" ".join([*self._damaged.values(), refusal]))
+
+
+def _spellings(path: str) -> set[str]:
+    """As typed, which stays the same when a mount moves, and as an absolute path."""
+    return {str(Path(path)), str(Path(path).resolve())}
+
+
+def check_resumable(
+    saved: TrainerCheckpoint, config: ResolvedConfig, data: Data, *, own: bool
+) -> None:
+    """Raise if `config` describes another run. `own` is False for `--resume_from`."""
+    record = saved.run
+    changes = [
+        f"{name} was {value} and is now {getattr(config, name)}"
+        for name, value in record.settings.items()
+        if value != getattr(config, name) and (own or name == "engine")
+    ]
+    default = {"optimizer.type": "adamw"}  # a record may name it or leave it out
+    before, now = default | record.optimization, default | config.backend.optimization()
+    changes += [
+        f"{name} was {before.get(name)} and is now {now.get(name)}"
+        for name in before | now
+        if before.get(name) != now.get(name) and (own or name == "optimizer.type")
+    ]
+    if own and not data.matches(record.data):
+        changes.append("the tokenised training data differs")
+    if own and record.bema and not config.bema.enabled:
+        changes.append("it had --bema, whose average would be lost")
+    if record.bema and (averages := config.bema.averages()):
+        changes += [f"bema.{c}" for c in averages.changes_since(AverageSet.from_json(record.bema))]
+    if changes:
+        raise InputError(
+            f"{saved.path} belongs to a run with other settings: {'; '.join(changes)}. Use those "
+            f"settings to go on with it, or another --output_dir for a new run."
+        )
+    if record.step > config.steps:
+        raise InputError(f"{saved.path} is past the end of this run of {config.steps} steps.")
+
+
+def restore_training(job: Job, saved: TrainerCheckpoint) -> None:
+    """Load all but the average."""
+    saved.restore(job.backend.adapter, job.backend.optimizer_states())
+    job.backend.load_counters(saved.run.counters)
+    job.step, job.examples = saved.run.step, saved.run.examples
+
+
+def restore_average(bema: BEMA, saved: TrainerCheckpoint) -> str | None:
+    """Returns a note if there is no average to restore."""
+    if saved.run.bema is None:
+        step = max(saved.run.step, bema.config.update_after)
+        return f"The checkpoint has no BEMA state, so the average starts at step {step}."
+    bema.load(saved.path / AVERAGE_STATE)
+    started, companion_started = bema.progress.origin, bema.progress.companion_origin
+    if bema.averages.companion and started is not None and companion_started is None:
+        return f"The power average for tuning covers only the steps after {saved.run.step}."
+    return None
