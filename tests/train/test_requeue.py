@@ -1,5 +1,6 @@
 """Which checkpoint a launch goes on from: damaged ones, and `--resume_from`."""
 
+import json
 import shutil
 
 import pytest
@@ -45,8 +46,9 @@ def test_damaged_checkpoints_are_set_aside_and_change_no_bit(inputs, whole, tmp_
 
 def test_the_last_good_checkpoint_may_be_from_before_any_step_or_average(inputs, tmp_path):
     """Under fp16 the first steps are skipped, so that checkpoint has no optimizer state."""
-    (tmp_path / "ds.json").write_text('{"fp16": {"enabled": true, "initial_scale_power": 20}}')
-    more = ["--zero_stage", 2, "--deepspeed_config", tmp_path / "ds.json", "--steps", 9]
+    fp16 = {"fp16": {"enabled": True, "initial_scale_power": 20}, "zero_optimization": {"stage": 2}}
+    (tmp_path / "ds.json").write_text(json.dumps(fp16))
+    more = ["--deepspeed_config", tmp_path / "ds.json", "--steps", 9]
     runs.run(1, runs.flags(inputs, tmp_path / "cut", *more, "--exit_after_steps", 1))
     shutil.copytree(tmp_path / "cut", tmp_path / "whole")
     runs.run(1, runs.flags(inputs, tmp_path / "whole", *more, "--bema"))
