@@ -41,18 +41,28 @@ class Record:
         return cls(averages.as_json(), progress, engine_step, companion)
 
 
-def groups(average: AverageState, names: Sequence[str], thetas: Sequence[torch.Tensor]) -> Groups:
-    """The tensors of the state that have these `names`, and the fingerprint of `thetas`."""
+def groups(
+    average: AverageState,
+    names: Sequence[str],
+    thetas: Sequence[torch.Tensor],
+    *,
+    writable: bool = True,
+) -> Groups:
+    """The tensors of the state that have these `names`, and the fingerprint of `thetas`.
+
+    Unless `writable`, the fingerprint may be views of `thetas`.
+    """
     average.placement.synchronize()
     shards = average.adapter.shards
     state = {name: with_tensors(shards, average.state[name]) for name in names}
-    return state | {fingerprint.GROUP: fingerprint.take(shards, thetas)}
+    return state | {fingerprint.GROUP: fingerprint.take(shards, thetas, copy=writable)}
 
 
 def contents(average: AverageState, thetas: Sequence[torch.Tensor]) -> tuple[Record, Groups]:
     """What `write` stores of the present step. `thetas` are the live masters."""
     with ranks.raise_on_all_ranks(CheckpointError, "Reading the average"):
-        tensors = groups(average, average.averages.started(average.progress), thetas)
+        names = average.averages.started(average.progress)
+        tensors = groups(average, names, thetas, writable=False)
     return Record.of(average, average.adapter.applied_steps()), tensors
 
 
