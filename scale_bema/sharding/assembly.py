@@ -3,41 +3,51 @@
 import math
 import operator
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 
 from scale_bema.errors import InputError, NonFiniteError, UnsupportedError
 from scale_bema.parallel import ranks
-from scale_bema.sharding.shard import LazyShard, Shard, TensorSpec
+from scale_bema.sharding.shard import DirectRead, LazyShard, Shard, TensorSpec
 
 
 def global_specs(pieces: Iterable[LazyShard]) -> dict[str, TensorSpec]:
-    """The whole tensors that all ranks' owned `pieces` make up. A collective.
-
-    Raises unless each has as many elements among the pieces as it should have: a mistake in an
-    engine's mapping must not become a file with holes.
-    """
+    """The whole tensors that all ranks' owned `pieces` make up. A collective."""
     mine: Counter[tuple[str, TensorSpec]] = Counter()
     for shard, dtype, _ in pieces:
         if shard.owned:
             mine[shard.key, TensorSpec(shard.shape, dtype)] += shard.numel
     counts = ranks.reduce_dict(mine, operator.add)
-    specs: dict[str, TensorSpec] = {}
     with ranks.raise_on_all_ranks():
-        for (key, spec), count in counts.items():
-            if specs.setdefault(key, spec) != spec or count != math.prod(spec.shape):
-                raise UnsupportedError(
-                    f"The ranks hold {count} elements of {key}, whose shape is {spec.shape}: it is "
-                    f"split in a way that scale_bema cannot map, or the ranks run different models."
-                )
+        specs = complete_specs(counts)
     return ranks.broadcast_object(specs)
+
+
+def complete_specs(counts: Mapping[tuple[str, TensorSpec], int]) -> dict[str, TensorSpec]:
+    """The specs by name, given how many elements of each tensor the ranks own.
+
+    Raises unless that is all of them: a mistake in an engine's mapping must not become a file with
+    holes.
+    """
+    specs: dict[str, TensorSpec] = {}
+    for (key, spec), count in counts.items():
+        if specs.setdefault(key, spec) != spec or count != math.prod(spec.shape):
+            raise UnsupportedError(
+                f"The ranks hold {count} elements of {key}, whose shape is {spec.shape}: it is "
+                f"split in a way that scale_bema cannot map, or the ranks run different models."
+            )
+    return specs
 
 
 def fill(box: Shard, out: torch.Tensor, pieces: Iterable[LazyShard]) -> None:
     """Copy to `out`, which has the size of `box`, what `pieces` of the same tensor hold of it."""
     for piece in pieces:
-        if common := box.overlap(piece.shard):
+        if not (common := box.overlap(piece.shard)):
+            continue
+        if isinstance(piece.read, DirectRead):
+            piece.read.into(common[1], out[common[0]])
+        else:
             out[common[0]] = piece.read(common[1])
 
 
@@ -60,7 +70,8 @@ def finite(piece: LazyShard) -> LazyShard:
 
     def read(region: tuple[slice, ...]) -> torch.Tensor:
         values = piece.read(region).to(piece.dtype)
-        if values.numel() and not torch.stack(torch.aminmax(values)).isfinite().all():
+        # A sum is the quickest pass, but that of finite values can overflow.
+        if not math.isfinite(values.sum().item()) and not values.isfinite().all():
             raise NonFiniteError(
                 f"{piece.shard.key} holds NaN or infinity, so nothing was written. Training has "
                 f"diverged: go back to a checkpoint from before that."

@@ -1,6 +1,7 @@
 """Where a run of local elements lies in a whole parameter."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -47,6 +48,14 @@ class Shard:
         if local.shape == self.size:  # also serves tensors that cannot be flattened in place
             return local
         return local.view(-1)[self.start : self.start + self.numel].view(self.size)
+
+    def part(self, region: Region) -> "Shard":
+        """The box that `region` picks from this one."""
+        offset, size = list(self.offset), list(self.size)
+        for dim, run in enumerate(region):
+            first, end, _ = run.indices(size[dim])
+            offset[dim], size[dim] = offset[dim] + first, max(0, end - first)
+        return Shard(self.key, self.shape, tuple(offset), tuple(size))
 
     def overlap(self, other: "Shard") -> tuple[Region, Region] | None:
         """The elements that both boxes hold, as an index into each, or None if there are none."""
@@ -118,6 +127,16 @@ class TensorSpec(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+class DirectRead(ABC):
+    """A `read` of a `LazyShard` that can also write its values in place, which saves a copy."""
+
+    @abstractmethod
+    def __call__(self, region: Region) -> torch.Tensor: ...
+
+    @abstractmethod
+    def into(self, region: Region, out: torch.Tensor) -> None: ...
 
 
 class LazyShard(NamedTuple):
