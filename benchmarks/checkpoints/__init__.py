@@ -1,0 +1,1 @@
+"""What checkpoints cost at scale. docs/scale.md has the results."""
