@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from scale_bema.errors import CheckpointError
+from scale_bema.errors import CheckpointError, DamagedCheckpointError
 
 MAX_BYTES = 256 << 20
 """A million tensors take less than half of this."""
@@ -14,9 +14,13 @@ MAX_BYTES = 256 << 20
 
 def write(path: Path, content: dict[str, Any]) -> int:
     """Write `content` with a `crc32` entry added, and return that checksum."""
-    checksum = _checksum(content)
-    with path.open("w", encoding="ascii") as file:
-        file.write(json.dumps({**content, "crc32": checksum}))
+    text = json.dumps(content).encode()
+    checksum = zlib.crc32(text)
+    text = text[:-1] + _ending(checksum)
+    if len(text) > MAX_BYTES:
+        raise CheckpointError(f"{path} would be larger than the limit of {MAX_BYTES >> 20} MiB.")
+    with path.open("wb") as file:
+        file.write(text)
         file.flush()
         os.fsync(file.fileno())
     return checksum
@@ -25,19 +29,22 @@ def write(path: Path, content: dict[str, Any]) -> int:
 def read(path: Path) -> tuple[dict[str, Any], int]:
     """The content and the checksum of a file from `write`."""
     if not path.is_file():
-        raise CheckpointError(f"{path} is missing.")
+        raise DamagedCheckpointError(f"{path} is missing.")
     if path.stat().st_size > MAX_BYTES:
-        raise CheckpointError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB.")
+        raise DamagedCheckpointError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB.")
+    text = path.read_bytes()
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(text)
         checksum = content.pop("crc32")
-        intact = checksum == _checksum(content)
+        # Encoding it again is slow, and needed only if a tool has changed the white space.
+        intact = checksum == zlib.crc32(text.removesuffix(_ending(checksum)) + b"}")
+        intact = intact or checksum == zlib.crc32(json.dumps(content).encode())
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         intact = False
     if not intact:
-        raise CheckpointError(f"{path} is damaged: it is cut short or fails its checksum.")
+        raise DamagedCheckpointError(f"{path} is damaged: it is cut short or fails its checksum.")
     return content, checksum
 
 
-def _checksum(content: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(content).encode("ascii"))
+def _ending(checksum: int) -> bytes:
+    return f', "crc32": {checksum}}}'.encode()

@@ -57,3 +57,4 @@ class PendingLoad:
         with ranks.raise_on_all_ranks(CheckpointError, self._action):
             for shard, local, pieces in self._copies:
                 assembly.fill(shard, shard.view(local.data), pieces)
+        self._copies.clear()  # closes the files: NFS cannot delete a folder while they are open

@@ -58,7 +58,7 @@ def raw(tensor: torch.Tensor) -> memoryview:
 
 def blocks(shard: Shard, dtype: torch.dtype) -> Iterator[Shard]:
     """A box as runs of whole rows, each of about `BLOCK_BYTES` at most."""
-    if not shard.size:
+    if not shard.size or 0 < shard.numel * dtype.itemsize <= BLOCK_BYTES:
         yield shard
     elif shard.numel:
         rows, *inner = shard.size

@@ -24,6 +24,9 @@ from scale_bema.run_folder import average_state
 from scale_bema.run_folder.trainer_state import TrainerCheckpoint
 from scale_bema.sharding import assembly
 
+# Checking a large state beforehand would read it from the disk twice.
+_whole = partial(Store.whole, verify_now=False)
+
 
 def export_checkpoint(
     checkpoint: Path, target: Path, choice: Choice, max_file_bytes: int = MAX_FILE_BYTES
@@ -36,7 +39,7 @@ def export_checkpoint(
         raise CheckpointError(f"{files / 'config.json'} is missing.")
     record = ExportRecord("live", saved.run.step)
     pieces = [
-        state.whole("masters", key)._replace(dtype=DTYPES[code])
+        _whole(state, "masters", key)._replace(dtype=DTYPES[code])
         for key, code in saved.dtypes.items()
     ]
     if choice.weights != "live":
@@ -53,10 +56,11 @@ def export_checkpoint(
         if blend == LIVE:
             warnings.warn(averages.no_update_warning(choice, progress), stacklevel=2)
         for index, live in enumerate(pieces):
-            terms = [live if n == THETA else average.whole(n, live.shard.key) for n in blend.terms]
+            key = live.shard.key
+            terms = [live if n == THETA else _whole(average, n, key) for n in blend.terms]
             pieces[index] = blended(terms, blend, live.dtype)
     pieces = [*map(assembly.finite, pieces)]
-    pieces += [state.whole("unaveraged", key) for key in state.tensors["unaveraged"]]
+    pieces += [_whole(state, "unaveraged", key) for key in state.tensors["unaveraged"]]
 
     def copy_files(folder: Path, _: object) -> None:
         shutil.copytree(files, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
