@@ -1,6 +1,7 @@
 """Measure what checkpoints cost. Each part prints its tables, and has its own --help."""
 
 import argparse
+import os
 import runpy
 import sys
 
@@ -8,7 +9,7 @@ import torch
 
 from benchmarks.hook import report
 
-PARTS = ("metadata", "offline", "throughput")
+PARTS = ("blocking", "metadata", "offline", "throughput")
 
 
 def main() -> None:
@@ -18,7 +19,8 @@ def main() -> None:
     del sys.argv[1]
     torch.set_num_threads(1)
     runpy.run_module(f"benchmarks.checkpoints.{part}", run_name="__main__", alter_sys=True)
-    print(f"\n{report.hardware(report.machine())}")
+    if os.environ.get("RANK", "0") == "0":
+        print(f"\n{report.hardware(report.machine())}")
 
 
 if __name__ == "__main__":

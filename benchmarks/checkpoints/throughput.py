@@ -4,6 +4,7 @@ import argparse
 import shutil
 import tempfile
 import warnings
+import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -26,7 +27,7 @@ OURS = "scale_bema"
 
 
 def _with_zlib(work: Callable[[Path], object], folder: Path) -> None:
-    with mock.patch.object(checksums, "library", lambda: None):
+    with mock.patch.object(checksums, "crc32", zlib.crc32):
         work(folder)
 
 
@@ -57,7 +58,7 @@ def measure(shapes: Shapes, folder: Path, rounds: int) -> dict[str, float]:
 
     programs = {
         OURS: (bema.save, bema.load),
-        f"{OURS} without its C code": [partial(_with_zlib, f) for f in (bema.save, bema.load)],
+        f"{OURS} without zlib-ng": [partial(_with_zlib, f) for f in (bema.save, bema.load)],
         "DCP": [lambda at, f=f: f(state, checkpoint_id=at) for f in (dcp.save, dcp.load)],
         "safetensors": (save_bare, load_bare),
     }

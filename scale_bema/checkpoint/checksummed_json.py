@@ -6,6 +6,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from scale_bema.checkpoint import damage
 from scale_bema.errors import CheckpointError, DamagedCheckpointError
 
 MAX_BYTES = 256 << 20
@@ -28,11 +29,10 @@ def write(path: Path, content: dict[str, Any]) -> int:
 
 def read(path: Path) -> tuple[dict[str, Any], int]:
     """The content and the checksum of a file from `write`."""
-    if not path.is_file():
-        raise DamagedCheckpointError(f"{path} is missing.")
-    if path.stat().st_size > MAX_BYTES:
+    if damage.file_size(path) > MAX_BYTES:
         raise DamagedCheckpointError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB.")
-    text = path.read_bytes()
+    with damage.reading(path.parent):
+        text = path.read_bytes()
     try:
         content = json.loads(text)
         checksum = content.pop("crc32")

@@ -11,7 +11,7 @@ from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.state import blended
 from scale_bema.checkpoint.store import Store
 from scale_bema.checkpoint.tensor_file import DTYPES
-from scale_bema.errors import CheckpointError, InputError
+from scale_bema.errors import DamagedCheckpointError, InputError
 from scale_bema.export.conversion import rearranged
 from scale_bema.export.json_files import edited, settings_in
 from scale_bema.export.libraries import meta_model
@@ -36,7 +36,7 @@ def export_checkpoint(
     state = saved.state
     files = checkpoint / file_names.MODEL_FILES
     if not (files / "config.json").is_file():
-        raise CheckpointError(f"{files / 'config.json'} is missing.")
+        raise DamagedCheckpointError(f"{files / 'config.json'} is missing.")
     record = ExportRecord("live", saved.run.step)
     pieces = [
         _whole(state, "masters", key)._replace(dtype=DTYPES[code])

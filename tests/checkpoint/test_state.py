@@ -86,8 +86,8 @@ def test_another_model_or_other_settings_are_named(settings, message, state):
 
 def test_a_later_format_asks_for_an_upgrade(state):
     manifest, _ = checksummed_json.read(state / "manifest.json")
-    checksummed_json.write(state / "manifest.json", {**manifest, "version": 2})
-    assert "format version 2" in refusal(state)
+    checksummed_json.write(state / "manifest.json", {**manifest, "version": 3})
+    assert "format version 3" in refusal(state)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ import numpy as np
 from scale_bema.checkpoint.store.checksums import span_count
 from scale_bema.checkpoint.store.layout import Layout, parse_spec
 from scale_bema.checkpoint.store.rank_file import Place, RankFile, read_index, stem_of
-from scale_bema.sharding.shard import Shard, TensorSpec
+from scale_bema.sharding.shard import Shape, Shard, TensorSpec
 
 MANIFEST = "manifest.json"
 VERSION = 2
@@ -89,9 +89,11 @@ class Index:
         return self._files[rank]
 
 
-def _ranked_parts(layout: RankedLayout, *box: tuple[int, ...]) -> list[tuple[Any, ...]]:
+def _ranked_parts(layout: RankedLayout, offset: Shape, size: Shape) -> list[tuple[Any, ...]]:
     """Each part of a box, with its piece's rank and what `before` has for the piece."""
-    parts = layout.parts(*box)
+    parts = layout.parts(offset, size)
+    if sum(part.nbytes for part in parts) != TensorSpec(size, layout.spec.dtype).nbytes:
+        raise ValueError("a tensor's pieces overlap")
     pieces = [part.piece for part in parts]
     columns = layout.ranks[pieces].tolist(), *layout.before[:, pieces].tolist()
     return list(zip(parts, *columns, strict=True))

@@ -1,35 +1,21 @@
 """One rank's data file, with the checksums that its index has for it."""
 
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from scale_bema.checkpoint import checksummed_json
+from scale_bema.checkpoint import checksummed_json, damage
 from scale_bema.checkpoint.store.checksums import SPAN_BYTES, of_spans, span_count
 from scale_bema.checkpoint.store.layout import Part
 from scale_bema.checkpoint.store.open_files import OpenFiles
-from scale_bema.errors import CheckpointError, DamagedCheckpointError
+from scale_bema.errors import DamagedCheckpointError
 
 
 def stem_of(rank: int) -> str:
     return f"rank-{rank:05d}"
-
-
-@contextmanager
-def reading(folder: Path) -> Iterator[None]:
-    """Tell what is wrong with the files from what is wrong with reading them."""
-    try:
-        yield
-    except FileNotFoundError as error:
-        raise DamagedCheckpointError(f"{error.filename} is missing.") from error
-    except OSError as error:
-        raise CheckpointError(f"{folder} cannot be read: {error}") from error
-    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise DamagedCheckpointError(f"{folder} is not a valid store: {error!r:.300}.") from error
 
 
 def read_index(folder: Path, stem: str, checksum: int) -> tuple[Path, dict[str, Any]]:
@@ -43,9 +29,7 @@ def read_index(folder: Path, stem: str, checksum: int) -> tuple[Path, dict[str, 
 
 class RankFile:
     def __init__(self, path: Path, index: dict[str, Any], checksums: Sequence[int]) -> None:
-        if not path.is_file():
-            raise DamagedCheckpointError(f"{path} is missing.")
-        if (size := path.stat().st_size) != index["bytes"]:
+        if (size := damage.file_size(path)) != index["bytes"]:
             raise DamagedCheckpointError(
                 f"{path} is {'truncated' if size < index['bytes'] else 'damaged'}: it has "
                 f"{size} bytes and was written with {index['bytes']}."

@@ -4,11 +4,10 @@ import weakref
 from functools import partial
 from pathlib import Path
 
-from scale_bema.checkpoint import checksummed_json
+from scale_bema.checkpoint import checksummed_json, damage
 from scale_bema.checkpoint.store.index import MANIFEST, VERSION, Index
 from scale_bema.checkpoint.store.index_v1 import IndexV1
 from scale_bema.checkpoint.store.open_files import OpenFiles
-from scale_bema.checkpoint.store.rank_file import reading
 from scale_bema.checkpoint.store.stored_box import StoredBox
 from scale_bema.errors import CheckpointError
 from scale_bema.parallel import ranks
@@ -23,8 +22,9 @@ class Store:
 
     def __init__(self, folder: Path, kind: str) -> None:
         self.folder = folder
-        with reading(folder):
-            manifest, _ = checksummed_json.read(folder / MANIFEST)
+        self._alone = ranks.world_size() == 1
+        manifest, _ = checksummed_json.read(folder / MANIFEST)
+        with damage.parsing(folder):
             if manifest["format"] != kind:
                 raise CheckpointError(f"{folder} holds a {manifest['format']}, not a {kind}.")
             if (version := manifest["version"]) > VERSION:
@@ -35,7 +35,6 @@ class Store:
             self._index: Index | IndexV1 = {1: IndexV1, 2: Index}[version](folder, manifest)
             self.meta = manifest["meta"]
         self.tensors = self._index.tensors
-        self._alone = ranks.world_size() == 1
         self._files = weakref.ref(OpenFiles())
 
     def pieces(self, group: str, shard: Shard) -> list[LazyShard]:
@@ -56,7 +55,8 @@ class Store:
     def whole(self, group: str, key: str, *, verify_now: bool = True) -> LazyShard:
         """A whole tensor, of which only the parts asked for are ever in memory.
 
-        Without `verify_now`, each part is checked when it is read. That saves a pass over the disk.
+        Without `verify_now`, only its files' sizes are checked now, and each part's values when
+        they are read. That saves a pass over the disk.
         """
         return self._lazy(group, Shard.whole(key, self.tensors[group][key].shape), verify_now)
 
@@ -64,7 +64,6 @@ class Store:
         files = self._files() or OpenFiles()
         self._files = weakref.ref(files)
         dtype, locate = self.tensors[group][box.key].dtype, partial(self._index.locate, group)
-        values = StoredBox(self.folder, box, dtype, locate, files, self._alone)
-        if verify:
-            values.verify()
-        return LazyShard(box, dtype, values)
+        stored = StoredBox(self.folder, box, dtype, locate, files, self._alone)
+        stored.check(values=verify)
+        return LazyShard(box, dtype, stored)

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from scale_bema.checkpoint import tensor_file
+from scale_bema.checkpoint import damage, tensor_file
 from scale_bema.checkpoint.store.open_files import OpenFiles
-from scale_bema.checkpoint.store.rank_file import Place, reading
+from scale_bema.checkpoint.store.rank_file import Place
 from scale_bema.sharding.shard import DirectRead, Region, Shape, Shard
 
 _SCRATCH_BYTES = 1 << 19
@@ -46,10 +46,16 @@ class StoredBox(DirectRead):
             assert in_out and in_box
             out[in_out[0]] = self(in_box[0])
 
-    def verify(self) -> None:
-        with reading(self.folder):
-            for place in self.locate(self.box):
+    def check(self, *, values: bool) -> None:
+        """Raise unless the box's files are there at their full size, and if asked, its values."""
+        places = self._places(self.box)
+        with damage.reading(self.folder):
+            for place in places if values else ():
                 self._verify(place)
+
+    def _places(self, box: Shard) -> list[Place]:
+        with damage.parsing(self.folder):
+            return list(self.locate(box))
 
     def _verify(self, place: Place) -> None:
         if self.every_header or place.position == place.file.header_bytes:
@@ -60,8 +66,8 @@ class StoredBox(DirectRead):
         if not box.numel:
             return
         words = np.frombuffer(tensor_file.raw(out), f"u{self.dtype.itemsize}").reshape(box.size)
-        with reading(self.folder):
-            for place in self.locate(box):
+        with damage.reading(self.folder):
+            for place in self._places(box):
                 self._verify(place)
                 file, part, position, _ = place
                 read, target = partial(self.files.read, file.path), words[*part.in_box, ...]
