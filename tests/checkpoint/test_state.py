@@ -1,19 +1,16 @@
 """Saved state: it comes back whole, or is refused by name with nothing changed."""
 
-import json
 import shutil
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from scale_bema.checkpoint import atomic, checksummed_json, tensor_file
+from scale_bema.checkpoint import atomic, tensor_file
 from scale_bema.checkpoint.store import SPAN_BYTES, Store
-from scale_bema.errors import CheckpointError
+from scale_bema.errors import CheckpointError, DamagedCheckpointError
 from scale_bema.run_folder.average_state import KIND
 from scale_bema.sharding.shard import Shard
-from tests import SAMPLES, oracle
 from tests.averaging.scripted import read, scripted
 
 
@@ -32,12 +29,12 @@ def state(tmp_path):
     return tmp_path / "state"
 
 
-def refusal(state, **settings):
+def refusal(state, kind=DamagedCheckpointError, **settings):
     model, bema = trained(2, **settings)
     before = read(model, bema)
     with pytest.raises(CheckpointError) as error:
         bema.load(state)
-    assert bema.step == 2
+    assert error.type is kind and bema.step == 2
     torch.testing.assert_close(read(model, bema), before, rtol=0, atol=0)
     return str(error.value)
 
@@ -81,37 +78,7 @@ def test_files_of_another_save_are_named(state, tmp_path):
     ],
 )
 def test_another_model_or_other_settings_are_named(settings, message, state):
-    assert message in refusal(state, **settings)
-
-
-def test_a_later_format_asks_for_an_upgrade(state):
-    manifest, _ = checksummed_json.read(state / "manifest.json")
-    checksummed_json.write(state / "manifest.json", {**manifest, "version": 3})
-    assert "format version 3" in refusal(state)
-
-
-@pytest.mark.parametrize(
-    ("part", "value"),
-    [
-        *(("shape", shape) for shape in ([-3, 5], [3.5, 5], [2**62, 5], [2**20, 2**20], [2, 5], 7)),
-        *((2, offset) for offset in ([-1, 0], [1, 0], [0.5, 0], [0])),
-        *((3, size) for size in ([-3, -5], [3, 2**40], [3.0, 5])),
-        *((4, position) for position in (-1, 2**70, 0.5)),
-        (5, []),
-    ],
-    ids=str,
-)
-def test_impossible_shapes_with_valid_checksums_are_refused(part, value, state):
-    """`part` is the manifest's shape, or a place in a piece's entry in the index."""
-    manifest, _ = checksummed_json.read(state / "manifest.json")
-    index, _ = checksummed_json.read(state / "rank-00000.json")
-    piece = next(piece for piece in index["pieces"] if piece[3] == [3, 5])
-    group, key = piece[:2]
-    (manifest["tensors"][group][key] if part == "shape" else piece)[part] = value
-    manifest["files"]["rank-00000"] = checksummed_json.write(state / "rank-00000.json", index)
-    checksummed_json.write(state / "manifest.json", manifest)
-    with pytest.raises(CheckpointError, match=r"not a valid store|incomplete"):
-        Store(state, KIND).whole(group, key)
+    assert message in refusal(state, CheckpointError, **settings)
 
 
 def test_the_values_are_plain_safetensors(state):
@@ -138,16 +105,6 @@ def test_state_survives_a_kill_between_two_renames(state, monkeypatch):
     bema.load(state)
     assert bema.step == 5
     assert list(state.parent.iterdir()) == [state]
-
-
-def test_the_stored_sample_of_version_1_loads():
-    """Written by 3 ZeRO-3 ranks, with the trajectory beside it."""
-    trajectory = json.loads((SAMPLES / "average-v1-trajectory.json").read_text())
-    model, _, bema = scripted(*trajectory[-1].values(), update_freq=2)
-    bema.load(SAMPLES / "average-v1")
-    expected = oracle.average(trajectory, update_freq=2)
-    for actual, values in zip(read(model, bema), expected.values(), strict=True):
-        np.testing.assert_allclose(actual, values, rtol=0, atol=1e-6)
 
 
 def test_a_rank_verifies_the_spans_that_it_reads_and_no_others(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ from typing import Any
 try:
     from zlib_ng.zlib_ng import crc32
 except ImportError:  # the hook needs only torch and numpy; zlib gives the same values, more slowly
-    from zlib import crc32  # type: ignore[assignment]
+    from zlib import crc32
 
 SPAN_BYTES = 1 << 18
 """The bytes that one checksum covers. Few, so that a rank verifies little more than it reads."""

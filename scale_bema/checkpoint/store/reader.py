@@ -13,6 +13,8 @@ from scale_bema.errors import CheckpointError
 from scale_bema.parallel import ranks
 from scale_bema.sharding.shard import LazyShard, Shard
 
+_INDEXES: dict[int, type[Index | IndexV1]] = {1: IndexV1, 2: Index}
+
 
 class Store:
     """A written store, opened by one rank. No method makes a collective call.
@@ -32,7 +34,7 @@ class Store:
                     f"{folder} has format version {version}, and this release reads up to "
                     f"version {VERSION}. Upgrade scale_bema."
                 )
-            self._index: Index | IndexV1 = {1: IndexV1, 2: Index}[version](folder, manifest)
+            self._index = _INDEXES[version](folder, manifest)
             self.meta = manifest["meta"]
         self.tensors = self._index.tensors
         self._files = weakref.ref(OpenFiles())

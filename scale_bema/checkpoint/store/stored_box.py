@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -65,7 +66,9 @@ class StoredBox(DirectRead):
     def _fill(self, box: Shard, out: torch.Tensor) -> None:
         if not box.numel:
             return
-        words = np.frombuffer(tensor_file.raw(out), f"u{self.dtype.itemsize}").reshape(box.size)
+        words: Any = np.frombuffer(tensor_file.raw(out), f"u{self.dtype.itemsize}").reshape(
+            box.size
+        )
         with damage.reading(self.folder):
             for place in self._places(box):
                 self._verify(place)

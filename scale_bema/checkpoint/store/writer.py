@@ -69,7 +69,7 @@ def _contents(groups: Iterable[str], layouts: Layouts) -> dict[str, Any]:
     tensors: dict[str, dict[str, int]] = {group: {} for group in groups}
     counts: dict[str, dict[tuple[str, TensorSpec], int]] = defaultdict(dict)
     distinct: dict[tuple[TensorSpec, bytes], tuple[int, int]] = {}
-    entries = []
+    entries: list[dict[str, Any]] = []
     for (group, key, spec), data in layouts.items():
         if (spec, data) not in distinct:
             pieces, code = array("q", data), tensor_file.DTYPE_CODES[spec.dtype]
