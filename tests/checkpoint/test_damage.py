@@ -113,7 +113,8 @@ def test_a_later_version_or_another_kind_of_store_is_not(state):
 
 def failing(call, name, code):
     def fail(path, *args, **options):
-        if Path(f"/proc/self/fd/{path}" if isinstance(path, int) else path).resolve().name == name:
+        file = Path(f"/proc/self/fd/{path}").readlink() if isinstance(path, int) else Path(path)
+        if file.name == name:
             raise OSError(code, os.strerror(code))
         return call(path, *args, **options)
 
