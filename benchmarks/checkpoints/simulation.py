@@ -68,7 +68,8 @@ def sparse_files() -> Iterator[None]:
     def extend(descriptor: int) -> None:
         os.ftruncate(descriptor, os.lseek(descriptor, 0, os.SEEK_CUR))
 
-    with mock.patch.object(writer, "_write_piece", skip), mock.patch.object(os, "fsync", extend):
+    holes = mock.patch.multiple(writer, _write_piece=skip, _fallocate=None)
+    with holes, mock.patch.object(os, "fsync", extend):
         yield
 
 

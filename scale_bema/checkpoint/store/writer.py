@@ -1,5 +1,6 @@
 """Writing a store: each rank its own pieces, and rank 0 the manifest."""
 
+import ctypes
 import functools
 import operator
 import os
@@ -23,6 +24,8 @@ Pieces = Sequence[tuple[str, LazyShard]]
 """Each with its group."""
 Layouts = dict[tuple[str, str, TensorSpec], bytes]
 """By group, name and spec: the rank, offset and size of each piece of a tensor, as int64."""
+
+_fallocate, _KEEP_SIZE = getattr(ctypes.CDLL(None), "fallocate", None), 1
 
 
 def write(folder: Path, kind: str, groups: Mapping[str, Iterable[LazyShard]], meta: object) -> None:
@@ -90,6 +93,7 @@ def _write_values(path: Path, pieces: Pieces) -> dict[str, Any]:
     }
     head, checksums = tensor_file.header(specs), []
     with path.open("wb") as file:
+        _reserve(file, len(head) + sum(spec.nbytes for spec in specs.values()))
         file.write(head)
         for _, piece in pieces:
             checksums += _write_piece(file, piece)
@@ -100,6 +104,15 @@ def _write_values(path: Path, pieces: Pieces) -> dict[str, Any]:
             "header": (len(head), zlib.crc32(head)),
             "checksums": encode_checksums(checksums),
         }
+
+
+def _reserve(file: BinaryIO, nbytes: int) -> None:
+    """Writing to blocks that are already allocated takes ext4 less CPU time. Failure is harmless.
+
+    Where the file system cannot do this, `os.posix_fallocate` would write to every block instead.
+    """
+    if _fallocate:
+        _fallocate(file.fileno(), _KEEP_SIZE, ctypes.c_int64(0), ctypes.c_int64(nbytes))
 
 
 def _write_piece(file: BinaryIO, piece: LazyShard) -> list[int]:
