@@ -55,9 +55,8 @@ def measure_save(folder: Path, model: Shapes, layout: str, size: int) -> tuple[d
             with job.as_rank(rank):
                 alone = cpu_seconds(partial(_save, folder, without_values(shards)))
     pieces = [LazyShard.of(shard, torch.zeros(shard.size)) for shard in shards]
-    with job.as_rank(0):
-        save = partial(_save, folder, [*map(assembly.finite, pieces)])
-        whole = min(cpu_seconds(save) for _ in range(3))
+    save = job.as_rank(0)(partial(_save, folder, [*map(assembly.finite, pieces)]))
+    whole = min(cpu_seconds(save) for _ in range(3))
 
     in_layers = [key for key in model if ".layers." in key]
     totals = itertools.accumulate(counts[key] for key in in_layers)

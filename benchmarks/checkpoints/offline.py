@@ -104,7 +104,7 @@ def main() -> None:
     speed = wide["MB read"] / 1e3 / wide["CPU seconds"]
     piece = 1e6 * narrow["CPU seconds"] / (3 * narrow["Tensors"] * args.ranks)
     print(table.markdown(), "\nFor scale_bema/train/plan/checkpoints.py:", sep="\n")
-    print(f"EXPORT = Speed({speed:.1f}e9, {piece:.0f}e-6)")
+    print(f"OFFLINE_EXPORT = Speed({speed:.1f}e9, {piece:.0f}e-6)")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import warnings
 import zlib
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -51,8 +52,8 @@ def measure(shapes: Shapes, folder: Path, rounds: int) -> dict[str, float]:
         for key, values in load_file(folder / "state.safetensors").items():
             state[key].copy_(values)
 
-    def load_and_delete(load: Callable[[Path], object]) -> float:
-        seconds = cpu_seconds(partial(load, folder))
+    def then_delete(work: Callable[[Path], object]) -> float:
+        seconds = cpu_seconds(partial(work, folder))
         shutil.rmtree(folder)
         return seconds
 
@@ -65,7 +66,8 @@ def measure(shapes: Shapes, folder: Path, rounds: int) -> dict[str, float]:
     trials = {}
     for name, (save, load) in programs.items():
         trials[name, "Save"] = partial(cpu_seconds, partial(save, folder))
-        trials[name, "Load"] = partial(load_and_delete, load)
+        trials[name, "Load"] = partial(then_delete, load)
+    trials[OURS, "Export"] = partial(then_delete, partial(bema.export, dtype=torch.bfloat16))
     return {trial: min(each) for trial, each in interleaved(trials, rounds).items()}
 
 
@@ -75,7 +77,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, help="on the disk to measure (default: TMPDIR)")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
-    table, amounts, results = Table("MB for each CPU second", []), [], []
+    table, samples = Table("MB for each CPU second", []), defaultdict(list)
     for model, shapes in MODELS.items():
         with tempfile.TemporaryDirectory(dir=args.folder) as name:
             seconds = measure(shapes, Path(name, "state"), args.rounds)
@@ -86,13 +88,13 @@ def main() -> None:
                 row[job] = f"{nbytes / 1e6 / seconds[program, job]:,.0f}"
                 row[f"{job} / DCP"] = seconds["DCP", job] / seconds[program, job]
             table.rows.append(row)
-        amounts.append((nbytes, len(GROUPS) * len(shapes)))
-        results.append((seconds[OURS, "Save"], seconds[OURS, "Load"]))
+        for job in ("Save", "Load"):
+            samples[job].append((nbytes, len(GROUPS) * len(shapes), seconds[OURS, job]))
+        samples["Export"].append((2 * elements(shapes), len(shapes), seconds[OURS, "Export"]))
     print(table.markdown(), "\nFor scale_bema/train/plan/checkpoints.py:", sep="\n")
-    for job, (byte, piece) in zip(
-        ("SAVE", "LOAD"), np.linalg.solve(amounts, results).T, strict=True
-    ):
-        print(f"{job} = Speed({1e-9 / byte:.1f}e9, {1e6 * piece:.0f}e-6)")
+    for job, rows in samples.items():
+        byte, piece = np.linalg.solve(np.array(rows)[:, :2], np.array(rows)[:, 2])
+        print(f"{job.upper()} = Speed({1e-9 / byte:.2f}e9, {1e6 * piece:.0f}e-6)")
 
 
 if __name__ == "__main__":

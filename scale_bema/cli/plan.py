@@ -1,4 +1,4 @@
-"""Project the memory and time that averaging takes on each rank, from a model's config alone.
+"""Project the memory and time that averaging and checkpoints take, from a model's config alone.
 
 Takes the trainer's own --config and flags as well as the options below, and assumes --bema.
 """
@@ -10,7 +10,7 @@ from scale_bema.errors import InputError
 from scale_bema.train.bema_settings import memory_note
 from scale_bema.train.config import parse_config
 from scale_bema.train.plan.costs import Cost
-from scale_bema.train.plan.projection import Plan, project
+from scale_bema.train.plan.projection import STORAGE_BANDWIDTH, Plan, project
 
 MAX_RANKS = 1 << 20
 
@@ -25,7 +25,8 @@ def make_plan(argv: list[str]) -> Plan:
     if not 1 <= args.world_size <= MAX_RANKS:
         raise InputError(f"--world-size must be from 1 to {MAX_RANKS:,}, not {args.world_size}.")
     config = parse_config(trainer_flags)
-    return project(config, args.world_size, args.memory_bandwidth, args.link_bandwidth)
+    bandwidths = args.memory_bandwidth, args.link_bandwidth, args.storage_bandwidth
+    return project(config, args.world_size, *bandwidths)
 
 
 def _describe(plan: Plan) -> str:
@@ -55,10 +56,26 @@ def _describe(plan: Plan) -> str:
             "",
             *(f"{label:<20}{sharded:>12}{full:>12}" for label, sharded, full in rows),
             "",
+            *(f"{label:<22}{value:>10}" for label, value in _checkpoint_rows(plan)),
+            "",
             f"Times are projected from {plan.basis}.",
             "The full copy is the same state on one rank. Its times leave out the gathering.",
         ]
     )
+
+
+def _checkpoint_rows(plan: Plan) -> list[tuple[str, str]]:
+    cost, background = plan.checkpoint, plan.config.async_save
+    return [
+        ("a checkpoint", size(cost.nbytes)),
+        ("a rank's host copy", size(cost.rank_bytes if background else 0)),
+        ("a save blocks", duration(cost.copy_seconds if background else cost.write_seconds)),
+        ("its write", duration(cost.write_seconds)),
+        ("a load", duration(cost.load_seconds)),
+        ("an exported model", size(cost.export_bytes)),
+        (f"export, {cost.export_writers:,} writer(s)", duration(cost.export_seconds)),
+        ("scale-bema export", duration(cost.offline_export_seconds)),
+    ]
 
 
 def _column(plan: Plan, cost: Cost) -> tuple[str, ...]:
@@ -72,6 +89,8 @@ def size(count: float) -> str:
 
 
 def duration(seconds: float) -> str:
+    if seconds >= 999.5:
+        return f"{seconds / 60:,.0f} min"
     return _scaled(1e6 * seconds, ("µs", "ms", "s"))
 
 
@@ -96,7 +115,8 @@ def _parser() -> Parser:
     parser.add_argument("--world-size", metavar="N", type=int, required=True, help="ranks in all")
     for name, default, meaning in (
         ("memory", None, "of the memory that holds the masters (default: measured here)"),
-        ("link", 25.0, "between a GPU and its host, for bema.offload (default: 25)"),
+        ("link", 25.0, "between a GPU and its host, for saves and bema.offload (default: 25)"),
+        ("storage", STORAGE_BANDWIDTH, "of the file system, for all ranks (default: %(default)g)"),
     ):
         parser.add_argument(
             f"--{name}-bandwidth", metavar="GB/S", type=_bandwidth, default=default, help=meaning

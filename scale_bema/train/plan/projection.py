@@ -10,10 +10,12 @@ from scale_bema.averaging.average_set import AverageSet
 from scale_bema.errors import InputError
 from scale_bema.train.config import ResolvedConfig, RunConfig
 from scale_bema.train.model import model_config
+from scale_bema.train.plan.checkpoints import CheckpointCost, ShardedModel, checkpoint_cost
 from scale_bema.train.plan.costs import Cost, Machine, cost_of, measured_bandwidth
 from scale_bema.train.resolve import resolve
 
 MAX_LAYERS = 1000
+STORAGE_BANDWIDTH = 10.0
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,17 @@ class Plan:
     """Where the bandwidths come from."""
     sharded: Cost
     full_copy: Cost
+    checkpoint: CheckpointCost
 
 
-def project(asked: RunConfig, world_size: int, memory: float | None, link: float) -> Plan:
-    """`memory` and `link` are bandwidths in GB/s. Without the first, it is measured here."""
+def project(
+    asked: RunConfig,
+    world_size: int,
+    memory: float | None,
+    link: float,
+    storage: float = STORAGE_BANDWIDTH,
+) -> Plan:
+    """The last three are bandwidths in GB/s. Without `memory`, it is measured here."""
     hf_config = model_config(asked.model)
     asked = replace(asked, bema=replace(asked.bema, enabled=True))
     config, _ = resolve(asked, world_size, hf_config)
@@ -42,9 +51,14 @@ def project(asked: RunConfig, world_size: int, memory: float | None, link: float
     sharded, full_copy = (
         cost_of(averages, config.bema.offload, n, config.steps, machine) for n in (local, whole)
     )
-    if sharded.offloaded and machine.link:
-        basis += f", and {link:g} GB/s to the host"
-    return Plan(config, averages, whole, local, basis, sharded, full_copy)
+    if machine.link:
+        basis += f", {link:g} GB/s to the host"
+    basis += f", and {storage:g} GB/s of storage"
+    tensors = sum(parameter.requires_grad for parameter in model.parameters())
+    width = 4 if config.precision == "fp32" else 2
+    saved = ShardedModel(whole, tensors, world_size, local, width)
+    checkpoint = checkpoint_cost(saved, len(averages.state_names), machine, 1e9 * storage)
+    return Plan(config, averages, whole, local, basis, sharded, full_copy, checkpoint)
 
 
 def _on_meta_device(hf_config: Any) -> torch.nn.Module:

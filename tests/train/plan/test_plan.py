@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from safetensors.torch import load_file
 
 from scale_bema.cli.main import main
 from tests import ROOT
@@ -116,6 +117,61 @@ def test_the_printed_table_says_where_the_state_lies(flags, device, host, capsys
     table = {line[0]: line[1] for line in lines if len(line) == 3}
     assert (table["state on the device"], table["state on the host"]) == (device, host)
     assert table["an update"] == "502 µs"
+
+
+def checkpoint_table(capsys, *flags):
+    model = [f"--model={MODELS}/llama-70b", "--memory-bandwidth=100", "--precision=bf16"]
+    assert main(["plan", *model, *flags]) == 0
+    lines = [re.split(r"\s{2,}", line) for line in capsys.readouterr().out.splitlines()]
+    return dict(line for line in lines if len(line) == 2)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_the_file_system_limits(capsys):
+    """70.55 billion weights, with 24 bytes each in a checkpoint and 2 in an export."""
+    flags = "--world-size=1024", "--storage-bandwidth=0.1"
+    table = checkpoint_table(capsys, *flags)
+    assert table == {
+        "a checkpoint": "1.69 TB",
+        "a rank's host copy": "1.65 GB",
+        "a save blocks": "66.1 ms",
+        "its write": "282 min",
+        "a load": "282 min",
+        "an exported model": "141 GB",
+        "export, 29 writer(s)": "24 min",
+        "scale-bema export": "165 min",
+    }
+    changed = {"a rank's host copy": "0 B", "a save blocks": "282 min"}
+    assert checkpoint_table(capsys, *flags, "--async_save=false") == table | changed
+    assert checkpoint_table(capsys, *flags, OFFLOADED_OPTIMIZER)["a save blocks"] == "33.1 ms"
+
+
+@pytest.mark.slow
+def test_on_a_fast_file_system_the_ranks_share_the_work():
+    flags = f"--model={MODELS}/llama-70b", "--storage-bandwidth=1e6", "--precision=bf16"
+    one, eight, many = (planned(*flags, f"--world-size={n}").checkpoint for n in (1, 8, 1024))
+    assert one.write_seconds / eight.write_seconds == pytest.approx(8, rel=0.02)
+    assert one.load_seconds / eight.load_seconds == pytest.approx(8, rel=0.02)
+    # There are 29 files, of which the busiest of 8 ranks writes 4.
+    assert one.export_seconds / eight.export_seconds == pytest.approx(29 / 4)
+    assert one.export_seconds / many.export_seconds == pytest.approx(29)
+
+
+@pytest.mark.slow
+def test_the_planned_checkpoint_is_the_size_of_a_real_one(inputs, whole):
+    from tests.train.runs import BEMA, flags
+
+    cost = planned(*map(str, flags(inputs, whole, *BEMA)), "--world-size=2").checkpoint
+    sizes = [
+        values.nbytes
+        for file in whole.glob("checkpoints/step-00000006/*/*.safetensors")
+        for name, values in load_file(file).items()
+        if not name.startswith(("fingerprint/", "unaveraged/"))
+    ]
+    assert cost.nbytes == 2 * cost.rank_bytes == sum(sizes)
+    assert cost.export_bytes == sum(
+        v.nbytes for v in load_file(whole / "bema/model.safetensors").values()
+    )
 
 
 @pytest.mark.slow
