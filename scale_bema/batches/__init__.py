@@ -3,19 +3,24 @@
 from scale_bema.batches.data_parallel import GlobalBatch, MicroBatch, RankBatch, ScoredBatch
 from scale_bema.batches.describe import FieldShape, describe_shapes
 from scale_bema.batches.example import Example
+from scale_bema.batches.generation import GeneratedBatch, PromptBatch
 from scale_bema.batches.model_parallel import (
     ContextBatch,
     StageActivation,
     StageInput,
     TensorRankView,
 )
+from scale_bema.batches.rl import RLBatch
 
 __all__ = [
     "ContextBatch",
     "Example",
     "FieldShape",
+    "GeneratedBatch",
     "GlobalBatch",
     "MicroBatch",
+    "PromptBatch",
+    "RLBatch",
     "RankBatch",
     "ScoredBatch",
     "StageActivation",

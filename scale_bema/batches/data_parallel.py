@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 import torch
@@ -12,8 +12,10 @@ from torch.nn.functional import pad
 
 from scale_bema.batches import checked
 from scale_bema.batches.balance import balance_rows
-from scale_bema.batches.checked import Checked, require_positive, require_rank
+from scale_bema.batches.checked import Checked, require_pad_id, require_positive, require_rank
+from scale_bema.batches.collate import collate_fields
 from scale_bema.batches.example import Example
+from scale_bema.batches.generation import PromptBatch, right_padded_fields
 from scale_bema.batches.rows import FILLER_LEN, RESPONSE_ALIGNED, PaddedBatch, round_up
 from scale_bema.errors import InputError
 from scale_bema.parallel.layout import Layout
@@ -24,10 +26,12 @@ class GlobalBatch(PaddedBatch):
     """Every row of one optimizer step. Each rank builds the same one, so none is sent."""
 
     @classmethod
-    def collate(cls, examples: Sequence[Example], pad_id: int) -> Self:
-        """Pad `examples` to the longest of them."""
-        if pad_id is None or pad_id < 0:
-            raise InputError(f"pad_id must be a token id, not {pad_id}. The EOS id will do.")
+    def collate(cls, examples: Sequence[Example], pad_id: int, **fields: Any) -> Self:
+        """Pad `examples` to the longest of them.
+
+        `fields` are a subclass's own. A tensor may be given as a list of its rows, unpadded.
+        """
+        require_pad_id(pad_id)
         examples = list(examples)
         prompts = torch.tensor([example.prompt_len for example in examples], dtype=torch.int64)
         responses = torch.tensor([example.response_len for example in examples], dtype=torch.int64)
@@ -39,14 +43,32 @@ class GlobalBatch(PaddedBatch):
             tokens[row, : len(example.tokens)] = example.tokens
             weights = 1.0 if example.loss_mask is None else example.loss_mask
             loss_mask[row, : example.response_len] = weights
-        return cls(
-            tokens=torch.from_numpy(tokens),
-            attention_mask=(torch.arange(seq_len) < (prompts + responses)[:, None]).long(),
-            prompt_len=prompts,
-            response_mask=(torch.arange(response_len) < responses[:, None]).long(),
-            loss_mask=torch.from_numpy(loss_mask),
-            pad_id=pad_id,
-        )
+        own: dict[str, Any] = {
+            "tokens": torch.from_numpy(tokens),
+            "attention_mask": (torch.arange(seq_len) < (prompts + responses)[:, None]).long(),
+            "prompt_len": prompts,
+            "response_mask": (torch.arange(response_len) < responses[:, None]).long(),
+            "loss_mask": torch.from_numpy(loss_mask),
+            "pad_id": pad_id,
+        }
+        return cls(**own, **collate_fields(cls, own, fields))
+
+    @classmethod
+    def from_generation(
+        cls,
+        prompts: PromptBatch,
+        sequences: Tensor,
+        *,
+        eos_id: int | Sequence[int] | None = None,
+        response_mask: Tensor | None = None,
+        **fields: Any,
+    ) -> Self:
+        """The rows that `generate` returned for `prompts`, without their left padding.
+
+        Give either `eos_id`, to end each response with its first EOS, or `response_mask`. Tensors
+        in `fields`, such as a `loss_mask`, line up with `sequences` or with its generated columns.
+        """
+        return cls(**right_padded_fields(cls, prompts, sequences, eos_id, response_mask, fields))
 
     def share(self, layout: Layout, data_rank: int, micro_batch_size: int) -> "RankBatch":
         """One data-parallel rank's rows, with about as many tokens as any other rank's.

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 import torch
-from jaxtyping import Float32, Int64, Integer
+from jaxtyping import Bool, Float32, Int64, Integer
 from torch import Tensor
-from torch.nn.functional import pad
 
 from scale_bema.batches.checked import Checked, require_positive
+from scale_bema.batches.columns import Column, ListColumn, columns_of
+from scale_bema.batches.subclasses import class_at_level
 from scale_bema.errors import InputError
 
 # Attention over no token is NaN, and a shifted loss over one token is empty.
@@ -24,6 +25,7 @@ class PaddedBatch(Checked):
     """Examples padded on the right only, so that a causal model needs no attention mask.
 
     A row with no response is a filler: it evens out row counts and adds nothing to the loss.
+    A subclass may add fields, which every operation carries along: see `columns`.
     """
 
     tokens: Annotated[Int64[Tensor, "batch seq_len"], "right-padded; prompt, then response"]
@@ -35,6 +37,8 @@ class PaddedBatch(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for column, value in self._columns():
+            column.check(value, len(self))
         # Reading values would stall an accelerator, and batches are built on the CPU.
         if self.tokens.device.type == "cpu":
             self._check_alignment()
@@ -45,7 +49,7 @@ class PaddedBatch(Checked):
     def __getitem__(self, rows: int | slice | list[int] | Tensor) -> Self:
         """Some of the rows, at the same widths. One index gives a batch of one row."""
         index = torch.arange(len(self))[rows].reshape(-1)
-        return type(self)(**{k: t[index] for k, t in self._tensors().items()}, pad_id=self.pad_id)
+        return replace(self, **{c.name: c.take(value, index) for c, value in self._columns()})
 
     @property
     def seq_len(self) -> int:
@@ -65,6 +69,20 @@ class PaddedBatch(Checked):
         """Prompt and response tokens, without padding or filler rows."""
         return int(self._real_lengths().sum())
 
+    @property
+    def is_filler(self) -> Bool[Tensor, " batch"]:
+        """The rows to leave out of a statistic over examples."""
+        return ~self.response_mask.bool().any(1)
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
+        moved = super().to(device, non_blocking)
+        lists = {
+            column.name: column.to(value, moved.tokens.device, non_blocking)
+            for column, value in self._columns()
+            if isinstance(column, ListColumn)
+        }
+        return replace(moved, **lists) if lists else moved
+
     def chunk(self, chunks: int) -> list[Self]:
         """Exactly `chunks` batches of consecutive rows, whose sizes differ by at most one."""
         require_positive("chunks", chunks)
@@ -78,11 +96,21 @@ class PaddedBatch(Checked):
         pad_ids = sorted({batch.pad_id for batch in batches})
         if len(pad_ids) > 1:
             raise InputError(f"Batches with different pad ids cannot be joined: {pad_ids}.")
+        kinds = {class_at_level(type(batch), cls) for batch in batches}
+        if len(kinds) > 1:
+            names = " and ".join(sorted(kind.__name__ for kind in kinds))
+            raise InputError(f"Batches with different fields cannot be joined: {names}.")
+        kind = kinds.pop()
         seq_len = max(batch.seq_len for batch in batches)
         response_len = max(batch.response_len for batch in batches)
-        parts = [batch._resized(seq_len, response_len)._tensors() for batch in batches]
-        joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-        return cls(**joined, pad_id=pad_ids[0])
+        parts = [batch._resized_values(seq_len, response_len) for batch in batches]
+        return kind(
+            **{
+                column.name: column.join([part.get(column.name) for part in parts])
+                for column in columns_of(kind)
+                if any(hasattr(batch, column.name) for batch in batches)
+            }
+        )
 
     def pad_rows(self, rows: int) -> Self:
         """This batch with filler rows at its end, `rows` rows in all."""
@@ -91,20 +119,26 @@ class PaddedBatch(Checked):
         if rows == len(self):
             return self
         wide = self._resized(max(self.seq_len, FILLER_LEN), self.response_len)
-        filler = {
-            name: tensor.new_zeros(rows - len(self), *tensor.shape[1:])
-            for name, tensor in wide._tensors().items()
-        }
-        filler["tokens"][:] = self.pad_id
-        filler["attention_mask"][:, :FILLER_LEN] = 1
-        filler["prompt_len"][:] = FILLER_LEN
-        return self.concatenate([wide, type(self)(**filler, pad_id=self.pad_id)])
+        added = rows - len(self)
+        values = {c.name: c.pad_rows(value, added) for c, value in wide._columns()}
+        values["tokens"][-added:] = self.pad_id
+        values["attention_mask"][-added:, :FILLER_LEN] = 1
+        values["prompt_len"][-added:] = FILLER_LEN
+        return replace(wide, **values)
+
+    def _columns(self) -> list[tuple[Column, Any]]:
+        """Each field that is not None, and its value."""
+        kind: type = type(self)
+        pairs = ((column, getattr(self, column.name)) for column in columns_of(kind))
+        return [(column, value) for column, value in pairs if value is not None]
 
     def _real_lengths(self) -> Tensor:
-        return self.attention_mask.sum(1) * self.response_mask.bool().any(1)
+        return self.attention_mask.sum(1) * ~self.is_filler
 
-    def _as(self, cls: type[BatchT]) -> BatchT:
-        return cls(**self._tensors(), pad_id=self.pad_id)
+    def _as(self, level: type[BatchT]) -> BatchT:
+        kind: type = type(self)
+        values = {column.name: getattr(self, column.name) for column in columns_of(kind)}
+        return class_at_level(kind, level)(**values)
 
     def _min_widths(self, seq_multiple: int = 1) -> tuple[int, int]:
         """The least `seq_len` and `response_len` that hold every row."""
@@ -112,15 +146,15 @@ class PaddedBatch(Checked):
         return round_up(longest, seq_multiple), max([1, *self.response_mask.sum(1).tolist()])
 
     def _resized(self, seq_len: int, response_len: int) -> Self:
-        """Add or remove padding. `pad` cuts when its amount is negative."""
-        seq, response = (0, seq_len - self.seq_len), (0, response_len - self.response_len)
-        return replace(
-            self,
-            tokens=pad(self.tokens, seq, value=self.pad_id),
-            attention_mask=pad(self.attention_mask, seq),
-            response_mask=pad(self.response_mask, response),
-            loss_mask=pad(self.loss_mask, response),
-        )
+        return replace(self, **self._resized_values(seq_len, response_len))
+
+    def _resized_values(self, seq_len: int, response_len: int) -> dict[str, Any]:
+        """The fields with padding added or removed."""
+        widths = {"seq_len": seq_len, "response_len": response_len}
+        values = {column.name: column.resize(value, widths) for column, value in self._columns()}
+        if seq_len > self.seq_len:
+            values["tokens"][:, self.seq_len :] = self.pad_id
+        return values
 
     def _check_alignment(self) -> None:
         attended, response, loss = self.attention_mask, self.response_mask, self.loss_mask
