@@ -21,6 +21,10 @@ from scale_bema.train.settings import ResolvedSettings, Settings
 
 BACKENDS = {"deepspeed": DeepSpeedSettings, "megatron": MegatronSettings}
 _MAX_SIZE = 2**20
+_MEGATRON_HINT = (
+    " Megatron's own flags, such as --num-layers and --data-path, go to launch/pretrain_gpt.py, "
+    "which takes all of them: see configs/megatron/tiny.sh."
+)
 
 
 @dataclass(kw_only=True)
@@ -118,14 +122,18 @@ _TYPES = dict(pair for kind in (Settings, *BACKENDS.values()) for pair in _dotte
 _GROUPS: dict[str, Any] = {n: k for n, k in get_type_hints(Settings).items() if is_dataclass(k)}
 
 
-def _setting_name(name: str, source: str) -> str:
+def _setting_name(name: str, source: str, *, is_flag: bool = False) -> str:
     """The canonical spelling. Hyphens count as underscores, and `bema` means `bema.enabled`."""
     spelled = name.replace("-", "_")
     spelled = "bema.enabled" if spelled == "bema" else spelled
     if spelled not in _TYPES:
+        # Megatron's flags number a thousand and change with each release, so go by their spelling.
+        may_be_megatrons = is_flag and "." not in name
+        cutoff = 0.85 if may_be_megatrons and "-" in name else 0.6
         near = [known for known in _TYPES if known.endswith(f".{spelled}")]
-        near = near or difflib.get_close_matches(spelled, _TYPES, n=1)
+        near = near or difflib.get_close_matches(spelled, _TYPES, n=1, cutoff=cutoff)
         hint = f" Did you mean {near[0]}?" if near else " --help lists them."
+        hint += _MEGATRON_HINT if may_be_megatrons else ""
         raise InputError(f"In {source}: there is no setting {name!r:.80}.{hint}")
     return spelled
 
@@ -142,7 +150,7 @@ def _split_argv(argv: Sequence[str]) -> tuple[list[Path], list[str]]:
             raise InputError(f"Expected a flag such as --steps, but found {word!r}.")
         name, equals, value = word[2:].partition("=")
         if name not in ("config", "local_rank", "local-rank"):  # launchers add the last two
-            name = _setting_name(name, "the command line")
+            name = _setting_name(name, "the command line", is_flag=True)
         if not equals:
             if rest and not rest[0].startswith("--"):
                 value = rest.pop(0)
