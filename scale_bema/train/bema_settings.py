@@ -12,30 +12,34 @@ _AVERAGE_SETTINGS = [setting.name for setting in fields(BEMAConfig)]
 
 @dataclass
 class BEMASettings:
-    """Weight averaging. Unset values are `BEMAConfig`'s defaults."""
+    """Weight averaging, as in docs/method.md.
+
+    Unset values are `BEMAConfig`'s defaults.
+    """
 
     enabled: bool | None = None
     """Average the weights. A bare `--bema`, or any other setting here, turns it on."""
     update_freq: int | None = None
     """Steps between updates. By default chosen to suit the run's length."""
     ema_power: float | None = None
-    """How fast β decays (0.5)."""
+    """How fast β, the newest weights' share of the EMA, decays. By default 0.5."""
     bias_power: float | None = None
-    """How fast α decays (0.2). 0 is the strongest correction, not none."""
+    """How fast α, the size of the bias correction, decays. By default 0.2. 0 is the strongest
+    correction, not none."""
     lag: float | None = None
-    """Head start of both schedules (10)."""
+    """Steps of head start for the schedules of α and β. By default 10."""
     update_after: int | None = None
-    """The step at which the average starts (0)."""
+    """The step at which the average starts. By default 0."""
     multiplier: float | None = None
-    """How far one step moves both schedules (1)."""
+    """How far one step moves the schedules of α and β. By default 1."""
     min_ema_multiplier: float | None = None
-    """Floor under β (0)."""
+    """The least that β decays to. By default 0."""
     method: str | None = None
-    """The kind of average, as in docs/method.md (bema)."""
+    """The kind of average, such as `bema`, `ema` or `power`. By default `bema`."""
     decay: float | None = None
     """A constant decay for each update, in place of β's schedule."""
     gamma: float | None = None
-    """The power average weighs step τ by τ^γ (17)."""
+    """The power average weighs step τ by τ^γ. By default 17."""
     extra: dict[str, dict[str, int | float | str | None]] = field(default_factory=dict)
     """More averages, each with the settings in which it differs: `{slow: {update_freq: 50}}`."""
     offload: Literal["theta0", "all"] | None = None

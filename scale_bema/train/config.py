@@ -1,7 +1,6 @@
 """A run's config: its settings and its engine's, read from YAML files and flags."""
 
 import contextlib
-import difflib
 import json
 import warnings
 from collections.abc import Iterator, Sequence
@@ -10,14 +9,16 @@ from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
 import yaml
-from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
+from jsonargparse import ArgumentError, ArgumentParser
 
 from scale_bema.errors import InputError
 from scale_bema.train import config_file
 from scale_bema.train.backends.base import BackendSettings
 from scale_bema.train.backends.deepspeed.settings import DeepSpeedSettings
 from scale_bema.train.backends.megatron.settings import MegatronSettings
+from scale_bema.train.help import format_help
 from scale_bema.train.settings import ResolvedSettings, Settings
+from scale_bema.train.suggestions import suggestion
 
 BACKENDS = {"deepspeed": DeepSpeedSettings, "megatron": MegatronSettings}
 _MAX_SIZE = 2**20
@@ -65,10 +66,10 @@ class ResolvedConfig(ResolvedSettings):
 def parse_config(argv: Sequence[str]) -> RunConfig:
     """Flags override files, and a later `--config` overrides an earlier one."""
     files, flags = _split_argv(argv)
-    if flags in (["-h"], ["--help"]):  # only for help: reading field docstrings is slow
-        set_parsing_settings(docstring_parse_attribute_docstrings=True)
-    parser = ArgumentParser(prog="train.py", exit_on_error=False, allow_abbrev=False)
-    parser.add_argument("--config", metavar="FILE", help="A YAML file of these settings.")
+    if flags in (["-h"], ["--help"]):
+        print(format_help(BACKENDS.values()), end="")
+        raise SystemExit(0)
+    parser = ArgumentParser(exit_on_error=False, allow_abbrev=False)
     for kind in (Settings, *BACKENDS.values()):
         parser.add_class_arguments(kind)
     values = parser.get_defaults()
@@ -125,14 +126,12 @@ _GROUPS: dict[str, Any] = {n: k for n, k in get_type_hints(Settings).items() if 
 def _setting_name(name: str, source: str, *, is_flag: bool = False) -> str:
     """The canonical spelling. Hyphens count as underscores, and `bema` means `bema.enabled`."""
     spelled = name.replace("-", "_")
-    spelled = "bema.enabled" if spelled == "bema" else spelled
+    spelled = f"{spelled}.enabled" if f"{spelled}.enabled" in _TYPES else spelled
     if spelled not in _TYPES:
         # Megatron's flags number a thousand and change with each release, so go by their spelling.
-        may_be_megatrons = is_flag and "." not in name
-        cutoff = 0.85 if may_be_megatrons and "-" in name else 0.6
-        near = [known for known in _TYPES if known.endswith(f".{spelled}")]
-        near = near or difflib.get_close_matches(spelled, _TYPES, n=1, cutoff=cutoff)
-        hint = f" Did you mean {near[0]}?" if near else " --help lists them."
+        may_be_megatrons = is_flag and "." not in name and "_" not in name
+        cutoff = 0.85 if may_be_megatrons and "-" in name else 0.75
+        hint = f" {suggestion(spelled, _TYPES, cutoff) or '--help lists them.'}"
         hint += _MEGATRON_HINT if may_be_megatrons else ""
         raise InputError(f"In {source}: there is no setting {name!r:.80}.{hint}")
     return spelled

@@ -31,12 +31,6 @@ def test_flags_override_yaml_wherever_they_stand(tmp_path):
     assert config.bema.averages().main == BEMAConfig(update_freq=2, lag=3)
 
 
-def test_help_gives_each_settings_meaning(capsys):
-    with pytest.raises(SystemExit):
-        parse_config(["--help"])
-    assert "Steps between checkpoints." in " ".join(capsys.readouterr().out.split())
-
-
 @pytest.mark.parametrize(
     ("flags", "state"),
     [

@@ -1,0 +1,124 @@
+"""`--help`, and what a wrong name is answered with."""
+
+import re
+from dataclasses import dataclass, field
+
+import pytest
+
+from scale_bema.errors import InputError
+from scale_bema.train import config, suggestions
+from scale_bema.train import help as trainer_help
+from scale_bema.train.config import BACKENDS, parse_config
+from scale_bema.train.suggestions import suggestion
+
+
+def test_no_option_lacks_a_description():
+    options = list(trainer_help.options(BACKENDS.values()))
+    assert [o.name for o in options] == [n.removesuffix(".enabled") for n in config._TYPES]
+    assert [option.name for option in options if len(option.description.split()) < 2] == []
+
+
+@pytest.mark.parametrize("flags", ["--help", "--engine megatron -h", "--engine=deepspeed --help"])
+def test_help_shows_each_option_in_its_group(flags, capsys):
+    with pytest.raises(SystemExit) as stop:
+        parse_config(flags.split())
+    assert stop.value.code == 0
+    groups = dict(re.findall(r"^(\S.*):\n((?:  .*\n)+)", capsys.readouterr().out, re.MULTILINE))
+    groups = {title: " ".join(text.split()) for title, text in groups.items()}
+    for title, text in [
+        ("Model", "--precision fp32|bf16|fp16"),
+        (
+            "Optimizer",
+            "--clip_grad X Largest global gradient norm. 0 turns clipping off. Default: 1",
+        ),
+        ("The run", "--save_every N Steps between checkpoints."),
+        ("Weight averaging", "--bema true|false Average the weights."),
+        ("--engine deepspeed", "--zero_stage 0|1|2|3 The ZeRO stage"),
+        ("--engine megatron", "--pipeline_model_parallel_size N Ranks that split the layers."),
+    ]:
+        [found] = [name for name in groups if text in groups[name]]
+        assert title in found
+
+
+@dataclass
+class Gadget:
+    """A new group."""
+
+    enabled: bool = False
+    """Use 100% of it."""
+
+
+@dataclass
+class Grown:
+    """Settings."""
+
+    lr: float = 0
+    """The rate."""
+    nesterov: bool = False
+    """Look ahead."""
+    gadget: Gadget = field(default_factory=Gadget)
+
+
+def test_new_settings_need_no_entry_in_the_help(monkeypatch):
+    monkeypatch.setattr(trainer_help, "Settings", Grown)
+    text = " ".join(trainer_help.format_help([]).split())
+    assert "loss: --lr X The rate. Default: 0. --nesterov true|false Look ahead." in text
+    assert "A new group: --gadget true|false Use 100% of it. Default: false." in text
+
+
+@pytest.mark.parametrize(
+    ("name", "answer"),
+    [
+        ("learning_rate", "Did you mean lr?"),
+        ("learning-rate", "Did you mean lr?"),
+        ("learnig_rate", "Did you mean lr?"),
+        ("max_steps", "Did you mean steps?"),
+        ("per_device_train_batch_size", "Did you mean micro_batch_size?"),
+        ("model_name_or_path", "Did you mean model?"),
+        ("lr_scheduler_type", "Did you mean lr_decay_style?"),
+        ("warmup_steps", "Did you mean lr_warmup_iters?"),
+        ("bf16", "Did you mean precision? Give it the value bf16."),
+        ("ddp_timeout", "Did you mean distributed_timeout_minutes? It counts minutes"),
+        ("max_length", "Did you mean data.max_length?"),
+        ("data.max_seq_length", "Did you mean data.max_length?"),
+        ("bema_update_freq", "Did you mean bema.update_freq?"),
+        ("bema.freq", "Did you mean bema.update_freq?"),
+        ("batch_size", "Did you mean micro_batch_size or global_batch_size?"),
+        ("data", "Did you mean data.train?"),
+        ("LR", "Did you mean lr?"),
+        ("sede", "Did you mean seed?"),
+        ("assistant_only_loss", "Leave it out."),
+        ("hub_model_id", "--help lists them."),
+        ("dataloader_num_workers", "--help lists them."),
+    ],
+)
+def test_a_wrong_flag_or_key_gets_the_right_suggestion(name, answer, tmp_path):
+    (tmp_path / "run.yaml").write_text(f"{name}: 1")
+    for flags in ([f"--{name}"], ["--config", str(tmp_path / "run.yaml")]):
+        with pytest.raises(InputError, match=re.escape(f"no setting {name!r}. {answer}")):
+            parse_config(flags)
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("num_train_epochs", "epochs"),
+        ("lora_r", "lora.r"),
+        ("lora_target_modules", "lora.target_modules"),
+        ("lora.lora_alpha", "lora.alpha"),
+        ("use_peft", "lora"),
+    ],
+)
+def test_only_settings_that_exist_are_suggested(name, meant):
+    known = ["epochs", "lora.enabled", "lora.r", "lora.alpha", "lora.target_modules"]
+    assert suggestion(name, known, 0.75) == f"Did you mean {meant}?"
+    assert suggestion(name, ["steps"], 0.75) is None
+
+
+def test_no_foreign_spelling_is_a_setting_and_each_note_has_its_spelling():
+    noted = {name for names in suggestions._NOTES for name in names.split()}
+    assert noted <= suggestions._OURS.keys() - config._TYPES.keys() == suggestions._OURS.keys()
+
+
+def test_a_groups_name_stands_for_its_switch():
+    assert parse_config(["--snapshot", "false"]).snapshot.enabled is False
