@@ -136,7 +136,7 @@ def _column(owner: str, name: str, hint: Any, pad_value: float) -> Column:
         return TensorColumn(owner, name, spec, pad_value)
     inner = checked.unwrap(hint)[0]
     origin, args = get_origin(inner) or inner, get_args(inner)
-    if origin in (list, Sequence) or (origin is tuple and args[1:] == (...,)):
+    if origin in (list, Sequence) or (origin is tuple and (not args or args[-1] is ...)):
         return ListColumn(owner, name, checked.tensor_spec(owner, name, args[0]) if args else None)
     # Passed on whole, such a tensor would no longer line up with the rows of a slice.
     if spec.dims if spec else _holds_arrays(inner):

@@ -1,5 +1,6 @@
 """The fields and row operations that the global batch, a share and a micro-batch have in common."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self, TypeVar
@@ -35,6 +36,13 @@ class PaddedBatch(Checked):
     loss_mask: Annotated[Float32[Tensor, "batch response_len"], RESPONSE_ALIGNED]
     pad_id: int = 0
 
+    def __init_subclass__(cls) -> None:
+        for name in inspect.get_annotations(cls):
+            if name not in PaddedBatch.__dataclass_fields__ and hasattr(PaddedBatch, name):
+                raise InputError(
+                    f"{cls.__name__}.{name}: every batch uses this name. Choose another."
+                )
+
     def __post_init__(self) -> None:
         super().__post_init__()
         for column, value in self._columns():
@@ -48,7 +56,9 @@ class PaddedBatch(Checked):
 
     def __getitem__(self, rows: int | slice | list[int] | Tensor) -> Self:
         """Some of the rows, at the same widths. One index gives a batch of one row."""
-        index = torch.arange(len(self))[rows].reshape(-1)
+        index = torch.arange(len(self))[rows.cpu() if isinstance(rows, Tensor) else rows].reshape(
+            -1
+        )
         return replace(self, **{c.name: c.take(value, index) for c, value in self._columns()})
 
     @property

@@ -129,7 +129,7 @@ def _setting_name(name: str, source: str, *, is_flag: bool = False) -> str:
     spelled = f"{spelled}.enabled" if f"{spelled}.enabled" in _TYPES else spelled
     if spelled not in _TYPES:
         # Megatron's flags number a thousand and change with each release, so go by their spelling.
-        may_be_megatrons = is_flag and "." not in name and "_" not in name
+        may_be_megatrons = is_flag and "." not in name and ("-" in name or "_" not in name)
         cutoff = 0.85 if may_be_megatrons and "-" in name else 0.75
         hint = f" {suggestion(spelled, _TYPES, cutoff) or '--help lists them.'}"
         hint += _MEGATRON_HINT if may_be_megatrons else ""

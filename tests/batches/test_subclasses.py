@@ -226,11 +226,12 @@ def test_a_wrong_value_is_named(change, message):
         ("x", Float[Tensor, "batch seq_len-1"] | None, "a name, a number or _, not 'seq_len-1'"),
         ("x", Float[Tensor, "batch ..."] | None, "a name, a number or _"),
         ("targets", Int64[Tensor, "batch seq_len"] | None, "a MicroBatch uses this name"),
+        ("response_len", Int64[Tensor, " batch"] | None, "every batch uses this name"),
     ],
 )
 def test_a_field_that_could_not_follow_its_rows_is_refused(name, hint, message):
-    odd = make_dataclass("Odd", [(name, hint, None)], bases=(GlobalBatch,), frozen=True)
     with pytest.raises(InputError, match=message):
+        odd = make_dataclass("Odd", [(name, hint, None)], bases=(GlobalBatch,), frozen=True)
         micro_of(odd.collate([Example([1, 2], 1)], PAD))
 
 
