@@ -25,7 +25,8 @@ class Settings:
     model: str | None = None
     """A Hugging Face causal LM, by name or folder. By default a tiny one with random weights."""
     precision: Precision | None = None
-    """By default bf16 on GPUs that have it, fp16 on others, and fp32 on a CPU."""
+    """The dtype of the working weights and the exports. By default bf16 on GPUs that have it, fp16
+    on others, and fp32 on a CPU."""
     steps: int = 100
     """Optimizer steps in the whole run."""
     micro_batch_size: int | None = None
