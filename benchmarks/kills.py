@@ -3,9 +3,9 @@
     python benchmarks/kills.py --kills 30 [trainer flags, such as --engine megatron]
 
 Each trial starts a 2-rank run, sends SIGKILL to one rank or to both at a random moment between
-the first step and the end, and runs the same command again. A checkpoint follows every step, and
-every other kill waits on for one to begin. Ranks are forked from this process, which spares them
-the imports.
+the first step and the end, and runs the same command again. Every step is saved in the background,
+and every other kill waits for a write to begin. Ranks are forked from this process, which spares
+them the imports.
 """
 
 import argparse
@@ -135,6 +135,10 @@ def main() -> None:
             if not (folder / "model").exists():  # otherwise the run had ended, and does not count
                 if Launch(folder, flags).finish() != expected:
                     raise SystemExit(f"Other weights after killing ranks {victims} while {during}.")
+                if (folder / "checkpoints/damaged").exists():  # which the resume would hide
+                    raise SystemExit(
+                        f"Killing ranks {victims} while {during} damaged a checkpoint."
+                    )
                 moments[during] += 1
                 print(f"{moments.total():3d}: ranks {victims} killed while {during}", flush=True)
             shutil.rmtree(folder)
