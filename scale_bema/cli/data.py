@@ -1,9 +1,11 @@
 """Show what the trainer would learn from its data, and all that it would drop or cut.
 
-Takes the trainer's own --config and flags as well as the options below. It loads no weights.
+Takes the trainer's own --config and flags as well as the options below. It loads no weights,
+and it fills the token cache for the run.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -12,6 +14,7 @@ import numpy as np
 from scale_bema.batches import Example
 from scale_bema.cli.flags import Parser
 from scale_bema.data import load_data
+from scale_bema.data.cache.build import cache_dir
 from scale_bema.errors import InputError
 from scale_bema.text import first_few, printable
 from scale_bema.train.config import parse_config
@@ -26,7 +29,8 @@ def main(argv: list[str]) -> int:
         raise InputError("--examples and --rows cannot be negative.")
     config = parse_config(trainer_flags)
     positions, tokenizer = max_positions(model_config(config.model)), model_tokenizer(config.model)
-    data = load_data(config.data, tokenizer, max_positions=positions)
+    cached = replace(config.data, cache_dir=cache_dir(config.data))
+    data = load_data(cached, tokenizer, max_positions=positions)
 
     lines = [*_examples(data.train, args.examples, tokenizer)]
     lines += [*_length_table({"train": data.train, "eval": data.eval}), ""]

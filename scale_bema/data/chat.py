@@ -35,6 +35,14 @@ GENERATION_TAG = re.compile(r"(\{%[-+]?)\s*(?:end)?generation\s*([-+]?%\})")
 # Some templates print today's date. The tokens would then differ on resume, or between ranks.
 DATE_CALL = re.compile(r"""\bstrftime_now\(\s*(["'])(.*?)\1\s*\)""")
 FIXED_DATE = datetime(2025, 1, 1)
+DATE_TEST = re.compile(r"\bstrftime_now\s+is\b")
+
+
+def prints_the_date(tokenizer: Any) -> bool:
+    """Whether a template can get at the date in a way that `DATE_CALL` does not catch."""
+    given = tokenizer.chat_template or ""
+    templates = given.values() if isinstance(given, dict) else [given]
+    return any("strftime_now" in DATE_TEST.sub("", DATE_CALL.sub("", t)) for t in templates)
 
 
 class ChatFormat:

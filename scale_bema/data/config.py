@@ -4,6 +4,10 @@ from dataclasses import dataclass
 
 from scale_bema.errors import InputError
 
+KEY_SETTINGS = ("prompt_key", "response_key", "messages_key", "text_key")
+CACHE_SETTINGS = ("cache", "cache_dir")
+"""These change no token, and so are no part of what a run is."""
+
 
 @dataclass(frozen=True)
 class DataConfig:
@@ -35,8 +39,15 @@ class DataConfig:
     max_eval_examples: int | None = None
     """Evaluate on only this many held-out examples, the first ones."""
 
+    cache: bool = True
+    """Keep the tokens on disk, so that the next launch on the same data starts at once."""
+
+    cache_dir: str | None = None
+    """Where to keep them. By default `$SCALE_BEMA_CACHE_DIR`, or else `~/.cache/scale_bema`.
+    Machines that share it share the work."""
+
     def __post_init__(self) -> None:
-        for name in ("train", "eval", "prompt_key", "response_key", "messages_key", "text_key"):
+        for name in ("train", "eval", *KEY_SETTINGS, "cache_dir"):
             value = getattr(self, name)
             texts = value if name in ("train", "eval") and isinstance(value, list) else [value]
             if value is not None and not (texts and all(map(_is_text, texts))):
@@ -57,6 +68,16 @@ class DataConfig:
                 f"data.prompt_key and data.response_key are both {self.prompt_key!r}. "
                 "To train on one column, give it as data.text_key."
             )
+
+    @property
+    def uses_cache(self) -> bool:
+        """The embedded text is too short to gain from it."""
+        return self.cache and self.train is not None
+
+    def sources(self) -> dict[str, list[str | None]]:
+        """Those of "train" and, if it is set, of "eval". None is the embedded text."""
+        given = {"train": self.train} | ({"eval": self.eval} if self.eval else {})
+        return {role: [*s] if isinstance(s, list) else [s] for role, s in given.items()}
 
 
 def _is_text(value: object) -> bool:

@@ -2,10 +2,11 @@
 
 import hashlib
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
+from scale_bema.data.store import Array
 from scale_bema.errors import InputError
 
 
@@ -31,13 +32,26 @@ class Order:
         taken: list[int] = []
         while len(taken) < count:
             epoch, offset = divmod(start + len(taken), self.size)
-            shuffled = _shuffle(self.size, self.seed, epoch)
-            taken += shuffled[offset : offset + count - len(taken)].tolist()
+            taken += self._slice(epoch, slice(offset, offset + count - len(taken))).tolist()
         return taken
+
+    def _slice(self, epoch: int, positions: slice) -> np.ndarray:
+        if epoch not in self._latest:
+            self._latest.clear()
+            self._latest[epoch] = self._shuffle(epoch)
+        return self._latest[epoch][positions]
+
+    def _shuffle(self, epoch: int) -> Array:
+        return shuffle(self.size, self.seed, epoch)
+
+    @cached_property
+    def _latest(self) -> dict[int, Array]:
+        """The shuffle in use, by its epoch. A run may draw from many orders in turn."""
+        return {}
 
 
 @lru_cache(maxsize=2)
-def _shuffle(size: int, seed: int, epoch: int) -> np.ndarray:
+def shuffle(size: int, seed: int, epoch: int) -> np.ndarray:
     """Indices sorted by a hash of each.
 
     NumPy and torch may change their generators in any release, and a resumed run would then

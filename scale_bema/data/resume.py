@@ -4,7 +4,6 @@ A run's order depends on how many examples it has, and its held-out split on whi
 the first encoding still decides both, and each example then gets its row's present tokens.
 """
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
@@ -12,9 +11,9 @@ from itertools import tee
 from typing import Any
 
 from scale_bema.data.chat import ChatFormat
-from scale_bema.data.config import DataConfig
+from scale_bema.data.examples import Data
 from scale_bema.data.formatting import RowFormatter
-from scale_bema.data.load import Data, Loader, fingerprint, hold_out
+from scale_bema.data.loader import Loader, Summary, fingerprint
 from scale_bema.data.messages import as_list, as_messages
 from scale_bema.data.rows import Row
 from scale_bema.data.schema import Schema, required_value
@@ -32,56 +31,45 @@ CHANGES = {
 }
 
 
-def resume_data(config: DataConfig, tokenizer: Any, max_positions: int | None) -> Data | None:
-    """Like `load_data`. None if the first encoding cannot read this data, so no run began on it."""
-    try:
-        loader = _ResumingLoader(config, tokenizer, max_positions)
-        train = loader.tokenise("train")
-        digests = ExampleStore.pack(loader.first_examples).digests()
-        if config.eval:
-            held_out = loader.tokenise("eval")
-        else:
-            kept, held = hold_out(digests, loader.notes)
-            train, held_out, digests = train[kept], train[held], digests[kept]
-    except InputError:
-        return None
-    if loader.changed:
-        loader.notes.append(
-            "This run began with an earlier encoding of conversations. It keeps its order and its "
-            "held-out examples, but its loss may shift where rows have changed."
-        )
-    data = replace(loader.finish(train, held_out), first_fingerprint=fingerprint(digests))
-    return replace(data, encoding=1) if loader.changed else data
-
-
-class _ResumingLoader(Loader):
-    def __init__(self, config: DataConfig, tokenizer: Any, max_positions: int | None) -> None:
-        super().__init__(config, tokenizer, max_positions)
-        self.first_examples: list[Encoded] = []
-        self.changed = False
-
-    def _examples(self, role: str, source: Source, limiter: LengthLimiter) -> Iterator[Encoded]:
+class ResumingLoader(Loader):
+    def _examples(
+        self, source: Source, rows: Iterator[Row], limiter: LengthLimiter
+    ) -> Iterator[tuple[Encoded, Encoded]]:
         first = _FirstFormatter(source.schema, self._tokenizer)
         first_limiter = LengthLimiter(self._limit, self._encoder.bos)
-        rows, same_rows = tee(source.rows)
+        rows, same_rows = tee(rows)
         texts = map(partial(_format_or_blank, source.formatter), same_rows)
         pairs = zip(
             self._encoder.encode(map(first.format, rows)), self._encoder.encode(texts), strict=True
         )
-        counts: Counter[str] = Counter()
-        places: dict[str, str] = {}
         for first_row, row in pairs:
             before, now = first_limiter.fit(*first_row), limiter.fit(*row)
-            self.first_examples += before
-            yield from now if len(now) == len(before) else before
+            yield from zip(now if len(now) == len(before) else before, before, strict=True)
             if change := _change(before, now):
-                counts[change] += 1
-                places.setdefault(change, row[0].where)
-        for change, count in counts.items():
-            self.changed = True
-            self.notes.append(
-                f"{role}: {count:,} rows {CHANGES[change]}; the first is {places[change]}."
+                limiter.places[change].append(row[0].where)
+
+    def _changes(self, places: dict[str, list[str]]) -> list[str]:
+        return [
+            f"{len(rows):,} rows {CHANGES[change]}; the first is {rows[0]}."
+            for change, rows in places.items()
+            if change in CHANGES
+        ]
+
+    def _finish(
+        self,
+        train: ExampleStore,
+        held_out: ExampleStore,
+        summaries: list[Summary],
+        notes: list[str],
+    ) -> Data:
+        if changed := any(summary.changed for summary in summaries):
+            notes.append(
+                "This run began with an earlier encoding of conversations. It keeps its order and "
+                "its held-out examples, but its loss may shift where rows have changed."
             )
+        data = super()._finish(train, held_out, summaries, notes)
+        data = replace(data, first_fingerprint=fingerprint(train.first_digests()))
+        return replace(data, encoding=1) if changed else data
 
 
 class _FirstFormatter(RowFormatter):

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from scale_bema.data.config import DataConfig
+from scale_bema.data.config import KEY_SETTINGS, DataConfig
 from scale_bema.data.rows import MAX_ROW_CHARACTERS, Row, normalize_key, show, show_keys, too_long
 from scale_bema.errors import InputError
 
@@ -57,7 +57,7 @@ def require_schema(row: Row, config: DataConfig) -> Schema:
     if schema := find_schema(row.values, config):
         return schema
     found = f"Keys found: {show_keys(row.values)}."
-    for setting in ("prompt_key", "response_key", "messages_key", "text_key"):
+    for setting in KEY_SETTINGS:
         key = getattr(config, setting)
         if key and not _find(row.values, key, ()):
             raise InputError(f"{row.where}: there is no key {show(key)} (data.{setting}). {found}")

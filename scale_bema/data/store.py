@@ -2,8 +2,8 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterable, Sequence
-from typing import Self, overload
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol, Self, overload
 
 import numpy as np
 
@@ -12,29 +12,39 @@ from scale_bema.batches import Example
 # Token ids, and a byte for each that is 1 where the loss falls on it.
 Encoded = tuple[array, bytes]
 
+TOKEN_BYTES = 5
+ENTRY = np.dtype([("start", "<i8"), ("end", "<i8"), ("digest", "<u8"), ("first_digest", "<u8")])
+"""Where an example's bytes are, and its hashes."""
+
+
+class Array(Protocol):
+    """A NumPy array, or one that is read from a file a slice at a time."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: Any, /) -> Any: ...
+
 
 class ExampleStore(Sequence[Example]):
-    """A read-only sequence of examples. Selections share its arrays."""
+    """A read-only sequence of examples. Selections share its bytes."""
 
-    def __init__(self, tokens: np.ndarray, trained: np.ndarray, bounds: np.ndarray) -> None:
-        self._tokens, self._trained = tokens, trained
-        self._bounds = bounds  # [examples, 2]: where each starts and ends
+    def __init__(self, packed: Array, entries: Array) -> None:
+        """`packed` has each example's ids as little-endian int32, and then its loss mask."""
+        self.packed, self.entries = packed, entries
 
     @classmethod
-    def pack(cls, encoded: Iterable[Encoded]) -> Self:
-        tokens, trained, ends = array("i"), bytearray(), array("q", [0])
-        for ids, mask in encoded:
-            tokens += ids
-            trained += mask
-            ends.append(len(tokens))
-        return cls(
-            np.asarray(tokens).astype("<i4", copy=False),
-            np.frombuffer(trained, dtype=bool),
-            np.column_stack([ends[:-1], ends[1:]]),
-        )
+    def pack(cls, examples: Iterable[tuple[Encoded, Encoded]]) -> Self:
+        """From each example as it is now, and as it was when the run began."""
+        packed, entries = bytearray(), []
+        for now, first in examples:
+            data = _as_bytes(now)
+            digest = _digest(data)
+            first_digest = digest if first is now else _digest(_as_bytes(first))
+            entries.append((len(packed), len(packed) + len(data), digest, first_digest))
+            packed += data
+        return cls(np.frombuffer(packed, np.uint8), np.array(entries, ENTRY))
 
     def __len__(self) -> int:
-        return len(self._bounds)
+        return len(self.entries)
 
     @overload
     def __getitem__(self, index: int) -> Example: ...
@@ -42,22 +52,45 @@ class ExampleStore(Sequence[Example]):
     def __getitem__(self, index: slice | np.ndarray) -> Self: ...
     def __getitem__(self, index: int | slice | np.ndarray) -> Example | Self:
         if isinstance(index, slice) or (isinstance(index, np.ndarray) and index.ndim):
-            return type(self)(self._tokens, self._trained, self._bounds[index])
-        start, end = self._bounds[index]
-        trained = self._trained[start:end]
+            return type(self)(self.packed, self.entries[:][index])
+        entry = self.entries[index]
+        data = self.packed[entry["start"] : entry["end"]]
+        length = len(data) // TOKEN_BYTES
+        tokens, trained = data[:-length].view("<i4").astype(np.int64), data[-length:]
         prompt_len = int(trained.argmax())
-        tokens = self._tokens[start:end].astype(np.int64)
         return Example(tokens, prompt_len, trained[prompt_len:].astype(np.float32))
 
     @property
     def token_count(self) -> int:
-        return int(np.diff(self._bounds).sum())
+        entries = self.entries[:]
+        return int((entries["end"] - entries["start"]).sum()) // TOKEN_BYTES
 
     def digests(self) -> np.ndarray:
         """A 64-bit hash of each example's tokens and loss mask, the same on any machine."""
-        digests = bytearray()
-        for start, end in self._bounds:
-            digest = hashlib.sha256(self._tokens[start:end].data)
-            digest.update(self._trained[start:end].data)
-            digests += digest.digest()[:8]
-        return np.frombuffer(digests, dtype="<u8")
+        return self.entries[:]["digest"]
+
+    def first_digests(self) -> np.ndarray:
+        """The same under the encoding with which the run began."""
+        return self.entries[:]["first_digest"]
+
+
+def join(stores: Iterable[ExampleStore], write: Callable[[memoryview], object]) -> np.ndarray:
+    """Hand the stores' bytes to `write`, one store at a time. Returns the entries of the whole."""
+    joined, offset = [], 0
+    for store in stores:
+        entries = store.entries[:].copy()
+        entries["start"] += offset
+        entries["end"] += offset
+        joined.append(entries)
+        write(store.packed[:].data)
+        offset += len(store.packed)
+    return np.concatenate(joined)
+
+
+def _as_bytes(example: Encoded) -> bytes:
+    ids, mask = example
+    return np.asarray(ids, "<i4").tobytes() + mask
+
+
+def _digest(data: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(data).digest()[:8], "little")

@@ -21,16 +21,16 @@ class LengthLimiter:
 
     def __init__(self, limit: int, bos: array) -> None:
         self._limit, self._bos = limit, bos
-        self._rows = self._lost_tokens = 0
-        self._places: dict[str, list[str]] = defaultdict(list)
+        self.rows = self.lost_tokens = 0
+        self.places: dict[str, list[str]] = defaultdict(list)
 
     def fit(self, row: RowText, encoded: Encoded) -> list[Encoded]:
         """The examples that one row makes."""
         ids, mask = encoded
-        self._rows += 1
+        self.rows += 1
         kept = mask.rfind(1, 0, self._limit) + 1
         for remark in row.remarks if kept else ():
-            self._places[remark].append(row.where)
+            self.places[remark].append(row.where)
         if 1 not in mask:
             outcome, examples = "empty", []
         elif len(ids) <= self._limit:
@@ -42,9 +42,16 @@ class LengthLimiter:
         else:
             # No EOS at the cut: it would teach the model to stop in mid-sentence.
             outcome, examples = "cut", [(ids[:kept], mask[:kept])]
-            self._lost_tokens += mask.count(1, kept)
-        self._places[outcome].append(row.where)
+            self.lost_tokens += mask.count(1, kept)
+        self.places[outcome].append(row.where)
         return examples
+
+    def add(self, rows: int, lost_tokens: int, places: dict[str, list[str]]) -> None:
+        """Count in what another limiter did to the rows that come next."""
+        self.rows += rows
+        self.lost_tokens += lost_tokens
+        for outcome, more in places.items():
+            self.places[outcome] += more
 
     def report(self) -> dict[str, list[str]]:
         """A sentence for each thing that happened to rows, with the places of those rows."""
@@ -53,13 +60,13 @@ class LengthLimiter:
             "empty": "dropped for an empty text or response, or no assistant turn",
             **REMARKS,
             "split": f"split into examples of at most {limit}, losing nothing",
-            "cut": f"truncated to {limit}, losing {self._lost_tokens:,} response tokens",
+            "cut": f"truncated to {limit}, losing {self.lost_tokens:,} response tokens",
             "all prompt": f"dropped because the prompt alone fills {limit}",
         }
         return {
-            f"{len(places):,} of {self._rows:,} rows {phrase}; the first is {places[0]}.": places
+            f"{len(places):,} of {self.rows:,} rows {phrase}; the first is {places[0]}.": places
             for outcome, phrase in phrases.items()
-            if (places := self._places[outcome])
+            if (places := self.places[outcome])
         }
 
     def _windows(self, ids: array) -> Iterator[Encoded]:

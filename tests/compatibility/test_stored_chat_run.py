@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 
 from scale_bema.cli.main import main
 from scale_bema.data import DataConfig
-from scale_bema.data.resume import resume_data
+from scale_bema.data.resume import ResumingLoader
 from tests import SAMPLES
 from tests.data.helpers import marked
 from tests.engines.deepspeed.launch import on_ranks
@@ -29,7 +29,7 @@ SAMPLE = SAMPLES / "chat-run-v1"
 def test_it_keeps_its_examples_with_their_new_tokens():
     tokenizer = AutoTokenizer.from_pretrained(SAMPLE / "model")
     config = DataConfig(train=str(SAMPLE / "train.jsonl"))
-    data = resume_data(config, tokenizer, None)
+    data = ResumingLoader(config, tokenizer, None).load()
     texts = {
         part: [marked(e, tokenizer) for e in getattr(data, part)] for part in ("train", "eval")
     }

@@ -62,3 +62,18 @@ def published(name):
 
 def trained_parts(text):
     return [part.split("»")[0] for part in text.split("«")[1:]]
+
+
+def write_pairs(path, count):
+    """Some rows are empty, some long, and some repeat earlier ones."""
+    rows = [{"prompt": f"Say {n % 1000}", "response": "word " * (n % 5)} for n in range(1, count)]
+    return write_jsonl(path, [{"prompt": "Say 0", "response": "zero"}, *rows])
+
+
+def contents(data):
+    """All that a run takes from its data, in a form that can be compared."""
+    examples = {
+        role: [(e.tokens.tolist(), e.prompt_len, e.loss_mask.tolist()) for e in getattr(data, role)]
+        for role in ("train", "eval")
+    }
+    return vars(data) | examples | {"places": dict(data.places), "make_order": None}

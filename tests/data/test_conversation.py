@@ -5,7 +5,7 @@ import json
 import pytest
 
 from scale_bema.data import DataConfig
-from scale_bema.data.resume import resume_data
+from scale_bema.data.resume import ResumingLoader
 from scale_bema.errors import InputError
 from tests.data.helpers import (
     load,
@@ -226,7 +226,7 @@ def test_a_run_from_before_calls_were_joined_resumes_with_them_joined(tmp_path):
     template = CLOSED.replace("'tool'", "'tool', 'tool_call'")
     tokenizer = tokenizer_with(template, ADDED)
     path = str(write_jsonl(tmp_path / "a.jsonl", [{"messages": [ASK, TEXT, LONE_CALL]}]))
-    data = resume_data(DataConfig(train=path, eval=path), tokenizer, None)
+    data = ResumingLoader(DataConfig(train=path, eval=path), tokenizer, None).load()
     assert trained_parts(marked(data.train[0], tokenizer)) == [f"T{WRITTEN}<end>"]
     assert "train: 1 rows now have other tokens" in "\n".join(data.notes)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from scale_bema.data.readers.arrow import arrow_rows
 from scale_bema.data.readers.expansion import ARROW_BATCH_ROWS, check_expansion
+from scale_bema.data.readers.stamp import stamp
 from scale_bema.data.rows import Row, show, show_keys
 from scale_bema.errors import InputError
 from scale_bema.provenance.launch import global_rank
@@ -15,23 +16,29 @@ from scale_bema.provenance.launch import global_rank
 OPTIONS = {"subset": "name", "split": "split", "revision": "revision"}
 
 
-def read_dataset(
-    name: str, options: list[str], splits: tuple[str, ...], notes: list[str]
-) -> Iterator[Row]:
-    """The rows of one split. `options` are such as `split=test`."""
-    arguments = _parse_options(name, options)
-    loaded = _load(name, arguments)
-    split = arguments.get("split")
-    if isinstance(loaded, dict):
-        if split is None:
-            split = _choose_split(name, list(loaded), splits)
-            notes.append(f"{name}: no split was given, so {split!r} is read.")
-        if split not in loaded:
-            raise InputError(f"{name} has no split {show(split)}. It has: {show_keys(loaded)}.")
-        loaded = loaded[split]
-    # Arrow batches, so that images and audio in other columns are not decoded.
-    batches = loaded.with_format("arrow").iter(ARROW_BATCH_ROWS)
-    yield from arrow_rows(batches, f"{name}, split {split}" if split else name)
+class Split:
+    """One split of a dataset. `options` are such as `split=test`."""
+
+    def __init__(self, name: str, options: list[str], splits: tuple[str, ...]) -> None:
+        arguments = _parse_options(name, options)
+        loaded = _load(name, arguments)
+        split, self._notes = arguments.get("split"), []
+        if isinstance(loaded, dict):
+            if split is None:
+                split = _choose_split(name, list(loaded), splits)
+                self._notes.append(f"{name}: no split was given, so {split!r} is read.")
+            if split not in loaded:
+                raise InputError(f"{name} has no split {show(split)}. It has: {show_keys(loaded)}.")
+            loaded = loaded[split]
+        self._dataset, self._name = loaded, f"{name}, split {split}" if split else name
+        self.files = [Path(file["filename"]) for file in loaded.cache_files]
+        """The Arrow files that hold the rows. Each revision of a hub dataset has its own."""
+        self.label = [self._name, repr(loaded.features)]
+
+    def rows(self, notes: list[str]) -> Iterator[Row]:
+        notes += self._notes
+        # Arrow batches, so that images and audio in other columns are not decoded.
+        return arrow_rows(self._dataset.with_format("arrow").iter(ARROW_BATCH_ROWS), self._name)
 
 
 def _parse_options(name: str, options: list[str]) -> dict[str, str]:
@@ -61,13 +68,9 @@ def _load(name: str, arguments: dict[str, str]) -> Any:
         datasets.disable_progress_bars()
     try:
         if is_saved:
-            return datasets.load_from_disk(name)
-        if folder.is_dir():
-            splits = datasets.load_dataset_builder(name, arguments.get("name")).config.data_files
-            for file in chain.from_iterable(splits.values()):
-                if Path(file).is_file():
-                    check_expansion(Path(file))
-        return datasets.load_dataset(name, **arguments)
+            return datasets.load_from_disk(name, keep_in_memory=False)
+        cache_dir = _conversion_folder(name, arguments.get("name")) if folder.is_dir() else None
+        return datasets.load_dataset(name, cache_dir=cache_dir, keep_in_memory=False, **arguments)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # The library, the hub client and Arrow share no error class.
@@ -80,6 +83,22 @@ def _load(name: str, arguments: dict[str, str]) -> Any:
     finally:
         if hide_bars:
             datasets.enable_progress_bars()
+
+
+def _conversion_folder(name: str, subset: str | None) -> str:
+    """Where `datasets` is to keep a folder's rows as Arrow.
+
+    Left to itself it goes by modification times alone, and so can serve a file's earlier rows.
+    """
+    import datasets
+
+    splits = datasets.load_dataset_builder(name, subset).config.data_files
+    files = [path for path in map(Path, chain.from_iterable(splits.values())) if path.is_file()]
+    folder = Path(datasets.config.HF_DATASETS_CACHE, "scale_bema", stamp(files).digest)
+    if not folder.exists():  # Otherwise these very files have passed.
+        for file in files:
+            check_expansion(file)
+    return str(folder)
 
 
 def _choose_split(name: str, found: list[str], wanted: tuple[str, ...]) -> str:

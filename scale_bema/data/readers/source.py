@@ -6,10 +6,11 @@ import lzma
 import re
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from scale_bema.data.readers.arrow import read_parquet
-from scale_bema.data.readers.dataset import read_dataset
+from scale_bema.data.readers.dataset import Split
 from scale_bema.data.readers.decoding import numbered_lines, open_text
 from scale_bema.data.readers.expansion import COMPRESSIONS
 from scale_bema.data.readers.json_rows import read_json
@@ -23,22 +24,37 @@ HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 DATASET_OPTION = re.compile(r",\s*(?=\w+=)")
 
 
-def read_rows(
-    source: str, splits: tuple[str, ...], is_header: HeaderTest, notes: list[str]
-) -> Iterator[Row]:
-    """The rows of a file, a glob, a dataset folder or a hub dataset.
+class Reader:
+    """A file, a glob, a dataset folder or a hub dataset, whose rows can be read more than once.
 
     `splits` are those to look for in a dataset, best first, when `source` names none.
     """
-    try:
-        files = _find_files(source)
-        for path in files:
-            yield from _read_file(path, is_header, notes)
-        if not files:
-            name, *options = DATASET_OPTION.split(source)
-            yield from read_dataset(_dataset_name(name), options, splits, notes)
-    except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error) as error:
-        raise InputError(f"Cannot read {source}: {error}") from error
+
+    def __init__(self, source: str, splits: tuple[str, ...]) -> None:
+        self.source, self._split = source, None
+        with self._explained():
+            self.files = _find_files(source)
+            if not self.files:
+                name, *options = DATASET_OPTION.split(source)
+                self._split = Split(_dataset_name(name), options, splits)
+                self.files = self._split.files
+        self.label = self._split.label if self._split else list(map(str, self.files))
+        """All that the rows and their places depend on, besides the bytes of `files`."""
+
+    def rows(self, is_header: HeaderTest, notes: list[str]) -> Iterator[Row]:
+        with self._explained():
+            if self._split:
+                yield from self._split.rows(notes)
+            else:
+                for path in self.files:
+                    yield from _read_file(path, is_header, notes)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error) as error:
+            raise InputError(f"Cannot read {self.source}: {error}") from error
 
 
 def _find_files(source: str) -> list[Path]:
