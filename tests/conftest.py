@@ -19,6 +19,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def token_cache_outside_home(tmp_path_factory):
+    os.environ["SCALE_BEMA_CACHE_DIR"] = str(tmp_path_factory.mktemp("token_cache"))
+
+
 def pytest_addoption(parser):
     parser.addoption("--fail-on-skip", action="store_true", help="count a skip as a failure")
 

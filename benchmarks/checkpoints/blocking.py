@@ -27,6 +27,7 @@ from scale_bema.train import model, run
 from scale_bema.train.checkpoints import Checkpointer
 from scale_bema.train.config import parse_config
 from scale_bema.train.display import Display
+from scale_bema.train.preemption import StopSignals
 
 Save = Callable[[], Callable[[], object]]
 """Starts a save, and returns what waits for its end."""
@@ -88,7 +89,7 @@ def of_trainer(flags: list[str], folder: Path, rounds: int) -> dict:
     dist.barrier()
     flags = [f"--model={folder / 'source'}", f"--output_dir={folder}", "--bema", *flags]
     config = parse_config(["--keep_checkpoints=1", "--data.max_length=16", *flags])
-    job = run._prepare(config, model.model_config(config.model), [], Display())
+    job = run._prepare(config, model.model_config(config.model), [], StopSignals(), Display())
     whole, share = job.batch([job.data.train[row] for row in range(job.config.global_batch_size)])
     job.backend.train_step(share, whole.loss_tokens, 1e-4)
     moments = [state[name] for state in job.backend.optimizer_states() for name in state]

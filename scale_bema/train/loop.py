@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 
-from scale_bema.data import Order
 from scale_bema.errors import NonFiniteError
 from scale_bema.metrics import MetricLogger
 from scale_bema.parallel import ranks
@@ -27,7 +26,7 @@ class Loop:
         self, job: Job, signals: StopSignals, metrics: MetricLogger, display: Display
     ) -> None:
         self._job, self._signals, self._metrics, self._display = job, signals, metrics, display
-        self._order = Order(len(job.data.train), job.config.seed)
+        self._order = job.data.order(job.config.seed)
         self._meter, self._checkpointer = StepMeter(job), Checkpointer(job)
         self.evaluator = Evaluator(job, signals, display.evaluated)
         self._skips = 0

@@ -9,7 +9,7 @@ import torch
 
 from scale_bema.averaging.average_set import AverageSet
 from scale_bema.averaging.config import suited_update_freq
-from scale_bema.data import DataConfig
+from scale_bema.data.config import CACHE_SETTINGS, DataConfig
 from scale_bema.run_folder.trainer_state import RunRecord
 from scale_bema.train.bema_settings import BEMASettings
 from scale_bema.train.config import ResolvedConfig, RunConfig
@@ -28,6 +28,7 @@ def output_dir(config: RunConfig) -> Path:
         return Path(config.output_dir)
     # Only what is set counts, so that a later release with more settings finds the same folder.
     data = {k: v for k, v in asdict(config.data).items() if v != getattr(DataConfig, k)}
+    data = {k: v for k, v in data.items() if k not in CACHE_SETTINGS}
     bema = config.bema.averages() and config.bema.given()
     named = [getattr(config, name) for name in IDENTITY]
     named += [config.backend.config_file(), config.resume_from]

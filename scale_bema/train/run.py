@@ -11,8 +11,6 @@ import yaml
 
 from scale_bema import file_names
 from scale_bema.averaging.average_set import AverageSet
-from scale_bema.data import Data, load_data
-from scale_bema.data.resume import resume_data
 from scale_bema.errors import DamagedCheckpointError, InputError
 from scale_bema.export.model_format import format_for
 from scale_bema.hook import BEMA
@@ -20,12 +18,12 @@ from scale_bema.metrics import MetricLogger
 from scale_bema.parallel import launch, ranks
 from scale_bema.provenance import redact, take_snapshot
 from scale_bema.run_folder import claim
-from scale_bema.run_folder.trainer_state import RunRecord
 from scale_bema.text import first_few
 from scale_bema.train import model, resolve, results, resume
 from scale_bema.train.backends.base import TrainBackend
 from scale_bema.train.bema_settings import memory_note
 from scale_bema.train.config import ResolvedConfig, RunConfig
+from scale_bema.train.data import read_data
 from scale_bema.train.display import Display
 from scale_bema.train.evaluation import Interrupted, tuning_examples
 from scale_bema.train.job import Job
@@ -46,7 +44,11 @@ def train(config: RunConfig, signals: StopSignals | None = None) -> dict[str, fl
         resolve.resolve(config, ranks.world_size(), model_config)
 
     with claim.claimed(path) as checkpoints:
-        job = _prepare(replace(config, output_dir=str(path)), model_config, checkpoints, display)
+        config, signals = replace(config, output_dir=str(path)), signals or StopSignals()
+        try:
+            job = _prepare(config, model_config, checkpoints, signals, display)
+        except Interrupted:  # while reading the data; the folder is marked
+            return None
         settings = job.config.as_settings()
         snapshot = take_snapshot(
             path / file_names.CODE,
@@ -66,7 +68,7 @@ def train(config: RunConfig, signals: StopSignals | None = None) -> dict[str, fl
         )
         try:
             with metrics, display:
-                loop = Loop(job, signals or StopSignals(), metrics, display)
+                loop = Loop(job, signals, metrics, display)
                 with profiler:
                     loop.run(profiler)
                 results.finish(job, loop, display)
@@ -78,14 +80,20 @@ def train(config: RunConfig, signals: StopSignals | None = None) -> dict[str, fl
         return loop.held_out[job.step]
 
 
-def _prepare(asked: RunConfig, model_config: Any, checkpoints: list[Path], display: Display) -> Job:
+def _prepare(
+    asked: RunConfig,
+    model_config: Any,
+    checkpoints: list[Path],
+    signals: StopSignals,
+    display: Display,
+) -> Job:
     """Check everything that can be checked, and only then load the model."""
     path = resolve.output_dir(asked)
     start = resume.Resume(path, checkpoints, asked.resume_from)
     start.obeyed()  # refused now, not after the model is loaded
     earlier = start.saved.run if start.saved else None
     config, notes = resolve.resolve(asked, ranks.world_size(), model_config, earlier)
-    tokenizer, data = _read_data(config, model_config, earlier, own=start.own)
+    tokenizer, data = read_data(asked, model_config, start, signals, display.say)
     tuning_examples(config.bema, len(data.eval))  # refused now, not after training
     if start.saved:
         resume.check_resumable(start.saved, config, data, own=start.own)
@@ -142,24 +150,6 @@ def _restore(job: Job, start: resume.Resume) -> list[str]:
 def attach_averages(backend: TrainBackend, averages: AverageSet, config: ResolvedConfig) -> BEMA:
     main, extra, offload = averages.main, averages.extra, config.bema.offload
     return BEMA(backend.adapter, main, extra=extra, offload=offload, keep_power=averages.keep_power)
-
-
-def _read_data(
-    config: ResolvedConfig, model_config: Any, earlier: RunRecord | None, *, own: bool
-) -> tuple[Any, Data]:
-    with ranks.raise_on_all_ranks(InputError, "Reading the data"):
-        tokenizer = model.model_tokenizer(config.model)
-        positions, data = model.max_positions(model_config), None
-        if earlier and earlier.encoding == 1:
-            data = resume_data(config.data, tokenizer, positions)
-            if data and not own and not data.matches(earlier.data):
-                data = None  # --resume_from may go on with other data, which is then read afresh
-        data = data or load_data(config.data, tokenizer, max_positions=positions)
-    first = ranks.broadcast_object((data.fingerprint, len(data.eval)))
-    with ranks.raise_on_all_ranks():
-        if (data.fingerprint, len(data.eval)) != first:
-            raise InputError(f"Rank {ranks.rank()} has read other data than rank 0.")
-    return tokenizer, data
 
 
 def build_backend(config: ResolvedConfig, model_config: Any) -> TrainBackend:
