@@ -26,16 +26,12 @@ python=$(command -v -- "${PYTHON:-python}") || { echo "${PYTHON:-python}: not fo
 IFS=, read -ra hosts <<<"$HOSTS"
 slots=$(IFS=,; echo "${hosts[*]/%/:$RANKS_PER_NODE}")
 
+source "$(dirname -- "${BASH_SOURCE[0]}")/environment.sh"
+# Both take only the names, and send the values over their own connections.
 if [[ $("$mpiexec" --version 2>&1) =~ Open\ MPI|OpenRTE ]]; then
-    # Open MPI would pin each rank to one core, and leave this environment behind.
-    options=(--host "$slots" --bind-to none)
-    for name in $(compgen -e); do
-        case $name in
-            PATH | LD_LIBRARY_PATH | PYTHON* | MASTER_* | OMP_* | NCCL_* | GLOO_* | CUDA_* | HF_* | WANDB_*)
-                options+=(-x "$name") ;;
-        esac
-    done
+    options=(--host "$slots" --bind-to none) # it would pin each rank to one core
+    for name in $(carried_variables); do options+=(-x "$name"); done
 else
-    options=(-hosts "$slots")
+    options=(-hosts "$slots" -genvlist "$(carried_variables | paste -sd,)")
 fi
 exec "$mpiexec" -n $((${#hosts[@]} * RANKS_PER_NODE)) "${options[@]}" "$python" "$@"

@@ -40,8 +40,9 @@ trap 'ended=true' TERM
 trap ':' USR1
 
 # One task for each GPU, so that Slurm's signals reach the ranks: torchrun would die of SIGUSR1.
+# After `sbatch --export=NAME`, srun would otherwise pass on only that part of this environment.
 status=0
-srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+srun --export=ALL --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
     "${PYTHON:-python}" "$@" || status=$?
 
 # A failure would only repeat itself. A run that has saved and has steps left leaves `stopped`.

@@ -17,17 +17,27 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from scale_bema.export.tensors import Derivations, Tensors, lazy, metas, spec_of
+from scale_bema.export.tensors import (
+    Derivations,
+    DerivedRead,
+    Tensors,
+    computations,
+    connected,
+    lazy,
+    metas,
+    specs_of,
+)
 from scale_bema.sharding.shard import LazyShard, Region, TensorSpec
 
-Values = Mapping[str, torch.Tensor]
+Values = dict[Any, torch.Tensor]
+"""The state dict's tensors by key, and what has been computed from them so far."""
 
 
 def to_disk_layout(model: Any, tensors: Tensors) -> Tensors:
     """`tensors`, named as in `model`'s memory, as its `save_pretrained` would write them."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    inputs = metas({key: spec_of(tensor) for key, tensor in tensors.items()})
+    inputs = metas(specs_of(tensors))
     try:
         with _Recorder(inputs) as recorder:
             outputs = revert_weight_conversion(_WholeShapes(model, inputs), dict(inputs))
@@ -39,19 +49,26 @@ def to_disk_layout(model: Any, tensors: Tensors) -> Tensors:
         )
         return tensors
 
-    keys = {meta.untyped_storage(): key for key, meta in inputs.items()}
+    recipes = {name: recorder.recipes[id(meta)] for name, meta in outputs.items()}
+    specs = {name: TensorSpec(tuple(meta.shape), meta.dtype) for name, meta in outputs.items()}
     derivations = Derivations()
     converted: Tensors = {}
-    for name, meta in outputs.items():
-        spec = TensorSpec(tuple(meta.shape), meta.dtype)
-        if (key := keys.get(meta.untyped_storage())) is None:
-            recipe = recorder.recipes[id(meta)]
-            needed = {key: tensors[key] for key in sorted(recipe.inputs)}
-            converted |= derivations.add(needed, partial(_named, name, recipe), {name: spec})
-        elif meta is inputs[key]:
-            converted[name] = lazy(name, spec, tensors[key].read)
+    # Results that share an input are made together, so that it is read once.
+    for names in connected({name: recipe.inputs for name, recipe in recipes.items()}):
+        needed = sorted(set().union(*(recipes[name].inputs for name in names)))
+        if len(needed) == 1 and all(_is_box(outputs[name], inputs[needed[0]]) for name in names):
+            source, whole = tensors[needed[0]], inputs[needed[0]]
+            for name in names:
+                part = partial(_read_box, source, whole, outputs[name])
+                is_whole = outputs[name] is whole
+                read = source.read if is_whole else DerivedRead(part, computations([source]))
+                converted[name] = lazy(name, specs[name], read)
         else:
-            converted[name] = lazy(name, spec, partial(_read_view, tensors[key], meta))
+            converted |= derivations.add(
+                {key: tensors[key] for key in needed},
+                partial(_compute, {name: recipes[name] for name in names}),
+                {name: specs[name] for name in names},
+            )
     return converted
 
 
@@ -71,19 +88,32 @@ def renames(before: Tensors, after: Tensors) -> dict[str, str] | None:
     return names if len(names) == len(after) else None
 
 
-def _read_view(source: LazyShard, view: torch.Tensor, region: Region) -> torch.Tensor:
-    """Read only the smallest contiguous box around a view: one expert's matrix, not all of them."""
-    view, shape = view[region], source.shard.shape
-    first = int(view.storage_offset())
-    last = first + sum((n - 1) * step for n, step in zip(view.shape, view.stride(), strict=True))
-    box, start, spans_rows = [], 0, False
-    corners = zip(np.unravel_index(first, shape), np.unravel_index(last, shape), strict=True)
-    for dim, (low, high) in enumerate(corners):
-        box.append(slice(0, shape[dim]) if spans_rows else slice(int(low), int(high) + 1))
-        start += box[-1].start * math.prod(shape[dim + 1 :])
-        spans_rows |= bool(low != high)
-    values = source.read(tuple(box)).flatten()[first - start :]
-    return values.as_strided(view.shape, view.stride())
+def _is_box(view: torch.Tensor, whole: torch.Tensor) -> bool:
+    """Whether `view` is a box of `whole`, with its axes in any order: one expert's matrix, say."""
+    if view.untyped_storage() is not whole.untyped_storage() or view.dtype != whole.dtype:
+        return False
+    if view is whole or not view.numel():
+        return True
+    box = _box(view, whole)
+    return whole[box].numel() == view.numel() == math.prod(a.stop - a.start for a in box)
+
+
+def _box(view: torch.Tensor, whole: torch.Tensor) -> Region:
+    """From the view's first element, as far along each axis of `whole` as the view follows it."""
+    lengths = {step: n for n, step in zip(view.shape, view.stride(), strict=True) if n > 1}
+    corner = map(int, np.unravel_index(int(view.storage_offset()), whole.shape))
+    axes = zip(corner, whole.shape, whole.stride(), strict=True)
+    return tuple(slice(at, at + (lengths.get(step, 1) if n > 1 else 1)) for at, n, step in axes)
+
+
+def _read_box(
+    source: LazyShard, whole: torch.Tensor, view: torch.Tensor, region: Region
+) -> torch.Tensor:
+    view = view[region]
+    values = source.read(_box(view, whole))
+    axes = zip(values.shape, whole.stride(), values.stride(), strict=True)
+    steps = {in_whole: in_values for n, in_whole, in_values in axes if n > 1}
+    return values.as_strided(view.shape, [steps.get(step, 1) for step in view.stride()])
 
 
 class _Recipe(NamedTuple):
@@ -95,8 +125,8 @@ class _Recipe(NamedTuple):
     """Kept alive, because its id finds the recipe."""
 
 
-def _named(name: str, recipe: _Recipe, values: Values) -> Values:
-    return {name: recipe.compute(values)}
+def _compute(recipes: Mapping[str, _Recipe], values: Values) -> Values:
+    return {name: recipe.compute(values) for name, recipe in recipes.items()}
 
 
 class _Recorder(TorchFunctionMode):
@@ -119,8 +149,11 @@ class _Recorder(TorchFunctionMode):
         inputs = frozenset().union(*(recipe.inputs for recipe in used.values()))
 
         def compute(index: int, values: Values) -> torch.Tensor:
-            real = tree_map(lambda x: used[id(x)].compute(values) if id(x) in used else x, call)
-            return tree_leaves(func(*real[0], **real[1]))[index]
+            if (compute, index) not in values:
+                real = tree_map(lambda x: used[id(x)].compute(values) if id(x) in used else x, call)
+                results = tree_leaves(func(*real[0], **real[1]))
+                values.update({(compute, n): result for n, result in enumerate(results)})
+            return values[compute, index]
 
         result = func(*call[0], **call[1])
         for index, output in enumerate(tree_leaves(result)):

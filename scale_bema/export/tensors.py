@@ -1,11 +1,12 @@
 """Whole tensors that are read on demand, from files or from the ranks that hold their pieces.
 
-Such a read may be a collective, so all ranks make the same reads in the same order. A rank that
-only sends gets a meta tensor back.
+Such a read may involve other ranks, so a tensor is read once, from its first block to its last.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -22,29 +23,26 @@ Tensors = dict[str, LazyShard]
 """By name. Each covers its whole tensor."""
 
 
-def gathered(pieces: Iterable[LazyShard], action: str, *, to_all_ranks: bool = False) -> Tensors:
-    """The tensors that all ranks' owned `pieces` make up, for rank 0 or for all. A collective."""
-    mine: dict[str, list[LazyShard]] = defaultdict(list)
-    for piece in pieces:
-        if piece.shard.owned:
-            mine[piece.shard.key].append(piece)
+def all_gathered(pieces: Iterable[LazyShard], action: str) -> Tensors:
+    """The tensors that all ranks' owned `pieces` make up. This and each read are collectives."""
+    mine, specs = assembly.owned_pieces(pieces)
 
-    def read(key: str, spec: TensorSpec, region: Region) -> torch.Tensor:
-        corner, size = (part.start for part in region), (part.stop - part.start for part in region)
-        box = Shard(key, spec.shape, tuple(corner), tuple(size))
+    def read(key: str, region: Region) -> torch.Tensor:
+        box = assembly.box_of(key, specs[key].shape, region)
         with ranks.raise_on_all_ranks(CheckpointError, action):
-            buffer, values = assembly.reduce_buffer(box, spec.dtype, mine.get(key, ()))
-        if ranks.world_size() > 1 and to_all_ranks:
+            buffer, values = assembly.reduce_buffer(box, specs[key].dtype, mine.get(key, ()))
+        if ranks.world_size() > 1:
             dist.all_reduce(buffer, group=ranks.group())
-        elif ranks.world_size() > 1:  # unlike a gather, it needs no link from rank 0 to every rank
-            dist.reduce(buffer, group=ranks.group(), group_dst=0)
-        return values if to_all_ranks or ranks.rank() == 0 else values.to("meta")
+        return values
 
-    specs = assembly.global_specs(piece for some in mine.values() for piece in some)
-    return {
-        plain_name(key): lazy(plain_name(key), spec, partial(read, key, spec))
-        for key, spec in specs.items()
-    }
+    return read_by(read, specs)
+
+
+def read_by(
+    read: Callable[[str, Region], torch.Tensor], specs: Mapping[str, TensorSpec]
+) -> Tensors:
+    """The tensors whose values `read(key, region)` gives, under their names in files."""
+    return {plain_name(k): lazy(plain_name(k), spec, partial(read, k)) for k, spec in specs.items()}
 
 
 def lazy(key: str, spec: TensorSpec, read: Callable[[Region], torch.Tensor]) -> LazyShard:
@@ -59,6 +57,10 @@ def placeholders(specs: Mapping[str, TensorSpec]) -> Tensors:
 
 def spec_of(tensor: LazyShard) -> TensorSpec:
     return TensorSpec(tensor.shard.shape, tensor.dtype)
+
+
+def specs_of(tensors: Tensors) -> dict[str, TensorSpec]:
+    return {name: spec_of(tensor) for name, tensor in tensors.items()}
 
 
 def blocks(tensor: LazyShard) -> list[Region]:
@@ -80,11 +82,31 @@ def read_whole(tensor: LazyShard) -> torch.Tensor:
     return torch.empty(tensor.shard.shape, dtype=tensor.dtype) if whole is None else whole
 
 
+@dataclass(frozen=True)
+class DerivedRead:
+    """A tensor's `read` that draws on computations, whose other results other tensors read."""
+
+    read: Callable[[Region], torch.Tensor]
+    computations: frozenset[Hashable]
+
+    def __call__(self, region: Region) -> torch.Tensor:
+        return self.read(region)
+
+
+def computations(tensors: Iterable[LazyShard]) -> frozenset[Hashable]:
+    """The computations that reading `tensors` runs."""
+    reads = (tensor.read for tensor in tensors)
+    return frozenset().union(*(r.computations for r in reads if isinstance(r, DerivedRead)))
+
+
 class Derivations:
-    """Tensors that are computed from whole others. Only the last computation's results are kept."""
+    """Tensors that are computed from whole others. Results are kept until they have been read."""
+
+    MAX_KEPT = 3
+    """Computations whose results may be kept at once. The names of their results can alternate."""
 
     def __init__(self) -> None:
-        self._last: tuple[object, Mapping[str, torch.Tensor]] | None = None
+        self._kept: dict[Hashable, Mapping[str, torch.Tensor]] = {}
 
     def add(
         self,
@@ -92,16 +114,46 @@ class Derivations:
         compute: Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]],
         outputs: Mapping[str, TensorSpec],
     ) -> Tensors:
+        unread: dict[str, int] = {}
+
         def read(name: str, region: Region) -> torch.Tensor:
-            if self._last is None or self._last[0] is not compute:
-                self._last = None  # frees the results before the next inputs arrive
+            if compute not in self._kept:
+                if len(self._kept) == self.MAX_KEPT:
+                    del self._kept[next(iter(self._kept))]
                 values = {key: read_whole(tensor) for key, tensor in inputs.items()}
                 with ranks.raise_on_all_ranks(action=f"Computing {name}"), torch.no_grad():
-                    sends_only = any(value.is_meta for value in values.values())
-                    self._last = compute, metas(outputs) if sends_only else compute(values)
-            return self._last[1][name][region]
+                    self._kept[compute] = compute(values)
+                unread.update({key: math.prod(spec.shape) for key, spec in outputs.items()})
+            block = self._kept[compute][name][region]
+            unread[name] -= block.numel()
+            if unread[name] <= 0 and max(unread.values()) <= 0:
+                del self._kept[compute]
+            return block
 
-        return {name: lazy(name, spec, partial(read, name)) for name, spec in outputs.items()}
+        needs = computations(inputs.values()) | {compute}
+        return {
+            name: lazy(name, spec, DerivedRead(partial(read, name), needs))
+            for name, spec in outputs.items()
+        }
+
+
+def connected(needs: Mapping[str, Iterable[Hashable]]) -> list[list[str]]:
+    """The names, in their order, in the smallest groups that have no need in common."""
+    leaders = {name: name for name in needs}
+
+    def leader(name: str) -> str:
+        while leaders[name] != name:
+            name = leaders[name]
+        return name
+
+    first_to_need: dict[Hashable, str] = {}
+    for name, some in needs.items():
+        for need in some:
+            leaders[leader(name)] = leader(first_to_need.setdefault(need, name))
+    groups = defaultdict(list)
+    for name in needs:
+        groups[leader(name)].append(name)
+    return list(groups.values())
 
 
 def metas(specs: Mapping[str, TensorSpec]) -> dict[str, torch.Tensor]:

@@ -13,14 +13,14 @@ import torch
 
 from scale_bema.checkpoint import atomic, tensor_file
 from scale_bema.errors import CheckpointError, InputError
-from scale_bema.export import source_files, tensors
+from scale_bema.export import source_files, tensors, weight_files
 from scale_bema.export.adapter_files import DIFFUSERS_LORA, copy_for_diffusers
 from scale_bema.export.json_files import settings_in
 from scale_bema.export.model_format import ADAPTER, STEMS, ModelFormat
 from scale_bema.export.record import ExportRecord
-from scale_bema.export.tensors import Tensors
 from scale_bema.file_names import EXPORT_RECORD
 from scale_bema.parallel import ranks
+from scale_bema.sharding.exchange import Exchange
 from scale_bema.sharding.shard import LazyShard, TensorSpec
 
 MAX_FILE_BYTES = 5 * 10**9
@@ -38,15 +38,15 @@ def export(
     record: ExportRecord,
     max_file_bytes: int = MAX_FILE_BYTES,
 ) -> None:
-    """Write the model that the owned `pieces` make up. All ranks call it; rank 0 writes."""
+    """Write the model that the owned `pieces` make up. All ranks call it."""
     if max_file_bytes < 1:
         raise InputError(f"max_file_bytes must be positive, not {max_file_bytes}.")
     first, action = ranks.rank() == 0, f"Exporting to {target}"
     check_target(target)
-    gathered = tensors.gathered(pieces, action)
+    exchange = Exchange(pieces, tensor_file.BLOCK_BYTES)
     with ranks.raise_on_all_ranks(CheckpointError, action):
-        weights = model_format.convert(gathered)
-    specs = {name: tensors.spec_of(tensor) for name, tensor in weights.items()}
+        weights = model_format.convert(tensors.read_by(exchange.read, exchange.specs))
+    specs = tensors.specs_of(weights)
     files = _plan_files(specs, model_format.stem, max_file_bytes)
 
     with atomic.staged(target, shared=False) as staging:
@@ -57,8 +57,8 @@ def export(
                 if len(files) > 1:
                     _write_index(staging / f"{model_format.stem}.safetensors.index.json", files)
                 (staging / EXPORT_RECORD).write_text(json.dumps(record.as_json(), indent=2))
-        for name, contents in files.items():
-            _write_file(staging / name, contents, weights, action)
+        contents = {name: {key: weights[key] for key in keys} for name, keys in files.items()}
+        weight_files.write(staging, contents, exchange, action)
         with ranks.raise_on_all_ranks(CheckpointError, action):
             if first and model_format.diffusers_lora:
                 copy_for_diffusers(staging)
@@ -150,17 +150,3 @@ def _write_index(path: Path, files: Mapping[str, Specs]) -> None:
     weight_map = {key: name for name, contents in files.items() for key in contents}
     index = {"metadata": {"total_size": size}, "weight_map": weight_map}
     path.write_text(json.dumps(index, indent=2))
-
-
-def _write_file(path: Path, specs: Specs, weights: Tensors, action: str) -> None:
-    first = ranks.rank() == 0
-    with ranks.raise_on_all_ranks(CheckpointError, action):
-        if first:
-            path.write_bytes(tensor_file.header(specs))
-    for name in specs:
-        for region in tensors.blocks(weights[name]):
-            values = weights[name].read(region)
-            with ranks.raise_on_all_ranks(CheckpointError, action):
-                if first:
-                    with path.open("ab") as file:
-                        file.write(tensor_file.raw(values))

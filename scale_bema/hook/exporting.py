@@ -44,7 +44,7 @@ def named_tensors(
     with ranks.raise_on_all_ranks(action=action):
         model_format = _format(listener.average.adapter, **options)
         mine = pieces(listener, choice, model_format.dtype_of)
-    gathered = tensors.gathered(mine, action, to_all_ranks=True)
+    gathered = tensors.all_gathered(mine, action)
     with ranks.raise_on_all_ranks(action=action):
         weights = model_format.convert(gathered)
     progress, swapped_in = listener.average.progress, listener.swap.in_model

@@ -2,7 +2,9 @@
 
 import os
 import re
+import secrets
 import socket
+import time
 import zlib
 from collections.abc import Mapping
 from datetime import timedelta
@@ -11,7 +13,7 @@ from typing import Literal
 import torch
 import torch.distributed as dist
 
-from scale_bema.errors import InputError
+from scale_bema.errors import InputError, ScaleBemaError
 
 Launcher = Literal["environment", "mpi", "slurm", "none"]
 
@@ -37,7 +39,36 @@ def start(timeout: timedelta) -> None:
     if int(env["WORLD_SIZE"]) == 1:  # no port is needed, so such jobs never collide
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     else:
-        dist.init_process_group(backend, timeout=timeout, device_id=device)
+        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        store = dist.PrefixStore(_attempt_id(store, rank, size, timeout), store)
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=device
+        )
+
+
+def _attempt_id(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:
+    """A new name that the ranks of this attempt agree on, to put before all their keys in `store`.
+
+    torchrun keeps its store when it restarts the ranks, which would then read the addresses and
+    barrier counts of the dead ones. Its restart count is no such name, because machines count
+    differently. So each rank draws a ticket that nobody has had, and rank 0 answers them all.
+    """
+    tickets = "scale_bema/tickets"
+    if rank:
+        name = store.get(f"{tickets}/{store.add(tickets, 1)}").decode()
+        store.add(f"{name}/joined", 1)
+        return name
+    name, answered = f"scale_bema/{secrets.token_hex(8)}", 0
+    deadline = time.monotonic() + timeout.total_seconds()
+    while (present := 1 + store.add(f"{name}/joined", 0)) < size:
+        if time.monotonic() > deadline:
+            raise ScaleBemaError(f"Only {present} of {size} ranks had started after {timeout}.")
+        drawn = store.add(tickets, 0)
+        for ticket in range(answered + 1, drawn + 1):
+            store.set(f"{tickets}/{ticket}", name)
+        answered = drawn
+        time.sleep(0.01)
+    return name
 
 
 def launcher(env: Mapping[str, str]) -> Launcher:

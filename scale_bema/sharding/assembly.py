@@ -51,6 +51,22 @@ def fill(box: Shard, out: torch.Tensor, pieces: Iterable[LazyShard]) -> None:
             out[common[0]] = piece.read(common[1])
 
 
+def owned_pieces(
+    pieces: Iterable[LazyShard],
+) -> tuple[dict[str, list[LazyShard]], dict[str, TensorSpec]]:
+    """This rank's owned pieces by key, and the tensors that all ranks' make up. A collective."""
+    owned = [piece for piece in pieces if piece.shard.owned]
+    by_key: dict[str, list[LazyShard]] = {}
+    for piece in owned:
+        by_key.setdefault(piece.shard.key, []).append(piece)
+    return by_key, global_specs(owned)
+
+
+def box_of(key: str, shape: tuple[int, ...], region: tuple[slice, ...]) -> Shard:
+    corner, size = (axis.start for axis in region), (axis.stop - axis.start for axis in region)
+    return Shard(key, shape, tuple(corner), tuple(size))
+
+
 def reduce_buffer(
     box: Shard, dtype: torch.dtype, pieces: Iterable[LazyShard]
 ) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,19 +1,29 @@
 """The trainer as a program: flags in, exit status out."""
 
+import errno
 import os
 import sys
 import time
 import traceback
 from collections.abc import Sequence
-from typing import NoReturn
+from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
+from typing import Any, NoReturn, TextIO
 
 from scale_bema.errors import ScaleBemaError
+from scale_bema.parallel.launcher_exit import on_launcher_exit
 from scale_bema.provenance.launch import global_rank
 from scale_bema.train.preemption import StopSignals
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with StopSignals() as signals:  # before the slow imports, during which one may already come
+    # All before the slow imports, during which a signal may already come.
+    with (
+        StopSignals() as signals,
+        redirect_stdout(_Output(sys.stdout)),
+        redirect_stderr(_Output(sys.stderr)),
+        on_launcher_exit(partial(_stop, signals)),
+    ):
         try:
             from scale_bema.train.config import parse_config
 
@@ -40,6 +50,34 @@ def main(argv: Sequence[str] | None = None) -> None:
                 _exit(2)
             traceback.print_exc()
             _exit(1)
+
+
+def _stop(signals: StopSignals) -> None:
+    print(f"Rank {global_rank()} stops, because its launcher has ended.", file=sys.stderr)
+    signals.received = True
+    # Until the ranks have met there is nothing to save, and some of them may never start.
+    if not getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)():
+        _exit(1)
+
+
+class _Output:
+    """A stream that outlives its reader, so that a rank whose ssh or terminal has gone can save."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.ECONNRESET, errno.EIO):
+                raise
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+        return len(text)
 
 
 def _exit(status: int) -> NoReturn:

@@ -4,7 +4,7 @@ import signal
 from contextlib import ExitStack
 from typing import Self
 
-SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 class StopSignals(ExitStack):
@@ -14,6 +14,8 @@ class StopSignals(ExitStack):
 
     def __enter__(self) -> Self:
         for number in SIGNALS:
+            if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+                continue  # as `nohup` asks
             previous = signal.signal(number, self._handle)
             self.callback(signal.signal, number, previous)
         return self
