@@ -13,7 +13,7 @@
 set -euo pipefail
 : "${1:?usage: launch/deepspeed.sh PROGRAM [ARGUMENTS...]}"
 # Given no hosts, DeepSpeed would quietly train on this machine alone.
-names=$(awk 'NF && $1 !~ /^#/ { print $1 }' <"${HOSTFILE:?set it to the hostfile}")
+names=$(tr -d '\r' <"${HOSTFILE:?set it to the hostfile}" | awk 'NF && $1 !~ /^#/ { print $1 }')
 if [[ -z $names ]]; then
     echo "$HOSTFILE names no machine." >&2
     exit 2
@@ -22,22 +22,13 @@ mapfile -t hosts <<<"$names"
 
 runner=(-m deepspeed.launcher.runner --master_addr "${MASTER_ADDR:-${hosts[0]}}")
 runner+=(--master_port "${MASTER_PORT:-29500}" --no_local_rank --no_ssh)
-if [[ -z ${NODE_RANK:-} ]]; then
-    # These pass through the other machines' login shells, which differ in how they quote.
-    for word in "$@"; do
-        if [[ ! $word =~ ^[[:alnum:]_@+=:,./-]+$ ]]; then
-            printf '%q would not reach the other machines as it is. ' "$word" >&2
-            echo "Put it in a --config file, or start each machine with NODE_RANK." >&2
-            exit 2
-        fi
-    done
-fi
 python=$(command -v -- "${PYTHON:-python}") || { echo "${PYTHON:-python}: not found" >&2; exit 2; }
 if [[ -n ${NODE_RANK:-} || ${#hosts[@]} == 1 ]]; then
     exec "$python" "${runner[@]}" --hostfile "$HOSTFILE" --node_rank "${NODE_RANK:-0}" "$@"
 fi
 
 # DeepSpeed's own way to other machines, pdsh, puts variables on a command line without quoting.
+command -v ssh >/dev/null || { echo "ssh: not found. Install it, or use NODE_RANK." >&2; exit 2; }
 here=$(dirname -- "${BASH_SOURCE[0]}")
 source "$here/environment.sh"
 exec "$python" "$here/over_ssh.py" "$(carried_variables)" "$names" "$HOSTFILE" "${runner[*]}" "$@"

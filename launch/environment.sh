@@ -7,7 +7,8 @@ carried_variables() {
     for name in $(compgen -e); do
         case $name in
             HOST | HOSTNAME | HOSTTYPE | MACHTYPE | TMPDIR | NVIDIA_VISIBLE_DEVICES | NCCL_HOSTID) ;;
-            HOME | USER | LOGNAME | MAIL | SHELL | PWD | OLDPWD | SHLVL | _ | SHELLOPTS | BASHOPTS) ;;
+            HOME | USER | LOGNAME | UID | EUID | MAIL | SHELL) ;;
+            PWD | OLDPWD | PPID | SHLVL | _ | SHELLOPTS | BASHOPTS) ;;
             TERM | DISPLAY | XAUTHORITY | TMUX* | STY | SSH_* | KRB5CCNAME | DBUS_*) ;;
             XDG_RUNTIME_DIR | XDG_SESSION_*) ;;
             RANK | WORLD_SIZE | NODE_RANK | GROUP_RANK | LOCAL_RANK | LOCAL_WORLD_SIZE | LOCAL_SIZE) ;;

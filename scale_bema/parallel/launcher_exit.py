@@ -15,8 +15,7 @@ import psutil
 
 POLL_SECONDS = 0.2
 
-_DEEPSPEED = "deepspeed.launcher.launch"
-_LAUNCHERS = (_DEEPSPEED, "torchrun", "torch.distributed.run")
+_LAUNCHERS = ("deepspeed.launcher.launch", "torchrun", "torch.distributed.run")
 
 
 @contextmanager
@@ -42,30 +41,17 @@ def _launchers() -> list[psutil.Process | None]:
     for ancestor in psutil.Process().parents():
         with suppress(psutil.Error, ProcessLookupError):
             words = ancestor.cmdline()
-            if not any(PurePath(word).name in _LAUNCHERS for word in words[:4]):
-                continue
-            # A runner always passes this flag. Without it, the user started this half directly.
-            if not any(word.startswith("--enable_each_rank_log=") for word in words):
-                return [ancestor]
-            over_pdsh = words[words.index(_DEEPSPEED) + 2].startswith("--node_rank=")
-            child = _pdsh(words) if over_pdsh else ancestor
-            return [ancestor, child, _runner(child)] if child else [ancestor]
+            if any(PurePath(word).name in _LAUNCHERS for word in words[:4]):
+                # DeepSpeed's runner always passes this flag, which a user hardly would.
+                has_runner = any(word.startswith("--enable_each_rank_log=") for word in words)
+                return [ancestor, _runner(ancestor)] if has_runner else [ancestor]
     return []
-
-
-def _pdsh(words: list[str]) -> psutil.Process | None:
-    """The pdsh that sent this command, if the job was started on this machine."""
-    sent = {word for word in words if not word.startswith("--node_rank=")}
-    processes = psutil.process_iter(["name", "cmdline"], ad_value=())
-    return next(
-        (p for p in processes if p.info["name"] == "pdsh" and sent <= set(p.info["cmdline"])), None
-    )
 
 
 def _runner(child: psutil.Process) -> psutil.Process | None:
     """A runner keeps its child in its own process group. Whoever adopts an orphan is in another."""
     parent, group = child.parent(), os.getpgid(child.pid)
-    if group == child.pid:  # a shell's job, which has no runner
+    if group == child.pid:  # started over ssh, by a runner that signals it that way too
         return child
     return parent if parent and os.getpgid(parent.pid) == group else None
 

@@ -49,6 +49,7 @@ def assert_one_job(processes, folder, launcher, local_ranks):
     assert [rank["local_rank"] for rank in found] == local_ranks
     for rank in found:
         assert (rank["launcher"], rank["sum"], rank["arguments"]) == (launcher, 3, AWKWARD)
+    return found
 
 
 @pytest.mark.slow
@@ -95,15 +96,13 @@ def test_another_mpis_launcher_is_refused(tmp_path):
         ("mpi.sh", ["a.py", ":"], {"HOSTS": "localhost", "RANKS_PER_NODE": "1"}, "second program"),
         ("deepspeed.sh", ["a.py"], {"HOSTFILE": "absent"}, "No such file"),
         ("deepspeed.sh", ["a.py"], {"HOSTFILE": "empty"}, "names no machine"),
-        ("deepspeed.sh", ["a.py", "a;b"], {"HOSTFILE": "hosts"}, "would not reach"),
         ("slurm.sbatch", ["a.py"], {"SLURM_JOB_ID": ""}, "submit this file with sbatch"),
         ("slurm.sbatch", ["a.py"], {"SLURM_JOB_ID": "1"}, "give --output_dir"),
     ],
 )
 def test_a_mistake_starts_nothing(script, words, env, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("empty").write_text("# nobody\n")
-    Path("hosts").write_text("localhost slots=1\n")
+    Path("empty").write_text("# nobody\r\n\r\n")
     status, errors = finish(start([LAUNCH / script, *words], PYTHON="false", **env))
     assert status != 0
     assert message in errors

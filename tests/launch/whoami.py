@@ -19,6 +19,8 @@ found = {
     "local_rank": int(os.environ["LOCAL_RANK"]),
     "sum": ranks.all_reduce_sum([ranks.rank() + 1])[0],
     "arguments": sys.argv[2:],
+    "environment": dict(os.environ),
+    "folder": str(Path.cwd()),
 }
 Path(sys.argv[1], f"{ranks.rank()}.json").write_text(json.dumps(found))
 dist.destroy_process_group()
