@@ -28,7 +28,7 @@ LAUNCH = Path(__file__).resolve().parents[2] / "launch"
 LAUNCHERS = {
     "torchrun": (),
     "mpi": ("mpiexec",),
-    "deepspeed": ("pdsh",),
+    "deepspeed": (),
     "slurm": ("munged", "slurmctld", "slurmd", "sbatch"),
 }
 """Each with the programs that it needs."""

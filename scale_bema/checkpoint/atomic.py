@@ -24,7 +24,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 def staged(target: Path, *, shared: bool = True) -> Iterator[Path]:
     """Yield a hidden folder that replaces `target` if the block succeeds. All ranks call it.
 
-    With `shared`, every rank may write to it; otherwise rank 0 alone does. The block must fail on
+    With `shared`, every rank must see it; otherwise rank 0 alone has to. The block must fail on
     all ranks or on none, which `ranks.raise_on_all_ranks` sees to.
     """
     first = ranks.rank() == 0

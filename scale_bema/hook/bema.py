@@ -253,7 +253,7 @@ class BEMA:
         """Write the weights as safetensors, in a folder that the model's own library loads.
 
         Args:
-            path: A new folder, or an earlier export to replace. Only rank 0 writes to it.
+            path: A new folder, or an earlier export to replace. Only rank 0 has to see it.
             weights, alpha, shrink, average: As for `swapped`.
             tokenizer: Saved with the model. By default, the one beside its pretrained weights.
             max_file_bytes: A larger model is split into several files.
