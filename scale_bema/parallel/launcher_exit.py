@@ -1,8 +1,8 @@
 """Noticing that a rank's launcher has ended without telling it.
 
 `deepspeed` is two processes: a runner, which the user starts and signals, and under it one for each
-machine, which starts the ranks. The runner dies of SIGTERM and leaves the rest running. Only
-launchers are watched, since a job may well outlive the shell that started it.
+machine, which starts the ranks. Unless it uses pdsh, the runner dies of SIGTERM and leaves the rest
+running. Only launchers are watched, since a job may well outlive the shell that started it.
 """
 
 import os
