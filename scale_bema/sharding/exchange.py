@@ -137,17 +137,20 @@ class Exchange:
     def _pack(self, queues: Mapping[int, deque[Part]]) -> tuple[dict[int, list[int]], torch.Tensor]:
         """For each reader, the bytes, corner and size of its next part; and all those bytes."""
         rows = {reader: [0] * self._width for reader in self._readers}
-        parts, total = [torch.empty(0, dtype=torch.uint8, device=self._device)], 0
+        parts, lengths = [], []
         for reader, queue in queues.items():
-            if queue and total < self._max_send_bytes:
+            if queue and sum(lengths) < self._max_send_bytes:
                 piece, in_box, in_piece = queue.popleft()
                 size = [axis.stop - axis.start for axis in in_box]
-                part = torch.empty(math.prod(size), dtype=piece.dtype, device=self._device)
-                part.view(size).copy_(piece.read(in_piece))
-                parts.append(part.view(torch.uint8))
-                rows[reader] = self._row(part.nbytes, [axis.start for axis in in_box], size)
-                total += part.nbytes
-        return rows, torch.cat(parts)
+                parts.append((piece, in_piece))
+                lengths.append(math.prod(size) * piece.dtype.itemsize)
+                rows[reader] = self._row(lengths[-1], [axis.start for axis in in_box], size)
+        outbox = torch.empty(sum(lengths), dtype=torch.uint8, device=self._device)
+        for (piece, region), place in zip(parts, outbox.split(lengths or [0]), strict=False):
+            # Copied as bytes, since after a part of another dtype `place` may not be aligned.
+            values = piece.read(region).to(piece.dtype).contiguous()
+            place.copy_(values.as_strided((values.numel(),), (1,)).view(torch.uint8))
+        return rows, outbox
 
     def _row(self, number: int, corner: Sequence[int], size: Sequence[int]) -> list[int]:
         return [number, *corner, *size] + [0] * (self._width - 1 - 2 * len(size))
