@@ -14,7 +14,7 @@ from scale_bema.errors import InputError
 from scale_bema.file_names import CHECKPOINTS, CONFIG, MODELS
 from scale_bema.files import atomic_write
 from scale_bema.parallel import ranks
-from scale_bema.run_folder import steps
+from scale_bema.run_folder import retention, steps
 
 CONFIG_HEADER = "# The resolved settings of a scale_bema run. Format version 1.\n"
 """Starts a run's config file, and marks the folder as one that the trainer may write to."""
@@ -60,7 +60,7 @@ def _refuse_foreign_files(folder: Path) -> None:
 
 def _recover(folder: Path) -> list[Path]:
     """Delete what killed writes left behind, and return the checkpoints, newest first."""
-    steps.tidy(folder / CHECKPOINTS)
+    retention.tidy(folder / CHECKPOINTS)
     (folder / file_names.STOPPED).unlink(missing_ok=True)
     for name in MODELS:
         atomic.recover(folder / name)

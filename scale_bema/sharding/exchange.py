@@ -137,7 +137,8 @@ class Exchange:
     def _pack(self, queues: Mapping[int, deque[Part]]) -> tuple[dict[int, list[int]], torch.Tensor]:
         """For each reader, the bytes, corner and size of its next part; and all those bytes."""
         rows = {reader: [0] * self._width for reader in self._readers}
-        parts, lengths = [], []
+        parts = []
+        lengths: list[int] = []
         for reader, queue in queues.items():
             if queue and sum(lengths) < self._max_send_bytes:
                 piece, in_box, in_piece = queue.popleft()

@@ -12,7 +12,7 @@ from scale_bema.errors import CheckpointError, ScaleBemaError
 from scale_bema.file_names import AVERAGE_STATE, CHECKPOINTS
 from scale_bema.hook.bema import saved_contents
 from scale_bema.parallel import ranks
-from scale_bema.run_folder import average_state, steps, trainer_state
+from scale_bema.run_folder import average_state, retention, steps, trainer_state
 from scale_bema.run_folder.trainer_state import ModelDescription, RunRecord
 from scale_bema.train.job import Job
 from scale_bema.train.resolve import IDENTITY
@@ -51,7 +51,7 @@ class Checkpointer:
                     average_state.write(staging / AVERAGE_STATE, record, average)
             with ranks.raise_on_all_ranks(CheckpointError, f"Listing {root}"):
                 if ranks.rank() == 0:
-                    steps.tidy(root, keep=job.config.keep_checkpoints)
+                    retention.tidy(root, keep=job.config.keep_checkpoints)
 
         self.saver.save(write, state, average, blocking=blocking or not job.config.async_save)
         job.saved_step = job.step

@@ -9,7 +9,7 @@ from scale_bema.errors import CheckpointError, DamagedCheckpointError, InputErro
 from scale_bema.file_names import AVERAGE_STATE, CHECKPOINTS, CONFIG
 from scale_bema.hook import BEMA
 from scale_bema.parallel import ranks
-from scale_bema.run_folder import steps
+from scale_bema.run_folder import retention, steps
 from scale_bema.run_folder.trainer_state import TrainerCheckpoint
 from scale_bema.train import config_file
 from scale_bema.train.config import ResolvedConfig
@@ -57,7 +57,7 @@ class Resume:
         with ranks.raise_on_all_ranks(CheckpointError, "Setting a damaged checkpoint aside"):
             if ranks.rank() == 0:
                 notes = [
-                    f"Warning: {damage} That checkpoint is set aside in {steps.set_aside(path)}."
+                    f"Warning: {damage} That checkpoint is set aside in {retention.set_aside(path)}."
                     for path, damage in self._damaged.items()
                 ]
         if self.saved:
