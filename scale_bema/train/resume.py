@@ -57,8 +57,8 @@ class Resume:
         with ranks.raise_on_all_ranks(CheckpointError, "Setting a damaged checkpoint aside"):
             if ranks.rank() == 0:
                 notes = [
-                    f"Warning: {damage} That checkpoint is set aside in {retention.set_aside(path)}."
-                    for path, damage in self._damaged.items()
+                    f"Warning: {why} That checkpoint is set aside in {retention.set_aside(path)}."
+                    for path, why in self._damaged.items()
                 ]
         if self.saved:
             notes.append(f"Resuming after step {self.saved.run.step}, from {self.saved.path}.")
