@@ -12,6 +12,7 @@ import argparse
 import contextlib
 import gc
 import importlib
+import json
 import multiprocessing
 import os
 import random
@@ -25,16 +26,30 @@ from pathlib import Path
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
 
+import transformers
+
+from scale_bema.train import model
 from scale_bema.train.config import parse_config
 from scale_bema.train.run import train
 
 RANKS = 2
 TIMEOUT = 120
 FLAGS = [
-    *("--bema.update_freq=2", "--bema.update_after=1", "--steps=4", "--save_every=1"),
-    *("--keep_checkpoints=1", "--data.max_length=16", "--data.max_eval_examples=4"),
-    "--snapshot.enabled=false",
+    *("--bema.update_freq=2", "--bema.update_after=1", "--steps=6", "--save_every=1"),
+    *("--keep_checkpoints=1", "--data.max_eval_examples=4", "--snapshot.enabled=false"),
 ]
+
+
+def write_inputs(folder: Path) -> list[str]:
+    """Flags for a model of one layer and a few sums, so that a run is mostly its saves."""
+    config = model.model_config(None)
+    config.num_hidden_layers = 1
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "source")
+    model.model_tokenizer(None).save_pretrained(folder / "source")
+    rows = (json.dumps({"prompt": f"{n} + {n} =", "completion": f" {2 * n}"}) for n in range(100))
+    (folder / "sums.jsonl").write_text("\n".join(rows))
+    places = {"model": "source", "data.train": "sums.jsonl", "data.cache_dir": "cache"}
+    return [f"--{flag}={folder / name}" for flag, name in places.items()]
 
 
 def rank_main(rank: int, port: int, flags: list[str], log: Path) -> None:
@@ -72,7 +87,7 @@ class Launch:
 
     def wait_for_a_save(self) -> None:
         while moment(self.folder) == "training or evaluating" and self.ranks[0].is_alive():
-            time.sleep(0.001)
+            time.sleep(0.002)
 
     def join(self) -> list[int | None]:
         for process in self.ranks:
@@ -106,6 +121,7 @@ def main() -> None:
     gc.freeze()
     chance, moments = random.Random(0), Counter[str]()
     with tempfile.TemporaryDirectory() as scratch:
+        flags = [*write_inputs(Path(scratch)), *flags]
         Launch(Path(scratch, "first"), flags).finish()
         if "deepspeed" in sys.modules:  # and what the ranks import only as they go
             for name in Path(scratch, "first.modules").read_text().split():
