@@ -30,6 +30,8 @@ from scale_bema.checkpoint import store
 from scale_bema.cli.main import main as command
 from scale_bema.data.embedded import embedded_tokenizer
 from scale_bema.run_folder import average_state, steps, trainer_state
+from scale_bema.train.config import parse_config
+from scale_bema.train.run import train
 
 STORES = {
     file_names.TRAINER_STATE: (trainer_state.KIND, ["masters"]),
@@ -50,7 +52,7 @@ def _train_one_step(build: partial, folder: Path) -> Path:
     embedded_tokenizer().save_pretrained(folder / "model")
     flags = "--bema --bema.tune=false --bema.update_freq=1 --steps=2 --zero_stage=0"
     flags += " --data.max_length=8 --data.max_eval_examples=1 --snapshot.enabled=false"
-    command(["train", f"--model={folder}/model", f"--output_dir={folder}/run", *flags.split()])
+    train(parse_config([f"--model={folder}/model", f"--output_dir={folder}/run", *flags.split()]))
     return max(steps.checkpoints(folder / "run" / file_names.CHECKPOINTS).values())
 
 
