@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.hook import report
 
-PARTS = ("blocking", "metadata", "offline", "throughput")
+PARTS = ("blocking", "export", "metadata", "offline", "throughput")
 
 
 def main() -> None:

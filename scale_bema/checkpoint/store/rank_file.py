@@ -13,6 +13,9 @@ from scale_bema.checkpoint.store.layout import Part
 from scale_bema.checkpoint.store.open_files import OpenFiles
 from scale_bema.errors import DamagedCheckpointError
 
+_SPANS_AT_ONCE = 16
+"""Enough to make the calls cheap, and few enough to stay in a cache."""
+
 
 def stem_of(rank: int) -> str:
     return f"rank-{rank:05d}"
@@ -54,13 +57,14 @@ class RankFile:
     def verify(self, files: OpenFiles, place: "Place", key: str) -> None:
         """Check the spans that hold a part of the tensor `key`, unless that has been done."""
         _, part, position, first_span = place
-        for span in range(part.begin // SPAN_BYTES, span_count(part.end)):
-            if not self._verified[first_span + span]:
-                at = span * SPAN_BYTES
-                data = self._read(files, position + at, min(SPAN_BYTES, part.piece_bytes - at))
-                if of_spans(data) != [self._checksums[first_span + span]]:
-                    raise self._damaged(f"the values of {key}")
-                self._verified[first_span + span] = True
+        span, end = first_span + part.begin // SPAN_BYTES, first_span + span_count(part.end)
+        while (span := self._verified.find(False, span, end)) >= 0:
+            run, at = slice(span, min(end, span + _SPANS_AT_ONCE)), (span - first_span) * SPAN_BYTES
+            length = min((run.stop - span) * SPAN_BYTES, part.piece_bytes - at)
+            found = of_spans(self._read(files, position + at, length))
+            if found != list(self._checksums[run]):
+                raise self._damaged(f"the values of {key}")
+            self._verified[run] = [True] * len(found)
 
     def _read(self, files: OpenFiles, position: int, length: int) -> memoryview:
         data = np.empty(length, np.uint8).data
