@@ -28,7 +28,7 @@ class Part(NamedTuple):
 def parse_spec(entry: dict[str, Any]) -> TensorSpec:
     """A checksum shows that a shape is as written, not that it is possible."""
     shape = entry["shape"]
-    whole = len(shape) <= 32 and all(type(n) is int and n >= 0 for n in shape)
+    whole = len(shape) <= 64 and all(type(n) is int and n >= 0 for n in shape)
     if not whole or math.prod(n or 1 for n in shape) >= 2**48:
         raise ValueError(f"a tensor has the impossible shape {shape!r:.80}")
     return TensorSpec(tuple(shape), DTYPES[entry["dtype"]])
