@@ -67,8 +67,10 @@ def measure(shapes: Shapes, folder: Path, rounds: int) -> dict[str, float]:
     for name, (save, load) in programs.items():
         trials[name, "Save"] = partial(cpu_seconds, partial(save, folder))
         trials[name, "Load"] = partial(then_delete, load)
-    trials[OURS, "Export"] = partial(then_delete, partial(bema.export, dtype=torch.bfloat16))
-    return {trial: min(each) for trial, each in interleaved(trials, rounds).items()}
+    # Apart, so that every save follows the deletion of as many bytes and finds the same free pages.
+    export = {(OURS, "Export"): partial(then_delete, partial(bema.export, dtype=torch.bfloat16))}
+    samples = interleaved(trials, rounds) | interleaved(export, rounds)
+    return {trial: min(each) for trial, each in samples.items()}
 
 
 def main() -> None:
