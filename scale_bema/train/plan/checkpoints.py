@@ -24,10 +24,10 @@ class Speed(NamedTuple):
 
 
 # `python -m benchmarks.checkpoints throughput` prints these three, and `offline` the fourth.
-SAVE = Speed(1.9e9, 110e-6)
-LOAD = Speed(3.4e9, 141e-6)
-EXPORT = Speed(1e9, 100e-6)
-OFFLINE_EXPORT = Speed(1e9, 20e-6)
+SAVE = Speed(2.66e9, 105e-6)
+LOAD = Speed(3.79e9, 141e-6)
+EXPORT = Speed(0.23e9, 158e-6)
+OFFLINE_EXPORT = Speed(1.0e9, 39e-6)
 
 
 @dataclass(frozen=True)
