@@ -51,6 +51,7 @@ $(MEGATRON_ENV)/.installed: pyproject.toml constraints.txt scale_bema/averaging/
 test-megatron: $(MEGATRON_ENV)/.installed
 	$(MEGATRON_ENV)/bin/python -m pytest --fail-on-skip -k "not zero3 and not older_release" \
 		tests/engines/megatron tests/integrations/megatron_lm tests/train/backends/megatron \
+		tests/posthoc/test_megatron.py \
 		"tests/compatibility/test_old_imports.py::test_it_imports_without_a_warning[megatron]" $(ARGS)
 
 # The oldest DeepSpeed that we support, in a folder that goes before .venv's own on the path.

@@ -11,7 +11,7 @@ from scale_bema.errors import ScaleBemaError
 
 # Each name is a module of this package with `main(argv: list[str]) -> int`.
 COMMANDS = {
-    "average": "average the checkpoints of a Transformers run that is over",
+    "average": "average the checkpoints of a run that is over",
     "data": "show what the trainer would learn from the data, and what it would drop",
     "doctor": "say which engines, devices and kernels work here",
     "export": "write the averaged or live model from a trainer checkpoint",
