@@ -1,7 +1,8 @@
-"""`scale-bema average`: the averaged model of a Transformers run that is over."""
+"""`scale-bema average`: the averaged model of a run that is over."""
 
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
@@ -32,10 +33,12 @@ def main(argv: list[str]) -> int:
 
     # After parsing, so that help and mistakes do not wait for torch.
     from scale_bema.posthoc.replay import Request, average_checkpoints
+    from scale_bema.posthoc.sharded import ReadOptions
 
-    options = {
-        field.name: settings.pop(field.name) for field in fields(Request) if field.name in settings
-    }
+    def take(kind: Any) -> dict[str, Any]:
+        return {f.name: settings.pop(f.name) for f in fields(kind) if f.name in settings}
+
+    request = Request(**take(Request), options=ReadOptions(**take(ReadOptions)), settings=settings)
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
     progress = Progress(console=console, transient=True)
     task = progress.add_task("Averaging", total=1)
@@ -46,9 +49,7 @@ def main(argv: list[str]) -> int:
             progress.advance(task, fraction)
 
     try:
-        record = average_checkpoints(
-            Request(settings=settings, **options), lambda s: console.print(printable(s)), advance
-        )
+        record = average_checkpoints(request, lambda s: console.print(printable(s)), advance)
     finally:
         if progress.live.is_started:
             progress.stop()
@@ -63,15 +64,21 @@ def main(argv: list[str]) -> int:
 def _parser() -> Parser:
     parser = Parser(
         prog="scale-bema average",
-        description="Average the checkpoints of a Transformers run. It needs no GPU.",
+        description="Average the checkpoints that Transformers, DeepSpeed, FSDP, Megatron or this "
+        "trainer has left. It needs no GPU.",
     )
     add = parser.add_argument
-    inputs = "the folder that holds checkpoint-N, or several model folders, oldest first"
+    inputs = "a run's folder, or several checkpoints or model folders, oldest first"
     add("paths", metavar="DIR", nargs="+", type=Path, help=inputs)
     add("--output_dir", dest="target", metavar="DIR", type=Path, required=True, help="a new folder")
     add("--initial", metavar="MODEL", help="θ₀ as a folder or a Hub name (checkpoint-0)")
     add("--last_step", metavar="N", type=int, help="leave out the checkpoints after this one")
     add("--max_file_bytes", metavar="N", type=int, help="split the weights into such files (5 GB)")
+    add("--dtype", choices=["float32", "bfloat16"], help="of the result (the model's own)")
+    add = parser.add_argument_group("sharded checkpoints").add_argument
+    add("--allow_pickle", action="store_true", help="read ZeRO and DCP files, which can run code")
+    add("--hf_config", metavar="MODEL", help="a config.json, its folder or a Hub name (looked for)")
+    add("--model_key", metavar="KEY", help="where the model is in the saved state (looked for)")
     add = parser.add_argument_group("the average").add_argument
     add("--method", choices=[*METHODS, *MERGES], help="power, mean and wsm need no θ₀ (bema)")
     add("--last", metavar="N", type=int, help="mean and wsm take the last N checkpoints (all)")

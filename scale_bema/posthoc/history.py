@@ -1,8 +1,9 @@
 """Opening the checkpoints that are averaged, and θ₀, and checking that they match."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from scale_bema.errors import CheckpointError, InputError, UnsupportedError
@@ -11,7 +12,15 @@ from scale_bema.export.libraries import meta_model
 from scale_bema.export.reader import TRAINER_STATE, ModelFolder
 from scale_bema.export.tensors import live_spec, placeholders
 from scale_bema.posthoc.architecture import Architecture
-from scale_bema.posthoc.inputs import NAME, Inputs, nearest
+from scale_bema.posthoc.formats import trainer
+from scale_bema.posthoc.inputs import NAME, Inputs
+from scale_bema.posthoc.sharded import (
+    Folder,
+    ReadOptions,
+    ShardedCheckpoint,
+    choose_layout,
+    open_folder,
+)
 from scale_bema.sharding.shard import LazyShard, TensorSpec
 from scale_bema.text import first_few
 
@@ -25,7 +34,7 @@ _ADAPTER_SCALE = ("peft_type", "lora_alpha", "alpha_pattern", "use_rslora")
 class Source:
     """A folder, read by the names that the last checkpoint uses."""
 
-    model: ModelFolder
+    model: Folder
     renamed: Mapping[str, str]
 
     def piece(self, key: str) -> LazyShard:
@@ -47,21 +56,29 @@ def open_history(
     used: Collection[int],
     start: int | None,
     initial: str | None,
+    options: ReadOptions,
     say: Callable[[str], None],
 ) -> History:
     """Check the `used` checkpoints. With a `start`, also θ₀: `initial`, or else that checkpoint."""
-    models = _open_all(inputs, used)
+    models = _open_all(inputs, used, options)
     last = models[max(models)]
     if "quantization_config" in last.config:
         raise UnsupportedError(f"{last.folder} is quantised, and its weights cannot be averaged.")
-    origin = None if start is None else _open_origin(inputs, start, initial, last)
+    origin = None if start is None else _open_origin(inputs, start, initial, last, options)
+    folders = [*filter(None, [origin, *models.values()])]
+    choose_layout(folders, options, say)
 
     skeleton = meta_model(last.config)
     if skeleton is not None:
-        _use_disk_layout(skeleton, filter(None, [origin, *models.values()]))
-    elif not last.is_adapter:
+        _use_disk_layout(skeleton, folders)
+    elif isinstance(last, ModelFolder) and not last.is_adapter:
         say("Transformers does not know this model's class, so buffers are told by their names.")
-    matcher = _Matcher(last, Architecture() if skeleton is None else Architecture.of(skeleton))
+    architecture = Architecture() if skeleton is None else Architecture.of(skeleton)
+    if isinstance(last, ShardedCheckpoint):
+        architecture = replace(
+            architecture, buffers={*architecture.buffers, *last.contents.buffers}
+        )
+    matcher = _Matcher(last, architecture)
     sources, faults = {}, {}
     for step, model in models.items():
         try:
@@ -78,7 +95,7 @@ def open_history(
         raise CheckpointError(f"{error} It cannot be θ₀. {_ways(last, used)}") from None
 
 
-def _use_disk_layout(skeleton: Any, folders: Iterable[ModelFolder]) -> None:
+def _use_disk_layout(skeleton: Any, folders: Iterable[Folder]) -> None:
     """Convert the folders that have the names of the model in memory, such as fused experts."""
     in_memory = placeholders({key: live_spec(t) for key, t in skeleton.state_dict().items()})
     only_in_memory = in_memory.keys() - rearranged(skeleton, in_memory).keys()
@@ -88,25 +105,31 @@ def _use_disk_layout(skeleton: Any, folders: Iterable[ModelFolder]) -> None:
             folder.convert(partial(rearranged, skeleton))
 
 
-def _open_origin(inputs: Inputs, start: int, initial: str | None, last: ModelFolder) -> ModelFolder:
+def _open_origin(
+    inputs: Inputs, start: int, initial: str | None, last: Folder, options: ReadOptions
+) -> Folder:
     if initial is not None:
-        return ModelFolder.find(initial)
+        is_folder = Path(initial).is_dir()
+        return open_folder(Path(initial), options) if is_folder else ModelFolder.find(initial)
     if start in inputs.folders:
-        return ModelFolder(inputs.folders[start])
+        return open_folder(inputs.folders[start], options)
     if start:
         raise InputError(
-            f"--update_after {start} takes θ₀ from checkpoint-{start}, which is not there. "
-            f"{nearest(inputs.folders, start)} {_WITHOUT_ORIGIN}"
+            f"--update_after {start} takes θ₀ from {inputs.name(start)}, which is not there. "
+            f"{inputs.nearest(start)} {_WITHOUT_ORIGIN}"
         )
-    raise InputError(f"There is no checkpoint-0 to take θ₀ from. {_ways(last, inputs.folders)}")
+    by_our_trainer = isinstance(last, ShardedCheckpoint) and last.shards.kind == "trainer"
+    if by_our_trainer and not last.is_adapter and (model := trainer.initial_model(last.folder)):
+        return ModelFolder(model)
+    raise InputError(f"There is no {inputs.name(0)} to take θ₀ from. {_ways(last, inputs.folders)}")
 
 
-def _open_all(inputs: Inputs, used: Collection[int]) -> dict[int, ModelFolder]:
+def _open_all(inputs: Inputs, used: Collection[int], options: ReadOptions) -> dict[int, Folder]:
     folders = {step: inputs.folders[step] for step in used}
     models, faults = {}, {}
     for step, folder in folders.items():
         try:
-            models[step] = ModelFolder(folder)
+            models[step] = open_folder(folder, options)
         except CheckpointError as error:
             faults[step] = str(error)
     # Whole weights are enough of the others. The last one also gives its config and tokenizer.
@@ -131,7 +154,7 @@ def _open_all(inputs: Inputs, used: Collection[int]) -> dict[int, ModelFolder]:
 class _Matcher:
     """Finds the last checkpoint's parameters in other folders."""
 
-    def __init__(self, last: ModelFolder, architecture: Architecture) -> None:
+    def __init__(self, last: Folder, architecture: Architecture) -> None:
         self._last, self._specs, self._architecture = last, last.specs(), architecture
         self.averaged = {
             key: spec
@@ -141,7 +164,7 @@ class _Matcher:
         if not self.averaged:
             raise InputError(f"{last.folder} has no floating-point parameters to average.")
 
-    def match(self, model: ModelFolder, *, may_hold_more: bool) -> Source:
+    def match(self, model: Folder, *, may_hold_more: bool) -> Source:
         def mismatch(how: str) -> CheckpointError:
             return CheckpointError(
                 f"{model.folder} does not match {self._last.folder.name}: {how}."
@@ -177,7 +200,7 @@ class _Matcher:
         return next((name for name in self._architecture.spellings(key) if name in specs), None)
 
 
-def _ways(last: ModelFolder, found: Collection[int]) -> str:
+def _ways(last: Folder, found: Collection[int]) -> str:
     """How to come by a θ₀."""
     if last.is_adapter:
         way = (

@@ -129,7 +129,7 @@ def test_folders_that_are_no_run(run, tmp_path):
     assert "Name the folder above it" in refusal(run / "checkpoint-5")
     assert "No such file" in refusal(tmp_path / "missing")
     (tmp_path / "ours/checkpoints/step-00000005").mkdir(parents=True)
-    assert "scale-bema export" in refusal(tmp_path / "ours")
+    assert "step-00000005 is incomplete" in refusal(tmp_path / "ours", "--method=mean")
     shutil.rmtree(run / "checkpoint-0")
     assert all(way in refusal(run) for way in ("--initial", "--update_after 5", "--method power"))
     (run / "checkpoint-15/config.json").write_text(json.dumps({"quantization_config": {}}))

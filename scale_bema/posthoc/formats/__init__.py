@@ -1,0 +1,1 @@
+"""The checkpoints in which each rank has saved its own shards, read in one process."""

@@ -1,0 +1,57 @@
+"""What a reader makes of a sharded checkpoint: whole tensors whose values are still on disk."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+
+import torch
+
+from scale_bema.errors import CheckpointError, ScaleBemaError, UnsupportedError
+from scale_bema.export.tensors import Tensors, lazy
+from scale_bema.sharding.shard import Region, TensorSpec
+
+Read = Callable[[Region], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Contents:
+    tensors: Tensors
+    """Each has the model's dtype, though its reads may give fp32 masters."""
+    description: str
+    """Which weights these are, for the user."""
+    buffers: Collection[str] = ()
+    """The tensors that the checkpoint knows not to be trained."""
+    as_exported: bool = False
+    """Whether the writer has already given them the names of a Hugging Face folder."""
+
+
+def deferred(specs: Mapping[str, TensorSpec], locate: Callable[[str], Read]) -> Tensors:
+    """Tensors whose pieces are looked up when they are read, and kept for one tensor only."""
+    latest = lru_cache(maxsize=1)(locate)
+
+    def read(key: str, region: Region) -> torch.Tensor:
+        return latest(key)(region)
+
+    return {key: lazy(key, spec, partial(read, key)) for key, spec in specs.items()}
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Name `path` in whatever another library's reader raises. A bad pickle can raise anything."""
+    try:
+        yield
+    except ScaleBemaError:
+        raise
+    except ImportError as error:
+        raise UnsupportedError(
+            f"Reading {path} needs the libraries that wrote it, and one is not installed: {error}."
+        ) from None
+    except NotImplementedError as error:
+        raise UnsupportedError(f"{path} cannot be read: {error}") from None
+    except PermissionError as error:
+        raise CheckpointError(f"{error.filename} cannot be read: {error.strerror}.") from None
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise CheckpointError(f"{path} is incomplete or damaged: {cause.rstrip('.')}.") from None
