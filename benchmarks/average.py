@@ -1,11 +1,11 @@
-"""Time and peak memory of `scale-bema average` at two model sizes, ten times apart.
+"""Time and peak memory of `scale-bema average` for each format, at sizes ten times apart.
 
-    python benchmarks/average.py [--layers 1 10] [--checkpoints 4]
+    python benchmarks/average.py [--formats zero fsdp2] [--layers 0 1 10] [--checkpoints 4]
 
-A layer is one bf16 tensor of 8192 × 4096, which is two blocks. The files have just been written, so
-they are read from the page cache. Each command runs in a process of its own; the first row, with
-next to no weights, is the cost of starting it. The folders have no config.json, with which the
-command would also import Transformers.
+A layer is one matrix of 8192 × 4096, and no layers give the cost of starting. Safetensors hold
+bf16. The other formats hold fp32, and are written by their own tools on two ranks, without an
+optimizer's moments. The files are read from the page cache. They have no config.json, with which
+the command would also import Transformers.
 """
 
 import argparse
@@ -15,50 +15,161 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-ROWS, COLUMNS = 8192, 4096
+ROWS, COLUMNS, RANKS = 8192, 4096, 2
+
+Save = Callable[[int], object]
 
 
-def write_run(root: Path, layers: int, checkpoints: int) -> None:
+def new_model(layers: int) -> Any:
     import torch
+
+    shapes = [(8, 8)] + [(ROWS, COLUMNS)] * layers
+    return torch.nn.Sequential(
+        *(torch.nn.Embedding.from_pretrained(torch.ones(s), freeze=False) for s in shapes)
+    )
+
+
+def safetensors(root: Path, model: Any) -> Save:
     from safetensors.torch import save_file
 
+    def save(step: int) -> None:
+        (folder := root / f"checkpoint-{step}").mkdir()
+        save_file(model.bfloat16().state_dict(), folder / "model.safetensors")
+
+    return save
+
+
+def trainer(root: Path, model: Any) -> Save:
+    import torch.distributed as dist
+
+    from scale_bema.checkpoint import atomic
+    from scale_bema.run_folder import steps, trainer_state
+    from scale_bema.sharding.shard import Shard
+
+    masters = []
+    for key, whole in model.state_dict().items():
+        rows = whole.chunk(RANKS)[dist.get_rank()]
+        offset = (len(rows) * dist.get_rank(), 0)
+        masters.append((Shard(key, tuple(whole.shape), offset, tuple(rows.shape)), rows))
+    description = trainer_state.ModelDescription({s.key: "F32" for s, _ in masters}, {}, {})
+
+    def save(step: int) -> None:
+        record = trainer_state.RunRecord(step, 0, "", {}, {}, None, {})
+        groups = {"masters": masters, "unaveraged": []}
+        with atomic.staged(steps.folder_for(root, step)) as folder:
+            trainer_state.write(folder, description, record, {}, groups)
+
+    return save
+
+
+def zero(root: Path, model: Any) -> Save:
+    import deepspeed
+    import torch
+
+    from scale_bema.engines.deepspeed import cpu
+
+    cpu.prepare()
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "zero_optimization": {"stage": 3},
+        "zero_allow_untested_optimizer": True,
+    }
+    optimizer = torch.optim.SGD(model.parameters())
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    return lambda step: engine.save_checkpoint(root, f"global_step{step}")
+
+
+def fsdp2(root: Path, model: Any) -> Save:
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    fully_shard(model, mesh=init_device_mesh("cpu", (RANKS,)))
+    return lambda step: dcp.save({"model": model.state_dict()}, checkpoint_id=root / f"step-{step}")
+
+
+def megatron(root: Path, model: Any) -> Save:
+    import torch.distributed as dist
+
+    from scale_bema.engines.megatron import cpu
+
+    cpu.patch_if_no_gpu()
+    from megatron.core import dist_checkpointing
+
+    split = (1, dist.get_rank(), RANKS)  # by columns, as tensor parallelism splits half of them
+    state = {
+        key: dist_checkpointing.ShardedTensor.from_rank_offsets(
+            key, whole.chunk(RANKS, dim=1)[dist.get_rank()].contiguous(), split
+        )
+        for key, whole in model.state_dict().items()
+    }
+
+    def save(step: int) -> None:
+        (folder := root / f"iter_{step:07d}").mkdir(exist_ok=True)
+        dist.barrier()
+        dist_checkpointing.save(state, str(folder))
+
+    return save
+
+
+FORMATS = {writer.__name__: writer for writer in (safetensors, trainer, zero, fsdp2, megatron)}
+
+
+def write_run(kind: str, root: Path, layers: int, checkpoints: int, rank: int, ranks: int) -> None:
+    os.dup2(2, 1)  # DeepSpeed logs to stdout
+    os.environ.update(RANK=f"{rank}", LOCAL_RANK=f"{rank}", WORLD_SIZE=f"{ranks}")
+    os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo", f"file://{root}/.rendezvous", rank=rank, world_size=ranks)
+    save = FORMATS[kind](root, new_model(layers))
     for step in range(checkpoints + 1):
-        tensors = {
-            f"layers.{layer}": torch.full((ROWS, COLUMNS), step, dtype=torch.bfloat16)
-            for layer in range(layers)
-        }
-        (folder := root / f"checkpoint-{100 * step}").mkdir()
-        save_file({"bias": torch.ones(1), **tensors}, folder / "model.safetensors")
+        save(100 * step)
+    dist.barrier()
+    dist.destroy_process_group()
 
 
-def measure(layers: int, checkpoints: int) -> str:
+def measure(kind: str, layers: int, checkpoints: int) -> str:
     with tempfile.TemporaryDirectory() as root:
-        # In another process: on Linux a child's peak memory starts at that of its parent.
-        writer = multiprocessing.Process(target=write_run, args=(Path(root), layers, checkpoints))
-        writer.start()
-        writer.join()
-        command = [sys.executable, "-m", "scale_bema.cli.main", "average", root]
+        # In other processes: on Linux a child's peak memory starts at that of its parent.
+        ranks = 1 if kind == "safetensors" else RANKS
+        run = kind, Path(root), layers, checkpoints
+        writers = [
+            multiprocessing.Process(target=write_run, args=(*run, rank, ranks))
+            for rank in range(ranks)
+        ]
+        for writer in writers:
+            writer.start()
+        for writer in writers:
+            writer.join()
+        size = sum(file.stat().st_size for file in Path(root).rglob("*") if file.is_file())
+        command = [sys.executable, "-m", "scale_bema.cli.main", "average", root, "--allow_pickle"]
         started = time.perf_counter()
         process = subprocess.Popen([*command, f"--output_dir={root}/out"], stdout=sys.stderr)
         _, status, usage = os.wait4(process.pid, 0)
         wall = time.perf_counter() - started
-    if status or writer.exitcode:
-        raise SystemExit(f"The run with {layers} layers failed.")
+    if status or any(writer.exitcode for writer in writers):
+        raise SystemExit(f"The {kind} run with {layers} layers failed.")
     weights, cpu = layers * ROWS * COLUMNS, usage.ru_utime + usage.ru_stime
     return (
-        f"{weights / 1e6:5.0f}M weights, {2 * weights * (checkpoints + 1) / 1e9:.2f} GB read: "
+        f"{kind:11} {weights / 1e6:5.0f}M weights, {size / 1e9:.2f} GB of files: "
         f"{cpu:.1f} CPU s, {wall:.1f} s, peak {usage.ru_maxrss / 1024:.0f} MiB"
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--layers", type=int, nargs="+", default=[1, 10])
-    parser.add_argument("--checkpoints", type=int, default=4, help="besides checkpoint-0")
+    parser.add_argument("--formats", choices=FORMATS, nargs="+", default=[*FORMATS])
+    parser.add_argument("--layers", type=int, nargs="+", default=[0, 1, 10])
+    parser.add_argument("--checkpoints", type=int, default=4, help="besides that of step 0")
     args = parser.parse_args()
-    print(*[measure(layers, args.checkpoints) for layers in (0, *args.layers)], sep="\n")
+    for kind in args.formats:
+        for layers in args.layers:
+            print(measure(kind, layers, args.checkpoints), flush=True)
 
 
 if __name__ == "__main__":
