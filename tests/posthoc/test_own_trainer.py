@@ -7,7 +7,6 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from scale_bema.run_folder.steps import set_aside
 from tests import SAMPLES
 from tests.engines.deepspeed.launch import on_ranks
 from tests.engines.megatron.launch import launch
@@ -37,14 +36,6 @@ def test_a_run_that_changed_its_world_size(training, engine, start, tmp_path):
     assert_close(result, weights(tmp_path / "run/bema"), atol=1e-6)
     assert loaded(tmp_path / "out") and AutoTokenizer.from_pretrained(tmp_path / "out")
 
-    checkpoints = tmp_path / "run/checkpoints"
-    aside = set_aside(shutil.copytree(checkpoints / "step-00000002", checkpoints / "step-00000006"))
-    for n, inputs in enumerate([tmp_path / "run", checkpoints, sorted(checkpoints.iterdir())]):
-        assert_close(averaged(inputs, tmp_path / f"again{n}")[0], result, atol=0)
-        assert record(tmp_path / f"again{n}")["checkpoints"] == [2, 4]
-    for inputs in (aside.parent, [checkpoints / "step-00000004", aside]):
-        assert "was set aside as damaged" in command(inputs, tmp_path / "refused")[1]
-
 
 def test_a_checkpoint_of_the_first_release(tmp_path):
     run = shutil.copytree(SAMPLES / "chat-run-v1/run", tmp_path / "run")
@@ -57,3 +48,14 @@ def test_a_checkpoint_of_the_first_release(tmp_path):
     assert "would pass for a checkpoint" in command(run, run / "checkpoints/step-00000009")[1]
     (file := next(run.glob("checkpoints/*/state/*.safetensors"))).unlink()
     assert f"{file} is missing" in refusal(run, "--method=mean")
+
+
+def test_checkpoints_that_were_set_aside_are_never_averaged(tmp_path):
+    checkpoints = shutil.copytree(SAMPLES / "chat-run-v1/run", tmp_path / "run") / "checkpoints"
+    (good,) = checkpoints.iterdir()
+    aside = shutil.copytree(good, checkpoints / "damaged/step-00000099")
+    for n, inputs in enumerate([tmp_path / "run", checkpoints, [aside.parent, good]]):
+        average(inputs, tmp_path / f"out{n}", method="mean")
+        assert record(tmp_path / f"out{n}")["checkpoints"] == [int(good.name[5:])]
+    for inputs in (aside.parent, [good, aside]):
+        assert "was set aside as damaged" in command(inputs, tmp_path / "refused")[1]
