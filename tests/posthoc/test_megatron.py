@@ -1,5 +1,6 @@
 """Checkpoints that Megatron wrote on real ranks: from a loop of one's own, and from `pretrain`."""
 
+import multiprocessing
 from collections import defaultdict
 
 import pytest
@@ -40,6 +41,8 @@ def train(root):
                 torch.distributed.barrier()
                 dist_checkpointing.save(state, str(folder))
         parallel_state.destroy_model_parallel()
+    for manager in multiprocessing.active_children():  # that of Megatron 0.16 outlives its rank
+        manager.terminate()
     return trajectories
 
 
