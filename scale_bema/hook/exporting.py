@@ -80,7 +80,8 @@ def pieces(
     """This rank's part of every tensor of the model, with the trained ones as chosen."""
     average = listener.average
     averaged = average.pieces(average.blend(choice), listener.checked_masters())
-    others = live.unaveraged_shards(average.adapter)
+    averaged = average.adapter.as_exported(averaged)
+    others = average.adapter.as_exported(live.unaveraged_shards(average.adapter))
     return [
         *(assembly.finite(assembly.cast(piece, dtype_of(piece))) for piece in averaged),
         *(assembly.cast(piece, dtype_of(piece)) for piece in others),

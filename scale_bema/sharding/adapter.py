@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from scale_bema.parallel import ranks
-from scale_bema.sharding.shard import Shard
+from scale_bema.sharding.shard import LazyShard, Shard
 
 
 class Listener(Protocol):
@@ -97,6 +97,10 @@ class Adapter(ABC):
     def exported_model(self) -> Any:
         """The object whose `config`, `generation_config` or `peft_config` describes an export."""
         return self.modules[0]
+
+    def as_exported(self, pieces: list[LazyShard]) -> list[LazyShard]:
+        """`pieces` under the names and shapes of `exported_model`, if `shards` have others."""
+        return pieces
 
     def applied_steps(self) -> int | None:
         """The engine's own count of applied optimizer steps, if it keeps one."""
