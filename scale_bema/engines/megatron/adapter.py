@@ -1,7 +1,8 @@
 """The hook's view of Megatron-Core model chunks and their optimizer."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -13,11 +14,13 @@ from torch.utils._pytree import tree_leaves
 from scale_bema.engines.megatron import (
     buckets,
     forward_state,
+    hf_guard,
     hf_model,
     optimizers,
     working_weights,
 )
 from scale_bema.engines.megatron.architecture import Architecture
+from scale_bema.engines.megatron.hf_config import nearest_config
 from scale_bema.engines.megatron.hf_names import HuggingFaceNames
 from scale_bema.engines.megatron.optimizers import Master, UnmappedOptimizer
 from scale_bema.engines.megatron.placement import Placement, place, unwrapped
@@ -25,7 +28,7 @@ from scale_bema.engines.optimizer_steps import StepWatcher
 from scale_bema.errors import InputError, NonFiniteError, UnsupportedError
 from scale_bema.parallel import ranks
 from scale_bema.sharding.adapter import Adapter, Listener
-from scale_bema.sharding.shard import Shard, slice_shards, with_tensors
+from scale_bema.sharding.shard import LazyShard, Shard, slice_shards, with_tensors
 
 # These raise inside a swap. Megatron collects views of the weights and writes them later, so
 # restoring the live weights just for the length of the call would not be enough.
@@ -40,13 +43,33 @@ _OPTIMIZER_CHECKPOINTING = (
 )
 
 
-def build_adapter(model: Any, optimizer: Any, *, hf_config: Any = None) -> "MegatronAdapter":
-    """With `hf_config`, states and exports use that Hugging Face model's names and shapes."""
+def build_adapter(
+    model: Any,
+    optimizer: Any,
+    *,
+    hf_config: Any = None,
+    hf_overrides: Mapping[str, Any] | None = None,
+) -> "MegatronAdapter":
+    """The options of `attach` under Megatron.
+
+    Args:
+        hf_config: States and exports use this Hugging Face config's names and shapes. With "auto",
+            only exports do, and the config is derived from the model if there is one that fits.
+        hf_overrides: Settings of the derived config that the model cannot tell, such as
+            `vocab_size` without the padding, and `eos_token_id`.
+    """
     chunks = list(model) if isinstance(model, list | tuple) else [model]
     if not callable(getattr(optimizer, "step", None)):
         raise InputError(f"`optimizer=` takes an optimizer, not a {type(optimizer).__name__}.")
-    export_as = None if hf_config is None else hf_model.HuggingFaceModel(hf_config)
-    return MegatronAdapter(chunks, optimizer, export_as)
+    if hf_config in (None, "auto"):
+        adapter = MegatronAdapter(chunks, optimizer)
+        if hf_config == "auto":
+            adapter.derive_hf_export(hf_overrides or {})
+        return adapter
+    if not hasattr(hf_config, "model_type"):
+        raise InputError(f'`hf_config` is a Transformers config or "auto", not {hf_config!r:.80}.')
+    hf_guard.check_settings(unwrapped(chunks[0]).config)
+    return MegatronAdapter(chunks, optimizer, hf_model.HuggingFaceModel(hf_config))
 
 
 class MegatronAdapter(Adapter):
@@ -59,6 +82,7 @@ class MegatronAdapter(Adapter):
         super().__init__()
         self.modules, self._optimizer, self._export_as = chunks, optimizer, export_as
         self._rename: Callable[[list[Shard]], list[Shard]] = list
+        self._rename_exports: Callable[[list[LazyShard]], list[LazyShard]] = list
         self._gathering = buckets.gathering(chunks)
         self._stepping = False
         # Pipeline stages hold different layers, so a refusal may come up on one of them only.
@@ -86,9 +110,38 @@ class MegatronAdapter(Adapter):
             everything = with_tensors(self.shards, self.masters()) + others
             hf_model.check_complete(export_as.config, [shard for shard, _ in everything])
 
+    def derive_hf_export(self, overrides: Mapping[str, Any]) -> None:
+        """Export as the Hugging Face model that equals this one, or say why there is none.
+
+        `shards` keep Megatron's names, so that a saved state loads whatever the outcome.
+        """
+        models = [unwrapped(chunk) for chunk in self.modules]
+        shards = [shard for some in self.shards for shard in some]
+        shards += [shard for shard, _ in self.unaveraged()]
+        try:
+            with ranks.raise_on_all_ranks(InputError, "Deriving the Hugging Face config"):
+                hf_guard.check_settings(models[0].config)
+                config = nearest_config(models[0], overrides)
+                hf_model.check_same_function(config, models[0])
+                for model in models:
+                    hf_guard.check_layers(model)
+                names = HuggingFaceNames(Architecture.of(config))
+                renamed = names(shards)
+            hf_model.check_complete(config, renamed)
+        except (InputError, UnsupportedError) as cause:
+            if ranks.rank() == 0:
+                warnings.warn(
+                    f"Exports will have Megatron's names, not Hugging Face's. {cause}", stacklevel=5
+                )
+        else:
+            self._export_as, self._rename_exports = hf_model.HuggingFaceModel(config), names.lazy
+
     @property
     def exported_model(self) -> Any:
         return self._export_as
+
+    def as_exported(self, pieces: list[LazyShard]) -> list[LazyShard]:
+        return self._rename_exports(pieces)
 
     def masters(self) -> list[torch.Tensor]:
         return self._fixed_masters or [master.values() for master in self.trained]

@@ -1,34 +1,53 @@
 """Shards of a GPTModel under the names and shapes of the Hugging Face model that it equals.
 
-Megatron fuses matrices by stacking their rows, so any part of a fused matrix is a few row ranges
-of Hugging Face tensors. Only the description changes: no value moves.
+Megatron fuses matrices by stacking their rows, and stacks experts along a new first dimension. So
+any part of its tensors is a few row ranges of Hugging Face tensors. Only the description changes:
+no value moves.
 """
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
+
+import torch
 
 from scale_bema.engines.megatron.architecture import Architecture
 from scale_bema.errors import InputError
-from scale_bema.sharding.shard import Shape, Shard
+from scale_bema.sharding.shard import LazyShard, Region, Shape, Shard
 
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)(weight|bias)")
+_EXPERTS = "mlp.experts.experts."
 _OUTSIDE_LAYERS = {
     "embedding.word_embeddings.weight": "model.embed_tokens.weight",
     "decoder.final_layernorm.weight": "model.norm.weight",
     "output_layer.weight": "lm_head.weight",
 }
+# A norm has two names, because Transformer Engine fuses it into the next matrix where it can.
 _INSIDE_LAYERS = {
+    "input_layernorm.": ["input_layernorm"],
     "self_attention.linear_qkv.layer_norm_": ["input_layernorm"],
     "self_attention.linear_qkv.": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
     "self_attention.q_layernorm.": ["self_attn.q_norm"],
     "self_attention.k_layernorm.": ["self_attn.k_norm"],
     "self_attention.linear_proj.": ["self_attn.o_proj"],
+    "pre_mlp_layernorm.": ["post_attention_layernorm"],
     "mlp.linear_fc1.layer_norm_": ["post_attention_layernorm"],
     "mlp.linear_fc1.": ["mlp.gate_proj", "mlp.up_proj"],
     "mlp.linear_fc2.": ["mlp.down_proj"],
+}
+# The router, and an expert's gate, up and down matrices, as published files name them.
+_MOE_NAMES = {
+    "mixtral": (
+        "block_sparse_moe.gate",
+        *(f"block_sparse_moe.experts.{{}}.{name}" for name in ("w1", "w3", "w2")),
+    ),
+    "qwen3_moe": (
+        "mlp.gate",
+        *(f"mlp.experts.{{}}.{name}" for name in ("gate_proj", "up_proj", "down_proj")),
+    ),
 }
 
 
@@ -43,19 +62,46 @@ class _RowRange(NamedTuple):
 class HuggingFaceNames:
     def __init__(self, model: Architecture) -> None:
         self.shapes = tensor_shapes(model)
-        self._kv_heads = model.kv_heads
+        self._kv_heads, self._inside_layers = model.kv_heads, dict(_INSIDE_LAYERS)
+        if model.experts:
+            router, gate, up, down = _MOE_NAMES[model.model_type]
+            self._inside_layers |= {
+                "mlp.router.": [router],
+                f"{_EXPERTS}linear_fc1.": [gate, up],
+                f"{_EXPERTS}linear_fc2.": [down],
+            }
 
     def __call__(self, shards: Iterable[Shard]) -> list[Shard]:
         """`shards` under Hugging Face's names, without the rows that pad the vocabulary."""
-        return [renamed for shard in shards for renamed in self._rename(shard)]
+        return [renamed for shard in shards for renamed, _ in self._rename(shard)]
 
-    def _rename(self, shard: Shard) -> Iterable[Shard]:
+    def lazy(self, pieces: Iterable[LazyShard]) -> list[LazyShard]:
+        """The same, for shards with their values."""
+        return [
+            piece._replace(shard=renamed, read=partial(_read_rows, piece, renamed, corner))
+            for piece in pieces
+            for renamed, corner in self._rename(piece.shard)
+        ]
+
+    def _rename(self, shard: Shard) -> Iterator[tuple[Shard, Shape]]:
+        """Each part, with the index in `shard`'s box of its expert, if any, and its first row."""
+        if _EXPERTS not in shard.key:
+            yield from ((part, (row,)) for part, row in self._split_rows(shard))
+            return
+        matrix = replace(shard, shape=shard.shape[1:], offset=shard.offset[1:], size=shard.size[1:])
+        for index in range(shard.size[0]):
+            one = replace(matrix, start=shard.start + index * matrix.numel)
+            for part, row in self._split_rows(one, shard.offset[0] + index):
+                yield part, (index, row)
+
+    def _split_rows(self, shard: Shard, expert: int | None = None) -> Iterator[tuple[Shard, int]]:
+        ranges = self._row_ranges(shard, expert)
         top, bottom = shard.offset[0], shard.offset[0] + shard.size[0]
         position = 0
-        for run in self._row_ranges(shard):
+        for run in ranges:
             low, high = max(top, position), min(bottom, position + run.rows)
             if low < high:
-                yield replace(
+                part = replace(
                     shard,
                     key=run.key,
                     shape=self.shapes[run.key],
@@ -64,11 +110,12 @@ class HuggingFaceNames:
                     start=shard.start + (low - top) * math.prod(shard.size[1:]),
                     padded=False,
                 )
+                yield part, low - top
             position += run.rows
 
-    def _row_ranges(self, shard: Shard) -> list[_RowRange]:
-        """The Hugging Face rows that are stacked in the whole Megatron tensor, in order."""
-        keys = _hf_keys(shard.key)
+    def _row_ranges(self, shard: Shard, expert: int | None) -> list[_RowRange]:
+        """The Hugging Face rows that are stacked in the whole Megatron matrix, in order."""
+        keys = [key.format(expert) for key in self._hf_keys(shard.key)]
         if not keys or not all(key in self.shapes for key in keys):
             raise InputError(f"The Hugging Face config describes a model without {shard.key}.")
         rows = [self.shapes[key][0] for key in keys]
@@ -87,36 +134,57 @@ class HuggingFaceNames:
             for key, count in zip(keys, rows, strict=True)
         ]
 
+    def _hf_keys(self, key: str) -> list[str]:
+        if match := _LAYER.fullmatch(key):
+            layer, module, kind = match.groups()
+            parts = self._inside_layers.get(module, [])
+            return [f"model.layers.{layer}.{part}.{kind}" for part in parts]
+        return [_OUTSIDE_LAYERS[key]] if key in _OUTSIDE_LAYERS else []
 
-def _hf_keys(key: str) -> list[str]:
-    if match := _LAYER.fullmatch(key):
-        layer, module, kind = match.groups()
-        return [f"model.layers.{layer}.{part}.{kind}" for part in _INSIDE_LAYERS.get(module, [])]
-    return [_OUTSIDE_LAYERS[key]] if key in _OUTSIDE_LAYERS else []
+
+def _read_rows(source: LazyShard, part: Shard, corner: Shape, region: Region) -> torch.Tensor:
+    *expert, first = corner
+    top, bottom, _ = region[0].indices(part.size[0])
+    box = (*(slice(n, n + 1) for n in expert), slice(first + top, first + bottom), *region[1:])
+    return source.read(box)[0] if expert else source.read(box)
 
 
 def tensor_shapes(model: Architecture) -> dict[str, Shape]:
     """Every tensor in the Hugging Face model's files."""
-    hidden, inner = model.hidden_size, model.intermediate_size
+    shapes = {
+        f"model.layers.{layer}.{key}": shape
+        for layer in range(model.layers)
+        for key, shape in _layer_shapes(model, layer).items()
+    }
+    shapes["model.embed_tokens.weight"] = (model.vocab_size, model.hidden_size)
+    shapes["model.norm.weight"] = (model.hidden_size,)
+    if not model.tied_embeddings:
+        shapes["lm_head.weight"] = (model.vocab_size, model.hidden_size)
+    return shapes
+
+
+def _layer_shapes(model: Architecture, layer: int) -> dict[str, Shape]:
+    hidden, experts = model.hidden_size, model.experts
     queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
     linears = [
         ("self_attn.q_proj", (queries, hidden), model.qkv_bias),
         ("self_attn.k_proj", (keys, hidden), model.qkv_bias),
         ("self_attn.v_proj", (keys, hidden), model.qkv_bias),
         ("self_attn.o_proj", (hidden, queries), model.attention_output_bias),
-        ("mlp.gate_proj", (inner, hidden), model.mlp_bias),
-        ("mlp.up_proj", (inner, hidden), model.mlp_bias),
-        ("mlp.down_proj", (hidden, inner), model.mlp_bias),
     ]
+    if experts and layer in experts.layers:
+        router, *matrices = _MOE_NAMES[model.model_type]
+        linears.append((router, (experts.count, hidden), False))
+        mlps = [[name.format(expert) for name in matrices] for expert in range(experts.count)]
+        inner = experts.intermediate_size
+    else:
+        mlps, inner = [["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]], model.intermediate_size
+    for gate, up, down in mlps:
+        linears += [(name, (inner, hidden), model.mlp_bias) for name in (gate, up)]
+        linears.append((down, (hidden, inner), model.mlp_bias))
     norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
     if model.qk_norm:
         norms |= {"self_attn.q_norm": model.head_dim, "self_attn.k_norm": model.head_dim}
-    layer: dict[str, Shape] = {f"{name}.weight": (size,) for name, size in norms.items()}
-    layer |= {f"{name}.weight": shape for name, shape, _ in linears}
-    layer |= {f"{name}.bias": shape[:1] for name, shape, has_bias in linears if has_bias}
-    shapes = {f"model.layers.{n}.{key}": layer[key] for n in range(model.layers) for key in layer}
-    shapes["model.embed_tokens.weight"] = (model.vocab_size, hidden)
-    shapes["model.norm.weight"] = (hidden,)
-    if not model.tied_embeddings:
-        shapes["lm_head.weight"] = (model.vocab_size, hidden)
-    return shapes
+    shapes: dict[str, Shape] = {f"{name}.weight": (size,) for name, size in norms.items()}
+    shapes |= {f"{name}.weight": shape for name, shape, _ in linears}
+    return shapes | {f"{name}.bias": shape[:1] for name, shape, has_bias in linears if has_bias}

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from scale_bema.engines.megatron.architecture import Architecture
+from scale_bema.engines.megatron.architecture import DENSE_TYPES, Architecture, unsupported_feature
 from scale_bema.errors import InputError, UnsupportedError
 from scale_bema.parallel.layout import Layout
 from scale_bema.train.backends.base import BackendSettings, TrainBackend
@@ -67,7 +67,7 @@ class MegatronSettings(BackendSettings):
         return tensor * pipeline * self.context_parallel_size
 
     def layout(self, world_size: int, model_config: Any) -> Layout:
-        model = Architecture.of(model_config)
+        model = _trainable(model_config)
         if world_size < 1:
             raise InputError(f"The world size must be at least 1, not {world_size}.")
         if errors := _layout_errors(self, world_size, model):
@@ -125,6 +125,19 @@ _PARALLEL_SIZES = (
     "virtual_pipeline_model_parallel_size",
     "context_parallel_size",
 )
+
+
+def _trainable(config: Any) -> Architecture:
+    """The trainer builds fewer kinds of model than the hook exports."""
+    # These kinds of scaling change only the frequencies, and so fit Megatron's plain rotary layer.
+    feature = unsupported_feature(config, DENSE_TYPES, ("default", "linear", "llama3"))
+    if feature or (model := Architecture.of(config)).windows:
+        raise UnsupportedError(
+            f"The Megatron engine cannot run a model with {feature or 'sliding-window attention'}. "
+            f"It runs dense {', '.join(DENSE_TYPES)} models; `--engine deepspeed` runs any causal "
+            f"LM."
+        )
+    return model
 
 
 def uses_transformer_engine(
