@@ -30,3 +30,4 @@ TRAINER_STATE, AVERAGE_STATE, MODEL_FILES = "state", "bema", "model_files"
 # What the callbacks add to another library's output folder and to its checkpoints.
 BEST_BEMA_MODEL = "bema_best"
 CALLBACK_STATE, CALLBACK_REFERENCE = "bema_state", "bema_reference"
+PRETRAIN_PLAN = "bema_run.json"

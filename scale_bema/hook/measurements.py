@@ -1,0 +1,38 @@
+"""What the trainer and the Megatron callback both log about a run with averages."""
+
+import resource
+import sys
+
+import torch
+
+from scale_bema.averaging.choice import Choice
+from scale_bema.hook.bema import BEMA
+
+
+def reported(bema: BEMA | None) -> dict[str, Choice]:
+    """The weights that an evaluation covers, by their name in `eval/<name>/loss`."""
+    choices = {"live": Choice("live")}
+    if bema is None:
+        return choices
+    for method in bema.averages.methods:
+        if method is bema.averages.companion and not bema.averages.clock(method, bema.progress):
+            continue  # nobody asked for it, so it is not worth a pass and a warning
+        name = method.average
+        for weights in method.evaluated():
+            choices[f"{name}/{weights}" if name else weights] = Choice(weights, name)
+    return choices
+
+
+def schedules(bema: BEMA) -> dict[str, float]:
+    """α and β by their tags. They are only checked, and only matter, from the first update on."""
+    config = bema.config
+    if bema.step < config.update_after + config.update_freq or config.method == "power":
+        return {}
+    return {"bema/alpha": config.alpha(bema.step), "bema/beta": config.beta(bema.step)}
+
+
+def peak_bytes() -> int:
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated()
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -1,0 +1,153 @@
+"""The callback that users put in `pretrain(callbacks=[...])`."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from megatron.training import global_vars
+from megatron.training.callbacks import Callback, CallbackContext
+
+from scale_bema.averaging.average_set import AverageSet
+from scale_bema.averaging.config import BEMAConfig, suited_update_freq
+from scale_bema.averaging.methods import WEIGHTS
+from scale_bema.averaging.placement import Offload, StatePlacement
+from scale_bema.engines.dispatch import adapter_for
+from scale_bema.errors import InputError, UnsupportedError
+from scale_bema.hook import BEMA, exporting
+from scale_bema.integrations.megatron_lm import hf_export, loop, saved_state
+from scale_bema.integrations.megatron_lm.run import PretrainRun, say
+from scale_bema.parallel import ranks
+from scale_bema.provenance import SnapshotConfig
+
+
+class MegatronBEMACallback(Callback):
+    """Averages the weights, validates them beside the live ones, and writes them under `--save`.
+
+    Args:
+        config: BEMA's settings.
+        evaluate: The weights that Megatron's own validation and test runs see.
+        export_to: Where the BEMA weights go when training ends. By default `bema` under `--save`.
+        update_freq: In place of `config`'s. "auto" suits it to the run's length, and a resumed run
+            keeps the saved one.
+        tune: Keep a power average too, for 4 more bytes a weight, and at the end let part of the
+            validation batches choose the weights for `tuned/`.
+        extra: More averages by name: a `BEMAConfig`, or the settings that differ from `config`.
+        offload: As in `attach`.
+        snapshot: What the copy of the code in `code/` holds.
+        options: Passed on to `attach`. `hf_config="auto"` exports in Hugging Face format.
+    """
+
+    def __init__(
+        self,
+        config: BEMAConfig | None = None,
+        *,
+        evaluate: str = "live",
+        export_to: str | os.PathLike[str] | None = None,
+        update_freq: int | Literal["auto"] | None = None,
+        tune: bool = True,
+        extra: Mapping[str, BEMAConfig | Mapping[str, Any]] | None = None,
+        offload: Offload | None = None,
+        snapshot: SnapshotConfig | None = None,
+        **options: Any,
+    ) -> None:
+        if evaluate not in WEIGHTS:
+            raise InputError(f"evaluate is one of {', '.join(WEIGHTS)}, not {evaluate!r}.")
+        if not isinstance(tune, bool):
+            raise InputError(f"tune is True or False, not {tune!r}.")
+        self._config, self._auto = config or BEMAConfig(), update_freq == "auto"
+        if update_freq is not None and update_freq != "auto":
+            self._config = replace(self._config, update_freq=update_freq)
+        self._extra = {
+            name: asdict(own) if isinstance(own, BEMAConfig) else dict(own)
+            for name, own in (extra or {}).items()
+        }
+        self._tune, self._offload, self._options = tune, offload, options
+        self._evaluate, self._snapshot = evaluate, snapshot
+        self._export_to = Path(export_to) if export_to else None
+        self._averages(self._config.update_freq)  # bad settings are refused before the slow start
+        StatePlacement(offload)
+        self._run: PretrainRun | None = None
+        self.bema: BEMA | None = None
+        """The hook, once Megatron has built the model."""
+
+    def on_data_init_start(self, context: CallbackContext) -> None:
+        """The first event after Megatron has loaded its checkpoint."""
+        saved_state.check_settings()
+        if context.optimizer is None:
+            if self._evaluate != "live" or not global_vars.get_run_config().validation.skip_train:
+                raise UnsupportedError(
+                    "This run has no optimizer, whose master weights BEMA follows."
+                )
+            say("This run has no optimizer, so only the checkpoint's own weights are evaluated.")
+            return
+        iteration = loop.counters(context).iteration
+        saved = saved_state.find(iteration)
+        self.bema = self._attach(context, self._averages(self._update_freq(iteration, saved)))
+        if saved:
+            self.bema.load(saved)
+        self._run = PretrainRun(
+            self.bema,
+            context,
+            evaluate=self._evaluate,
+            export_to=self._export_to,
+            snapshot=self._snapshot,
+        )
+
+    def on_train_step_start(self, context: CallbackContext) -> None:
+        if self._run:
+            self._run.start_step()
+
+    def on_train_step_end(self, context: CallbackContext) -> None:
+        if self._run:
+            self._run.end_step()
+
+    def on_eval_start(self, context: CallbackContext) -> None:
+        if self._run:
+            self._run.swap_in()
+
+    def on_eval_end(self, context: CallbackContext) -> None:
+        if self._run:
+            self._run.swap_out()
+
+    on_test_start, on_test_end = on_eval_start, on_eval_end
+
+    def on_train_end(self, context: CallbackContext) -> None:
+        if self._run:
+            self._run.end_training()
+
+    def _averages(self, update_freq: int) -> AverageSet:
+        settings = asdict(self._config) | {"update_freq": update_freq, "extra": self._extra}
+        return AverageSet.from_json(settings, keep_power=self._tune)
+
+    def _update_freq(self, iteration: int, saved: Path | None) -> int:
+        if not self._auto:
+            return self._config.update_freq
+        if saved:
+            update_freq, why = saved_state.update_freq(saved), "as before"
+        else:
+            planned = global_vars.get_run_config().train.train_iters or 0
+            steps = max(0, planned - max(self._config.update_after, iteration))
+            update_freq, why = suited_update_freq(steps), f"chosen for {steps} steps"
+        if self._config.method != "power":
+            say(f"BEMA updates every {update_freq} step(s), {why}.")
+        return update_freq
+
+    def _attach(self, context: CallbackContext, averages: AverageSet) -> BEMA:
+        options = dict(self._options)
+        if options.get("hf_config") == "auto":
+            options = hf_export.attach_options() | options
+        with ranks.among(options.pop("process_group", None)):
+            adapter = adapter_for(context.model, context.optimizer, **options)
+            bema = BEMA(
+                adapter,
+                averages.main,
+                extra=averages.extra,
+                offload=self._offload,
+                keep_power=self._tune,
+            )
+            exporting.warn_if_unexportable(adapter)
+        if averages.companion:
+            say("The power average for tuning adds 4 bytes for each local weight.")
+        return bema

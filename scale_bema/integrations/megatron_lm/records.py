@@ -1,0 +1,80 @@
+"""What a launch records under `--save`: its code, its metrics, and how far the run is to go."""
+
+import json
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from megatron.core.num_microbatches_calculator import get_current_global_batch_size
+from megatron.core.optimizer_param_scheduler import get_canonical_lr_for_logging
+from megatron.training import global_vars
+
+from scale_bema import file_names
+from scale_bema.errors import InputError
+from scale_bema.hook import BEMA, measurements
+from scale_bema.integrations.megatron_lm.validation import loss_on_all_ranks
+from scale_bema.metrics import MetricLogger, MetricsConfig
+from scale_bema.parallel import ranks
+from scale_bema.provenance import SnapshotConfig, take_snapshot
+from scale_bema.run_folder import claim
+
+
+class Records:
+    """Every rank calls every method."""
+
+    def __init__(
+        self, folder: Path, bema: BEMA, iteration: int, snapshot: SnapshotConfig | None
+    ) -> None:
+        self._folder, self._bema, self._iteration = folder, bema, iteration
+        with ranks.raise_on_all_ranks(InputError, f"Opening {folder}"):
+            if ranks.rank() == 0:
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / file_names.STOPPED).unlink(missing_ok=True)
+        plan = {"version": 1, "steps": global_vars.get_run_config().train.train_iters}
+        claim.write_text(folder / file_names.PRETRAIN_PLAN, json.dumps(plan) + "\n")
+        self.metrics = MetricLogger(
+            folder,
+            MetricsConfig(console_every=0, tensorboard=False),  # Megatron has its own of both
+            resume_step=iteration,
+            snapshot=take_snapshot(folder / file_names.CODE, snapshot, exclude=[folder]),
+        )
+
+    def start_step(self, context: Any) -> None:
+        self._started, self._hook_seconds = time.perf_counter(), self._bema.seconds
+        self._lr = get_canonical_lr_for_logging(context.optimizer.param_groups)
+
+    def end_step(self, context: Any, iteration: int) -> None:
+        for jumped in range(self._iteration + 1, iteration):  # by --iterations-to-skip
+            self.metrics.log(jumped, {"train/skipped": 1})
+        self._iteration = iteration
+        loss = loss_on_all_ranks(context.loss_dict)
+        tokens = get_current_global_batch_size() * global_vars.get_args().seq_length
+        # A rank without trained weights has neither a rate nor a norm.
+        mine = {
+            "train/lr": float(self._lr or 0),
+            "train/grad_norm": float(context.grad_norm or 0),
+            "perf/peak_memory_gib": measurements.peak_bytes() / 2**30,
+            "bema/seconds": self._bema.seconds - self._hook_seconds,
+        }
+        values = dict(zip(mine, ranks.all_reduce_max([*mine.values()]), strict=True))
+        if context.skipped_iter:
+            del values["train/grad_norm"]
+            values["train/skipped"] = 1
+        values["perf/tokens_per_second"] = tokens / (time.perf_counter() - self._started)
+        values |= measurements.schedules(self._bema)
+        self.metrics.log(iteration, {"train/loss": loss, **values})
+
+    def close(self, *, stopped: bool) -> None:
+        self.metrics.close()
+        if stopped:
+            claim.write_text(self._folder / file_names.STOPPED, "")
+
+
+def log_to_megatron(iteration: int, values: Mapping[str, float]) -> None:
+    """Add to Megatron's TensorBoard and W&B logs, on the rank that has them."""
+    if tensorboard := global_vars.get_tensorboard_writer():
+        for tag, value in values.items():
+            tensorboard.add_scalar(tag, value, iteration)
+    if wandb := global_vars.get_wandb_writer():
+        wandb.log(dict(values), iteration)

@@ -1,0 +1,172 @@
+"""The averages during one call of `pretrain`, from its loaded checkpoint to its last validation."""
+
+import sys
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from megatron.training import global_vars
+
+from scale_bema.averaging.choice import Choice
+from scale_bema.file_names import BEMA_MODEL
+from scale_bema.hook import BEMA, shipping
+from scale_bema.integrations.megatron_lm import loop, records, saved_state
+from scale_bema.integrations.megatron_lm.comparison import Comparison
+from scale_bema.integrations.megatron_lm.results import Results
+from scale_bema.integrations.megatron_lm.validation import ValidationBatches, loss_on_all_ranks
+from scale_bema.parallel import ranks
+from scale_bema.provenance import SnapshotConfig
+
+
+class PretrainRun:
+    def __init__(
+        self,
+        bema: BEMA,
+        context: Any,
+        *,
+        evaluate: str,
+        export_to: Path | None,
+        snapshot: SnapshotConfig | None,
+    ) -> None:
+        self._bema, self._context, self._evaluated = bema, context, Choice(evaluate)
+        self._iteration = loop.counters(context).iteration
+        self._swap = ExitStack()
+        self._sets: list[ValidationBatches] = []
+        self._losses: list[float] = []
+        self._comparisons: deque[Comparison] = deque(maxlen=2)
+        self._exits = self._awaits_validation = False
+
+        settings = global_vars.get_run_config()
+        trains, root = not settings.validation.skip_train, settings.checkpoint.save
+        folder = self._folder = Path(root) if root and trains else None
+        target = export_to or (folder and folder / BEMA_MODEL)
+        self._results = target and Results(bema, context, folder, target)
+        self._records = folder and records.Records(folder, bema, self._iteration, snapshot)
+        if trains and not folder:
+            lost = "nothing is tuned or logged" if target else "the averaged weights are not written"
+            say(f"Warning: without --save, {lost}. Their validation loss is only printed.")
+        loop.intercept("save_checkpoint", self._save_checkpoint)
+        loop.intercept("evaluate_and_print_results", self._validate)
+        loop.intercept("evaluate", self._evaluate)
+        loop.intercept("checkpoint_and_decide_exit", self._decide_exit)
+
+    def start_step(self) -> None:
+        self.swap_out()  # at the run's time limit, an evaluation sends no end event
+        if self._records:
+            self._records.start_step(self._context)
+
+    def end_step(self) -> None:
+        self._iteration = loop.running_iteration(self._context)
+        if self._records:
+            self._records.end_step(self._context, self._iteration)
+
+    def swap_in(self) -> None:
+        self.swap_out()
+        if self._evaluated.weights != "live":
+            self._swap.enter_context(self._bema.swapped(self._evaluated))
+
+    def swap_out(self) -> None:
+        self._swap.close()
+
+    def end_training(self) -> None:
+        self.swap_out()
+        if self._results:
+            say(*self._results.export())
+        plan, counters = global_vars.get_run_config().train, loop.counters(self._context)
+        self._iteration = max(self._iteration, counters.iteration)
+        finished = self._iteration >= plan.train_iters or (
+            plan.train_samples and counters.consumed_train_samples >= plan.train_samples
+        )
+        # Unless it exits here, Megatron goes on to its last checkpoint and one more validation.
+        self._awaits_validation = bool(finished and counters.do_valid and not self._exits)
+        if not self._awaits_validation:
+            self._finish(stopped=not finished)
+
+    def _save_checkpoint(self, save: Callable, iteration: int, *args: Any, **kwargs: Any) -> Any:
+        """Save the average just before the model.
+
+        Megatron's checkpoint event fires after the save. A crash before the event would leave a
+        checkpoint without the average, and after an asynchronous save the average has moved on.
+        """
+        self.swap_out()
+        if self._records:
+            self._records.metrics.flush()
+        root = kwargs.get("save") or global_vars.get_run_config().checkpoint.save
+        saved_state.save(self._bema, root, iteration)
+        return save(iteration, *args, **kwargs)
+
+    def _decide_exit(self, decide: Callable, *args: Any, **kwargs: Any) -> bool:
+        self._exits = decide(*args, **kwargs)
+        return self._exits
+
+    def _validate(self, validate: Callable, *args: Any, **kwargs: Any) -> None:
+        """Megatron evaluates and prints first, and the other weights then get the same batches."""
+        self._sets, self._losses = [], []
+        validate(*args, **kwargs)
+        self.swap_out()
+        if kwargs.get("is_test"):
+            return
+        if self._sets:
+            known = {self._evaluated: self._losses}
+            comparison = Comparison(self._bema, self._iteration, self._sets, known)
+            self._comparisons.append(comparison)
+            # Megatron validates its last iteration twice. A curve has room for one of those.
+            if self._last_comparison() is comparison:
+                self._report(comparison, comparison.choices)
+        if self._awaits_validation:
+            self._awaits_validation = False
+            self._finish(stopped=False)
+
+    def _evaluate(self, evaluate: Callable, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("is_test"):
+            return evaluate(*args, **kwargs)
+        counters = loop.counters(self._context)
+        batches, result = ValidationBatches.record(counters, evaluate, *args, **kwargs)
+        losses, _, timed_out = result
+        if timed_out:
+            self._sets.clear()
+        elif batches.iterations:
+            self._sets.append(batches)
+            self._losses.append(loss_on_all_ranks(losses))
+        return result
+
+    def _last_comparison(self) -> Comparison | None:
+        """The first one of the present iteration."""
+        return next((c for c in self._comparisons if c.iteration == self._iteration), None)
+
+    def _report(self, comparison: Comparison, choices: dict[str, Choice]) -> None:
+        values = comparison.metrics(choices)
+        losses = " | ".join(f"{name}: {comparison.loss(c):.6E}" for name, c in choices.items())
+        say(f" BEMA validation loss at iteration {self._iteration} | {losses} |")
+        if not global_vars.get_run_config().validation.skip_train:
+            records.log_to_megatron(self._iteration, values)
+        if self._records:
+            self._records.metrics.log(self._iteration, values)
+
+    def _finish(self, *, stopped: bool) -> None:
+        last, results, lines = self._last_comparison(), self._results, []
+        if results and self._folder and self._bema.averages.keep_power and not stopped:
+            lines = results.ship(self._tune(self._folder, last), last)
+        if results:
+            say(*(results.warning(last) if last else []), *results.stale_notes(), *lines)
+        if self._records:
+            self._records.close(stopped=stopped)
+
+    def _tune(self, folder: Path, last: Comparison | None) -> shipping.Outcome | str:
+        if last is None:
+            return "Megatron did not validate the last iteration"
+        if why := shipping.why_not_tune(folder):
+            return why
+        outcome = last.tune(next((c for c in self._comparisons if c is not last), None))
+        if not isinstance(outcome, str):
+            self._report(last, {"tuned": outcome.tuning.best})
+        return outcome
+
+
+def say(*lines: str) -> None:
+    """Print on rank 0. A console that lacks α or θ₀ must not end the run."""
+    if lines and ranks.rank() == 0:
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)

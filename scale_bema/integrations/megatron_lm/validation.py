@@ -1,0 +1,122 @@
+"""Megatron's validation batches, recorded so that other weights can be evaluated on them too."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from megatron.core.rerun_state_machine import RerunDataIterator
+from megatron.training import global_vars
+from torch.utils import _pytree as pytree
+
+from scale_bema.parallel import ranks
+
+
+class Recorder:
+    """An iterator that keeps what it yields."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        self.batches: list[Any] = []
+
+    def __next__(self) -> Any:
+        batch = next(self._source)
+        before = pytree.tree_leaves(self.batches[-1]) if self.batches else []
+        leaves, structure = pytree.tree_flatten(batch)
+        # Each sample has an attention mask of seq_length² bytes, and most often the same one.
+        kept = [next((old for old in before if _same(old, new)), _copy(new)) for new in leaves]
+        self.batches.append(pytree.tree_unflatten(kept, structure))
+        return batch
+
+
+@dataclass(frozen=True)
+class ValidationBatches:
+    """What one call of Megatron's `evaluate` read on this rank, or some of its iterations."""
+
+    evaluate: Callable[..., Any]
+    arguments: Mapping[str, Any]
+    """Those of the call, with a `Recorder` in place of each data iterator."""
+    iterations: range
+    counters: Any
+
+    @classmethod
+    def record(
+        cls, counters: Any, evaluate: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> tuple["ValidationBatches", Any]:
+        """Make the call as Megatron asked for it. Also returns its result."""
+        arguments = inspect.signature(evaluate).bind(*args, **kwargs).arguments
+        arguments["data_iterator"] = _each(Recorder, arguments["data_iterator"])
+        if arguments.get("eval_iters") is None:
+            arguments["eval_iters"] = global_vars.get_run_config().validation.eval_iters
+        iterators = _each(RerunDataIterator, arguments["data_iterator"])
+        result = evaluate(**arguments | {"data_iterator": iterators})
+        return cls(evaluate, arguments, range(arguments["eval_iters"]), counters), result
+
+    def __getitem__(self, part: slice) -> "ValidationBatches":
+        return replace(self, iterations=self.iterations[part])
+
+    def loss(self) -> float:
+        """Evaluate the weights that the model holds now. Megatron's callbacks do not hear of it."""
+        quiet = dict.fromkeys(
+            ["process_non_loss_data_func", "non_loss_data_func", "callback_manager", "verbose"]
+        )
+        data = {
+            "data_iterator": _each(self._replay, self.arguments["data_iterator"]),
+            "eval_iters": len(self.iterations),
+        }
+        with _uncounted(self.counters):
+            losses, *_ = self.evaluate(**{**self.arguments, **quiet, **data})
+        return loss_on_all_ranks(losses)
+
+    def _replay(self, recorder: Recorder) -> Any:
+        size = math.ceil(len(recorder.batches) / self.arguments["eval_iters"])
+        batches = recorder.batches[self.iterations.start * size :]
+        return RerunDataIterator(pytree.tree_map(_copy, batch) for batch in batches)
+
+
+def mean(sets: Sequence[ValidationBatches], losses: Sequence[float]) -> float:
+    """Each validation set counts by its number of batches."""
+    sizes = [len(batches.iterations) for batches in sets]
+    return sum(size * loss for size, loss in zip(sizes, losses, strict=True)) / sum(sizes)
+
+
+def loss_on_all_ranks(losses: Mapping[str, Any] | None) -> float:
+    """The "lm loss", or else the first one reported. Only the last pipeline stage has any."""
+    mine = losses.get("lm loss", next(iter(losses.values()))) if losses else None
+    total, count = ranks.all_reduce_sum([0.0 if mine is None else float(mine), mine is not None])
+    return total / count if count else math.nan
+
+
+@contextmanager
+def _uncounted(counters: Any) -> Iterator[None]:
+    """Keep an evaluation from moving the data position, or from stopping at the time limit."""
+    limits = [global_vars.get_run_config().train, global_vars.get_args()]  # of 0.21, and of 0.20
+    minutes, consumed = limits[0].exit_duration_in_mins, counters.consumed_valid_samples
+    for settings in limits:
+        settings.exit_duration_in_mins = None
+    try:
+        yield
+    finally:
+        counters.consumed_valid_samples = consumed
+        for settings in limits:
+            settings.exit_duration_in_mins = minutes
+
+
+def _each(function: Callable[[Any], Any], iterators: Any) -> Any:
+    """A rank that reads no data has None, and one in a virtual pipeline has a list."""
+    if isinstance(iterators, list):
+        return [_each(function, iterator) for iterator in iterators]
+    return None if iterators is None else function(iterators)
+
+
+def _copy(value: Any) -> Any:
+    """A forward step may change its batch in place."""
+    return value.clone() if isinstance(value, torch.Tensor) else value
+
+
+def _same(a: Any, b: Any) -> bool:
+    tensors = isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)
+    return tensors and (a.dtype, a.device) == (b.dtype, b.device) and torch.equal(a, b)

@@ -1,0 +1,67 @@
+"""What Megatron-LM's `pretrain` needs on a CPU, beyond the patches for Megatron-Core."""
+
+from argparse import Namespace
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core.transformer import torch_norm
+from megatron.training import arguments, training
+
+from scale_bema.engines.megatron.cpu import patch_if_no_gpu
+from scale_bema.provenance.launch import global_rank
+
+_SETTINGS = {
+    "distributed_backend": "gloo",
+    "transformer_impl": "local",
+    "no_persist_layer_norm": True,
+}
+# Besides every setting whose name ends in "_fusion".
+_KERNELS = ("moe_grouped_gemm", "tp_comm_overlap", "use_flash_attn", "fused_residual_rmsnorm")
+
+
+def patch_pretrain() -> None:
+    """Call it before Megatron parses its flags."""
+    patch_if_no_gpu()
+    training.initialize_megatron = partial(training.initialize_megatron, allow_no_cuda=True)
+    training.set_jit_fusion_options = training.warmup_training_kernels = _nothing
+    training.report_memory = _nothing
+    arguments.get_device_arch_version = lambda: 10  # for which no GPU setting is demanded
+    arguments.validate_args = partial(_validate_without_kernels, arguments.validate_args)
+    cuda: Any = torch.cuda
+    cuda.device_count = lambda: 1  # with none, Megatron leaves its random streams unseeded
+    cuda.set_device = _nothing
+    cuda.set_rng_state = lambda state, device=None: torch.set_rng_state(state)
+    _allow_sequence_parallel_norms()
+
+
+def _validate_without_kernels(validate: Any, args: Namespace, defaults: dict[str, Any]) -> Any:
+    fused = [name for name, on in vars(args).items() if on is True and name.endswith("_fusion")]
+    off = [*fused, *(name for name in _KERNELS if getattr(args, name))]
+    vars(args).update(_SETTINGS | dict.fromkeys(off, False))
+    if global_rank() == 0:
+        print(
+            f"There is no GPU, so Megatron is patched to run on the CPU, with gloo and its local "
+            f"layers. These fused kernels are off: {', '.join(off) or 'all'}.",
+            flush=True,
+        )
+    return validate(args, defaults)
+
+
+def _allow_sequence_parallel_norms() -> None:
+    """Megatron's fallback norm refuses sequence parallelism, and lacks only a mark for it."""
+    build = torch_norm.WrappedTorchNorm.__new__
+
+    def marked(cls: type, config: Any, *args: Any, **kwargs: Any) -> Any:
+        split, config.sequence_parallel = config.sequence_parallel, False
+        norm = build(cls, config, *args, **kwargs)
+        config.sequence_parallel = split
+        for parameter in norm.parameters():
+            parameter.sequence_parallel = split  # its gradient is summed over the tensor ranks
+        return norm
+
+    torch_norm.WrappedTorchNorm.__new__ = staticmethod(marked)
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass

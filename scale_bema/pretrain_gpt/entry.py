@@ -1,0 +1,42 @@
+"""The program: it checks what it can before the slow imports, and prints errors once."""
+
+import os
+import sys
+import time
+from importlib import metadata
+
+from packaging.version import Version
+
+from scale_bema.errors import ScaleBemaError, UnsupportedError
+from scale_bema.provenance.launch import global_rank
+
+
+def main() -> None:
+    try:
+        check_megatron()
+
+        from scale_bema.pretrain_gpt import flags
+
+        options = flags.callback_options(sys.argv[1:])
+
+        from scale_bema.pretrain_gpt.run import run
+
+        run(options)
+    except ScaleBemaError as error:
+        if global_rank() != 0:
+            time.sleep(5)  # rank 0 usually has the same error, and the launcher then ends this one
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+        os._exit(2)  # a clean exit could wait for ranks that are inside a collective
+
+
+def check_megatron() -> None:
+    try:
+        found = metadata.version("megatron-core")
+    except metadata.PackageNotFoundError:
+        found = None
+    if found is None or Version(found).release < (0, 21):
+        raise UnsupportedError(
+            f"pretrain_gpt needs megatron-core 0.21, and this Python has {found or 'none'}. Under "
+            f"Python 3.12 or later, run: pip install 'megatron-core>=0.21,<0.22' triton"
+        )

@@ -1,0 +1,111 @@
+"""The forward step, the one part of GPT pre-training that Megatron's wheel lacks."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from megatron.core import mpu, utils
+from megatron.core.context_parallel.utils import get_batches_on_this_cp_rank
+from megatron.core.datasets.data_schedule import get_batch_on_this_rank_for_sequence_packing
+from megatron.core.transformer.multi_token_prediction import mtp_on_this_rank
+from megatron.training import global_vars, training
+from megatron.training.logging.packed_sequence_stats import update_packed_sequence_stats
+from megatron.training.utils import is_first_or_last_pipeline_stage
+
+# The batch's keys, and the names of the same tensors in `GPTModel.forward`.
+_INPUTS = {"tokens": "input_ids"} | {
+    key: key for key in ("labels", "loss_mask", "attention_mask", "position_ids")
+}
+_PACKING = ("cu_seqlens", "cu_seqlens_padded", "max_seqlen", "local_cp_size", "dynamic_cp_group")
+
+
+def forward_step(
+    loss_func: Callable, data_iterator: Any, model: Any, return_schedule_plan: bool = False
+) -> tuple[Any, Callable]:
+    timer = global_vars.get_timers()("batch-generator", log_level=2)
+    timer.start()
+    with training.stimer(bdata=True):
+        inputs = _next_inputs(data_iterator, model)
+    timer.stop()
+    with training.stimer:
+        output = (model.build_schedule_plan if return_schedule_plan else model)(**inputs)
+    return output, partial(loss_func, inputs["loss_mask"], model=model)
+
+
+def _next_inputs(data_iterator: Any, model: Any) -> dict[str, Any]:
+    """This rank's part of the next micro-batch, as the model's arguments."""
+    run = global_vars.get_run_config()
+    config, stage = run.model.transformer, utils.get_attr_wrapped_model(model, "vp_stage")
+    predicts_ahead = mtp_on_this_rank(
+        layout=config.pipeline_model_parallel_layout,
+        mtp_num_layers=config.mtp_num_layers,
+        ignore_virtual=False,
+        vp_stage=stage,
+        pp_group=mpu.get_pipeline_model_parallel_group(),
+    )
+    if config.sequence_packing_scheduler is not None:
+        values = get_batch_on_this_rank_for_sequence_packing(
+            data_iterator,
+            vpp_size=config.virtual_pipeline_model_parallel_size,
+            mtp_on_this_rank=predicts_ahead,
+            vp_stage=stage,
+            dynamic_cp=config.dynamic_context_parallel,
+            pg_collection=utils.get_attr_wrapped_model(model, "pg_collection"),
+            config=config,
+        )
+        names = (*_INPUTS.values(), "packed_seq_params", "padding_mask")
+        return dict(zip(names, values, strict=True))
+    # The middle stages need only the boundaries of packed sequences.
+    if not (is_first_or_last_pipeline_stage(stage) or predicts_ahead or run.data.has_cu_seqlens()):
+        return dict.fromkeys(_INPUTS.values())
+
+    batch = _broadcast(data_iterator, run, stage, predicts_ahead, training=model.training)
+    batch = utils.flatten_batch_for_packed_sequences(batch)
+    if batch["cu_seqlens"] is not None and model.training:
+        boundaries = batch["cu_seqlens"][0]
+        training.update_seqlen_stats_from_cu_seqlens(boundaries)
+        if global_vars.get_args().log_packed_sequence_stats:
+            update_packed_sequence_stats(boundaries.diff(), batch["loss_mask"])
+    mine = get_batches_on_this_cp_rank(
+        batch,
+        "zigzag",
+        config.dynamic_context_parallel,
+        mpu.get_context_parallel_group(),
+        dynamic_cp_group_func=mpu.get_dynamic_data_context_parallel_groups,
+        use_per_sequence_balancing=run.data.use_per_sequence_balancing(),
+        sequence_parallel=config.sequence_parallel,
+        tp_group=mpu.get_tensor_model_parallel_group(),
+        tokens_per_sample=config.max_seq_length_per_sample,
+    )
+    inputs = {name: mine.get_batch()[key] for key, name in _INPUTS.items()}
+    inputs["padding_mask"] = mine.get_batch().get("padding_mask")
+    return inputs | {"packed_seq_params": mine.get_packed_seq_params()}
+
+
+def _broadcast(
+    data_iterator: Any, run: Any, stage: int | None, predicts_ahead: bool, *, training: bool
+) -> dict[str, Any]:
+    """The first tensor rank reads the micro-batch, and sends it to the others."""
+    config, rank = run.model.transformer, mpu.get_tensor_model_parallel_rank()
+    read = next(data_iterator) if rank == 0 else {}
+    batch = {
+        key: None if read.get(key) is None else read[key].cuda(non_blocking=True)
+        for key in (*_INPUTS, *_PACKING)
+    }
+    size = run.train.micro_batch_size if training else run.validation.eval_micro_batch_size
+    return utils.get_batch_on_this_tp_rank(
+        batch,
+        has_cu_seqlens=run.data.has_cu_seqlens(),
+        dynamic_cp=config.dynamic_context_parallel,
+        create_attention_mask_in_dataloader=run.data.creates_attention_mask(),
+        broadcast_src_rank=mpu.get_tensor_model_parallel_src_rank(),
+        broadcast_group=mpu.get_tensor_model_parallel_group(),
+        cp_size=config.context_parallel_size,
+        tp_rank=rank,
+        micro_batch_size=size,
+        seq_length=config.max_seq_length_per_sample,
+        mtp_on_this_rank=predicts_ahead,
+        pipeline_model_parallel_size=config.pipeline_model_parallel_size,
+        is_pipeline_first_stage=mpu.is_pipeline_first_stage(),
+        is_pipeline_last_stage=mpu.is_pipeline_last_stage(),
+    )
