@@ -1,0 +1,67 @@
+"""The scripts in configs/megatron."""
+
+import os
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.engines.megatron.launch import launch
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(version("megatron-core") < "0.21", reason="needs megatron-core 0.21"),
+]
+
+CONFIGS = Path(__file__).parents[3] / "configs/megatron"
+
+
+def command_of(script, tmp_path):
+    """The world size, CUDA_DEVICE_MAX_CONNECTIONS and the flags that `script` gives torchrun."""
+    launcher = tmp_path / "torchrun"
+    launcher.write_text('#!/bin/sh\nprintf "%s\\n" "$CUDA_DEVICE_MAX_CONNECTIONS" "$@"\n')
+    launcher.chmod(0o755)
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "MASTER_ADDR": "127.0.0.1"}
+    command = [CONFIGS / script, "my data/text", tmp_path / "my run"]
+    connections, *words = subprocess.check_output(command, env=environment, text=True).splitlines()
+    entry = next(index for index, word in enumerate(words) if word.endswith("pretrain_gpt.py"))
+    nodes = int(words[words.index("--nnodes") + 1]) if "--nnodes" in words else 1
+    return nodes * int(words[words.index("--nproc_per_node") + 1]), connections, words[entry:]
+
+
+def _validate(world_size, connections, argv):
+    """Returns the data-parallel size, and the parameters outside the vocabulary's tables."""
+    from megatron.training import argument_utils, arguments
+
+    from scale_bema.engines.megatron import hf_guard
+
+    os.environ.update(WORLD_SIZE=str(world_size), CUDA_DEVICE_MAX_CONNECTIONS=connections)
+    torch.cuda.get_device_capability = lambda: (9, 0)  # an H100
+    arguments.get_device_arch_version = lambda: 9
+    sys.argv = argv[: argv.index("--bema")]
+    args = arguments.parse_and_validate_args()
+    assert args.data_path == ["my data/text"]
+    args.apply_rope_fusion = args.moe_permute_fusion = False  # need Transformer Engine
+    config = argument_utils.gpt_config_from_args(args).transformer
+    hf_guard.check_settings(config)
+
+    attention = 2 * config.kv_channels * (config.num_attention_heads + config.num_query_groups)
+    mlp = 3 * config.ffn_hidden_size
+    if config.num_moe_experts:
+        mlp = config.num_moe_experts * (3 * config.moe_ffn_hidden_size + 1)
+    return args.data_parallel_size, config.num_layers * config.hidden_size * (attention + mlp)
+
+
+@pytest.mark.parametrize(
+    ("script", "world_size", "data_parallel", "parameters"),
+    [("llama3_8b.sh", 8, 4, 6.98e9), ("qwen3_30b_a3b.sh", 32, 16, 29.9e9)],
+)
+def test_megatrons_validator_accepts_a_large_script(
+    script, world_size, data_parallel, parameters, tmp_path
+):
+    command = command_of(script, tmp_path)
+    assert command[0] == world_size
+    assert launch(1, _validate, *command) == [(data_parallel, pytest.approx(parameters, rel=1e-3))]
