@@ -131,7 +131,9 @@ class MegatronAdapter(Adapter):
         except (InputError, UnsupportedError) as cause:
             if ranks.rank() == 0:
                 warnings.warn(
-                    f"Exports will have Megatron's names, not Hugging Face's. {cause}", stacklevel=5
+                    f"Exports will have Megatron's names, because the nearest Hugging Face class "
+                    f"does not fit the model. {cause}",
+                    stacklevel=5,
                 )
         else:
             self._export_as, self._rename_exports = hf_model.HuggingFaceModel(config), names.lazy

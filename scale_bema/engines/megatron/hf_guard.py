@@ -77,8 +77,8 @@ def check_settings(config: Any) -> None:
     ]
     if unknown:
         raise InputError(
-            f"The Megatron model has {', '.join(unknown)}, which the Hugging Face config cannot "
-            f"express."
+            f"The Megatron model has {', '.join(unknown)}, which no Hugging Face config is known "
+            f"to express."
         )
 
 

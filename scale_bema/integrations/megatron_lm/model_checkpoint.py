@@ -29,7 +29,8 @@ def save(bema: BEMA, context: Any, target: Path, weights: str | Choice = "bema")
 
     Args:
         bema: The hook, outside any swap.
-        context: The `CallbackContext` of an event that has the optimizer.
+        context: Megatron's `CallbackContext` between two steps, as in `on_train_end`. In
+            `on_train_step_end`, its iteration is still that of the step before.
         target: A new folder, or one that this function wrote.
         weights: As for `BEMA.swapped`.
     """

@@ -186,6 +186,7 @@ SPLIT = {"sequence_parallel": True, "distributed": True}
         pytest.param(1, {}, FIVE + VARIANTS, id="one-rank"),
         pytest.param(2, {"distributed": True}, FIVE, id="dp2"),
         pytest.param(4, {"tp": 2, "pp": 2, **SPLIT}, FIVE, id="tp2-pp2"),
+        pytest.param(4, {"tp": 4}, FIVE[:3], id="more-ranks-than-kv-heads"),
         pytest.param(2, {"pp": 2, "vp": 2}, FIVE[3:], id="pp2-virtual"),
         pytest.param(4, {"tp": 2, "ep": 2, "etp": 2, **SPLIT}, FIVE[3:], id="tp2-ep2-etp2"),
         pytest.param(4, {"tp": 2, "ep": 2, "etp": 1, **SPLIT}, FIVE[3:], id="tp2-ep2-etp1"),
