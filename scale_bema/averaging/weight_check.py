@@ -54,6 +54,11 @@ class WeightCheck:
             self._saved = torch.cat([saved[part.stored] for part in self._parts])
             self._sample(self._accept_match, step, self._adapter.masters())
 
+    @property
+    def awaits_weights(self) -> bool:
+        """Whether a state was loaded, and the weights that it was saved with have not been seen."""
+        return self._saved is not None
+
     def before_step(self, step: int) -> None:
         self._sample(self._check_step, step)
 

@@ -87,6 +87,11 @@ def saved_contents(bema: "BEMA") -> tuple[average_state.Record, Groups]:
     return bema._attached_listener.contents()
 
 
+def lacks_saved_weights(bema: "BEMA") -> bool:
+    """Whether this rank's weights differ from those that the state just loaded was saved with."""
+    return bema._average.weight_check.awaits_weights
+
+
 class BEMA:
     """A running average of one model. Made by `attach`; every rank calls every method."""
 
