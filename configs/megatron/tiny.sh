@@ -21,7 +21,7 @@ data=(
 )
 training=(
   --train-iters 300 --micro-batch-size 8 --global-batch-size 16
-  --lr 1e-2 --lr-decay-style constant --lr-warmup-iters 20 --use-distributed-optimizer
+  --lr 3e-3 --lr-decay-style constant --lr-warmup-iters 20 --use-distributed-optimizer
   --log-interval 50 --eval-interval 100 --eval-iters 8
   --save "$folder" --load "$folder" --save-interval 100
 )

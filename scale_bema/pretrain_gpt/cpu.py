@@ -39,6 +39,7 @@ def _validate_without_kernels(validate: Any, args: Namespace, defaults: dict[str
     fused = [name for name, on in vars(args).items() if on is True and name.endswith("_fusion")]
     off = [*fused, *(name for name in _KERNELS if getattr(args, name))]
     vars(args).update(_SETTINGS | dict.fromkeys(off, False))
+    args.async_ckpt_use_cpu_shm |= args.async_save  # otherwise its worker opens a CUDA context
     if global_rank() == 0:
         print(
             f"There is no GPU, so Megatron is patched to run on the CPU, with gloo and its local "

@@ -39,7 +39,8 @@ def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         "method": {"choices": list(METHODS)},
     }
     for name, kind in _TYPES.items():
-        usual = {"type": kind, "help": f"{described[name]} Default: {getattr(BEMAConfig, name)}."}
+        text = f"{described[name]} Default: {getattr(BEMAConfig, name)}."
+        usual: dict[str, Any] = {"type": kind, "help": text}
         add(f"--bema-{name.replace('_', '-')}", **usual | special.get(name, {}))
     add(
         "--bema-extra",
@@ -51,6 +52,12 @@ def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     add("--bema-offload", choices=get_args(Offload), help="The state to keep in host memory.")
     add("--bema-evaluate", choices=WEIGHTS, help="What Megatron itself evaluates. Default: live.")
     add("--bema-export-to", metavar="FOLDER", help="In place of bema/ under --save.")
+    add(
+        "--bema-tune-examples",
+        type=int,
+        help="How many samples of the last validation choose the tuned weights, rounded down to "
+        "whole batches. Default: a quarter, up to 256.",
+    )
     for name, text in _SWITCHES.items():
         add(f"--bema-{name}", action=argparse.BooleanOptionalAction, help=f"{text} Default: on.")
     return parser

@@ -5,7 +5,7 @@ import shlex
 from typing import NamedTuple
 
 from scale_bema.averaging.methods import METHODS
-from scale_bema.file_names import BEMA_MODEL, LIVE_MODEL, TUNED_MODEL
+from scale_bema.file_names import BEMA_MODEL, LIVE_MODEL, POWER_MODEL, TUNED_MODEL
 from scale_bema.report.run import LIVE, TUNED, Run, Weights
 from scale_bema.text import against
 
@@ -62,7 +62,9 @@ def _advise_at(run: Run, step: int) -> Advice | None:
         return location and Advice(words, location, step, LIVE)
     for weights in _ranked(losses):
         if location := _location(run, weights, step):
-            words = f"Use {_name(run, weights, step)} at step {step:,}, {_why(weights, losses)}"
+            absent = "is not exported" if run.from_pretrain else "is no longer saved"
+            words = f"Use {_name(run, weights, step)} at step {step:,}, "
+            words += _why(weights, losses, absent)
             words += ", on the examples that took no part in tuning" if unseen else ""
             return Advice(words, location, step, weights)
         if weights == LIVE:  # whatever follows is no better
@@ -82,7 +84,7 @@ def _main(losses: dict[Weights, float]) -> Weights | None:
     return next((weights for weights in map(Weights, METHODS) if weights in losses), None)
 
 
-def _why(chosen: Weights, losses: dict[Weights, float]) -> str:
+def _why(chosen: Weights, losses: dict[Weights, float], absent: str) -> str:
     loss = losses[chosen]
     # Tuned weights that tie with the live ones are the live ones.
     averages = (w for w in _ranked(losses) if w != LIVE and (w, losses[w]) != (TUNED, loss))
@@ -94,7 +96,7 @@ def _why(chosen: Weights, losses: dict[Weights, float]) -> str:
     if math.isnan(other):
         return f"with a held-out loss of {loss:.4f} (that of the live weights is not finite)"
     whose = "the live weights" if rival == LIVE else "the best average"
-    gone = ", which is no longer saved" if other < loss else ""
+    gone = f", which {absent}" if other < loss else ""
     return f"with a held-out loss of {against(loss, other)} for {whose}{gone}"
 
 
@@ -107,15 +109,19 @@ def _name(run: Run, weights: Weights, step: int) -> str:
 
 def _location(run: Run, weights: Weights, step: int) -> Location | None:
     winner = run.tuning.best if run.tuning and run.tuning.step == step else None
-    folders = {LIVE: LIVE_MODEL, TUNED: TUNED_MODEL, _main(run.held_out.get(step, {})): BEMA_MODEL}
-    if (name := folders.get(weights)) in run.exports and run.exports.get(LIVE_MODEL, step) == step:
-        # An average counts applied steps. A folder may be left from before the run was extended.
-        applied = step - sum(skipped <= step for skipped in run.skipped)
-        current = name and run.exports[name] == (step if weights == LIVE else applied)
-        if name and current and (weights != TUNED or winner):
-            return Location(str(run.folder / name))
-    if step not in run.checkpoints or (weights == TUNED and not winner):
+    if weights == TUNED and not winner:
         return None
+    folders: dict[Weights | None, str] = {LIVE: LIVE_MODEL, TUNED: TUNED_MODEL}
+    if run.from_pretrain:
+        folders[Weights("power")] = POWER_MODEL
+    folders[_main(run.held_out.get(step, {}))] = BEMA_MODEL
+    name = folders.get(weights)
+    if name and run.has_export(name, step) and run.exports.get(LIVE_MODEL, step) == step:
+        return Location(str(run.folder / name))
+    if step not in run.checkpoints:
+        return None
+    if run.from_pretrain:  # only Megatron can read an average out of its checkpoint
+        return Location(str(run.checkpoints[step])) if weights == LIVE else None
     options: dict[str, object] = {"weights": weights.kind, "average": weights.average}
     if weights == TUNED and winner:
         options = {"weights": winner.weights, "average": winner.average}

@@ -63,7 +63,9 @@ class Run:
     tuning: tuning_record.TuningRecord | None = None
     checkpoints: dict[int, Path] = field(default_factory=dict)
     exports: dict[str, int] = field(default_factory=dict)
-    """The step that each of model/, bema/ and tuned/ records."""
+    """The step that each of model/, bema/, tuned/ and power/ records."""
+    from_pretrain: bool = False
+    """A run of Megatron's `pretrain`, whose live weights are in Megatron's own checkpoints."""
     from_trainer_state: bool = False
     """A Transformers Trainer's run, of which only the losses are read."""
 
@@ -77,6 +79,13 @@ class Run:
             if (match := _EVALUATION.fullmatch(f"eval/{name}/loss"))
         }
 
+    def has_export(self, name: str, step: int | None = None) -> bool:
+        """Whether that folder is of `step`, or of the last one, and not left from an earlier end."""
+        step = self.last_step if step is None else step
+        if name != file_names.LIVE_MODEL:  # an average counts applied steps
+            step -= sum(skipped <= step for skipped in self.skipped)
+        return self.exports.get(name) == step
+
     @property
     def status(self) -> str:
         damage = f" {self.damaged_lines:,} line(s) of {file_names.METRICS} could not be read."
@@ -86,7 +95,10 @@ class Run:
         where = f"step {self.last_step:,}"
         if self.planned_steps is not None:
             where += f" of {self.planned_steps:,}"
-        if self.exports.get(file_names.LIVE_MODEL) == self.last_step >= (self.planned_steps or 0):
+        ended = self.exports.get(file_names.LIVE_MODEL) == self.last_step
+        if self.from_pretrain:
+            ended = self.last_step in self.checkpoints and self.has_export(file_names.BEMA_MODEL)
+        if ended and self.last_step >= (self.planned_steps or 0):
             return f"Finished at {where}."
         if (self.folder / file_names.STOPPED).exists():
             return f"Stopped at {where}; the same command goes on from there."
@@ -108,16 +120,35 @@ def read_run(folder: Path, name: str) -> Run:
     for attempt in attempts:  # going back to an earlier step abandons the resumes after it
         run.resumes = [step for step in run.resumes if step < attempt.resume_step]
         run.resumes += [attempt.resume_step] if attempt.resume_step else []
-    run.checkpoints = steps.checkpoints(run.folder / file_names.CHECKPOINTS)
-    for export in file_names.MODELS:
+    run.from_pretrain = (folder / file_names.PRETRAIN_PLAN).exists()
+    for export in (*file_names.MODELS, *[file_names.POWER_MODEL] * run.from_pretrain):
         if (step := _read_int(folder / export / file_names.EXPORT_RECORD, "step")) is not None:
             run.exports[export] = step
-    run.planned_steps = _read_int(folder / file_names.CONFIG, "steps")
+    if run.from_pretrain:
+        run.checkpoints = _megatron_checkpoints(run.folder)
+        run.planned_steps = _read_int(folder / file_names.PRETRAIN_PLAN, "steps")
+    else:
+        run.checkpoints = steps.checkpoints(run.folder / file_names.CHECKPOINTS)
+        run.planned_steps = _read_int(folder / file_names.CONFIG, "steps")
     return run
 
 
 def finite_or_nan(value: object) -> float:
     return float(value) if isinstance(value, int | float) and abs(value) < _MAX_LOSS else math.nan
+
+
+def _megatron_checkpoints(folder: Path) -> dict[int, Path]:
+    """Those up to the one that Megatron's tracker names. A later one may be half written."""
+    try:
+        newest = int((folder / "latest_checkpointed_iteration.txt").read_bytes())
+    except (OSError, ValueError):
+        return {}
+    found = {
+        int(match[1]): path
+        for path in sorted(folder.glob("iter_*"))
+        if (match := re.fullmatch(r"iter_([0-9]+)", path.name))
+    }
+    return {step: path for step, path in found.items() if step <= newest}
 
 
 def _read_trainer_run(folder: Path, name: str) -> Run:

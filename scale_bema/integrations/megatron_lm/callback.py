@@ -9,7 +9,8 @@ from typing import Any, Literal
 from megatron.training import global_vars
 from megatron.training.callbacks import Callback, CallbackContext
 
-from scale_bema.averaging.average_set import AverageSet
+from scale_bema.averaging.average_set import AverageSet, Progress
+from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.config import BEMAConfig, suited_update_freq
 from scale_bema.averaging.methods import WEIGHTS
 from scale_bema.averaging.placement import Offload, StatePlacement
@@ -33,6 +34,8 @@ class MegatronBEMACallback(Callback):
             keeps the saved one.
         tune: Keep a power average too, for 4 more bytes a weight, and at the end let part of the
             validation batches choose the weights for `tuned/`.
+        tune_examples: How many validation samples choose, rounded down to whole batches. By
+            default a quarter, up to 256.
         extra: More averages by name: a `BEMAConfig`, or the settings that differ from `config`.
         offload: As in `attach`.
         snapshot: What the copy of the code in `code/` holds.
@@ -47,6 +50,7 @@ class MegatronBEMACallback(Callback):
         export_to: str | os.PathLike[str] | None = None,
         update_freq: int | Literal["auto"] | None = None,
         tune: bool = True,
+        tune_examples: int | None = None,
         extra: Mapping[str, BEMAConfig | Mapping[str, Any]] | None = None,
         offload: Offload | None = None,
         snapshot: SnapshotConfig | None = None,
@@ -56,6 +60,8 @@ class MegatronBEMACallback(Callback):
             raise InputError(f"evaluate is one of {', '.join(WEIGHTS)}, not {evaluate!r}.")
         if not isinstance(tune, bool):
             raise InputError(f"tune is True or False, not {tune!r}.")
+        if tune_examples is not None and not (type(tune_examples) is int and tune_examples > 0):
+            raise InputError(f"tune_examples is a whole number from 1 up, not {tune_examples!r}.")
         self._config, self._auto = config or BEMAConfig(), update_freq == "auto"
         if update_freq is not None and update_freq != "auto":
             self._config = replace(self._config, update_freq=update_freq)
@@ -64,9 +70,10 @@ class MegatronBEMACallback(Callback):
             for name, own in (extra or {}).items()
         }
         self._tune, self._offload, self._options = tune, offload, options
-        self._evaluate, self._snapshot = evaluate, snapshot
+        self._evaluate, self._snapshot, self._tune_examples = evaluate, snapshot, tune_examples
         self._export_to = Path(export_to) if export_to else None
-        self._averages(self._config.update_freq)  # bad settings are refused before the slow start
+        # Bad settings are refused before the slow start.
+        self._averages(self._config.update_freq).blend(Choice(evaluate), Progress(0))
         StatePlacement(offload)
         self._run: PretrainRun | None = None
         self.bema: BEMA | None = None
@@ -86,13 +93,14 @@ class MegatronBEMACallback(Callback):
         saved = saved_state.find(iteration)
         self.bema = self._attach(context, self._averages(self._update_freq(iteration, saved)))
         if saved:
-            self.bema.load(saved)
+            saved_state.load(self.bema, saved)
         self._run = PretrainRun(
             self.bema,
             context,
             evaluate=self._evaluate,
             export_to=self._export_to,
             snapshot=self._snapshot,
+            tune_examples=self._tune_examples,
         )
 
     def on_train_step_start(self, context: CallbackContext) -> None:

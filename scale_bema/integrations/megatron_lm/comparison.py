@@ -37,8 +37,8 @@ class Comparison:
                     values[f"eval-{label}/{name}/loss"] = loss
         return values
 
-    def tune(self, other: "Comparison | None") -> shipping.Outcome | str:
-        """Some batches choose and the rest check the choice. Text says why that cannot be done.
+    def tune(self, examples: int | None, other: "Comparison | None") -> shipping.Outcome | str:
+        """Each set's last `examples` choose, and the rest check. Text says why that cannot be done.
 
         A single batch cannot be split, so that of `other`, another validation, then chooses.
         """
@@ -47,9 +47,11 @@ class Comparison:
         choosing, checking = [], []
         for batches in self._sets:
             count = len(batches.iterations)
-            kept = count - (max(1, shipping.tuning_examples(count * size) // size) * (count > 1))
+            wanted = (examples or shipping.tuning_examples(count * size)) // size
+            kept = max(1, count - max(1, wanted))
             checking.append(batches[:kept])
-            choosing += [batches[kept:]] * (kept < count)
+            if kept < count:
+                choosing.append(batches[kept:])
         if not choosing and other and not settings.full_validation:
             choosing = [*other._sets]
         if not choosing:
@@ -63,7 +65,9 @@ class Comparison:
         except tuning.NoFiniteScore:
             return "no weights have a finite validation loss"
         check = functools.cache(lambda choice: mean(checking, self._evaluate(checking, choice)))
-        unseen = {name: check(each) for name, each in (self.choices | {"tuned": found.best}).items()}
+        unseen = {
+            name: check(each) for name, each in (self.choices | {"tuned": found.best}).items()
+        }
         counts = (size * sum(len(b.iterations) for b in part) for part in (choosing, checking))
         return shipping.Outcome(found, self.iteration, next(counts), next(counts), unseen)
 

@@ -1,5 +1,6 @@
 """What a Hugging Face export needs from a `pretrain` run, beyond the model."""
 
+import sys
 from typing import Any
 
 from megatron.training import global_vars
@@ -18,8 +19,10 @@ def attach_options() -> dict[str, Any]:
 
 def tokenizer() -> Any:
     """The Transformers tokenizer inside the run's, or None if it is of another library."""
-    from transformers import PreTrainedTokenizerBase  # slow, and needed only for an export
-
-    library = global_vars.get_tokenizer()._tokenizer
+    # Where there is one, Megatron has imported it. A Megatron container need not have it at all.
+    if (transformers := sys.modules.get("transformers")) is None:
+        return None
+    # `get_tokenizer` asserts that there is one, and a script need not have built any.
+    library = getattr(global_vars._GLOBAL_TOKENIZER, "_tokenizer", None)
     inner = (getattr(library, name, None) for name in ("_hf_tokenizer", "tokenizer", "_tokenizer"))
-    return next((each for each in inner if isinstance(each, PreTrainedTokenizerBase)), None)
+    return next((t for t in inner if isinstance(t, transformers.PreTrainedTokenizerBase)), None)

@@ -11,6 +11,7 @@ from megatron.core.optimizer_param_scheduler import get_canonical_lr_for_logging
 from megatron.training import global_vars
 
 from scale_bema import file_names
+from scale_bema.checkpoint import atomic
 from scale_bema.errors import InputError
 from scale_bema.hook import BEMA, measurements
 from scale_bema.integrations.megatron_lm.validation import loss_on_all_ranks
@@ -31,6 +32,7 @@ class Records:
             if ranks.rank() == 0:
                 folder.mkdir(parents=True, exist_ok=True)
                 (folder / file_names.STOPPED).unlink(missing_ok=True)
+        atomic.check_shared(folder)
         plan = {"version": 1, "steps": global_vars.get_run_config().train.train_iters}
         claim.write_text(folder / file_names.PRETRAIN_PLAN, json.dumps(plan) + "\n")
         self.metrics = MetricLogger(

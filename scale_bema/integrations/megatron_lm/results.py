@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from scale_bema.averaging.choice import Choice
+from scale_bema.checkpoint import atomic
 from scale_bema.export.writer import check_target
 from scale_bema.file_names import BEMA_MODEL, POWER_MODEL, TUNED_MODEL
 from scale_bema.hook import BEMA, shipping
@@ -20,6 +21,8 @@ class Results:
         self._bema, self._context, self._folder, self._target = bema, context, folder, target
         self._tokenizer = hf_export.tokenizer()
         check_target(target)
+        for written in filter(None, [folder, target.parent]):
+            atomic.check_renames(written)
         # Megatron 0.20, which has no `train_state`, can save only into `--save` itself.
         self._checkpoints = None
         if folder and hasattr(context, "train_state"):

@@ -29,14 +29,15 @@ class PretrainRun:
         evaluate: str,
         export_to: Path | None,
         snapshot: SnapshotConfig | None,
+        tune_examples: int | None,
     ) -> None:
         self._bema, self._context, self._evaluated = bema, context, Choice(evaluate)
         self._iteration = loop.counters(context).iteration
-        self._swap = ExitStack()
+        self._swap, self._tune_examples = ExitStack(), tune_examples
         self._sets: list[ValidationBatches] = []
         self._losses: list[float] = []
         self._comparisons: deque[Comparison] = deque(maxlen=2)
-        self._exits = self._awaits_validation = False
+        self._exits = self._validating = self._awaits_validation = False
 
         settings = global_vars.get_run_config()
         trains, root = not settings.validation.skip_train, settings.checkpoint.save
@@ -45,7 +46,9 @@ class PretrainRun:
         self._results = target and Results(bema, context, folder, target)
         self._records = folder and records.Records(folder, bema, self._iteration, snapshot)
         if trains and not folder:
-            lost = "nothing is tuned or logged" if target else "the averaged weights are not written"
+            lost = (
+                "nothing is tuned or logged" if target else "the averaged weights are not written"
+            )
             say(f"Warning: without --save, {lost}. Their validation loss is only printed.")
         loop.intercept("save_checkpoint", self._save_checkpoint)
         loop.intercept("evaluate_and_print_results", self._validate)
@@ -72,6 +75,8 @@ class PretrainRun:
 
     def end_training(self) -> None:
         self.swap_out()
+        if self._records:
+            self._records.metrics.flush()
         if self._results:
             say(*self._results.export())
         plan, counters = global_vars.get_run_config().train, loop.counters(self._context)
@@ -103,11 +108,13 @@ class PretrainRun:
 
     def _validate(self, validate: Callable, *args: Any, **kwargs: Any) -> None:
         """Megatron evaluates and prints first, and the other weights then get the same batches."""
-        self._sets, self._losses = [], []
-        validate(*args, **kwargs)
-        self.swap_out()
         if kwargs.get("is_test"):
+            validate(*args, **kwargs)
             return
+        self._sets, self._losses, self._validating = [], [], True
+        validate(*args, **kwargs)
+        self._validating = False
+        self.swap_out()
         if self._sets:
             known = {self._evaluated: self._losses}
             comparison = Comparison(self._bema, self._iteration, self._sets, known)
@@ -120,7 +127,7 @@ class PretrainRun:
             self._finish(stopped=False)
 
     def _evaluate(self, evaluate: Callable, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("is_test"):
+        if not self._validating:  # a test, or a script's own call
             return evaluate(*args, **kwargs)
         counters = loop.counters(self._context)
         batches, result = ValidationBatches.record(counters, evaluate, *args, **kwargs)
@@ -159,7 +166,9 @@ class PretrainRun:
             return "Megatron did not validate the last iteration"
         if why := shipping.why_not_tune(folder):
             return why
-        outcome = last.tune(next((c for c in self._comparisons if c is not last), None))
+        # The validation after training is the one that a launch from the last checkpoint repeats.
+        *earlier, final = self._comparisons
+        outcome = final.tune(self._tune_examples, earlier[0] if earlier else None)
         if not isinstance(outcome, str):
             self._report(last, {"tuned": outcome.tuning.best})
         return outcome

@@ -2,6 +2,8 @@
 
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from megatron.training import checkpointing, global_vars
@@ -9,13 +11,16 @@ from megatron.training import checkpointing, global_vars
 from scale_bema.checkpoint import atomic, store
 from scale_bema.errors import CheckpointError, UnsupportedError
 from scale_bema.file_names import CALLBACK_STATE
-from scale_bema.hook import BEMA
+from scale_bema.hook.bema import BEMA, lacks_saved_weights
 from scale_bema.parallel import ranks
 from scale_bema.run_folder import average_state
 
 
 def check_settings() -> None:
-    if global_vars.get_run_config().checkpoint.non_persistent_ckpt_type is not None:
+    settings = global_vars.get_run_config().checkpoint
+    if "://" in str(settings.save):
+        raise UnsupportedError(f"BEMA's state needs a mounted file system, not {settings.save}.")
+    if settings.non_persistent_ckpt_type is not None:
         raise UnsupportedError(
             "BEMA's state is not saved with non-persistent checkpoints, so a restart from one "
             "would lose the average. Leave non_persistent_ckpt_type unset."
@@ -39,9 +44,35 @@ def find(iteration: int) -> Path | None:
 
 
 def update_freq(folder: Path) -> int:
-    with ranks.raise_on_all_ranks(CheckpointError, f"Reading {folder}"):
-        averages, _ = average_state.settings(store.Store(folder, average_state.KIND))
-    return averages.main.update_freq
+    with _advice(folder), ranks.raise_on_all_ranks(CheckpointError, f"Reading {folder}"):
+        saved = store.Store(atomic.readable(folder), average_state.KIND)
+        return average_state.settings(saved)[0].main.update_freq
+
+
+def load(bema: BEMA, folder: Path) -> None:
+    """Raises if the state is damaged, or does not belong to the weights that Megatron loaded.
+
+    A save that is killed after the state is written leaves it behind. A run without the callback
+    may later complete that checkpoint with other weights.
+    """
+    with _advice(folder):
+        bema.load(folder)
+        with ranks.raise_on_all_ranks():
+            if lacks_saved_weights(bema):
+                raise CheckpointError(
+                    f"{folder} was saved with other weights than its checkpoint now holds."
+                )
+
+
+@contextmanager
+def _advice(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        raise type(error)(
+            f"{error} To start the average again at this checkpoint, move {folder} away. To go "
+            f"back to an earlier checkpoint, pass --ckpt-step."
+        ) from error
 
 
 def save(bema: BEMA, root: str, iteration: int) -> None:

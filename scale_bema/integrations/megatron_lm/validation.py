@@ -1,6 +1,7 @@
 """Megatron's validation batches, recorded so that other weights can be evaluated on them too."""
 
 import inspect
+import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from megatron.core import rerun_state_machine, timers
 from megatron.core.rerun_state_machine import RerunDataIterator
 from megatron.training import global_vars
 from torch.utils import _pytree as pytree
@@ -67,7 +69,7 @@ class ValidationBatches:
             "data_iterator": _each(self._replay, self.arguments["data_iterator"]),
             "eval_iters": len(self.iterations),
         }
-        with _uncounted(self.counters):
+        with _uncounted(self.counters), _unlogged():
             losses, *_ = self.evaluate(**{**self.arguments, **quiet, **data})
         return loss_on_all_ranks(losses)
 
@@ -103,6 +105,23 @@ def _uncounted(counters: Any) -> Iterator[None]:
         counters.consumed_valid_samples = consumed
         for settings in limits:
             settings.exit_duration_in_mins = minutes
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """Each evaluation logs four lines, and tuning makes dozens."""
+    loggers = [logging.getLogger(module.__name__) for module in (rerun_state_machine, timers)]
+    for logger in loggers:
+        logger.addFilter(_is_error)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(_is_error)
+
+
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
 
 
 def _each(function: Callable[[Any], Any], iterators: Any) -> Any:

@@ -1,0 +1,115 @@
+"""Launches of `pretrain_gpt` on `.bin`/`.idx` data, and readers of what Megatron itself stores."""
+
+import json
+import os
+import re
+import shlex
+import signal
+import sys
+from importlib.metadata import version
+
+import numpy as np
+import pytest
+import torch
+from torch.distributed.checkpoint import FileSystemReader, load
+
+from tests import oracle
+from tests.engines.megatron.launch import launch
+
+needs_entry = pytest.mark.skipif(version("megatron-core") < "0.21", reason="needs Megatron 0.21")
+
+VOCAB, STEPS = 32, 8
+FLAGS = f"""
+    --num-layers 2 --hidden-size 16 --ffn-hidden-size 24 --num-attention-heads 4 --swiglu
+    --group-query-attention --num-query-groups 2 --normalization RMSNorm --disable-bias-linear
+    --position-embedding-type rope --seq-length 8 --max-position-embeddings 8
+    --tokenizer-type NullTokenizer --vocab-size {VOCAB} --make-vocab-size-divisible-by 8
+    --num-workers 0 --micro-batch-size 2 --global-batch-size 4
+    --train-iters {STEPS} --lr 0.02 --lr-warmup-iters 2 --adam-eps 1e-4 --min-lr 0.004
+    --lr-decay-style WSD --lr-wsd-decay-style linear --lr-wsd-decay-iters 4
+    --eval-interval 4 --eval-iters 2 --log-interval 1 --save-interval 1
+"""
+NO_DROPOUT = "--hidden-dropout 0 --attention-dropout 0"
+# Megatron saves no checkpoint before its first step, so θ₀ is taken after it.
+SETTINGS = {"update_freq": 2, "lag": 3, "update_after": 1}
+BEMA = "--bema --no-bema-snapshot --bema-update-freq 2 --bema-lag 3 --bema-update-after 1"
+
+
+def write_corpora(folder):
+    """Two corpora that count in different strides, with noise. Returns the flag of their blend."""
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+    random = np.random.default_rng(0)
+    for stride in (1, 3):
+        builder = IndexedDatasetBuilder(f"{folder}/by{stride}.bin", np.uint16)
+        for length in random.integers(5, 40, 100):
+            tokens = random.integers(VOCAB) + stride * np.arange(length)
+            tokens = [*(tokens + (random.random(length) < 0.1)) % (VOCAB - 1), VOCAB - 1]
+            builder.add_document(torch.tensor(tokens), [len(tokens)])
+        builder.finalize(f"{folder}/by{stride}.idx")
+    return f"--data-path 0.7 {folder}/by1 0.3 {folder}/by3 --split 80,15,5"
+
+
+def argv(folder, flags):
+    return [*FLAGS.split(), "--save", str(folder), "--load", str(folder), *shlex.split(flags)]
+
+
+def entry(folder, flags, kill_at=None):
+    """One rank's program. With `kill_at`, rank 0 gets SIGKILL as that step ends."""
+    from megatron.training import training
+
+    from scale_bema.pretrain_gpt import main
+
+    step = training.train_step
+
+    def step_and_die(*args, iteration, **kwargs):
+        result = step(*args, iteration=iteration, **kwargs)
+        if iteration + 1 == kill_at and os.environ["RANK"] == "0":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
+
+    training.train_step = step_and_die
+    sys.argv = ["pretrain_gpt.py", *argv(folder, flags)]
+    try:
+        main()
+    except SystemExit as stop:
+        assert not stop.code
+
+
+def pretrain(folder, flags, ranks=2, **options):
+    launch(ranks, entry, folder, flags, **options)
+
+
+def weights(root, iteration=None):
+    """The model in a Megatron checkpoint, as whole arrays that torch's own reader assembles."""
+    iteration = iteration or int((root / "latest_checkpointed_iteration.txt").read_text())
+    reader = FileSystemReader(root / f"iter_{iteration:07d}")
+    tensors = {
+        name: torch.empty(stored.size, dtype=stored.properties.dtype)
+        for name, stored in reader.read_metadata().state_dict_metadata.items()
+        if hasattr(stored, "size") and name.startswith(("embedding.", "decoder.", "output_layer."))
+    }
+    load(tensors, storage_reader=reader, no_dist=True)
+    return {name: tensor.float().numpy() for name, tensor in tensors.items()}
+
+
+def expected(folder, which="bema", steps=STEPS, **settings):
+    """The oracle's average of the checkpoints that Megatron wrote after each step."""
+    trajectory = [weights(folder, max(step, 1)) for step in range(steps + 1)]
+    return oracle.average(trajectory, which, **SETTINGS | settings)
+
+
+def rows(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def curves(folder):
+    """The rows without what depends on the clock or on the launch."""
+    kept = ("step", "train/", "eval/", "bema/alpha", "bema/beta")
+    return [{tag: v for tag, v in row.items() if tag.startswith(kept)} for row in rows(folder)]
+
+
+def megatrons_numbers(log):
+    """What it prints of each step, validation and test, without the times."""
+    steps = re.findall(r"\| (learning rate: .*)", log)
+    return steps, re.findall(r"validation loss at (iteration .*?) \| lm loss value: (\S+)", log)

@@ -1,0 +1,157 @@
+"""`pretrain_gpt` on Megatron's real `pretrain`: its numbers, ours, and the run's folder."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from scale_bema.report.advice import advise
+from scale_bema.report.run import read_run
+from tests.contract.suite import arrays, assert_close, assert_same, exported
+from tests.engines.megatron.launch import launch
+from tests.integrations.megatron_lm import runs
+from tests.integrations.megatron_lm.runs import BEMA, NO_DROPOUT, STEPS, pretrain, weights
+
+pytestmark = [pytest.mark.slow, runs.needs_entry]
+
+EXPERTS = """
+    --num-experts 4 --moe-router-topk 2 --moe-router-score-function sigmoid
+    --moe-router-enable-expert-bias --moe-router-bias-update-rate 0.01 --moe-aux-loss-coeff 0.01
+    --moe-token-dispatcher-type alltoall --expert-model-parallel-size 2
+"""
+LAYOUTS = {
+    "experts": (2, f"{EXPERTS} --use-distributed-optimizer"),
+    "tp2-pp2": (
+        4,
+        "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --sequence-parallel "
+        "--use-distributed-optimizer",
+    ),
+    "virtual": (
+        2,
+        "--num-layers 4 --pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1",
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_average_is_the_oracles_and_the_run_is_megatrons_own(layout, data, tmp_path, capsys):
+    ranks, flags = LAYOUTS[layout]
+    ours, plain = tmp_path / "ours", tmp_path / "plain"
+    pretrain(plain, f"{data} {flags} --save-interval {STEPS}", ranks)
+    steps, validations = numbers = runs.megatrons_numbers(capsys.readouterr().out)
+    pretrain(ours, f"{data} {flags} {BEMA}", ranks)
+    log = capsys.readouterr().out
+
+    # Dropout is on, so this covers the random streams as well as the data's position.
+    assert (len(steps), len(validations)) == (STEPS, 4)
+    assert runs.megatrons_numbers(log) == numbers
+    assert_same(weights(ours), weights(plain))
+    megatrons = {"latest_checkpointed_iteration.txt", "latest_train_state.pt", "iter_0000008"}
+    assert {path.name for path in plain.iterdir()} == megatrons
+
+    average, live = runs.expected(ours), weights(ours)
+    # No optimizer steps a router's bias, so an export has the live one.
+    biases = {name: value for name, value in live.items() if name.endswith("expert_bias")}
+    assert [bias.any() for bias in biases.values()] == [True] * (layout == "experts")
+    assert_close(weights(ours / "megatron/bema"), average | biases)
+    assert (ours / "bema/config.json").exists() == (layout != "experts")
+    assert ("Exports will have Megatron's names" in log) == (layout == "experts")
+
+    rows = runs.rows(ours)
+    printed = [float(re.search(r"lm loss: (\S+)", step)[1]) for step in steps]
+    assert [row["train/loss"] for row in rows] == pytest.approx(printed, rel=1e-6)
+    logged = [row["eval/live/loss"] for row in rows if "eval/live/loss" in row]
+    assert logged == pytest.approx([float(loss) for _, loss in validations[:2]], rel=1e-6)
+
+
+def _entry_with_batches(folder, flags):
+    """Returns the tokens and labels of each forward pass that was made without gradients."""
+    from megatron.core.models.gpt import GPTModel
+
+    forward, seen = GPTModel.forward, []
+
+    def noting(model, *args, **inputs):
+        if not model.training:
+            seen.append((inputs["input_ids"].clone(), inputs["labels"].clone()))
+        return forward(model, *args, **inputs)
+
+    GPTModel.forward = noting
+    runs.entry(folder, flags)
+    return [(tokens.numpy(), labels.numpy()) for tokens, labels in seen]
+
+
+def _losses_under_transformers(folders, tokens, labels):
+    from transformers import LlamaForCausalLM
+
+    models = (LlamaForCausalLM.from_pretrained(folder) for folder in folders)
+    logits = (model(torch.tensor(tokens)).logits.transpose(1, 2) for model in models)
+    return [torch.nn.functional.cross_entropy(each, torch.tensor(labels)).item() for each in logits]
+
+
+def test_the_folder_has_what_the_trainers_has(data, tmp_path):
+    folder, extra = tmp_path / "my run", "--bema-extra slow update-freq=3 method=ema"
+    flags = f"{data} {BEMA} {extra} --bema-snapshot --bema-offload theta0 --eval-interval {STEPS}"
+    flags += f" --tensorboard-dir '{folder}/tensorboard'"
+    seen = launch(2, _entry_with_batches, folder, flags)
+
+    *_, last = rows = runs.rows(folder)
+    names = ["live", "ema", "bema", "power", "slow/ema", "tuned"]
+    assert {tag for tag in last if "/" in tag} == {
+        *(f"eval/{name}/loss" for name in names),
+        *("train/loss", "train/lr", "train/grad_norm", "bema/alpha", "bema/beta", "bema/seconds"),
+        *("perf/tokens_per_second", "perf/peak_memory_gib"),
+    }
+    wsd = [0, 0.01, 0.02, 0.02, 0.02, 0.016, 0.012, 0.008]
+    assert [row["train/lr"] for row in rows] == pytest.approx(wsd)
+
+    # Megatron's validation takes two micro-batches on each rank. Each average gets the same.
+    for passes in seen:
+        np.testing.assert_array_equal(passes[2:10], passes[:2] * 4)
+    tokens, labels = map(np.concatenate, zip(*seen[0][:2], *seen[1][:2], strict=True))
+    np.testing.assert_array_equal(tokens[:, 1:], labels[:, :-1])
+    [losses] = launch(1, _losses_under_transformers, [folder / "bema", folder / "tuned"], tokens, labels)
+    assert losses == pytest.approx([last["eval/bema/loss"], last["eval/tuned/loss"]], rel=1e-5)
+
+    tuning = json.loads((folder / "tuning.json").read_text())
+    best = tuning["best"]
+    assert best["loss"] == min(trial["loss"] for trial in tuning["trials"])
+    assert best["average"] is None
+    chosen = {"alpha": best["alpha"], "shrink": best.get("shrink") or 0, "gamma": 17}
+    assert_close(weights(folder / "megatron/tuned"), runs.expected(folder, best["weights"], **chosen))
+
+    assert len([*(folder / "code").iterdir()]) == 1
+    assert b"eval/bema/loss" in next((folder / "tensorboard").iterdir()).read_bytes()
+    run = read_run(folder, "run")
+    assert run.status == f"Finished at step {STEPS} of {STEPS}."
+    assert advise(run).location.text.startswith(str(folder))
+
+
+def test_without_validation_it_ships_the_power_average(data, tmp_path, capsys):
+    flags = "--eval-iters 0 --iterations-to-skip 3 --no-bema-hf-export --bema-gamma 2"
+    pretrain(tmp_path, f"{data} {BEMA} {flags}", 1)
+    assert f"Ship {tmp_path / 'power'}" in capsys.readouterr().out
+    applied = [weights(tmp_path, step) for step in (1, 2, 4, 5, 6, 7, 8)]
+    average = runs.oracle.power(applied, gamma=2)
+    assert_close(weights(tmp_path / "megatron/power"), average)
+    norm = "decoder.final_layernorm.weight"
+    assert_close(arrays({norm: exported(tmp_path / "power")[norm]}), {norm: average[norm]})
+    assert read_run(tmp_path, "run").status == f"Finished at step {STEPS} of {STEPS}."
+
+
+def test_megatron_alone_measures_the_same_losses_on_whole_validation_sets(data, tmp_path, capsys):
+    one, three = data.split()[2:5:2]
+    flags = f"--train-data-path {one} --valid-data-path {one} {three} {NO_DROPOUT}"
+    flags += " --multiple-validation-sets --full-validation --validation-set-names one three"
+    flags += " --micro-batch-size 64 --global-batch-size 64 --train-iters 5 --eval-interval 100"
+    pretrain(tmp_path, f"{flags} {BEMA} --bema-method power --bema-gamma 1", 1)
+    capsys.readouterr()
+    flags += f" --load {tmp_path}/megatron/bema --finetune --skip-train"
+    pretrain(tmp_path / "unused", flags, 1)
+    found = re.findall(r"validation-(\w+) loss .* lm loss value: (\S+)", capsys.readouterr().out)
+    last = runs.rows(tmp_path)[-1]
+    assert [name for name, _ in found] == ["one", "three"]
+    for name, loss in found:
+        assert last[f"eval-{name}/power/loss"] == pytest.approx(float(loss), rel=1e-6)
+        assert last[f"eval-{name}/live/loss"] != pytest.approx(float(loss), rel=1e-4)
