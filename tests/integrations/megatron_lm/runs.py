@@ -6,6 +6,7 @@ import re
 import shlex
 import signal
 import sys
+import warnings
 from importlib.metadata import version
 
 import numpy as np
@@ -28,6 +29,15 @@ FLAGS = f"""
     --train-iters {STEPS} --lr 0.02 --lr-warmup-iters 2 --adam-eps 1e-4 --min-lr 0.004
     --lr-decay-style WSD --lr-wsd-decay-style linear --lr-wsd-decay-iters 4
     --eval-interval 4 --eval-iters 2 --log-interval 1 --save-interval 1
+"""
+EXPERTS = """
+    --num-experts 4 --moe-router-topk 2 --moe-router-score-function sigmoid
+    --moe-router-enable-expert-bias --moe-router-bias-update-rate 0.01 --moe-aux-loss-coeff 0.01
+    --moe-token-dispatcher-type alltoall --expert-model-parallel-size 2
+"""
+TP_PP = """
+    --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --sequence-parallel
+    --use-distributed-optimizer
 """
 NO_DROPOUT = "--hidden-dropout 0 --attention-dropout 0"
 # Megatron saves no checkpoint before its first step, so θ₀ is taken after it.
@@ -89,7 +99,8 @@ def weights(root, iteration=None):
         for name, stored in reader.read_metadata().state_dict_metadata.items()
         if hasattr(stored, "size") and name.startswith(("embedding.", "decoder.", "output_layer."))
     }
-    load(tensors, storage_reader=reader, no_dist=True)
+    with warnings.catch_warnings(action="ignore"):  # that this is a single process
+        load(tensors, storage_reader=reader, no_dist=True)
     return {name: tensor.float().numpy() for name, tensor in tensors.items()}
 
 

@@ -9,6 +9,7 @@ import torch
 
 from scale_bema.report.advice import advise
 from scale_bema.report.run import read_run
+from tests import oracle
 from tests.contract.suite import arrays, assert_close, assert_same, exported
 from tests.engines.megatron.launch import launch
 from tests.integrations.megatron_lm import runs
@@ -16,18 +17,9 @@ from tests.integrations.megatron_lm.runs import BEMA, NO_DROPOUT, STEPS, pretrai
 
 pytestmark = [pytest.mark.slow, runs.needs_entry]
 
-EXPERTS = """
-    --num-experts 4 --moe-router-topk 2 --moe-router-score-function sigmoid
-    --moe-router-enable-expert-bias --moe-router-bias-update-rate 0.01 --moe-aux-loss-coeff 0.01
-    --moe-token-dispatcher-type alltoall --expert-model-parallel-size 2
-"""
 LAYOUTS = {
-    "experts": (2, f"{EXPERTS} --use-distributed-optimizer"),
-    "tp2-pp2": (
-        4,
-        "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --sequence-parallel "
-        "--use-distributed-optimizer",
-    ),
+    "experts": (2, f"{runs.EXPERTS} --use-distributed-optimizer"),
+    "tp2-pp2": (4, runs.TP_PP),
     "virtual": (
         2,
         "--num-layers 4 --pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1",
@@ -133,7 +125,7 @@ def test_without_validation_it_ships_the_power_average(data, tmp_path, capsys):
     pretrain(tmp_path, f"{data} {BEMA} {flags}", 1)
     assert f"Ship {tmp_path / 'power'}" in capsys.readouterr().out
     applied = [weights(tmp_path, step) for step in (1, 2, 4, 5, 6, 7, 8)]
-    average = runs.oracle.power(applied, gamma=2)
+    average = oracle.power(applied, gamma=2)
     assert_close(weights(tmp_path / "megatron/power"), average)
     norm = "decoder.final_layernorm.weight"
     assert_close(arrays({norm: exported(tmp_path / "power")[norm]}), {norm: average[norm]})
@@ -144,7 +136,7 @@ def test_megatron_alone_measures_the_same_losses_on_whole_validation_sets(data, 
     one, three = data.split()[2:5:2]
     flags = f"--train-data-path {one} --valid-data-path {one} {three} {NO_DROPOUT}"
     flags += " --multiple-validation-sets --full-validation --validation-set-names one three"
-    flags += " --micro-batch-size 64 --global-batch-size 64 --train-iters 5 --eval-interval 100"
+    flags += " --eval-interval 100 --micro-batch-size 64 --global-batch-size 64 --train-iters 5"
     pretrain(tmp_path, f"{flags} {BEMA} --bema-method power --bema-gamma 1", 1)
     capsys.readouterr()
     flags += f" --load {tmp_path}/megatron/bema --finetune --skip-train"

@@ -1,0 +1,165 @@
+"""`pretrain_gpt` killed, stopped, moved to another layout, and given checkpoints that are wrong."""
+
+import errno
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from scale_bema.report.run import read_run
+from tests import oracle
+from tests.contract.suite import assert_close, assert_same
+from tests.engines.megatron.launch import launch
+from tests.integrations.megatron_lm import NVRX, runs
+from tests.integrations.megatron_lm.runs import BEMA, NO_DROPOUT, STEPS, pretrain, weights
+from tests.ranks import RankFailed, run_ranks
+
+pytestmark = [pytest.mark.slow, runs.needs_entry]
+
+OVERLAP = "--bf16 --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
+
+
+def assert_same_results(folder, other):
+    for name in (".", "megatron/bema", "megatron/tuned"):
+        assert_same(weights(folder / name), weights(other / name))
+    for name in ("bema/model.safetensors", "tuned/model.safetensors", "tuning.json"):
+        assert (folder / name).read_bytes() == (other / name).read_bytes()
+    assert runs.curves(folder) == runs.curves(other)
+
+
+def tracker(folder):
+    return int((folder / "latest_checkpointed_iteration.txt").read_text())
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        pytest.param(2, f"{OVERLAP} {runs.EXPERTS}", id="experts-bf16"),
+        pytest.param(4, runs.TP_PP, id="tp2-pp2"),
+    ],
+)
+def test_a_kill_changes_no_bit(ranks, layout, data, tmp_path):
+    whole, killed = tmp_path / "whole", tmp_path / "killed"
+    flags = f"{data} {layout} {BEMA} --save-interval 3"
+    pretrain(whole, flags, ranks)
+    with pytest.raises(RankFailed):
+        pretrain(killed, flags, ranks, kill_at=6)
+    assert (tracker(killed), runs.rows(killed)[-1]["step"]) == (3, 5)
+    pretrain(killed, flags, ranks)
+    assert_same_results(killed, whole)
+    assert [row["attempt"] for row in runs.rows(killed)] == [1] * 3 + [2] * 5
+
+
+def test_a_run_goes_on_at_other_layouts(data, tmp_path):
+    flags = f"{data} {BEMA} {NO_DROPOUT} --exit-interval 3"
+    flags += " --use-distributed-optimizer --dist-ckpt-optim-fully-reshardable"
+    pretrain(tmp_path, f"{flags} --tensor-model-parallel-size 2")
+    assert read_run(tmp_path, "run").status.startswith(f"Stopped at step 3 of {STEPS}")
+    assert not (tmp_path / "tuned").exists()
+    pretrain(tmp_path, f"{flags} --pipeline-model-parallel-size 2")
+    pretrain(tmp_path, flags)
+    assert_close(weights(tmp_path / "megatron/bema"), runs.expected(tmp_path))
+    assert [row["attempt"] for row in runs.rows(tmp_path)] == [1, 1, 1, 2, 2, 2, 3, 3]
+    assert read_run(tmp_path, "run").status == f"Finished at step {STEPS} of {STEPS}."
+
+
+def _die_before_a_save_counts(folder, flags):
+    """The average of iteration 6 is written, and Megatron's save is still in its queue."""
+    from megatron.training import training
+
+    finalize = training.maybe_finalize_async_save
+
+    def only_the_first(**options):
+        if not (folder / "iter_0000006").exists():
+            finalize(blocking=True)
+
+    training.maybe_finalize_async_save = only_the_first
+    runs.entry(folder, flags, kill_at=8)
+
+
+@pytest.mark.skipif(not NVRX.is_dir(), reason="needs nvidia-resiliency-ext")
+def test_a_kill_during_an_asynchronous_save_changes_no_bit(data, tmp_path):
+    whole, killed = tmp_path / "whole", tmp_path / "killed"
+    flags = f"{data} {BEMA} --use-distributed-optimizer --save-interval 3"
+    pretrain(whole, flags)
+    flags += " --async-save --use-persistent-ckpt-worker"
+    preload = "tests.integrations.megatron_lm.preload_async"
+    with pytest.raises(RankFailed):
+        run_ranks(2, _die_before_a_save_counts, killed, flags, preload=preload)
+    assert tracker(killed) == 3
+    assert (killed / "iter_0000006/bema_state/manifest.json").is_file()
+    run_ranks(2, runs.entry, killed, flags, preload=preload)
+    assert_same_results(killed, whole)
+
+
+@pytest.fixture(scope="module")
+def finished(data, tmp_path_factory):
+    """A run whose update_freq was chosen for it, and the flags that go on with it."""
+    folder, flags = tmp_path_factory.mktemp("finished"), f"{data} --bema --no-bema-snapshot"
+    pretrain(folder, flags, 1)
+    return folder, flags
+
+
+def test_a_kill_before_the_exports_changes_no_tuned_weight(finished, tmp_path):
+    whole, flags = finished
+    unwritten = shutil.ignore_patterns("bema", "tuned", "megatron", "tuning.json")
+    shutil.copytree(whole, tmp_path, ignore=unwritten, dirs_exist_ok=True)
+    pretrain(tmp_path, flags, 1)
+    assert_same_results(tmp_path, whole)
+
+
+def _flip_a_bit(state, other):
+    file = max(state.glob("rank-*.safetensors"), key=lambda path: path.stat().st_size)
+    content = bytearray(file.read_bytes())
+    content[-100] ^= 1
+    file.write_bytes(content)
+
+
+def _cut_the_manifest(state, other):
+    os.truncate(state / "manifest.json", 50)
+
+
+def _take_another_steps(state, other):
+    shutil.rmtree(state)
+    shutil.copytree(other, state)
+
+
+@pytest.mark.parametrize("damage", [_flip_a_bit, _cut_the_manifest, _take_another_steps])
+def test_a_wrong_state_is_refused_and_nothing_is_lost(damage, finished, tmp_path):
+    shutil.copytree(finished[0], tmp_path, dirs_exist_ok=True)
+    state = tmp_path / "iter_0000006/bema_state"
+    damage(state, tmp_path / "iter_0000005/bema_state")
+    with pytest.raises(RankFailed, match=f"error: .*move {state} away"):
+        pretrain(tmp_path, f"{finished[1]} --ckpt-step 6", 1)
+    assert runs.rows(tmp_path) == runs.rows(finished[0])
+
+
+def test_a_half_written_state_is_never_read(finished, tmp_path, capsys):
+    shutil.copytree(finished[0], tmp_path, dirs_exist_ok=True)
+    state = tmp_path / "iter_0000006/bema_state"
+    state.rename(state.with_name(".bema_state.partial"))
+    pretrain(tmp_path, f"{finished[1]} --ckpt-step 6 --bema-method power --bema-gamma 1", 1)
+    assert "iteration 6 has no BEMA state" in capsys.readouterr().out
+    since = [weights(tmp_path, step) for step in (6, 7, 8)]
+    assert_close(weights(tmp_path / "megatron/bema"), oracle.power(since, gamma=1))
+    assert json.loads((tmp_path / "bema/scale_bema.json").read_text())["step"] == STEPS
+
+
+def _on_a_bucket_mount(folder, flags):
+    rename = Path.rename
+
+    def only_files(path, target):
+        if path.is_dir():
+            raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+        return rename(path, target)
+
+    Path.rename = only_files
+    runs.entry(folder, flags)
+
+
+def test_a_folder_that_cannot_be_renamed_is_refused_before_the_first_step(data, tmp_path):
+    with pytest.raises(RankFailed, match=r"error: The file system of .* cannot rename a folder"):
+        launch(2, _on_a_bucket_mount, tmp_path, f"{data} {BEMA}")
+    assert not [*tmp_path.iterdir()]
