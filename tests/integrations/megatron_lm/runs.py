@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import shlex
 import signal
 import sys
@@ -68,8 +69,6 @@ def entry(folder, flags, kill_at=None):
     """One rank's program. With `kill_at`, rank 0 gets SIGKILL as that step ends."""
     from megatron.training import training
 
-    from scale_bema.pretrain_gpt import main
-
     step = training.train_step
 
     def step_and_die(*args, iteration, **kwargs):
@@ -81,7 +80,7 @@ def entry(folder, flags, kill_at=None):
     training.train_step = step_and_die
     sys.argv = ["pretrain_gpt.py", *argv(folder, flags)]
     try:
-        main()
+        runpy.run_module("scale_bema.pretrain_gpt", run_name="__main__")
     except SystemExit as stop:
         assert not stop.code
 

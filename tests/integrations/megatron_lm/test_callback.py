@@ -1,5 +1,6 @@
 """The callback inside Megatron-LM's real `pretrain`, with its real checkpoints."""
 
+import shutil
 import sys
 from importlib.metadata import version
 
@@ -7,8 +8,8 @@ import pytest
 import torch
 
 from scale_bema import BEMAConfig
-from scale_bema.errors import UnsupportedError
-from tests import oracle
+from scale_bema.errors import InputError, UnsupportedError
+from tests import SAMPLES, oracle
 from tests.contract.suite import arrays, assert_close, assert_same, exported
 from tests.engines.megatron.launch import launch
 
@@ -60,7 +61,7 @@ def _pretrain(folder, *extra, with_bema=True, evaluate="bema"):
     from megatron.core.utils import unwrap_model
     from megatron.training import argument_utils, arguments, callbacks, global_vars, training
 
-    from scale_bema.integrations.megatron_lm import MegatronBEMACallback
+    from scale_bema.engines.megatron.callback import MegatronBEMACallback  # the first release's path
     from tests.integrations.megatron_lm.pretrain_on_cpu import prepare
 
     trajectory, evaluated = [], []
@@ -134,6 +135,36 @@ def test_starts_from_a_checkpoint_without_an_average(tmp_path):
     trajectory, _ = launch(2, _pretrain_and_warn, tmp_path)[0]
     expected = oracle.average(trajectory[:1] * 3 + trajectory, update_after=3, **SETTINGS)
     assert_close(arrays(exported(tmp_path / "bema")), expected)
+
+
+@needs_callbacks
+def test_goes_on_from_the_state_that_the_first_release_stored(tmp_path):
+    """The sample is that release's, from these flags. Megatron's own part is made anew."""
+    before, _ = launch(2, _pretrain, tmp_path, "--exit-interval=3", with_bema=False)[0]
+    shutil.copytree(SAMPLES / "megatron-callback-v1", tmp_path / "iter_0000003/bema_state")
+    after, _ = launch(2, _pretrain, tmp_path)[0]
+    assert_close(arrays(exported(tmp_path / "bema")), oracle.average(before + after[1:], **SETTINGS))
+
+
+def _refuse_bad_arguments():
+    from scale_bema.integrations.megatron_lm import MegatronBEMACallback
+
+    for bad, message in [
+        ({"evaluate": "best"}, "evaluate is one of"),
+        ({"evaluate": "power", "tune": False}, "keeps no power average"),
+        ({"tune": "no"}, "True or False"),
+        ({"tune_examples": 0}, "tune_examples"),
+        ({"update_freq": "often"}, "update_freq"),
+        ({"offload": "disk"}, "offload"),
+        ({"extra": {"slow": {"lag": -1}}}, "In the average slow"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            MegatronBEMACallback(**bad)
+
+
+@needs_callbacks
+def test_bad_arguments_are_refused_before_megatron_starts():
+    launch(1, _refuse_bad_arguments)
 
 
 def _import_callback():

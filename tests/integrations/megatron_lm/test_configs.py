@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from scale_bema.report.run import read_run
 from tests.engines.megatron.launch import launch
 
 pytestmark = [
@@ -65,3 +66,16 @@ def test_megatrons_validator_accepts_a_large_script(
     command = command_of(script, tmp_path)
     assert command[0] == world_size
     assert launch(1, _validate, *command) == [(data_parallel, pytest.approx(parameters, rel=1e-3))]
+
+
+def test_the_tiny_script_trains_under_torchrun(tmp_path):
+    folder = tmp_path / "my run"
+    command = [CONFIGS / "tiny.sh", folder, "--train-iters", "30", "--no-bema-snapshot"]
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert done.stdout.count("There is no GPU") == 1
+    run = read_run(folder, "tiny")
+    assert run.status == "Finished at step 30 of 30."
+    assert run.losses[-1] < run.losses[0] - 1
+    assert (folder / "tuned/config.json").is_file()
