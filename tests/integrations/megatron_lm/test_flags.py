@@ -32,10 +32,11 @@ def test_each_setting_of_the_trainer_has_a_flag():
     given = options(
         "--bema --bema-update-freq=5 --bema-ema-power 0.4 --bema-bias-power 0.3 --bema-lag 2 "
         "--bema-update-after 7 --bema-multiplier 2 --bema-min-ema-multiplier 1e-2 "
-        "--bema-method ema --bema-decay 0.9 --bema-gamma 7 --bema-offload all --no-bema-tune "
+        "--bema-method ema --bema-gamma 7 --bema-offload all --no-bema-tune "
         "--bema-tune-examples 64 --bema-extra slow update-freq=50 --bema-extra p method=power"
     )
-    assert given["config"] == BEMAConfig(5, 0.4, 0.3, 2, 7, 2, 0.01, "ema", 0.9, 7)
+    assert given["config"] == BEMAConfig(5, 0.4, 0.3, 2, 7, 2, 0.01, "ema", None, 7)
+    assert options("--bema --bema-decay 0.9")["config"].decay == 0.9
     assert given["extra"] == {"slow": {"update_freq": 50}, "p": {"method": "power"}}
     assert (given["offload"], given["tune"], given["tune_examples"]) == ("all", False, 64)
     known = {*given, *vars(given["config"]), "enabled"}
