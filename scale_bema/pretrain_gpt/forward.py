@@ -9,7 +9,6 @@ from megatron.core.context_parallel.utils import get_batches_on_this_cp_rank
 from megatron.core.datasets.data_schedule import get_batch_on_this_rank_for_sequence_packing
 from megatron.core.transformer.multi_token_prediction import mtp_on_this_rank
 from megatron.training import global_vars, training
-from megatron.training.logging.packed_sequence_stats import update_packed_sequence_stats
 from megatron.training.utils import is_first_or_last_pipeline_stage
 
 # The batch's keys, and the names of the same tensors in `GPTModel.forward`.
@@ -62,10 +61,7 @@ def _next_inputs(data_iterator: Any, model: Any) -> dict[str, Any]:
     batch = _broadcast(data_iterator, run, stage, predicts_ahead, training=model.training)
     batch = utils.flatten_batch_for_packed_sequences(batch)
     if batch["cu_seqlens"] is not None and model.training:
-        boundaries = batch["cu_seqlens"][0]
-        training.update_seqlen_stats_from_cu_seqlens(boundaries)
-        if global_vars.get_args().log_packed_sequence_stats:
-            update_packed_sequence_stats(boundaries.diff(), batch["loss_mask"])
+        training.update_seqlen_stats_from_cu_seqlens(batch["cu_seqlens"][0])
     mine = get_batches_on_this_cp_rank(
         batch,
         "zigzag",

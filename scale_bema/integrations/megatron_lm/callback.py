@@ -85,7 +85,8 @@ class MegatronBEMACallback(Callback):
         if context.optimizer is None:
             if self._evaluate != "live" or not global_vars.get_run_config().validation.skip_train:
                 raise UnsupportedError(
-                    "This run has no optimizer, whose master weights BEMA follows."
+                    "This run has no optimizer, whose master weights BEMA follows. To evaluate a "
+                    "run's average alone, --load its megatron/bema with --finetune."
                 )
             say("This run has no optimizer, so only the checkpoint's own weights are evaluated.")
             return

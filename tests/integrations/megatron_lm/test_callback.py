@@ -60,8 +60,10 @@ def _pretrain(folder, *extra, with_bema=True, evaluate="bema"):
     from megatron.core.enums import ModelType
     from megatron.core.utils import unwrap_model
     from megatron.training import argument_utils, arguments, callbacks, global_vars, training
+    from scale_bema.engines.megatron.callback import (
+        MegatronBEMACallback,
+    )  # the first release's path
 
-    from scale_bema.engines.megatron.callback import MegatronBEMACallback  # the first release's path
     from tests.integrations.megatron_lm.pretrain_on_cpu import prepare
 
     trajectory, evaluated = [], []
@@ -143,7 +145,9 @@ def test_goes_on_from_the_state_that_the_first_release_stored(tmp_path):
     before, _ = launch(2, _pretrain, tmp_path, "--exit-interval=3", with_bema=False)[0]
     shutil.copytree(SAMPLES / "megatron-callback-v1", tmp_path / "iter_0000003/bema_state")
     after, _ = launch(2, _pretrain, tmp_path)[0]
-    assert_close(arrays(exported(tmp_path / "bema")), oracle.average(before + after[1:], **SETTINGS))
+    assert_close(
+        arrays(exported(tmp_path / "bema")), oracle.average(before + after[1:], **SETTINGS)
+    )
 
 
 def _refuse_bad_arguments():

@@ -103,7 +103,9 @@ def test_the_folder_has_what_the_trainers_has(data, tmp_path):
         np.testing.assert_array_equal(passes[2:10], passes[:2] * 4)
     tokens, labels = map(np.concatenate, zip(*seen[0][:2], *seen[1][:2], strict=True))
     np.testing.assert_array_equal(tokens[:, 1:], labels[:, :-1])
-    [losses] = launch(1, _losses_under_transformers, [folder / "bema", folder / "tuned"], tokens, labels)
+    [losses] = launch(
+        1, _losses_under_transformers, [folder / "bema", folder / "tuned"], tokens, labels
+    )
     assert losses == pytest.approx([last["eval/bema/loss"], last["eval/tuned/loss"]], rel=1e-5)
 
     tuning = json.loads((folder / "tuning.json").read_text())
@@ -111,7 +113,9 @@ def test_the_folder_has_what_the_trainers_has(data, tmp_path):
     assert best["loss"] == min(trial["loss"] for trial in tuning["trials"])
     assert best["average"] is None
     chosen = {"alpha": best["alpha"], "shrink": best.get("shrink") or 0, "gamma": 17}
-    assert_close(weights(folder / "megatron/tuned"), runs.expected(folder, best["weights"], **chosen))
+    assert_close(
+        weights(folder / "megatron/tuned"), runs.expected(folder, best["weights"], **chosen)
+    )
 
     assert len([*(folder / "code").iterdir()]) == 1
     assert b"eval/bema/loss" in next((folder / "tensorboard").iterdir()).read_bytes()
@@ -147,3 +151,30 @@ def test_megatron_alone_measures_the_same_losses_on_whole_validation_sets(data, 
     for name, loss in found:
         assert last[f"eval-{name}/power/loss"] == pytest.approx(float(loss), rel=1e-6)
         assert last[f"eval-{name}/live/loss"] != pytest.approx(float(loss), rel=1e-4)
+
+
+def _entry_with_boundaries(folder, flags):
+    """Only Transformer Engine's attention takes boundaries, so the model gets none here."""
+    from megatron.core.models.gpt import GPTModel
+
+    forward, seen = GPTModel.forward, []
+
+    def noting(model, packed_seq_params, **inputs):
+        seen.append(
+            (inputs["input_ids"].flatten().tolist(), packed_seq_params.cu_seqlens_q.tolist())
+        )
+        return forward(model, **inputs)
+
+    GPTModel.forward = noting
+    runs.entry(folder, flags)
+    return seen
+
+
+def test_the_model_is_told_where_packed_documents_end(data, tmp_path):
+    flags = f"{data} {BEMA} --dataloader-inter-document-masking --micro-batch-size 1"
+    flags += " --global-batch-size 1 --eval-iters 1 --save-interval 100"
+    [seen] = launch(1, _entry_with_boundaries, tmp_path, flags)
+    for tokens, boundaries in seen:
+        ends = {place + 1 for place, token in enumerate(tokens) if token == runs.VOCAB - 1}
+        assert set(boundaries) == {0, *ends, len(tokens)}
+    assert any(len(set(boundaries)) > 2 for _, boundaries in seen)

@@ -1,6 +1,7 @@
 """`pretrain_gpt` killed, stopped, moved to another layout, and given checkpoints that are wrong."""
 
 import errno
+import functools
 import json
 import os
 import shutil
@@ -108,6 +109,27 @@ def test_a_kill_before_the_exports_changes_no_tuned_weight(finished, tmp_path):
     shutil.copytree(whole, tmp_path, ignore=unwritten, dirs_exist_ok=True)
     pretrain(tmp_path, flags, 1)
     assert_same_results(tmp_path, whole)
+
+
+def _run_out_of_time_in_a_validation(folder, flags):
+    from megatron.training import training
+
+    evaluate = training.evaluate
+
+    def late(*args, **kwargs):
+        training._TRAIN_START_TIME -= 7200
+        return evaluate(*args, **kwargs)
+
+    training.evaluate = functools.wraps(evaluate)(late)
+    runs.entry(folder, flags)
+
+
+def test_a_time_limit_inside_a_swap_saves_the_live_weights(finished, tmp_path):
+    flags = f"{finished[1]} --bema-evaluate ema --exit-duration-in-mins 60"
+    launch(1, _run_out_of_time_in_a_validation, tmp_path, flags)
+    assert tracker(tmp_path) == 4
+    assert_same(weights(tmp_path), weights(finished[0], 4))
+    assert "eval/live/loss" not in runs.rows(tmp_path)[-1]
 
 
 def _flip_a_bit(state, other):
