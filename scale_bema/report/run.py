@@ -80,7 +80,7 @@ class Run:
         }
 
     def has_export(self, name: str, step: int | None = None) -> bool:
-        """Whether that folder is of `step`, or of the last one, and not left from an earlier end."""
+        """Whether that folder is of `step`, by default the last, and not of an earlier end."""
         step = self.last_step if step is None else step
         if name != file_names.LIVE_MODEL:  # an average counts applied steps
             step -= sum(skipped <= step for skipped in self.skipped)
