@@ -8,7 +8,7 @@ from typing import NamedTuple
 from scale_bema.averaging.choice import Choice
 from scale_bema.batches import Example
 from scale_bema.errors import InputError
-from scale_bema.hook import BEMA, shipping
+from scale_bema.hook import shipping
 from scale_bema.parallel import ranks
 from scale_bema.train.bema_settings import BEMASettings
 from scale_bema.train.job import Job
@@ -29,20 +29,6 @@ class Loss(NamedTuple):
 
     def plus(self, other: "Loss") -> "Loss":
         return Loss(self.total + other.total, self.tokens + other.tokens)
-
-
-def reported(bema: BEMA | None) -> dict[str, Choice]:
-    """The weights that an evaluation covers, by their name in `eval/<name>/loss`."""
-    choices = {"live": Choice("live")}
-    if bema is None:
-        return choices
-    for method in bema.averages.methods:
-        if method is bema.averages.companion and not bema.averages.clock(method, bema.progress):
-            continue  # nobody asked for it, so it is not worth a pass and a warning
-        name = method.average
-        for weights in method.evaluated():
-            choices[f"{name}/{weights}" if name else weights] = Choice(weights, name)
-    return choices
 
 
 def tuning_examples(settings: BEMASettings, held_out: int) -> int:

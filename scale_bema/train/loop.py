@@ -4,12 +4,13 @@ import math
 from collections.abc import Mapping
 
 from scale_bema.errors import NonFiniteError
+from scale_bema.hook.measurements import reported
 from scale_bema.metrics import MetricLogger
 from scale_bema.parallel import ranks
 from scale_bema.train import schedule
 from scale_bema.train.checkpoints import Checkpointer
 from scale_bema.train.display import Display
-from scale_bema.train.evaluation import Evaluator, Interrupted, reported
+from scale_bema.train.evaluation import Evaluator, Interrupted
 from scale_bema.train.job import Job
 from scale_bema.train.preemption import StopSignals
 from scale_bema.train.profiling import Profiler

@@ -4,9 +4,9 @@ from scale_bema.export.record import ExportRecord
 from scale_bema.export.writer import check_target, export
 from scale_bema.file_names import BEMA_MODEL, LIVE_MODEL
 from scale_bema.hook import BEMA, exporting, shipping, tuning
+from scale_bema.hook.measurements import reported
 from scale_bema.sharding import assembly, live
 from scale_bema.train.display import Display
-from scale_bema.train.evaluation import reported
 from scale_bema.train.job import Job
 from scale_bema.train.loop import Loop
 

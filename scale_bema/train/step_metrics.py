@@ -1,13 +1,12 @@
 """The numbers that are logged for each step."""
 
 import math
-import resource
-import sys
 import time
 
 import torch
 
 from scale_bema.batches import GlobalBatch
+from scale_bema.hook import measurements
 from scale_bema.metrics import mfu
 from scale_bema.parallel import ranks
 from scale_bema.sharding import assembly, live
@@ -33,7 +32,7 @@ class StepMeter:
         """The metrics of the step since `start`. Time and memory are the worst rank's."""
         seconds = time.perf_counter() - self._started
         in_hook = self._bema_seconds() - self._bema_before
-        memory, bema_seconds = ranks.all_reduce_max([_peak_bytes(), in_hook])
+        memory, bema_seconds = ranks.all_reduce_max([measurements.peak_bytes(), in_hook])
         rate = batch.real_tokens / seconds
         # Six operations for each weight and token; attention's share is left out.
         flops = 6 * self.parameters * rate / ranks.world_size()
@@ -48,19 +47,8 @@ class StepMeter:
         }
         if bema := self._job.bema:
             values["bema/seconds"] = bema_seconds
-            # The schedules are only checked, and only matter, from the first update on.
-            first = bema.config.update_after + bema.config.update_freq
-            if bema.step >= first and bema.config.method != "power":
-                values["bema/alpha"] = bema.config.alpha(bema.step)
-                values["bema/beta"] = bema.config.beta(bema.step)
+            values |= measurements.schedules(bema)
         return {tag: value for tag, value in values.items() if value is not None}
 
     def _bema_seconds(self) -> float:
         return self._job.bema.seconds if self._job.bema else 0.0
-
-
-def _peak_bytes() -> int:
-    if torch.cuda.is_available():
-        return torch.cuda.max_memory_allocated()
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
