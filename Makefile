@@ -45,6 +45,10 @@ $(MEGATRON_ENV)/.installed: pyproject.toml constraints.txt scale_bema/averaging/
 		python=3.12 pip pytorch-cpu=$$(sed -n 's/^torch==//p' constraints.txt)
 	$(MEGATRON_ENV)/bin/python -m pip install --quiet --constraint constraints.txt \
 		--editable ".[megatron]" hypothesis pytest
+	@# For --async-save. Its wheel asks for a newer glibc than the parts that the test uses need.
+	$(MEGATRON_ENV)/bin/python -m pip install --quiet --no-deps --upgrade --only-binary :all: \
+		--platform manylinux_2_39_$$(uname -m) --target $(MEGATRON_ENV)/nvrx \
+		nvidia-resiliency-ext==0.7.1
 	touch $@
 
 # Left to `make test`: the comparisons with DeepSpeed, and the test of a release before 0.20.
