@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.transformer import torch_norm
 from megatron.training import arguments, training
 
@@ -33,6 +34,7 @@ def patch_pretrain() -> None:
     cuda.set_device = _nothing
     cuda.set_rng_state = lambda state, device=None: torch.set_rng_state(state)
     _allow_sequence_parallel_norms()
+    _allow_resuming_torch_adam()
 
 
 def _validate_without_kernels(validate: Any, args: Namespace, defaults: dict[str, Any]) -> Any:
@@ -62,6 +64,32 @@ def _allow_sequence_parallel_norms() -> None:
         return norm
 
     torch_norm.WrappedTorchNorm.__new__ = staticmethod(marked)
+
+
+def _allow_resuming_torch_adam() -> None:
+    """The distributed optimizer mishandles the step count that torch keeps for each parameter."""
+    describe, load = DistributedOptimizer.state_dict, DistributedOptimizer.load_state_dict
+
+    def state_dict(self: Any) -> Any:
+        """A load asks for it before any step, and it asserts that there is a count."""
+        adam = self.optimizer
+        if adam.state:
+            return describe(self)
+        for group in adam.param_groups:
+            adam.state.update({master: {"step": torch.tensor(0.0)} for master in group["params"]})
+        try:
+            return describe(self)
+        finally:
+            adam.state.clear()
+
+    def load_state_dict(self: Any, state_dict: Any) -> None:
+        """It leaves all parameters one count, which a step would raise once for each."""
+        load(self, state_dict)
+        for state in self.optimizer.state.values():
+            state["step"] = state["step"].clone()
+
+    DistributedOptimizer.state_dict = state_dict
+    DistributedOptimizer.load_state_dict = load_state_dict
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

@@ -11,6 +11,7 @@ import warnings
 from importlib.metadata import version
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch.distributed.checkpoint import FileSystemReader, load
@@ -66,14 +67,17 @@ def argv(folder, flags):
 
 
 def entry(folder, flags, kill_at=None):
-    """One rank's program. With `kill_at`, rank 0 gets SIGKILL as that step ends."""
+    """One rank's program. With `kill_at`, it gets SIGKILL as that step ends."""
     from megatron.training import training
 
     step = training.train_step
 
     def step_and_die(*args, iteration, **kwargs):
         result = step(*args, iteration=iteration, **kwargs)
-        if iteration + 1 == kill_at and os.environ["RANK"] == "0":
+        if iteration + 1 == kill_at:
+            for worker in psutil.Process().children(recursive=True):  # of an asynchronous save
+                worker.kill()
+            torch.distributed.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
         return result
 
