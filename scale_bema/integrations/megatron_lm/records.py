@@ -21,6 +21,12 @@ from scale_bema.provenance import SnapshotConfig, take_snapshot
 from scale_bema.run_folder import claim
 
 
+def has_another_logger(folder: Path) -> bool:
+    """Whether the script keeps metrics of its own under the names that ours would have."""
+    taken = any((folder / name).exists() for name in (file_names.METRICS, file_names.ATTEMPTS))
+    return ranks.broadcast_object(taken and not (folder / file_names.PRETRAIN_PLAN).exists())
+
+
 class Records:
     """Every rank calls every method."""
 

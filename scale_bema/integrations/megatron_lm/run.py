@@ -44,7 +44,11 @@ class PretrainRun:
         folder = self._folder = Path(root) if root and trains else None
         target = export_to or (folder and folder / BEMA_MODEL)
         self._results = target and Results(bema, context, folder, target)
-        self._records = folder and records.Records(folder, bema, self._iteration, snapshot)
+        self._records = None
+        if folder and records.has_another_logger(folder):
+            say(f"Warning: {folder} has another logger's metrics, so BEMA records none there.")
+        elif folder:
+            self._records = records.Records(folder, bema, self._iteration, snapshot)
         if trains and not folder:
             lost = (
                 "nothing is tuned or logged" if target else "the averaged weights are not written"

@@ -136,11 +136,20 @@ def test_without_validation_it_ships_the_power_average(data, tmp_path, capsys):
     assert read_run(tmp_path, "run").status == f"Finished at step {STEPS} of {STEPS}."
 
 
+def test_a_scripts_own_metrics_are_left_alone(data, tmp_path, capsys):
+    (tmp_path / "metrics.jsonl").write_text(own := '{"step": 5, "mine": 1}\n')
+    pretrain(tmp_path, f"{data} {BEMA} --exit-interval 1", 1)
+    assert "another logger's metrics" in capsys.readouterr().out
+    assert (tmp_path / "metrics.jsonl").read_text() == own
+    assert (tmp_path / "bema/config.json").is_file()
+
+
 def test_megatron_alone_measures_the_same_losses_on_whole_validation_sets(data, tmp_path, capsys):
     one, three = data.split()[2:5:2]
     flags = f"--train-data-path {one} --valid-data-path {one} {three} {NO_DROPOUT}"
     flags += " --multiple-validation-sets --full-validation --validation-set-names one three"
-    flags += " --eval-interval 100 --micro-batch-size 64 --global-batch-size 64 --train-iters 5"
+    flags += " --eval-interval 100 --micro-batch-size 1 --global-batch-size 1 --train-iters 5"
+    flags += " --seq-length 128 --max-position-embeddings 128"
     pretrain(tmp_path, f"{flags} {BEMA} --bema-method power --bema-gamma 1", 1)
     capsys.readouterr()
     flags += f" --load {tmp_path}/megatron/bema --finetune --skip-train"
