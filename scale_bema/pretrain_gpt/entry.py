@@ -1,5 +1,6 @@
 """The program: it checks what it can before the slow imports, and prints errors once."""
 
+import multiprocessing
 import os
 import sys
 import time
@@ -27,6 +28,8 @@ def main() -> None:
             time.sleep(5)  # rank 0 usually has the same error, and the launcher then ends this one
         print(f"error: {error}", file=sys.stderr, flush=True)
         sys.stdout.flush()
+        for worker in multiprocessing.active_children():  # those of --async-save would stay behind
+            worker.kill()
         os._exit(2)  # a clean exit could wait for ranks that are inside a collective
 
 

@@ -75,8 +75,7 @@ def entry(folder, flags, kill_at=None):
     def step_and_die(*args, iteration, **kwargs):
         result = step(*args, iteration=iteration, **kwargs)
         if iteration + 1 == kill_at:
-            for worker in psutil.Process().children(recursive=True):  # of an asynchronous save
-                worker.kill()
+            _end_workers()
             torch.distributed.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
         return result
@@ -87,6 +86,14 @@ def entry(folder, flags, kill_at=None):
         runpy.run_module("scale_bema.pretrain_gpt", run_name="__main__")
     except SystemExit as stop:
         assert not stop.code
+    finally:
+        _end_workers()
+
+
+def _end_workers():
+    """Those of an asynchronous save. A test's rank runs no exit handlers, which would end them."""
+    for worker in psutil.Process().children(recursive=True):
+        worker.kill()
 
 
 def pretrain(folder, flags, ranks=2, **options):
