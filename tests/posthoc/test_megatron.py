@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import pytest
 import torch
-from transformers import LlamaConfig
+from transformers import LlamaConfig, MixtralConfig
 
 from tests.engines.megatron.jobs import HIDDEN, TOKENS, Setup
 from tests.engines.megatron.launch import launch
@@ -62,12 +62,10 @@ def test_the_masters_are_averaged_under_megatrons_names(runs, name, tmp_path):
     assert_bema(result, [{k: s[k][: len(last[k])] for k in s} for s in trajectories[name]])
 
 
-def hf_config(folder, **changes):
+def hf_config(folder, kind=LlamaConfig, **changes):
     sizes = {"hidden_size": HIDDEN, "intermediate_size": 24, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    LlamaConfig(vocab_size=TOKENS, rms_norm_eps=1e-5, **sizes | heads | changes).save_pretrained(
-        folder
-    )
+    kind(vocab_size=TOKENS, rms_norm_eps=1e-5, **sizes | heads | changes).save_pretrained(folder)
     return f"--hf_config={folder}"
 
 
@@ -90,6 +88,18 @@ def test_a_config_gives_a_hugging_face_model_with_the_same_logits(runs, tmp_path
 
     status, said = launch(1, command, run, tmp_path / "no", PICKLE, hf_config(tmp_path / "bare"))[0]
     assert status == 2 and "describes a model without decoder.layers.0" in said
+
+
+def test_stacked_experts_become_mixtrals(runs, tmp_path):
+    run, settings = runs[0] / "experts", {"num_local_experts": 4, "tie_word_embeddings": True}
+    config = hf_config(tmp_path / "config", MixtralConfig, **settings)
+    plain, _ = launch(1, averaged, run, tmp_path / "plain", PICKLE)[0]
+    renamed, _ = launch(1, averaged, run, tmp_path / "out", PICKLE, config)[0]
+    fc1, fc2 = (plain[f"decoder.layers.1.mlp.experts.experts.linear_fc{n}.weight"] for n in (1, 2))
+    for name, experts in zip(("w1", "w3", "w2"), (*fc1.chunk(2, dim=1), fc2), strict=True):
+        keys = [f"model.layers.1.block_sparse_moe.experts.{n}.{name}.weight" for n in range(4)]
+        assert torch.equal(torch.stack([renamed[key] for key in keys]), experts)
+    assert loaded(tmp_path / "out")
 
 
 @pretraining.needs_callbacks

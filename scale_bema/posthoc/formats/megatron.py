@@ -5,11 +5,10 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from scale_bema.engines.megatron.architecture import Architecture
@@ -56,7 +55,7 @@ def read(saved: DcpFolder) -> MegatronContents:
         if match := _STACKED.fullmatch(key):
             for layer in range(spec.shape[0]):
                 name, one = f"{match[1]}{layer}.{match[2]}", spec._replace(shape=spec.shape[1:])
-                tensors[name] = lazy(name, one, partial(_read_at, values, (layer,), 0))
+                tensors[name] = lazy(name, one, partial(_read_layer, values, layer))
         else:
             tensors[key] = lazy(key, spec, values.read)
     description = "Megatron's fp32 masters"
@@ -69,10 +68,8 @@ def read(saved: DcpFolder) -> MegatronContents:
     return MegatronContents(tensors, description, common_state=common)
 
 
-def _read_at(whole: LazyShard, index: tuple[int, ...], row: int, region: Region) -> torch.Tensor:
-    """A part of `whole[index][row:]`."""
-    moved = [slice(part.start + row, part.stop + row) for part in region[:1]]
-    return whole.read((*(slice(n, n + 1) for n in index), *moved, *region[1:]))[(0,) * len(index)]
+def _read_layer(stacked: LazyShard, layer: int, region: Region) -> torch.Tensor:
+    return stacked.read((slice(layer, layer + 1), *region))[0]
 
 
 def padded_like(tensors: Tensors, specs: Mapping[str, TensorSpec]) -> Tensors:
@@ -92,13 +89,9 @@ def in_hf_names(contents: MegatronContents, config: Any) -> Tensors:
     _check_args(saved_args(contents), model, config)
     names, parts = HuggingFaceNames(model), defaultdict(list)
     for key, tensor in contents.tensors.items():
-        shape = tensor.shard.shape
-        whole = Shard(key, shape, (0,) * len(shape), shape, padded=bool(_PADDED.fullmatch(key)))
-        for part in names([whole]):
-            corner = [int(n) for n in np.unravel_index(part.start, shape)]
-            *expert, row = corner[: len(shape) - len(part.shape) + 1]
-            read = partial(_read_at, tensor, tuple(expert), row)
-            parts[part.key].append(LazyShard(part, tensor.dtype, read))
+        whole = replace(tensor.shard, key=key, padded=bool(_PADDED.fullmatch(key)))
+        for part in names.lazy([tensor._replace(shard=whole)]):
+            parts[part.shard.key].append(part)
     if missing := [key for key in names.shapes if key not in parts]:
         raise InputError(f"The checkpoint has nothing for {missing[0]}.")
     return {
@@ -135,13 +128,13 @@ def _check_args(args: Mapping[str, Any], model: Architecture, config: Any) -> No
     }
     if kind == "llama3":
         wanted["rope_scaling_factor"] = rope["factor"]
-    if per_token := getattr(config, "num_experts_per_tok", None):
+    if model.experts:
         wanted |= {
-            "moe_router_topk": per_token,
-            "moe_router_pre_softmax": not getattr(config, "norm_topk_prob", True),
+            "moe_router_topk": model.experts.per_token,
+            "moe_router_pre_softmax": not model.experts.renormalized,
             "moe_router_score_function": "softmax",
         }
-    if not getattr(config, "sliding_window", None):
+    if not model.windows:
         wanted["window_size"] = None
     for name, value in wanted.items():
         if args.get(name, value) != value:
