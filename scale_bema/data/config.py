@@ -1,5 +1,7 @@
 """The settings under `data`."""
 
+import math
+from contextlib import suppress
 from dataclasses import dataclass
 
 from scale_bema.errors import InputError
@@ -46,6 +48,10 @@ class DataConfig:
     """Where to keep them. By default `$SCALE_BEMA_CACHE_DIR`, or else `~/.cache/scale_bema`.
     Machines that share it share the work."""
 
+    weights: str | list[float] | None = None
+    """The share of the examples that each source of `train` gives, such as `0.7,0.3` or `7,3`.
+    Without it the sources are pooled, so that a share follows its source's size."""
+
     def __post_init__(self) -> None:
         for name in ("train", "eval", *KEY_SETTINGS, "cache_dir"):
             value = getattr(self, name)
@@ -55,6 +61,9 @@ class DataConfig:
         _require_count("max_length", self.max_length, least=2)
         if self.max_eval_examples is not None:
             _require_count("max_eval_examples", self.max_eval_examples, least=1)
+        if self.weights is not None:  # One form, so that each spelling names the same run.
+            weights = _parse_weights(self.weights, len(self.sources()["train"]))
+            object.__setattr__(self, "weights", weights)
         pair = "prompt_key" if self.prompt_key else "response_key"
         given = [f"data.{key}" for key in (pair, "messages_key", "text_key") if getattr(self, key)]
         if len(given) > 1:
@@ -78,6 +87,24 @@ class DataConfig:
         """Those of "train" and, if it is set, of "eval". None is the embedded text."""
         given = {"train": self.train} | ({"eval": self.eval} if self.eval else {})
         return {role: [*s] if isinstance(s, list) else [s] for role, s in given.items()}
+
+
+def _parse_weights(given: object, sources: int) -> list[float]:
+    words = given if isinstance(given, list) else str(given).strip("[]").replace(",", " ").split()
+    weights = []
+    with suppress(ValueError):
+        weights = [float(str(word)) for word in words]
+    if not (weights and all(0 < weight < math.inf for weight in weights)):
+        raise InputError(
+            f"data.weights must be numbers above 0, such as 0.7,0.3, not {given!r:.80}."
+        )
+    if len(weights) != sources:
+        raise InputError(
+            f"data.train has {sources} source(s), but data.weights has {len(weights)} number(s): "
+            f"{given!r:.80}. Give one for each, as in --data.train A --data.train B "
+            "--data.weights 0.7,0.3."
+        )
+    return weights
 
 
 def _is_text(value: object) -> bool:

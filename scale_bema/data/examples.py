@@ -1,13 +1,20 @@
 """A run's tokenised examples, and what is known about them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from scale_bema.batches import Example
+from scale_bema.data.config import DataConfig
+from scale_bema.data.mixture import Mixture, whole_numbers
 from scale_bema.data.order import Order
+from scale_bema.data.sources import EMBEDDED
+from scale_bema.errors import InputError
 
 ENCODING = 2
 """The version of how rows become tokens. `resume` takes up runs that began with the first."""
+WEIGHTED = ", weights "
+"""In a fingerprint, between the hash and the weights, if there are any."""
 
 
 @dataclass(frozen=True)
@@ -41,13 +48,56 @@ class Data:
     eval_fingerprint: str = ""
     """The same hash of `eval` as `fingerprint` is of `train`."""
 
+    source_sizes: list[int] = field(default_factory=list)
+    """How many examples of `train` are from each source. They lie in the sources' order."""
+
+    weights: list[int] | None = None
+    """The ratio in which the sources are drawn from. None if they are pooled."""
+
     @property
     def identity(self) -> tuple[str, str]:
         return self.fingerprint, self.eval_fingerprint
 
-    def order(self, seed: int) -> Order:
+    def order(self, seed: int) -> Order | Mixture:
         """The order in which a run takes the examples of `train`."""
-        return self.make_order(len(self.train), seed)
+        if not self.weights:
+            return self.make_order(len(self.train), seed)
+        # A seed for each source, or a set and its translation would be shuffled alike.
+        seeded = enumerate(self.source_sizes, start=seed * len(self.source_sizes))
+        return Mixture([self.make_order(size, seed) for seed, size in seeded], self.weights)
+
+    def weighted(self, config: DataConfig) -> Self:
+        """With `config.weights`, which change no token, and so are no part of the cache."""
+        if not isinstance(config.weights, list):
+            return self
+        weights, notes = whole_numbers(config.weights), list(self.notes)
+        names = config.sources()["train"]
+        for name, size, weight in zip(names, self.source_sizes, weights, strict=True):
+            if not size:
+                raise InputError(
+                    f"All examples of {name} are held out, so it cannot have a weight. Give "
+                    "data.eval, and none will be."
+                )
+            share = weight / sum(weights)
+            notes.append(
+                f"train: {name or EMBEDDED} gives {100 * share:.4g}% of the examples, so an epoch "
+                f"goes {share * len(self.train) / size:,.2f} times through its {size:,}."
+            )
+        suffix = f"{WEIGHTED}{weights} on {self.source_sizes} examples"
+        return replace(
+            self,
+            weights=weights,
+            notes=notes,
+            fingerprint=self.fingerprint + suffix,
+            first_fingerprint=self.first_fingerprint and self.first_fingerprint + suffix,
+        )
+
+    def change_since(self, stored: str) -> str:
+        """Why it does not match the `stored` fingerprint."""
+        before, now = (text.partition(WEIGHTED)[2] for text in (stored, self.fingerprint))
+        if before == now:
+            return "the tokenised training data differs"
+        return f"data.weights was {before or 'not set'} and is now {now or 'not set'}"
 
     def matches(self, stored: str) -> bool:
         """Whether a checkpoint with the `stored` fingerprint was trained on this data."""

@@ -17,7 +17,7 @@ def load_data(config: DataConfig, tokenizer: Any, *, max_positions: int | None =
     """
     if config.cache_dir and config.uses_cache:
         try:
-            return load_cached(Loader, config, tokenizer, max_positions)
+            return load_cached(Loader, config, tokenizer, max_positions).weighted(config)
         except CacheUnusable as error:
             warnings.warn(str(error), stacklevel=2)
-    return Loader(config, tokenizer, max_positions).load()
+    return Loader(config, tokenizer, max_positions).load().weighted(config)

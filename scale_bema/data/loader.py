@@ -43,6 +43,8 @@ class Summary:
     notes: list[str] = field(default_factory=list)
     places: dict[str, list[str]] = field(default_factory=dict)
     stop_tokens: list[str] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    """The examples of each source."""
     changed: bool = False
     """Whether the encoding with which the run began made something else of any row."""
 
@@ -123,6 +125,7 @@ class Loader:
                 raise InputError(
                     f"{source.name} (data.{role}) has no usable row: {' '.join(report)}"
                 )
+            summary.sizes.append(usable)
             summary.changed |= bool(changes)
             summary.notes += [*notes, *(f"{role}: {line}" for line in changes)]
             if fallback:
@@ -137,10 +140,12 @@ class Loader:
         """From the examples of `data.train` and, if it is set, of `data.eval`."""
         (train, *given), summaries = [s for s, _ in tokenised], [s for _, s in tokenised]
         notes = self._notes + [note for summary in summaries for note in summary.notes]
+        sizes = summaries[0].sizes
         if given:
-            return self._finish(train, given[0], summaries, notes)
+            return replace(self._finish(train, given[0], summaries, notes), source_sizes=sizes)
         kept, held = hold_out(train.first_digests(), notes)
-        return self._finish(train[kept], train[held], summaries, notes)
+        sizes = np.diff(np.searchsorted(kept, np.cumsum([0, *sizes]))).tolist()
+        return replace(self._finish(train[kept], train[held], summaries, notes), source_sizes=sizes)
 
     def _finish(
         self,

@@ -27,8 +27,7 @@ class Order:
 
     def take(self, start: int, count: int) -> list[int]:
         """The `count` indices from position `start` on, running into the next epoch if need be."""
-        if start < 0 or count < 0:
-            raise InputError(f"start and count cannot be negative, but are {start} and {count}.")
+        require_range(start, count)
         taken: list[int] = []
         while len(taken) < count:
             epoch, offset = divmod(start + len(taken), self.size)
@@ -48,6 +47,11 @@ class Order:
     def _latest(self) -> dict[int, Array]:
         """The shuffle in use, by its epoch. A run may draw from many orders in turn."""
         return {}
+
+
+def require_range(start: int, count: int) -> None:
+    if start < 0 or count < 0:
+        raise InputError(f"start and count cannot be negative, but are {start} and {count}.")
 
 
 @lru_cache(maxsize=2)

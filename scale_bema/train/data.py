@@ -52,10 +52,10 @@ def read_data(
         data = None
         if start.saved and start.saved.run.encoding == 1:
             with suppress(InputError):  # The first encoding cannot read it, so no run began on it.
-                data = load(ResumingLoader)
+                data = load(ResumingLoader).weighted(config.data)
             if data and not start.own and not data.matches(start.saved.run.data):
                 data = None  # --resume_from may go on with other data, which is then read afresh
-        data = data or load(Loader)
+        data = data or load(Loader).weighted(config.data)
     except Interrupted:
         _mark_stopped(output_dir(config))
         say("Stopped while reading the data. The same command goes on from here.")

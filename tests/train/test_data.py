@@ -1,11 +1,14 @@
-"""Reading a run's data on several ranks: shared work, signals, kills and unusable caches."""
+"""A run's data on several ranks: shared work, signals, kills, unusable caches and weights."""
 
 import os
 import signal
 import time
 
 import pytest
+import torch
 
+from scale_bema.data import Order
+from tests.data.helpers import write_jsonl
 from tests.engines.deepspeed.launch import on_ranks
 from tests.ranks import RankFailed
 from tests.train import runs
@@ -86,3 +89,63 @@ def test_a_bad_row_or_other_data_on_one_host_ends_all_ranks(inputs, tmp_path):
         file.write('{"question": "?"}\n')
     errors = on_ranks(2, launch, argv, tmp_path / "log")
     assert all("1.jsonl, line 10: there is no key 'answer'" in str(error) for error in errors)
+
+
+def plain_losses(folder, batches):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model, tokenizer = (k.from_pretrained(folder) for k in (AutoModelForCausalLM, AutoTokenizer))
+    optimizer, losses = torch.optim.Adam(model.parameters(), lr=1e-2, eps=1e-4), []
+    for texts in batches:  # all of one length
+        ids = torch.tensor([[*tokenizer.encode(text), tokenizer.eos_token_id] for text in texts])
+        loss = model(ids, labels=ids).loss
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+def launch_and_die_in(step, argv):
+    from scale_bema.train import schedule
+
+    step_seed = schedule.step_seed
+
+    def dying(seed, now):
+        if now == step:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return step_seed(seed, now)
+
+    schedule.step_seed = dying
+    runs.launch(argv)
+
+
+def test_weighted_sources_train_as_in_a_plain_loop_through_a_kill(inputs, tmp_path):
+    texts = {"a": [f"a{n}a" for n in range(4)], "b": [f"b{n}b" for n in range(9)]}
+    argv = runs.flags(inputs, tmp_path / "whole", *runs.BEMA, "--save_every", 2)
+    del argv[argv.index("--data.train") : argv.index("--data.eval")]
+    for name, rows in texts.items():
+        argv += [
+            "--data.train",
+            write_jsonl(tmp_path / f"{name}.jsonl", [{"text": t} for t in rows]),
+        ]
+    runs.run(2, [*argv, "--data.weights", "3,1"])
+
+    streams = {
+        name: iter([rows[index] for index in Order(len(rows), seed).take(0, 30)])
+        for seed, (name, rows) in enumerate(texts.items())
+    }
+    taken = [next(streams[name]) for name in "aaba" * 8]
+    batches = [taken[start : start + 5] for start in range(0, 30, 5)]
+    (expected,) = on_ranks(1, plain_losses, inputs / "model", batches)
+    losses = runs.curve(tmp_path / "whole", "train/loss")
+    assert list(losses.values()) == pytest.approx(expected, abs=1e-4)
+
+    argv += ["--output_dir", tmp_path / "cut", "--async_save", "false"]
+    with pytest.raises(RankFailed):
+        on_ranks(2, launch_and_die_in, 4, [*argv, "--data.weights", "3,1"])
+    assert runs.saved_steps(tmp_path / "cut") == ["step-00000002"]
+    assert "data.weights was [3, 1] on [4, 9] examples and is now not set" in runs.refusal(1, argv)
+    runs.run(2, [*argv, "--data.weights", "0.75,0.25"])
+    runs.assert_same_run(tmp_path / "cut", tmp_path / "whole")
