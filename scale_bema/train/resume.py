@@ -132,7 +132,7 @@ def check_resumable(
         if before.get(name) != now.get(name) and (own or name == "optimizer.type")
     ]
     if own and not data.matches(record.data):
-        changes.append("the tokenised training data differs")
+        changes.append(data.change_since(record.data))
     if own and record.bema and not config.bema.enabled:
         changes.append("it had --bema, whose average would be lost")
     if record.bema and (averages := config.bema.averages()):
