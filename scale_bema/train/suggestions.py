@@ -30,6 +30,7 @@ _SPELLINGS = {
     "zero_stage": "fsdp fsdp_config",
     "lora": "use_peft use_lora",
     "data.train": "dataset dataset_name dataset_config dataset_train_split train_file",
+    "data.weights": "interleave_probs probabilities",
     "data.eval": "eval_dataset dataset_test_split validation_file",
     "data.text_key": "dataset_text_field",
     "data.max_length": "max_seq_length",
