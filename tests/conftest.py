@@ -1,9 +1,14 @@
 import os
+import tempfile
 
 import pytest
 from hypothesis import settings
 
+# Not in a fixture: a process that is started before it would use the cache in the user's home.
+TOKEN_CACHE = tempfile.TemporaryDirectory(prefix="token_cache-")
+
 os.environ.update(
+    SCALE_BEMA_CACHE_DIR=TOKEN_CACHE.name,
     OMP_NUM_THREADS="1",
     GLOO_SOCKET_IFNAME="lo",
     TOKENIZERS_PARALLELISM="false",
@@ -17,11 +22,6 @@ if not os.environ.get("SCALE_BEMA_TEST_GPU"):
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
-
-
-@pytest.fixture(scope="session", autouse=True)
-def token_cache_outside_home(tmp_path_factory):
-    os.environ["SCALE_BEMA_CACHE_DIR"] = str(tmp_path_factory.mktemp("token_cache"))
 
 
 def pytest_addoption(parser):
