@@ -11,15 +11,19 @@ from scale_bema.averaging.average_set import AverageSet
 from scale_bema.averaging.config import suited_update_freq
 from scale_bema.data.config import CACHE_SETTINGS, DataConfig
 from scale_bema.run_folder.trainer_state import RunRecord
+from scale_bema.train import derived
 from scale_bema.train.bema_settings import BEMASettings
 from scale_bema.train.config import ResolvedConfig, RunConfig
-from scale_bema.train.settings import Precision, Settings
+from scale_bema.train.rivals import RIVALS
+from scale_bema.train.settings import Precision
 
 IDENTITY = (
     *("engine", "model", "precision", "seed", "global_batch_size", "clip_grad", "weight_decay"),
     *("lr", "min_lr", "lr_decay_style", "lr_warmup_iters", "adam_beta1", "adam_beta2", "adam_eps"),
 )
 """The settings that make a run what it is. Layout, length and reporting may change on resume."""
+LATER_IDENTITY = ("lr_wsd_decay_iters",)
+"""More of them, which count towards the default folder's name only where they are set."""
 
 
 def output_dir(config: RunConfig) -> Path:
@@ -32,22 +36,32 @@ def output_dir(config: RunConfig) -> Path:
     bema = config.bema.averages() and config.bema.given()
     named = [getattr(config, name) for name in IDENTITY]
     named += [config.backend.config_file(), config.resume_from]
+    later = derived.relative(config) | {name: getattr(config, name) for name in LATER_IDENTITY}
+    named += [(name, value) for name, value in later.items() if value]
     digest = hashlib.sha256(repr((named, data, bema)).encode()).hexdigest()
     return Path("runs", f"{Path(config.model or 'tiny').name}-{digest[:8]}")
 
 
 def resolve(
-    config: RunConfig, world_size: int, model_config: Any, earlier: RunRecord | None = None
+    config: RunConfig,
+    world_size: int,
+    model_config: Any,
+    earlier: RunRecord | None = None,
+    epoch_size: int | None = None,
 ) -> tuple[ResolvedConfig, list[str]]:
     """The complete settings, and notes on what was chosen.
 
     `earlier` is the record of the checkpoint that the run resumes from. Its choices stand, even
-    if the present world size would suggest others.
+    if the present world size would suggest others. Without `epoch_size`, the number of training
+    examples, `epochs` stays unresolved.
     """
     notes: list[str] = []
     settings = config.backend.complete(config, notes)
     layout = config.backend.layout(world_size, model_config)
-    micro, accumulation = settings.micro_batch_size or 2, config.backend.accumulation_steps()
+    micro, accumulation = (
+        settings.micro_batch_size or derived.DEFAULT_MICRO_BATCH_SIZE,
+        config.backend.accumulation_steps(),
+    )
     defaults = {
         "micro_batch_size": micro,
         "global_batch_size": micro * layout.data * (accumulation or 1),
@@ -60,13 +74,27 @@ def resolve(
     values: dict[str, Any] = vars(settings) | {
         k: v for k, v in defaults.items() if getattr(settings, k) is None
     }
-    if accumulation and values["global_batch_size"] != micro * layout.data * accumulation:
+    if settings.gradient_accumulation_steps:
+        values["global_batch_size"] = derived.accumulated_batch(
+            config, settings, layout.data, earlier, notes
+        )
+    elif accumulation and values["global_batch_size"] != micro * layout.data * accumulation:
         notes.append(
             f"gradient_accumulation_steps={accumulation} in {config.backend.config_file()} gives "
             f"way to the global batch of {values['global_batch_size']}."
         )
-    values["bema"] = _bema(settings, earlier, notes)
-    return ResolvedConfig(**values, layout=layout), notes
+    if epoch_size or not settings.epochs:
+        if settings.epochs and epoch_size:
+            values["steps"] = derived.steps(
+                settings.epochs, epoch_size, values["global_batch_size"], earlier
+            )
+        if settings.warmup_ratio:
+            values["lr_warmup_iters"] = derived.warmup_steps(
+                settings.warmup_ratio, values["steps"], earlier, notes
+            )
+        values |= dict.fromkeys(RIVALS)
+    values["bema"] = _bema(settings.bema, values["steps"], earlier, notes)
+    return ResolvedConfig(**values, layout=layout, relative=derived.relative(settings)), notes
 
 
 def _best_precision() -> Precision:
@@ -75,28 +103,30 @@ def _best_precision() -> Precision:
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
 
-def _bema(config: Settings, earlier: RunRecord | None, notes: list[str]) -> BEMASettings:
-    averages = config.bema.averages()
+def _bema(
+    bema: BEMASettings, steps: int, earlier: RunRecord | None, notes: list[str]
+) -> BEMASettings:
+    averages = bema.averages()
     if averages is None:
         return BEMASettings(enabled=False)
     start = averages.main.update_after
     if earlier and earlier.bema is None:
         start = max(start, earlier.step)
-    if config.bema.update_freq is None:
+    if bema.update_freq is None:
         if earlier and earlier.bema:
             frequency, why = earlier.bema["update_freq"], "as before"
         else:
-            frequency = suited_update_freq(config.steps - start)
-            why = f"chosen for {config.steps} steps"
-        averages = AverageSet.from_json(config.bema.given() | {"update_freq": frequency})
+            frequency = suited_update_freq(steps - start)
+            why = f"chosen for {steps} steps"
+        averages = AverageSet.from_json(bema.given() | {"update_freq": frequency})
         if any("update_freq" not in method.ignores for method in averages.methods):
             notes.append(f"BEMA: update_freq={frequency}, {why}.")
     for method in averages.methods:
         name, first = method.average, start + method.first_update()
-        if first > config.steps and method is not averages.companion:
+        if first > steps and method is not averages.companion:
             notes.append(
                 f"BEMA would make its first update at step {first}, after this run's end, so "
                 f"{f'the average {name}' if name else 'bema/'} will hold the live weights. "
                 f"Lower update_freq or update_after."
             )
-    return replace(config.bema, enabled=True, tune=config.bema.tunes, **averages.as_json())
+    return replace(bema, enabled=True, tune=bema.tunes, **averages.as_json())

@@ -3,6 +3,7 @@
 import sys
 from dataclasses import asdict, replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -92,8 +93,9 @@ def _prepare(
     start = resume.Resume(path, checkpoints, asked.resume_from)
     start.obeyed()  # refused now, not after the model is loaded
     earlier = start.saved.run if start.saved else None
-    config, notes = resolve.resolve(asked, ranks.world_size(), model_config, earlier)
     tokenizer, data = read_data(asked, model_config, start, signals, display.say)
+    complete = partial(resolve.resolve, asked, ranks.world_size(), model_config)
+    config, notes = complete(earlier, len(data.train))
     tuning_examples(config.bema, len(data.eval))  # refused now, not after training
     if start.saved:
         resume.check_resumable(start.saved, config, data, own=start.own)
@@ -122,7 +124,7 @@ def _prepare(
             start.step_back(damage)
         assert start.saved is not None
         # An older checkpoint may be from before the average began.
-        job.config, _ = resolve.resolve(asked, ranks.world_size(), model_config, start.saved.run)
+        job.config, _ = complete(start.saved.run, len(data.train))
         resume.check_resumable(start.saved, job.config, data, own=True)
     for line in (*start.finish(), *notes):
         display.say(line)

@@ -11,10 +11,14 @@ def learning_rate(settings: ResolvedSettings, step: int) -> float:
     warmup = settings.lr_warmup_iters
     if step <= warmup:
         return settings.lr * step / warmup
-    progress = (step - 1 - warmup) / (settings.steps - warmup)
+    decay = settings.steps - warmup
+    if settings.lr_decay_style == "wsd":
+        decay = settings.lr_wsd_decay_iters or min(decay, math.ceil(settings.steps / 10))
+    progress = max(0, step - 1 - (settings.steps - decay)) / decay
     remaining = {
         "constant": 1.0,
         "linear": 1 - progress,
+        "wsd": 1 - progress,
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
     }[settings.lr_decay_style]
     return settings.min_lr + (settings.lr - settings.min_lr) * remaining

@@ -11,6 +11,7 @@ from scale_bema.parallel.layout import Layout
 from scale_bema.provenance import SnapshotConfig
 from scale_bema.train.bema_settings import BEMASettings
 from scale_bema.train.profiling import ProfileConfig
+from scale_bema.train.rivals import refuse_rivals
 
 Precision = Literal["fp32", "bf16", "fp16"]
 DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -29,18 +30,28 @@ class Settings:
     on others, and fp32 on a CPU."""
     steps: int = 100
     """Optimizer steps in the whole run."""
+    epochs: float | None = None
+    """Passes over the training data, in place of `steps`. Rounded up to a whole step."""
     micro_batch_size: int | None = None
     """Examples in one forward pass of one data-parallel rank. By default 2."""
     global_batch_size: int | None = None
     """Examples in one step. By default one micro-batch for each data-parallel rank."""
+    gradient_accumulation_steps: int | None = None
+    """Micro-batches in one step of each data-parallel rank, in place of `global_batch_size`. A run
+    that is resumed on another number of ranks keeps its global batch."""
     lr: float | None = None
     """Peak learning rate. By default 1e-4, and 3e-3 for the tiny model."""
     min_lr: float = 0.0
     """The learning rate that a decay ends at."""
-    lr_decay_style: Literal["constant", "linear", "cosine"] = "constant"
-    """What the learning rate does after warm-up."""
+    lr_decay_style: Literal["constant", "linear", "cosine", "wsd", "WSD"] = "constant"
+    """What the learning rate does after warm-up. wsd (warm-up, stable, decay) holds the peak, and
+    then falls linearly over the last `lr_wsd_decay_iters` steps."""
+    lr_wsd_decay_iters: int | None = None
+    """Steps of decay at the end of a wsd schedule. By default a tenth of the run."""
     lr_warmup_iters: int = 0
     """Steps of linear warm-up."""
+    warmup_ratio: float | None = None
+    """The share of the run's steps that warm up, in place of `lr_warmup_iters`. Rounded up."""
     weight_decay: float = 0.0
     """AdamW's decay, on matrices only."""
     adam_beta1: float = 0.9
@@ -85,8 +96,24 @@ class Settings:
                     raise InputError(f"{name} must be {expected}, not {value}.")
         if self.lr is not None and self.min_lr > self.lr:
             raise InputError(f"min_lr {self.min_lr} is above lr {self.lr}.")
+        refuse_rivals(vars(self) | {"steps": self.steps != Settings.steps and self.steps})
+        if self.lr_decay_style == "WSD":  # Megatron's spelling
+            self.lr_decay_style = "wsd"
+        if self.lr_wsd_decay_iters and self.lr_decay_style != "wsd":
+            raise InputError(
+                f"lr_wsd_decay_iters is set, but lr_decay_style is {self.lr_decay_style}, not wsd."
+            )
+        if self.epochs is None:
+            self._check_against_length()
+
+    def _check_against_length(self) -> None:
         if (first := self.profile.first_step or 0) > self.steps:
             raise InputError(f"profile.first_step is {first}, in a run of {self.steps} steps.")
+        if (decay := self.lr_wsd_decay_iters) and self.lr_warmup_iters + decay > self.steps:
+            raise InputError(
+                f"A warm-up of {self.lr_warmup_iters} steps and lr_wsd_decay_iters={decay} do not "
+                f"fit in a run of {self.steps} steps."
+            )
 
 
 @dataclass(kw_only=True)
@@ -99,11 +126,14 @@ class ResolvedSettings(Settings):
     lr: float
     output_dir: str
     layout: Layout
+    relative: dict[str, float] = field(default_factory=dict)
+    """What the batch and the warm-up were derived from. Those settings themselves are unset."""
 
 
 _RANGES: list[tuple[str, Any, str]] = [
     (
-        "steps micro_batch_size global_batch_size keep_checkpoints exit_after_steps",
+        "steps micro_batch_size global_batch_size keep_checkpoints exit_after_steps "
+        "gradient_accumulation_steps lr_wsd_decay_iters",
         lambda value: value >= 1 and value == int(value),
         "a whole number from 1 up",
     ),
@@ -112,10 +142,15 @@ _RANGES: list[tuple[str, Any, str]] = [
         lambda value: value >= 0,
         "0 or more",
     ),
-    ("adam_eps distributed_timeout_minutes", lambda value: value > 0, "above 0"),
+    ("epochs adam_eps distributed_timeout_minutes", lambda value: value > 0, "above 0"),
+    ("warmup_ratio", lambda value: 0 <= value <= 1, "from 0 to 1"),
     # Far above any real run's, and below what overflows fp32, a timer or the host's memory.
-    ("micro_batch_size", lambda value: value <= 2**16, "at most 65,536"),
-    ("distributed_timeout_minutes", lambda value: value <= 1e7, "at most 10,000,000"),
+    (
+        "micro_batch_size gradient_accumulation_steps",
+        lambda value: value <= 2**16,
+        "at most 65,536",
+    ),
+    ("epochs distributed_timeout_minutes", lambda value: value <= 1e7, "at most 10,000,000"),
     ("lr min_lr weight_decay adam_eps", lambda value: value <= 1e30, "at most 1e30"),
     ("adam_beta1 adam_beta2", lambda value: 0 <= value < 1, "at least 0 and below 1"),
     ("seed", lambda value: 0 <= value < 2**32, "from 0 to 2^32 − 1"),
