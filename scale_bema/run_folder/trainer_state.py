@@ -1,7 +1,7 @@
 """One checkpoint of the trainer: weights, optimizer, average, and the model's other files."""
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,8 @@ class RunRecord:
     """The version of the data's encoding that chose the run's examples and held-out split."""
     resume_from: list[str] | None = None
     """Every `--resume_from` that the run has obeyed. None if the record is too old to say."""
+    relative: dict[str, float] = field(default_factory=dict)
+    """What the global batch and the warm-up were derived from, if they were."""
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from scale_bema.parallel import ranks
 from scale_bema.run_folder import average_state, retention, steps, trainer_state
 from scale_bema.run_folder.trainer_state import ModelDescription, RunRecord
 from scale_bema.train.job import Job
-from scale_bema.train.resolve import IDENTITY
+from scale_bema.train.resolve import IDENTITY, LATER_IDENTITY
 
 
 class Checkpointer:
@@ -66,10 +66,11 @@ class Checkpointer:
             step=job.step,
             examples=job.examples,
             data=job.data.fingerprint,
-            settings={name: getattr(job.config, name) for name in IDENTITY},
+            settings={name: getattr(job.config, name) for name in (*IDENTITY, *LATER_IDENTITY)},
             optimization=job.config.backend.optimization(),
             bema=job.bema.averages.as_json() if job.bema else None,
             counters=copy.deepcopy(job.backend.counters()),  # a scheduler goes on changing its own
             encoding=job.data.encoding,
             resume_from=job.resumed_from,
+            relative=job.config.relative,
         )

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
@@ -12,7 +12,7 @@ import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 
 from scale_bema.errors import InputError
-from scale_bema.train import config_file
+from scale_bema.train import config_file, rivals
 from scale_bema.train.backends.base import BackendSettings
 from scale_bema.train.backends.deepspeed.settings import DeepSpeedSettings
 from scale_bema.train.backends.megatron.settings import MegatronSettings
@@ -73,14 +73,17 @@ def parse_config(argv: Sequence[str]) -> RunConfig:
     for kind in (Settings, *BACKENDS.values()):
         parser.add_class_arguments(kind)
     values = parser.get_defaults()
-    named = {flag[2:].partition("=")[0] for flag in flags}
+    flagged = [flag[2:].partition("=")[0] for flag in flags]
+    named = set(flagged)
     try:
         for path in files:
             source = str(path)
             named.update(entries := _dotted_settings(path))
             values = parser.parse_object(entries, namespace=values)
+            _reset_rivals(entries, values)
         source = "the command line"
         values = parser.parse_args(flags, namespace=values)
+        _reset_rivals(flagged, values)
     except InputError:
         raise
     except (ArgumentError, ValueError, OverflowError, RecursionError) as error:
@@ -90,6 +93,11 @@ def parse_config(argv: Sequence[str]) -> RunConfig:
     given = values.as_dict()
     given |= {name: kind(**given[name]) for name, kind in _GROUPS.items()}
     return RunConfig(**_fields_of(Settings, given), backend=_backend_settings(given))
+
+
+def _reset_rivals(given: Iterable[str], values: Any) -> None:
+    for name in rivals.overridden({name: values[name] for name in given}):
+        values[name] = getattr(Settings, name)
 
 
 def _backend_settings(given: dict[str, Any]) -> BackendSettings:

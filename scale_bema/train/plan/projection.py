@@ -40,6 +40,8 @@ def project(
     storage: float = STORAGE_BANDWIDTH,
 ) -> Plan:
     """The last three are bandwidths in GB/s. Without `memory`, it is measured here."""
+    if asked.epochs:
+        raise InputError("A plan reads no data, so it cannot count epochs. Give --steps.")
     hf_config = model_config(asked.model)
     asked = replace(asked, bema=replace(asked.bema, enabled=True))
     config, _ = resolve(asked, world_size, hf_config)
