@@ -9,6 +9,7 @@ from scale_bema.batches import Example, GlobalBatch, RankBatch
 from scale_bema.data import Data
 from scale_bema.export.model_format import ModelFormat
 from scale_bema.hook import BEMA
+from scale_bema.run_folder.frozen_base import LoRARecord
 from scale_bema.train.backends.base import TrainBackend
 from scale_bema.train.config import ResolvedConfig
 
@@ -21,6 +22,7 @@ class Job:
     tokenizer: Any
     backend: TrainBackend
     model_format: ModelFormat
+    lora: LoRARecord | None = None
     bema: BEMA | None = None
     step: int = 0
     """Batches trained on, including any that an overflow made the optimizer skip."""

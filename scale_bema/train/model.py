@@ -21,7 +21,7 @@ def model_config(name: str | None) -> Any:
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(f"{name} is a {config.model_type} model, which is not a causal LM.")
     if getattr(config, "quantization_config", None):
-        raise InputError(f"{name} is quantised, and the trainer fine-tunes all weights.")
+        raise InputError(f"{name} is quantised, which the trainer does not support.")
     return config
 
 

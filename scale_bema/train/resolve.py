@@ -10,6 +10,7 @@ import torch
 from scale_bema.averaging.average_set import AverageSet
 from scale_bema.averaging.config import suited_update_freq
 from scale_bema.data.config import CACHE_SETTINGS, DataConfig
+from scale_bema.errors import UnsupportedError
 from scale_bema.run_folder.trainer_state import RunRecord
 from scale_bema.train import derived
 from scale_bema.train.bema_settings import BEMASettings
@@ -37,6 +38,7 @@ def output_dir(config: RunConfig) -> Path:
     named = [getattr(config, name) for name in IDENTITY]
     named += [config.backend.config_file(), config.resume_from]
     later = derived.relative(config) | {name: getattr(config, name) for name in LATER_IDENTITY}
+    later["lora"] = config.lora.adapters()
     named += [(name, value) for name, value in later.items() if value]
     digest = hashlib.sha256(repr((named, data, bema)).encode()).hexdigest()
     return Path("runs", f"{Path(config.model or 'tiny').name}-{digest[:8]}")
@@ -93,6 +95,10 @@ def resolve(
                 settings.warmup_ratio, values["steps"], earlier, notes
             )
         values |= dict.fromkeys(RIVALS)
+    if adapters := settings.lora.adapters():
+        if layout.tensor > 1:
+            raise UnsupportedError("--lora does not work with tensor_parallel.autotp_size.")
+        values["lora"] = replace(settings.lora, enabled=True, **adapters)
     values["bema"] = _bema(settings.bema, values["steps"], earlier, notes)
     return ResolvedConfig(**values, layout=layout, relative=derived.relative(settings)), notes
 

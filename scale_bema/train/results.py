@@ -1,14 +1,19 @@
 """The end of a run: its models, its tuning, and the lines that say which to ship."""
 
+from scale_bema.averaging.choice import Choice
+from scale_bema.export.model_format import ModelFormat, format_for
 from scale_bema.export.record import ExportRecord
 from scale_bema.export.writer import check_target, export
-from scale_bema.file_names import BEMA_MODEL, LIVE_MODEL
+from scale_bema.file_names import BEMA_MODEL, LIVE_MODEL, MERGED_MODEL
 from scale_bema.hook import BEMA, exporting, shipping, tuning
 from scale_bema.hook.measurements import reported
+from scale_bema.parallel import ranks
 from scale_bema.sharding import assembly, live
 from scale_bema.train.display import Display
 from scale_bema.train.job import Job
 from scale_bema.train.loop import Loop
+
+LIVE = Choice("live")
 
 
 def check(job: Job) -> None:
@@ -16,33 +21,53 @@ def check(job: Job) -> None:
     exporting.check(job.backend.adapter, job.tokenizer, job.folder / LIVE_MODEL)
     for name in (LIVE_MODEL, BEMA_MODEL) if job.bema else (LIVE_MODEL,):
         check_target(job.folder / name)
+    if job.lora:
+        check_target(job.folder / MERGED_MODEL)
+        with ranks.raise_on_all_ranks():
+            _merged_format(job)
 
 
 def finish(job: Job, loop: Loop, display: Display) -> None:
-    adapter, bema, losses = job.backend.adapter, job.bema, loop.held_out[job.step]
-    pieces = [*map(assembly.finite, live.trained_shards(adapter)), *live.unaveraged_shards(adapter)]
-    export(job.folder / LIVE_MODEL, pieces, job.model_format, ExportRecord("live", job.step))
+    _export_live(job, LIVE_MODEL, job.model_format)
     display.losses(loop.held_out, f"{len(job.data.eval)} examples")
     display.say(f"Live weights: {job.folder / LIVE_MODEL}")
-    if bema is None:
-        return
+    best = _finish_averages(job, job.bema, loop, display) if job.bema else LIVE
+    if job.lora:
+        _export_merged(job, best)
+        display.say(
+            f"Those are adapters. The whole model, with the best of them merged in, is "
+            f"{job.folder / MERGED_MODEL}."
+        )
+
+
+def _finish_averages(job: Job, bema: BEMA, loop: Loop, display: Display) -> Choice:
+    """Returns the weights to ship."""
+    losses = loop.held_out[job.step]
     bema.export(job.folder / BEMA_MODEL, tokenizer=job.tokenizer)
     display.say(f"Averaged weights: {job.folder / BEMA_MODEL}")
-    lines = _tune(job, bema, loop, display) if job.config.bema.tunes else []
-    if warning := shipping.bema_warning(job.folder, losses[bema.config.method], losses["live"]):
+    warning = shipping.bema_warning(job.folder, losses[bema.config.method], losses["live"])
+    if job.config.bema.tunes:
+        best, lines = _tune(job, bema, loop, display)
+    else:
+        best, lines = LIVE if warning else Choice(), []
+    if warning:
         cure = " To search for better ones without training again, turn on --bema.tune."
         display.say(f"Warning: {warning}{'' if job.config.bema.tunes else cure}")
     for line in (*shipping.stale_notes(job.folder, bema.step), *lines):
         display.say(line)
+    return best
 
 
-def _tune(job: Job, bema: BEMA, loop: Loop, display: Display) -> list[str]:
-    def skip(why: str) -> list[str]:
+def _tune(job: Job, bema: BEMA, loop: Loop, display: Display) -> tuple[Choice, list[str]]:
+    def skip(why: str) -> tuple[Choice, list[str]]:
         lines = shipping.ship_untuned(bema, job.folder, why, job.tokenizer, checked=True)
         losses = loop.held_out[job.step]
         if count and losses.get("power", 0) > losses["live"]:
-            lines[-1] = f"Ship {job.folder / LIVE_MODEL}: it beat the power average."
-        return lines
+            return LIVE, [
+                *lines[:-1],
+                f"Ship {job.folder / LIVE_MODEL}: it beat the power average.",
+            ]
+        return Choice("power") if "power" in losses else LIVE, lines
 
     evaluator, count = loop.evaluator, loop.evaluator.tuning_examples
     if not count:
@@ -58,6 +83,26 @@ def _tune(job: Job, bema: BEMA, loop: Loop, display: Display) -> list[str]:
     unseen = {name: evaluator.unseen(choice).mean for name, choice in choices.items()}
     outcome = shipping.Outcome(found, job.step, count, len(job.data.eval) - count, unseen)
     display.losses({job.step: unseen}, f"the {outcome.unseen_examples} that took no part in tuning")
-    return shipping.ship_tuned(
+    lines = shipping.ship_tuned(
         bema, job.folder, outcome, job.tokenizer, f"{job.folder / LIVE_MODEL}"
     )
+    return LIVE if unseen["tuned"] > unseen["live"] else found.best, lines
+
+
+def _export_live(job: Job, name: str, model_format: ModelFormat) -> None:
+    adapter = job.backend.adapter
+    pieces = [*map(assembly.finite, live.trained_shards(adapter)), *live.unaveraged_shards(adapter)]
+    export(job.folder / name, pieces, model_format, ExportRecord("live", job.step))
+
+
+def _export_merged(job: Job, choice: Choice) -> None:
+    if job.bema:
+        job.bema.export(
+            job.folder / MERGED_MODEL, choice, tokenizer=job.tokenizer, merge_adapter=True
+        )
+    else:
+        _export_live(job, MERGED_MODEL, _merged_format(job))
+
+
+def _merged_format(job: Job) -> ModelFormat:
+    return format_for(job.backend.adapter.exported_model, job.tokenizer, merge_adapter=True)

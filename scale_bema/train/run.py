@@ -20,7 +20,7 @@ from scale_bema.parallel import launch, ranks
 from scale_bema.provenance import redact, take_snapshot
 from scale_bema.run_folder import claim
 from scale_bema.text import first_few
-from scale_bema.train import model, resolve, results, resume
+from scale_bema.train import lora, model, resolve, results, resume
 from scale_bema.train.backends.base import TrainBackend
 from scale_bema.train.bema_settings import memory_note
 from scale_bema.train.config import ResolvedConfig, RunConfig
@@ -98,6 +98,7 @@ def _prepare(
     config, notes = complete(earlier, len(data.train))
     tuning_examples(config.bema, len(data.eval))  # refused now, not after training
     if start.saved:
+        lora.check_same_adapters(start.saved, config)
         resume.check_resumable(start.saved, config, data, own=start.own)
     elif ranks.rank() == 0 and (path / file_names.METRICS).exists():
         notes.append(f"The earlier attempt in {path} left no checkpoint: starting from step 0.")
@@ -115,7 +116,9 @@ def _prepare(
         names = first_few(tokenizer.convert_ids_to_tokens(added))
         display.say(f"The exported models will also stop generating at {names}.")
     model_format = format_for(backend.adapter.exported_model, tokenizer)
-    job = Job(config, path, data, tokenizer, backend, model_format)
+    job = Job(
+        config, path, data, tokenizer, backend, model_format, lora.record(config, backend.adapter)
+    )
     while True:
         try:
             notes = _restore(job, start)
@@ -140,6 +143,7 @@ def _restore(job: Job, start: resume.Resume) -> list[str]:
         job.bema.detach()
     job.resumed_from = start.obeyed()
     if start.saved:
+        lora.check_same_base(start.saved, job.config, job.lora)
         resume.restore_training(job, start.saved)
         job.saved_step = job.step if start.own else None
     if not (averages := job.config.bema.averages()):

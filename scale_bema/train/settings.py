@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from scale_bema.data import DataConfig
-from scale_bema.errors import InputError
+from scale_bema.errors import InputError, UnsupportedError
 from scale_bema.metrics import MetricsConfig
 from scale_bema.parallel.layout import Layout
 from scale_bema.provenance import SnapshotConfig
 from scale_bema.train.bema_settings import BEMASettings
+from scale_bema.train.lora_settings import LoRASettings
 from scale_bema.train.profiling import ProfileConfig
 from scale_bema.train.rivals import refuse_rivals
 
@@ -83,6 +84,7 @@ class Settings:
     exit_after_steps: int | None = None
     """Save and stop once this launch has taken so many steps."""
     bema: BEMASettings = field(default_factory=BEMASettings)
+    lora: LoRASettings = field(default_factory=LoRASettings)
     data: DataConfig = field(default_factory=DataConfig)
     metrics: MetricsConfig = field(default_factory=MetricsConfig)
     profile: ProfileConfig = field(default_factory=ProfileConfig)
@@ -103,6 +105,8 @@ class Settings:
             raise InputError(
                 f"lr_wsd_decay_iters is set, but lr_decay_style is {self.lr_decay_style}, not wsd."
             )
+        if self.engine != "deepspeed" and self.lora.adapters():
+            raise UnsupportedError(f"--lora needs --engine deepspeed, not {self.engine}.")
         if self.epochs is None:
             self._check_against_length()
 

@@ -1,0 +1,113 @@
+"""LoRA in the trainer: adding PEFT's adapters, and checking what a run is resumed on."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from scale_bema.errors import InputError, UnsupportedError
+from scale_bema.run_folder import frozen_base
+from scale_bema.run_folder.frozen_base import LoRARecord
+from scale_bema.run_folder.trainer_state import TrainerCheckpoint
+from scale_bema.sharding.adapter import Adapter
+from scale_bema.train.lora_settings import ALL_LINEAR
+from scale_bema.train.settings import ResolvedSettings
+
+
+def add_adapters(model: Any, settings: ResolvedSettings) -> None:
+    """With `--lora`, freeze `model` and adapt its layers in place, so that it keeps its class."""
+    if (adapters := settings.lora.adapters()) is None:
+        return
+    from peft import LoraConfig
+
+    targets = adapters["target_modules"]
+    if targets == [ALL_LINEAR]:
+        targets = ALL_LINEAR
+    else:
+        _check_targets(model, targets)
+    alpha = adapters["alpha"]
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=adapters["r"],
+        lora_alpha=int(alpha) if alpha.is_integer() else alpha,
+        target_modules=targets,
+    )
+    # Loading draws other random numbers in each layout, and the adapters must not follow them.
+    torch.manual_seed(settings.seed)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it for GPT-2 by itself
+            model.add_adapter(config)
+    except ValueError as error:
+        raise InputError(f"PEFT refuses lora.target_modules: {error!s:.300}") from error
+    name = settings.model
+    config.base_model_name_or_path = (
+        str(Path(name).absolute()) if name and Path(name).is_dir() else name
+    )
+
+
+def _check_targets(model: Any, targets: list[str]) -> None:
+    """PEFT would pass over a mistyped name, as long as another one matches."""
+    layers = {name: m for name, m in model.named_modules() if hasattr(m, "weight")}
+    tables = model.get_input_embeddings(), model.get_output_embeddings()
+    for target in targets:
+        found = [layer for name, layer in layers.items() if f".{name}".endswith(f".{target}")]
+        if not found:
+            linear = (
+                name.rpartition(".")[2]
+                for name, layer in layers.items()
+                if type(layer).__name__ in ("Linear", "Conv1D") and layer not in tables
+            )
+            raise InputError(
+                f"lora.target_modules has {target!r:.80}, which names no layer of the model. Its "
+                f"linear layers are {', '.join(dict.fromkeys(linear))}."
+            )
+        if any(layer in tables for layer in found):
+            raise UnsupportedError(
+                f"lora.target_modules has {target}: the embedding and the output layer stay frozen."
+            )
+
+
+def record(settings: ResolvedSettings, adapter: Adapter) -> LoRARecord | None:
+    """A collective."""
+    if (adapters := settings.lora.adapters()) is None:
+        return None
+    return LoRARecord(
+        settings=adapters,
+        base_checksum=frozen_base.checksum(adapter.unaveraged()),
+        eos_token_id=adapter.exported_model.generation_config.eos_token_id,
+    )
+
+
+def check_same_adapters(saved: TrainerCheckpoint, settings: ResolvedSettings) -> None:
+    """Unlike other settings, these cannot change under `--resume_from` either."""
+    before, now = saved.run.lora and saved.run.lora["settings"], settings.lora.adapters()
+    if before == now:
+        return
+    if before and now:
+        changes = (
+            f"lora.{k} was {v} and is now {now[k]}" for k, v in before.items() if v != now[k]
+        )
+        change = "; ".join(changes)
+    else:
+        change = "it had --lora" if before else "it had no --lora"
+    raise InputError(
+        f"{saved.path} belongs to a run with other settings: {change}. Use those settings to go on "
+        f"with it, or start a new run with its exported model as --model."
+    )
+
+
+def check_same_base(
+    saved: TrainerCheckpoint, settings: ResolvedSettings, now: LoRARecord | None
+) -> None:
+    # fp16 rounds the weights in another way, so a change of precision changes the checksum.
+    if not (now and saved.run.lora) or (
+        {settings.precision, saved.run.settings["precision"]} > {"fp16"}
+    ):
+        return
+    if now["base_checksum"] != saved.run.lora["base_checksum"]:
+        raise InputError(
+            f"The weights of {settings.model or 'the tiny model'} are not those on which the "
+            f"adapters in {saved.path} were trained. A LoRA checkpoint holds no copy of them."
+        )
