@@ -7,6 +7,7 @@ the trainer, write some of these.
 # Model folders, and the record inside each.
 LIVE_MODEL, BEMA_MODEL, TUNED_MODEL = MODELS = ("model", "bema", "tuned")
 POWER_MODEL = "power"
+MERGED_MODEL = "merged"
 EXPORT_RECORD = "scale_bema.json"
 
 CONFIG = "config.yaml"

@@ -21,6 +21,7 @@ def main(argv: list[str]) -> int:
     add("--alpha", metavar="X", type=float, help="an α in place of the schedule's")
     add("--shrink", metavar="X", type=float, help="move a power average this far towards θ₀")
     add("--average", metavar="NAME", help="one of the run's extra averages")
+    add("--merge_adapter", action="store_true", help="of a LoRA run, write the whole model")
     add("--max_file_bytes", metavar="N", type=int, help="split the weights into such files (5 GB)")
     args = parser.parse_args(argv)
     choice = Choice(args.weights, args.average, args.alpha, args.shrink)
@@ -31,6 +32,8 @@ def main(argv: list[str]) -> int:
 
     checkpoint = find_checkpoint(args.checkpoint)
     limit = MAX_FILE_BYTES if args.max_file_bytes is None else args.max_file_bytes
-    written = export_checkpoint(checkpoint, args.output_dir, choice, limit)
+    written = export_checkpoint(
+        checkpoint, args.output_dir, choice, limit, merge_adapter=args.merge_adapter
+    )
     print(printable(f"Wrote the {written} weights of {checkpoint} to {args.output_dir}"))
     return 0

@@ -15,11 +15,12 @@ from scale_bema.errors import DamagedCheckpointError, InputError
 from scale_bema.export.conversion import rearranged
 from scale_bema.export.json_files import edited, settings_in
 from scale_bema.export.libraries import meta_model
-from scale_bema.export.model_format import ModelFormat
+from scale_bema.export.model_format import ADAPTER, MODEL, ModelFormat
 from scale_bema.export.record import ExportRecord
 from scale_bema.export.source_files import complete, local_folder
 from scale_bema.export.tensors import Tensors
 from scale_bema.export.writer import MAX_FILE_BYTES, export
+from scale_bema.posthoc.lora import base_to_merge
 from scale_bema.run_folder import average_state
 from scale_bema.run_folder.trainer_state import TrainerCheckpoint
 from scale_bema.sharding import assembly
@@ -29,14 +30,20 @@ _whole = partial(Store.whole, verify_now=False)
 
 
 def export_checkpoint(
-    checkpoint: Path, target: Path, choice: Choice, max_file_bytes: int = MAX_FILE_BYTES
+    checkpoint: Path,
+    target: Path,
+    choice: Choice,
+    max_file_bytes: int = MAX_FILE_BYTES,
+    *,
+    merge_adapter: bool = False,
 ) -> str:
     """Write what the trainer would have exported at that step. Returns which weights they are."""
     saved = TrainerCheckpoint.open(checkpoint)
     state = saved.state
     files = checkpoint / file_names.MODEL_FILES
-    if not (files / "config.json").is_file():
-        raise DamagedCheckpointError(f"{files / 'config.json'} is missing.")
+    config = files / ("adapter_config.json" if saved.run.lora else "config.json")
+    if not config.is_file():
+        raise DamagedCheckpointError(f"{config} is missing.")
     record = ExportRecord("live", saved.run.step)
     pieces = [
         _whole(state, "masters", key)._replace(dtype=DTYPES[code])
@@ -70,7 +77,12 @@ def export_checkpoint(
         if "encoding" not in state.meta["run"] and (files / "chat_template.jinja").exists():
             _stop_at_end_of_turn(folder)
 
-    model_format = ModelFormat(convert=partial(_convert, saved), write_extras=copy_files)
+    model_format = ModelFormat(
+        ADAPTER if saved.run.lora else MODEL, partial(_convert, saved), copy_files
+    )
+    if merge_adapter:
+        frozen, model_format = base_to_merge(saved)
+        pieces += frozen
     export(target, pieces, model_format, record, max_file_bytes)
     return record.weights
 

@@ -62,7 +62,7 @@ def _recover(folder: Path) -> list[Path]:
     """Delete what killed writes left behind, and return the checkpoints, newest first."""
     retention.tidy(folder / CHECKPOINTS)
     (folder / file_names.STOPPED).unlink(missing_ok=True)
-    for name in MODELS:
+    for name in (*MODELS, file_names.MERGED_MODEL):
         atomic.recover(folder / name)
     if found := steps.checkpoints(folder / CHECKPOINTS):
         return [*reversed(found.values())]

@@ -15,6 +15,7 @@ from scale_bema.export.writer import main_dtype
 from scale_bema.file_names import MODEL_FILES, TRAINER_STATE
 from scale_bema.parallel import ranks
 from scale_bema.run_folder import optimizer_state
+from scale_bema.run_folder.frozen_base import LoRARecord
 from scale_bema.run_folder.optimizer_state import States
 from scale_bema.sharding import assembly, live
 from scale_bema.sharding.adapter import Adapter
@@ -45,6 +46,8 @@ class RunRecord:
     """Every `--resume_from` that the run has obeyed. None if the record is too old to say."""
     relative: dict[str, float] = field(default_factory=dict)
     """What the global batch and the warm-up were derived from, if they were."""
+    lora: LoRARecord | None = None
+    """Set under `--lora`, whose checkpoints leave out the frozen weights."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ class TrainerCheckpoint:
         """Load the weights and a fresh optimizer's state, in any layout. A collective."""
         load = PendingLoad(self.state)
         load.check("masters", with_tensors(adapter.shards, adapter.masters()))
-        load.check("unaveraged", adapter.unaveraged())
+        load.check("unaveraged", [] if self.run.lora else adapter.unaveraged())
         optimizer_state.prepare(adapter, states, self.state, self.counts, load)
         with live.rewriting(adapter):
             load.apply()

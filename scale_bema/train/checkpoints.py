@@ -42,6 +42,8 @@ class Checkpointer:
             return
         model, run = self._model, self._record()
         counts, state = trainer_state.contents(job.backend.adapter, job.backend.optimizer_states())
+        if job.lora:
+            state = {**state, "unaveraged": []}
         record, average = saved_contents(job.bema) if job.bema else (None, {})
 
         def write(state: Groups, average: Groups) -> None:
@@ -73,4 +75,5 @@ class Checkpointer:
             encoding=job.data.encoding,
             resume_from=job.resumed_from,
             relative=job.config.relative,
+            lora=job.lora,
         )

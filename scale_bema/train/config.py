@@ -165,6 +165,8 @@ def _split_argv(argv: Sequence[str]) -> tuple[list[Path], list[str]]:
                 value = "true"
             else:
                 raise InputError(f"{word} needs a value.")
+        while name == "lora.target_modules" and rest and not rest[0].startswith("-"):
+            value += f",{rest.pop(0)}"
         if name == "config":
             files.append(Path(value))
         elif name in _TYPES:

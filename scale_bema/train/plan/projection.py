@@ -9,6 +9,7 @@ import transformers
 from scale_bema.averaging.average_set import AverageSet
 from scale_bema.errors import InputError
 from scale_bema.train.config import ResolvedConfig, RunConfig
+from scale_bema.train.lora import add_adapters
 from scale_bema.train.model import model_config
 from scale_bema.train.plan.checkpoints import CheckpointCost, ShardedModel, checkpoint_cost
 from scale_bema.train.plan.costs import Cost, Machine, cost_of, measured_bandwidth
@@ -47,6 +48,7 @@ def project(
     config, _ = resolve(asked, world_size, hf_config)
     model, averages = _on_meta_device(hf_config), config.bema.averages()
     assert averages
+    add_adapters(model, config)
     whole = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     local = config.backend.local_elements(config.layout, model)
     machine, basis = _machine(memory, None if config.backend.masters_on_host() else 1e9 * link)

@@ -18,6 +18,7 @@ from scale_bema.engines.deepspeed import cpu
 from scale_bema.engines.deepspeed.adapter import build_adapter
 from scale_bema.errors import InputError
 from scale_bema.parallel.layout import Layout
+from scale_bema.train import lora
 from scale_bema.train.backends.base import StepResult
 from scale_bema.train.backends.deepspeed.engine_config import engine_config
 from scale_bema.train.backends.deepspeed.settings import DeepSpeedSettings
@@ -45,6 +46,7 @@ def build_engine(
         matrices = [p for p in trained if len(getattr(p, "ds_shape", p.shape)) > 1]
         vectors = [p for p in trained if len(getattr(p, "ds_shape", p.shape)) <= 1]
         parameters = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+        parameters = parameters if vectors else parameters[:1]  # as under LoRA
         return deepspeed.initialize(model=model, model_parameters=parameters, config=config)[0]
     except ValidationError as error:
         raise InputError(f"DeepSpeed rejects {ds.deepspeed_config}: {error}") from error
@@ -63,6 +65,7 @@ def _load_model(settings: ResolvedSettings, source: str, config: dict[str, Any])
     finally:
         unset_hf_deepspeed_config()
         del partitioning
+    lora.add_adapters(model, settings)
     if settings.activation_checkpointing:
         model.gradient_checkpointing_enable()
     return model
