@@ -11,6 +11,8 @@ from rich.table import Table
 from scale_bema.parallel import ranks
 from scale_bema.text import weights_label
 
+_TITLES = {"loss": "Held-out loss per response token", "exact_match": "Share of exact answers"}
+
 
 class Display:
     """Lines of text, under a progress bar if the output is a terminal."""
@@ -44,16 +46,18 @@ class Display:
     def evaluated(self, fraction: float) -> None:
         self._progress.update(self._evaluating, completed=100 * fraction, visible=fraction < 1)
 
-    def losses(self, by_step: Mapping[int, Mapping[str, float]], examples: str) -> None:
+    def scores(
+        self, by_step: Mapping[int, Mapping[str, float]], metric: str, examples: str
+    ) -> None:
         """A row for each step and average. Names are "live", "bema", "slow/bema" and the like."""
         rows: dict[str, dict[str, str]] = defaultdict(dict)
-        for step, losses in by_step.items():
-            for name, loss in losses.items():
+        for step, scores in by_step.items():
+            for name, score in scores.items():
                 average, _, kind = name.rpartition("/")
-                rows[f"{step} {average}".strip()][weights_label(kind)] = f"{loss:.4f}"
+                rows[f"{step} {average}".strip()][weights_label(kind)] = f"{score:.4f}"
         headings = list(dict.fromkeys(heading for row in rows.values() for heading in row))
         table = Table("step", *headings)
         for label, row in rows.items():
             table.add_row(label, *(row.get(heading, "") for heading in headings))
-        self.say(f"Held-out loss per response token, on {examples}:")
+        self.say(f"{_TITLES[metric]}, on {examples}:")
         self._console.print(table)

@@ -10,6 +10,7 @@ from scale_bema.hook.measurements import reported
 from scale_bema.parallel import ranks
 from scale_bema.sharding import assembly, live
 from scale_bema.train.display import Display
+from scale_bema.train.evaluation import Evaluator
 from scale_bema.train.job import Job
 from scale_bema.train.loop import Loop
 
@@ -29,7 +30,8 @@ def check(job: Job) -> None:
 
 def finish(job: Job, loop: Loop, display: Display) -> None:
     _export_live(job, LIVE_MODEL, job.model_format)
-    display.losses(loop.held_out, f"{len(job.data.eval)} examples")
+    for evaluator in loop.evaluators:
+        display.scores(evaluator.by_step, evaluator.metric, f"{len(job.data.eval)} examples")
     display.say(f"Live weights: {job.folder / LIVE_MODEL}")
     best = _finish_averages(job, job.bema, loop, display) if job.bema else LIVE
     if job.lora:
@@ -42,12 +44,19 @@ def finish(job: Job, loop: Loop, display: Display) -> None:
 
 def _finish_averages(job: Job, bema: BEMA, loop: Loop, display: Display) -> Choice:
     """Returns the weights to ship."""
-    losses = loop.held_out[job.step]
+    judge = loop.evaluators[-1 if job.config.exact_match.tunes else 0]
+    scores = judge.by_step[job.step]
     bema.export(job.folder / BEMA_MODEL, tokenizer=job.tokenizer)
     display.say(f"Averaged weights: {job.folder / BEMA_MODEL}")
-    warning = shipping.bema_warning(job.folder, losses[bema.config.method], losses["live"])
+    warning = shipping.bema_warning(
+        job.folder,
+        scores[bema.config.method],
+        scores["live"],
+        judge.metric,
+        maximize=judge.maximize,
+    )
     if job.config.bema.tunes:
-        best, lines = _tune(job, bema, loop, display)
+        best, lines = _tune(job, bema, loop, judge, display)
     else:
         best, lines = LIVE if warning else Choice(), []
     if warning:
@@ -58,35 +67,40 @@ def _finish_averages(job: Job, bema: BEMA, loop: Loop, display: Display) -> Choi
     return best
 
 
-def _tune(job: Job, bema: BEMA, loop: Loop, display: Display) -> tuple[Choice, list[str]]:
+def _tune(
+    job: Job, bema: BEMA, loop: Loop, judge: Evaluator, display: Display
+) -> tuple[Choice, list[str]]:
+    count, live_folder = judge.tuning_examples, job.folder / LIVE_MODEL
+
+    def live_beats(name: str, scores: dict[str, float]) -> bool:
+        return scores["live"] > scores[name] if judge.maximize else scores["live"] < scores[name]
+
     def skip(why: str) -> tuple[Choice, list[str]]:
         lines = shipping.ship_untuned(bema, job.folder, why, job.tokenizer, checked=True)
-        losses = loop.held_out[job.step]
-        if count and losses.get("power", 0) > losses["live"]:
-            return LIVE, [
-                *lines[:-1],
-                f"Ship {job.folder / LIVE_MODEL}: it beat the power average.",
-            ]
-        return Choice("power") if "power" in losses else LIVE, lines
+        if "power" not in (scores := judge.by_step[job.step]):
+            return LIVE, lines
+        if count and live_beats("power", scores):
+            return LIVE, [*lines[:-1], f"Ship {live_folder}: it beat the power average."]
+        return Choice("power"), lines
 
-    evaluator, count = loop.evaluator, loop.evaluator.tuning_examples
     if not count:
         return skip("one held-out example is too few")
     if why := shipping.why_not_tune(job.folder):
         return skip(why)
     try:
-        found = tuning.tune(bema.averages, bema.progress, lambda c: evaluator.choosing(c).mean)
+        found = tuning.tune(
+            bema.averages, bema.progress, lambda c: judge.choosing(c).mean, maximize=judge.maximize
+        )
     except tuning.NoFiniteScore:
         return skip("no weights have a finite held-out loss")
-    loop.record({"tuned": evaluator.held_out(found.best)})
+    loop.evaluate({"tuned": found.best})
     choices = reported(bema) | {"tuned": found.best}
-    unseen = {name: evaluator.unseen(choice).mean for name, choice in choices.items()}
-    outcome = shipping.Outcome(found, job.step, count, len(job.data.eval) - count, unseen)
-    display.losses({job.step: unseen}, f"the {outcome.unseen_examples} that took no part in tuning")
-    lines = shipping.ship_tuned(
-        bema, job.folder, outcome, job.tokenizer, f"{job.folder / LIVE_MODEL}"
-    )
-    return LIVE if unseen["tuned"] > unseen["live"] else found.best, lines
+    unseen = {name: judge.unseen(choice).mean for name, choice in choices.items()}
+    others = len(job.data.eval) - count
+    outcome = shipping.Outcome(found, job.step, count, others, unseen, judge.metric, judge.maximize)
+    display.scores({job.step: unseen}, judge.metric, f"the {others} that took no part in tuning")
+    lines = shipping.ship_tuned(bema, job.folder, outcome, job.tokenizer, str(live_folder))
+    return LIVE if live_beats("tuned", unseen) else found.best, lines
 
 
 def _export_live(job: Job, name: str, model_format: ModelFormat) -> None:

@@ -27,6 +27,7 @@ from scale_bema.train.config import ResolvedConfig, RunConfig
 from scale_bema.train.data import read_data
 from scale_bema.train.display import Display
 from scale_bema.train.evaluation import Interrupted, tuning_examples
+from scale_bema.train.exact_match import evaluator as exact_match
 from scale_bema.train.job import Job
 from scale_bema.train.loop import Loop
 from scale_bema.train.preemption import StopSignals
@@ -78,7 +79,7 @@ def train(config: RunConfig, signals: StopSignals | None = None) -> dict[str, fl
                 (path / file_names.STOPPED).touch()
             display.say(f"Saved and stopped at step {job.step}. The same command goes on from it.")
             return None
-        return loop.held_out[job.step]
+        return loop.evaluators[0].by_step[job.step]
 
 
 def _prepare(
@@ -97,6 +98,7 @@ def _prepare(
     complete = partial(resolve.resolve, asked, ranks.world_size(), model_config)
     config, notes = complete(earlier, len(data.train))
     tuning_examples(config.bema, len(data.eval))  # refused now, not after training
+    notes += exact_match.check(config, tokenizer, data)
     if start.saved:
         lora.check_same_adapters(start.saved, config)
         resume.check_resumable(start.saved, config, data, own=start.own)

@@ -10,6 +10,7 @@ from scale_bema.metrics import MetricsConfig
 from scale_bema.parallel.layout import Layout
 from scale_bema.provenance import SnapshotConfig
 from scale_bema.train.bema_settings import BEMASettings
+from scale_bema.train.exact_match.settings import ExactMatchSettings
 from scale_bema.train.lora_settings import LoRASettings
 from scale_bema.train.profiling import ProfileConfig
 from scale_bema.train.rivals import refuse_rivals
@@ -86,6 +87,7 @@ class Settings:
     bema: BEMASettings = field(default_factory=BEMASettings)
     lora: LoRASettings = field(default_factory=LoRASettings)
     data: DataConfig = field(default_factory=DataConfig)
+    exact_match: ExactMatchSettings = field(default_factory=ExactMatchSettings)
     metrics: MetricsConfig = field(default_factory=MetricsConfig)
     profile: ProfileConfig = field(default_factory=ProfileConfig)
     snapshot: SnapshotConfig = field(default_factory=SnapshotConfig)
@@ -105,8 +107,11 @@ class Settings:
             raise InputError(
                 f"lr_wsd_decay_iters is set, but lr_decay_style is {self.lr_decay_style}, not wsd."
             )
-        if self.engine != "deepspeed" and self.lora.adapters():
-            raise UnsupportedError(f"--lora needs --engine deepspeed, not {self.engine}.")
+        for name, on in (("lora", self.lora.adapters()), ("exact_match", self.exact_match.on)):
+            if on and self.engine != "deepspeed":
+                raise UnsupportedError(f"--{name} needs --engine deepspeed, not {self.engine}.")
+        if self.exact_match.tunes and not (self.bema.averages() and self.bema.tunes):
+            raise InputError("exact_match.tune needs --bema, with bema.tune left on.")
         if self.epochs is None:
             self._check_against_length()
 

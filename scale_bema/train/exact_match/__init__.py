@@ -1,0 +1,1 @@
+"""Exact match of generated answers on the held-out prompts."""
