@@ -44,9 +44,13 @@ def tuning_examples(settings: BEMASettings, held_out: int) -> int:
 
 
 class Evaluator:
+    metric, maximize = "loss", False
+
     def __init__(self, job: Job, signals: StopSignals, advance: Callable[[float], None]) -> None:
         """`advance` gets the fraction done of each pass over examples."""
         self._job, self._signals, self._advance = job, signals, advance
+        self.by_step: dict[int, dict[str, float]] = {}
+        """The scores of this launch's evaluations."""
         # The two parts of the last step's held-out data. Tuning reuses that evaluation's losses.
         self.choosing, self.unseen = functools.cache(self._choosing), functools.cache(self._unseen)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+from scale_bema.averaging.choice import Choice
 from scale_bema.errors import NonFiniteError
 from scale_bema.hook.measurements import reported
 from scale_bema.metrics import MetricLogger
@@ -11,6 +12,7 @@ from scale_bema.train import schedule
 from scale_bema.train.checkpoints import Checkpointer
 from scale_bema.train.display import Display
 from scale_bema.train.evaluation import Evaluator, Interrupted
+from scale_bema.train.exact_match.evaluator import ExactMatch
 from scale_bema.train.job import Job
 from scale_bema.train.preemption import StopSignals
 from scale_bema.train.profiling import Profiler
@@ -29,10 +31,9 @@ class Loop:
         self._job, self._signals, self._metrics, self._display = job, signals, metrics, display
         self._order = job.data.order(job.config.seed)
         self._meter, self._checkpointer = StepMeter(job), Checkpointer(job)
-        self.evaluator = Evaluator(job, signals, display.evaluated)
+        kinds = [Evaluator, ExactMatch] if job.config.exact_match.on else [Evaluator]
+        self.evaluators = [kind(job, signals, display.evaluated) for kind in kinds]
         self._skips = 0
-        self.held_out: dict[int, dict[str, float]] = {}
-        """The losses of this launch's evaluations, by step."""
 
     def run(self, profiler: Profiler) -> None:
         """Train to the last step. When asked to stop sooner, save and raise `Interrupted`."""
@@ -100,18 +101,16 @@ class Loop:
         )
 
     def _evaluate_if_due(self) -> None:
-        job = self._job
-        if not self._due(job.config.eval_every):
-            return
-        choices = reported(job.bema)
-        self.record({name: self.evaluator.held_out(choice) for name, choice in choices.items()})
+        if self._due(self._job.config.eval_every):
+            self.evaluate(reported(self._job.bema))
 
-    def record(self, losses: Mapping[str, float]) -> None:
-        """Note and log held-out losses of the present step."""
-        self.held_out.setdefault(self._job.step, {}).update(losses)
-        self._metrics.log(
-            self._job.step, {f"eval/{name}/loss": loss for name, loss in losses.items()}
-        )
+    def evaluate(self, choices: Mapping[str, Choice]) -> None:
+        """Score these weights on the held-out examples, and log that for the present step."""
+        step = self._job.step
+        for evaluator in self.evaluators:
+            scores = {name: evaluator.held_out(choice) for name, choice in choices.items()}
+            evaluator.by_step.setdefault(step, {}).update(scores)
+            self._metrics.log(step, {f"eval/{n}/{evaluator.metric}": s for n, s in scores.items()})
 
     def _save(self, *, blocking: bool) -> None:
         self._metrics.flush()  # no step that a checkpoint covers may be missing from the curves
