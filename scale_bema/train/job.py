@@ -20,6 +20,7 @@ class Job:
     folder: Path
     data: Data
     tokenizer: Any
+    model_config: Any
     backend: TrainBackend
     model_format: ModelFormat
     lora: LoRARecord | None = None

@@ -119,7 +119,14 @@ def _prepare(
         display.say(f"The exported models will also stop generating at {names}.")
     model_format = format_for(backend.adapter.exported_model, tokenizer)
     job = Job(
-        config, path, data, tokenizer, backend, model_format, lora.record(config, backend.adapter)
+        config,
+        path,
+        data,
+        tokenizer,
+        model_config,
+        backend,
+        model_format,
+        lora.record(config, backend.adapter),
     )
     while True:
         try:

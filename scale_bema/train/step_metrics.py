@@ -1,16 +1,19 @@
 """The numbers that are logged for each step."""
 
-import math
+import copy
 import time
+import warnings
 
 import torch
+from transformers import AutoModelForCausalLM
 
 from scale_bema.batches import GlobalBatch
 from scale_bema.hook import measurements
 from scale_bema.metrics import mfu
 from scale_bema.parallel import ranks
-from scale_bema.sharding import assembly, live
+from scale_bema.train import lora
 from scale_bema.train.backends.base import StepResult
+from scale_bema.train.flops import Flops
 from scale_bema.train.job import Job
 
 
@@ -19,8 +22,7 @@ class StepMeter:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        owned = (p for p in live.trained_shards(job.backend.adapter) if p.shard.owned)
-        self.parameters = sum(math.prod(s.shape) for s in assembly.global_specs(owned).values())
+        self._flops = _model_flops(job)
         self._device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
         self.start()
 
@@ -34,8 +36,6 @@ class StepMeter:
         in_hook = self._bema_seconds() - self._bema_before
         memory, bema_seconds = ranks.all_reduce_max([measurements.peak_bytes(), in_hook])
         rate = batch.real_tokens / seconds
-        # Six operations for each weight and token; attention's share is left out.
-        flops = 6 * self.parameters * rate / ranks.world_size()
         values = {
             "train/loss": loss,
             "train/lr": result.lr,
@@ -43,8 +43,14 @@ class StepMeter:
             "train/skipped": None if result.applied else 1,
             "perf/tokens_per_second": rate,
             "perf/peak_memory_gib": memory / 2**30,
-            "perf/mfu": mfu(flops, self._device, self._job.config.precision),
         }
+        if self._flops:
+            lengths, with_loss = batch.attention_mask.sum(1), batch.loss_mask.count_nonzero()
+            flops = (
+                self._flops.step(lengths.tolist(), int(with_loss)) / seconds / ranks.world_size()
+            )
+            values["perf/tflops_per_rank"] = flops / 1e12
+            values["perf/mfu"] = mfu(flops, self._device, self._job.config.precision)
         if bema := self._job.bema:
             values["bema/seconds"] = bema_seconds
             values |= measurements.schedules(bema)
@@ -52,3 +58,18 @@ class StepMeter:
 
     def _bema_seconds(self) -> float:
         return self._job.bema.seconds if self._job.bema else 0.0
+
+
+def _model_flops(job: Job) -> Flops | None:
+    """From a model without weights: the engine's own is split, or is not Transformers' at all."""
+    try:
+        with torch.device("meta"):
+            whole = AutoModelForCausalLM.from_config(copy.deepcopy(job.model_config))
+            lora.add_adapters(whole, job.config)
+        return Flops.of(whole)
+    except Exception as error:  # an architecture that cannot be counted can still be trained
+        if ranks.rank() == 0:
+            warnings.warn(
+                f"This model's FLOPs and MFU are not logged: {error!r:.200}", stacklevel=1
+            )
+        return None

@@ -92,7 +92,10 @@ def test_a_chat_is_asked_for_its_last_turn_unless_that_was_cut(tmp_path):
 
 
 ROWS = [
-    {"question": "-" * (n % 4) + "abcdefghijk"[n], "answer": f"{'so ' * (n % 4 == 1)}#### {n % 3 if n < 9 else 7}"}
+    {
+        "question": "-" * (n % 4) + "abcdefghijk"[n],
+        "answer": f"{'so ' * (n % 4 == 1)}#### {n % 3 if n < 9 else 7}",
+    }
     for n in range(11)
 ]
 TAUGHT = [row | {"answer": row["answer"].removeprefix("so ")} for row in ROWS[:9]]

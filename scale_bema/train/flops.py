@@ -1,0 +1,98 @@
+"""The FLOPs that a step needs, counted from the model's own layers.
+
+Only matrix products count, at two FLOPs for each multiply-add. Work that could be avoided does
+not: padding, recomputation, masked attention scores, and logits where there is no loss.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+_TOP_K_NAMES = ("num_experts_per_tok", "moe_top_k", "moe_topk", "top_k_experts")
+
+
+def causal_pairs(length: int, window: int | None = None) -> int:
+    """The queries and keys that meet, if a query sees `window` tokens up to and with itself."""
+    width = min(length, window or length)
+    return width * (width + 1) // 2 + (length - width) * width
+
+
+def chunked_pairs(length: int, size: int) -> int:
+    return length // size * causal_pairs(size) + causal_pairs(length % size)
+
+
+@dataclass(frozen=True)
+class Flops:
+    """Each figure is for the forward and the backward pass together."""
+
+    per_token: int
+    per_loss_token: int
+    per_pair: dict[str, int]
+    """For a query and a key that meet, summed over the attention layers of each kind."""
+    pairs: dict[str, Callable[[int], int]]
+    """For each kind, how many meet in an example of some length."""
+
+    @classmethod
+    def of(cls, model: Any) -> Self:
+        """`model` is a whole Hugging Face causal LM, which may be on the meta device."""
+        config, head = model.config.get_text_config(), model.get_output_embeddings()
+        decoder = model.get_decoder()
+        per_token = sum(_own_flops(m, config) for m in decoder.modules() if m is not head)
+        per_pair: dict[str, int] = {}
+        for index, layer in enumerate(filter(_is_attention, decoder.modules())):
+            kind = _kind(getattr(layer, "layer_idx", index), config)
+            per_pair[kind] = per_pair.get(kind, 0) + _attention_flops(layer, config)
+        pairs = {kind: _pairs(kind, config) for kind in per_pair}
+        return cls(per_token, _product_flops(head.weight), per_pair, pairs)
+
+    def step(self, lengths: Sequence[int], loss_positions: int) -> int:
+        """For examples of these lengths, in which so many positions have a loss."""
+        attention = sum(n * sum(map(self.pairs[k], lengths)) for k, n in self.per_pair.items())
+        return self.per_token * sum(lengths) + self.per_loss_token * loss_positions + attention
+
+
+def _product_flops(weight: nn.Parameter) -> int:
+    """The product, its input's gradient and, unless it is frozen, its weight's."""
+    return 2 * weight.numel() * (3 if weight.requires_grad else 2)
+
+
+def _own_flops(module: nn.Module, config: Any) -> int:
+    """For one token, without those of the module's children."""
+    name, own = type(module).__name__, [*module.named_parameters(recurse=False)]
+    if name.endswith("Experts"):  # stacked matrices, of which a token passes through a few
+        top_k = next(filter(None, (getattr(config, key, None) for key in _TOP_K_NAMES)), 1)
+        return sum(_product_flops(p) // len(p) * top_k for _, p in own if p.ndim == 3)
+    if isinstance(module, nn.Linear | Conv1D) or name.endswith(("Router", "Gate", "Gating")):
+        return sum(_product_flops(p) for key, p in own if key == "weight")
+    return 0
+
+
+def _is_attention(module: nn.Module) -> bool:
+    """Not a wrapper around another, and not a linear kind that forms no pairs."""
+    inner = [m for m in module.modules() if type(m).__name__.endswith(("Attention", "MLA"))]
+    return inner == [module] and not any(
+        k in type(module).__name__ for k in ("Linear", "Lightning")
+    )
+
+
+def _kind(index: int | None, config: Any) -> str:
+    if (kinds := getattr(config, "layer_types", None)) and index is not None:
+        return kinds[index]
+    return "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
+
+
+def _pairs(kind: str, config: Any) -> Callable[[int], int]:
+    if "chunked" in kind:
+        return partial(chunked_pairs, size=config.attention_chunk_size)
+    return partial(causal_pairs, window=config.sliding_window if "sliding" in kind else None)
+
+
+def _attention_flops(layer: nn.Module, config: Any) -> int:
+    """A score and a weighted value in each head, and two gradients for each of them."""
+    heads = config.num_attention_heads
+    size = getattr(layer, "head_dim", None) or config.hidden_size // heads
+    return 6 * heads * (getattr(layer, "qk_head_dim", size) + getattr(layer, "v_head_dim", size))
