@@ -14,7 +14,7 @@ _UNITS = {
     "perf/mfu": "MFU {:.0%}",
 }
 # Of little use while watching a run. The other sinks have them.
-_HIDDEN_TAGS = ("bema/alpha", "bema/beta", "bema/seconds")
+_HIDDEN_TAGS = ("bema/alpha", "bema/beta", "bema/seconds", "perf/tflops_per_rank")
 
 
 class ConsoleSink(Sink):
