@@ -38,7 +38,7 @@ def advise(run: Run) -> Advice:
     """Recommend the lowest held-out loss at the newest step whose weights are still on disk."""
     saved = {*run.checkpoints, *run.exports.values(), run.last_step}
     for step in sorted(saved, reverse=True):
-        if advice := _advise_at(run, step):
+        if advice := _advise_by_score(run, step) or _advise_at(run, step):
             return advice
     lack = "This folder holds no weights to recommend"
     if run.from_trainer_state:
@@ -70,6 +70,21 @@ def _advise_at(run: Run, step: int) -> Advice | None:
         if weights == LIVE:  # whatever follows is no better
             break
     return None
+
+
+def _advise_by_score(run: Run, step: int) -> Advice | None:
+    """For a run that was tuned at `step` by a metric such as exact match, in place of the loss."""
+    if not (run.tuning and run.tuning.step == step and run.tuning.maximize):
+        return None
+    live, tuned = (run.tuning.unseen.get(name) or 0.0 for name in ("live", "tuned"))
+    weights, scores = (LIVE, (live, tuned)) if live > tuned else (TUNED, (tuned, live))
+    words = (
+        f"Use {_name(run, weights, step)} at step {step:,}, with a held-out {run.tuning.metric} of "
+        f"{against(*scores)} for the {'tuned' if weights == LIVE else 'live'} weights, on the "
+        f"examples that took no part in tuning"
+    )
+    location = _location(run, weights, step)
+    return location and Advice(words, location, step, weights)
 
 
 def _ranked(losses: dict[Weights, float]) -> list[Weights]:

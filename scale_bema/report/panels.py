@@ -110,7 +110,10 @@ def search(axes: Axes, run: Run) -> bool:
             axes.axhline(loss, color=colour, linestyle="--", linewidth=1, label=label)
     _mark_not_finite(axes, [a for line in lines.values() for a in line if math.isnan(line[a])])
     axes.set_title(f"Search at step {run.tuning.step:,}, on {run.tuning.examples:,} examples")
-    axes.set(xlabel="α (0 is the plain EMA)" + ", or shrink" * (len(shrinks) > 1), ylabel="loss")
+    axes.set(
+        xlabel="α (0 is the plain EMA)" + ", or shrink" * (len(shrinks) > 1),
+        ylabel=run.tuning.metric,
+    )
     _scale(axes, "y", (finite_or_nan(trial.loss) for trial in trials))
     _legend(axes)
     return True

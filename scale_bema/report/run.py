@@ -71,7 +71,7 @@ class Run:
 
     def unseen(self, step: int) -> dict[Weights, float]:
         """The losses on the examples that took no part in tuning, if the run tuned at `step`."""
-        if self.tuning is None or self.tuning.step != step:
+        if self.tuning is None or self.tuning.step != step or self.tuning.maximize:
             return {}
         return {
             Weights(match[2], match[1]): finite_or_nan(loss)
