@@ -6,6 +6,7 @@ from fractions import Fraction
 from scale_bema.errors import InputError
 from scale_bema.run_folder.trainer_state import RunRecord
 from scale_bema.train.config import RunConfig
+from scale_bema.train.rivals import RIVALS
 from scale_bema.train.settings import Settings
 
 DEFAULT_MICRO_BATCH_SIZE = 2
@@ -44,23 +45,35 @@ def accumulated_batch(
             f"{product}, but global_batch_size is {settings.global_batch_size}. Give one of them."
         )
     if earlier and (before := earlier.settings["global_batch_size"]) != batch:
-        if (
-            earlier.relative.get("rank_batch_size") == count * micro
-            and not settings.global_batch_size
-        ):
+        unchanged = earlier.relative.get("rank_batch_size") == count * micro
+        if unchanged and not settings.global_batch_size:
             notes.append(f"{product}, but the run keeps its global batch of {before}.")
             return before
         notes.append(f"{product}, where the checkpoint's global batch was {before}.")
     return batch
 
 
-def steps(epochs: float, epoch_size: int, batch: int, earlier: RunRecord | None) -> int:
-    """Counted from the checkpoint, whose steps may have had another size under `resume_from`."""
-    step, seen = (earlier.step, earlier.examples) if earlier else (0, 0)
-    return max(1, step + math.ceil((_decimal(epochs) * epoch_size - seen) / batch))
+def length(
+    settings: Settings,
+    batch: int,
+    epoch_size: int | None,
+    earlier: RunRecord | None,
+    notes: list[str],
+) -> dict[str, int | None]:
+    """`steps` and `lr_warmup_iters`, with the settings that they were derived from unset."""
+    steps, warmup = settings.steps, settings.lr_warmup_iters
+    if settings.epochs:
+        if epoch_size is None:
+            return {}
+        # Counted from the checkpoint, whose steps may have had another size under `resume_from`.
+        step, seen = (earlier.step, earlier.examples) if earlier else (0, 0)
+        steps = max(1, step + math.ceil((_decimal(settings.epochs) * epoch_size - seen) / batch))
+    if settings.warmup_ratio:
+        warmup = _warmup(settings.warmup_ratio, steps, earlier, notes)
+    return {"steps": steps, "lr_warmup_iters": warmup, **dict.fromkeys(RIVALS)}
 
 
-def warmup_steps(ratio: float, steps: int, earlier: RunRecord | None, notes: list[str]) -> int:
+def _warmup(ratio: float, steps: int, earlier: RunRecord | None, notes: list[str]) -> int:
     warmup = math.ceil(_decimal(ratio) * steps)
     if earlier and earlier.relative.get("warmup_ratio") == ratio:
         warmup = earlier.settings["lr_warmup_iters"]

@@ -15,7 +15,6 @@ from scale_bema.run_folder.trainer_state import RunRecord
 from scale_bema.train import derived
 from scale_bema.train.bema_settings import BEMASettings
 from scale_bema.train.config import ResolvedConfig, RunConfig
-from scale_bema.train.rivals import RIVALS
 from scale_bema.train.settings import Precision
 
 IDENTITY = (
@@ -38,7 +37,7 @@ def output_dir(config: RunConfig) -> Path:
     named = [getattr(config, name) for name in IDENTITY]
     named += [config.backend.config_file(), config.resume_from]
     later = derived.relative(config) | {name: getattr(config, name) for name in LATER_IDENTITY}
-    later["lora"] = config.lora.adapters()
+    later |= {"epochs": config.epochs, "lora": config.lora.adapters()}
     named += [(name, value) for name, value in later.items() if value]
     digest = hashlib.sha256(repr((named, data, bema)).encode()).hexdigest()
     return Path("runs", f"{Path(config.model or 'tiny').name}-{digest[:8]}")
@@ -60,10 +59,8 @@ def resolve(
     notes: list[str] = []
     settings = config.backend.complete(config, notes)
     layout = config.backend.layout(world_size, model_config)
-    micro, accumulation = (
-        settings.micro_batch_size or derived.DEFAULT_MICRO_BATCH_SIZE,
-        config.backend.accumulation_steps(),
-    )
+    micro = settings.micro_batch_size or derived.DEFAULT_MICRO_BATCH_SIZE
+    accumulation = config.backend.accumulation_steps()
     defaults = {
         "micro_batch_size": micro,
         "global_batch_size": micro * layout.data * (accumulation or 1),
@@ -85,16 +82,7 @@ def resolve(
             f"gradient_accumulation_steps={accumulation} in {config.backend.config_file()} gives "
             f"way to the global batch of {values['global_batch_size']}."
         )
-    if epoch_size or not settings.epochs:
-        if settings.epochs and epoch_size:
-            values["steps"] = derived.steps(
-                settings.epochs, epoch_size, values["global_batch_size"], earlier
-            )
-        if settings.warmup_ratio:
-            values["lr_warmup_iters"] = derived.warmup_steps(
-                settings.warmup_ratio, values["steps"], earlier, notes
-            )
-        values |= dict.fromkeys(RIVALS)
+    values |= derived.length(settings, values["global_batch_size"], epoch_size, earlier, notes)
     if adapters := settings.lora.adapters():
         if layout.tensor > 1:
             raise UnsupportedError("--lora does not work with tensor_parallel.autotp_size.")

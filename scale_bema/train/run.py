@@ -118,16 +118,8 @@ def _prepare(
         names = first_few(tokenizer.convert_ids_to_tokens(added))
         display.say(f"The exported models will also stop generating at {names}.")
     model_format = format_for(backend.adapter.exported_model, tokenizer)
-    job = Job(
-        config,
-        path,
-        data,
-        tokenizer,
-        model_config,
-        backend,
-        model_format,
-        lora.record(config, backend.adapter),
-    )
+    job = Job(config, path, data, tokenizer, model_config, backend, model_format)
+    job.lora = lora.record(config, backend.adapter)
     while True:
         try:
             notes = _restore(job, start)

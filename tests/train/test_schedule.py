@@ -87,17 +87,17 @@ def test_accumulation_must_agree_with_a_deepspeed_file(tmp_path):
         resolved(tmp_path, {"gradient_accumulation_steps": 4}, flag)
 
 
-def test_the_default_folder_follows_all_but_the_length():
+def test_the_default_folder_follows_each_setting():
     def name(flags):
         return output_dir(parse_config(flags.split()))
 
     different = [
         *("", "--warmup_ratio .1", "--warmup_ratio .2", "--gradient_accumulation_steps 2"),
-        "--gradient_accumulation_steps 2 --micro_batch_size 3",
+        *("--epochs 1", "--epochs 2", "--gradient_accumulation_steps 2 --micro_batch_size 3"),
         *("--lr_decay_style wsd", "--lr_decay_style wsd --lr_wsd_decay_iters 3"),
     ]
     assert len({*map(name, different)}) == len(different)
-    assert name("--epochs 3") == name("--steps 7") == name("--warmup_ratio 0") == name("")
+    assert name("--steps 7") == name("--warmup_ratio 0") == name("")
 
 
 def test_a_resume_keeps_what_the_same_settings_first_came_to():
