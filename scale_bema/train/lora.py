@@ -41,6 +41,9 @@ def add_adapters(model: Any, settings: ResolvedSettings) -> None:
             model.add_adapter(config)
     except ValueError as error:
         raise InputError(f"PEFT refuses lora.target_modules: {error!s:.300}") from error
+    if config.target_parameters:  # of routers and experts
+        # Where their input needs no gradient, ZeRO-3 frees them before their backward pass is done.
+        model.enable_input_require_grads()
     name = settings.model
     config.base_model_name_or_path = (
         str(Path(name).absolute()) if name and Path(name).is_dir() else name

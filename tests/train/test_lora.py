@@ -114,6 +114,7 @@ def test_killed_and_resumed_under_another_stage(killed, resumed, inputs, expecte
     [
         ("gpt2", ["--bema"]),
         ("mixtral", []),
+        ("mixtral", ["--lora.target_modules", "gate"]),
         ("gemma3_text", ["--bema", "--precision", "bf16"]),
     ],
 )
