@@ -61,7 +61,7 @@ def format_help(backends: Iterable[type]) -> str:
             groups[option.group] = parser.add_argument_group(option.group)
         text = option.description
         # What a field that is None stands for, only its docstring can say.
-        if option.default not in (None, [], {}):
+        if option.default not in (None, "", [], {}):
             text += " Default: " + json.dumps(option.default).strip('"') + "."
         groups[option.group].add_argument(
             f"--{option.name}", metavar=option.value, help=text.replace("%", "%%")
