@@ -6,10 +6,12 @@ from scale_bema.batches.example import Example
 from scale_bema.batches.generation import GeneratedBatch, PromptBatch
 from scale_bema.batches.model_parallel import (
     ContextBatch,
+    LogitChunk,
     StageActivation,
     StageInput,
     TensorRankView,
 )
+from scale_bema.batches.packed import PackedBatch, PackedContextBatch, PackedStageInput, pack
 from scale_bema.batches.rl import RLBatch
 
 __all__ = [
@@ -18,7 +20,11 @@ __all__ = [
     "FieldShape",
     "GeneratedBatch",
     "GlobalBatch",
+    "LogitChunk",
     "MicroBatch",
+    "PackedBatch",
+    "PackedContextBatch",
+    "PackedStageInput",
     "PromptBatch",
     "RLBatch",
     "RankBatch",
@@ -27,4 +33,5 @@ __all__ = [
     "StageInput",
     "TensorRankView",
     "describe_shapes",
+    "pack",
 ]

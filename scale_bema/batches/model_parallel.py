@@ -31,6 +31,14 @@ def hidden_seq_len(seq_len: int, layout: Layout) -> int:
     return local_seq_len(seq_len, layout) // (layout.tensor if layout.sequence_parallel else 1)
 
 
+def context_part(whole: Tensor, layout: Layout, context_rank: int) -> Tensor:
+    """Of 2·CP chunks of the positions, the `context_rank`-th from each end."""
+    if layout.context == 1:
+        return whole
+    chunks = whole.chunk(2 * layout.context, dim=1)
+    return torch.cat([chunks[context_rank], chunks[-1 - context_rank]], dim=1)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ParallelView(Checked):
     """Part of a micro-batch of `batch_size` rows and `seq_len` positions, divided by `layout`."""
@@ -71,18 +79,11 @@ class ContextBatch(ParallelView):
     def of(cls, micro: MicroBatch, layout: Layout, context_rank: int) -> Self:
         require_rank("context_rank", context_rank, layout.context)
         local_seq_len(micro.seq_len, layout)  # Raises unless the sequence divides evenly.
-
-        def local_part(whole: Tensor) -> Tensor:
-            if layout.context == 1:
-                return whole
-            chunks = whole.chunk(2 * layout.context, dim=1)
-            return torch.cat([chunks[context_rank], chunks[-1 - context_rank]], dim=1)
-
         return cls(
-            tokens=local_part(micro.tokens),
-            position_ids=local_part(micro.position_ids),
-            targets=local_part(micro.targets),
-            loss_weights=local_part(micro.loss_weights),
+            tokens=context_part(micro.tokens, layout, context_rank),
+            position_ids=context_part(micro.position_ids, layout, context_rank),
+            targets=context_part(micro.targets, layout, context_rank),
+            loss_weights=context_part(micro.loss_weights, layout, context_rank),
             layout=layout,
             batch_size=len(micro),
             seq_len=micro.seq_len,
@@ -121,6 +122,14 @@ class TensorRankView(ParallelView):
 
 
 @dataclass(frozen=True, eq=False)
+class LogitChunk(Checked):
+    """The only logits that the trainer holds: a tensor rank's, at some positions with a loss."""
+
+    logits: Annotated[Float[Tensor, "chunk_len local_vocab"], "only positions that have a loss"]
+    targets: Annotated[Int64[Tensor, " chunk_len"], "ids in the whole vocabulary"]
+
+
+@dataclass(frozen=True, eq=False)
 class StageInput(ParallelView):
     """What a pipeline stage takes from the batch. A stage in the middle takes nothing."""
 
@@ -138,13 +147,16 @@ class StageInput(ParallelView):
     @classmethod
     def of(cls, batch: ContextBatch, *, first: bool, last: bool) -> Self:
         """`first` and `last` describe the model chunk: a virtual pipeline gives a rank several."""
-        return cls(
-            tokens=batch.tokens if first else None,
-            position_ids=batch.position_ids if first else None,
-            targets=batch.targets if last else None,
-            loss_weights=batch.loss_weights if last else None,
-            **batch._view_fields(),
-        )
+        return cls(**cls._taken(batch, first=first, last=last))
+
+    @staticmethod
+    def _taken(batch: ContextBatch, *, first: bool, last: bool) -> dict[str, Any]:
+        return batch._view_fields() | {
+            "tokens": batch.tokens if first else None,
+            "position_ids": batch.position_ids if first else None,
+            "targets": batch.targets if last else None,
+            "loss_weights": batch.loss_weights if last else None,
+        }
 
 
 @dataclass(frozen=True, eq=False)
