@@ -48,6 +48,8 @@ class RunRecord:
     """What the global batch and the warm-up were derived from, if they were."""
     lora: LoRARecord | None = None
     """Set under `--lora`, whose checkpoints leave out the frozen weights."""
+    batching: dict[str, Any] | None = None
+    """The settings of packing. None in the record of a release that did not pack."""
 
 
 @dataclass(frozen=True)

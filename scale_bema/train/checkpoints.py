@@ -69,6 +69,7 @@ class Checkpointer:
             examples=job.examples,
             data=job.data.fingerprint,
             settings={name: getattr(job.config, name) for name in (*IDENTITY, *LATER_IDENTITY)},
+            batching=job.backend.batching.as_settings(),
             optimization=job.config.backend.optimization(),
             bema=job.bema.averages.as_json() if job.bema else None,
             counters=copy.deepcopy(job.backend.counters()),  # a scheduler goes on changing its own

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from scale_bema.batches import Example, GlobalBatch, RankBatch
+from scale_bema.batches import Example, GlobalBatch
 from scale_bema.data import Data
 from scale_bema.export.model_format import ModelFormat
 from scale_bema.hook import BEMA
 from scale_bema.run_folder.frozen_base import LoRARecord
 from scale_bema.train.backends.base import TrainBackend
+from scale_bema.train.backends.batching import MicroBatches
 from scale_bema.train.config import ResolvedConfig
 
 
@@ -34,8 +35,7 @@ class Job:
     resumed_from: list[str] = field(default_factory=list)
     """Every `--resume_from` that the run has obeyed."""
 
-    def batch(self, examples: Sequence[Example]) -> tuple[GlobalBatch, RankBatch]:
+    def batch(self, examples: Sequence[Example]) -> tuple[GlobalBatch, MicroBatches]:
         """The whole batch and this rank's share, worked out alike on every rank."""
         whole = GlobalBatch.collate(examples, self.tokenizer.eos_token_id or 0)
-        layout, rank = self.config.layout, self.backend.data_rank
-        return whole, whole.share(layout, rank, self.config.micro_batch_size)
+        return whole, self.backend.batching.micro_batches(whole)

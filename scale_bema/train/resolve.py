@@ -15,7 +15,7 @@ from scale_bema.run_folder.trainer_state import RunRecord
 from scale_bema.train import derived
 from scale_bema.train.bema_settings import BEMASettings
 from scale_bema.train.config import ResolvedConfig, RunConfig
-from scale_bema.train.settings import Precision
+from scale_bema.train.settings import Precision, Settings
 
 IDENTITY = (
     *("engine", "model", "precision", "seed", "global_batch_size", "clip_grad", "weight_decay"),
@@ -37,7 +37,7 @@ def output_dir(config: RunConfig) -> Path:
     named = [getattr(config, name) for name in IDENTITY]
     named += [config.backend.config_file(), config.resume_from]
     later = derived.relative(config) | {name: getattr(config, name) for name in LATER_IDENTITY}
-    later |= {"epochs": config.epochs, "lora": config.lora.adapters()}
+    later |= {"epochs": config.epochs, "lora": config.lora.adapters()} | config.backend.identity()
     named += [(name, value) for name, value in later.items() if value]
     digest = hashlib.sha256(repr((named, data, bema)).encode()).hexdigest()
     return Path("runs", f"{Path(config.model or 'tiny').name}-{digest[:8]}")
@@ -67,6 +67,7 @@ def resolve(
         "precision": _best_precision(),
         "lr": 1e-4 if settings.model else 3e-3,
         "output_dir": str(output_dir(config)),
+        **_batching(settings, earlier, notes),
     }
     if earlier:
         defaults |= {name: earlier.settings[name] for name in ("global_batch_size", "precision")}
@@ -89,6 +90,17 @@ def resolve(
         values["lora"] = replace(settings.lora, enabled=True, **adapters)
     values["bema"] = _bema(settings.bema, values["steps"], earlier, notes)
     return ResolvedConfig(**values, layout=layout, relative=derived.relative(settings)), notes
+
+
+def _batching(settings: Settings, earlier: RunRecord | None, notes: list[str]) -> dict[str, Any]:
+    """A resumed run keeps its way of batching, unless the settings name another."""
+    if settings.packing is False:
+        return {}
+    before = (earlier.batching or {"packing": False}) if earlier else {"packing": True}
+    if settings.packing is None and not (before["packing"] or settings.max_tokens_per_micro_batch):
+        notes.append("The run goes on unpacked, as before.")
+        return before
+    return before | {"packing": True}
 
 
 def _best_precision() -> Precision:

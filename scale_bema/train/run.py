@@ -114,6 +114,8 @@ def _prepare(
 
     backend = build_backend(config, model_config)
     ranks.set_timeout_on_all_groups(timedelta(minutes=config.distributed_timeout_minutes))
+    for line in backend.notes:
+        display.say(line)
     if added := model.add_stop_ids(backend.adapter.exported_model, data.stop_ids):
         names = first_few(tokenizer.convert_ids_to_tokens(added))
         display.say(f"The exported models will also stop generating at {names}.")

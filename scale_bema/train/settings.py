@@ -41,6 +41,12 @@ class Settings:
     gradient_accumulation_steps: int | None = None
     """Micro-batches in one step of each data-parallel rank, in place of `global_batch_size`. A run
     that is resumed on another number of ranks keeps its global batch."""
+    packing: bool | None = None
+    """Lay a step's examples end to end, without padding or attention across them. By default on,
+    and on a resume as before."""
+    max_tokens_per_micro_batch: int | None = None
+    """Tokens in one packed forward pass. By default `micro_batch_size` times the length of the
+    step's longest example."""
     lr: float | None = None
     """Peak learning rate. By default 1e-4, and 3e-3 for the tiny model."""
     min_lr: float = 0.0
@@ -98,6 +104,8 @@ class Settings:
                 value = getattr(self, name)
                 if value is not None and not (math.isfinite(value) and accepts(value)):
                     raise InputError(f"{name} must be {expected}, not {value}.")
+        if self.packing is False and self.max_tokens_per_micro_batch:
+            raise InputError("max_tokens_per_micro_batch needs packing, which is turned off.")
         if self.lr is not None and self.min_lr > self.lr:
             raise InputError(f"min_lr {self.min_lr} is above lr {self.lr}.")
         refuse_rivals(vars(self) | {"steps": self.steps != Settings.steps and self.steps})
@@ -132,6 +140,7 @@ class ResolvedSettings(Settings):
     precision: Precision
     micro_batch_size: int
     global_batch_size: int
+    packing: bool
     lr: float
     output_dir: str
     layout: Layout
@@ -153,6 +162,7 @@ _RANGES: list[tuple[str, Any, str]] = [
     ),
     ("epochs adam_eps distributed_timeout_minutes", lambda value: value > 0, "above 0"),
     ("warmup_ratio", lambda value: 0 <= value <= 1, "from 0 to 1"),
+    ("max_tokens_per_micro_batch", lambda value: 1 <= value < 2**31, "from 1 to 2^31 − 1"),
     # Far above any real run's, and below what overflows fp32, a timer or the host's memory.
     (
         "micro_batch_size gradient_accumulation_steps",
