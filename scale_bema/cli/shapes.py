@@ -11,12 +11,14 @@ from transformers import LlamaConfig
 from scale_bema.batches import FieldShape, describe_shapes
 from scale_bema.cli.flags import Parser
 from scale_bema.errors import InputError
+from scale_bema.train.backends.batching import Batching
+from scale_bema.train.backends.log_probs import chunk_len
 from scale_bema.train.config import RunConfig, parse_config
 from scale_bema.train.model import model_config
 from scale_bema.train.resolve import resolve
 from scale_bema.train.settings import DTYPE_NAMES
 
-_FROM_THE_MODEL = ("hidden_size", "local_vocab")
+_FROM_THE_MODEL = ("hidden_size", "local_vocab", "chunk_len")
 
 
 def main(argv: list[str]) -> int:
@@ -30,19 +32,27 @@ def main(argv: list[str]) -> int:
     positions = getattr(text, "max_position_embeddings", None) or config.data.max_length
     seq_len = min(config.data.max_length, positions) if args.seq_len is None else args.seq_len
     response_len = seq_len // 2 if args.response_len is None else args.response_len
+    batching = Batching.of(config, data_rank=0, obstacle=None)
+    max_tokens = batching.budget(seq_len) if config.packing else None
+    vocab_size = config.backend.padded_vocab_size(text.vocab_size)
+    layout = config.backend.batch_layout(config.layout)
     rows = describe_shapes(
-        config.layout,
+        layout,
         global_batch_size=config.global_batch_size,
         micro_batch_size=config.micro_batch_size,
         seq_len=seq_len,
         response_len=response_len,
         hidden_size=text.hidden_size,
-        vocab_size=config.backend.padded_vocab_size(text.vocab_size),
+        vocab_size=vocab_size,
         dtype=DTYPE_NAMES[config.precision],
+        max_tokens=max_tokens,
+        width_multiple=batching.width_multiple,
+        chunk_len=chunk_len(vocab_size // layout.tensor),
     )
+    packing = f" Packed into micro-batches of up to {max_tokens} tokens." if max_tokens else ""
     print(
         f"{config.describe_engine()}. Longest row: seq_len={seq_len}, "
-        f"response_len={response_len}.\n"
+        f"response_len={response_len}.{packing}\n"
     )
     used = [row for row in rows if config.backend.uses_batch_field(row, config.layout)]
     print(_table(used, unknown=() if fetched else _FROM_THE_MODEL))

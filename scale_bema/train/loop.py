@@ -75,13 +75,16 @@ class Loop:
         result = job.backend.train_step(share, whole.loss_tokens, lr)
 
         saver = self._checkpointer.saver
-        loss_sum, signalled, save_failed = ranks.all_reduce_sum(
-            [result.loss_sum, self._signals.received, saver.failed]
+        loss_sum, router_loss, signalled, save_failed = ranks.all_reduce_sum(
+            [result.loss_sum, result.router_aux_loss or 0.0, self._signals.received, saver.failed]
         )
         if save_failed:
             saver.wait()  # raises its error, on all ranks at this step
         loss = loss_sum / whole.loss_tokens
-        self._metrics.log(job.step, self._meter.read(whole, loss, result))
+        values = self._meter.read(whole, loss, result)
+        if result.router_aux_loss is not None:
+            values["train/router_aux_loss"] = router_loss
+        self._metrics.log(job.step, values)
         self._display.trained(job.step, config.steps)
         self._check_health(loss, applied=result.applied)
         return bool(signalled)

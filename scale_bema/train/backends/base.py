@@ -10,8 +10,9 @@ from scale_bema.parallel.layout import Layout
 from scale_bema.train.settings import ResolvedSettings, Settings
 
 if TYPE_CHECKING:  # these need torch, which `--help` and a mistyped flag should not wait for
-    from scale_bema.batches import FieldShape, RankBatch
+    from scale_bema.batches import FieldShape
     from scale_bema.sharding.adapter import Adapter
+    from scale_bema.train.backends.batching import Batching, MicroBatches
 
 
 @dataclass(kw_only=True)
@@ -54,6 +55,10 @@ class BackendSettings(ABC):
         """Settings of the optimizer and scheduler beyond `Settings`. A resume must keep them."""
         return {}
 
+    def identity(self) -> dict[str, Any]:
+        """Its own settings that make a run what it is, for the default folder's name, if set."""
+        return {}
+
     def config_file(self) -> str | None:
         return None
 
@@ -63,6 +68,10 @@ class BackendSettings(ABC):
 
     def masters_on_host(self) -> bool:
         return False
+
+    def batch_layout(self, layout: Layout) -> Layout:
+        """`layout`, less the groups that divide no tensor of a batch."""
+        return layout
 
     def padded_vocab_size(self, vocab_size: int) -> int:
         return vocab_size
@@ -82,21 +91,27 @@ class StepResult:
     """The learning rate that was used."""
     applied: bool
     """False if the engine skipped the step because of an overflow."""
+    router_aux_loss: float | None = None
+    """This rank's part of a router's load-balancing loss, before its coefficient."""
 
 
 class TrainBackend(Protocol):
     """A Hugging Face model and its optimizer under one engine. Every rank calls every method."""
 
     data_rank: int
+    batching: Batching
+    """As the settings ask, unless the model cannot be packed."""
+    notes: list[str]
+    """What the user should know about how this model runs."""
 
     @property
     def adapter(self) -> Adapter:
         """Its shards have the Hugging Face model's names and shapes, whatever the engine."""
 
-    def train_step(self, batch: RankBatch, loss_tokens: float, lr: float) -> StepResult:
+    def train_step(self, batch: MicroBatches, loss_tokens: float, lr: float) -> StepResult:
         """Step on the gradient of the whole batch's summed loss divided by `loss_tokens`."""
 
-    def evaluate(self, batch: RankBatch) -> float:
+    def evaluate(self, batch: MicroBatches) -> float:
         """This rank's part of the summed loss, without gradients or dropout."""
 
     def reseed(self, seed: int) -> None:

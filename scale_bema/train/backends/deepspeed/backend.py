@@ -2,25 +2,29 @@
 
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import deepspeed
 import torch
-import torch.nn.functional as F
 from deepspeed.runtime.tensor_parallel.config import TPTrainingConfig
 from deepspeed.utils import groups
 from pydantic import ValidationError
 from transformers import AutoModelForCausalLM
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
-from scale_bema.batches import MicroBatch, RankBatch
-from scale_bema.engines.deepspeed import cpu
+from scale_bema.batches import MicroBatch, PackedBatch
+from scale_bema.engines.deepspeed import cpu, forward_state
 from scale_bema.engines.deepspeed.adapter import build_adapter
 from scale_bema.errors import InputError
-from scale_bema.parallel.layout import Layout
 from scale_bema.train import lora
 from scale_bema.train.backends.base import StepResult
+from scale_bema.train.backends.batching import Batching, MicroBatches
+from scale_bema.train.backends.deepspeed import probes
 from scale_bema.train.backends.deepspeed.engine_config import engine_config
+from scale_bema.train.backends.deepspeed.forward import Forward, causal_lm
+from scale_bema.train.backends.deepspeed.router import RouterLoss, routing
 from scale_bema.train.backends.deepspeed.settings import DeepSpeedSettings
 from scale_bema.train.settings import DTYPE_NAMES, ResolvedSettings
 
@@ -39,7 +43,7 @@ def build_engine(
     hidden_size = getattr(model_config.get_text_config(), "hidden_size", None)
     config = engine_config(settings, ds, hidden_size, on_cpu=cpu.on_cpu())
     try:
-        model = _load_model(settings, source, config)
+        model = _load_model(settings, ds.attn_implementation, source, config)
         if settings.layout.tensor > 1:
             _split_layers(model, settings, config["tensor_parallel"])
         trained = [p for p in model.parameters() if p.requires_grad]
@@ -52,16 +56,25 @@ def build_engine(
         raise InputError(f"DeepSpeed rejects {ds.deepspeed_config}: {error}") from error
 
 
-def _load_model(settings: ResolvedSettings, source: str, config: dict[str, Any]) -> Any:
+def _load_model(
+    settings: ResolvedSettings, attention: str | None, source: str, config: dict[str, Any]
+) -> Any:
     # While this object lives, Transformers partitions each layer under ZeRO-3 as it builds it.
     partitioning = HfDeepSpeedConfig(config)
     torch.manual_seed(settings.seed)
+    options = {"attn_implementation": attention} if attention else {}
     try:
         model = AutoModelForCausalLM.from_pretrained(
-            source, dtype=DTYPE_NAMES[settings.precision], trust_remote_code=False
+            source, dtype=DTYPE_NAMES[settings.precision], trust_remote_code=False, **options
         )
     except OSError as error:
         raise InputError(f"Cannot load the weights of {source}: {error}") from error
+    except (ValueError, ImportError) as error:
+        if not attention:
+            raise
+        raise InputError(
+            f"Cannot load the model with attn_implementation {attention!r:.80}: {error!s:.600}"
+        ) from error
     finally:
         unset_hf_deepspeed_config()
         del partitioning
@@ -80,35 +93,62 @@ def _split_layers(model: Any, settings: ResolvedSettings, autotp: dict[str, Any]
 
 
 class DeepSpeedBackend:
-    def __init__(self, engine: Any, layout: Layout) -> None:
-        self._engine, self._layout = engine, layout
+    def __init__(self, engine: Any, settings: ResolvedSettings, ds: DeepSpeedSettings) -> None:
+        self._engine, self._layout = engine, settings.layout
         self.adapter = build_adapter(engine)
         self.data_rank = deepspeed.comm.get_rank(engine.data_parallel_group)
         # Under AutoTP every tensor rank computes the same loss.
-        self._reports_loss = layout.tensor == 1 or groups.get_tensor_model_parallel_rank() == 0
+        tensor_rank = groups.get_tensor_model_parallel_rank() if self._layout.tensor > 1 else 0
+        self._reports_loss = tensor_rank == 0
+        self._router_coef = ds.router_aux_loss_coef or 0.0
+        engine.eval()
+        with self._outside_training():
+            plain = Forward(engine)
+            self._router = RouterLoss.of(plain) if self._router_coef else None
+            self._forward = probes.with_chunked_logits(plain)
+            obstacle = probes.packing_obstacle(plain) if settings.packing else None
+        self.batching = Batching.of(settings, self.data_rank, obstacle)
+        self.notes = self.batching.notes(settings) + _notes(self._forward, ds)
 
-    def train_step(self, batch: RankBatch, loss_tokens: float, lr: float) -> StepResult:
-        engine = self._engine
+    def train_step(self, batch: MicroBatches, loss_tokens: float, lr: float) -> StepResult:
+        engine, router = self._engine, self._router
         engine.train()
         if engine.lr_scheduler is None:  # a scheduler in the JSON takes the place of the trainer's
             for group in engine.optimizer.param_groups:
                 group["lr"] = lr
         lr = engine.get_lr()[0]
-        losses = []
-        for micro in self._micro_batches(batch):
-            loss = self._loss_sum(micro)
+        choices = self._expert_choices(router, batch) if router and len(batch) > 1 else None
+        loss_sums, router_losses = [], []
+        for micro in batch:
+            # Packed steps differ in their number of micro-batches.
+            engine.set_gradient_accumulation_boundary(micro is batch[-1])
+            log_probs, output = self._forward(micro, router_logits=router is not None)
+            loss_sum = _loss_sum(micro, log_probs)
+            loss = loss_sum / loss_tokens
+            if router:
+                probabilities = routing(micro, output)
+                if choices is None:
+                    choices = router.all_choices([probabilities], self._layout.tensor)
+                router_loss = router.part(probabilities, choices)
+                loss = loss + self._router_coef * router_loss
+                router_losses.append(router_loss.detach())
             # DeepSpeed averages gradients over data ranks, where a sum is wanted.
-            engine.backward(loss * (self._layout.data / loss_tokens), scale_wrt_gas=False)
+            engine.backward(loss * self._layout.data, scale_wrt_gas=False)
             engine.step()
-            losses.append(loss.detach())
+            loss_sums.append(loss_sum.detach())
         norm = engine.get_global_grad_norm()
-        norm = None if norm is None else float(norm)
-        return StepResult(self._local_loss_sum(losses), norm, lr, engine.was_step_applied())
+        return StepResult(
+            self._local_sum(loss_sums),
+            None if norm is None else float(norm),
+            lr,
+            engine.was_step_applied(),
+            self._local_sum(router_losses) if router else None,
+        )
 
     @torch.no_grad()
-    def evaluate(self, batch: RankBatch) -> float:
+    def evaluate(self, batch: MicroBatches) -> float:
         self._engine.eval()
-        return self._local_loss_sum([*map(self._loss_sum, self._micro_batches(batch))])
+        return self._local_sum([_loss_sum(micro, self._forward(micro)[0]) for micro in batch])
 
     def reseed(self, seed: int) -> None:
         torch.manual_seed(seed + self.data_rank)
@@ -147,17 +187,41 @@ class DeepSpeedBackend:
         scaler = getattr(optimizer, "loss_scaler", None)
         return scaler or getattr(optimizer, "loss_scale_config", optimizer)
 
-    def _micro_batches(self, batch: RankBatch) -> list[MicroBatch]:
-        return batch.micro_batches(self._engine.train_micro_batch_size_per_gpu(), self._layout)
+    @contextmanager
+    def _outside_training(self) -> Iterator[None]:
+        """For forward passes that the engine and the random generators must not notice."""
+        devices = [self._engine.device] if self._engine.device.type == "cuda" else []
+        with torch.no_grad(), torch.random.fork_rng(devices), forward_state.preserved(self._engine):
+            yield
 
-    def _loss_sum(self, micro: MicroBatch) -> torch.Tensor:
-        micro = micro.to(self._engine.device)
-        # Padding is on the right, where a causal model never looks, so it needs no mask.
-        logits = self._engine(input_ids=micro.tokens, use_cache=False).logits
-        losses = F.cross_entropy(
-            logits.float().flatten(0, 1), micro.targets.flatten(), reduction="none"
+    def _expert_choices(self, router: RouterLoss, batch: MicroBatches) -> torch.Tensor:
+        """The first micro-batch's gradient needs them all, which costs one more forward pass."""
+        with self._outside_training():
+            routings = (routing(m, self._forward(m, router_logits=True)[1]) for m in batch)
+            return router.all_choices(routings, self._layout.tensor)
+
+    def _local_sum(self, parts: list[torch.Tensor]) -> float:
+        return sum(torch.stack(parts).tolist()) if self._reports_loss else 0.0
+
+
+def _loss_sum(micro: MicroBatch | PackedBatch, log_probs: torch.Tensor) -> torch.Tensor:
+    micro = micro.to(log_probs.device)
+    if isinstance(micro, PackedBatch):
+        return micro.loss_sum(log_probs)
+    return micro.score(log_probs).loss_sum
+
+
+def _notes(forward: Forward, ds: DeepSpeedSettings) -> list[str]:
+    notes, config = [], causal_lm(forward.engine.module).config.get_text_config()
+    if forward.transform is None:
+        notes.append(
+            "This model's logits are computed whole, which takes more memory: they are not just "
+            "its output layer's, scaled or capped."
         )
-        return micro.score(-losses.view_as(micro.targets)).loss_sum
-
-    def _local_loss_sum(self, losses: list[torch.Tensor]) -> float:
-        return sum(torch.stack(losses).tolist()) if self._reports_loss else 0.0
+    if ds.router_aux_loss_coef is None and hasattr(config, "router_aux_loss_coef"):
+        notes.append(
+            f"This mixture of experts trains without its router's load-balancing loss. Add it with "
+            f"--router_aux_loss_coef, for which its config has {config.router_aux_loss_coef}, or "
+            f"give 0 to leave it off without this note."
+        )
+    return notes

@@ -20,6 +20,11 @@ class DeepSpeedSettings(BackendSettings):
     """A DeepSpeed JSON file. Its "auto" values come from the other settings."""
     zero_stage: Literal[0, 1, 2, 3] | None = None
     """The ZeRO stage, if `deepspeed_config` does not give one. By default 3."""
+    attn_implementation: str | None = None
+    """Transformers' attention kernel, such as `sdpa`, `eager` or `flash_attention_2`. By default
+    Transformers' own choice: `sdpa` where the model has it."""
+    router_aux_loss_coef: float | None = None
+    """The weight of a mixture of experts' load-balancing loss. By default it is left off."""
 
     @cached_property
     def json(self) -> dict[str, Any]:
@@ -35,6 +40,10 @@ class DeepSpeedSettings(BackendSettings):
         return f"DeepSpeed ZeRO-{self.stage}"
 
     def complete(self, settings: Settings, notes: list[str]) -> Settings:
+        if not 0 <= (coef := self.router_aux_loss_coef or 0) <= 1e30:
+            raise InputError(f"router_aux_loss_coef must be from 0 to 1e30, not {coef}.")
+        if self.attn_implementation is not None and not self.attn_implementation.strip():
+            raise InputError("attn_implementation is empty. Name a kernel, such as sdpa.")
         stated, file = user_json.stated_settings(self.json), self.deepspeed_config
         for name, value in stated.items():
             owner = self if name == "zero_stage" else settings
@@ -71,18 +80,25 @@ class DeepSpeedSettings(BackendSettings):
         return -(-sum(sizes) // (layout.data if self.stage else 1))
 
     def uses_batch_field(self, field: Any, layout: Layout) -> bool:
-        return field.group in ("global", "data")  # each rank scores whole micro-batches
+        return field.group in ("global", "data", "tensor")  # each rank scores whole micro-batches
+
+    def batch_layout(self, layout: Layout) -> Layout:
+        return Layout(layout.data)  # AutoTP gives every tensor rank the whole vocabulary
 
     def build(self, settings: ResolvedSettings, source: str, model_config: Any) -> TrainBackend:
         from scale_bema.train.backends.deepspeed.backend import DeepSpeedBackend, build_engine
 
-        return DeepSpeedBackend(build_engine(settings, self, source, model_config), settings.layout)
+        return DeepSpeedBackend(build_engine(settings, self, source, model_config), settings, self)
 
     def resolved(self) -> dict[str, Any]:
         return super().resolved() | {"zero_stage": self.stage}
 
     def optimization(self) -> dict[str, Any]:
-        return user_json.optimization(self.json)
+        return user_json.optimization(self.json) | self.identity()
+
+    def identity(self) -> dict[str, Any]:
+        coef = self.router_aux_loss_coef
+        return {"router_aux_loss_coef": float(coef)} if coef else {}
 
     def config_file(self) -> str | None:
         return self.deepspeed_config

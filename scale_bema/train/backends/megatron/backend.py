@@ -21,7 +21,6 @@ with warnings.catch_warnings():
     from scale_bema.train.backends.megatron.forward import Pipeline
     from scale_bema.train.backends.megatron.model import build_chunks
 
-from scale_bema.batches import RankBatch
 from scale_bema.engines.megatron import cpu
 from scale_bema.engines.megatron.hf_model import HuggingFaceModel
 from scale_bema.errors import InputError
@@ -29,6 +28,7 @@ from scale_bema.parallel import ranks
 from scale_bema.sharding import live
 from scale_bema.sharding.shard import with_tensors
 from scale_bema.train.backends.base import StepResult
+from scale_bema.train.backends.batching import Batching, MicroBatches
 from scale_bema.train.backends.megatron import pretrained
 from scale_bema.train.backends.megatron.settings import MegatronSettings
 from scale_bema.train.settings import ResolvedSettings
@@ -60,9 +60,14 @@ class MegatronBackend:
         self._chunks = _wrap_in_ddp(chunks, megatron)
         self._optimizer = _build_adam(self._chunks, settings, megatron)
         _set_schedule_callbacks(self._chunks, self._optimizer, megatron)
-        self._pipeline = Pipeline(
-            self._chunks, self._layout, settings.micro_batch_size, model_config.vocab_size, device
-        )
+        self._pipeline = Pipeline(self._chunks, self._layout, model_config.vocab_size, device)
+        obstacle = None
+        if self._chunks[0].config.transformer_impl != "local" and settings.precision == "fp32":
+            obstacle = "Transformer Engine's kernels for packed rows need bf16 or fp16"
+        # The interleaved schedule takes one micro-batch for each stage at a time.
+        count_multiple = self._layout.pipeline if len(chunks) > 1 else 1
+        self.batching = Batching.of(settings, self.data_rank, obstacle, count_multiple)
+        self.notes = self.batching.notes(settings)
         hf_model = HuggingFaceModel(model_config)
         self.adapter = MegatronAdapter(self._chunks, self._optimizer, hf_model)
         action = f"Loading {source}"
@@ -71,7 +76,7 @@ class MegatronBackend:
             targets = with_tensors(self.adapter.shards, self.adapter.masters())
             pretrained.read_into(targets, source, tied=model_config.tie_word_embeddings)
 
-    def train_step(self, batch: RankBatch, loss_tokens: float, lr: float) -> StepResult:
+    def train_step(self, batch: MicroBatches, loss_tokens: float, lr: float) -> StepResult:
         for chunk in self._chunks:
             chunk.zero_grad_buffer()
             chunk.train()
@@ -84,7 +89,7 @@ class MegatronBackend:
         return StepResult(loss_sum, None if grad_norm is None else float(grad_norm), lr, applied)
 
     @torch.no_grad()
-    def evaluate(self, batch: RankBatch) -> float:
+    def evaluate(self, batch: MicroBatches) -> float:
         for chunk in self._chunks:
             chunk.eval()
         return self._pipeline.run(batch, None)

@@ -6,16 +6,27 @@ from functools import partial
 from typing import Any
 
 import torch
-from megatron.core import parallel_state
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.tensor_parallel import vocab_parallel_cross_entropy
 from megatron.core.transformer.module import Float16Module
 from torch import Tensor, nn
 
-from scale_bema.batches import ContextBatch, RankBatch, StageActivation, StageInput, TensorRankView
-from scale_bema.batches.rows import round_up
+from scale_bema.batches import (
+    ContextBatch,
+    LogitChunk,
+    MicroBatch,
+    PackedBatch,
+    PackedContextBatch,
+    PackedStageInput,
+    StageActivation,
+    StageInput,
+)
 from scale_bema.engines.megatron.placement import unwrapped
 from scale_bema.parallel.layout import Layout
+from scale_bema.train.backends.batching import MicroBatches
+from scale_bema.train.backends.log_probs import chunked_log_probs, loss_positions, replaced_forward
 
 
 @dataclass(frozen=True)
@@ -24,30 +35,20 @@ class Pipeline:
 
     chunks: Sequence[nn.Module]
     layout: Layout
-    micro_batch_size: int
     vocab_size: int
     """Without padding."""
     device: torch.device
 
-    def run(self, batch: RankBatch, loss_tokens: float | None) -> float:
+    def run(self, batch: MicroBatches, loss_tokens: float | None) -> float:
         """Return this rank's part of the summed loss. With `loss_tokens`, also run backward."""
-        if not len(batch):
-            return 0.0
-        if len(self.chunks) > 1:  # the interleaved schedule takes one micro-batch for each stage
-            batch = batch.pad_rows(
-                round_up(len(batch), self.micro_batch_size * self.layout.pipeline)
-            )
-        # Stages size their receive buffers once for all micro-batches.
-        micros = batch.micro_batches(self.micro_batch_size, self.layout, self.layout.pipeline > 1)
-        rank = parallel_state.get_context_parallel_rank()
-        mine = [ContextBatch.of(micro, self.layout, rank).to(self.device) for micro in micros]
+        mine = [self._local_part(micro) for micro in batch]
         results = get_forward_backward_func()(
             forward_step_func=partial(self._forward, loss_tokens or 1.0),
             data_iterator=[iter(mine) for _ in self.chunks],
             model=list(self.chunks),
             num_microbatches=len(mine),
-            seq_length=mine[0].seq_len,
-            micro_batch_size=self.micro_batch_size,
+            seq_length=batch[0].seq_len,
+            micro_batch_size=len(batch[0].tokens),
             forward_only=loss_tokens is None,
         )
         # Only the last stage has results, and all of its tensor ranks have the same.
@@ -55,27 +56,73 @@ class Pipeline:
             return 0.0
         return torch.stack([result["loss_sum"] for result in results]).double().sum().item()
 
+    def _local_part(self, micro: MicroBatch | PackedBatch) -> tuple[ContextBatch, Tensor]:
+        """This context rank's positions, and those of them that have a loss."""
+        kind: Any = PackedContextBatch if isinstance(micro, PackedBatch) else ContextBatch
+        part = kind.of(micro, self.layout, parallel_state.get_context_parallel_rank())
+        return part.to(self.device), loss_positions(part.loss_weights).to(self.device)
+
     def _forward(
-        self, loss_tokens: float, batches: Iterator[ContextBatch], chunk: nn.Module
+        self, loss_tokens: float, parts: Iterator[tuple[ContextBatch, Tensor]], chunk: nn.Module
     ) -> tuple[Tensor, Callable[[Tensor], Any] | None]:
-        batch, model = next(batches), unwrapped(chunk)
-        stage = StageInput.of(batch, first=model.pre_process, last=model.post_process)
-        # The cross-entropy converts to fp32 by itself.
-        options = {"fp32_output": False} if isinstance(chunk.module, Float16Module) else {}
-        output = chunk(stage.tokens, stage.position_ids, None, **options)
+        (batch, positions), model = next(parts), unwrapped(chunk)
+        kind: Any = PackedStageInput if isinstance(batch, PackedContextBatch) else StageInput
+        stage = kind.of(batch, first=model.pre_process, last=model.post_process)
+        options: dict[str, Any] = {"packed_seq_params": _packed_seq_params(stage)}
+        if isinstance(chunk.module, Float16Module):
+            options["fp32_output"] = False
         if stage.targets is None:
+            output = chunk(stage.tokens, stage.position_ids, None, **options)
             return StageActivation.of(output, stage, model.config.hidden_size).hidden, None
-        view = TensorRankView.of(output, stage, model.vocab_size)
-        log_probs = -vocab_parallel_cross_entropy(self._unpadded_logits(view), stage.targets)
+        # The layer is still called, since its hooks wait for a weight that is being gathered.
+        head = partial(self._log_probs, model.output_layer, stage.targets, positions)
+        with replaced_forward(model.output_layer, head):
+            log_probs = chunk(stage.tokens, stage.position_ids, None, **options)[..., 0]
         return log_probs, partial(_loss, batch, loss_tokens)
 
-    def _unpadded_logits(self, view: TensorRankView) -> Tensor:
-        """Give the vocabulary's padding no probability, so that no layout changes the loss."""
-        width = view.logits.shape[-1]
-        real = self.vocab_size - parallel_state.get_tensor_model_parallel_rank() * width
-        if real >= width:
-            return view.logits
-        return view.logits.masked_fill(torch.arange(width, device=self.device) >= real, -torch.inf)
+    def _log_probs(
+        self,
+        layer: Any,
+        targets: Tensor,
+        positions: Tensor,
+        own_forward: Any,
+        hidden: Tensor,
+        weight: Tensor | None,
+        **unused: Any,
+    ) -> tuple[Tensor, None]:
+        """The output layer's stand-in. Returns [positions, batch, 1] as logits, and no bias."""
+        if self.layout.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
+        else:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
+        weight = layer.weight if weight is None else weight  # given if it is the embedding's
+        score, hidden = partial(self._score, weight), hidden.transpose(0, 1)
+        return chunked_log_probs(score, hidden, targets, positions, len(weight)).T[..., None], None
+
+    def _score(self, weight: Tensor, hidden: Tensor, targets: Tensor) -> Tensor:
+        chunk = LogitChunk(F.linear(hidden, weight), targets)
+        # The vocabulary's padding gets no probability, so that no layout changes the loss.
+        real = self.vocab_size - parallel_state.get_tensor_model_parallel_rank() * len(weight)
+        logits = chunk.logits
+        if real < len(weight):
+            padding = torch.arange(len(weight), device=self.device) >= real
+            logits = logits.masked_fill(padding, -torch.inf)
+        return -tensor_parallel.vocab_parallel_cross_entropy(logits, chunk.targets)
+
+
+def _packed_seq_params(stage: StageInput) -> PackedSeqParams | None:
+    if not isinstance(stage, PackedStageInput):
+        return None
+    bounds, longest = stage.cu_seqlens, stage.max_seqlen
+    return PackedSeqParams(
+        qkv_format="thd",
+        cu_seqlens_q=bounds,
+        cu_seqlens_kv=bounds,
+        cu_seqlens_q_padded=bounds,
+        cu_seqlens_kv_padded=bounds,
+        max_seqlen_q=longest,
+        max_seqlen_kv=longest,
+    )
 
 
 def _loss(batch: ContextBatch, loss_tokens: float, log_probs: Tensor) -> tuple[Tensor, int, dict]:

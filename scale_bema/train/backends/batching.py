@@ -1,0 +1,90 @@
+"""Dividing a global batch into this rank's micro-batches, packed or padded."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from scale_bema.batches import GlobalBatch, MicroBatch, PackedBatch, pack
+from scale_bema.batches.rows import round_up
+from scale_bema.parallel.layout import Layout
+from scale_bema.train.settings import ResolvedSettings
+
+MicroBatches = list[MicroBatch] | list[PackedBatch]
+
+GPU_WIDTH_MULTIPLE = 128
+"""With few distinct widths, kernels are not planned anew for each micro-batch."""
+
+
+@dataclass(frozen=True)
+class Batching:
+    layout: Layout
+    data_rank: int
+    micro_batch_size: int
+    packing: bool
+    max_tokens: int | None
+    count_multiple: int = 1
+    """What the number of micro-batches must be a multiple of."""
+    width_multiple: int = 1
+    obstacle: str | None = None
+    """Why the model cannot be packed, if the settings asked for that."""
+
+    @classmethod
+    def of(
+        cls,
+        settings: ResolvedSettings,
+        data_rank: int,
+        obstacle: str | None,
+        count_multiple: int = 1,
+    ) -> Self:
+        return cls(
+            settings.layout,
+            data_rank,
+            settings.micro_batch_size,
+            settings.packing and not obstacle,
+            settings.max_tokens_per_micro_batch,
+            count_multiple,
+            GPU_WIDTH_MULTIPLE if torch.cuda.is_available() else 1,
+            obstacle if settings.packing else None,
+        )
+
+    def micro_batches(self, batch: GlobalBatch) -> MicroBatches:
+        """All ranks get equally many, so that none is left waiting in a collective."""
+        layout, size = self.layout, self.micro_batch_size
+        if self.packing:
+            return pack(
+                batch,
+                layout,
+                self.data_rank,
+                self.budget(batch.seq_len),
+                count_multiple=self.count_multiple,
+                width_multiple=self.width_multiple,
+            )
+        share = batch.share(layout, self.data_rank, size)
+        share = share.pad_rows(round_up(len(share), size * self.count_multiple))
+        return share.micro_batches(size, layout, same_width=layout.pipeline > 1)
+
+    def budget(self, longest: int) -> int:
+        """By default the positions of the widest padded micro-batch, to need no more memory."""
+        padded = self.micro_batch_size * round_up(longest, self.layout.seq_multiple)
+        multiple = math.lcm(self.layout.seq_multiple, self.width_multiple)
+        return self.max_tokens or round_up(padded, multiple)
+
+    def notes(self, settings: ResolvedSettings) -> list[str]:
+        if self.obstacle:
+            return [
+                f"This model runs unpacked, in padded micro-batches of {self.micro_batch_size} "
+                f"examples, because {self.obstacle}."
+            ]
+        if self.max_tokens and self.max_tokens < settings.data.max_length:
+            return [
+                f"An example of more than max_tokens_per_micro_batch={self.max_tokens} tokens is "
+                f"not cut, but runs alone. data.max_length allows {settings.data.max_length}."
+            ]
+        return []
+
+    def as_settings(self) -> dict[str, Any]:
+        """What a resumed run keeps."""
+        max_tokens = self.max_tokens if self.packing else None
+        return {"packing": self.packing, "max_tokens_per_micro_batch": max_tokens}

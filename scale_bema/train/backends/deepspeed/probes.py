@@ -1,0 +1,97 @@
+"""Finding out by a few tiny forward passes which short cuts leave a model's results as they are.
+
+Every rank calls every function, and all get the same answer.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scale_bema.batches import Example, GlobalBatch, MicroBatch, PackedBatch
+from scale_bema.parallel import ranks
+from scale_bema.parallel.layout import Layout
+from scale_bema.train.backends.deepspeed.attention import attend_per_example
+from scale_bema.train.backends.deepspeed.forward import Forward, LogitTransform, causal_lm
+
+EXAMPLE_LEN = 8
+# What rounding may change, relative to the logits' spread. A row in another order has the same
+# shapes, so its kernels round alike. A padded batch does not, which shows in 16 bits.
+SAME_SHAPES, OTHER_SHAPES_FP32, OTHER_SHAPES_16_BITS = 1e-5, 1e-4, 0.1
+
+
+def probe_batch(forward: Forward) -> MicroBatch:
+    """Three examples of the same length, of random tokens."""
+    vocab_size = causal_lm(forward.engine.module).config.get_text_config().vocab_size
+    rows = torch.randint(vocab_size, (3, EXAMPLE_LEN), generator=torch.Generator().manual_seed(0))
+    batch = GlobalBatch.collate([Example(row, 1) for row in rows.tolist()], pad_id=0)
+    return MicroBatch.concatenate([batch])
+
+
+def packing_obstacle(forward: Forward) -> str | None:
+    """Why the model cannot be packed, if it cannot. If it can, its attention is set up for that."""
+    model, batch = causal_lm(forward.engine.module), probe_batch(forward)
+    kernel = model.config._attn_implementation
+    if not attend_per_example(model, forward.engine.device):
+        return "its attention does not go through Transformers' AttentionInterface"
+
+    def packed(order: list[int]) -> Tensor:
+        logits = forward.outputs(PackedBatch.of(batch[order], Layout())).logits
+        return logits[0].unflatten(0, batch.tokens.shape)
+
+    rounding = OTHER_SHAPES_FP32 if model.dtype == torch.float32 else OTHER_SHAPES_16_BITS
+    if not _holds(lambda: _close(packed([0, 1, 2])[1], packed([2, 1, 0])[1], SAME_SHAPES)):
+        obstacle = "an example in a packed row depends on the one before it"
+    elif not _holds(lambda: _close(packed([0, 1, 2]), forward.outputs(batch).logits, rounding)):
+        obstacle = "an example's logits depend on its place in a packed row"
+    else:
+        return None
+    model.set_attn_implementation(kernel)
+    return obstacle
+
+
+def with_chunked_logits(forward: Forward) -> Forward:
+    """`forward` with the model's scale and cap, if they and its head give the model's logits."""
+    head, batch = causal_lm(forward.engine.module).get_output_embeddings(), probe_batch(forward)
+    # Under ZeRO-3, a layer inside the head would be gathered once for each of a rank's chunks.
+    if head is None or any(head.children()):
+        return forward
+    chunked, given = forward, []
+
+    def known_logits(module: Any, args: Any, logits: Tensor) -> Tensor:
+        values = torch.linspace(-200, 200, logits.numel(), device=logits.device)
+        values[:2] = torch.tensor([2.0**-10, 2.0**20])  # far below and far above any cap
+        given.append(values.view_as(logits))
+        return given[-1].clone()
+
+    def fits() -> bool:
+        nonlocal chunked
+        with head.register_forward_hook(known_logits):
+            logits = forward.outputs(batch).logits
+        small, large = logits.flatten()[:2].tolist()
+        scale = small * 2**10
+        transform = LogitTransform(scale, large if large < scale * 2**19 else None)
+        chunked = replace(forward, transform=transform)
+        return torch.allclose(transform(*given), logits, rtol=1e-4, atol=1e-4)
+
+    def agrees() -> bool:
+        ours, own = (candidate(batch)[0][:, :-1] for candidate in (chunked, forward))
+        return torch.allclose(ours, own, rtol=0.05)
+
+    return chunked if _holds(fits) and _holds(agrees) else forward
+
+
+def _holds(check: Callable[[], bool]) -> bool:
+    try:
+        held = check()
+    except (TypeError, ValueError, RuntimeError, IndexError):
+        held = False  # a model that fails in any case says so at its first step
+    return not ranks.all_reduce_max([not held])[0]
+
+
+def _close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
+    actual, expected = actual.float().log_softmax(-1), expected.float().log_softmax(-1)
+    spread = (expected - expected.median(-1, keepdim=True).values).abs().median()
+    return bool((actual - expected).abs().mean() <= tolerance * spread)

@@ -1,0 +1,75 @@
+"""A mixture of experts' load-balancing loss, over the tokens of the whole global batch.
+
+It is Transformers' loss, E · Σ f·P over the E experts: f is how often a token chooses an expert,
+and P the expert's mean probability, both over all layers. Only P has a gradient. So once f is
+known for the whole step, the loss is a sum over tokens, like the cross-entropy, and depends on
+neither the layout nor the micro-batches.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from scale_bema.batches import MicroBatch, PackedBatch
+from scale_bema.errors import UnsupportedError
+from scale_bema.parallel import ranks
+from scale_bema.train.backends.deepspeed.forward import Forward, causal_lm
+from scale_bema.train.backends.deepspeed.probes import probe_batch
+
+Routing = Float[Tensor, "tokens_in_all_layers experts"]
+"""A router's probabilities."""
+
+
+def routing(micro: MicroBatch | PackedBatch, output: Any) -> Routing:
+    """Without padding. `output` is the model's, under `output_router_logits`."""
+    if isinstance(micro, PackedBatch):
+        real = micro.token_mask
+    else:
+        real = micro.attention_mask * micro.response_mask.amax(1, keepdim=True)
+    tokens = real.flatten().nonzero()[:, 0]
+    layers = [logits.flatten(0, -2)[tokens] for logits in output.router_logits]
+    return torch.cat(layers).softmax(-1)
+
+
+@dataclass(frozen=True)
+class RouterLoss:
+    top_k: int
+    """The experts that each token chooses."""
+
+    @classmethod
+    def of(cls, forward: Forward) -> Self:
+        """Find the `top_k` at which this loss is the one that the model reports. A collective."""
+        batch, config = probe_batch(forward), causal_lm(forward.engine.module).config
+        output = forward.outputs(batch, router_logits=True)
+        if torch.is_tensor(own := getattr(output, "aux_loss", None)) and output.router_logits:
+            probabilities = routing(batch, output)
+
+            def error(loss: Self) -> float:
+                return abs(loss.part(probabilities, loss.choices(probabilities)) / own - 1).item()
+
+            best = min(map(cls, range(1, probabilities.shape[1] + 1)), key=error)
+            if error(best) < 1e-2:
+                return best
+        raise UnsupportedError(
+            f"router_aux_loss_coef is set, but this {config.model_type} model does not report "
+            f"Transformers' load-balancing loss. Leave the setting out."
+        )
+
+    def choices(self, probabilities: Routing) -> Float[Tensor, " experts"]:
+        """How often each expert is chosen."""
+        chosen = probabilities.topk(self.top_k).indices.flatten()
+        return chosen.bincount(minlength=probabilities.shape[1]).float()
+
+    def all_choices(self, routings: Iterable[Routing], copies: int) -> Float[Tensor, " experts"]:
+        """The choices of the whole step, whose every token `copies` ranks have. A collective."""
+        mine = torch.stack([*map(self.choices, routings)]).sum(0)
+        return mine.new_tensor(ranks.all_reduce_sum(mine.tolist())) / copies
+
+    def part(self, probabilities: Routing, all_choices: Tensor) -> Float[Tensor, ""]:
+        """These tokens' part of the step's loss."""
+        tokens = all_choices.sum() / self.top_k
+        return len(all_choices) * (all_choices / tokens) @ (probabilities.float().sum(0) / tokens)
