@@ -43,7 +43,7 @@ def describe_shapes(
     `vocab_size` is the model's, with any padding of its own; it is rounded up to a multiple of
     the tensor-parallel size. `dtype` is that of the model's activations.
 
-    With `max_tokens`, micro-batches are packed as by `pack`, and full of the longest row. With
+    With `max_tokens`, micro-batches are packed as by `pack`, from rows that are all the longest. With
     `chunk_len`, logits are computed for at most so many positions at a time.
     """
     require_positive("global_batch_size", global_batch_size)
@@ -60,7 +60,8 @@ def describe_shapes(
         length = round_up(seq_len, packed.example_multiple(layout))
         multiple = math.lcm(layout.seq_multiple, width_multiple)
         fitting = packed.usable_tokens(max_tokens, multiple) // length
-        examples = max(1, min(fitting, math.ceil(global_batch_size / layout.data)))
+        share = math.ceil(global_batch_size / layout.data)
+        examples = math.ceil(share / math.ceil(share / max(1, fitting)))  # rows are evened out
         padded = round_up(examples * length, multiple)
         micro |= {"batch": 1, "bounds": 1 + math.ceil(padded / length)}
     micro |= {

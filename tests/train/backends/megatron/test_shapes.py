@@ -22,10 +22,11 @@ def printed(argv, capsys):
 
 def _watch_a_run(argv):
     """The last of each kind is the one that is used: earlier ones are steps on the way to it."""
-    from scale_bema.batches import GlobalBatch
     from scale_bema.batches.checked import Checked
+    from scale_bema.train.backends import log_probs
+    from scale_bema.train.backends.batching import Batching
 
-    seen, check, share = {}, Checked.__post_init__, GlobalBatch.share
+    seen, check, divide = {}, Checked.__post_init__, Batching.micro_batches
 
     def record(batch):
         check(batch)
@@ -33,12 +34,17 @@ def _watch_a_run(argv):
             dtype = str(tensor.dtype).removeprefix("torch.")
             seen[f"{type(batch).__name__}.{name}"] = (list(tensor.shape), dtype)
 
-    def share_and_record(whole, *args):
-        mine = share(whole, *args)
-        record(whole)  # sharing has built smaller ones
+    def divide_and_record(batching, whole):
+        seen.clear()  # of the checks of the model
+        mine = divide(batching, whole)
+        record(whole)  # dividing has built smaller ones
+        if batching.packing:  # and padded ones on the way
+            for name in [name for name in seen if name.startswith("MicroBatch.")]:
+                del seen[name]
         return mine
 
-    Checked.__post_init__, GlobalBatch.share = record, share_and_record
+    Checked.__post_init__, Batching.micro_batches = record, divide_and_record
+    log_probs.CPU_LOGITS = 1
     runs.train(argv)
     return seen
 
@@ -47,7 +53,9 @@ SPLIT = {"tensor_model_parallel_size": 2, "pipeline_model_parallel_size": 2}
 RUNS = {
     "tp2-pp2-sequence": (4, "megatron", SPLIT | {"sequence_parallel": True, "precision": "bf16"}),
     "cp2-dp2": (4, "megatron", {"context_parallel_size": 2}),
+    "cp2-unpacked": (2, "megatron", {"context_parallel_size": 2, "packing": False}),
     "zero3": (2, "deepspeed", {}),
+    "zero3-unpacked": (2, "deepspeed", {"packing": False}),
 }
 PRELOADS = {
     "megatron": "tests.engines.megatron.preload",
@@ -57,7 +65,7 @@ PRELOADS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
-def test_printed_shapes_are_those_on_real_ranks(name, llama, tmp_path, capsys):
+def test_printed_shapes_are_those_on_real_ranks(name, llama, tmp_path, capsys, monkeypatch):
     world_size, engine, settings = RUNS[name]
     if find_spec(engine) is None:
         pytest.skip(f"{engine} is not installed")
@@ -65,7 +73,9 @@ def test_printed_shapes_are_those_on_real_ranks(name, llama, tmp_path, capsys):
     file.write_text("".join(f'{{"prompt": "Say {n}.", "response": "{n}!!"}}\n' for n in range(7)))
     data = DataConfig(train=str(file), eval=str(file))
     # Seven rows need a filler, and leave no micro-batch of fillers alone, which would be narrower.
-    one_step = {"global_batch_size": 7, "exit_after_steps": 1}
+    # Packed rows are all alike with eight.
+    one_step = {"global_batch_size": 7 if "packing" in settings else 8, "exit_after_steps": 1}
+    monkeypatch.setattr("scale_bema.train.backends.log_probs.CPU_LOGITS", 1)
     argv = runs.flags(llama, data, tmp_path / "run", engine, **settings | one_step)
     seen = run_ranks(world_size, _watch_a_run, argv, preload=PRELOADS[engine])
 
@@ -80,8 +90,9 @@ def test_printed_shapes_are_those_on_real_ranks(name, llama, tmp_path, capsys):
 
 def test_a_config_alone_is_enough(capsys):
     table = printed(["--config", str(ROOT / "configs/megatron/tp2_pp2.yaml")], capsys)
-    assert table["TensorRankView.logits"] == ([2, 128, 256], "float32")
-    assert table["StageActivation.hidden"] == ([128, 2, 96], "float32")
+    assert table["PackedStageInput.cu_seqlens"] == ([3], "int32")
+    assert table["LogitChunk.logits"] == ([128, 256], "float32")
+    assert table["StageActivation.hidden"] == ([256, 1, 96], "float32")
 
 
 def test_without_the_models_config_its_sizes_are_names(tmp_path, capsys):
@@ -90,9 +101,9 @@ def test_without_the_models_config_its_sizes_are_names(tmp_path, capsys):
     assert main([*argv, "--world_size=64"]) == 0
     out, err = capsys.readouterr()
     assert "the layout is not checked" in err
-    assert re.search(r"RankBatch\.tokens +\[64, 4096\]", out)
+    assert re.search(r"PackedBatch\.tokens +\[1, 4096\]", out)
     assert re.search(r"StageActivation\.hidden +\[512, 1, hidden_size\]", out)
-    assert re.search(r"TensorRankView\.logits +\[1, 4096, local_vocab\]", out)
+    assert re.search(r"LogitChunk\.logits +\[chunk_len, local_vocab\]", out)
     assert main([*argv, "--world_size=48"]) == 2
     assert "a multiple of 32, and it is 48" in capsys.readouterr().err
 
@@ -101,7 +112,7 @@ def test_without_the_models_config_its_sizes_are_names(tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"} | sizes))
     table = printed(argv[1:], capsys)
     assert table["StageActivation.hidden"] == ([512, 1, 8192], "bfloat16")
-    assert table["TensorRankView.logits"] == ([1, 4096, 16128], "bfloat16")
+    assert table["LogitChunk.logits"] == ([2**24 // 16128, 16128], "bfloat16")
 
 
 def test_a_layout_that_cannot_work_is_an_error(capsys):
