@@ -54,6 +54,9 @@ class Data:
     weights: list[int] | None = None
     """The ratio in which the sources are drawn from. None if they are pooled."""
 
+    longest: int = 0
+    """The tokens of the longest example in `train`."""
+
     @property
     def identity(self) -> tuple[str, str]:
         return self.fingerprint, self.eval_fingerprint

@@ -171,7 +171,9 @@ class Loader:
         places = {note: rows for summary in summaries for note, rows in summary.places.items()}
         notes = list(dict.fromkeys(notes))
         data = Data(train, held_out, notes, fingerprint(digests), stop_ids, places)
-        return replace(data, eval_fingerprint=fingerprint(held_out.digests()))
+        return replace(
+            data, eval_fingerprint=fingerprint(held_out.digests()), longest=train.longest
+        )
 
     def _examples(
         self, source: Source, rows: Iterator[Row], limiter: LengthLimiter

@@ -65,6 +65,12 @@ class ExampleStore(Sequence[Example]):
         entries = self.entries[:]
         return int((entries["end"] - entries["start"]).sum()) // TOKEN_BYTES
 
+    @property
+    def longest(self) -> int:
+        """The tokens of the longest example."""
+        entries = self.entries[:]
+        return int((entries["end"] - entries["start"]).max(initial=0)) // TOKEN_BYTES
+
     def digests(self) -> np.ndarray:
         """A 64-bit hash of each example's tokens and loss mask, the same on any machine."""
         return self.entries[:]["digest"]

@@ -36,6 +36,6 @@ class Job:
     """Every `--resume_from` that the run has obeyed."""
 
     def batch(self, examples: Sequence[Example]) -> tuple[GlobalBatch, MicroBatches]:
-        """The whole batch and this rank's share, worked out alike on every rank."""
+        """The whole batch and this rank's micro-batches, worked out alike on every rank."""
         whole = GlobalBatch.collate(examples, self.tokenizer.eos_token_id or 0)
-        return whole, self.backend.batching.micro_batches(whole)
+        return whole, self.backend.batching.micro_batches(whole, self.data.longest)

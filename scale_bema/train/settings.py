@@ -46,7 +46,7 @@ class Settings:
     and on a resume as before."""
     max_tokens_per_micro_batch: int | None = None
     """Tokens in one packed forward pass. By default `micro_batch_size` times the length of the
-    step's longest example."""
+    longest training example."""
     lr: float | None = None
     """Peak learning rate. By default 1e-4, and 3e-3 for the tiny model."""
     min_lr: float = 0.0
