@@ -49,15 +49,18 @@ class Batching:
             obstacle if settings.packing else None,
         )
 
-    def micro_batches(self, batch: GlobalBatch) -> MicroBatches:
-        """All ranks get equally many, so that none is left waiting in a collective."""
+    def micro_batches(self, batch: GlobalBatch, longest: int) -> MicroBatches:
+        """All ranks get equally many, so that none is left waiting in a collective.
+
+        `longest` is the length of the longest training example.
+        """
         layout, size = self.layout, self.micro_batch_size
         if self.packing:
             return pack(
                 batch,
                 layout,
                 self.data_rank,
-                self.budget(batch.seq_len),
+                self.budget(max(longest, batch.seq_len)),
                 count_multiple=self.count_multiple,
                 width_multiple=self.width_multiple,
             )

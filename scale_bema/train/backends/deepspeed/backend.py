@@ -23,8 +23,8 @@ from scale_bema.train.backends.base import StepResult
 from scale_bema.train.backends.batching import Batching, MicroBatches
 from scale_bema.train.backends.deepspeed import probes
 from scale_bema.train.backends.deepspeed.engine_config import engine_config
-from scale_bema.train.backends.deepspeed.forward import Forward, causal_lm
-from scale_bema.train.backends.deepspeed.router import RouterLoss, routing
+from scale_bema.train.backends.deepspeed.forward import Forward
+from scale_bema.train.backends.deepspeed.router import RouterLoss, router_loss_for, routing
 from scale_bema.train.backends.deepspeed.settings import DeepSpeedSettings
 from scale_bema.train.settings import DTYPE_NAMES, ResolvedSettings
 
@@ -101,14 +101,15 @@ class DeepSpeedBackend:
         tensor_rank = groups.get_tensor_model_parallel_rank() if self._layout.tensor > 1 else 0
         self._reports_loss = tensor_rank == 0
         self._router_coef = ds.router_aux_loss_coef or 0.0
+        self.notes: list[str] = []
         engine.eval()
         with self._outside_training():
             plain = Forward(engine)
-            self._router = RouterLoss.of(plain) if self._router_coef else None
-            self._forward = probes.with_chunked_logits(plain)
+            self._router = router_loss_for(plain, ds.router_aux_loss_coef, self.notes)
+            self._forward = probes.with_chunked_logits(plain, self.notes)
             obstacle = probes.packing_obstacle(plain) if settings.packing else None
         self.batching = Batching.of(settings, self.data_rank, obstacle)
-        self.notes = self.batching.notes(settings) + _notes(self._forward, ds)
+        self.notes += self.batching.notes(settings)
 
     def train_step(self, batch: MicroBatches, loss_tokens: float, lr: float) -> StepResult:
         engine, router = self._engine, self._router
@@ -209,19 +210,3 @@ def _loss_sum(micro: MicroBatch | PackedBatch, log_probs: torch.Tensor) -> torch
     if isinstance(micro, PackedBatch):
         return micro.loss_sum(log_probs)
     return micro.score(log_probs).loss_sum
-
-
-def _notes(forward: Forward, ds: DeepSpeedSettings) -> list[str]:
-    notes, config = [], causal_lm(forward.engine.module).config.get_text_config()
-    if forward.transform is None:
-        notes.append(
-            "This model's logits are computed whole, which takes more memory: they are not just "
-            "its output layer's, scaled or capped."
-        )
-    if ds.router_aux_loss_coef is None and hasattr(config, "router_aux_loss_coef"):
-        notes.append(
-            f"This mixture of experts trains without its router's load-balancing loss. Add it with "
-            f"--router_aux_loss_coef, for which its config has {config.router_aux_loss_coef}, or "
-            f"give 0 to leave it off without this note."
-        )
-    return notes

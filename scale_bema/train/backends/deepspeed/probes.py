@@ -52,12 +52,9 @@ def packing_obstacle(forward: Forward) -> str | None:
     return obstacle
 
 
-def with_chunked_logits(forward: Forward) -> Forward:
+def with_chunked_logits(forward: Forward, notes: list[str]) -> Forward:
     """`forward` with the model's scale and cap, if they and its head give the model's logits."""
     head, batch = causal_lm(forward.engine.module).get_output_embeddings(), probe_batch(forward)
-    # Under ZeRO-3, a layer inside the head would be gathered once for each of a rank's chunks.
-    if head is None or any(head.children()):
-        return forward
     chunked, given = forward, []
 
     def known_logits(module: Any, args: Any, logits: Tensor) -> Tensor:
@@ -80,7 +77,14 @@ def with_chunked_logits(forward: Forward) -> Forward:
         ours, own = (candidate(batch)[0][:, :-1] for candidate in (chunked, forward))
         return torch.allclose(ours, own, rtol=0.05)
 
-    return chunked if _holds(fits) and _holds(agrees) else forward
+    # Under ZeRO-3, a layer inside the head would be gathered once for each of a rank's chunks.
+    if head is not None and not [*head.children()] and _holds(fits) and _holds(agrees):
+        return chunked
+    notes.append(
+        "This model's logits are computed whole, which takes more memory: they are not just its "
+        "output layer's, scaled or capped."
+    )
+    return forward
 
 
 def _holds(check: Callable[[], bool]) -> bool:

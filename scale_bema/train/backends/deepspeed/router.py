@@ -41,23 +41,20 @@ class RouterLoss:
     """The experts that each token chooses."""
 
     @classmethod
-    def of(cls, forward: Forward) -> Self:
-        """Find the `top_k` at which this loss is the one that the model reports. A collective."""
-        batch, config = probe_batch(forward), causal_lm(forward.engine.module).config
+    def of(cls, forward: Forward) -> Self | None:
+        """With the `top_k` at which this is the loss that the model reports, if there is one."""
+        batch = probe_batch(forward)
         output = forward.outputs(batch, router_logits=True)
-        if torch.is_tensor(own := getattr(output, "aux_loss", None)) and output.router_logits:
-            probabilities = routing(batch, output)
+        own = getattr(output, "aux_loss", None)
+        if not (torch.is_tensor(own) and output.router_logits):
+            return None
+        probabilities = routing(batch, output)
 
-            def error(loss: Self) -> float:
-                return abs(loss.part(probabilities, loss.choices(probabilities)) / own - 1).item()
+        def error(loss: Self) -> float:
+            return abs(loss.part(probabilities, loss.choices(probabilities)) / own - 1).item()
 
-            best = min(map(cls, range(1, probabilities.shape[1] + 1)), key=error)
-            if error(best) < 1e-2:
-                return best
-        raise UnsupportedError(
-            f"router_aux_loss_coef is set, but this {config.model_type} model does not report "
-            f"Transformers' load-balancing loss. Leave the setting out."
-        )
+        best = min(map(cls, range(1, probabilities.shape[1] + 1)), key=error)
+        return best if error(best) < 1e-2 else None
 
     def choices(self, probabilities: Routing) -> Float[Tensor, " experts"]:
         """How often each expert is chosen."""
@@ -73,3 +70,23 @@ class RouterLoss:
         """These tokens' part of the step's loss."""
         tokens = all_choices.sum() / self.top_k
         return len(all_choices) * (all_choices / tokens) @ (probabilities.float().sum(0) / tokens)
+
+
+def router_loss_for(forward: Forward, coef: float | None, notes: list[str]) -> RouterLoss | None:
+    """The loss that `router_aux_loss_coef` asks for. A collective."""
+    config = causal_lm(forward.engine.module).config.get_text_config()
+    has_experts = any(hasattr(config, n) for n in ("router_aux_loss_coef", "num_experts_per_tok"))
+    if coef is None and has_experts:
+        usual = getattr(config, "router_aux_loss_coef", None)
+        notes.append(
+            "This mixture of experts trains without its router's load-balancing loss, since "
+            f"--router_aux_loss_coef is not given{f' (its config has {usual})' if usual else ''}."
+        )
+    if not coef:
+        return None
+    if loss := RouterLoss.of(forward):
+        return loss
+    raise UnsupportedError(
+        f"router_aux_loss_coef is set, but this {config.model_type} model does not report "
+        f"Transformers' load-balancing loss. Leave the setting out."
+    )

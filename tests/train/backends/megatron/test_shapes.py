@@ -34,9 +34,9 @@ def _watch_a_run(argv):
             dtype = str(tensor.dtype).removeprefix("torch.")
             seen[f"{type(batch).__name__}.{name}"] = (list(tensor.shape), dtype)
 
-    def divide_and_record(batching, whole):
+    def divide_and_record(batching, whole, longest):
         seen.clear()  # of the checks of the model
-        mine = divide(batching, whole)
+        mine = divide(batching, whole, longest)
         record(whole)  # dividing has built smaller ones
         if batching.packing:  # and padded ones on the way
             for name in [name for name in seen if name.startswith("MicroBatch.")]:
