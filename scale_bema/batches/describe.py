@@ -43,7 +43,7 @@ def describe_shapes(
     `vocab_size` is the model's, with any padding of its own; it is rounded up to a multiple of
     the tensor-parallel size. `dtype` is that of the model's activations.
 
-    With `max_tokens`, micro-batches are packed as by `pack`, from rows that are all the longest. With
+    With `max_tokens`, micro-batches are what `pack` makes if all rows are that long. With
     `chunk_len`, logits are computed for at most so many positions at a time.
     """
     require_positive("global_batch_size", global_batch_size)

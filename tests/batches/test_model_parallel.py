@@ -112,7 +112,7 @@ def test_described_shapes_are_those_of_built_batches(layout, rows, micro_size, s
     }
 
 
-def documented_rows():
+def documented_rows(**packing):
     rows = describe_shapes(
         replace(LAYOUT, world_size=16),
         global_batch_size=10,
@@ -122,6 +122,7 @@ def documented_rows():
         hidden_size=512,
         vocab_size=32000,
         dtype=torch.bfloat16,
+        **packing,
     )
     return [
         f"| {row.group} | `{row.cls}` | `{row.field}` | {', '.join(row.dims)} "
@@ -130,7 +131,13 @@ def documented_rows():
     ]
 
 
-def test_the_table_in_the_docs_is_that_of_the_classes():
-    page = (ROOT / "docs" / "batches.md").read_text(encoding="utf-8")
+@pytest.mark.parametrize(
+    ("name", "packing"), [("batches", {}), ("packing", {"max_tokens": 312, "chunk_len": 128})]
+)
+def test_the_table_in_the_docs_is_that_of_the_classes(name, packing):
+    page = (ROOT / "docs" / f"{name}.md").read_text(encoding="utf-8")
     table = page.split("| Group | Class |")[1].split("\n\n")[0].splitlines()[2:]
-    assert table == documented_rows()
+    # The global batch is the same either way, and stands once.
+    assert table == [
+        row for row in documented_rows(**packing) if not packing or "Global" not in row
+    ]

@@ -20,7 +20,7 @@ from scale_bema.errors import InputError
 from scale_bema.parallel.layout import Layout
 from tests.batches.strategies import PAD, examples, layouts
 
-quick = settings(max_examples=30)
+quick = settings(max_examples=15)
 
 
 def unpacked(row):

@@ -107,7 +107,9 @@ class DeepSpeedBackend:
             plain = Forward(engine)
             self._router = router_loss_for(plain, ds.router_aux_loss_coef, self.notes)
             self._forward = probes.with_chunked_logits(plain, self.notes)
-            obstacle = probes.packing_obstacle(plain) if settings.packing else None
+            obstacle = None
+            if settings.packing:
+                obstacle = probes.packing_obstacle(plain, settings.data.max_length)
         self.batching = Batching.of(settings, self.data_rank, obstacle)
         self.notes += self.batching.notes(settings)
 

@@ -30,10 +30,12 @@ def probe_batch(forward: Forward) -> MicroBatch:
     return MicroBatch.concatenate([batch])
 
 
-def packing_obstacle(forward: Forward) -> str | None:
+def packing_obstacle(forward: Forward, max_length: int) -> str | None:
     """Why the model cannot be packed, if it cannot. If it can, its attention is set up for that."""
     model, batch = causal_lm(forward.engine.module), probe_batch(forward)
     kernel = model.config._attn_implementation
+    if obstacle := _obstacle_in_long_rows(model.config.get_text_config(), max_length):
+        return obstacle
     if not attend_per_example(model, forward.engine.device):
         return "its attention does not go through Transformers' AttentionInterface"
 
@@ -50,6 +52,17 @@ def packing_obstacle(forward: Forward) -> str | None:
         return None
     model.set_attn_implementation(kernel)
     return obstacle
+
+
+def _obstacle_in_long_rows(config: Any, max_length: int) -> str | None:
+    """These would show only in a probe of thousands of tokens."""
+    if getattr(config, "attn_temperature_tuning", False):
+        return "its attention's temperature follows the place in a row"
+    rope = getattr(config, "rope_parameters", None) or {}
+    original = rope.get("original_max_position_embeddings", 0)
+    if rope.get("rope_type") == "longrope" and max_length > original:
+        return f"a long example, of more than {original} tokens, would rescale RoPE in all its row"
+    return None
 
 
 def with_chunked_logits(forward: Forward, notes: list[str]) -> Forward:

@@ -44,7 +44,7 @@ class RouterLoss:
     def of(cls, forward: Forward) -> Self | None:
         """With the `top_k` at which this is the loss that the model reports, if there is one."""
         batch = probe_batch(forward)
-        output = forward.outputs(batch, router_logits=True)
+        output = forward.outputs(batch, output_router_logits=True)
         own = getattr(output, "aux_loss", None)
         if not (torch.is_tensor(own) and output.router_logits):
             return None
