@@ -36,6 +36,7 @@ def packing_obstacle(forward: Forward, max_length: int) -> str | None:
     kernel = model.config._attn_implementation
     if obstacle := _obstacle_in_long_rows(model.config.get_text_config(), max_length):
         return obstacle
+    padded = forward.outputs(batch).logits
     if not attend_per_example(model, forward.engine.device):
         return "its attention does not go through Transformers' AttentionInterface"
 
@@ -46,7 +47,7 @@ def packing_obstacle(forward: Forward, max_length: int) -> str | None:
     rounding = OTHER_SHAPES_FP32 if model.dtype == torch.float32 else OTHER_SHAPES_16_BITS
     if not _holds(lambda: _close(packed([0, 1, 2])[1], packed([2, 1, 0])[1], SAME_SHAPES)):
         obstacle = "an example in a packed row depends on the one before it"
-    elif not _holds(lambda: _close(packed([0, 1, 2]), forward.outputs(batch).logits, rounding)):
+    elif not _holds(lambda: _close(packed([0, 1, 2]), padded, rounding)):
         obstacle = "an example's logits depend on its place in a packed row"
     else:
         return None
@@ -103,7 +104,7 @@ def with_chunked_logits(forward: Forward, notes: list[str]) -> Forward:
 def _holds(check: Callable[[], bool]) -> bool:
     try:
         held = check()
-    except (TypeError, ValueError, RuntimeError, IndexError):
+    except (AttributeError, TypeError, ValueError, RuntimeError, IndexError):
         held = False  # a model that fails in any case says so at its first step
     return not ranks.all_reduce_max([not held])[0]
 
