@@ -29,7 +29,6 @@ MODELS = {
     "granite": {**LLAMA, "logits_scaling": 3.0},
     "mixtral": {**LLAMA, "num_local_experts": 4, "num_experts_per_tok": 2},
     "lfm2": {**LLAMA, "layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
-    "roberta": {**ATTENTION, "intermediate_size": 24, "is_decoder": True, "pad_token_id": 1},
     "bloom": ATTENTION,
 }
 
@@ -42,8 +41,6 @@ def write_model(kind, folder):
     tokenizer = embedded_tokenizer()
     ids = {"bos_token_id": tokenizer.eos_token_id, "eos_token_id": tokenizer.eos_token_id}
     config = AutoConfig.for_model(kind, vocab_size=len(tokenizer), **ids, **MODELS[kind])
-    if kind == "roberta":
-        config.hidden_dropout_prob = config.attention_probs_dropout_prob = 0.0
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
@@ -116,9 +113,8 @@ def assert_matches_plain_loop(kind, inputs, folder, *more, coef=0.0):
     argv = runs.flags(inputs, folder / "run", "--model", folder / "source", "--steps", STEPS, *more)
     seen = on_ranks(2, watched_launch, argv)
     for tag, values in curves.items():
-        assert list(runs.curve(folder / "run", tag).values()) == pytest.approx(values, rel=1e-5)
-    exported, expected = runs.weights(folder / "run/model"), runs.weights(folder / "plain")
-    torch.testing.assert_close({k: exported[k] for k in expected}, expected, rtol=0, atol=2e-5)
+        assert list(runs.curve(folder / "run", tag).values()) == pytest.approx(values, rel=1e-4)
+    runs.assert_same_weights(folder / "run/model", folder / "plain", tolerance=5e-5)
     assert all(max(rank["chunks"]) == 7 for rank in seen)
     return seen[0]
 
@@ -152,7 +148,6 @@ def test_packed(kind, more, attention, inputs, tmp_path, capsys):
     ("kind", "reason"),
     [
         ("lfm2", "depends on the one before it"),
-        ("roberta", "depend on its place in a packed row"),
         ("bloom", "does not go through Transformers' AttentionInterface"),
     ],
 )

@@ -27,6 +27,9 @@ def engine_config(
     # DeepSpeed needs whole micro-batches on every rank, so a batch is padded with masked rows.
     rows_at_once = settings.micro_batch_size * layout.data
     accumulation = -(-settings.global_batch_size // rows_at_once)
+    if settings.max_tokens_per_micro_batch:
+        # The back end marks a step's last micro-batch. At 1, an offloading ZeRO-2 keeps no others.
+        accumulation = max(2, accumulation)
     config.pop("train_batch_size", None)  # DeepSpeed derives it
     config.update(
         train_micro_batch_size_per_gpu=settings.micro_batch_size,
