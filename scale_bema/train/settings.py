@@ -35,7 +35,8 @@ class Settings:
     epochs: float | None = None
     """Passes over the training data, in place of `steps`. Rounded up to a whole step."""
     micro_batch_size: int | None = None
-    """Examples in one forward pass of one data-parallel rank. By default 2."""
+    """Examples in one forward pass of one data-parallel rank. By default 2. With `packing`, more
+    of them may share the same number of positions."""
     global_batch_size: int | None = None
     """Examples in one step. By default one micro-batch for each data-parallel rank."""
     gradient_accumulation_steps: int | None = None
