@@ -125,11 +125,11 @@ class DeepSpeedBackend:
         for micro in batch:
             # Packed steps differ in their number of micro-batches.
             engine.set_gradient_accumulation_boundary(micro is batch[-1])
-            log_probs, output = self._forward(micro, router_logits=router is not None)
+            log_probs, router_logits = self._forward(micro, router_logits=router is not None)
             loss_sum = _loss_sum(micro, log_probs)
             loss = loss_sum / loss_tokens
             if router:
-                probabilities = routing(micro, output)
+                probabilities = routing(micro, router_logits)
                 if choices is None:
                     choices = router.all_choices([probabilities], self._layout.tensor)
                 router_loss = router.part(probabilities, choices)

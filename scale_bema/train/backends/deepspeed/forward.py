@@ -43,17 +43,18 @@ class Forward:
     def __call__(
         self, micro: MicroBatch | PackedBatch, router_logits: bool = False
     ) -> tuple[Tensor, Any]:
-        """log p(targets), at least where they have a loss, and the model's other outputs."""
+        """log p(targets), at least where they have a loss, and if asked the routers' logits."""
         targets = micro.targets.to(self.engine.device)
         options = {"output_router_logits": True} if router_logits else {}
         if self.transform is None:
             output = self.outputs(micro, **options)
             log_probs = _log_probs(output.logits.flatten(0, 1), targets.flatten())
-            return log_probs.view_as(targets), output
-        positions = loss_positions(micro.loss_weights).to(self.engine.device)
-        with _scoring(causal_lm(self.engine.module), self.transform, targets, positions):
-            output = self.outputs(micro, **options)
-        return output.logits[..., 0], output
+        else:
+            positions = loss_positions(micro.loss_weights).to(self.engine.device)
+            with _scoring(causal_lm(self.engine.module), self.transform, targets, positions):
+                output = self.outputs(micro, **options)
+            log_probs = output.logits
+        return log_probs.view_as(targets), output.router_logits if router_logits else None
 
     def outputs(self, micro: MicroBatch | PackedBatch, **options: Any) -> Any:
         # Padding is on the right, where a causal model never looks, so it needs no mask.

@@ -8,7 +8,7 @@ neither the layout nor the micro-batches.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
 from jaxtyping import Float
@@ -24,14 +24,14 @@ Routing = Float[Tensor, "tokens_in_all_layers experts"]
 """A router's probabilities."""
 
 
-def routing(micro: MicroBatch | PackedBatch, output: Any) -> Routing:
-    """Without padding. `output` is the model's, under `output_router_logits`."""
+def routing(micro: MicroBatch | PackedBatch, router_logits: Iterable[Tensor]) -> Routing:
+    """From each layer's logits, without padding."""
     if isinstance(micro, PackedBatch):
         real = micro.token_mask
     else:
         real = micro.attention_mask * micro.response_mask.amax(1, keepdim=True)
     tokens = real.flatten().nonzero()[:, 0]
-    layers = [logits.flatten(0, -2)[tokens] for logits in output.router_logits]
+    layers = [logits.flatten(0, -2)[tokens] for logits in router_logits]
     return torch.cat(layers).softmax(-1)
 
 
@@ -48,7 +48,7 @@ class RouterLoss:
         own = getattr(output, "aux_loss", None)
         if not (torch.is_tensor(own) and output.router_logits):
             return None
-        probabilities = routing(batch, output)
+        probabilities = routing(batch, output.router_logits)
 
         def error(loss: Self) -> float:
             return abs(loss.part(probabilities, loss.choices(probabilities)) / own - 1).item()
