@@ -41,7 +41,7 @@ class Job:
     def is_initialized(self) -> bool:
         return False
 
-    def all_reduce(self, *_: object) -> None:
+    def all_reduce(self, *_: object, **__: object) -> None:
         pass
 
     def broadcast_object_list(self, box: list[Any], **_: object) -> None:

@@ -26,6 +26,9 @@ T = TypeVar("T")
 ALONE: Any = "this rank alone"
 """A group for `among` that, unlike one of torch's, takes no other rank to create."""
 
+CONNECT_SECONDS = 60.0
+"""How long ranks may take to form a side group, and as long again for every 100 of them."""
+
 _group: ContextVar[dist.ProcessGroup | None] = ContextVar("process_group", default=None)
 
 
@@ -86,11 +89,15 @@ def side_group(timeout: timedelta | None = None) -> Any:
         return ALONE
     c10d: Any = dist.distributed_c10d
     name = broadcast_object(f"scale_bema-{secrets.token_hex(8)}")
+    timeout = timeout or dist.default_pg_timeout
+    # Ranks that are connecting learn of a peer's death only by a timeout, so that one is short.
+    all_reduce_max([0])  # nobody is late
     side, _ = c10d._new_process_group_helper(
         *(world_size(), rank(), members(), dist.Backend("gloo"), c10d._get_default_store(), name),
-        timeout=timeout or dist.default_pg_timeout,
+        timeout=min(timeout, timedelta(seconds=CONNECT_SECONDS * (1 + world_size() / 100))),
     )
     c10d._world.pg_group_ranks[side] = {member: n for n, member in enumerate(members())}
+    c10d._set_pg_timeout(timeout, side)
     return side
 
 
@@ -158,6 +165,7 @@ def reduce_dict(
     `combine` joins two values of one key, the lower rank's first, and must not raise. The dicts
     are merged up a binomial tree, so no rank receives more than log2(ranks) of them.
     """
+    all_reduce_max([0])  # unlike a collective, gloo's `recv` keeps the timeout of the connecting
     merged, me, distance = dict(mine), rank(), 1
     while distance < world_size():
         if me & distance:

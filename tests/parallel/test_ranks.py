@@ -1,6 +1,7 @@
 """Collectives on Python objects, among real ranks."""
 
 import operator
+import time
 
 import pytest
 import torch.distributed as dist
@@ -31,3 +32,21 @@ def test_dicts_are_merged_on_the_first_rank_in_rank_order():
     assert first[1] == first[0] | {"all": [0]}
     assert second == [{}, {}, {"only 1": [1], "all": [1, 2, 4], "only 2": [2], "only 4": [4]}]
     assert not any(map(any, others))
+
+
+def connects():
+    ranks.CONNECT_SECONDS, me = 2, dist.get_rank()
+    with ranks.among(ranks.side_group()):
+        time.sleep(3 * me)  # once formed, the group waits as long as any other
+        merged = ranks.reduce_dict({me: me})
+    if me:
+        dist.distributed_c10d._new_process_group_helper = lambda *_, **__: 1 / 0
+    with pytest.raises(ZeroDivisionError if me else RuntimeError):
+        ranks.side_group()
+    dist.barrier()
+    return merged
+
+
+@pytest.mark.slow
+def test_a_rank_that_is_lost_while_a_side_group_forms_ends_the_wait():
+    assert run_ranks(2, connects, preload="torch.distributed")[0] == {0: 0, 1: 1}
