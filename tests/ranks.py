@@ -3,6 +3,7 @@
 Importing takes ten seconds and a fork takes none, so every test can afford fresh ranks.
 """
 
+import contextlib
 import faulthandler
 import functools
 import gc
@@ -10,6 +11,7 @@ import importlib
 import multiprocessing
 import os
 import pickle
+import secrets
 import socket
 import sys
 import tempfile
@@ -64,11 +66,17 @@ def _parent(preload):
     return ProcessPoolExecutor(1, context, importlib.import_module, (preload,))
 
 
+def free_port():
+    """One below those that Linux hands out, or tests beside these could get it before the ranks."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("", 15_000 + secrets.randbelow(14_000)))
+            return probe.getsockname()[1]
+
+
 def _launch(world_size, call, folder):
     """Returns the first rank that failed, if any."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     gc.freeze()  # the engines collect garbage often, and need not walk all that was imported
     fork = multiprocessing.get_context("fork")
     ranks = [

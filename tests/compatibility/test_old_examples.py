@@ -5,7 +5,6 @@ file, and each released example runs once in the suite either way.
 """
 
 import re
-import socket
 import subprocess
 import sys
 
@@ -13,6 +12,7 @@ import pytest
 
 from tests import ROOT, SAMPLES
 from tests.contract.suite import exported
+from tests.ranks import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -26,12 +26,6 @@ EXAMPLES = {
     "megatron_loop.py": (TORCHRUN, "out/bema", 29, 4),
     "trainer_callback.py": ("", "out", 12, 4),
 }
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

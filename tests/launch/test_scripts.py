@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -12,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests import ROOT
+from tests.ranks import free_port
 
 LAUNCH = ROOT / "launch"
 WHOAMI = Path(__file__).with_name("whoami.py")
@@ -37,9 +37,7 @@ def finish(process):
 
 
 def meeting_point():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
 
 
 def assert_one_job(processes, folder, launcher, local_ranks):

@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,16 +12,14 @@ import pytest
 from scale_bema.cli.main import main as cli
 from scale_bema.metrics import read_attempts
 from tests import ROOT
+from tests.ranks import free_port
 from tests.train import runs
 
 pytestmark = pytest.mark.slow
 
 
 def deepspeed(ranks, *words):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = [Path(sys.executable).with_name("deepspeed"), "--master_port", port]
+    launcher = [Path(sys.executable).with_name("deepspeed"), "--master_port", free_port()]
     return [str(word) for word in (*launcher, *["--num_gpus", ranks] * (ranks > 1), *words)]
 
 
