@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, is_dataclass
@@ -18,7 +19,7 @@ from scale_bema.train.backends.deepspeed.settings import DeepSpeedSettings
 from scale_bema.train.backends.megatron.settings import MegatronSettings
 from scale_bema.train.help import format_help
 from scale_bema.train.settings import ResolvedSettings, Settings
-from scale_bema.train.suggestions import suggestion
+from scale_bema.train.suggestions import is_foreign_spelling, suggestion
 
 BACKENDS = {"deepspeed": DeepSpeedSettings, "megatron": MegatronSettings}
 _MAX_SIZE = 2**20
@@ -131,24 +132,31 @@ _TYPES = dict(pair for kind in (Settings, *BACKENDS.values()) for pair in _dotte
 _GROUPS: dict[str, Any] = {n: k for n, k in get_type_hints(Settings).items() if is_dataclass(k)}
 
 
-def _setting_name(name: str, source: str, *, is_flag: bool = False) -> str:
+def _setting_name(name: str, source: str, *, among_megatrons: bool = False) -> str:
     """The canonical spelling. Hyphens count as underscores, and `bema` means `bema.enabled`."""
     spelled = name.replace("-", "_")
     spelled = f"{spelled}.enabled" if f"{spelled}.enabled" in _TYPES else spelled
     if spelled not in _TYPES:
-        # Megatron's flags number a thousand and change with each release, so go by their spelling.
-        may_be_megatrons = is_flag and "." not in name and ("-" in name or "_" not in name)
-        cutoff = 0.85 if may_be_megatrons and "-" in name else 0.75
+        cutoff = 0.85 if among_megatrons and "-" in name else 0.75
         hint = f" {suggestion(spelled, _TYPES, cutoff) or '--help lists them.'}"
-        hint += _MEGATRON_HINT if may_be_megatrons else ""
+        hint += _MEGATRON_HINT if among_megatrons else ""
         raise InputError(f"In {source}: there is no setting {name!r:.80}.{hint}")
     return spelled
+
+
+def _may_be_megatrons(word: str) -> bool:
+    """Megatron's flags number a thousand and change with each release, so go by their spelling."""
+    if not (flag := re.fullmatch(r"--([a-zA-Z\d-]+)(=.*)?", word)):
+        return False
+    name = flag[1].replace("-", "_")
+    return name not in {*_TYPES, *_GROUPS, "config", "local_rank"} and not is_foreign_spelling(name)
 
 
 def _split_argv(argv: Sequence[str]) -> tuple[list[Path], list[str]]:
     """The config files, and the other flags as `--name=value`."""
     files, flags, rest = [], [], list(argv)
     sources: dict[str, list[str]] = {"data.train": [], "data.eval": []}
+    among_megatrons = any(map(_may_be_megatrons, argv))
     while rest:
         word = rest.pop(0)
         if word in ("-h", "--help"):
@@ -157,7 +165,7 @@ def _split_argv(argv: Sequence[str]) -> tuple[list[Path], list[str]]:
             raise InputError(f"Expected a flag such as --steps, but found {word!r}.")
         name, equals, value = word[2:].partition("=")
         if name not in ("config", "local_rank", "local-rank"):  # launchers add the last two
-            name = _setting_name(name, "the command line", is_flag=True)
+            name = _setting_name(name, "the command line", among_megatrons=among_megatrons)
         if not equals:
             if rest and not rest[0].startswith("--"):
                 value = rest.pop(0)

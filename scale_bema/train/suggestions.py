@@ -61,6 +61,10 @@ _WITHOUT_A_SETTING = {
 }
 
 
+def is_foreign_spelling(name: str) -> bool:
+    return name in _OURS or bool(_entries(_WITHOUT_A_SETTING, name))
+
+
 def suggestion(name: str, known: Collection[str], cutoff: float) -> str | None:
     """A sentence or two for `name`, which has underscores. `cutoff` is how alike a typo must be."""
     if members := [setting for setting in known if setting.startswith(f"{name}.")]:

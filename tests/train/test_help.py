@@ -122,3 +122,12 @@ def test_no_foreign_spelling_is_a_setting_and_each_note_has_its_spelling():
 
 def test_a_groups_name_stands_for_its_switch():
     assert parse_config(["--snapshot", "false"]).snapshot.enabled is False
+
+
+@pytest.mark.parametrize("flag", ["--bf16", "--optim=adamw_torch", "--learning-rate=1", "--dtype"])
+def test_a_transformers_flag_points_to_megatron_only_among_its_flags(flag):
+    ours = ["--bema", "--micro-batch-size=2", "--local-rank=0", flag]
+    for flags, points in ((ours, False), ([*ours, "--num-layers", "2"], True)):
+        with pytest.raises(InputError) as error:
+            parse_config(flags)
+        assert ("Megatron" in str(error.value)) == points
