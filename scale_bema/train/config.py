@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import Any, get_args, get_type_hints
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser
@@ -179,6 +179,7 @@ def _split_argv(argv: Sequence[str]) -> tuple[list[Path], list[str]]:
             files.append(Path(value))
         elif name in _TYPES:
             _check_text(name, value)
+            _check_choice(name, value, "the command line")
             flags.append(f"--{name}={value}")
             sources.get(name, []).append(value)
     # A repeated training source adds to the others. Any other flag replaces its earlier value.
@@ -202,6 +203,18 @@ def _check_text(name: str, value: object) -> None:
                 config_file.check_yaml_size(text, f"The value of {name}")
 
 
+def _check_choice(name: str, value: object, source: str) -> None:
+    """jsonargparse would refuse another word too, but in the terms of `typing`."""
+    kinds = [
+        kind for kind in (_TYPES[name], *get_args(_TYPES[name])) if get_origin(kind) is Literal
+    ]
+    words = [str(choice) for kind in kinds for choice in get_args(kind)]
+    if words and value is not None and str(value).strip(" \"'") not in (*words, "null"):
+        raise InputError(
+            f"In {source}: {name} must be {', '.join(words[:-1])} or {words[-1]}, not {value!r:.80}."
+        )
+
+
 def _dotted_settings(path: Path) -> dict[str, Any]:
     """A config file's settings, under their dotted names."""
     if not isinstance(content := config_file.read_config(path, "YAML") or {}, dict):
@@ -216,5 +229,6 @@ def _dotted_settings(path: Path) -> dict[str, Any]:
                 raise InputError(f"In {path}: the value of {key} is nested too deeply.")
             config_file.refuse_huge_integers(entry, f"In {path}: {key}")
             _check_text(key, entry)
+            _check_choice(key, entry, str(path))
             flat[key] = entry
     return flat

@@ -131,3 +131,19 @@ def test_a_transformers_flag_points_to_megatron_only_among_its_flags(flag):
         with pytest.raises(InputError) as error:
             parse_config(flags)
         assert ("Megatron" in str(error.value)) == points
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "choices"),
+    [
+        ("precision", "bfloat16", "fp32, bf16 or fp16"),
+        ("lr_decay_style", "constant_with_warmup", "constant, linear, cosine, wsd or WSD"),
+        ("zero_stage", "4", "0, 1, 2 or 3"),
+        ("bema.offload", "cpu", "theta0 or all"),
+    ],
+)
+def test_a_wrong_choice_is_answered_with_the_right_ones(name, value, choices, tmp_path):
+    (tmp_path / "run.yaml").write_text(f"{name}: {value}")
+    for flags in ([f"--{name}", value], ["--config", str(tmp_path / "run.yaml")]):
+        with pytest.raises(InputError, match=f"{name} must be {choices}, not '?{value}"):
+            parse_config(flags)
