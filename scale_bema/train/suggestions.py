@@ -58,6 +58,11 @@ _WITHOUT_A_SETTING = {
     "do_train do_eval": "Every run trains and evaluates.",
     "optim": "The optimizer is AdamW.",
     "completion_only_loss assistant_only_loss": "The loss always falls on the responses alone.",
+    "lora_dropout": "Adapters train without dropout.",
+    "load_in_4bit load_in_8bit": "Quantised models are not supported.",
+    "trust_remote_code": "Only models whose code is in Transformers are supported.",
+    "use_liger_kernel": "The loss is already computed without whole logits.",
+    "push_to_hub": "Nothing is uploaded: the models are written to output_dir.",
 }
 
 
