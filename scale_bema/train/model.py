@@ -1,5 +1,6 @@
 """The model to train: a Hugging Face one by name, or the tiny default that needs no download."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,11 +13,17 @@ from safetensors.torch import save_file
 
 from scale_bema.data.embedded import embedded_tokenizer
 from scale_bema.errors import InputError
+from scale_bema.file_names import MERGED_MODEL
 
 
 def model_config(name: str | None) -> Any:
     if name is None:
         return _tiny_config()
+    if os.path.isfile(f"{name}/adapter_config.json") and not os.path.isfile(f"{name}/config.json"):
+        raise InputError(
+            f"{name} holds LoRA adapters, not a whole model. Give the model with them merged in, "
+            f"such as a run's {MERGED_MODEL}/."
+        )
     config = _load(transformers.AutoConfig, name, "model")
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(f"{name} is a {config.model_type} model, which is not a causal LM.")

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from scale_bema.cli.main import main as cli
 from scale_bema.errors import ScaleBemaError
 from scale_bema.train.config import parse_config
+from scale_bema.train.model import model_config
 from scale_bema.train.resolve import output_dir, resolve
 from tests import oracle
 from tests.engines.deepspeed.launch import on_ranks
@@ -53,6 +54,12 @@ def test_the_default_folder_follows_the_adapters():
 def test_refusals_before_anything_is_loaded(flags, message):
     with pytest.raises(ScaleBemaError, match=message):
         resolve(parse_config(flags.split(maxsplit=2)), 2, None)
+
+
+def test_adapters_given_as_the_model_point_to_the_merged_one(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(ScaleBemaError, match=r"holds LoRA adapters.*merged/"):
+        model_config(str(tmp_path))
 
 
 def plain_loop(inputs):
