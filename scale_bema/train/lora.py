@@ -35,12 +35,16 @@ def add_adapters(model: Any, settings: ResolvedSettings) -> None:
     )
     # Loading draws other random numbers in each layout, and the adapters must not follow them.
     torch.manual_seed(settings.seed)
+    linear = _linear_layers(model)  # before PEFT has replaced any
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it for GPT-2 by itself
             model.add_adapter(config)
     except ValueError as error:
-        raise InputError(f"PEFT refuses lora.target_modules: {error!s:.300}") from error
+        raise InputError(
+            f"PEFT refuses lora.target_modules={','.join(adapters['target_modules']):.80}: "
+            f"{error!s:.300} Give the layers to adapt. The model's linear ones are {linear}."
+        ) from error
     if config.target_parameters:  # of routers and experts
         # Where their input needs no gradient, ZeRO-3 frees them before their backward pass is done.
         model.enable_input_require_grads()
@@ -57,19 +61,24 @@ def _check_targets(model: Any, targets: list[str]) -> None:
     for target in targets:
         found = [layer for name, layer in layers.items() if f".{name}".endswith(f".{target}")]
         if not found:
-            linear = (
-                name.rpartition(".")[2]
-                for name, layer in layers.items()
-                if type(layer).__name__ in ("Linear", "Conv1D") and layer not in tables
-            )
             raise InputError(
                 f"lora.target_modules has {target!r:.80}, which names no layer of the model. Its "
-                f"linear layers are {', '.join(dict.fromkeys(linear))}."
+                f"linear layers are {_linear_layers(model)}."
             )
         if any(layer in tables for layer in found):
             raise UnsupportedError(
                 f"lora.target_modules has {target}: the embedding and the output layer stay frozen."
             )
+
+
+def _linear_layers(model: Any) -> str:
+    head = model.get_output_embeddings()
+    names = (
+        name.rpartition(".")[2]
+        for name, layer in model.named_modules()
+        if type(layer).__name__ in ("Linear", "Conv1D") and layer is not head
+    )
+    return ", ".join(dict.fromkeys(names))
 
 
 def record(settings: ResolvedSettings, adapter: Adapter) -> LoRARecord | None:

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from scale_bema.cli.main import main as cli
 from scale_bema.errors import ScaleBemaError
 from scale_bema.train.config import parse_config
+from scale_bema.train.lora import add_adapters
 from scale_bema.train.model import model_config
 from scale_bema.train.resolve import output_dir, resolve
 from tests import oracle
@@ -60,6 +61,15 @@ def test_adapters_given_as_the_model_point_to_the_merged_one(tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
     with pytest.raises(ScaleBemaError, match=r"holds LoRA adapters.*merged/"):
         model_config(str(tmp_path))
+
+
+@pytest.mark.slow
+def test_a_model_that_peft_cannot_adapt_whole_lists_its_layers():
+    from transformers import MambaConfig, MambaForCausalLM
+
+    model = MambaForCausalLM(MambaConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1))
+    with pytest.raises(ScaleBemaError, match=r"all-linear: .* in_proj, x_proj, dt_proj, out_proj"):
+        add_adapters(model, parse_config(["--lora"]))
 
 
 def plain_loop(inputs):
