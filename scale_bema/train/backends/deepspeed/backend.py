@@ -80,7 +80,8 @@ def _load_model(
         del partitioning
     lora.add_adapters(model, settings)
     if settings.activation_checkpointing:
-        model.gradient_checkpointing_enable()
+        # Transformers 5 has renamed the method, and warns of the older name.
+        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     return model
 
 
