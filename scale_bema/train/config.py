@@ -88,7 +88,7 @@ def parse_config(argv: Sequence[str]) -> RunConfig:
     except InputError:
         raise
     except (ArgumentError, ValueError, OverflowError, RecursionError) as error:
-        raise InputError(f"In {source}: {config_file.one_line(error)}") from None
+        raise InputError(f"In {source}: {_reason(error)}") from None
     for name in named:
         config_file.refuse_huge_integers(values[name], name)
     given = values.as_dict()
@@ -179,7 +179,6 @@ def _split_argv(argv: Sequence[str]) -> tuple[list[Path], list[str]]:
             files.append(Path(value))
         elif name in _TYPES:
             _check_text(name, value)
-            _check_choice(name, value, "the command line")
             flags.append(f"--{name}={value}")
             sources.get(name, []).append(value)
     # A repeated training source adds to the others. Any other flag replaces its earlier value.
@@ -203,16 +202,16 @@ def _check_text(name: str, value: object) -> None:
                 config_file.check_yaml_size(text, f"The value of {name}")
 
 
-def _check_choice(name: str, value: object, source: str) -> None:
-    """jsonargparse would refuse another word too, but in the terms of `typing`."""
-    kinds = [
-        kind for kind in (_TYPES[name], *get_args(_TYPES[name])) if get_origin(kind) is Literal
-    ]
-    words = [str(choice) for kind in kinds for choice in get_args(kind)]
-    if words and value is not None and str(value).strip(" \"'") not in (*words, "null"):
-        raise InputError(
-            f"In {source}: {name} must be {', '.join(words[:-1])} or {words[-1]}, not {value!r:.80}."
-        )
+def _reason(error: Exception) -> str:
+    """jsonargparse's message, unless it would list a setting's choices in the terms of `typing`."""
+    message = config_file.one_line(error)
+    key = re.match(r'Parser key "(.*?)"', message)
+    kind = _TYPES.get(key[1]) if key else None
+    for option in (kind, *get_args(kind)):
+        if key and get_origin(option) is Literal:
+            *others, last = map(str, get_args(option))
+            return f"{key[1]} must be {', '.join(others)} or {last}."
+    return message
 
 
 def _dotted_settings(path: Path) -> dict[str, Any]:
@@ -229,6 +228,5 @@ def _dotted_settings(path: Path) -> dict[str, Any]:
                 raise InputError(f"In {path}: the value of {key} is nested too deeply.")
             config_file.refuse_huge_integers(entry, f"In {path}: {key}")
             _check_text(key, entry)
-            _check_choice(key, entry, str(path))
             flat[key] = entry
     return flat

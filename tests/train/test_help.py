@@ -148,5 +148,5 @@ def test_a_transformers_flag_points_to_megatron_only_among_its_flags(flag):
 def test_a_wrong_choice_is_answered_with_the_right_ones(name, value, choices, tmp_path):
     (tmp_path / "run.yaml").write_text(f"{name}: {value}")
     for flags in ([f"--{name}", value], ["--config", str(tmp_path / "run.yaml")]):
-        with pytest.raises(InputError, match=f"{name} must be {choices}, not '?{value}"):
+        with pytest.raises(InputError, match=f"{name} must be {choices}"):
             parse_config(flags)
