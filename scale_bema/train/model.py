@@ -1,6 +1,5 @@
 """The model to train: a Hugging Face one by name, or the tiny default that needs no download."""
 
-import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +18,7 @@ from scale_bema.file_names import MERGED_MODEL
 def model_config(name: str | None) -> Any:
     if name is None:
         return _tiny_config()
-    if os.path.isfile(f"{name}/adapter_config.json") and not os.path.isfile(f"{name}/config.json"):
+    if Path(name, "adapter_config.json").is_file() and not Path(name, "config.json").is_file():
         raise InputError(
             f"{name} holds LoRA adapters, not a whole model. Give the model with them merged in, "
             f"such as a run's {MERGED_MODEL}/."
