@@ -76,12 +76,16 @@ def suggestion(name: str, known: Collection[str], cutoff: float) -> str | None:
         return f"Did you mean {members[0]}? It is a group of {len(members)} settings."
     spellings = _spellings(known)
     flat = name[:100].lower().replace(".", "_")
+    # Such as batch_size, which is the run's own and not that of a group.
+    ending = [key for key in known if "." not in key and key.endswith(f"_{flat}")]
+    if 1 <= len(ending) <= 3 and flat not in {*known, *_OURS}:
+        return f"Did you mean {' or '.join(ending)}?"
     found = [key for key in (flat, name.rpartition(".")[2]) if key in spellings]
     if not found and (reasons := _entries(_WITHOUT_A_SETTING, flat)):
         return f"Leave it out. {reasons[0]}"
     # A high bar, since Transformers has many names that are alike and mean different things.
     found = found or get_close_matches(flat, spellings, n=1, cutoff=max(cutoff, 0.85))
-    # Such as batch_size, which is no likelier to be one of its two matches than the other.
+    # Such as warmup, which is no likelier to be one of its two matches than the other.
     words = set(flat.split("_"))
     wider = [key for key in known if words <= set(key.replace(".", "_").split("_"))]
     if not found and 1 <= len(wider) <= 3:
