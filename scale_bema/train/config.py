@@ -74,7 +74,7 @@ def parse_config(argv: Sequence[str]) -> RunConfig:
     for kind in (Settings, *BACKENDS.values()):
         parser.add_class_arguments(kind)
     values = parser.get_defaults()
-    flagged = [flag[2:].partition("=")[0] for flag in flags]
+    flagged = dict(flag[2:].split("=", 1) for flag in flags)
     named = set(flagged)
     try:
         for path in files:
@@ -84,6 +84,7 @@ def parse_config(argv: Sequence[str]) -> RunConfig:
             _reset_rivals(entries, values)
         source = "the command line"
         values = parser.parse_args(flags, namespace=values)
+        _keep_comments(flagged, values)
         _reset_rivals(flagged, values)
     except InputError:
         raise
@@ -94,6 +95,15 @@ def parse_config(argv: Sequence[str]) -> RunConfig:
     given = values.as_dict()
     given |= {name: kind(**given[name]) for name, kind in _GROUPS.items()}
     return RunConfig(**_fields_of(Settings, given), backend=_backend_settings(given))
+
+
+def _keep_comments(typed: dict[str, str], values: Any) -> None:
+    """jsonargparse reads `#1` as a YAML comment, and so as None wherever that is allowed."""
+    for name, text in typed.items():
+        if values[name] is None and text.lstrip().startswith("#"):
+            if str not in get_args(_TYPES[name]):
+                raise ValueError(f"{name} cannot be {text!r:.80}.")
+            values[name] = text
 
 
 def _reset_rivals(given: Iterable[str], values: Any) -> None:

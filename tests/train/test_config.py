@@ -280,3 +280,10 @@ def test_repeated_sources_add_up_and_together_replace_a_files(tmp_path):
 def test_a_later_held_out_source_replaces_an_earlier_one_and_says_so():
     with pytest.warns(UserWarning, match="Only the last --data.eval"):
         assert parse_config(["--data.eval=a", "--data.eval=b"]).data.eval == "b"
+
+
+def test_a_value_that_looks_like_a_comment_stays_text():
+    config = parse_config(["--data.train", "#1.jsonl", "--data.prompt_key=#", "--output_dir", " #"])
+    assert (config.data.train, config.data.prompt_key, config.output_dir) == ("#1.jsonl", "#", " #")
+    with pytest.raises(InputError, match="lr cannot be '#3'"):
+        parse_config(["--lr", "#3"])

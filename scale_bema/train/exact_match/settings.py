@@ -14,9 +14,7 @@ class ExactMatchSettings:
     enabled: bool | None = None
     """At each evaluation, report the share of answers that equal the held-out ones. A bare
     `--exact_match`, or any other setting here, turns it on."""
-    answer_after: str = (
-        ""  # not optional, or the parser would read `####` as a comment, and so as None
-    )
+    answer_after: str = ""
     """Compare only the line that follows the last such marker, such as '####' for GSM8K, and
     numbers by their value. By default whole answers are compared."""
     max_new_tokens: int | None = None
