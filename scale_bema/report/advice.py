@@ -57,6 +57,10 @@ def _advise_at(run: Run, step: int) -> Advice | None:
     unseen = run.unseen(step)
     losses = unseen or run.held_out.get(step, {})
     if LIVE not in losses:
+        if run.from_pretrain and run.has_export(POWER_MODEL, step):  # as the run said at its end
+            power = Weights("power")
+            words = f"Use {_name(run, power, step)} of step {step:,}, the safe ones without tuning"
+            return Advice(words, Location(str(run.folder / POWER_MODEL)), step, power)
         location = _location(run, LIVE, step)
         words = f"Use the live weights of step {step:,}, since no average was compared with them"
         return location and Advice(words, location, step, LIVE)

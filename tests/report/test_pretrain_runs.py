@@ -36,6 +36,12 @@ def test_it_names_a_folder_that_holds_the_weights(losses, exports, end, tmp_path
     assert run.status == "Finished at step 30 of 30."
 
 
+@pytest.mark.parametrize(("exported_at", "folder"), [(30, "power"), (20, "iter_0000030")])
+def test_without_a_last_validation_it_names_what_the_run_shipped(exported_at, folder, tmp_path):
+    run = pretrain_run(tmp_path, {20: BETTER}, exports={"bema": 30, "power": exported_at})
+    assert advise(run).location.text == str(run.folder / folder)
+
+
 @pytest.mark.parametrize("tracker", ["20", "20\r\n"])
 def test_a_checkpoint_beyond_the_tracker_does_not_count(tracker, tmp_path):
     run = pretrain_run(tmp_path, {20: BETTER, 30: BETTER}, tracker=tracker, exports={})
