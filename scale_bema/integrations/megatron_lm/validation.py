@@ -33,6 +33,13 @@ class Recorder:
         self.batches.append(pytree.tree_unflatten(kept, structure))
         return batch
 
+    def release(self) -> None:
+        """Let go of the data loader, so that its workers end with the run.
+
+        Under `--exit-signal-handler` they ignore the SIGTERM that an exiting Python waits on.
+        """
+        self._source = None
+
 
 @dataclass(frozen=True)
 class ValidationBatches:
@@ -55,6 +62,7 @@ class ValidationBatches:
             arguments["eval_iters"] = global_vars.get_run_config().validation.eval_iters
         iterators = _each(RerunDataIterator, arguments["data_iterator"])
         result = evaluate(**arguments | {"data_iterator": iterators})
+        _each(Recorder.release, arguments["data_iterator"])
         return cls(evaluate, arguments, range(arguments["eval_iters"]), counters), result
 
     def __getitem__(self, part: slice) -> "ValidationBatches":

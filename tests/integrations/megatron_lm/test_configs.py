@@ -71,6 +71,7 @@ def test_megatrons_validator_accepts_a_large_script(
 def test_the_tiny_script_trains_under_torchrun(tmp_path):
     folder = tmp_path / "my run"
     command = [CONFIGS / "tiny.sh", folder, "--train-iters", "30", "--no-bema-snapshot"]
+    command += ["--exit-signal-handler", "--num-workers", "1"]  # Python must still exit
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr[-4000:]
