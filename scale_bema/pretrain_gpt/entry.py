@@ -31,6 +31,11 @@ def main() -> None:
         for worker in multiprocessing.active_children():  # those of --async-save would stay behind
             worker.kill()
         os._exit(2)  # a clean exit could wait for ranks that are inside a collective
+    except Exception as error:
+        # Python would keep the traceback, and with it the data loaders. It then waits for ever on
+        # their workers, which ignore SIGTERM under --exit-signal-handler.
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.exit(1)
 
 
 def check_megatron() -> None:
