@@ -19,6 +19,7 @@ _SETTINGS = {
 }
 # Besides every setting whose name ends in "_fusion".
 _KERNELS = ("moe_grouped_gemm", "tp_comm_overlap", "use_flash_attn", "fused_residual_rmsnorm")
+_MONITORS = ("profile", "log_memory_to_tensorboard", "record_memory_history", "log_energy")
 
 
 def patch_pretrain() -> None:
@@ -39,13 +40,15 @@ def patch_pretrain() -> None:
 
 def _validate_without_kernels(validate: Any, args: Namespace, defaults: dict[str, Any]) -> Any:
     fused = [name for name, on in vars(args).items() if on is True and name.endswith("_fusion")]
-    off = [*fused, *(name for name in _KERNELS if getattr(args, name))]
+    off = [*fused, *(name for name in (*_KERNELS, *_MONITORS) if getattr(args, name))]
+    if args.use_pytorch_profiler and args.profile:  # unlike Nsight, it works here
+        off.remove("profile")
     vars(args).update(_SETTINGS | dict.fromkeys(off, False))
     args.async_ckpt_use_cpu_shm |= args.async_save  # otherwise its worker opens a CUDA context
     if global_rank() == 0:
         print(
             f"There is no GPU, so Megatron is patched to run on the CPU, with gloo and its local "
-            f"layers. These fused kernels are off: {', '.join(off) or 'all'}.",
+            f"layers. These GPU features are off: {', '.join(off) or 'all'}.",
             flush=True,
         )
     return validate(args, defaults)
