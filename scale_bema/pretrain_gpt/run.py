@@ -13,7 +13,7 @@ from megatron.training.datasets.providers import build_gpt_datasets
 from megatron.training.losses import build_loss_func
 
 from scale_bema.integrations.megatron_lm import MegatronBEMACallback
-from scale_bema.pretrain_gpt import cpu, flags
+from scale_bema.pretrain_gpt import cpu, flags, repairs
 from scale_bema.pretrain_gpt.forward import forward_step
 
 
@@ -21,6 +21,7 @@ def run(callback_options: dict[str, Any] | None) -> None:
     callbacks = [] if callback_options is None else [MegatronBEMACallback(**callback_options)]
     if not torch.cuda.is_available():
         cpu.patch_pretrain()
+    repairs.apply()
     # Megatron runs `make` for its dataset helpers. The wheel has them built, and no Makefile.
     if not Path(datasets.__file__).with_name("Makefile").exists():
         training.initialize_megatron = partial(
