@@ -9,16 +9,20 @@ from megatron.training import global_vars, training
 from megatron.training.config import container
 from megatron.training.datasets.utils import get_training_data_sequence_length
 
+from scale_bema.parallel import ranks
+
 
 def apply() -> None:
     container.update_train_iters = partial(_count_iterations, container.update_train_iters)
     training.evaluate_and_print_results = partial(_validate, training.evaluate_and_print_results)
+    _allow_no_validation_set()
 
 
 def _count_iterations(count: Callable[[Any], None], train: Any) -> None:
     """`--train-samples` under a batch-size schedule asks a calculator that does not exist yet."""
     if train.train_iters or train.step_batch_size_schedule is None:
-        return count(train)
+        count(train)
+        return
     run = global_vars.get_run_config()
     microbatches.init_num_microbatches_calculator(
         rank=-1,  # rank 0 would log the schedule twice
@@ -36,5 +40,24 @@ def _validate(validate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """`--full-validation` of one set needs its length in a list, and takes it out again itself."""
     settings = global_vars.get_run_config().validation
     if settings.full_validation and not settings.multiple_validation_sets:
-        settings.eval_iters = [settings.eval_iters]
+        # The test set has --eval-iters batches, where Megatron has put the validation set's length.
+        source = global_vars.get_args() if kwargs.get("is_test") else settings
+        settings.eval_iters = [source.eval_iters]
     return validate(*args, **kwargs)
+
+
+def _allow_no_validation_set() -> None:
+    """Under `--split 100,0,0` it skips the test, and fails at the first validation."""
+    build, found = training.build_train_valid_test_data_loaders, False
+
+    def build_loaders(*args: Any, **kwargs: Any) -> Any:
+        nonlocal found  # each chunk of a virtual pipeline calls it, and only some have data
+        _, validation, _ = loaders = build(*args, **kwargs)
+        found |= ranks.broadcast_object(any(each is not None for each in validation or []))
+        state = global_vars.get_train_state()
+        if state.do_valid and not found:
+            state.do_valid = False
+            training.print_rank_0("The data has no validation split, so nothing is validated.")
+        return loaders
+
+    training.build_train_valid_test_data_loaders = build_loaders

@@ -41,13 +41,23 @@ def test_a_batch_size_ramp_by_samples_with_monitors_of_the_gpu(data, tmp_path, c
 
 def test_full_validation_of_a_single_set(data, tmp_path, capsys):
     one = data.split()[2]
-    flags = f"--train-data-path {one} --valid-data-path {one} --full-validation {BEMA}"
+    flags = f"--train-data-path {one} --valid-data-path {one} --test-data-path {one}"
+    flags += f" --full-validation {BEMA}"
     flags += " --no-bema-tune --micro-batch-size 1 --global-batch-size 1 --save-interval 100"
     runs.pretrain(tmp_path, f"{flags} --seq-length 256 --max-position-embeddings 256", 1)
-    _, [(_, first), (_, last), (_, again)] = runs.megatrons_numbers(capsys.readouterr().out)
+    log = capsys.readouterr().out
+    _, [(_, first), (_, last), (_, again), _] = runs.megatrons_numbers(log)
+    assert log.rpartition("Evaluating on ")[2].startswith("2 samples")  # the test's --eval-iters
     assert last == again
     logged = [row["eval/live/loss"] for row in runs.rows(tmp_path) if "eval/live/loss" in row]
     assert logged == pytest.approx([float(first), float(last)], rel=1e-6)
+
+
+def test_a_split_without_validation_data(data, tmp_path, capsys):
+    runs.pretrain(tmp_path, f"{data} {BEMA} --split 100,0,0 --save-interval 100", 1)
+    log = capsys.readouterr().out
+    assert "no validation split" in log
+    assert f"Ship {tmp_path / 'power'}" in log
 
 
 def _workers_after_an_error(folder, flags):
