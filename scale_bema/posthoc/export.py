@@ -54,7 +54,7 @@ def export_checkpoint(
             raise InputError(
                 f"{checkpoint} is from a run without --bema. It has only live weights."
             )
-        average = Store(checkpoint / file_names.AVERAGE_STATE, average_state.KIND)
+        average = Store(saved.average_folder(), average_state.KIND)
         averages, progress = average_state.settings(average)
         blend, record = (
             averages.blend(choice, progress),

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from scale_bema.checkpoint import store
+from scale_bema.checkpoint import checksummed_json, store
 from scale_bema.checkpoint.restore import PendingLoad
 from scale_bema.checkpoint.saver import Groups
 from scale_bema.checkpoint.tensor_file import DTYPE_CODES
-from scale_bema.errors import CheckpointError
+from scale_bema.errors import CheckpointError, DamagedCheckpointError
 from scale_bema.export.model_format import ModelFormat
 from scale_bema.export.writer import main_dtype
-from scale_bema.file_names import MODEL_FILES, TRAINER_STATE
+from scale_bema.file_names import AVERAGE_STATE, MODEL_FILES, TRAINER_STATE
 from scale_bema.parallel import ranks
 from scale_bema.run_folder import optimizer_state
 from scale_bema.run_folder.frozen_base import LoRARecord
@@ -64,11 +64,20 @@ class TrainerCheckpoint:
     counts: optimizer_state.Counts
     exported_as: dict[str, str | None]
     """The tensors that an export renames, or with None leaves out."""
+    average_checksum: int | None = None
+    """That of the average's manifest. The first release kept none."""
 
     @classmethod
     def open(cls, path: Path) -> "TrainerCheckpoint":
         state = store.Store(path / TRAINER_STATE, KIND)
         return cls(path, state, **state.meta | {"run": RunRecord(**state.meta["run"])})
+
+    def average_folder(self) -> Path:
+        """Raises if it holds another checkpoint's average, as after a copy that was cut off."""
+        folder = self.path / AVERAGE_STATE
+        if self.average_checksum not in (None, _manifest_checksum(folder)):
+            raise DamagedCheckpointError(f"{folder} belongs to another checkpoint.")
+        return folder
 
     def restore(self, adapter: Adapter, states: States) -> None:
         """Load the weights and a fresh optimizer's state, in any layout. A collective."""
@@ -78,6 +87,10 @@ class TrainerCheckpoint:
         optimizer_state.prepare(adapter, states, self.state, self.counts, load)
         with live.rewriting(adapter):
             load.apply()
+
+
+def _manifest_checksum(folder: Path) -> int:
+    return checksummed_json.read(folder / store.MANIFEST)[1]
 
 
 def contents(adapter: Adapter, states: States) -> tuple[optimizer_state.Counts, Groups]:
@@ -119,18 +132,21 @@ def write(
     counts: optimizer_state.Counts,
     tensors: Groups,
 ) -> None:
-    """Write all but the average, inside a folder that is being staged. A collective."""
+    """Write all else into a folder that is being staged, after any average. A collective."""
     # A rank that holds no parameter has no moments, and must still name their groups.
     names = ranks.broadcast_object(sorted(ranks.reduce_dict(dict.fromkeys(tensors))))
     pieces = {name: [LazyShard.of(*pair) for pair in tensors.get(name, ())] for name in names}
     # Diverged weights must not push the last good checkpoint out of retention.
     pieces["masters"] = [*map(assembly.finite, pieces["masters"])]
-    meta = {
+    meta: dict[str, Any] = {
         "run": vars(run),
         "dtypes": model.dtypes,
         "counts": ranks.reduce_dict(counts),
         "exported_as": model.exported_as,
     }
+    with ranks.raise_on_all_ranks(CheckpointError, f"Reading {folder / AVERAGE_STATE}"):
+        if run.bema and ranks.rank() == 0:
+            meta["average_checksum"] = _manifest_checksum(folder / AVERAGE_STATE)
     store.write(folder / TRAINER_STATE, KIND, pieces, meta)
     with ranks.raise_on_all_ranks(CheckpointError, f"Writing {folder / MODEL_FILES}"):
         for name, content in model.files.items():

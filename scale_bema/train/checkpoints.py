@@ -48,9 +48,9 @@ class Checkpointer:
 
         def write(state: Groups, average: Groups) -> None:
             with atomic.staged(steps.folder_for(root, run.step)) as staging:
-                trainer_state.write(staging, model, run, counts, state)
                 if record:
                     average_state.write(staging / AVERAGE_STATE, record, average)
+                trainer_state.write(staging, model, run, counts, state)
             with ranks.raise_on_all_ranks(CheckpointError, f"Listing {root}"):
                 if ranks.rank() == 0:
                     retention.tidy(root, keep=job.config.keep_checkpoints)

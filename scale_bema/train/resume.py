@@ -6,7 +6,7 @@ from pathlib import Path
 from scale_bema.averaging.average_set import AverageSet
 from scale_bema.data import Data
 from scale_bema.errors import CheckpointError, DamagedCheckpointError, InputError
-from scale_bema.file_names import AVERAGE_STATE, CHECKPOINTS, CONFIG
+from scale_bema.file_names import CHECKPOINTS, CONFIG
 from scale_bema.hook import BEMA
 from scale_bema.parallel import ranks
 from scale_bema.run_folder import retention, steps
@@ -158,7 +158,9 @@ def restore_average(bema: BEMA, saved: TrainerCheckpoint) -> str | None:
     if saved.run.bema is None:
         step = max(saved.run.step, bema.config.update_after)
         return f"The checkpoint has no BEMA state, so the average starts at step {step}."
-    bema.load(saved.path / AVERAGE_STATE)
+    with ranks.raise_on_all_ranks(CheckpointError, "Reading the checkpoint"):
+        folder = saved.average_folder()
+    bema.load(folder)
     started, companion_started = bema.progress.origin, bema.progress.companion_origin
     if bema.averages.companion and started is not None and companion_started is None:
         return f"The power average for tuning covers only the steps after {saved.run.step}."

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from scale_bema.cli.main import main
 from tests.train import runs
 from tests.train.runs import BEMA, assert_same_run, cut_at, saved_steps
 
@@ -42,6 +43,18 @@ def test_damaged_checkpoints_are_set_aside_and_change_no_bit(inputs, whole, tmp_
     for number, before in damaged.items():
         aside = folder / f"checkpoints/damaged/step-{number:08d}{'.2' * (number == 6)}"
         assert contents(aside) == before and f"set aside in {aside}." in output
+
+
+def test_parts_that_are_whole_but_misplaced_are_damage(inputs, whole, tmp_path, capsys):
+    folder = cut_at(5, whole, tmp_path / "run")
+    shutil.copytree(step(folder, 4) / "bema", step(folder, 5) / "bema", dirs_exist_ok=True)
+    mixed = f"{step(folder, 5) / 'bema'} belongs to another checkpoint."
+    assert main(["export", str(step(folder, 5)), "--output_dir", str(tmp_path / "out")]) == 2
+    assert mixed in capsys.readouterr().err
+    runs.run(2, runs.flags(inputs, folder, *BEMA))
+    assert_same_run(folder, whole)
+    output = capsys.readouterr().out
+    assert mixed in output and "Resuming after step 4," in output
 
 
 def test_the_last_good_checkpoint_may_be_from_before_any_step_or_average(inputs, tmp_path):
