@@ -13,10 +13,15 @@ def folder_for(root: Path, step: int) -> Path:
     return root / f"{STEP_PREFIX}{step:08d}"
 
 
+def step_of(folder: Path) -> int | None:
+    match = _NAME.fullmatch(folder.name)
+    return int(match[1]) if match else None
+
+
 def checkpoints(root: Path) -> dict[int, Path]:
     """The checkpoints in a run's `checkpoints/`, by step and oldest first."""
-    matches = ((_NAME.fullmatch(folder.name), folder) for folder in root.glob(f"{STEP_PREFIX}*"))
-    return dict(sorted((int(match[1]), folder) for match, folder in matches if match))
+    found = ((step_of(folder), folder) for folder in root.glob(f"{STEP_PREFIX}*"))
+    return dict(sorted((step, folder) for step, folder in found if step is not None))
 
 
 def find_checkpoint(path: Path) -> Path:

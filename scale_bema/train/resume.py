@@ -73,7 +73,7 @@ class Resume:
         while True:
             try:
                 with ranks.raise_on_all_ranks(CheckpointError, "Reading the checkpoint"):
-                    self.saved = TrainerCheckpoint.open(self._left[0])
+                    self.saved = _open_own(self._left[0])
                 return
             except DamagedCheckpointError as damage:
                 self._pass_over(damage)
@@ -107,6 +107,14 @@ class Resume:
                 f"new run."
             )
             raise InputError(" ".join([*self._damaged.values(), refusal]))
+
+
+def _open_own(path: Path) -> TrainerCheckpoint:
+    """Under too high a number, a checkpoint would pass for the newest at every launch."""
+    saved = TrainerCheckpoint.open(path)
+    if steps.step_of(path) != saved.run.step:
+        raise DamagedCheckpointError(f"{path} is misnamed: it holds step {saved.run.step}.")
+    return saved
 
 
 def _spellings(path: str) -> set[str]:

@@ -51,10 +51,12 @@ def test_parts_that_are_whole_but_misplaced_are_damage(inputs, whole, tmp_path, 
     mixed = f"{step(folder, 5) / 'bema'} belongs to another checkpoint."
     assert main(["export", str(step(folder, 5)), "--output_dir", str(tmp_path / "out")]) == 2
     assert mixed in capsys.readouterr().err
+    shutil.copytree(step(folder, 1), step(folder, 100))
     runs.run(2, runs.flags(inputs, folder, *BEMA))
     assert_same_run(folder, whole)
     output = capsys.readouterr().out
     assert mixed in output and "Resuming after step 4," in output
+    assert f"{step(folder, 100)} is misnamed: it holds step 1." in output
 
 
 def test_the_last_good_checkpoint_may_be_from_before_any_step_or_average(inputs, tmp_path):
