@@ -39,6 +39,7 @@ def export_checkpoint(
 ) -> str:
     """Write what the trainer would have exported at that step. Returns which weights they are."""
     saved = TrainerCheckpoint.open(checkpoint)
+    saved.check_model_files()
     state = saved.state
     files = checkpoint / file_names.MODEL_FILES
     config = files / ("adapter_config.json" if saved.run.lora else "config.json")

@@ -111,11 +111,13 @@ def choose_layout(
         if options.hf_config or options.model_key:
             raise InputError("--hf_config and --model_key are for sharded checkpoints only.")
         return
-    from scale_bema.posthoc.formats import megatron
+    from scale_bema.posthoc.formats import megatron, trainer
     from scale_bema.posthoc.hf_layout import HuggingFaceLayout
 
     newest = sharded[-1]
     say(f"Reading {newest.contents.description}.")
+    if newest.shards.kind == "trainer" and (newest.is_adapter or not options.hf_config):
+        trainer.check_model_files(newest.shards.folder)
     if newest.is_adapter:
         return
     given = HuggingFaceLayout.find(options.hf_config) if options.hf_config else None

@@ -1,11 +1,13 @@
 """One checkpoint of the trainer: weights, optimizer, average, and the model's other files."""
 
+import json
 import tempfile
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from scale_bema.checkpoint import checksummed_json, store
+from scale_bema.checkpoint import checksummed_json, damage, store
 from scale_bema.checkpoint.restore import PendingLoad
 from scale_bema.checkpoint.saver import Groups
 from scale_bema.checkpoint.tensor_file import DTYPE_CODES
@@ -66,6 +68,8 @@ class TrainerCheckpoint:
     """The tensors that an export renames, or with None leaves out."""
     average_checksum: int | None = None
     """That of the average's manifest. The first release kept none."""
+    file_checksums: dict[str, int] | None = None
+    """The CRC-32 of each of the model's files. Likewise."""
 
     @classmethod
     def open(cls, path: Path) -> "TrainerCheckpoint":
@@ -79,6 +83,16 @@ class TrainerCheckpoint:
             raise DamagedCheckpointError(f"{folder} belongs to another checkpoint.")
         return folder
 
+    def check_model_files(self) -> None:
+        """For what copies the config and the tokenizer. A resume does not read them."""
+        folder = self.path / MODEL_FILES
+        checksums = self.file_checksums or dict.fromkeys(f.name for f in folder.glob("*.json"))
+        for name, checksum in checksums.items():
+            with damage.reading(folder):
+                content = (folder / name).read_bytes()
+            if not (_is_json(content) if checksum is None else checksum == zlib.crc32(content)):
+                raise DamagedCheckpointError(f"{folder / name} is damaged, or has been edited.")
+
     def restore(self, adapter: Adapter, states: States) -> None:
         """Load the weights and a fresh optimizer's state, in any layout. A collective."""
         load = PendingLoad(self.state)
@@ -87,6 +101,14 @@ class TrainerCheckpoint:
         optimizer_state.prepare(adapter, states, self.state, self.counts, load)
         with live.rewriting(adapter):
             load.apply()
+
+
+def _is_json(content: bytes) -> bool:
+    try:
+        json.loads(content)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _manifest_checksum(folder: Path) -> int:
@@ -143,6 +165,7 @@ def write(
         "dtypes": model.dtypes,
         "counts": ranks.reduce_dict(counts),
         "exported_as": model.exported_as,
+        "file_checksums": {str(name): zlib.crc32(data) for name, data in model.files.items()},
     }
     with ranks.raise_on_all_ranks(CheckpointError, f"Reading {folder / AVERAGE_STATE}"):
         if run.bema and ranks.rank() == 0:

@@ -7,6 +7,7 @@ import pytest
 from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
+from scale_bema.checkpoint import checksummed_json
 from scale_bema.cli.main import main
 from tests.contract.suite import exported
 from tests.export.models import EXPERTS, assert_equal, fine_tune, publish
@@ -129,6 +130,9 @@ def test_the_trainer_and_a_checkpoint_without_these_files_give_the_same_folder(t
 
     # Version 1 of the format has only what Transformers 5 saves.
     [stored] = folder.glob("checkpoints/*/model_files")
+    manifest, _ = checksummed_json.read(stored.parent / "state/manifest.json")
+    del manifest["meta"]["file_checksums"]
+    checksummed_json.write(stored.parent / "state/manifest.json", manifest)
     shutil.rmtree(stored)
     AutoModelForCausalLM.from_pretrained(tmp_path / "model").save_pretrained(stored)
     AutoTokenizer.from_pretrained(tmp_path / "model").save_pretrained(stored)

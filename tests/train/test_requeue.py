@@ -2,10 +2,12 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
 from scale_bema.cli.main import main
+from tests import SAMPLES
 from tests.train import runs
 from tests.train.runs import BEMA, assert_same_run, cut_at, saved_steps
 
@@ -57,6 +59,31 @@ def test_parts_that_are_whole_but_misplaced_are_damage(inputs, whole, tmp_path, 
     output = capsys.readouterr().out
     assert mixed in output and "Resuming after step 4," in output
     assert f"{step(folder, 100)} is misnamed: it holds step 1." in output
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[:50])
+
+
+@pytest.mark.parametrize("command", [["export"], ["average", "--method=mean"]])
+@pytest.mark.parametrize(
+    ("first_release", "name", "harm"),
+    [
+        (False, "config.json", flip),
+        (False, "tokenizer.json", Path.unlink),
+        (True, "config.json", cut),
+        (True, "tokenizer.json", cut),
+    ],
+)
+def test_a_damaged_config_or_tokenizer_is_not_exported(
+    whole, command, first_release, name, harm, tmp_path, capsys
+):
+    source = SAMPLES / "chat-run-v1/run" if first_release else whole
+    newest = max(source.glob("checkpoints/step-*"))
+    file = shutil.copytree(newest, tmp_path / "run" / newest.name) / "model_files" / name
+    harm(file)
+    assert main([*command, str(tmp_path / "run"), "--output_dir", str(tmp_path / "out")]) == 2
+    assert f"{file} is " in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
 def test_the_last_good_checkpoint_may_be_from_before_any_step_or_average(inputs, tmp_path):

@@ -20,6 +20,10 @@ def initial_model(folder: Path) -> Path | None:
     return local_folder(_open(folder).run.settings.get("model"))
 
 
+def check_model_files(folder: Path) -> None:
+    _open(folder).check_model_files()
+
+
 def read(folder: Path) -> Contents:
     saved = _open(folder)
     stored = saved.state.tensors
