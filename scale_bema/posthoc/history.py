@@ -146,7 +146,7 @@ def _open_all(inputs: Inputs, used: Collection[int], options: ReadOptions) -> di
         elif good and good[-1] < min(faults):
             hint = f" To end before that, pass --last_step {good[-1]}."
         elif good:
-            hint = " To average the others, move what is named here out of the folder."
+            hint = " To average the others, move each checkpoint named here out of the folder."
         raise CheckpointError(_listed(faults, inputs) + hint)
     return models
 

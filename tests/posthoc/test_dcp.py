@@ -112,6 +112,13 @@ def test_an_unfinished_checkpoint_is_named_and_can_be_left_out(runs, message, tm
     assert_bema(averaged(run, tmp_path / "out", PICKLE, "--last_step=8")[0], runs[1][:9])
 
 
+def test_a_file_of_zeros_is_named_without_advice_to_unpickle_more(runs, tmp_path):
+    file = shutil.copytree(runs[0] / "beside", tmp_path / "run") / "step_10/__0_0.distcp"
+    file.write_bytes(bytes(file.stat().st_size))
+    said = refusal(tmp_path / "run", PICKLE)
+    assert f"{file} is incomplete or damaged" in said and "weights_only" not in said
+
+
 class Touch:
     def __init__(self, path):
         self.path = path

@@ -54,4 +54,6 @@ def reading(path: Path) -> Iterator[None]:
         raise CheckpointError(f"{error.filename} cannot be read: {error.strerror}.") from None
     except Exception as error:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        if "weights_only" in cause:  # torch's advice to turn that off does not mend a file
+            cause = "torch.load finds no tensor where the index has one"
         raise CheckpointError(f"{path} is incomplete or damaged: {cause.rstrip('.')}.") from None
