@@ -28,7 +28,7 @@ def all_gathered(pieces: Iterable[LazyShard], action: str) -> Tensors:
     mine, specs = assembly.owned_pieces(pieces)
 
     def read(key: str, region: Region) -> torch.Tensor:
-        box = assembly.box_of(key, specs[key].shape, region)
+        box = Shard.whole(key, specs[key].shape).part(region)
         with ranks.raise_on_all_ranks(CheckpointError, action):
             buffer, values = assembly.reduce_buffer(box, specs[key].dtype, mine.get(key, ()))
         if ranks.world_size() > 1:

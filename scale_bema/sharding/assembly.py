@@ -62,11 +62,6 @@ def owned_pieces(
     return by_key, global_specs(owned)
 
 
-def box_of(key: str, shape: tuple[int, ...], region: tuple[slice, ...]) -> Shard:
-    corner, size = (axis.start for axis in region), (axis.stop - axis.start for axis in region)
-    return Shard(key, shape, tuple(corner), tuple(size))
-
-
 def reduce_buffer(
     box: Shard, dtype: torch.dtype, pieces: Iterable[LazyShard]
 ) -> tuple[torch.Tensor, torch.Tensor]:

@@ -62,7 +62,7 @@ class Exchange:
     def read(self, key: str, region: Region) -> torch.Tensor:
         """A box of the whole tensor `key`, on the device of collectives."""
         spec = self.specs[key]
-        box = assembly.box_of(key, spec.shape, region)
+        box = Shard.whole(key, spec.shape).part(region)
         values = torch.empty(box.size, dtype=spec.dtype, device=self._device)
         assembly.fill(box, values, self._mine.get(key, ()))
         self._round(box, values)
@@ -105,7 +105,7 @@ class Exchange:
     def _parts(self, request: list[int]) -> deque[Part]:
         key = self._keys[request[0] - 1]
         shape = self.specs[key].shape
-        box = assembly.box_of(key, shape, _region(request, len(shape)))
+        box = Shard.whole(key, shape).part(_region(request, len(shape)))
         overlaps = ((piece, box.overlap(piece.shard)) for piece in self._mine.get(key, ()))
         return deque((piece, *common) for piece, common in overlaps if common)
 
