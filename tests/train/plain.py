@@ -31,7 +31,7 @@ def train(model, inputs, rates, batch):
     return losses, trajectory
 
 
-def _launch_and_die(argv, step):
+def launch_and_die_in(step, argv):
     from scale_bema.train import schedule
 
     step_seed = schedule.step_seed
@@ -48,5 +48,7 @@ def _launch_and_die(argv, step):
 def kill_in(step, argv):
     """Launch on two ranks, which are killed during `step`, after a checkpoint of the one before."""
     with pytest.raises(RankFailed):
-        on_ranks(2, _launch_and_die, [*argv, "--save_every", step - 1, "--async_save=false"], step)
+        on_ranks(
+            2, launch_and_die_in, step, [*argv, "--save_every", step - 1, "--async_save=false"]
+        )
     assert runs.saved_steps(argv[argv.index("--output_dir") + 1]) == [f"step-{step - 1:08d}"]

@@ -11,7 +11,7 @@ from scale_bema.data import Order
 from tests.data.helpers import write_jsonl
 from tests.engines.deepspeed.launch import on_ranks
 from tests.ranks import RankFailed
-from tests.train import runs
+from tests.train import plain, runs
 
 pytestmark = pytest.mark.slow
 
@@ -107,20 +107,6 @@ def plain_losses(folder, batches):
     return losses
 
 
-def launch_and_die_in(step, argv):
-    from scale_bema.train import schedule
-
-    step_seed = schedule.step_seed
-
-    def dying(seed, now):
-        if now == step:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return step_seed(seed, now)
-
-    schedule.step_seed = dying
-    runs.launch(argv)
-
-
 def test_weighted_sources_train_as_in_a_plain_loop_through_a_kill(inputs, tmp_path):
     texts = {"a": [f"a{n}a" for n in range(4)], "b": [f"b{n}b" for n in range(9)]}
     argv = runs.flags(inputs, tmp_path / "whole", *runs.BEMA, "--save_every", 2)
@@ -144,7 +130,7 @@ def test_weighted_sources_train_as_in_a_plain_loop_through_a_kill(inputs, tmp_pa
 
     argv += ["--output_dir", tmp_path / "cut", "--async_save", "false"]
     with pytest.raises(RankFailed):
-        on_ranks(2, launch_and_die_in, 4, [*argv, "--data.weights", "3,1"])
+        on_ranks(2, plain.launch_and_die_in, 4, [*argv, "--data.weights", "3,1"])
     assert runs.saved_steps(tmp_path / "cut") == ["step-00000002"]
     assert "data.weights was [3, 1] on [4, 9] examples and is now not set" in runs.refusal(1, argv)
     runs.run(2, [*argv, "--data.weights", "0.75,0.25"])
