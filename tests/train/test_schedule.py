@@ -26,6 +26,7 @@ def record(config, step):
         examples=step * config.global_batch_size,
         settings=vars(config),
         relative=config.relative,
+        batching={"packing": config.packing},
         bema=None,
     )
 
