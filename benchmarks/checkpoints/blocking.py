@@ -37,8 +37,8 @@ def compare(state: Sequence[torch.Tensor], save: Save, folder: Path, rounds: int
     """`state` is what the rank saves. DCP gets it under names of the rank's own."""
     copies = [torch.zeros_like(tensor, device="cpu", pin_memory=tensor.is_cuda) for tensor in state]
     named = {f"{ranks.rank()}.{number}": tensor for number, tensor in enumerate(state)}
-    # With this setting, DCP too keeps the memory of its copy.
-    writer = dcp.FileSystemWriter(folder / "dcp", cache_staged_state_dict=True)
+    # With this setting, which needs a GPU, DCP too keeps the memory of its copy.
+    writer = dcp.FileSystemWriter(folder / "dcp", cache_staged_state_dict=state[0].is_cuda)
 
     def copy() -> Callable[[], object]:
         for target, tensor in zip(copies, state, strict=True):
