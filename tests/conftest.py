@@ -4,6 +4,8 @@ import tempfile
 import pytest
 from hypothesis import settings
 
+from tests import DEVICE
+
 # Not in a fixture: a process that is started before it would use the cache in the user's home.
 TOKEN_CACHE = tempfile.TemporaryDirectory(prefix="token_cache-")
 
@@ -17,7 +19,7 @@ os.environ.update(
 )
 
 # Tests start more ranks than a machine has GPUs. `make gpu` runs those that need one.
-if not os.environ.get("SCALE_BEMA_TEST_GPU"):
+if DEVICE == "cpu":
     os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)

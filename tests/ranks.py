@@ -1,4 +1,4 @@
-"""Real gloo ranks for tests, forked from a process that has already imported the engine.
+"""Real ranks for tests, forked from a process that has already imported the engine.
 
 Importing takes ten seconds and a fork takes none, so every test can afford fresh ranks.
 """
@@ -22,6 +22,8 @@ from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
+
+from tests import DEVICE
 
 TIMEOUT = 180
 
@@ -106,6 +108,7 @@ def _launch(world_size, call, folder):
 
 
 def _rank(rank, world_size, port, call, folder):
+    import torch
     import torch.distributed as dist
 
     log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_APPEND)
@@ -124,7 +127,11 @@ def _rank(rank, world_size, port, call, folder):
     )
     status = 1
     try:
-        dist.init_process_group("gloo", timeout=timedelta(seconds=TIMEOUT))
+        if DEVICE == "cuda":
+            torch.cuda.set_device(rank)
+            torch.backends.cudnn.deterministic = True
+        backend = "nccl" if DEVICE == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(seconds=TIMEOUT))
         store = dist.distributed_c10d._get_default_store()
         function, args, kwargs = pickle.loads(call)
         (folder / f"{rank}.out").write_bytes(pickle.dumps(function(*args, **kwargs)))

@@ -103,7 +103,7 @@ class EngineJob(Job):
     def tokens(self, *seeds):
         rank = dist.get_rank(self.engine.data_parallel_group)
         generator = torch.Generator().manual_seed(hash((rank, *seeds)))
-        return torch.randint(13, (2, 6), generator=generator)
+        return torch.randint(13, (2, 6), generator=generator).to(self.engine.device)
 
     def loss(self, tokens):
         return self.engine(tokens)
@@ -299,7 +299,7 @@ class UlyssesJob(LlamaJob):
 
     def loss(self, tokens):
         half = ulysses_mpu().get_sequence_parallel_rank()
-        positions = torch.arange(6).chunk(2)[half].expand(2, -1)
+        positions = torch.arange(6, device=tokens.device).chunk(2)[half].expand(2, -1)
         tokens = tokens.chunk(2, dim=1)[half]
         logits = self.engine(input_ids=tokens, position_ids=positions, use_cache=False).logits
         return nn.functional.cross_entropy(logits.float().flatten(0, 1), tokens.flatten())

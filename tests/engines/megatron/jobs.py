@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import scale_bema
+from tests import DEVICE
 from tests.contract import suite
 
 LAYERS, HIDDEN, SEQ_LEN, ROWS, TOKENS = 4, 16, 8, 2, 30
@@ -128,7 +129,7 @@ class MegatronJob(suite.Job):
         )
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(not (setup.frozen and setup.frozen in name))
-        return model
+        return model.to(DEVICE)
 
     def _wrap(self, model):
         from megatron.core import distributed
@@ -186,7 +187,7 @@ class MegatronJob(suite.Job):
             return losses.mean() * self.loss_factor, {"loss": losses.mean().item()}
 
         def forward(batches, chunk):
-            tokens = next(batches)
+            tokens = next(batches).to(DEVICE)
             return chunk(tokens[:, :-1], None, None, labels=tokens[:, 1:]), loss
 
         seed = torch.Generator().manual_seed(100 * index + self.groups.get_data_parallel_rank())
@@ -242,7 +243,7 @@ class MegatronJob(suite.Job):
 
     def _own_slice(self, parameter):
         """The masters that this rank's distributed optimizer has, among zeros."""
-        flat = torch.zeros(parameter.numel())
+        flat = torch.zeros(parameter.numel(), device=DEVICE)
         for part in self._distributed_parts():
             if parameter in getattr(part, "model_param_group_index_map", {}):
                 span = part._get_model_param_range_map(parameter)["param"]
@@ -264,7 +265,7 @@ class MegatronJob(suite.Job):
     def _whole(self, values_of):
         tensor_rank = self.groups.get_tensor_model_parallel_rank()
         mine = [
-            (*self._identity(model, name), tensor_rank, _split_dim(p), values_of(p).numpy())
+            (*self._identity(model, name), tensor_rank, _split_dim(p), values_of(p).cpu().numpy())
             for model in self.models
             for name, p in model.named_parameters()
             if p.requires_grad

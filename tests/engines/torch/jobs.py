@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import scale_bema.engines.torch.adapter  # noqa: F401
 from scale_bema import attach
+from tests import DEVICE
 from tests.contract.suite import Job
 
 PRELOAD = __name__
@@ -42,6 +43,7 @@ class Odd(nn.Module):
 
     def forward(self, seed):
         tokens = torch.randint(13, (2, 6), generator=torch.Generator().manual_seed(seed))
+        tokens = tokens.to(DEVICE)
         hidden = self.frozen(self.block(self.embed(tokens)))
         hidden = hidden + self.shift.to(hidden.dtype)
         logits = self.head(hidden * self.gate(hidden).sigmoid())
@@ -60,8 +62,9 @@ class Vision(nn.Module):
 
     def forward(self, seed):
         images = torch.randn(4, 3, 5, 5, generator=torch.Generator().manual_seed(seed))
-        logits = self.dropout(self.norm(self.conv(images))).mean((2, 3)) / self.temperature
-        return nn.functional.cross_entropy(logits, torch.arange(4))
+        features = self.dropout(self.norm(self.conv(images.to(DEVICE))))
+        logits = features.mean((2, 3)) / self.temperature
+        return nn.functional.cross_entropy(logits, torch.arange(4, device=DEVICE))
 
 
 def whole(tensor):
@@ -72,7 +75,7 @@ class Plain(Job):
     def __init__(self, model=Odd, dtype=torch.float32, options=None, **wrapping):
         torch.manual_seed(0)
         self.dtype, self.options, self.data_rank = dtype, options or {}, 0
-        self.module = model().to(dtype)
+        self.module = model().to(DEVICE, dtype)
         self.names = [name for name, p in self.module.named_parameters() if p.requires_grad]
         self.model = self.wrap(self.module, **wrapping)
         self.trained = dict(
@@ -138,7 +141,7 @@ class SplitDDP(DDP):
 class FSDP(Plain):
     def wrap(self, model, replicas=1, tensor=1, checkpointing=False, **settings):
         sizes = replicas, dist.get_world_size() // replicas // tensor, tensor
-        mesh = init_device_mesh("cpu", sizes, mesh_dim_names=("replicate", "shard", "tensor"))
+        mesh = init_device_mesh(DEVICE, sizes, mesh_dim_names=("replicate", "shard", "tensor"))
         self.data_rank = dist.get_rank() // tensor
         if tensor > 1:
             plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}

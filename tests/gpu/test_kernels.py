@@ -1,4 +1,4 @@
-"""The CUDA paths. They need only torch, with the triton that comes with it: `make gpu`."""
+"""The kernels, and state on the host. They need only torch, with the triton that comes with it."""
 
 import numpy as np
 import pytest
@@ -10,8 +10,7 @@ from scale_bema.errors import NonFiniteError
 from tests import oracle
 from tests.averaging.kernel_cases import arithmetic
 from tests.averaging.scripted import read, scripted
-
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+from tests.gpu import PRETEND, waits
 
 OFFLOADS = [None, "theta0", "all"]
 
@@ -31,12 +30,11 @@ def test_the_kernels_arithmetic():
     arithmetic("cuda")
 
 
-def test_the_kernels_reach_past_2_to_the_31_elements():
+def test_the_kernels_reach_the_end_of_a_huge_tensor():
+    """Past 2³¹ elements, which takes 13 GB, except on a small card and in Triton's interpreter."""
     from scale_bema.averaging import triton_kernels
 
-    size = 2**31 + 5000
-    if torch.cuda.mem_get_info()[0] < 7 * size:
-        pytest.skip("needs 15 GB of GPU memory")
+    size = 5000 + (0 if PRETEND else min(2**31, torch.cuda.mem_get_info()[0] // 7))
     state = torch.zeros(size, device="cuda")
     weights = torch.zeros(size, dtype=torch.bfloat16, device="cuda")
     weights[-1] = 8
@@ -53,12 +51,10 @@ def test_steps_do_not_wait_for_the_device_and_match_the_oracle(method, dtype, of
     values = torch.randn(6, 2500, generator=torch.Generator().manual_seed(0)).to("cuda", dtype)
     settings = {"update_freq": 1, "method": method, "gamma": 2}
     model, optimizer, bema = scripted(values[0], offload=offload, **settings)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with waits() as found:
         for row in values[1:]:
             optimizer.step([row])
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    assert not found
     bema.save(tmp_path / "state")
     bema.load(tmp_path / "state")
     expected = oracle.average([{"w": row.double().cpu()} for row in values], **settings)["w"]
@@ -69,7 +65,7 @@ def test_steps_do_not_wait_for_the_device_and_match_the_oracle(method, dtype, of
 
 def test_the_next_step_does_not_overtake_an_offloaded_update():
     """The transfer takes far longer than the step, which would overwrite weights not yet read."""
-    start = torch.zeros(1 << 26, device="cuda")
+    start = torch.zeros(1 << (12 if PRETEND else 26), device="cuda")
     model, optimizer, bema = scripted(start, offload="all", update_freq=1, decay=0.5, method="ema")
     for value in torch.tensor([16.0, 0.0, 16.0, 0.0], device="cuda"):
         optimizer.step([value])
