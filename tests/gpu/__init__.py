@@ -1,6 +1,7 @@
 """The checks of `make gpu`. CI runs them on the pretend device."""
 
 import contextlib
+import gc
 import os
 import warnings
 
@@ -12,6 +13,7 @@ PRETEND = "PRETEND_GPUS" in os.environ
 @contextlib.contextmanager
 def waits():
     """Collects the times that the host waits for the device."""
+    gc.collect()  # freeing an earlier hook's pinned state waits
     found = []
     with warnings.catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode("warn")

@@ -59,8 +59,26 @@ def autocast_skips(stage, folder):
         if index not in (2, 3, 6):
             trajectory.append(suite.arrays(job.masters()))
     with warnings.catch_warnings(action="error"), bema.swapped():
-        suite.assert_close(suite.arrays(job.working()), oracle.average(trajectory, **suite.SETTINGS))
+        suite.assert_close(
+            suite.arrays(job.working()), oracle.average(trajectory, **suite.SETTINGS)
+        )
     assert bema.step == 6
+
+
+def never_sets_the_device(folder):
+    """A loop may put its model on a GPU and leave the first one current."""
+    job, own = DDP(), torch.cuda.current_device()
+    trajectory = [suite.arrays(job.masters())]
+    with torch.cuda.device(0):
+        bema = job.attach(suite.CONFIG)
+        for index in range(3):
+            with torch.cuda.device(own):
+                trajectory += suite.train(job, [index])[1:]
+        bema.save(folder / "state", blocking=False).result()
+        bema.load(folder / "state")
+        bema.export(folder / "export")
+    expected = oracle.average(trajectory, **suite.SETTINGS)
+    suite.assert_close(suite.arrays(suite.exported(folder / "export")), expected)
 
 
 def _all(check, **arguments):
@@ -90,7 +108,10 @@ LAUNCHES = {
         distributed_bf16=Setup(distributed=True, overlap=True, dtype=BF16),
         fp16_dropout=Setup(dtype=FP16, dropout=0.1),
     ),
-    "model_parallel": _all(megatron_contract, tp2=Setup(tp=2, dtype=BF16), pp2=Setup(pp=2)),
+    "two_cards": {
+        "other_current_device": never_sets_the_device,
+        **_all(megatron_contract, tp2=Setup(tp=2, dtype=BF16), pp2=Setup(pp=2)),
+    },
 }
 
 
@@ -106,7 +127,7 @@ def failures(tmp_path_factory):
 @pytest.mark.parametrize(
     ("launch", "case"),
     [
-        pytest.param(name, case, marks=pytest.mark.gpus(2 if name == "model_parallel" else 1))
+        pytest.param(name, case, marks=pytest.mark.gpus(2 if name == "two_cards" else 1))
         for name, cases in LAUNCHES.items()
         for case in cases
     ],

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from scale_bema import BEMAConfig, attach
-from scale_bema.averaging import kernels
+from scale_bema.averaging import kernels, pinned
 from scale_bema.errors import NonFiniteError
 from tests import oracle
 from tests.averaging.kernel_cases import arithmetic
@@ -88,3 +88,19 @@ def test_divergence_is_reported_by_a_later_step():
     torch.cuda.synchronize()
     with pytest.raises(NonFiniteError, match="after step 1"):
         optimizer.step([ruined])
+
+
+def test_pinned_state_takes_no_more_than_its_size(monkeypatch):
+    """torch's allocator would take 8 MiB for this."""
+    images = torch.randn(1, 2**10 + 1, 32, 32, device="cuda").to(memory_format=torch.channels_last)
+    released = []
+    monkeypatch.setattr(pinned._Pages, "__del__", noting(pinned._Pages.__del__, released))
+    on_host = pinned.host_like(images, torch.float32).copy_(images)
+    assert on_host.is_pinned() and on_host.stride() == images.stride()
+    assert torch.equal(on_host, images.cpu())
+    del on_host
+    assert released == [images.nbytes]
+
+
+def noting(release, sizes):
+    return lambda pages: (sizes.append(len(pages)), release(pages))

@@ -17,7 +17,9 @@ _devices = set()
 def check(func, args, tensors):
     boxed = [arg for arg in args if isinstance(arg, torch.ScriptObject)]
     groups = [dist.ProcessGroup.unbox(boxed[0])] if boxed and func.namespace == "c10d" else []
-    groups += [group for group in _only_nccl if isinstance(args[-1], str) and group.group_name == args[-1]]
+    groups += [
+        group for group in _only_nccl if isinstance(args[-1], str) and group.group_name == args[-1]
+    ]
     if not groups or groups[0] not in _only_nccl:
         return
     places = {device.tag_of(tensor) for tensor in tensors} - {device.EITHER}

@@ -30,7 +30,7 @@ def tensors_in(values):
 class Operators(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, func._opname
-        if any(kind is not torch.Tensor for kind in types):
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a subclass calls again, with plain tensors
         inputs = [*tensors_in(args), *tensors_in(kwargs.values())]
         if name in METADATA or func.is_view or any(tensor.is_meta for tensor in inputs):

@@ -73,6 +73,7 @@ class Stream(Handle):
         device.wait("Stream.synchronize")
 
     __exit__ = wait_event = wait_stream = nothing
+    is_capturing = always(False)
 
 
 class Cudart:
@@ -114,7 +115,9 @@ def install(count):
     shared = {
         "is_available": always(True),
         "device_count": always(count),
-        "current_stream": lambda device=None: current_stream(parse("cuda" if device is None else device)),
+        "current_stream": lambda device=None: current_stream(
+            parse("cuda" if device is None else device)
+        ),
         "set_stream": nothing,
         "synchronize": lambda *_, **__: device.wait("synchronize"),
         "empty_cache": nothing,

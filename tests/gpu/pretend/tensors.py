@@ -120,7 +120,9 @@ def install():
         "get_device": lambda tensor: where(tensor).index if tensor.is_cuda else -1,
         "to": _to,
         "cpu": lambda tensor, **kwargs: _to(tensor, HOST, **kwargs),
-        "cuda": lambda t, device=None, **kwargs: _to(t, "cuda" if device is None else device, **kwargs),
+        "cuda": lambda t, device=None, **kwargs: _to(
+            t, "cuda" if device is None else device, **kwargs
+        ),
         "type": _type,
         "type_as": _to,
         "numpy": _numpy,
