@@ -28,6 +28,7 @@ os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARAL
 
 import transformers
 
+from scale_bema.parallel import ranks
 from scale_bema.train import model
 from scale_bema.train.config import parse_config
 from scale_bema.train.run import train
@@ -36,7 +37,7 @@ RANKS = 2
 TIMEOUT = 120
 FLAGS = [
     *("--bema.update_freq=2", "--bema.update_after=1", "--steps=6", "--save_every=1"),
-    *("--keep_checkpoints=1", "--data.max_eval_examples=4", "--snapshot.enabled=false"),
+    *("--keep_checkpoints=1", "--data.max_eval_examples=1", "--snapshot.enabled=false"),
 ]
 
 
@@ -58,6 +59,8 @@ def rank_main(rank: int, port: int, flags: list[str], log: Path) -> None:
     os.dup2(output, 2)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    # A rank whose peer dies in a swap, or while they connect, would give up after a minute.
+    ranks.StoreBarrier.timeout, ranks.CONNECT_SECONDS = 2, 10
     train(parse_config(flags))
     log.with_suffix(".modules").write_text(" ".join(sys.modules))
 
