@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from scale_bema.errors import InputError, UnsupportedError
+from scale_bema.parallel import ranks
 from scale_bema.sharding.adapter import Adapter, ReferenceAdapter
 
 
@@ -17,6 +18,7 @@ def adapter_for(model: Any, optimizer: Any, **options: Any) -> Adapter:
             f"attach takes a DeepSpeed engine, Megatron model chunks or a torch module, "
             f"not a {type(model).__name__}."
         )
+    ranks.use_device_of(weight for chunk in chunks for weight in chunk.parameters())
     if _has_base_in(model, "deepspeed.runtime.engine"):
         engine = "deepspeed"
     elif optimizer is None:

@@ -13,7 +13,9 @@ from torch import nn
 @contextmanager
 def preserve_module_state(modules: Sequence[nn.Module]) -> Iterator[None]:
     """Put back modes, buffers and the random state of torch, numpy and Python."""
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    gpus = {p.get_device() for module in modules for p in module.parameters() if p.is_cuda}
+    if not gpus and torch.cuda.is_initialized():  # offloaded weights compute on the current one
+        gpus = {torch.cuda.current_device()}
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(gpus))
         stack.callback(random.setstate, random.getstate())

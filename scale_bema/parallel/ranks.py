@@ -6,13 +6,15 @@ Ranks are numbered within that group. Each function also works in one process wi
 import atexit
 import secrets
 import time
+import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
 from functools import cache, partial
 from typing import Any, ClassVar, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -30,6 +32,8 @@ CONNECT_SECONDS = 60.0
 """How long ranks may take to form a side group, and as long again for every 100 of them."""
 
 _group: ContextVar[dist.ProcessGroup | None] = ContextVar("process_group", default=None)
+_devices: WeakKeyDictionary[dist.ProcessGroup, torch.device] = WeakKeyDictionary()
+_object_groups: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -88,10 +92,10 @@ def side_group(timeout: timedelta | None = None) -> Any:
     if world_size() == 1:
         return ALONE
     c10d: Any = dist.distributed_c10d
-    name = broadcast_object(f"scale_bema-{secrets.token_hex(8)}")
     timeout = timeout or dist.default_pg_timeout
     # Ranks that are connecting learn of a peer's death only by a timeout, so that one is short.
-    all_reduce_max([0])  # nobody is late
+    # After this collective, nobody is late.
+    name = f"scale_bema-{int(all_reduce_max([secrets.randbits(52) if rank() == 0 else 0])[0]):x}"
     side, _ = c10d._new_process_group_helper(
         *(world_size(), rank(), members(), dist.Backend("gloo"), c10d._get_default_store(), name),
         timeout=min(timeout, timedelta(seconds=CONNECT_SECONDS * (1 + world_size() / 100))),
@@ -101,13 +105,48 @@ def side_group(timeout: timedelta | None = None) -> Any:
     return side
 
 
+def _current() -> Any:
+    return group() or dist.group.WORLD
+
+
+def use_device_of(weights: Iterable[torch.Tensor]) -> None:
+    """Make the group's collectives on the model's GPU, which need not be the current one."""
+    devices = (weight.device for weight in weights if not (weight.is_cpu or weight.is_meta))
+    if _is_distributed() and (device := next(devices, None)):
+        _devices[_current()] = device
+
+
 def collective_device() -> torch.device:
     """Where a tensor must be for a collective."""
     if _is_distributed() and dist.get_backend(_group.get()) != "gloo":
+        if _current() in _devices:
+            return _devices[_current()]
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         if accelerator is not None:
             return torch.device(accelerator.type, torch.accelerator.current_device_index())
     return torch.device("cpu")
+
+
+def _object_group() -> dist.ProcessGroup:
+    """A gloo twin of an NCCL group, in which pickles would take GPU memory and new connections."""
+    current = _current()
+    if torch.device("cpu") in current._device_types:
+        return current
+    if current not in _object_groups:
+        side, failure = None, "another rank could not connect"
+        try:
+            side = side_group(current._get_backend(collective_device()).options._timeout)
+        except RuntimeError as error:
+            failure = str(error)
+        if all_reduce_max([side is None])[0]:
+            side = None
+            warnings.warn(
+                f"Python objects go over {dist.get_backend(current)}, since gloo does not work: "
+                f"{failure}. Set GLOO_SOCKET_IFNAME to the interface that joins the hosts.",
+                stacklevel=2,
+            )
+        _object_groups[current] = side or current
+    return _object_groups[current]
 
 
 def set_timeout_on_all_groups(timeout: timedelta) -> None:
@@ -144,7 +183,7 @@ def broadcast_object(value: T) -> T:
     """Rank 0's `value`, on every rank."""
     box = [value]
     if world_size() > 1:
-        dist.broadcast_object_list(box, group=group(), group_src=0)
+        dist.broadcast_object_list(box, group=_object_group(), group_src=0)
     return box[0]
 
 
@@ -153,7 +192,7 @@ def gather_object(value: T) -> list[T]:
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size() if rank() == 0 else []
-    dist.gather_object(value, values or None, group=group(), group_dst=0)
+    dist.gather_object(value, values or None, group=_object_group(), group_dst=0)
     return values
 
 
@@ -165,15 +204,18 @@ def reduce_dict(
     `combine` joins two values of one key, the lower rank's first, and must not raise. The dicts
     are merged up a binomial tree, so no rank receives more than log2(ranks) of them.
     """
+    if world_size() == 1:
+        return dict(mine)
+    objects = _object_group()
     all_reduce_max([0])  # unlike a collective, gloo's `recv` keeps the timeout of the connecting
     merged, me, distance = dict(mine), rank(), 1
     while distance < world_size():
         if me & distance:
-            dist.send_object_list([merged], group=group(), group_dst=me - distance)
+            dist.send_object_list([merged], group=objects, group_dst=me - distance)
             return {}
         if me + distance < world_size():
             box: list[Any] = [None]
-            dist.recv_object_list(box, group=group(), group_src=me + distance)
+            dist.recv_object_list(box, group=objects, group_src=me + distance)
             for key, value in box[0].items():
                 merged[key] = combine(merged[key], value) if key in merged else value
         distance *= 2

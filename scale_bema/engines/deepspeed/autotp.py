@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import deepspeed.comm as dist
 import numpy as np
 import torch
 from deepspeed.utils import groups
 from torch import nn
 
 from scale_bema.errors import UnsupportedError
+from scale_bema.parallel import ranks
 from scale_bema.sharding.shard import Shard
 
 _METADATA = "ds_autotp_universal_checkpoint_meta"
@@ -47,9 +47,8 @@ def shards(module: nn.Module, name: str, tensor: torch.Tensor) -> list[Shard] | 
 
 def check_shapes_agree(shapes: dict[str, tuple[int, ...]]) -> None:
     """A split without a map is taken to be even. If it is not, ranks derive different shapes."""
-    group = groups.get_tensor_model_parallel_group()
-    theirs: list[Any] = [None] * dist.get_world_size(group)
-    torch.distributed.all_gather_object(theirs, shapes, group=group)
+    with ranks.among(groups.get_tensor_model_parallel_group()):
+        theirs = ranks.broadcast_object(ranks.gather_object(shapes))
     for name, shape in shapes.items():
         if any(other.get(name, shape) != shape for other in theirs):
             raise _unmappable(name)
