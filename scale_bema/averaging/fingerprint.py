@@ -3,14 +3,13 @@
 They are the start of the tensor's first row, and so the same elements in every layout.
 """
 
-import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from scale_bema.sharding.shard import Shard
+from scale_bema.sharding.shard import Shard, with_tensors
 
 GROUP = "fingerprint"
 """Its name beside the tensors of a saved state."""
@@ -39,7 +38,6 @@ def parts(shards: Iterable[Iterable[Shard]]) -> list[Part]:
     ]
 
 
-@functools.lru_cache(maxsize=1 << 15)  # training waits while a save finds the parts
 def _place(shard: Shard) -> tuple[Shard, Any] | None:
     *rows, first = shard.offset or (0,)
     if any(rows) or first >= ELEMENTS or not shard.numel:
@@ -51,8 +49,30 @@ def _place(shard: Shard) -> tuple[Shard, Any] | None:
 
 
 def take(
-    shards: Iterable[Iterable[Shard]], masters: Sequence[torch.Tensor], *, copy: bool = True
+    shards: Iterable[Iterable[Shard]], masters: Sequence[torch.Tensor]
 ) -> list[tuple[Shard, torch.Tensor]]:
-    """This rank's share of the fingerprint: a copy on the host, or else views where possible."""
-    views = ((part.stored, part.read(masters[part.master]).float()) for part in parts(shards))
-    return [(stored, view.to("cpu", copy=True) if copy else view) for stored, view in views]
+    """This rank's share of the fingerprint, on the host."""
+    views = ((part.stored, part.read(masters[part.master])) for part in parts(shards))
+    return [(stored, view.to("cpu", torch.float32, copy=True)) for stored, view in views]
+
+
+class Packer:
+    """Takes the same in one operation for each master, since training waits while a save does."""
+
+    def __init__(self) -> None:
+        self._stored: list[list[Shard]] = []
+        self._indices: list[torch.Tensor] = []
+
+    def take(
+        self, shards: Sequence[Iterable[Shard]], masters: Sequence[torch.Tensor]
+    ) -> list[tuple[Shard, torch.Tensor]]:
+        for some in shards[len(self._stored) :]:  # an adapter's shards only ever grow
+            stored, indices = [], list[int]()
+            for part in parts([some]):
+                stored.append(replace(part.stored, start=len(indices)))
+                indices += range(part.shard.start, part.shard.start + part.stored.numel)
+            self._stored.append(stored)
+            self._indices.append(torch.tensor(indices, dtype=torch.int64, device="cpu"))
+        self._indices = [i.to(m.device) for i, m in zip(self._indices, masters, strict=True)]
+        packed = (m.detach().take(i).float() for i, m in zip(self._indices, masters, strict=True))
+        return with_tensors(self._stored, packed)

@@ -1,5 +1,6 @@
 """Where the state lives, and keeping state on the host in step with weights on an accelerator."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Literal, get_args
@@ -7,6 +8,7 @@ from typing import Literal, get_args
 import torch
 
 from scale_bema.averaging.blend import THETA0
+from scale_bema.averaging.pinned import host_like
 from scale_bema.errors import InputError
 
 Offload = Literal["theta0", "all"]
@@ -19,18 +21,18 @@ class StatePlacement:
         if offload is not None and offload not in get_args(Offload):
             raise InputError(f'offload is None, "theta0" or "all", not {offload!r}.')
         self._offload, self._device = offload, device
-        self._streams: dict[torch.device, torch.Stream] = {}
+        self._gpus: set[torch.device] = set()
+        """Those that have state on the host."""
         self._in_flight = False
 
     def allocate(self, name: str, master: torch.Tensor) -> torch.Tensor:
         """The fp32 tensor of the state that is called `name`, for one master."""
         on_host = self._offload == "all" or (self._offload == "theta0" and name == THETA0)
         device = torch.device("cpu") if on_host else self._device or master.device
-        pinned = device.type == "cpu" and master.is_cuda
-        if pinned and master.device not in self._streams:
-            self._streams[master.device] = torch.Stream(master.device)
-        state = torch.empty_like(master, dtype=torch.float32, device=device, pin_memory=pinned)
-        return state.copy_(master)
+        if device.type == "cpu" and master.is_cuda:
+            self._gpus.add(master.device)
+            return host_like(master, torch.float32).copy_(master)
+        return torch.empty_like(master, dtype=torch.float32, device=device).copy_(master)
 
     @contextmanager
     def side_stream(self, masters: Sequence[torch.Tensor], names: Sequence[str]) -> Iterator[None]:
@@ -38,31 +40,36 @@ class StatePlacement:
 
         It then overlaps the next forward and backward pass, which only read the masters.
         """
-        if not self._streams or (self._offload == "theta0" and THETA0 not in names):
+        if not self._gpus or (self._offload == "theta0" and THETA0 not in names):
             yield
             return
         with ExitStack() as stack:
-            for device, stream in self._streams.items():
-                stream.wait_stream(torch.accelerator.current_stream(device))
-                stack.enter_context(stream)
+            for device in self._gpus:
+                _side_stream(device).wait_stream(torch.accelerator.current_stream(device))
+                stack.enter_context(_side_stream(device))
             self._in_flight = True
             for master in masters:
-                if master.device in self._streams:  # in case the engine frees it meanwhile
-                    master.record_stream(self._streams[master.device])
+                if master.device in self._gpus:  # in case the engine frees it meanwhile
+                    master.record_stream(_side_stream(master.device))
             yield
 
     def wait_on_device(self) -> None:
         """Make the device, not the host, wait for the last update. The optimizer's step follows."""
         if self._in_flight:
             self._in_flight = False
-            for device, stream in self._streams.items():
-                torch.accelerator.current_stream(device).wait_stream(stream)
+            for device in self._gpus:
+                torch.accelerator.current_stream(device).wait_stream(_side_stream(device))
 
     def synchronize(self) -> None:
         """Wait until the host may read and write the state."""
-        for device in self._streams:
+        for device in self._gpus:
             torch.accelerator.synchronize(device)
         self._in_flight = False
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.Stream:
+    return torch.Stream(device)
 
 
 def state_device(device: str | torch.device | None) -> torch.device | None:

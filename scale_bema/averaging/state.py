@@ -1,15 +1,18 @@
 """This rank's share of the running averages, and when they are updated."""
 
 import warnings
+from collections import deque
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch.profiler import record_function
 
-from scale_bema.averaging import kernels, native
+from scale_bema.averaging import fingerprint, kernels, native
 from scale_bema.averaging.average_set import AverageSet, Progress
 from scale_bema.averaging.blend import LIVE, THETA, Blend
 from scale_bema.averaging.choice import Choice
+from scale_bema.averaging.host_copy import HostCopy
 from scale_bema.averaging.nan_check import NaNCheck
 from scale_bema.averaging.placement import StatePlacement
 from scale_bema.averaging.weight_check import WeightCheck
@@ -39,9 +42,12 @@ class AverageState:
         self.live_step = torch.tensor([self.progress.step], device="cpu")
         """t as a tensor, which moves on together with the views in a `state_dict`."""
         self.weight_check = WeightCheck(adapter)
+        self.fingerprint_packer = fingerprint.Packer()
         self._allocated = 0  # how many masters have state
         self._native = {name: native.Updater(tensors) for name, tensors in self.state.items()}
         self._nan_check = NaNCheck()
+        self._unconfirmed: deque[HostCopy] = deque()
+        """For the last steps, whether a loss scaler skipped them, which only the device knows."""
         self._warned: set[str | None] = set()
         # Allocated now, so that a lack of memory shows at the start and not at `update_after`.
         self._allocate()
@@ -59,20 +65,29 @@ class AverageState:
                 tensors.append(self.placement.allocate(name, master))
             self._allocated += 1
 
+    @property
+    def latest_step(self) -> int:
+        """t, if none of the unconfirmed steps was skipped."""
+        return self.progress.step + len(self._unconfirmed)
+
     def track_unfrozen(self) -> None:
         self.adapter.track_unfrozen()
         self._allocate()
 
     def restart(
-        self, progress: Progress, fingerprint: Mapping[Shard, torch.Tensor] | None = None
+        self, progress: Progress, saved: Mapping[Shard, torch.Tensor] | None = None
     ) -> None:
-        """Go on from `progress`, which belongs to state or weights that were just loaded."""
+        """Go on from `progress`, which belongs to state or weights that were just loaded.
+
+        `saved` is the fingerprint that came with a state.
+        """
         self.progress, self.expects_load, self._nan_check = progress, False, NaNCheck()
         self.restarted = True
+        self._unconfirmed.clear()
         self.live_step.fill_(progress.step)
         self.weight_check.stop()
         if progress.origin is not None:
-            self.weight_check.start(progress.step, fingerprint)
+            self.weight_check.start(progress.step, saved)
 
     def release(self) -> None:
         """Free the state, even if a wrapper that could not be removed still refers to it."""
@@ -82,9 +97,11 @@ class AverageState:
 
     def before_step(self) -> None:
         """Take θ₀ just before the first step, so that weights loaded after `attach` count."""
-        self.placement.wait_on_device()
         if len(self.adapter.shards) > self._allocated:
             self._allocate()
+        if self._unconfirmed:
+            self.confirm_steps(wait=self._acts_at(self.latest_step))
+        self.placement.wait_on_device()
         if self.expects_load:
             self.expects_load = False
             warnings.warn(
@@ -102,10 +119,31 @@ class AverageState:
             self.weight_check.start(self.progress.step)
         self.weight_check.before_step(self.progress.step)
 
-    def after_step(self) -> None:
+    def after_step(self, skipped: torch.Tensor | None = None) -> None:
+        """`skipped` is a flag that is not zero if the step left the masters as they were."""
+        on_device = skipped is not None and not skipped.is_cpu
+        if skipped is not None and not on_device and skipped:
+            return
+        self.weight_check.after_step(self.latest_step + 1)
+        if skipped is not None and on_device:
+            self._unconfirmed.append(HostCopy([skipped]))
+        else:
+            self._count_step()
+
+    def confirm_steps(self, *, wait: bool = True) -> None:
+        """Count the steps whose flags have reached the host, or with `wait` all of them."""
+        while self._unconfirmed and (wait or self._unconfirmed[0].has_arrived()):
+            if not self._unconfirmed.popleft().result()[0]:
+                self._count_step()
+
+    def _acts_at(self, step: int) -> bool:
+        """Whether the average needs the weights of `step`, before the next step overwrites them."""
+        ahead = replace(self.progress, step=step)
+        return bool(self.averages.due(ahead) or self.averages.start(ahead))
+
+    def _count_step(self) -> None:
         self.progress.step += 1
         self.live_step.fill_(self.progress.step)
-        self.weight_check.after_step(self.progress.step)
         if (step := self._nan_check.poll_failure()) is not None:
             raise self._diverged(step, RESTART)
         if not (updates := self.averages.due(self.progress)):

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from scale_bema.averaging import fingerprint
+from scale_bema.averaging.host_copy import HostCopy
 from scale_bema.sharding.adapter import Adapter
 from scale_bema.sharding.shard import Shard
 
@@ -37,7 +38,7 @@ class WeightCheck:
     def stop(self) -> None:
         self._parts: list[fingerprint.Part] = []
         self._saved: torch.Tensor | None = None
-        self._copies: deque[tuple[Handler, list[torch.Tensor], int, list[torch.Event]]] = deque()
+        self._copies: deque[tuple[Handler, HostCopy, int]] = deque()
         self._steps_by_hash: OrderedDict[int, int] = OrderedDict()
         self._first: torch.Tensor | None = None
         self._last: torch.Tensor | None = None
@@ -77,17 +78,11 @@ class WeightCheck:
         if not self._parts:
             return
         tensors = masters or self._adapter.some_masters(part.master for part in self._parts)
-        views = [part.read(tensors[part.master]) for part in self._parts]
-        devices = {view.device for view in views if not view.is_cpu}
-        if devices:
-            views = [view.to("cpu", non_blocking=True, copy=True) for view in views]
-        events = [torch.accelerator.current_stream(device).record_event() for device in devices]
-        self._copies.append((handle, views, step, events))
-        for event in events if masters else ():
-            event.synchronize()
-        while self._copies and all(event.query() for event in self._copies[0][3]):
-            handle, views, step, _ = self._copies.popleft()
-            handle(torch.cat(views).float(), step)
+        copy = HostCopy([part.read(tensors[part.master]) for part in self._parts])
+        self._copies.append((handle, copy, step))
+        while self._copies and (masters or self._copies[0][1].has_arrived()):
+            handle, copy, step = self._copies.popleft()
+            handle(torch.cat(copy.result()).float(), step)
 
     def _record(self, values: torch.Tensor, step: int) -> None:
         if self._last is not None:

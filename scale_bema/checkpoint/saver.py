@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from scale_bema.averaging.pinned import host_like
 from scale_bema.checkpoint import host_memory
 from scale_bema.errors import CheckpointError, ScaleBemaError
 from scale_bema.parallel import ranks
@@ -136,14 +137,11 @@ class Saver:
 
     def _allocate(self, tensors: Sequence[torch.Tensor]) -> bool:
         self._buffers = []
-        if not (problem := _lack_of_room(sum(map(_host_bytes, tensors)))):
+        if not (problem := _lack_of_room(sum(tensor.nbytes for tensor in tensors))):
             refused = False
             try:
-                self._buffers = [
-                    torch.empty(t.shape, dtype=t.dtype, device="cpu", pin_memory=t.is_cuda)
-                    for t in tensors
-                ]
-            except (RuntimeError, MemoryError):  # as under `ulimit -v`
+                self._buffers = [host_like(tensor, tensor.dtype) for tensor in tensors]
+            except (RuntimeError, MemoryError, OSError):  # as under `ulimit -v`
                 refused = True
             if not ranks.all_reduce_max([refused])[0]:
                 return True
@@ -158,11 +156,6 @@ def _on_copies(groups: Groups, copies: Mapping[int, torch.Tensor]) -> Groups:
         name: [(shard, copies[id(local)]) for shard, local in pairs if shard.owned]
         for name, pairs in groups.items()
     }
-
-
-def _host_bytes(tensor: torch.Tensor) -> int:
-    """torch rounds pinned blocks up to a power of two."""
-    return 1 << (tensor.nbytes - 1).bit_length() if tensor.is_cuda else tensor.nbytes
 
 
 def _lack_of_room(nbytes: int) -> str | None:

@@ -41,6 +41,7 @@ class StepWatcher:
         self._modules = adapter.modules
         self._counted = 0
         self._stepping: set[int] = set()
+        self._skipped: torch.Tensor | None = None
         self._autograd_mark = optimizer_state.autograd_mark()
         self._moved: set[int] = set()
         """The parameters that have had a step which is not counted yet."""
@@ -98,9 +99,13 @@ class StepWatcher:
 
     @torch.compiler.disable
     def after(self, optimizer: Optimizer, *_: Any) -> None:
-        # A subclass's `step` that calls its parent's runs the hooks twice. GradScaler calls a fused
-        # optimizer even after an overflow, and has it do nothing.
-        if id(optimizer) not in self._stepping or getattr(optimizer, "found_inf", False):
+        # A subclass's `step` that calls its parent's runs the hooks twice.
+        if id(optimizer) not in self._stepping:
+            return
+        # GradScaler calls a fused optimizer even after an overflow, and has it do nothing.
+        found_inf: Any = getattr(optimizer, "found_inf", None)
+        self._skipped = None if getattr(found_inf, "is_cpu", True) else found_inf
+        if self._skipped is None and found_inf:
             return
         self._stepping.remove(id(optimizer))
         if optimizer is self._given[-1]:
@@ -138,7 +143,7 @@ class StepWatcher:
         self._full_step, self._moved = full_step, set()
         self._autograd_mark = optimizer_state.autograd_mark()
         self._stepping.clear()  # an optimizer that wraps this one must not count the step again
-        self._listener.after_step()
+        self._listener.after_step(self._skipped)
 
     def _given_ids(self) -> frozenset[int]:
         return _parameter_ids(self._given)

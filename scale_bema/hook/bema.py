@@ -168,7 +168,7 @@ class BEMA:
     @property
     def seconds(self) -> float:
         """The host time that the hook has added to this rank's optimizer steps."""
-        return self._attached_listener.seconds
+        return self._unconfirmed_listener.seconds
 
     @contextmanager
     def swapped(
@@ -347,6 +347,12 @@ class BEMA:
 
     @property
     def _attached_listener(self) -> EngineListener:
+        """Waits to learn whether a loss scaler skipped the last step, which a read must know."""
+        self._unconfirmed_listener.average.confirm_steps()
+        return self._unconfirmed_listener
+
+    @property
+    def _unconfirmed_listener(self) -> EngineListener:
         if self._listener is None:
             raise UsageError("This BEMA hook has been detached, and its state is gone.")
         return self._listener

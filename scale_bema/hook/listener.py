@@ -64,16 +64,16 @@ class EngineListener:
         self.average.before_step()
         self.seconds += time.perf_counter() - started
 
-    def after_step(self) -> None:
+    def after_step(self, skipped: torch.Tensor | None = None) -> None:
         started = time.perf_counter()
         self._usually_uncounted = max(self._usually_uncounted, self._uncounted)
         self._uncounted, self.copied_alone = 0, False
-        self.average.after_step()
+        self.average.after_step(skipped)
         self.seconds += time.perf_counter() - started
 
     def after_uncounted_step(self) -> None:
         self._uncounted += 1
-        self.average.weight_check.after_step(self.average.progress.step)
+        self.average.weight_check.after_step(self.average.latest_step)
 
     def optimizer_restored(self) -> None:
         if not self.average.progress.step and not self.average.restarted:
@@ -89,6 +89,7 @@ class EngineListener:
 
     def checked_masters(self) -> list[torch.Tensor]:
         """The live masters. Warns if they are not the ones that the average has followed."""
+        self.average.confirm_steps()
         self.warn_if_left_behind()
         masters = self.swap.live_masters()
         self.average.weight_check.before_read(self.average.progress.step, masters)
@@ -132,6 +133,7 @@ class EngineListener:
     def loading(self, folder: Path | None) -> Iterator[None]:
         self.refuse_in_swap("Loading a checkpoint")
         self.saver.wait()
+        self.average.confirm_steps()
         self.average.placement.synchronize()
         places = [] if folder is None else _saved_states(folder)
         loads = [average_state.PendingState.from_folder(self.average, place) for place in places]

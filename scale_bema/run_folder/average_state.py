@@ -50,12 +50,13 @@ def groups(
 ) -> Groups:
     """The tensors of the state that have these `names`, and the fingerprint of `thetas`.
 
-    Unless `writable`, the fingerprint may be views of `thetas`.
+    If `writable`, each part of the fingerprint is a tensor of its own, on the host.
     """
     average.placement.synchronize()
     shards = average.adapter.shards
     state = {name: with_tensors(shards, average.state[name]) for name in names}
-    return state | {fingerprint.GROUP: fingerprint.take(shards, thetas, copy=writable)}
+    take = fingerprint.take if writable else average.fingerprint_packer.take
+    return state | {fingerprint.GROUP: take(shards, thetas)}
 
 
 def contents(average: AverageState, thetas: Sequence[torch.Tensor]) -> tuple[Record, Groups]:

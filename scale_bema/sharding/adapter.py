@@ -23,8 +23,11 @@ class Listener(Protocol):
     def before_step(self) -> None:
         """The optimizer is about to step. Raises inside a swap."""
 
-    def after_step(self) -> None:
-        """The optimizer's step was applied to the masters: it was not skipped."""
+    def after_step(self, skipped: torch.Tensor | None = None) -> None:
+        """The optimizer's step was applied to the masters, unless the flag `skipped` is set.
+
+        A loss scaler's flag is passed on unread, since reading it would wait for the device.
+        """
 
     def after_uncounted_step(self) -> None:
         """An optimizer moved the masters, but its step is only part of one, or not the run's."""

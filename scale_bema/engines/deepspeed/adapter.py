@@ -109,11 +109,12 @@ class DeepSpeedAdapter(Adapter):
         # Under `torch_autocast`, torch's scaler skips a step without DeepSpeed knowing.
         zero_scaler = getattr(self._engine.optimizer, "torch_autocast_gradscaler", None)
         scaler = self._engine.torch_autocast_z0_gradscaler or zero_scaler
-        scale = scaler and scaler.get_scale()
+        scale = getattr(scaler, "_scale", None)  # `get_scale` would wait for the device
+        before = None if scale is None else scale.clone()
         listener.before_step()
         step(*args, **kwargs)
-        if self._engine.was_step_applied() and not (scaler and scaler.get_scale() < scale):
-            listener.after_step()
+        if self._engine.was_step_applied():
+            listener.after_step(skipped=None if before is None else scale < before)
 
     def _save(self, listener: Listener, save: Callable, *args: Any, **kwargs: Any) -> Any:
         given = _bind_arguments(deepspeed.DeepSpeedEngine.save_checkpoint, *args, **kwargs)
