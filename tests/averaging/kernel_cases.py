@@ -5,7 +5,6 @@ python -m tests.averaging.kernel_cases compile                 # machine code fo
 """
 
 import itertools
-import os
 import sys
 
 import torch
@@ -29,7 +28,7 @@ def arithmetic(device):
         nan_flag = torch.zeros((), device=device)
         triton_kernels.read_into(buffer[1:-1], terms, alpha, nan_flag)
         # A GPU rounds to nearest. The interpreter is allowed to truncate.
-        rounding = torch.finfo(dtype).eps / (1 if os.getenv("TRITON_INTERPRET") == "1" else 2)
+        rounding = torch.finfo(dtype).eps / (1 if device == "cpu" else 2)
         torch.testing.assert_close(buffer[1:-1].double(), ema + moved, rtol=rounding, atol=1e-6)
         assert (buffer[0], buffer[-1], nan_flag) == (7, 7, 0)
 

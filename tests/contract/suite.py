@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from scale_bema import BEMAConfig
 from scale_bema.errors import UsageError
-from tests import oracle
+from tests import DEVICE, oracle
 
 SETTINGS = {"update_freq": 2, "update_after": 1, "lag": 3}
 CONFIG = BEMAConfig(**SETTINGS)
@@ -210,6 +210,9 @@ def saves_and_loads(build, folder):
     bema.load(folder / "state4")  # one step behind the weights
     with warnings.catch_warnings(record=True, action="always") as caught:
         job.step(5)
+        if DEVICE == "cuda":  # the hook looks at the weights once they have reached the host
+            torch.cuda.synchronize()
+            job.step(6)
     assert any(_from_all(any("saved with other weights" in str(w.message) for w in caught)))
 
 

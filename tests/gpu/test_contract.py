@@ -24,12 +24,12 @@ AUTOCAST = {"enabled": True, "dtype": "float16"}
 
 def adds_no_wait(make):
     counts = []
-    for config in (None, BEMAConfig(update_freq=1)):
+    for config in (None, BEMAConfig(update_freq=1, update_after=1)):
         job = make()
         bema = config and job.attach(config, extra=suite.POWER)
         job.step(0)
         with waits() as found:
-            for index in (1, 2, 3):
+            for index in (1, 2, 3, 4):
                 job.step(index)
         counts.append(found)
     assert len(counts[1]) == len(counts[0]), counts

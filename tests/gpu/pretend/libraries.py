@@ -9,9 +9,18 @@ from tests.gpu.pretend import device
 
 def install():
     if find_spec("triton"):
-        from triton.runtime.interpreter import GridExecutor
+        from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
 
         device.patch(GridExecutor, "__call__")(_interpret)
+        device.patch(InterpreterBuilder, "cast_impl")(_cast)
+
+
+def _cast(cast, builder, source, dtype):
+    """The interpreter truncates to bf16, where a GPU rounds to nearest."""
+    result = cast(builder, source, dtype)
+    if source.dtype.scalar.is_fp32() and dtype.scalar.is_bf16():
+        result.data = torch.from_numpy(source.data.copy()).bfloat16().view(torch.uint16).numpy()
+    return result
 
 
 def _interpret(launch, executor, *args, **kwargs):

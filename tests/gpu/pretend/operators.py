@@ -5,6 +5,7 @@ import contextlib
 import threading
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.gpu.pretend import device, nccl
@@ -17,6 +18,7 @@ WAITING = {
 }
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 METADATA = {"set_", "is_same_size", "is_set_to", "_has_compatible_shallow_copy_type"}
+FAKE = torch._C._TorchDispatchModeKey.FAKE
 
 
 def tensors_in(values):
@@ -28,8 +30,14 @@ def tensors_in(values):
 
 
 class Operators(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # it is off, and takes seconds to import
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, func._opname
+        if torch._C._get_dispatch_mode(FAKE) or FakeTensor in types:  # DTensor works out a shape
+            return func(*args, **kwargs)
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a subclass calls again, with plain tensors
         inputs = [*tensors_in(args), *tensors_in(kwargs.values())]

@@ -175,6 +175,9 @@ def install(count):
             device_type, dtype = "cpu", dtype or torch.float16
         init(autocast, device_type, dtype, *args, **kwargs)
 
+    for name in ("is_autocast_enabled", "get_autocast_dtype"):
+        patch(torch, name)(lambda ask, kind="cuda": ask("cpu" if kind == "cuda" else kind))
+
     @patch(torch.autograd, "_engine_run_backward")
     def _(backward, *args, **kwargs):
         """The device lags, but has done a step's work by the next backward pass."""
