@@ -3,12 +3,14 @@
 import math
 from collections.abc import Mapping
 
+import torch
+
 from scale_bema.averaging.choice import Choice
 from scale_bema.errors import NonFiniteError
 from scale_bema.hook.measurements import reported
 from scale_bema.metrics import MetricLogger
 from scale_bema.parallel import ranks
-from scale_bema.train import schedule
+from scale_bema.train import malloc, schedule
 from scale_bema.train.checkpoints import Checkpointer
 from scale_bema.train.display import Display
 from scale_bema.train.evaluation import Evaluator, Interrupted
@@ -39,6 +41,8 @@ class Loop:
         """Train to the last step. When asked to stop sooner, save and raise `Interrupted`."""
         job, config = self._job, self._job.config
         leave_at = job.step + (config.exit_after_steps or math.inf)
+        if not torch.cuda.is_available():
+            malloc.keep_freed_memory()
         with self._checkpointer:
             try:
                 # A checkpoint comes before its step's evaluation, so a resumed run may lack that.
