@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,11 +12,13 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from scale_bema.averaging.host_copy import HostCopy
 from scale_bema.engines.megatron import (
     buckets,
     forward_state,
     hf_guard,
     hf_model,
+    offload,
     optimizers,
     working_weights,
 )
@@ -25,7 +28,7 @@ from scale_bema.engines.megatron.hf_names import HuggingFaceNames
 from scale_bema.engines.megatron.optimizers import Master, UnmappedOptimizer
 from scale_bema.engines.megatron.placement import Placement, place, unwrapped
 from scale_bema.engines.optimizer_steps import StepWatcher
-from scale_bema.errors import InputError, NonFiniteError, UnsupportedError
+from scale_bema.errors import RESTART, InputError, NonFiniteError, UnsupportedError, UsageError
 from scale_bema.parallel import ranks
 from scale_bema.sharding.adapter import Adapter, Listener
 from scale_bema.sharding.shard import LazyShard, Shard, slice_shards, with_tensors
@@ -84,10 +87,12 @@ class MegatronAdapter(Adapter):
         self._rename: Callable[[list[Shard]], list[Shard]] = list
         self._rename_exports: Callable[[list[LazyShard]], list[LazyShard]] = list
         self._gathering = buckets.gathering(chunks)
-        self._stepping = False
+        self._stepping = self._offloaded_in_swap = False
+        self._norms: deque[HostCopy] = deque()
         # Pipeline stages hold different layers, so a refusal may come up on one of them only.
         with ranks.raise_on_all_ranks(UnsupportedError, "Mapping the Megatron model"):
             optimizers.refuse_options(optimizer, chunks)
+            self._require_model()
             try:
                 masters = optimizers.masters_of(optimizer)
             except UnmappedOptimizer as cause:
@@ -146,15 +151,23 @@ class MegatronAdapter(Adapter):
         return self._rename_exports(pieces)
 
     def masters(self) -> list[torch.Tensor]:
+        if not self._stepping:  # a step has just used them, and has no time for this
+            self._require_masters(self.trained)
+            # A swap copies the buffers right after this call, before the adapter hears of it.
+            offload.require_loaded(offload.buffers(self.modules), "The model's buffers")
         return self._fixed_masters or [master.values() for master in self.trained]
 
     def some_masters(self, indices: Iterable[int]) -> dict[int, torch.Tensor]:
-        return {index: self.trained[index].values() for index in indices}
+        some = {index: self.trained[index] for index in indices}
+        self._require_masters(some.values())
+        return {index: master.values() for index, master in some.items()}
 
     def working(self) -> list[torch.Tensor]:
+        self._require_model()
         return [master.working() for master in self.trained]
 
     def unaveraged(self) -> list[tuple[Shard, torch.Tensor]]:
+        self._require_model()
         trained = {id(master.parameter) for master in self.trained}
         return [
             (replace(shard, owned=shard.owned and placement.first_replica), placement.tensor)
@@ -171,6 +184,7 @@ class MegatronAdapter(Adapter):
         return None if steps < 0 else int(steps)
 
     def prepare_write(self) -> None:
+        self._require_model()
         buckets.finish_gathers(self._gathering)
 
     def refresh_model(self) -> None:
@@ -186,11 +200,36 @@ class MegatronAdapter(Adapter):
         with forward_state.preserved(self.modules), buckets.preserve_due_gathers(self._gathering):
             yield
 
+    @contextmanager
+    def around_weight_swap(self) -> Iterator[None]:
+        self._require_model()
+        try:
+            yield
+        finally:
+            if any(map(offload.is_freed, offload.parameters(self.modules))):
+                self._offloaded_in_swap = True
+                self._require_live_weights()
+
+    def _require_live_weights(self) -> None:
+        if self._offloaded_in_swap:
+            raise UsageError(offload.INSIDE_A_SWAP)
+
+    def _require_model(self) -> None:
+        self._require_live_weights()
+        offload.require_loaded(offload.parameters(self.modules), "The model's parameters")
+        offload.require_loaded(offload.buffers(self.modules), "The model's buffers")
+
+    def _require_masters(self, masters: Iterable[Master]) -> None:
+        # A stand-in for a master is a view of its parameter, which a freed one does not allow.
+        holders = (m.parameter if m.stepped is None else m.values() for m in masters)
+        offload.require_loaded(holders, "The master weights")
+
     def connect(self, listener: Listener) -> None:
         self._watch_steps(listener)
 
         def refuse(owner: object, name: str, action: str) -> None:
             def refusing(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+                self._require_live_weights()
                 listener.refuse_in_swap(action)
                 return method(*args, **kwargs)
 
@@ -222,17 +261,17 @@ class MegatronAdapter(Adapter):
         def step(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             if self._stepping:
                 return method(*args, **kwargs)
-            listener.before_step()
+            self._require_live_weights()
             self._stepping = True
             try:
+                listener.before_step()
                 result = method(*args, **kwargs)
+                applied, grad_norm = result[:2] if isinstance(result, tuple) else (result, None)
+                if applied is None or applied:  # an optimizer that reports nothing skips nothing
+                    self._check_norm(grad_norm)
+                    listener.after_step()
             finally:
                 self._stepping = False
-            applied, grad_norm = result[:2] if isinstance(result, tuple) else (result, None)
-            if applied is None or applied:  # an optimizer that reports nothing skips nothing
-                if grad_norm is not None and not math.isfinite(grad_norm):
-                    self._check_masters_finite(grad_norm)
-                listener.after_step()
             return result
 
         def load(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -248,20 +287,29 @@ class MegatronAdapter(Adapter):
             if hasattr(optimizer, name):
                 self.intercept(optimizer, name, step)
 
-    def _check_masters_finite(self, grad_norm: float) -> None:
+    def _check_norm(self, norm: torch.Tensor | float | None) -> None:
         """Without a loss scale, Megatron applies a step whatever its gradient holds.
 
-        All ranks see the same norm, so all call this. A norm that merely overflowed clips the
-        gradient to zero and does no harm.
+        A norm that merely overflowed clips the gradient to zero, and does no harm.
         """
-        with ranks.raise_on_all_ranks():
-            for shard, master in with_tensors(self.shards, self.masters()):
-                if not shard.view(master.detach()).isfinite().all():
-                    raise NonFiniteError(
-                        f"Megatron applied a step whose gradient norm is {grad_norm}, and "
-                        f"{shard.key} now holds NaN or infinity: training has diverged. The "
-                        f"average is as it was before the step."
-                    )
+        if isinstance(norm, torch.Tensor) and not norm.is_cpu:
+            # As in 0.21 with Transformer Engine. Each rank's copy arrives at a step of its own, so
+            # no collective can follow from it.
+            self._norms.append(HostCopy([norm]))
+            while self._norms and self._norms[0].has_arrived():
+                if not math.isfinite(earlier := self._norms.popleft().result()[0].item()):
+                    self._check_masters_finite(earlier, RESTART)
+        elif norm is not None and not math.isfinite(norm):  # all ranks see the same norm
+            with ranks.raise_on_all_ranks():
+                self._check_masters_finite(float(norm), "The average is as it was before the step.")
+
+    def _check_masters_finite(self, norm: float, outcome: str) -> None:
+        for shard, master in with_tensors(self.shards, self.masters()):
+            if not shard.view(master.detach()).isfinite().all():
+                raise NonFiniteError(
+                    f"Megatron applied a step whose gradient norm is {norm}, and {shard.key} now "
+                    f"holds NaN or infinity: training has diverged. {outcome}"
+                )
 
     def _shards_of(self, master: Master, placements: dict[int, Placement]) -> list[Shard]:
         placement = placements.get(id(master.parameter))
