@@ -4,8 +4,9 @@ import json
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from megatron.core.num_microbatches_calculator import get_current_global_batch_size
 from megatron.core.optimizer_param_scheduler import get_canonical_lr_for_logging
 from megatron.training import global_vars
@@ -14,7 +15,7 @@ from scale_bema import file_names
 from scale_bema.checkpoint import atomic
 from scale_bema.errors import InputError
 from scale_bema.hook import BEMA, measurements
-from scale_bema.integrations.megatron_lm.validation import loss_on_all_ranks
+from scale_bema.integrations.megatron_lm.validation import losses_on_all_ranks, reported_loss
 from scale_bema.metrics import MetricLogger, MetricsConfig
 from scale_bema.parallel import ranks
 from scale_bema.provenance import SnapshotConfig, take_snapshot
@@ -25,6 +26,22 @@ def has_another_logger(folder: Path) -> bool:
     """Whether the script keeps metrics of its own under the names that ours would have."""
     taken = any((folder / name).exists() for name in (file_names.METRICS, file_names.ATTEMPTS))
     return ranks.broadcast_object(taken and not (folder / file_names.PRETRAIN_PLAN).exists())
+
+
+class _Step(NamedTuple):
+    """An iteration's metrics. This rank's own may still be tensors on the device, or None."""
+
+    iteration: int
+    skipped: bool
+    loss: Any
+    mine: dict[str, Any]
+    """The largest of all ranks is logged."""
+    common: dict[str, float]
+
+
+def _kept(value: Any) -> Any:
+    """Megatron may write the next iteration's value into the same tensor."""
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
 
 class Records:
@@ -41,7 +58,8 @@ class Records:
         atomic.check_shared(folder)
         plan = {"version": 1, "steps": global_vars.get_run_config().train.train_iters}
         claim.write_text(folder / file_names.PRETRAIN_PLAN, json.dumps(plan) + "\n")
-        self.metrics = MetricLogger(
+        self._unlogged: list[_Step] = []
+        self._metrics = MetricLogger(
             folder,
             MetricsConfig(console_every=0, tensorboard=False),  # Megatron has its own of both
             resume_step=iteration,
@@ -50,31 +68,53 @@ class Records:
 
     def start_step(self, context: Any) -> None:
         self._started, self._hook_seconds = time.perf_counter(), self._bema.seconds
-        self._lr = get_canonical_lr_for_logging(context.optimizer.param_groups)
+        self._lr = _kept(get_canonical_lr_for_logging(context.optimizer.param_groups))
 
     def end_step(self, context: Any, iteration: int) -> None:
-        for jumped in range(self._iteration + 1, iteration):  # by --iterations-to-skip
-            self.metrics.log(jumped, {"train/skipped": 1})
-        self._iteration = iteration
-        loss = loss_on_all_ranks(context.loss_dict)
+        """Only where Megatron logs does it wait for the device, or for another rank."""
         tokens = get_current_global_batch_size() * global_vars.get_args().seq_length
         # A rank without trained weights has neither a rate nor a norm.
         mine = {
-            "train/lr": float(self._lr or 0),
-            "train/grad_norm": float(context.grad_norm or 0),
+            "train/lr": self._lr,
+            "train/grad_norm": _kept(context.grad_norm),
             "perf/peak_memory_gib": measurements.peak_bytes() / 2**30,
             "bema/seconds": self._bema.seconds - self._hook_seconds,
         }
-        values = dict(zip(mine, ranks.all_reduce_max([*mine.values()]), strict=True))
-        if context.skipped_iter:
-            del values["train/grad_norm"]
-            values["train/skipped"] = 1
-        values["perf/tokens_per_second"] = tokens / (time.perf_counter() - self._started)
-        values |= measurements.schedules(self._bema)
-        self.metrics.log(iteration, {"train/loss": loss, **values})
+        common = {"perf/tokens_per_second": tokens / (time.perf_counter() - self._started)}
+        common |= measurements.schedules(self._bema)
+        loss = _kept(reported_loss(context.loss_dict))
+        self._unlogged.append(_Step(iteration, bool(context.skipped_iter), loss, mine, common))
+        if iteration % global_vars.get_args().log_interval == 0:
+            self._log_steps()
+
+    def log(self, iteration: int, values: Mapping[str, float]) -> None:
+        self._log_steps()
+        self._metrics.log(iteration, values)
+
+    def flush(self) -> None:
+        self._log_steps()
+        self._metrics.flush()
+
+    def _log_steps(self) -> None:
+        steps, self._unlogged = self._unlogged, []
+        if not steps:
+            return
+        losses = losses_on_all_ranks([step.loss for step in steps])
+        mine = [float(value or 0) for step in steps for value in step.mine.values()]
+        largest = iter(ranks.all_reduce_max(mine))
+        for step, loss in zip(steps, losses, strict=True):
+            for jumped in range(self._iteration + 1, step.iteration):  # by --iterations-to-skip
+                self._metrics.log(jumped, {"train/skipped": 1})
+            self._iteration = step.iteration
+            values = {"train/loss": loss} | {tag: next(largest) for tag in step.mine}
+            if step.skipped:
+                del values["train/grad_norm"]
+                values["train/skipped"] = 1
+            self._metrics.log(step.iteration, values | step.common)
 
     def close(self, *, stopped: bool) -> None:
-        self.metrics.close()
+        self._log_steps()
+        self._metrics.close()
         if stopped:
             claim.write_text(self._folder / file_names.STOPPED, "")
 

@@ -80,7 +80,7 @@ class PretrainRun:
     def end_training(self) -> None:
         self.swap_out()
         if self._records:
-            self._records.metrics.flush()
+            self._records.flush()
         if self._results:
             say(*self._results.export())
         plan, counters = global_vars.get_run_config().train, loop.counters(self._context)
@@ -101,7 +101,7 @@ class PretrainRun:
         """
         self.swap_out()
         if self._records:
-            self._records.metrics.flush()
+            self._records.flush()
         root = kwargs.get("save") or global_vars.get_run_config().checkpoint.save
         saved_state.save(self._bema, root, iteration)
         return save(iteration, *args, **kwargs)
@@ -154,7 +154,7 @@ class PretrainRun:
         if not global_vars.get_run_config().validation.skip_train:
             records.log_to_megatron(self._iteration, values)
         if self._records:
-            self._records.metrics.log(self._iteration, values)
+            self._records.log(self._iteration, values)
 
     def _finish(self, *, stopped: bool) -> None:
         last, results, lines = self._last_comparison(), self._results, []

@@ -93,11 +93,23 @@ def mean(sets: Sequence[ValidationBatches], losses: Sequence[float]) -> float:
     return sum(size * loss for size, loss in zip(sizes, losses, strict=True)) / sum(sizes)
 
 
-def loss_on_all_ranks(losses: Mapping[str, Any] | None) -> float:
+def reported_loss(losses: Mapping[str, Any] | None) -> Any:
     """The "lm loss", or else the first one reported. Only the last pipeline stage has any."""
-    mine = losses.get("lm loss", next(iter(losses.values()))) if losses else None
-    total, count = ranks.all_reduce_sum([0.0 if mine is None else float(mine), mine is not None])
-    return total / count if count else math.nan
+    return losses.get("lm loss", next(iter(losses.values()))) if losses else None
+
+
+def loss_on_all_ranks(losses: Mapping[str, Any] | None) -> float:
+    return losses_on_all_ranks([reported_loss(losses)])[0]
+
+
+def losses_on_all_ranks(mine: Sequence[Any]) -> list[float]:
+    """The mean of each loss over the ranks that have it."""
+    pairs = [(0.0, 0) if loss is None else (float(loss), 1) for loss in mine]
+    sums = ranks.all_reduce_sum([value for pair in pairs for value in pair])
+    return [
+        total / count if count else math.nan
+        for total, count in zip(sums[::2], sums[1::2], strict=True)
+    ]
 
 
 @contextmanager

@@ -53,6 +53,17 @@ def test_a_kill_changes_no_bit(ranks, layout, data, tmp_path):
     assert [row["attempt"] for row in runs.rows(killed)] == [1] * 3 + [2] * 5
 
 
+def test_rows_wait_for_megatrons_log_interval_or_a_checkpoint(data, tmp_path):
+    each, rare = tmp_path / "each", tmp_path / "rare"
+    flags = f"{data} --pipeline-model-parallel-size 2 {BEMA} --save-interval 5"
+    pretrain(each, flags)
+    with pytest.raises(RankFailed):
+        pretrain(rare, f"{flags} --log-interval 100", kill_at=8)
+    assert (tracker(rare), runs.rows(rare)[-1]["step"]) == (5, 5)
+    pretrain(rare, f"{flags} --log-interval 3")
+    assert runs.curves(rare) == runs.curves(each)
+
+
 def test_a_run_goes_on_at_other_layouts(data, tmp_path):
     flags = f"{data} {BEMA} {NO_DROPOUT} --exit-interval 3"
     flags += " --use-distributed-optimizer --dist-ckpt-optim-fully-reshardable"
