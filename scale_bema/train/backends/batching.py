@@ -66,7 +66,13 @@ class Batching:
             )
         share = batch.share(layout, self.data_rank, size)
         share = share.pad_rows(round_up(len(share), size * self.count_multiple))
-        return share.micro_batches(size, layout, same_width=layout.pipeline > 1)
+        # Wider than the longest example, a row could have positions that the model lacks.
+        widest = round_up(max(longest, batch.seq_len), layout.seq_multiple)
+        multiple = math.lcm(layout.seq_multiple, self.width_multiple)
+        return [
+            micro._resized(min(round_up(micro.seq_len, multiple), widest), micro.response_len)
+            for micro in share.micro_batches(size, layout)
+        ]
 
     def budget(self, longest: int) -> int:
         """By default the positions of the widest padded micro-batch, to need no more memory."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +29,15 @@ from scale_bema.train.backends.batching import MicroBatches
 from scale_bema.train.backends.log_probs import chunked_log_probs, loss_positions, replaced_forward
 
 
+class _Part(NamedTuple):
+    """This context rank's part of a micro-batch, on the device."""
+
+    batch: ContextBatch
+    loss_positions: Tensor
+    lengths: list[int] | None
+    """Those of a packed row's whole examples, so that no layer reads them from the device."""
+
+
 @dataclass(frozen=True)
 class Pipeline:
     """This rank's model chunks: one, or several under a virtual pipeline."""
@@ -42,6 +51,9 @@ class Pipeline:
     def run(self, batch: MicroBatches, loss_tokens: float | None) -> float:
         """Return this rank's part of the summed loss. With `loss_tokens`, also run backward."""
         mine = [self._local_part(micro) for micro in batch]
+        # Stages then tell each other each shape, which makes them wait for the device.
+        config = unwrapped(self.chunks[0]).config
+        config.variable_seq_lengths = len({micro.seq_len for micro in batch}) > 1
         results = get_forward_backward_func()(
             forward_step_func=partial(self._forward, loss_tokens or 1.0),
             data_iterator=[iter(mine) for _ in self.chunks],
@@ -56,19 +68,20 @@ class Pipeline:
             return 0.0
         return torch.stack([result["loss_sum"] for result in results]).double().sum().item()
 
-    def _local_part(self, micro: MicroBatch | PackedBatch) -> tuple[ContextBatch, Tensor]:
-        """This context rank's positions, and those of them that have a loss."""
+    def _local_part(self, micro: MicroBatch | PackedBatch) -> _Part:
         kind: Any = PackedContextBatch if isinstance(micro, PackedBatch) else ContextBatch
         part = kind.of(micro, self.layout, parallel_state.get_context_parallel_rank())
-        return part.to(self.device), loss_positions(part.loss_weights).to(self.device)
+        lengths = micro.cu_seqlens.diff().tolist() if isinstance(micro, PackedBatch) else None
+        positions = loss_positions(part.loss_weights).to(self.device)
+        return _Part(part.to(self.device), positions, lengths)
 
     def _forward(
-        self, loss_tokens: float, parts: Iterator[tuple[ContextBatch, Tensor]], chunk: nn.Module
+        self, loss_tokens: float, parts: Iterator[_Part], chunk: nn.Module
     ) -> tuple[Tensor, Callable[[Tensor], Any] | None]:
-        (batch, positions), model = next(parts), unwrapped(chunk)
+        (batch, positions, lengths), model = next(parts), unwrapped(chunk)
         kind: Any = PackedStageInput if isinstance(batch, PackedContextBatch) else StageInput
         stage = kind.of(batch, first=model.pre_process, last=model.post_process)
-        options: dict[str, Any] = {"packed_seq_params": _packed_seq_params(stage)}
+        options: dict[str, Any] = {"packed_seq_params": _packed_seq_params(stage, lengths)}
         if isinstance(chunk.module, Float16Module):
             options["fp32_output"] = False
         if stage.targets is None:
@@ -110,11 +123,11 @@ class Pipeline:
         return -tensor_parallel.vocab_parallel_cross_entropy(logits, chunk.targets)
 
 
-def _packed_seq_params(stage: StageInput) -> PackedSeqParams | None:
+def _packed_seq_params(stage: StageInput, lengths: list[int] | None) -> PackedSeqParams | None:
     if not isinstance(stage, PackedStageInput):
         return None
     bounds, longest = stage.cu_seqlens, stage.max_seqlen
-    return PackedSeqParams(
+    params = PackedSeqParams(
         qkv_format="thd",
         cu_seqlens_q=bounds,
         cu_seqlens_kv=bounds,
@@ -123,6 +136,8 @@ def _packed_seq_params(stage: StageInput) -> PackedSeqParams | None:
         max_seqlen_q=longest,
         max_seqlen_kv=longest,
     )
+    params.lengths = lengths  # for our own attention
+    return params
 
 
 def _loss(batch: ContextBatch, loss_tokens: float, log_probs: Tensor) -> tuple[Tensor, int, dict]:

@@ -39,10 +39,11 @@ def _watch(argv, kill_at=None):
     return steps
 
 
-@pytest.mark.parametrize("settings", [PP2 | VIRTUAL, CP2], ids=["pp2-virtual", "cp2"])
+@pytest.mark.parametrize("settings", [PP2, PP2 | VIRTUAL, CP2], ids=["pp2", "pp2-virtual", "cp2"])
 def test_unpacked(settings, llama, data, reference, tmp_path):
     steps = launch(2, _watch, runs.flags(llama, data, tmp_path, packing=False, **settings))[0]
     assert {rows for step in steps for rows, _ in step} == {2}
+    assert any(len(set(step)) > 1 for step in steps), "each is only as wide as its own rows"
     assert_agrees(tmp_path, reference)
 
 
