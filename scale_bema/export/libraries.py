@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from scale_bema.export import hub_kernels
+
 
 def is_transformers_model(model: Any) -> bool:
     return any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__)
@@ -37,7 +39,7 @@ def meta_model(config: Mapping[str, Any]) -> Any:
 
     try:
         model_class = getattr(transformers, config["architectures"][0].removeprefix("FSDP"))
-        with torch.device("meta"):
+        with torch.device("meta"), hub_kernels.restricted():
             return model_class(model_class.config_class.from_dict(copy.deepcopy(dict(config))))
     except Exception:  # custom code, a missing extra, a config from another release, …
         return None

@@ -1,6 +1,7 @@
 """Merging the adapters of a LoRA run's checkpoint into the base model, which it does not hold."""
 
 from scale_bema.errors import InputError
+from scale_bema.export import hub_kernels
 from scale_bema.export.model_format import ModelFormat, format_for
 from scale_bema.file_names import MODEL_FILES
 from scale_bema.run_folder import frozen_base
@@ -23,7 +24,14 @@ def base_to_merge(saved: TrainerCheckpoint) -> tuple[list[LazyShard], ModelForma
         raise InputError("The tiny default model is not kept. The run's merged/ has it merged.")
     dtype = _DTYPES[saved.run.settings["precision"]]
     try:
-        model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype, trust_remote_code=False)
+        with hub_kernels.restricted():
+            model = AutoModelForCausalLM.from_pretrained(
+                source,
+                dtype=dtype,
+                trust_remote_code=False,
+                use_kernels=False,
+                attn_implementation="eager",
+            )
     except (OSError, ValueError) as error:
         raise InputError(
             f"Cannot load {source}, the base model of {saved.path}: {error}"

@@ -88,6 +88,9 @@ def resolve(
         if layout.tensor > 1:
             raise UnsupportedError("--lora does not work with tensor_parallel.autotp_size.")
         values["lora"] = replace(settings.lora, enabled=True, **adapters)
+    values["backend"] = config.backend.with_defaults(
+        earlier.counters if earlier else None, one_gpu=world_size == 1 and torch.cuda.is_available()
+    )
     values["bema"] = _bema(settings.bema, values["steps"], earlier, notes)
     return ResolvedConfig(**values, layout=layout, relative=derived.relative(settings)), notes
 

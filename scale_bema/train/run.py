@@ -13,6 +13,7 @@ import yaml
 from scale_bema import file_names
 from scale_bema.averaging.average_set import AverageSet
 from scale_bema.errors import DamagedCheckpointError, InputError
+from scale_bema.export import hub_kernels
 from scale_bema.export.model_format import format_for
 from scale_bema.hook import BEMA
 from scale_bema.metrics import MetricLogger
@@ -45,7 +46,7 @@ def train(config: RunConfig, signals: StopSignals | None = None) -> dict[str, fl
         # A layout that cannot work is refused before a folder is made for it.
         resolve.resolve(config, ranks.world_size(), model_config)
 
-    with claim.claimed(path) as checkpoints:
+    with claim.claimed(path) as checkpoints, hub_kernels.restricted(config.backend.may_fetch):
         config, signals = replace(config, output_dir=str(path)), signals or StopSignals()
         try:
             job = _prepare(config, model_config, checkpoints, signals, display)

@@ -64,7 +64,9 @@ def _model_flops(job: Job) -> Flops | None:
     """From a model without weights: the engine's own is split, or is not Transformers' at all."""
     try:
         with torch.device("meta"):
-            whole = AutoModelForCausalLM.from_config(copy.deepcopy(job.model_config))
+            whole = AutoModelForCausalLM.from_config(
+                copy.deepcopy(job.model_config), attn_implementation="eager"
+            )
             lora.add_adapters(whole, job.config)
         return Flops.of(whole)
     except Exception as error:  # an architecture that cannot be counted can still be trained

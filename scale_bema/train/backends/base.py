@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from scale_bema.parallel.layout import Layout
 from scale_bema.train.settings import ResolvedSettings, Settings
@@ -46,6 +46,18 @@ class BackendSettings(ABC):
     @abstractmethod
     def build(self, settings: ResolvedSettings, source: str, model_config: Any) -> TrainBackend:
         """Import the engine and load the pretrained model `source`. Every rank calls it."""
+
+    def with_defaults(self, counters: dict[str, Any] | None, *, one_gpu: bool) -> Self:
+        """Choose what the user left open. `counters` are those of a run that is being resumed."""
+        return self
+
+    def environment(self) -> dict[str, str]:
+        """Variables to set before CUDA starts, unless the user has."""
+        return {}
+
+    def may_fetch(self, repo: str) -> bool:
+        """Whether the user has allowed this compiled kernel to be downloaded from the Hub."""
+        return False
 
     def resolved(self) -> dict[str, Any]:
         """The fields, with defaults in place of those that the user left out."""

@@ -8,6 +8,7 @@ import transformers
 
 from scale_bema.averaging.average_set import AverageSet
 from scale_bema.errors import InputError
+from scale_bema.export import hub_kernels
 from scale_bema.train.config import ResolvedConfig, RunConfig
 from scale_bema.train.lora import add_adapters
 from scale_bema.train.model import model_config
@@ -70,8 +71,10 @@ def _on_meta_device(hf_config: Any) -> torch.nn.Module:
     if layers > MAX_LAYERS:
         raise InputError(f"The model has {layers:,} layers, and the limit is {MAX_LAYERS:,}.")
     try:
-        with torch.device("meta"):
-            return transformers.AutoModelForCausalLM.from_config(hf_config, trust_remote_code=False)
+        with torch.device("meta"), hub_kernels.restricted():
+            return transformers.AutoModelForCausalLM.from_config(
+                hf_config, trust_remote_code=False, attn_implementation="eager"
+            )
     except (ArithmeticError, AssertionError, RuntimeError, TypeError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         raise InputError(f"No model can be built from this config: {reason}") from error

@@ -18,12 +18,13 @@ from scale_bema.batches import MicroBatch, PackedBatch
 from scale_bema.engines.deepspeed import cpu, forward_state
 from scale_bema.engines.deepspeed.adapter import build_adapter
 from scale_bema.errors import InputError
+from scale_bema.parallel import ranks
 from scale_bema.train import lora
 from scale_bema.train.backends.base import StepResult
 from scale_bema.train.backends.batching import Batching, MicroBatches
-from scale_bema.train.backends.deepspeed import probes
+from scale_bema.train.backends.deepspeed import optimizer_ops, probes
 from scale_bema.train.backends.deepspeed.engine_config import engine_config
-from scale_bema.train.backends.deepspeed.forward import Forward
+from scale_bema.train.backends.deepspeed.forward import Forward, causal_lm
 from scale_bema.train.backends.deepspeed.router import RouterLoss, router_loss_for, routing
 from scale_bema.train.backends.deepspeed.settings import DeepSpeedSettings
 from scale_bema.train.settings import DTYPE_NAMES, ResolvedSettings
@@ -33,7 +34,11 @@ _SCALER_COUNTERS = ("cur_scale", "cur_iter", "cur_hysteresis", "last_overflow_it
 
 
 def build_engine(
-    settings: ResolvedSettings, ds: DeepSpeedSettings, source: str, model_config: Any
+    settings: ResolvedSettings,
+    ds: DeepSpeedSettings,
+    source: str,
+    model_config: Any,
+    notes: list[str],
 ) -> Any:
     cpu.prepare()
     deepspeed.logger.setLevel(logging.WARNING)
@@ -42,8 +47,9 @@ def build_engine(
     deepspeed.init_distributed(verbose=False)
     hidden_size = getattr(model_config.get_text_config(), "hidden_size", None)
     config = engine_config(settings, ds, hidden_size, on_cpu=cpu.on_cpu())
+    optimizer_ops.build_or_replace(config, notes, offloaded=ds.masters_on_host())
     try:
-        model = _load_model(settings, ds.attn_implementation, source, config)
+        model = _load_model(settings, ds, source, config)
         if settings.layout.tensor > 1:
             _split_layers(model, settings, config["tensor_parallel"])
         trained = [p for p in model.parameters() if p.requires_grad]
@@ -51,30 +57,46 @@ def build_engine(
         vectors = [p for p in trained if len(getattr(p, "ds_shape", p.shape)) <= 1]
         parameters = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
         parameters = parameters if vectors else parameters[:1]  # as under LoRA
-        return deepspeed.initialize(model=model, model_parameters=parameters, config=config)[0]
+        engine = deepspeed.initialize(model=model, model_parameters=parameters, config=config)[0]
     except ValidationError as error:
         raise InputError(f"DeepSpeed rejects {ds.deepspeed_config}: {error}") from error
+    if ds.use_kernels:
+        _fetch_kernels(causal_lm(model))
+    return engine
+
+
+def _fetch_kernels(model: Any) -> None:
+    """Transformers chooses them by the model's device, and anew for training and evaluation."""
+    with ranks.raise_on_all_ranks(InputError, "Fetching the Hub's kernels for --use_kernels"):
+        model.set_use_kernels(True)
+        model.train()
+        model.eval()
 
 
 def _load_model(
-    settings: ResolvedSettings, attention: str | None, source: str, config: dict[str, Any]
+    settings: ResolvedSettings, ds: DeepSpeedSettings, source: str, config: dict[str, Any]
 ) -> Any:
     # While this object lives, Transformers partitions each layer under ZeRO-3 as it builds it.
     partitioning = HfDeepSpeedConfig(config)
     torch.manual_seed(settings.seed)
+    attention = ds.attn_implementation
     options = {"attn_implementation": attention} if attention else {}
     try:
         model = AutoModelForCausalLM.from_pretrained(
-            source, dtype=DTYPE_NAMES[settings.precision], trust_remote_code=False, **options
+            source,
+            dtype=DTYPE_NAMES[settings.precision],
+            trust_remote_code=False,
+            use_kernels=False,
+            **options,
         )
     except OSError as error:
         raise InputError(f"Cannot load the weights of {source}: {error}") from error
     except (ValueError, ImportError) as error:
-        if not attention:
+        if not attention and "kernel" not in str(error):  # the model's config may name one
             raise
-        raise InputError(
-            f"Cannot load the model with attn_implementation {attention!r:.80}: {error!s:.600}"
-        ) from error
+        chosen = f" with attn_implementation {attention!r:.80}" if attention else ""
+        hint = "" if ds.use_kernels else " --use_kernels allows kernels from the Hub."
+        raise InputError(f"Cannot load the model{chosen}: {error!s:.600}{hint}") from error
     finally:
         unset_hf_deepspeed_config()
         del partitioning
@@ -94,7 +116,11 @@ def _split_layers(model: Any, settings: ResolvedSettings, autotp: dict[str, Any]
 
 
 class DeepSpeedBackend:
-    def __init__(self, engine: Any, settings: ResolvedSettings, ds: DeepSpeedSettings) -> None:
+    def __init__(
+        self, settings: ResolvedSettings, ds: DeepSpeedSettings, source: str, model_config: Any
+    ) -> None:
+        self.notes: list[str] = []
+        engine = build_engine(settings, ds, source, model_config, self.notes)
         self._engine, self._layout = engine, settings.layout
         self.adapter = build_adapter(engine)
         self.data_rank = deepspeed.comm.get_rank(engine.data_parallel_group)
@@ -102,7 +128,6 @@ class DeepSpeedBackend:
         tensor_rank = groups.get_tensor_model_parallel_rank() if self._layout.tensor > 1 else 0
         self._reports_loss = tensor_rank == 0
         self._router_coef = ds.router_aux_loss_coef or 0.0
-        self.notes: list[str] = []
         engine.eval()
         with self._outside_training():
             plain = Forward(engine)
@@ -168,6 +193,7 @@ class DeepSpeedBackend:
             "scaler": {n: getattr(scaler, n) for n in _SCALER_COUNTERS if hasattr(scaler, n)},
             "scheduler": scheduler and scheduler.state_dict(),
             "lr": self._engine.get_lr()[0],
+            "zero_stage": int(self._engine.zero_optimization_stage()),
         }
 
     def load_counters(self, counters: dict[str, Any]) -> None:

@@ -1,9 +1,10 @@
 """The trainer's DeepSpeed settings. Reading them imports neither DeepSpeed nor torch."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from scale_bema.errors import InputError
 from scale_bema.parallel.layout import Layout
@@ -19,10 +20,13 @@ class DeepSpeedSettings(BackendSettings):
     deepspeed_config: str | None = None
     """A DeepSpeed JSON file. Its "auto" values come from the other settings."""
     zero_stage: Literal[0, 1, 2, 3] | None = None
-    """The ZeRO stage, if `deepspeed_config` does not give one. By default 3."""
+    """The ZeRO stage, if `deepspeed_config` does not give one. By default 3, or 2 on one GPU
+    without that file, and on a resume as before."""
     attn_implementation: str | None = None
     """Transformers' attention kernel, such as `sdpa`, `eager` or `flash_attention_2`. By default
     Transformers' own choice: `sdpa` where the model has it."""
+    use_kernels: bool = False
+    """Let Transformers download compiled kernels from the Hugging Face Hub, and run them."""
     router_aux_loss_coef: float | None = None
     """The weight of a mixture of experts' load-balancing loss. By default it is left off."""
 
@@ -61,6 +65,17 @@ class DeepSpeedSettings(BackendSettings):
         stated.pop("zero_stage", None)
         return replace(settings, **stated)
 
+    def with_defaults(self, counters: dict[str, Any] | None, *, one_gpu: bool) -> Self:
+        if self.zero_stage is not None or self.deepspeed_config:
+            return self
+        if counters is not None:  # the first release did not record it, and had only this default
+            return replace(self, zero_stage=counters.get("zero_stage", 3))
+        # One rank has nothing to partition, and ZeRO-3's gathers around each layer only cost time.
+        return replace(self, zero_stage=2 if one_gpu else 3)
+
+    def may_fetch(self, repo: str) -> bool:
+        return self.use_kernels or repo == re.split("[@:]", self.attn_implementation or "")[0]
+
     def model_ranks(self) -> int:
         return user_json.lookup(self.json, "tensor_parallel.autotp_size") or 1
 
@@ -86,9 +101,9 @@ class DeepSpeedSettings(BackendSettings):
         return Layout(layout.data)  # AutoTP gives every tensor rank the whole vocabulary
 
     def build(self, settings: ResolvedSettings, source: str, model_config: Any) -> TrainBackend:
-        from scale_bema.train.backends.deepspeed.backend import DeepSpeedBackend, build_engine
+        from scale_bema.train.backends.deepspeed.backend import DeepSpeedBackend
 
-        return DeepSpeedBackend(build_engine(settings, self, source, model_config), settings, self)
+        return DeepSpeedBackend(settings, self, source, model_config)
 
     def resolved(self) -> dict[str, Any]:
         return super().resolved() | {"zero_stage": self.stage}
