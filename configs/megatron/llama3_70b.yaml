@@ -1,6 +1,6 @@
 # Llama 3.1 70B on 8 or more machines of 8 × 80 GB GPUs. A starting point: it has not run on any.
 # On 64 GPUs, weights, gradients, optimizer and average take about 36 GB of each.
-#   CUDA_DEVICE_MAX_CONNECTIONS=1 torchrun --nnodes 8 --nproc_per_node 8 \
+#   torchrun --nnodes 8 --nproc_per_node 8 \
 #     --rdzv_backend c10d --rdzv_endpoint HOST launch/train.py \
 #     --config configs/megatron/llama3_70b.yaml --data.train FILE --output_dir DIR --bema
 engine: megatron

@@ -28,8 +28,6 @@ training=(
   --save "$folder" --load "$folder" --save-interval 1000
 )
 
-# Megatron demands it for tensor parallelism on GPUs before Blackwell.
-export CUDA_DEVICE_MAX_CONNECTIONS=1
 exec torchrun --standalone --nproc_per_node 8 \
   "$(dirname "${BASH_SOURCE[0]}")/../../launch/pretrain_gpt.py" \
   "${model[@]}" "${layout[@]}" "${data[@]}" "${training[@]}" --bema --bema-method power "${@:3}"

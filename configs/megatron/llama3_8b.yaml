@@ -1,6 +1,6 @@
 # Llama 3.1 8B on one or more machines of 8 × 80 GB GPUs. A starting point: it has not run on any.
 # On 8 GPUs, weights, gradients, optimizer and average take about 44 GB of each.
-#   CUDA_DEVICE_MAX_CONNECTIONS=1 torchrun --nproc_per_node 8 launch/train.py \
+#   torchrun --nproc_per_node 8 launch/train.py \
 #     --config configs/megatron/llama3_8b.yaml --data.train FILE --output_dir DIR --bema
 engine: megatron
 model: meta-llama/Llama-3.1-8B

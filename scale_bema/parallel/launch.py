@@ -31,7 +31,7 @@ def start(timeout: timedelta) -> None:
     if torch.cuda.is_available():
         device = torch.device("cuda", int(env["LOCAL_RANK"]))
         torch.cuda.set_device(device)
-    elif "OMP_NUM_THREADS" not in env:
+    if "OMP_NUM_THREADS" not in env:
         # By default every rank would start a thread on every core.
         local_ranks = int(env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or 1)
         torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))

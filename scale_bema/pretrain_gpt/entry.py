@@ -1,9 +1,11 @@
 """The program: it checks what it can before the slow imports, and prints errors once."""
 
+import argparse
 import multiprocessing
 import os
 import sys
 import time
+from collections.abc import Sequence
 from importlib import metadata
 
 from packaging.version import Version
@@ -15,6 +17,7 @@ from scale_bema.provenance.launch import global_rank
 def main() -> None:
     try:
         check_megatron()
+        set_connections(sys.argv[1:])  # before CUDA starts, which an import may cause
 
         from scale_bema.pretrain_gpt import flags
 
@@ -36,6 +39,19 @@ def main() -> None:
         # their workers, which ignore SIGTERM under --exit-signal-handler.
         sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(1)
+
+
+def set_connections(argv: Sequence[str]) -> None:
+    """Megatron demands one for tensor and context parallelism, unless a feature needs several."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for flag in ("--tensor-model-parallel-size", "--context-parallel-size"):
+        parser.add_argument(flag, type=int, default=1)
+    parser.add_argument("--pipeline-model-parallel-comm-backend", dest="backend")
+    several = ("--use-torch-fsdp2", "--use-megatron-fsdp", "--overlap-moe-expert-parallel-comm")
+    args, others = parser.parse_known_args(argv)
+    overlaps = args.tensor_model_parallel_size > 1 or args.context_parallel_size > 1
+    if overlaps and args.backend != "ucc" and not {*several} & {*others}:
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 
 
 def check_megatron() -> None:

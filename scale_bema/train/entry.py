@@ -28,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             from scale_bema.train.config import parse_config
 
             config = parse_config(sys.argv[1:] if argv is None else argv)
+            for name, value in config.backend.environment().items():
+                os.environ.setdefault(name, value)
 
             import torch.distributed as dist
 

@@ -170,6 +170,35 @@ def test_only_the_same_command_shares_a_default_folder():
     assert folders[0] == folders[1] and len(set(folders)) == 3
 
 
+@pytest.mark.parametrize(
+    ("flags", "counters", "one_gpu", "stage"),
+    [
+        ("", None, True, 2),
+        ("", None, False, 3),
+        ("--zero_stage=3", None, True, 3),
+        ("--deepspeed_config=auto.json", None, True, 3),  # it may offload parameters
+        ("", {"zero_stage": 2}, False, 2),
+        ("", {"zero_stage": 0}, True, 0),
+        ("", {}, True, 3),  # a checkpoint of the first release
+        ("--zero_stage=1", {"zero_stage": 2}, True, 1),
+    ],
+)
+def test_the_default_zero_stage(flags, counters, one_gpu, stage, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "auto.json").write_text('{"zero_optimization": {"stage": "auto"}}')
+    assert (
+        parse_config(flags.split()).backend.with_defaults(counters, one_gpu=one_gpu).stage == stage
+    )
+
+
+@pytest.mark.parametrize(
+    ("layout", "connections"), [("tensor_model", "1"), ("context", "1"), ("pipeline_model", None)]
+)
+def test_one_cuda_connection_where_megatron_overlaps_by_order(layout, connections):
+    backend = parse_config(["--engine=megatron", f"--{layout}_parallel_size=2"]).backend
+    assert backend.environment().get("CUDA_DEVICE_MAX_CONNECTIONS") == connections
+
+
 def test_auto_values_follow_the_settings(tmp_path):
     users = {
         "fp16": {"enabled": "auto", "loss_scale_window": 1000},

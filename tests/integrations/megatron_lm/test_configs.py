@@ -21,25 +21,27 @@ CONFIGS = Path(__file__).parents[3] / "configs/megatron"
 
 
 def command_of(script, tmp_path):
-    """The world size, CUDA_DEVICE_MAX_CONNECTIONS and the flags that `script` gives torchrun."""
+    """The world size and the flags that `script` gives torchrun."""
     launcher = tmp_path / "torchrun"
-    launcher.write_text('#!/bin/sh\nprintf "%s\\n" "$CUDA_DEVICE_MAX_CONNECTIONS" "$@"\n')
+    launcher.write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
     launcher.chmod(0o755)
     environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "MASTER_ADDR": "127.0.0.1"}
     command = [CONFIGS / script, "my data/text", tmp_path / "my run"]
-    connections, *words = subprocess.check_output(command, env=environment, text=True).splitlines()
+    words = subprocess.check_output(command, env=environment, text=True).splitlines()
     entry = next(index for index, word in enumerate(words) if word.endswith("pretrain_gpt.py"))
     nodes = int(words[words.index("--nnodes") + 1]) if "--nnodes" in words else 1
-    return nodes * int(words[words.index("--nproc_per_node") + 1]), connections, words[entry:]
+    return nodes * int(words[words.index("--nproc_per_node") + 1]), words[entry:]
 
 
-def _validate(world_size, connections, argv):
+def _validate(world_size, argv):
     """Returns the data-parallel size, and the parameters outside the vocabulary's tables."""
     from megatron.training import argument_utils, arguments
 
     from scale_bema.engines.megatron import hf_guard
+    from scale_bema.pretrain_gpt.entry import set_connections
 
-    os.environ.update(WORLD_SIZE=str(world_size), CUDA_DEVICE_MAX_CONNECTIONS=connections)
+    os.environ["WORLD_SIZE"] = str(world_size)
+    set_connections(argv)
     torch.cuda.get_device_capability = lambda: (9, 0)  # an H100
     arguments.get_device_arch_version = lambda: 9
     sys.argv = argv[: argv.index("--bema")]

@@ -62,6 +62,11 @@ class MegatronSettings(BackendSettings):
             )
         return settings
 
+    def environment(self) -> dict[str, str]:
+        # Kernels then start in the order of their calls, so a collective overlaps the next product.
+        overlaps = self.tensor_model_parallel_size > 1 or self.context_parallel_size > 1
+        return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if overlaps else {}
+
     def model_ranks(self) -> int:
         tensor, pipeline = self.tensor_model_parallel_size, self.pipeline_model_parallel_size
         return tensor * pipeline * self.context_parallel_size
