@@ -53,7 +53,7 @@ def a_later_step_reports_the_norm(folder):
     job.loss_factor = 1.0
     job.step(1)
     job.loss_factor = math.nan
-    with pytest.raises(NonFiniteError, match="gradient norm is nan.*bema.restart"):
+    with pytest.raises(NonFiniteError, match=r"gradient norm is nan.*bema\.restart"):
         for index in (2, 3):
             job.step(index)
     assert bema.step >= 2

@@ -140,13 +140,11 @@ def test_a_stopped_and_resumed_run_ends_as_plain_torch_does(name, log_of, folder
         runs.outcome(folder / name),
         flat(suite.arrays(suite.exported(folder / "source"))),
     )
-    print(runs.differences(found, reference))
     assert found["loss"] == pytest.approx(reference["loss"], abs=0.02)
     assert found["held_out"] == pytest.approx(reference["held_out"], abs=0.02)
     assert found["grad_norm"] == pytest.approx(reference["grad_norm"], rel=0.05)
     for kind in ("live", "bema"):
         ours, theirs = flat(found[kind]), flat(reference[kind])
-        print(kind, np.linalg.norm(ours - theirs) / np.linalg.norm(theirs - start))
         assert np.linalg.norm(ours - theirs) < 0.15 * np.linalg.norm(theirs - start), kind
 
 

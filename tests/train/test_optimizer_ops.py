@@ -2,7 +2,10 @@
 
 import json
 import os
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -27,9 +30,11 @@ def _launch(builds, without_compiler, argv):
     """The launch's result, and the class of its optimizer."""
     from scale_bema.train.backends.deepspeed.backend import DeepSpeedBackend
 
-    os.environ["TORCH_EXTENSIONS_DIR"] = str(builds / "shared")
+    os.environ["TORCH_EXTENSIONS_DIR"] = str(builds)
     if (rank := int(os.environ["RANK"])) in without_compiler:
-        os.environ.update(CXX=str(builds / "none"), TORCH_EXTENSIONS_DIR=str(builds / str(rank)))
+        os.environ.update(
+            CXX=str(builds / "none"), TORCH_EXTENSIONS_DIR=str(builds / f"rank{rank}")
+        )
     used, step = set(), DeepSpeedBackend.train_step
 
     def train_step(backend, *args):
@@ -42,9 +47,14 @@ def _launch(builds, without_compiler, argv):
 
 
 def test_a_run_goes_back_and_forth_between_the_op_and_torch(inputs, tmp_path, capsys):
-    launch = partial(on_ranks, 2, _launch, tmp_path)
+    builds = Path(os.environ.get("TORCH_EXTENSIONS_DIR", tmp_path))
+    # It may take longer than a test's ranks live.
+    build = "from deepspeed.ops import op_builder; op_builder.CPUAdamBuilder().load()"
+    environment = os.environ | {"TORCH_EXTENSIONS_DIR": str(builds)}
+    subprocess.run([sys.executable, "-c", build], env=environment, check=True, timeout=900)
+    launch = partial(on_ranks, 2, _launch, builds)
     parts = [*flags(inputs, tmp_path / "parts", bias_correction=True), "--exit_after_steps", 2]
-    assert on_ranks(1, _launch, tmp_path, [], flags(inputs, tmp_path / "whole")) == [
+    assert on_ranks(1, _launch, builds, [], flags(inputs, tmp_path / "whole")) == [
         "DeepSpeedCPUAdam"
     ]
     for without_compiler, expected in (

@@ -54,7 +54,7 @@ class MegatronBackend:
         _initialize_model_parallel(settings, megatron)
         self._layout, self.data_rank = settings.layout, parallel_state.get_data_parallel_rank()
         self._weight_decay, self._applied_steps = settings.weight_decay, 0
-        device = torch.device(torch.cuda.current_device())
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.reseed(settings.seed)
         chunks = build_chunks(settings, megatron, model_config, device)
         self._chunks = _wrap_in_ddp(chunks, megatron)
