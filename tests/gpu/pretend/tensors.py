@@ -58,6 +58,8 @@ class Move(torch.autograd.Function):
 
 
 def _to(tensor, *args, copy=False, **kwargs):
+    if args and type(args[0]) is int:  # torch itself would look for a real accelerator
+        args = parse(args[0]), *args[1:]
     target, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
     if args and isinstance(args[0], torch.Tensor):
         target = where(args[0])
