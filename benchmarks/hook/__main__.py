@@ -1,6 +1,7 @@
-"""Measure what the hook costs. Each part prints a table and writes it as JSON and a plot.
+"""Measure what the hook costs. Each part prints a table and also writes it, with JSON and a plot.
 
-`kernels` needs only torch, and uses a GPU if there is one. The other parts run on one CPU core.
+`kernels` needs only torch, and uses a GPU if there is one. `gpu_update` and `gpu_step` need one.
+The other parts run on one CPU core.
 """
 
 import argparse
@@ -16,7 +17,8 @@ from benchmarks.hook import report
 from benchmarks.hook.engines import ENGINES
 from benchmarks.hook.models import MODELS
 
-PARTS = ("kernels", "update", "swap", "step", "growth", "offline")
+GPU_PARTS = ("gpu_update", "gpu_step")
+PARTS = ("kernels", "update", "swap", "step", "growth", "offline", *GPU_PARTS)
 
 
 def main() -> None:
@@ -25,18 +27,23 @@ def main() -> None:
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--tiny", action="store_true", help="only rehearse a part that uses a GPU")
     parser.add_argument("--output_dir", type=Path, default=Path("runs/benchmarks"))
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
+    if args.part in GPU_PARTS and not torch.cuda.is_available():
+        parser.error(f"{args.part} needs a GPU, and torch sees none")
     args.output_dir.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
 
-    if args.part != "kernels":
+    if args.part not in ("kernels", *GPU_PARTS):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     table = import_module(f"benchmarks.hook.{args.part}").measure(args)
     command = f"{parser.prog} {shlex.join(sys.argv[1:])}"
     print(f"\n{table.markdown()}\n\n{command}\n{report.hardware(report.machine())}")
+    for target in table.targets:
+        print(f"{target.name}: {target.measured}. The target is {target.goal}.")
     report.write(table, command, args.output_dir / args.part)
 
 

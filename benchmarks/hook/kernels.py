@@ -4,7 +4,7 @@ from argparse import Namespace
 
 import torch
 
-from benchmarks.hook.models import MODELS, elements
+from benchmarks.hook.models import MODELS, elements, gpu_gib
 from benchmarks.hook.report import Table
 from benchmarks.hook.timing import bare_add, interleaved, timed
 from scale_bema.averaging import kernels
@@ -14,7 +14,9 @@ def measure(args: Namespace) -> Table:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     how = kernels.why_not_fused(device)
     table = Table(f"Kernels on {device} (fastest of each; {how or 'with Triton'})", ["× add_"])
-    count = elements(MODELS[args.models[0]]) * (8 if device == "cuda" else 1)
+    count = 10_000 if args.tiny else elements(MODELS[args.models[0]])
+    if device == "cuda":
+        count *= min(8, max(1, gpu_gib() // 5))
     ema, theta, theta0 = (torch.rand(count, device=device) for _ in range(3))
     half = theta.bfloat16()
     # Each with the bytes that it must read and write for one element.

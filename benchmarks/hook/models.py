@@ -44,3 +44,26 @@ def llama(layers: int) -> nn.Module:
     heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
     config = LlamaConfig(num_hidden_layers=layers, tie_word_embeddings=True, **sizes, **heads)
     return LlamaForCausalLM(config)
+
+
+def gpu_llama(tiny: bool) -> nn.Module:
+    """Llama-3.2-1B's layers: all 16, or as many as train on this card. One narrow one if `tiny`."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    width, layers = (64, 1) if tiny else (2048, min(16, gpu_gib() // 4))
+    config = LlamaConfig(
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=4 * width,
+        vocab_size=16 * width,
+        max_position_embeddings=width,
+        num_attention_heads=width // 64,
+        num_key_value_heads=max(1, width // 256),
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    return LlamaForCausalLM(config)
+
+
+def gpu_gib() -> int:
+    return round(torch.cuda.get_device_properties(0).total_memory / 2**30)

@@ -17,6 +17,14 @@ _PACKAGES = ("torch", "triton", "deepspeed", "megatron-core", "trl", "ema-pytorc
 
 
 @dataclass
+class Target:
+    name: str
+    goal: str
+    measured: str
+    met: bool
+
+
+@dataclass
 class Table:
     title: str
     plotted: Sequence[str]
@@ -24,6 +32,7 @@ class Table:
     rows: list[dict[str, Any]] = field(default_factory=list)
     samples: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     """The seconds of every trial, by interleaved run."""
+    targets: list[Target] = field(default_factory=list)
 
     def markdown(self) -> str:
         columns = list(dict.fromkeys(column for row in self.rows for column in row))
@@ -57,6 +66,7 @@ def hardware(found: dict[str, Any]) -> str:
 def write(table: Table, command: str, stem: Path) -> None:
     content = {"version": 1, "command": command, "machine": machine(), **asdict(table)}
     stem.with_suffix(".json").write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n")
+    stem.with_suffix(".md").write_text(table.markdown())
     if find_spec("matplotlib"):
         _plot(table, hardware(content["machine"]), stem.with_suffix(".png"))
 
