@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV := .venv
 MEGATRON_ENV := .venv-megatron
+MACHINE_PATH := $(PATH)
 # The DeepSpeed launcher and the tests look for commands on PATH.
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: setup demo test test-quick test-megatron test-deepspeed-oldest test-nvme gpu lint
+.PHONY: setup demo test test-quick test-megatron test-deepspeed-oldest test-nvme gpu-kit gpu lint
 
 setup: $(VENV)/.installed
 
@@ -91,10 +92,34 @@ test-nvme: setup
 	CPATH="$(LIBAIO)/include" LIBRARY_PATH="$(LIBAIO)/lib" LD_LIBRARY_PATH="$(LIBAIO)/lib" \
 		SCALE_BEMA_TEST_NVME=1 $(VENV)/bin/pytest tests/engines/deepspeed/test_nvme.py $(ARGS)
 
-gpu: setup
-	$(VENV)/bin/python -c "import torch; torch.cuda.init()"
-	SCALE_BEMA_TEST_GPU=1 $(VENV)/bin/pytest tests/gpu
-	$(VENV)/bin/python -m benchmarks.hook kernels
+# These two use the machine's own Python, even where there is a .venv. See docs/gpu.md.
+gpu-kit gpu: export PATH := $(MACHINE_PATH)
+
+KIT := gpu-kit
+KIT_PYTHON := 3.12
+KIT_ARCH := x86_64
+KIT_PIP := --quiet --disable-pip-version-check --no-deps --constraint $(KIT)/constraints.txt
+
+gpu-kit:
+	mkdir -p $(KIT) && rm -f $(KIT)/*.whl
+	@# pip would evaluate the markers for this machine's Python, not for KIT_PYTHON.
+	sed -e '/python_version $(if $(filter 3.11,$(KIT_PYTHON)),>=,<) "3.12"/d' -e 's/;.*//' \
+		constraints.txt > $(KIT)/constraints.txt
+	$(PYTHON) -m pip download $(KIT_PIP) --dest $(KIT) --python-version $(KIT_PYTHON) \
+		$(foreach glibc,_2_28 _2_17 2014,--platform manylinux$(glibc)_$(KIT_ARCH)) \
+		--only-binary :all: --requirement tests/validate_gpu/kit.txt $(KIT_EXTRA)
+	@# DeepSpeed publishes only its source. Without ops, its wheel suits any machine.
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(PYTHON) -m pip wheel $(KIT_PIP) --use-pep517 \
+		--wheel-dir $(KIT) deepspeed
+	@du -sh $(KIT)
+
+REPORT := runs/gpu.md
+MINUTES := 8
+PRETEND := 0
+
+gpu:
+	$(PYTHON) -B -m tests.validate_gpu --kit "$(KIT)" --report "$(REPORT)" --minutes $(MINUTES) \
+		--pretend $(PRETEND) $(ARGS)
 
 lint: setup
 	$(VENV)/bin/ruff check
