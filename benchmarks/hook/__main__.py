@@ -42,7 +42,7 @@ def main() -> None:
     table = import_module(f"benchmarks.hook.{args.part}").measure(args)
     command = f"{parser.prog} {shlex.join(sys.argv[1:])}"
     print(f"\n{table.markdown()}\n\n{command}\n{report.hardware(report.machine())}")
-    for target in table.targets:
+    for target in () if args.tiny else table.targets:
         print(f"{target.name}: {target.measured}. The target is {target.goal}.")
     report.write(table, command, args.output_dir / args.part)
 

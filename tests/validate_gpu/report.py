@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -81,17 +81,22 @@ class Report:
         if self.stopped:
             yield _quoted(self.stopped)
         yield _table(["", "This run"], self.facts.items())
-        if self.targets:
+        if self.tables:
             yield "## Speed"
+        if self.targets:
             yield _table(["", "Target", "Measured", "Outcome"], map(self._judged, self.targets))
-            yield from self.tables
+        yield from self.tables
         yield "## Checks"
         rows = [(f, f"`{name}`", r.outcome, _time(r), r.note) for f, name, r in self._rows()]
         yield _table(["File", "Check", "Outcome", "Seconds", "Note"], rows)
+        failures = defaultdict(list)  # one cause often fails many checks
         for file, name, result in self._rows():
             if result.outcome == "failed":
-                yield f"## Failed: `{name}` in {file}"
-                yield _quoted(f"{result.note}\n{result.detail}")
+                failures[file, f"{result.note}\n{result.detail}"].append(name)
+        for (file, text), names in failures.items():
+            yield f"## Failed in {file}"
+            yield "\n".join(f"- `{name}`" for name in names)
+            yield _quoted(text)
 
     def _judged(self, target: dict[str, Any]) -> list[str]:
         if self.pretend:
