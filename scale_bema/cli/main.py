@@ -5,7 +5,8 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
 
 from scale_bema.errors import ScaleBemaError
 
@@ -28,7 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="scale-bema", epilog="`scale-bema COMMAND --help` lists a command's options."
     )
-    parser.add_argument("--version", action="version", version=version("scale-bema"))
+    with suppress(PackageNotFoundError):  # as in a checkout that is not installed
+        parser.add_argument("--version", action="version", version=version("scale-bema"))
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)

@@ -68,3 +68,10 @@ def test_a_huge_integer_in_a_flag_gets_one_short_line(digits, capsys):
         main(["average", "run", "--output_dir", "out", "--update_after", "9" * digits])
     [line] = capsys.readouterr().err.splitlines()
     assert "--update_after" in line and len(line) < 500
+
+
+def test_commands_run_from_a_checkout_that_is_not_installed(monkeypatch, capsys):
+    monkeypatch.setattr("importlib.metadata.Distribution.discover", lambda **_: iter(()))
+    with pytest.raises(SystemExit, match="0"):
+        main(["snapshot", "--help"])
+    assert "scale-bema snapshot" in capsys.readouterr().out
