@@ -1,5 +1,7 @@
 """The kernels, and state on the host. They need only torch, with the triton that comes with it."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -93,6 +95,7 @@ def test_divergence_is_reported_by_a_later_step():
 def test_pinned_state_takes_no_more_than_its_size(monkeypatch):
     """torch's allocator would take 8 MiB for this."""
     images = torch.randn(1, 2**10 + 1, 32, 32, device="cuda").to(memory_format=torch.channels_last)
+    gc.collect()  # or the state of earlier checks could be released here
     released = []
     monkeypatch.setattr(pinned._Pages, "__del__", noting(pinned._Pages.__del__, released))
     on_host = pinned.host_like(images, torch.float32).copy_(images)
