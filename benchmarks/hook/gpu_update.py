@@ -1,6 +1,7 @@
 """An update on a GPU, through the real hook, beside a device copy and other libraries' updates."""
 
 import gc
+import math
 from argparse import Namespace
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -13,8 +14,8 @@ from benchmarks.hook.report import Table, Target
 from benchmarks.hook.timing import interleaved, timed
 from scale_bema import BEMAConfig, attach
 
-REPEATS = 10
-"""Updates between two waits for the device, as the host runs ahead of it in training."""
+ROUND_SECONDS = 0.1
+"""A round repeats its work for this long, with the host running ahead as it does in training."""
 COPY_BYTES, UPDATE_BYTES = 8, 12
 """Read and written for each fp32 element."""
 
@@ -47,18 +48,22 @@ def measure(args: Namespace) -> Table:
     return table
 
 
-def _time(prepare: Callable[[Shapes], Work], shapes: Shapes, rounds: int) -> list[float]:
+def _time(prepare: Callable[[Weights], Work], shapes: Shapes, rounds: int) -> list[float]:
     """One library at a time, so that the card need not hold the copies of all."""
     gc.collect()
     torch.cuda.empty_cache()
     with torch.device("cuda"):
-        work = prepare(shapes)
-    trial = timed(lambda: [work() for _ in range(REPEATS)])
-    return [seconds / REPEATS for seconds in interleaved({"": trial}, rounds)[""]]
+        model = Weights.of(shapes)
+    work = prepare(model)
+    work()  # the first call may compile or allocate
+    repeats = math.ceil(ROUND_SECONDS / timed(work)())
+    trial = timed(lambda: [work() for _ in range(repeats)])
+    return [seconds / repeats for seconds in interleaved({"": trial}, rounds)[""]]
 
 
-def _copy(shapes: Shapes) -> Work:
-    source, target = torch.rand(elements(shapes)), torch.empty(elements(shapes))
+def _copy(model: Weights) -> Work:
+    source = torch.cat([weight.detach().flatten() for weight in model.weights])
+    target = torch.empty_like(source)
     return lambda: target.copy_(source)
 
 
@@ -69,8 +74,7 @@ class _Idle(torch.optim.Optimizer):
         closure()
 
 
-def _ours(shapes: Shapes) -> Work:
-    model = Weights.of(shapes)
+def _ours(model: Weights) -> Work:
     optimizer = _Idle(model.parameters(), {})
     bema = attach(model, BEMAConfig(update_freq=1), optimizer=optimizer)
     first = model.weights[0].detach().view(-1)[:1]
@@ -83,18 +87,18 @@ def _ours(shapes: Shapes) -> Work:
     return step
 
 
-def _averaged_model(shapes: Shapes) -> Work:
-    model = Weights.of(shapes)
+def _averaged_model(model: Weights) -> Work:
     averaged = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.99))
     return lambda: averaged.update_parameters(model)
 
 
-def _trl(shapes: Shapes) -> Work:
+def _trl(model: Weights) -> Work:
     from trl import BEMACallback
 
-    model, state = Weights.of(shapes), SimpleNamespace(global_step=1)
+    state = SimpleNamespace(global_step=1)
     callback = BEMACallback(update_freq=1, device="cuda")  # its default, the host, is far slower
-    callback.on_train_begin(None, state, None, model)
+    with torch.device("cuda"):
+        callback.on_train_begin(None, state, None, model)
     return lambda: callback.on_step_end(None, state, None, model)
 
 
