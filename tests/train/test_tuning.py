@@ -77,27 +77,23 @@ def printed_by(argv, ranks=1):
 def test_by_default_a_run_ends_by_saying_what_to_ship(inputs, tmp_path):
     write_sums(tmp_path / "test.jsonl", 40, start=100)
     folder = tmp_path / "run"
-    more = [
-        "--bema.update_freq",
-        1,
-        "--steps",
-        40,
-        "--lr",
-        0.05,
-        "--data.eval",
-        tmp_path / "test.jsonl",
-    ]
+    more = ["--bema.update_freq=1", "--steps=40", "--lr=0.05"]
+    more += ["--data.eval", tmp_path / "test.jsonl"]
     printed = printed_by(flags(inputs, folder, *more))
     record = json.loads((folder / "tuning.json").read_text())
     live, tuned = record["unseen"]["live"], record["unseen"]["tuned"]
     assert record["examples"] == 10 and len(record["trials"]) <= 12
     assert any(trial["shrink"] for trial in record["trials"])
     assert "12 bytes for each local weight" in printed
-    *_, warning, ship, gain = printed.splitlines()
+
+    # At this rate, rounding decides which weights win. tests/hook/test_shipping.py has each ending.
+    *_, before, ship, gain = printed.splitlines()
     figures = [curve(folder, f"eval/{name}/loss")[40] for name in ("bema", "live")]
-    assert re.search("bema is worse .* {:.4f} against {:.4f}".format(*figures), warning)
-    assert ship.startswith(f"Ship {folder}/tuned")
-    assert gain.startswith("On the 30 held-out") and gain.endswith(f"gain of {live - tuned:.4f}.")
+    warning = re.search("bema is worse .* {:.4f} against {:.4f}".format(*figures), before)
+    assert bool(warning) == (figures[0] > figures[1])
+    assert ship.startswith(f"Ship {folder}/{'tuned' if tuned <= live else 'model'},")
+    assert gain.startswith("On the 30 held-out") and f"{tuned:.4f}" in gain
+    assert gain.endswith(f"gain of {live - tuned:.4f}.") == (tuned < live)
 
 
 def test_a_run_that_is_over_is_tuned_without_a_power_average(inputs, tmp_path):
