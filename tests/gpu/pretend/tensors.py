@@ -145,6 +145,12 @@ def install():
         twin.tag = getattr(storage, "tag", storage.device)
         return twin
 
+    @patch(torch.UntypedStorage, "to")
+    def _(to, storage, *, device, **_):  # as under torch.load's `map_location`
+        twin = storage.clone()
+        twin.tag = parse(device)
+        return twin
+
 
 def _make_wrapper_subclass(*args, **kwargs):
     if parse(kwargs.get("device") or HOST).type == "cuda":
