@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.ranks import run_ranks
+from tests.ranks import RankFailed, run_ranks
 
 # Importing an engine may start CUDA, which a forked process then cannot use.
 on_gpus = partial(run_ranks, preload="torch")
@@ -27,4 +27,7 @@ def _run_cases(cases, folder):
 
 def failures_of(cases, folder):
     """Call each `case(folder)` on one or two cards. Returns tracebacks by the case's name."""
-    return on_gpus(min(2, torch.cuda.device_count()), _run_cases, cases, folder)[0]
+    try:
+        return on_gpus(min(2, torch.cuda.device_count()), _run_cases, cases, folder)[0]
+    except RankFailed as failure:
+        return dict.fromkeys(cases, str(failure))

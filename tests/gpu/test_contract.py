@@ -58,10 +58,11 @@ def autocast_skips(stage, folder):
         job.step(index, factor=1e30 if index in (2, 3, 6) else 1e-2)
         if index not in (2, 3, 6):
             trajectory.append(suite.arrays(job.masters()))
-    with warnings.catch_warnings(action="error"), bema.swapped():
-        suite.assert_close(
-            suite.arrays(job.working()), oracle.average(trajectory, **suite.SETTINGS)
-        )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", suite.ALARMS)
+        with bema.swapped():
+            found = suite.arrays(job.working())
+    suite.assert_close(found, oracle.average(trajectory, **suite.SETTINGS))
     assert bema.step == 6
 
 

@@ -68,7 +68,12 @@ class Vision(nn.Module):
 
 
 def whole(tensor):
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+    if isinstance(tensor, DTensor):  # NCCL cannot gather one that is offloaded
+        layout = {"shape": tensor.shape, "stride": tensor.stride()}
+        local = tensor.to_local().to(DEVICE)
+        tensor = DTensor.from_local(local, tensor.device_mesh, tensor.placements, **layout)
+        tensor = tensor.full_tensor()
+    return tensor.detach().clone()
 
 
 class Plain(Job):
