@@ -5,7 +5,8 @@ MACHINE_PATH := $(PATH)
 # The DeepSpeed launcher and the tests look for commands on PATH.
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: setup demo test test-quick test-megatron test-deepspeed-oldest test-nvme gpu-kit gpu lint
+.PHONY: setup demo test test-quick test-megatron test-deepspeed-oldest test-nvme test-pretend \
+	gpu-kit gpu lint
 
 setup: $(VENV)/.installed
 
@@ -91,6 +92,10 @@ test-nvme: setup
 		--override-channels --channel conda-forge --no-deps libaio
 	CPATH="$(LIBAIO)/include" LIBRARY_PATH="$(LIBAIO)/lib" LD_LIBRARY_PATH="$(LIBAIO)/lib" \
 		SCALE_BEMA_TEST_NVME=1 $(VENV)/bin/pytest tests/engines/deepspeed/test_nvme.py $(ARGS)
+
+# The checks of `make gpu`, and planted bugs that they must catch. See docs/gpu.md.
+test-pretend: setup
+	$(VENV)/bin/python -m tests.gpu.pretend --gpus 2 $(VENV)/bin/pytest --fail-on-skip tests/gpu $(ARGS)
 
 # These two use the machine's own Python, even where there is a .venv. See docs/gpu.md.
 gpu-kit gpu: export PATH := $(MACHINE_PATH)

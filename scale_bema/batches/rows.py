@@ -136,6 +136,12 @@ class PaddedBatch(Checked):
         values["prompt_len"][-added:] = FILLER_LEN
         return replace(wide, **values)
 
+    def pad_width(self, seq_len: int) -> Self:
+        """This batch with padding at the end of each row, `seq_len` positions in all."""
+        if seq_len < self.seq_len:
+            raise InputError(f"Rows of {self.seq_len} positions cannot be padded to {seq_len}.")
+        return self._resized(seq_len, self.response_len)
+
     def _columns(self) -> list[tuple[Column, Any]]:
         """Each field that is not None, and its value."""
         kind: type = type(self)

@@ -110,6 +110,14 @@ def test_scores_that_were_already_shifted_are_refused(micro):
         micro.score(torch.zeros(2, 4))
 
 
+def test_rows_are_widened_but_never_cut(micro):
+    wide = micro.pad_width(micro.seq_len + 3)
+    assert wide.tokens.tolist() == [[*row, PAD, PAD, PAD] for row in micro.tokens.tolist()]
+    assert wide.attention_mask.sum() == micro.attention_mask.sum()
+    with pytest.raises(InputError, match="cannot be padded to 1"):
+        micro.pad_width(1)
+
+
 def test_sizes_that_do_not_fit_are_refused():
     batch = GlobalBatch.collate([Example([1, 2], 1)], PAD)
     with pytest.raises(InputError, match="data_rank must be from 0 to 1, not 2"):

@@ -1,6 +1,7 @@
 """The contract suite under NCCL, and that the hook adds no wait for the device to a step."""
 
 import functools
+import os
 import warnings
 from functools import partial
 
@@ -9,13 +10,14 @@ import torch
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 
 from scale_bema import BEMAConfig
+from scale_bema.parallel import ranks
 from tests import oracle
 from tests.contract import suite
 from tests.engines.deepspeed.launch import build
 from tests.engines.megatron.jobs import Setup
 from tests.engines.torch.jobs import DDP, FSDP, SplitDDP, Vision
 from tests.gpu import waits
-from tests.gpu.launch import failures_of
+from tests.gpu.launch import failures_of, on_gpus
 
 BF16, FP16 = torch.bfloat16, torch.float16
 OFFLOAD = {"offload_optimizer": {"device": "cpu", "pin_memory": True}}
@@ -136,3 +138,16 @@ def failures(tmp_path_factory):
 def test_contract(launch, case, failures):
     if failure := failures(launch).get(case):
         pytest.fail(failure, pytrace=False)
+
+
+def with_gloo_broken_on_one_rank(folder):
+    ranks.CONNECT_SECONDS = 2
+    if ranks.rank() == 1:
+        os.environ["GLOO_SOCKET_IFNAME"] = "absent"
+    with pytest.warns(UserWarning, match="Python objects go over nccl.*GLOO_SOCKET_IFNAME"):
+        suite.matches_the_oracle(DDP, folder)
+
+
+@pytest.mark.gpus(2)
+def test_objects_go_over_nccl_if_gloo_cannot_connect(tmp_path):
+    on_gpus(2, with_gloo_broken_on_one_rank, tmp_path)

@@ -70,7 +70,7 @@ class Batching:
         widest = round_up(max(longest, batch.seq_len), layout.seq_multiple)
         multiple = math.lcm(layout.seq_multiple, self.width_multiple)
         return [
-            micro._resized(min(round_up(micro.seq_len, multiple), widest), micro.response_len)
+            micro.pad_width(min(round_up(micro.seq_len, multiple), widest))
             for micro in share.micro_batches(size, layout)
         ]
 
