@@ -27,14 +27,19 @@ def update(
     states: Tensors,
     terms: Sequence[Tensors],
     alpha: float,
-    beta: float,
+    beta: float | torch.Tensor,
     masters: Tensors,
     native_updater: native.Updater | None = None,
 ) -> None:
     """state ← state + β·(blend − state), for lists of tensors. It runs where the masters are.
 
     A caller that updates the same `states` repeatedly passes a `native_updater` that it keeps.
+    `beta` is an fp32 scalar on a device if the host does not know it.
     """
+    if isinstance(beta, torch.Tensor):
+        for state, master, *own in zip(states, masters, *terms, strict=True):
+            _update_one(state, own, alpha, _fetch(beta, master.device), master.device)
+        return
     # Offloaded state may still be on its way to the host, so the masters must be there too.
     on_host = terms[0] is masters or all(master.is_cpu for master in masters)
     if not alpha and on_host and (native_updater or native.Updater(states))(terms[0], beta):
@@ -52,7 +57,11 @@ def update(
 
 
 def _update_one(
-    state: torch.Tensor, terms: Tensors, alpha: float, beta: float, device: torch.device
+    state: torch.Tensor,
+    terms: Tensors,
+    alpha: float,
+    beta: float | torch.Tensor,
+    device: torch.device,
 ) -> None:
     for stored, *parts in _chunks([state, *terms], device):
         staged, *parts = (_fetch(part, device) for part in (stored, *parts))

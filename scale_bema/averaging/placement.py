@@ -35,7 +35,7 @@ class StatePlacement:
         return torch.empty_like(master, dtype=torch.float32, device=device).copy_(master)
 
     @contextmanager
-    def side_stream(self, masters: Sequence[torch.Tensor], names: Sequence[str]) -> Iterator[None]:
+    def side_stream(self, inputs: Sequence[torch.Tensor], names: Sequence[str]) -> Iterator[None]:
         """Run an update of `names` on a side stream if it crosses to the host.
 
         It then overlaps the next forward and backward pass, which only read the masters.
@@ -48,9 +48,9 @@ class StatePlacement:
                 _side_stream(device).wait_stream(torch.accelerator.current_stream(device))
                 stack.enter_context(_side_stream(device))
             self._in_flight = True
-            for master in masters:
-                if master.device in self._gpus:  # in case the engine frees it meanwhile
-                    master.record_stream(_side_stream(master.device))
+            for tensor in inputs:
+                if tensor.device in self._gpus:  # in case it is freed meanwhile
+                    tensor.record_stream(_side_stream(tensor.device))
             yield
 
     def wait_on_device(self) -> None:

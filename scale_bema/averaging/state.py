@@ -100,7 +100,7 @@ class AverageState:
         if len(self.adapter.shards) > self._allocated:
             self._allocate()
         if self._unconfirmed:
-            self.confirm_steps(wait=self._acts_at(self.latest_step))
+            self.confirm_steps(wait=self._needs_exact_step())
         self.placement.wait_on_device()
         if self.expects_load:
             self.expects_load = False
@@ -121,44 +121,47 @@ class AverageState:
 
     def after_step(self, skipped: torch.Tensor | None = None) -> None:
         """`skipped` is a flag that is not zero if the step left the masters as they were."""
-        on_device = skipped is not None and not skipped.is_cpu
-        if skipped is not None and not on_device and skipped:
+        if skipped is None or (skipped.is_cpu and not skipped):
+            skipped = None
+            self.progress.step += 1
+        elif skipped.is_cpu:
             return
-        self.weight_check.after_step(self.latest_step + 1)
-        if skipped is not None and on_device:
-            self._unconfirmed.append(HostCopy([skipped]))
         else:
-            self._count_step()
+            self._unconfirmed.append(HostCopy([skipped]))
+        self.live_step.fill_(self.latest_step)
+        self.weight_check.after_step(self.latest_step)
+        if (step := self._nan_check.poll_failure()) is not None:
+            raise self._diverged(step, RESTART)
+        self._update(self.latest_step, skipped)
 
     def confirm_steps(self, *, wait: bool = True) -> None:
         """Count the steps whose flags have reached the host, or with `wait` all of them."""
         while self._unconfirmed and (wait or self._unconfirmed[0].has_arrived()):
-            if not self._unconfirmed.popleft().result()[0]:
-                self._count_step()
+            self.progress.step += not self._unconfirmed.popleft().result()[0]
+            self.live_step.fill_(self.latest_step)
 
-    def _acts_at(self, step: int) -> bool:
-        """Whether the average needs the weights of `step`, before the next step overwrites them."""
-        ahead = replace(self.progress, step=step)
-        return bool(self.averages.due(ahead) or self.averages.start(ahead))
+    def _needs_exact_step(self) -> bool:
+        """Whether the next step may take θ₀ or make an update, which a skipped step puts off."""
+        last, following = (replace(self.progress, step=self.latest_step + n) for n in (0, 1))
+        due = self.averages.due
+        return bool(due(last) or due(following) or self.averages.start(last))
 
-    def _count_step(self) -> None:
-        self.progress.step += 1
-        self.live_step.fill_(self.progress.step)
-        if (step := self._nan_check.poll_failure()) is not None:
-            raise self._diverged(step, RESTART)
-        if not (updates := self.averages.due(self.progress)):
+    def _update(self, step: int, skipped: torch.Tensor | None) -> None:
+        """If the step was skipped, β becomes 0 on the device, and the next one updates again."""
+        if not (updates := self.averages.due(replace(self.progress, step=step))):
             return
+        applied = 1.0 if skipped is None else (skipped == 0).float().reshape(())
         masters = self.adapter.masters()
         names = [name for update in updates for name in update.target.terms]
         with record_function("bema.update"):
-            if not self._nan_check.sample(masters, self.adapter.shards, self.progress.step):
-                outcome = "This rank's average is as it was before the step."
-                raise self._diverged(self.progress.step, outcome)
-            with self.placement.side_stream(masters, names):
+            if not self._nan_check.sample(masters, self.adapter.shards, step):
+                raise self._diverged(step, "This rank's average is as it was before the step.")
+            inputs = [*masters, applied] if isinstance(applied, torch.Tensor) else masters
+            with self.placement.side_stream(inputs, names):
                 for state, target, beta in updates:
-                    terms = self.terms(target, masters)
+                    terms, rate = self.terms(target, masters), beta * applied
                     states, native_updater = self.state[state], self._native[state]
-                    kernels.update(states, terms, target.alpha, beta, masters, native_updater)
+                    kernels.update(states, terms, target.alpha, rate, masters, native_updater)
 
     def blend(self, choice: Choice) -> Blend:
         """As `AverageSet.blend`, and warns once if there is no average to read yet."""

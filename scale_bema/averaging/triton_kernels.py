@@ -33,8 +33,19 @@ def _offsets(BLOCK: tl.constexpr):
 
 @triton.jit
 def update_kernel(
-    state, base, plus, minus, alpha, beta, count, CORRECTED: tl.constexpr, BLOCK: tl.constexpr
+    state,
+    base,
+    plus,
+    minus,
+    alpha,
+    beta,
+    beta_at,
+    count,
+    CORRECTED: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
+    if beta_at is not None:
+        beta = tl.load(beta_at)
     offsets = _offsets(BLOCK)
     inside = offsets < count
     target = _blend(base, plus, minus, alpha, 0.0, offsets, inside, CORRECTED)
@@ -67,9 +78,12 @@ def read_kernel(
     tl.store(nan_flag, total, mask=~(tl.abs(total) < float("inf")))
 
 
-def update(state: torch.Tensor, terms: Sequence[torch.Tensor], alpha: float, beta: float) -> None:
+def update(
+    state: torch.Tensor, terms: Sequence[torch.Tensor], alpha: float, beta: float | torch.Tensor
+) -> None:
     """state ← state + β·(blend − state)"""
-    _launch(update_kernel, state, terms, alpha, float(beta))
+    value_or_place = (0.0, beta) if isinstance(beta, torch.Tensor) else (float(beta), None)
+    _launch(update_kernel, state, terms, alpha, *value_or_place)
 
 
 def read_into(
@@ -88,7 +102,7 @@ def _launch(
     out: torch.Tensor,
     terms: Sequence[torch.Tensor],
     alpha: float,
-    *more: float | torch.Tensor,
+    *more: float | torch.Tensor | None,
 ) -> None:
     corrected, count = len(terms) > 1, out.numel()
     pointers = terms if corrected else [terms[0]] * 3

@@ -14,6 +14,7 @@ from torch.optim.optimizer import (
 )
 
 from scale_bema.engines import optimizer_state
+from scale_bema.errors import UnsupportedError
 from scale_bema.sharding.adapter import Adapter, Listener
 
 _SETTLING = 2
@@ -87,6 +88,11 @@ class StepWatcher:
         if not closure and optimizer_state.is_dummy_step(optimizer, self._autograd_mark):
             return
         self._listener.refuse_in_swap("The optimizer's step")
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise UnsupportedError(
+                "The optimizer's step is being captured in a CUDA graph, whose replays would not "
+                "update the average. Capture only the forward and backward pass."
+            )
         if mine is not None:
             self._others.add(optimizer)
             # A second step of the same weights shows that the first was a whole one. They are

@@ -60,11 +60,17 @@ def compiles():
     from scale_bema.averaging import triton_kernels
 
     pointers = {"base": "*fp32", "plus": "*bf16", "minus": "*fp32", "alpha": "fp32"}
-    constants = {"CORRECTED": True, "BLOCK": triton_kernels.BLOCK}
     for kernel, first, last in [
-        (triton_kernels.update_kernel, {"state": "*fp32"}, {"beta": "fp32"}),
+        (triton_kernels.update_kernel, {"state": "*fp32"}, {"beta": "fp32", "beta_at": "*fp32"}),
+        (
+            triton_kernels.update_kernel,
+            {"state": "*fp32"},
+            {"beta": "fp32", "beta_at": "constexpr"},
+        ),
         (triton_kernels.read_kernel, {"out": "*bf16"}, {"pull": "fp32", "nan_flag": "*fp32"}),
     ]:
+        constants = {name: None for name, kind in last.items() if kind == "constexpr"}
+        constants |= {"CORRECTED": True, "BLOCK": triton_kernels.BLOCK}
         signature = (
             first | pointers | last | {"count": "i64"} | dict.fromkeys(constants, "constexpr")
         )

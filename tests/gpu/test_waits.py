@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from scale_bema import BEMAConfig, attach
+from scale_bema.errors import UnsupportedError
 from tests import oracle
 from tests.contract.suite import ALARMS, arrays, assert_close
 from tests.gpu import waits
@@ -39,9 +40,9 @@ class Scaled:
         if not overflow:
             self.trajectory.append(self.weights())
 
-    def check(self, settings):
-        expected = oracle.average([*map(arrays, self.trajectory)], **settings)
-        with self.bema.swapped():
+    def check(self, settings, weights="bema"):
+        expected = oracle.average([*map(arrays, self.trajectory)], weights, **settings)
+        with self.bema.swapped(weights):
             assert_close(arrays(self.weights()), expected)
         assert self.bema.step == len(self.trajectory) - 1
 
@@ -74,6 +75,31 @@ def test_a_device_that_is_far_behind_gives_the_same_average(seed, monkeypatch):
     for overflow in overflows:
         job.step(overflow)
     job.check(settings)
+
+
+@pytest.mark.parametrize("triton", [True, False])
+@pytest.mark.parametrize("offload", [None, "all"])
+@pytest.mark.parametrize("method", ["bema", "power", "ouema", "dema"])
+def test_an_update_takes_the_weights_as_the_step_left_them(method, offload, triton, monkeypatch):
+    """A loop may clamp its weights between steps, or load its best ones after the last."""
+    if not triton:
+        monkeypatch.setattr("scale_bema.averaging.kernels.why_not_fused", lambda _: "it is off")
+    settings = {"method": method, "update_freq": 1, "gamma": 2}
+    job = Scaled(offload, **settings)
+    for overflow in (False, True, False, False, True, False):
+        job.step(overflow)
+        torch.cuda.synchronize()  # an update of state on the host is still reading the weights
+        with torch.no_grad():
+            job.model.weight.clamp_(-0.12, 0.12)
+    job.check(settings, "ema" if method == "bema" else method)
+
+
+def test_a_step_is_not_captured_in_a_graph_whose_replays_would_call_no_hook(monkeypatch):
+    job = Scaled(update_freq=1)
+    job.step()
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(UnsupportedError, match="CUDA graph"):
+        job.step()
 
 
 def test_a_save_and_a_deep_copy_hold_the_step_that_has_just_been_made(tmp_path):
