@@ -120,11 +120,10 @@ gpu-kit:
 
 REPORT := runs/gpu.md
 MINUTES := 8
-PRETEND := 0
 
 gpu:
 	$(PYTHON) -B -m tests.validate_gpu --kit "$(KIT)" --report "$(REPORT)" --minutes $(MINUTES) \
-		--pretend $(PRETEND) $(ARGS)
+		--pretend $(or $(PRETEND),0) $(ARGS)
 
 lint: setup
 	$(VENV)/bin/ruff check

@@ -30,7 +30,7 @@ def measure(args: Namespace) -> Table:
         f"The hook in AdamW steps of {MICRO_BATCHES * ROWS * length:,} tokens on "
         f"{model.num_parameters() / 1e6:.0f}M weights, in bf16 autocast: {1e3 * step:.0f} ms each"
     )
-    column = f"‰ of a step at update_freq={BEMAConfig.update_freq}"
+    column = f"% of a step at update_freq={BEMAConfig.update_freq}"
     table = Table(title, [column], samples={"steps": samples})
     for clock in ("device", "host"):
         due = samples[clock][UPDATE_FREQ - 1 :: UPDATE_FREQ]
@@ -38,7 +38,7 @@ def measure(args: Namespace) -> Table:
         update, usual = statistics.mean(due), statistics.mean(others)
         share = (usual + (update - usual) / BEMAConfig.update_freq) / step
         times = {"Without an update, ms": 1e3 * usual, "With one, ms": 1e3 * update}
-        table.rows.append({"Time on the": clock, **times, column: 1e3 * share})
+        table.rows.append({"Time on the": clock, **times, column: 100 * share})
         if clock == "device":  # the host's time costs nothing while the device has work queued
             name = "The hook's share of a step, at the default settings"
             table.targets.append(Target(name, "under 0.1%", f"{share:.3%}", share < 0.001))

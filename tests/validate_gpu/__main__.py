@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 try:
+    from tests import ROOT
     from tests.validate_gpu import benchmarks, checks, machine, processes
     from tests.validate_gpu.report import BENCHMARKS, Report, Result
 except ModuleNotFoundError as error:
@@ -25,20 +26,31 @@ _FOR_BENCHMARKS = 0.2
 _FOR_ONE_CHECK = 0.45
 
 
+def file_of_checks(name: str) -> Path:
+    """A path, or the name of a file in tests/gpu."""
+    for path in (Path("tests/gpu", name), Path(name)):
+        if (ROOT / path).is_file():
+            return path
+    known = ", ".join(path.name for path in checks.in_order())
+    raise argparse.ArgumentTypeError(f"there is no {name}. tests/gpu has {known}")
+
+
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tests.validate_gpu", description=__doc__)
     add = parser.add_argument
     add("--kit", type=Path, default=Path("gpu-kit"), help="the folder of wheels")
     add("--report", type=Path, default=Path("runs/gpu.md"))
     add("--minutes", type=float, default=8, help="the time limit")
-    add("--pretend", type=int, default=0, metavar="GPUS", help="rehearse on the pretend device")
+    add("--pretend", type=int, choices=range(9), default=0, help="rehearse on pretend cards")
     cores = len(os.sched_getaffinity(0))
     add("--jobs", type=int, default=max(1, cores // 4), help="files of checks that run at once")
-    add("--checks", type=Path, nargs="*", default=checks.in_order(), metavar="FILE")
+    add("--checks", type=file_of_checks, nargs="*", default=checks.in_order(), metavar="FILE")
     add("--benchmarks", nargs="*", choices=benchmarks.PARTS, default=benchmarks.PARTS)
     args = parser.parse_args()
-    if args.minutes <= 0 or args.jobs < 1 or args.pretend < 0:
-        parser.error("--minutes and --jobs must be positive, and --pretend cannot be negative")
+    if args.minutes <= 0 or args.jobs < 1:
+        parser.error("--minutes and --jobs must be positive")
+    if not (args.checks or args.benchmarks):
+        parser.error("neither checks nor benchmarks are selected")
     return args
 
 

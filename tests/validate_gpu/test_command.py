@@ -41,6 +41,23 @@ def assert_refused(folder, words):
     assert words in error and words in report and "**Failed" in report
 
 
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (
+            "--checks test_waits.py test_kernel.py",
+            "no test_kernel.py. tests/gpu has test_kernels.py",
+        ),
+        ("--pretend 9", "invalid choice"),
+        ("--checks --benchmarks", "neither checks nor benchmarks"),
+    ],
+)
+def test_a_wrong_option_is_refused_before_the_start(options, words, tmp_path):
+    process = start(tmp_path, *options.split())
+    assert words in process.communicate(timeout=120)[1] and process.returncode == 2
+    assert not (tmp_path / "report.md").exists()
+
+
 def test_no_kit(tmp_path):
     assert_refused(tmp_path, "Run `make gpu-kit KIT_PYTHON=3.")
 
