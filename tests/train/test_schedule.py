@@ -27,6 +27,7 @@ def record(config, step):
         settings=vars(config),
         relative=config.relative,
         batching={"packing": config.packing},
+        counters={},
         bema=None,
     )
 
