@@ -73,6 +73,7 @@ def test_checks_that_need_more_cards_are_named_and_do_not_fail(run, tmp_path):
     assert report.passed and results["test_two"] == Result("left out", note="needs 2 GPUs")
 
 
+@pytest.mark.slow
 def test_the_checks_after_a_crash_or_a_hang_still_run(run):
     _, results = run(
         """
@@ -89,6 +90,7 @@ def test_the_checks_after_a_crash_or_a_hang_still_run(run):
     assert "in test_hang" in results["test_hang"].detail
 
 
+@pytest.mark.slow
 def test_the_deadline_ends_every_process_and_fails_the_rest(run, tmp_path):
     started = time.monotonic()
     report, results = run(
