@@ -23,6 +23,7 @@ assert not {"torch", "transformers", "wandb"} & sys.modules.keys()
 """
 
 
+@pytest.mark.slow
 def test_provenance_and_metrics_never_import_torch(tmp_path, monkeypatch):
     isolate(monkeypatch)
     repo = make_repo(tmp_path / "repo", {"a.py": ""})
