@@ -1,6 +1,6 @@
 """The trainer against TRL's SFTTrainer: tokens a second and peak memory, on one core in fp32.
 
-    python benchmarks/trainer_speed.py gsm8k/train.jsonl [--cases gsm8k chats] [--steps 4]
+    python benchmarks/trainer_speed.py gsm8k/train.jsonl [--cases gsm8k chats] [--steps 10]
 
 Every side is a process of its own, and trains on the same tokens in the same order. The first step
 is a warm-up. Memory is the process's peak by the end of the last step. Flags that this script does
@@ -156,7 +156,7 @@ def main() -> None:
     parser.add_argument("problems", type=Path, help="GSM8K's train.jsonl")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
-    parser.add_argument("--steps", type=int, default=4, help="timed steps")
+    parser.add_argument("--steps", type=int, default=10, help="timed steps")
     args, flags = parser.parse_known_args()
     os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
     print("| Case | Trainer | Tokens a second | Tokens a CPU second | Peak GiB |")
