@@ -5,13 +5,10 @@ the trainer, write some of these.
 """
 
 # Model folders, and the record inside each.
-LIVE_MODEL, BEMA_MODEL, TUNED_MODEL = MODELS = ("model", "bema", "tuned")
-POWER_MODEL = "power"
-MERGED_MODEL = "merged"
+LIVE_MODEL, BEMA_MODEL, MERGED_MODEL = MODELS = ("model", "bema", "merged")
 EXPORT_RECORD = "scale_bema.json"
 
 CONFIG = "config.yaml"
-TUNING = "tuning.json"
 STOPPED = "stopped"
 LOCK = ".lock"
 CODE = "code"
@@ -29,6 +26,8 @@ DAMAGED = "damaged"
 TRAINER_STATE, AVERAGE_STATE, MODEL_FILES = "state", "bema", "model_files"
 
 # What the callbacks add to another library's output folder and to its checkpoints.
-BEST_BEMA_MODEL = "bema_best"
 CALLBACK_STATE, CALLBACK_REFERENCE = "bema_state", "bema_reference"
 PRETRAIN_PLAN = "bema_run.json"
+
+# What earlier releases wrote beside bema/.
+TUNED_MODEL, POWER_MODEL, TUNING = "tuned", "power", "tuning.json"

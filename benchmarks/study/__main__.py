@@ -1,4 +1,4 @@
-"""Compare standard BEMA, the power average and tuning with the live weights and a real decay.
+"""Compare what `method="auto"` ships with the live weights, standard BEMA and a falling rate.
 
 Finished runs are kept in --output_dir and are not run again.
 """
@@ -11,46 +11,47 @@ from pathlib import Path
 from benchmarks.study import figure, tables, tasks
 from benchmarks.study.cache import Cache
 from benchmarks.study.measure import measure
-from benchmarks.study.results import GAMMAS, Cell
-from scale_bema import BEMAConfig
+from benchmarks.study.results import Cell
 
 
 def main() -> None:
     args = parse_arguments()
     cache = Cache(args.output_dir)
     plan = [(task, args.seeds) for task in tasks.small_tasks(args.train, args.eval, cache)]
+    if args.speeches:
+        plan.append((tasks.speeches_task(args.speeches), args.seeds))
     if args.model:
-        plan.append((tasks.hub_task(args.model, args.train, args.eval), 1))
+        plan.append((tasks.hub_task(args.model, args.train, args.eval), min(2, args.seeds)))
     cells = [cell for task, seeds in plan for cell in run_task(task, seeds, cache)]
 
     rates = {cell.task: cell.rate for cell in cells}
     print(
         f"Peak rates: {', '.join(f'{task} {rate:g}' for task, rate in rates.items())}.",
-        f"Loss less the live loss, as mean ± standard deviation over seeds, at γ = {args.gamma}:",
-        tables.losses(cells, args.gamma),
-        "What a falling rate does to the live loss, and the share of it that tuning gains:",
-        tables.decays(cells, args.gamma),
-        "Loss less the live loss for each γ, as power average / tuned (missed targets):",
-        tables.gammas(cells),
+        "Loss less the live loss, as mean ± standard deviation over seeds:",
+        tables.losses(cells),
+        "What a falling rate does to the live loss, and the share of it that auto gains:",
+        tables.decays(cells),
+        "What a further power average adds under LoRA:",
+        tables.adapters(cells),
         "Accuracy of sampled answers less the live accuracy, in points:",
-        tables.accuracies(cells, args.gamma),
+        tables.accuracies(cells),
         f"The runs took {sum(cache.cpu_seconds.values()) / 60:.0f} minutes of CPU time.",
         sep="\n\n",
     )
-    figure.draw(cells, args.gamma, args.output_dir / "study.png")
+    figure.draw(cells, args.output_dir / "study.png")
 
 
 def run_task(task: tasks.Task, seeds: int, cache: Cache) -> Iterator[Cell]:
     rate = tasks.best_rate(task, cache)
-    settings = task.settings(rate) | {"gammas": [*GAMMAS]}
+    settings = task.settings(rate) | {"method": "auto"}
 
     def run(schedule: str, seed: int) -> dict:
         compute = partial(measure, task, rate, schedule, seed)
         return cache.get(f"{task.name}/{schedule}-{seed}", settings, compute)
 
     def cooled_loss(seed: int) -> float:
-        compute = partial(task.live_loss, rate, "cooldown", seed, task.split()[0])
-        return cache.get(f"{task.name}/cooldown-{seed}", task.settings(rate), compute)
+        compute = partial(task.live_loss, rate, "cooldown", seed, task.test_split())
+        return cache.get(f"{task.name}/cooldown-{seed}", settings, compute)
 
     constant, decayed = ([run(s, seed) for seed in range(seeds)] for s in ("constant", "decay"))
     yield Cell(task.name, "constant", rate, constant, decayed, [*map(cooled_loss, range(seeds))])
@@ -61,20 +62,14 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.study", description=__doc__)
     parser.add_argument("--train", type=Path, required=True, help="GSM8K's train.jsonl")
     parser.add_argument("--eval", type=Path, required=True, help="GSM8K's test.jsonl")
-    parser.add_argument("--model", help="also fine-tune this published model, with one seed")
+    parser.add_argument("--speeches", type=Path, help="also train on this .txt.xz, a speech a line")
+    parser.add_argument("--model", help="also fine-tune this published model, with two seeds")
     parser.add_argument("--seeds", type=int, default=3, help="default: %(default)s")
-    parser.add_argument(
-        "--gamma",
-        type=int,
-        choices=GAMMAS,
-        default=int(BEMAConfig.gamma),
-        help="the γ that the tables and the figure show in full; default: the library's",
-    )
     parser.add_argument("--output_dir", type=Path, default=Path("runs/study"))
     args = parser.parse_args()
     if args.seeds < 1:
         parser.error("--seeds must be at least 1")
-    for path in (args.train, args.eval):
+    for path in filter(None, [args.train, args.eval, args.speeches]):
         if not path.is_file():
             parser.error(f"{path} is not a file")
     return args

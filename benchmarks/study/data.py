@@ -1,7 +1,8 @@
-"""The study's examples: English prose, GSM8K's problems and sums."""
+"""The study's examples: English prose, speeches, GSM8K's problems and sums."""
 
 import ast
 import json
+import lzma
 import random
 import sysconfig
 from collections.abc import Iterable, Sequence
@@ -32,6 +33,14 @@ def docstrings() -> list[str]:
 def read_problems(path: Path) -> list[tuple[str, str]]:
     rows = map(json.loads, path.read_text(encoding="utf-8").splitlines())
     return [(row["question"], row["answer"]) for row in rows]
+
+
+def read_speeches(path: Path, held_out: int = 24) -> tuple[list[str], list[str]]:
+    """Speeches to train on, and whole ones to hold out. Their style drifts, so these are random."""
+    with lzma.open(path, "rt", encoding="utf-8") as file:
+        speeches = file.read().splitlines()
+    random.Random(0).shuffle(speeches)
+    return speeches[held_out:], speeches[:held_out]
 
 
 def train_tokenizer(texts: Iterable[str]) -> PreTrainedTokenizerBase:

@@ -13,13 +13,13 @@ from benchmarks.study.results import Cell
 _BAR = 0.22
 
 
-def draw(cells: Sequence[Cell], gamma: int, path: Path) -> None:
+def draw(cells: Sequence[Cell], path: Path) -> None:
     tasks = {task: [*own] for task, own in groupby(cells, key=lambda cell: cell.task)}
     figure = Figure(figsize=(2.5 * len(tasks), 3.9), layout="constrained")
     panels = figure.subplots(1, len(tasks), squeeze=False)[0]
     for axes, (task, own) in zip(panels, tasks.items(), strict=True):
         for place, cell in enumerate(own):
-            _draw_cell(axes, place, cell, gamma)
+            _draw_cell(axes, place, cell)
         axes.axhline(0, color="black", linewidth=0.8)
         axes.set_xticks(range(len(own)), [cell.schedule for cell in own])
         axes.set(title=task, xlabel="learning rate")
@@ -30,11 +30,11 @@ def draw(cells: Sequence[Cell], gamma: int, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def _draw_cell(axes: Axes, place: int, cell: Cell, gamma: int) -> None:
+def _draw_cell(axes: Axes, place: int, cell: Cell) -> None:
     bars = [
-        ("BEMA", "standard BEMA", "#e69f00"),
-        (f"power {gamma}", f"power average, γ = {gamma}", "#56b4e9"),
-        (f"tuned {gamma}", "tuned (the default)", "#005a8f"),
+        ("standard", "standard BEMA", "#e69f00"),
+        ("power", "power average (untuned)", "#56b4e9"),
+        ("auto", "auto (the default)", "#005a8f"),
     ]
     for offset, (weights, label, color) in zip((-_BAR, 0, _BAR), bars, strict=True):
         changes, x = cell.changes(weights), place + offset

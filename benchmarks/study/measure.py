@@ -1,51 +1,66 @@
-"""One run through the real hook: train, tune, and score each set of weights on other examples."""
+"""One run through the real hook: train, tune, and score each set of weights on the test split."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from functools import cache
 from typing import Any
 
+from torch import nn
+
 from benchmarks.study import training
-from benchmarks.study.results import GAMMAS
 from benchmarks.study.tasks import Task
-from scale_bema import BEMAConfig, attach
-from scale_bema.averaging.average_set import Choice
+from scale_bema import BEMA, BEMAConfig, attach
+from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.config import suited_update_freq
-from scale_bema.hook.tuning import Trial
+from scale_bema.hook.finish import decide
+from scale_bema.hook.held_out import HeldOut, Score
 
 
 def measure(task: Task, rate: float, schedule: str, seed: int) -> dict[str, Any]:
     model, optimizer = task.start(rate, seed)
-    powers = {f"g{gamma}": BEMAConfig(method="power", gamma=gamma) for gamma in GAMMAS}
-    standard = BEMAConfig(update_freq=suited_update_freq(task.steps))
-    bema = attach(model, standard, optimizer=optimizer, extra=powers)
+    bema = attach(model, BEMAConfig(suited_update_freq(task.steps)), optimizer=optimizer)
     task.fit(model, optimizer, schedule, seed)
 
-    reporting, choosing = task.split()
-    trials = bema.tune(lambda: training.loss(model, choosing)).trials
-    choices = {"live": Choice("live"), "BEMA": Choice("bema")}
-    for gamma in GAMMAS:
-        choices[f"power {gamma}"] = Choice(average=f"g{gamma}")
-        choices[f"tuned {gamma}"] = winner(trials, f"g{gamma}")
+    def shipped(held_out: HeldOut) -> tuple[Choice, dict[str, Any]]:
+        verdict = decide(bema, held_out)
+        return bema.averages.resolve(Choice(), bema.progress), asdict(verdict)
+
+    by_loss = _held_out(task, model, "loss")
+    choices = {name: Choice(name) for name in ("live", "standard", "power")}
+    choices["auto"], verdict = shipped(by_loss)
+    if bema.averages.for_adapter:
+        with _without_the_adapters_average(bema):
+            choices["auto without γ = 3"], _ = shipped(by_loss)
     metrics = {"loss": training.loss}
     if task.sampled:
         metrics["accuracy"] = training.accuracy
-        by_errors = bema.tune(lambda: 1 - training.accuracy(model, choosing)).trials
-        choices |= {f"by accuracy {gamma}": winner(by_errors, f"g{gamma}") for gamma in GAMMAS}
+        choices["by accuracy"], _ = shipped(_held_out(task, model, "accuracy"))
 
-    @cache  # several γ often have the same winner
+    @cache  # the live weights may be shipped
     def score(metric: str, choice: Choice) -> float:
         with bema.swapped(choice):
-            return metrics[metric](model, reporting)
+            return metrics[metric](model, task.test_split())
 
     result = {m: {name: score(m, choice) for name, choice in choices.items()} for m in metrics}
     bema.detach()
-    return result | {
-        "choices": {name: repr(choice) for name, choice in choices.items()},
-        "trials": {repr(trial.choice): trial.score for trial in trials},
-    }
+    return result | {"verdict": verdict}
 
 
-def winner(trials: Sequence[Trial], power: str) -> Choice:
-    """What tuning would have chosen had the run kept only this power average beside BEMA."""
-    own = (trial for trial in trials if trial.choice.average in (None, power))
-    return min(own, key=lambda trial: trial.score).choice
+def _held_out(task: Task, model: nn.Module, metric: str) -> HeldOut:
+    def score(rows: Sequence[int]) -> Score:
+        examples = [task.held_out[row] for row in rows]
+        if metric == "accuracy":
+            return Score(training.accuracy(model, examples), len(examples))
+        return Score(training.loss(model, examples), sum(e.response_len for e in examples))
+
+    return HeldOut(len(task.held_out), score, metric=metric, maximize=metric == "accuracy")
+
+
+@contextmanager
+def _without_the_adapters_average(bema: BEMA) -> Iterator[None]:
+    """Hide it from the fit, to show what it adds."""
+    averages = bema.averages
+    bema.averages = replace(averages, for_adapter=False)
+    yield
+    bema.averages = averages

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from statistics import mean
 from typing import Any
 
-GAMMAS = (3, 7, 17, 35)
 TOLERANCE = 0.005
-"""The most by which the tuned weights, or an untuned power average, may trail the live loss."""
-DECAY_SHARE = 0.85
-"""The least that tuning must gain at a constant rate, as a share of what a real decay gains."""
+"""The most by which the shipped weights may trail the live loss."""
+COOLDOWN_SHARE = 0.85
+"""The least that they must gain at a constant rate, as a share of what a cooldown gains."""
 
 
 @dataclass(frozen=True)
@@ -43,16 +42,14 @@ class Cell:
             return []
         return [cooled - live for cooled, live in zip(self.cooled, self.live(), strict=True)]
 
-    def tuned_share(self, gamma: int, rival: Sequence[float]) -> float | None:
-        """Tuning's gain as a share of that of the `rival` changes, if they gain anything."""
-        return mean(self.changes(f"tuned {gamma}")) / mean(rival) if mean(rival) < 0 else None
+    def share_of(self, rival: Sequence[float]) -> float | None:
+        """The gain of auto as a share of that of the `rival` changes, if they gain anything."""
+        return mean(self.changes("auto")) / mean(rival) if mean(rival) < 0 else None
 
-    def misses(self, gamma: int) -> list[str]:
-        """The targets that the means over seeds miss, by their names in docs/choosing.md."""
-        tuned = mean(self.changes(f"tuned {gamma}"))
-        met = {"1": tuned <= TOLERANCE}
-        if self.decayed is not None:
-            met["2a"] = tuned <= DECAY_SHARE * mean(self.decay_changes())
-            met["2b"] = tuned <= mean(self.changes("BEMA"))
-        met["3"] = mean(self.changes(f"power {gamma}")) <= TOLERANCE
+    def misses(self) -> list[str]:
+        """The targets that the means over seeds miss, each named after its rival."""
+        auto = mean(self.changes("auto"))
+        met = {"live": auto <= TOLERANCE, "standard": auto <= mean(self.changes("standard"))}
+        if self.cooled is not None:
+            met["cooldown"] = auto <= COOLDOWN_SHARE * mean(self.cooldown_changes())
         return [target for target, is_met in met.items() if not is_met]

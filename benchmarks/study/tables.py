@@ -3,50 +3,46 @@
 from collections.abc import Iterable, Sequence
 from statistics import mean, stdev
 
-from benchmarks.study.results import GAMMAS, Cell
+from benchmarks.study.results import Cell
 
 
-def losses(cells: Sequence[Cell], gamma: int) -> str:
+def losses(cells: Sequence[Cell]) -> str:
     def row(cell: Cell) -> list[str]:
-        changes = [cell.changes(name) for name in ("BEMA", f"power {gamma}", f"tuned {gamma}")]
-        misses = ", ".join(cell.misses(gamma)) or "none"
+        changes = [cell.changes(name) for name in ("standard", "power", "auto")]
+        misses = ", ".join(cell.misses()) or "none"
         return [_title(cell), f"{mean(cell.live()):.3f}", *map(_spread, changes), misses]
 
-    return _table(["Run", "Live loss", "BEMA", "Power", "Tuned", "Misses"], map(row, cells))
+    head = ["Run", "Live loss", "Standard BEMA", "Power average", "Auto", "Misses"]
+    return _table(head, map(row, cells))
 
 
-def decays(cells: Sequence[Cell], gamma: int) -> str:
+def decays(cells: Sequence[Cell]) -> str:
     def row(cell: Cell) -> list[str]:
         entries = [_title(cell)]
-        for rival in (cell.decay_changes(), cell.cooldown_changes()):
-            share = cell.tuned_share(gamma, rival)
+        for rival in (cell.cooldown_changes(), cell.decay_changes()):
+            share = cell.share_of(rival)
             entries += [_spread(rival), "" if share is None else _minus(f"{share:.0%}")]
         return entries
 
-    head = ["Run", "Decay", "Tuned / decay", "Cooldown", "Tuned / cooldown"]
+    head = ["Run", "Cooldown", "Auto / cooldown", "Decay", "Auto / decay"]
     return _table(head, (row(cell) for cell in cells if cell.decayed))
 
 
-def gammas(cells: Sequence[Cell]) -> str:
-    """Each entry is the untuned power average, then the tuned weights, then the missed targets."""
-
-    def entry(cell: Cell, gamma: int) -> str:
-        power, tuned = (mean(cell.changes(f"{name} {gamma}")) for name in ("power", "tuned"))
-        misses = ", ".join(cell.misses(gamma))
-        return _minus(f"{power:+.3f} / {tuned:+.3f}") + (f" ({misses})" if misses else "")
-
-    rows = ([_title(cell), *(entry(cell, gamma) for gamma in GAMMAS)] for cell in cells)
-    return _table(["Run", *(f"γ = {gamma}" for gamma in GAMMAS)], rows)
+def adapters(cells: Sequence[Cell]) -> str:
+    names = "auto without γ = 3", "auto"
+    own = (cell for cell in cells if names[0] in cell.runs[0]["loss"])
+    rows = ([_title(cell), *(_spread(cell.changes(name)) for name in names)] for cell in own)
+    return _table(["Run", "Without γ = 3", "With it"], rows)
 
 
-def accuracies(cells: Sequence[Cell], gamma: int) -> str:
+def accuracies(cells: Sequence[Cell]) -> str:
     def row(cell: Cell) -> list[str]:
-        names = ("BEMA", f"power {gamma}", f"tuned {gamma}", f"by accuracy {gamma}")
-        changes = [*(cell.changes(n, "accuracy") for n in names), cell.decay_changes("accuracy")]
+        names = "standard", "power", "auto", "by accuracy"
+        changes = (cell.changes(name, "accuracy") for name in names)
         points = (_spread([100 * value for value in values], digits=1) for values in changes)
         return [_title(cell), f"{mean(cell.live('accuracy')):.1%}", *points]
 
-    head = ["Run", "Live", "BEMA", "Power", "Tuned by loss", "Tuned by accuracy", "Decay"]
+    head = ["Run", "Live", "Standard BEMA", "Power average", "Auto by loss", "Auto by accuracy"]
     return _table(head, (row(cell) for cell in cells if "accuracy" in cell.runs[0]))
 
 

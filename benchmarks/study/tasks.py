@@ -1,6 +1,7 @@
 """What the study trains: each task's model, examples and length. It pre-trains the small ones."""
 
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Llama
 from benchmarks.study import data, training
 from benchmarks.study.cache import Cache
 from scale_bema.batches import Example
+from scale_bema.hook.held_out import HeldOut, Score
 
 PRETRAINING_RATE = 2e-3
 PRETRAINING_SEED = RATE_SEED = 1000
@@ -34,10 +36,10 @@ class Task:
     sampled: bool = False
     """Whether the accuracy of sampled answers is measured too."""
 
-    def split(self) -> tuple[Sequence[Example], Sequence[Example]]:
-        """The held-out examples that report, and those that choose, as the trainer divides them."""
-        count = min(len(self.held_out) // 4, 256)
-        return self.held_out[:-count], self.held_out[-count:]
+    def test_split(self) -> list[Example]:
+        """The held-out examples that take no part in tuning, as the trainer divides them."""
+        unscored = HeldOut(len(self.held_out), lambda rows: Score(math.nan, 0))
+        return [self.held_out[row] for row in unscored.splits().test]
 
     def start(self, rate: float, seed: int) -> tuple[nn.Module, torch.optim.Optimizer]:
         torch.manual_seed(seed)
@@ -96,19 +98,28 @@ def small_tasks(train: Path, test: Path, cache: Cache) -> list[Task]:
     ]
 
 
+def speeches_task(path: Path) -> Task:
+    """From scratch, and so short that no example is seen twice, as in real pre-training."""
+    train, held_out = data.read_speeches(path)
+    tokenizer = data.train_tokenizer(train)
+    new_model = partial(_llama, data.VOCABULARY, hidden_size=128, num_hidden_layers=4)
+    examples, others = (data.windows(texts, tokenizer, 64) for texts in (train, held_out))
+    return Task("speeches", new_model, examples, others[:512], 1500, 8, (1e-3, 3e-3, 1e-2))
+
+
 def hub_task(name: str, train: Path, test: Path) -> Task:
     """A full fine-tune of a published model, at one rate: a search would cost too much."""
     tokenizer = AutoTokenizer.from_pretrained(name)
     examples, held_out = (data.answered(data.read_problems(p), tokenizer) for p in (train, test))
     new_model = partial(AutoModelForCausalLM.from_pretrained, name, dtype=torch.float32)
-    return Task(Path(name).name, new_model, examples, held_out[:32], 100, 1, (1e-4,))
+    return Task(Path(name).name, new_model, examples, held_out[:136], 100, 1, (1e-4,))
 
 
 def best_rate(task: Task, cache: Cache) -> float:
     """The rate that gives a decaying run the lowest live loss. No average has a say."""
 
     def cached_loss(rate: float) -> float:
-        compute = partial(task.live_loss, rate, "decay", RATE_SEED, task.split()[1])
+        compute = partial(task.live_loss, rate, "decay", RATE_SEED, task.held_out)
         return cache.get(f"{task.name}/rate-{rate:g}", task.settings(rate), compute)
 
     return min(task.rates, key=cached_loss) if len(task.rates) > 1 else task.rates[0]

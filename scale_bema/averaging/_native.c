@@ -28,16 +28,16 @@ VECTORISED void update(int64_t count, float **states, const float **targets, con
     }
 }
 
-/* out = base + alpha * (plus - minus) + pull * (minus - base), or base alone if `plus` is null.
+/* out = base + alpha * (plus - minus), or base alone if `plus` is null.
  * `out` is bf16 or fp32. Returns whether all values are finite. */
 VECTORISED int read_blend(void *restrict out, int bf16, const float *base, const float *plus,
-                          const float *minus, float alpha, float pull, int64_t size) {
+                          const float *minus, float alpha, int64_t size) {
     const uint32_t exponent = 0x7f800000;
     uint32_t largest = 0;
     for (int64_t i = 0; i < size; i++) {
         float value = base[i];
         if (plus)
-            value = fmaf(pull, minus[i] - base[i], fmaf(alpha, plus[i] - minus[i], value));
+            value = fmaf(alpha, plus[i] - minus[i], value);
         uint32_t bits;
         memcpy(&bits, &value, sizeof bits);
         largest = (bits & exponent) > largest ? bits & exponent : largest;

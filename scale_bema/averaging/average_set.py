@@ -2,18 +2,28 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from scale_bema.averaging.blend import LIVE, THETA0, Blend, Update
+from scale_bema.averaging.blend import LIVE, THETA0, Blend, Update, mixed
 from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.config import BEMAConfig
 from scale_bema.averaging.methods import METHODS
-from scale_bema.averaging.methods.base import Clock, Method, Search
+from scale_bema.averaging.methods.base import Clock, Method
+from scale_bema.averaging.methods.power import Power
 from scale_bema.errors import InputError
 
 MAX_AVERAGES = 32
+ADAPTER_GAMMA = 3
+"""An adapter gains from a wider window than a whole model does, and its state is tiny."""
+
+
+class Fit(NamedTuple):
+    """What `tune` chose. It holds at its own step only."""
+
+    step: int
+    choice: Choice
 
 
 @dataclass
@@ -22,20 +32,27 @@ class Progress:
 
     step: int = 0
     """t, the number of applied optimizer steps."""
-    origin: int | None = None
-    """The step at which θ₀ was taken, once it has been."""
-    companion_origin: int | None = None
-    """The step at which the companion started: later, if a run was resumed without its state."""
+    origins: Mapping[str, int] = field(default_factory=dict)
+    """The step at which each average started, by its key. One that a loaded state lacked starts
+    later than the others."""
+    fit: Fit | None = None
+    run: str | None = None
+    """A callback's random name for the run, by which it knows its own exports after a resume."""
+
+    @property
+    def origin(self) -> int | None:
+        """The step at which θ₀ was taken, once it has been."""
+        return min(self.origins.values(), default=None)
 
 
 @dataclass(frozen=True)
 class AverageSet:
-    """A main average and any extra ones, by name. They share t and θ₀."""
+    """The averages of a main method, and any extra ones by name. They share t and θ₀."""
 
     main: BEMAConfig
     extra: Mapping[str, BEMAConfig] = field(default_factory=dict)
-    keep_power: bool = False
-    """Keep a power average as the main one's companion. It is no part of a run's identity."""
+    for_adapter: bool = False
+    """Whether a PEFT adapter is trained, for which "auto" keeps one more power average."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.extra, Mapping) or not all(
@@ -54,39 +71,40 @@ class AverageSet:
                     f"The averages share θ₀, so {name} needs the main one's update_after of "
                     f"{self.main.update_after}, not {config.update_after}."
                 )
-        object.__setattr__(self, "extra", dict(self.extra))
+        single = {
+            name: _single(config, has_gamma=config.gamma != BEMAConfig.gamma)
+            for name, config in self.extra.items()
+        }
+        object.__setattr__(self, "extra", single)
 
     @classmethod
-    def from_json(cls, settings: Mapping[str, Any], *, keep_power: bool = False) -> "AverageSet":
+    def from_json(cls, settings: Mapping[str, Any], *, for_adapter: bool = False) -> "AverageSet":
         """The settings that an extra average leaves out are the main one's."""
         main = {name: value for name, value in settings.items() if name != "extra"}
         config, extra = BEMAConfig(**main), {}
         for name, own in settings.get("extra", {}).items():
             try:
-                extra[name] = BEMAConfig(**main | own)
+                extra[name] = _single(BEMAConfig(**main | own), has_gamma="gamma" in own)
             except InputError as error:
                 raise InputError(f"In the average {name}: {error}") from None
-        return cls(config, extra, keep_power)
+        return cls(config, extra, for_adapter)
 
     def as_json(self) -> dict[str, Any]:
         extra = {name: config.as_json() for name, config in self.extra.items()}
         return self.main.as_json() | {"extra": extra}
 
     @cached_property
-    def companion(self) -> Method | None:
-        if not self.keep_power or self.main.method == "power":
-            return None
-        gamma, update_after = self.main.gamma, self.main.update_after
-        return METHODS["power"](BEMAConfig(method="power", gamma=gamma, update_after=update_after))
-
-    @cached_property
     def methods(self) -> list[Method]:
-        """The main average, its companion if there is one, and the extra ones."""
-        main, *extra = (
-            METHODS[config.method](config, name)
+        """The main method's averages, then the extra ones."""
+        methods = [
+            kind(config, name)
             for name, config in [(None, self.main), *self.extra.items()]
-        )
-        return [main, *filter(None, [self.companion]), *extra]
+            for kind in METHODS[config.method]
+        ]
+        if self.for_adapter and self.main.method == "auto":
+            # No extra average can have a name with "=".
+            methods.append(Power(replace(self.main, gamma=ADAPTER_GAMMA), f"gamma={ADAPTER_GAMMA}"))
+        return methods
 
     @property
     def state_names(self) -> list[str]:
@@ -95,18 +113,14 @@ class AverageSet:
 
     def started(self, progress: Progress) -> list[str]:
         """The tensors of the state that hold an average, and not just their allocation."""
-        return _state_names(m for m in self.methods if self._origin(m, progress) is not None)
+        return _state_names(method for method in self.methods if method.key in progress.origins)
 
     def start(self, progress: Progress) -> list[str]:
         """Start what should start before the next step. Returns the tensors to set to θ."""
-        waiting = progress.origin is None or (self.companion and progress.companion_origin is None)
-        if not waiting or progress.step < self.main.update_after:
+        if len(progress.origins) == len(self.methods) or progress.step < self.main.update_after:
             return []
         before = self.started(progress)
-        if progress.origin is None:
-            progress.origin = progress.step
-        if self.companion:
-            progress.companion_origin = progress.step
+        progress.origins = {m.key: progress.origins.get(m.key, progress.step) for m in self.methods}
         return [name for name in self.state_names if name not in before]
 
     def due(self, progress: Progress) -> list[Update]:
@@ -121,40 +135,78 @@ class AverageSet:
 
     def clock(self, method: Method, progress: Progress) -> Clock | None:
         """None before the average's first update."""
-        origin = self._origin(method, progress)
+        origin = progress.origins.get(method.key)
         if origin is None or not (updated := method.last_update(progress.step - origin)):
             return None
         return Clock(progress.step, origin, origin + updated)
 
+    def ingredients(self, progress: Progress) -> dict[str, Blend]:
+        """What a mix is made of: each average that has been updated, θ, and θ₀ if it is kept."""
+        has_theta0 = THETA0 in self.started(progress)
+        averages = dict(
+            method.ingredient(clock, has_theta0=has_theta0)
+            for method in self.methods
+            if (clock := self.clock(method, progress))
+        )
+        initial = {"initial": Blend(THETA0)} if averages and has_theta0 else {}
+        return averages | {"live": LIVE} | initial
+
+    def resolve(self, choice: Choice, progress: Progress) -> Choice:
+        """`choice` with "bema" replaced by the weights that it means at this step."""
+        if choice == Choice() and progress.fit and progress.fit.step == progress.step:
+            return progress.fit.choice
+        if choice.mix or choice == Choice("live"):
+            return choice
+        own = self.method(choice).offers[0]
+        return replace(choice, weights=own) if choice.weights == "bema" else choice
+
+    def blend(self, choice: Choice, progress: Progress) -> Blend:
+        """How to read `choice`. Before its average's first update, that is `LIVE`."""
+        choice = self.resolve(choice, progress)
+        if choice.mix:
+            ingredients = self.ingredients(progress)
+            if missing := dict(choice.mix).keys() - ingredients.keys():
+                raise InputError(f"This run has no {min(missing)!r} weights for {choice}.")
+            return mixed({ingredients[name]: weight for name, weight in choice.mix})
+        method = self.method(choice)
+        if choice.weights == "live" or not (clock := self.clock(method, progress)):
+            return LIVE
+        return method.read(choice.weights, clock, *choice.values.values())
+
     def method(self, choice: Choice) -> Method:
-        """The average that `choice` reads."""
+        """The average that `choice` reads. Raises if this run has none that it fits."""
         named = [method for method in self.methods if method.average == choice.average]
         if not named:
             raise InputError(
                 f"This run has no average named {choice.average!r}. Its extra ones: "
                 f"{', '.join(self.extra) or 'none'}."
             )
-        return next((method for method in named if method.name == choice.weights), named[0])
-
-    def search(self, method: Method) -> Search | None:
-        """What tuning can vary in a read of `method`. That always takes θ₀."""
-        return method.search if THETA0 in self.state_names else None
-
-    def blend(self, choice: Choice, progress: Progress) -> Blend:
-        """How to read `choice`. Before its average's first update, that is `LIVE`."""
-        method = self.method(choice)
-        self._check(choice, method)
-        if choice.weights == "live" or not (clock := self.clock(method, progress)):
-            return LIVE
-        weights = method.name if choice.weights == "bema" else choice.weights
-        return method.read(weights, clock, next(iter(choice.values.values()), None))
+        offered = ["bema", *(weights for method in named for weights in method.offers), "live"]
+        if choice.weights not in offered:
+            raise InputError(
+                f"With method {named[0].config.method!r}, the weights to read are one of "
+                f"{', '.join(map(repr, offered))}, not {choice.weights!r}."
+            )
+        if not choice.values:
+            return next((method for method in named if choice.weights in method.offers), named[0])
+        for method in named:
+            if [*choice.values] == [method.takes] and choice.weights in ("bema", method.offers[0]):
+                if THETA0 not in self.state_names:
+                    raise InputError(
+                        f'{method.takes} needs θ₀, which method "{self.main.method}" does not keep.'
+                    )
+                return method
+        raise InputError(
+            f"With method {named[0].config.method!r}, the {choice.weights!r} weights do not take "
+            f"{' and '.join(choice.values)}. Standard BEMA takes alpha, and a power average shrink."
+        )
 
     def no_update_warning(self, choice: Choice, progress: Progress) -> str:
         method = self.method(choice)
-        config, origin = method.config, self._origin(method, progress)
+        config, origin = method.config, progress.origins.get(method.key)
         origin = max(progress.step, config.update_after) if origin is None else origin
         start = (
-            f"BEMA has made no update yet, so these are the live weights: this is step "
+            f"The average has made no update yet, so these are the live weights: this is step "
             f"{progress.step}"
         )
         if "update_freq" in method.ignores:
@@ -175,35 +227,21 @@ class AverageSet:
             f"{prefix}{setting} was {value} and is now {getattr(now, setting)}"
             for prefix, before, now in pairs
             for setting, value in vars(before).items()
-            if value != getattr(now, setting) and setting not in METHODS[before.method].ignores
+            if value != getattr(now, setting) and _must_match(setting, before, now)
         ]
 
-    def _origin(self, method: Method, progress: Progress) -> int | None:
-        return progress.companion_origin if method is self.companion else progress.origin
 
-    def _check(self, choice: Choice, method: Method) -> None:
-        names = [other.name for other in self.methods if other.average == choice.average]
-        offered = [*dict.fromkeys(["bema", *names, *method.also_offers, "live"])]
-        if choice.weights not in offered:
-            hint = " This state keeps no power average." if choice.weights == "power" else ""
-            raise InputError(
-                f"With method {method.name!r}, the weights to read are one of "
-                f"{', '.join(map(repr, offered))}, not {choice.weights!r}.{hint}"
-            )
-        for name in choice.values:
-            owner = next(m.name for m in METHODS.values() if m.search and m.search.name == name)
-            if choice.weights not in ("bema", method.name):
-                raise InputError(
-                    f'{name} goes with the "{owner}" weights, not with {choice.weights!r}.'
-                )
-            if method.name != owner:
-                raise InputError(
-                    f'Only method "{owner}" takes {name} when it is read, not {method.name!r}.'
-                )
-            if not self.search(method):
-                raise InputError(
-                    f"{name} needs θ₀, which this run does not keep. A BEMA average does."
-                )
+def _must_match(setting: str, before: BEMAConfig, now: BEMAConfig) -> bool:
+    if setting == "method":  # "auto" keeps the state of "bema", and starts what that lacks
+        return {before.method, now.method} != {"auto", "bema"}
+    return before.uses(setting) and now.uses(setting)
+
+
+def _single(config: BEMAConfig, *, has_gamma: bool) -> BEMAConfig:
+    """An extra average is one average. "auto" is a power average if it sets γ, and else BEMA."""
+    if config.method != "auto":
+        return config
+    return replace(config, method="power" if has_gamma else "bema")
 
 
 def _state_names(methods: Iterable[Method]) -> list[str]:

@@ -4,35 +4,74 @@ The hook, `scale-bema export` and `scale-bema average` therefore share each meth
 one kernel serves all methods.
 """
 
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
 THETA, THETA0 = "theta", "theta0"
 
 
-class Blend(NamedTuple):
-    """base + alpha·(plus − minus) + pull·(minus − base)
+class Move(NamedTuple):
+    """alpha·(plus − minus), where `minus` is a tensor of the state, and so fp32."""
 
-    Each of the three is the name of θ or of a tensor of the state. Only reads have a `pull`.
-    """
-
-    base: str
-    alpha: float = 0.0
+    alpha: float
     plus: str = THETA
     minus: str = THETA0
-    pull: float = 0.0
+
+
+class Blend(NamedTuple):
+    """A base plus some moves. Each name is that of θ or of a tensor of the state."""
+
+    base: str
+    moves: tuple[Move, ...] = ()
+
+    @classmethod
+    def of(cls, shares: Mapping[str, float]) -> "Blend":
+        """The blend that gives each tensor its share. The shares add up to 1."""
+        used = {name: share for name, share in shares.items() if share}
+        base = next((name for name in used if name != THETA), THETA)
+        return cls(base, tuple(Move(used[name], name, base) for name in used if name != base))
+
+    def moved(self, alpha: float, plus: str = THETA, minus: str = THETA0) -> "Blend":
+        """A move of zero is left out, so its tensors need not exist."""
+        return Blend(self.base, (*self.moves, Move(alpha, plus, minus))) if alpha else self
 
     @property
     def terms(self) -> tuple[str, ...]:
-        """The tensors to read. Those that have no weight need not exist."""
-        return (self.base, self.plus, self.minus) if self.alpha or self.pull else (self.base,)
+        """The tensors to read: the base, then each move's plus and minus."""
+        return self.base, *(name for move in self.moves for name in (move.plus, move.minus))
+
+    @property
+    def alphas(self) -> tuple[float, ...]:
+        return tuple(move.alpha for move in self.moves)
+
+    def shares(self) -> dict[str, float]:
+        shares = defaultdict(float, {self.base: 1.0})
+        for alpha, plus, minus in self.moves:
+            shares[plus] += alpha
+            shares[minus] -= alpha
+        return shares
 
 
 LIVE = Blend(THETA)
 
 
+def mixed(parts: Mapping[Blend, float]) -> Blend:
+    """The mean of several blends, whose weights add up to 1 and may be negative."""
+    shares: dict[str, float] = defaultdict(float)
+    for blend, weight in parts.items():
+        for name, share in blend.shares().items():
+            shares[name] += weight * share
+    return Blend.of(shares)
+
+
 class Update(NamedTuple):
-    """state ← state + beta·(target − state)"""
+    """state ← state + beta·(target − state). The target has at most one move."""
 
     state: str
     target: Blend
     beta: float
+
+    @property
+    def alpha(self) -> float:
+        return sum(self.target.alphas)

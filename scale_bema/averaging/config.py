@@ -27,8 +27,8 @@ class BEMAConfig:
     """How far one step moves both schedules."""
     min_ema_multiplier: float = 0.0
     """Floor under β, from 0 to 1."""
-    method: str = "bema"
-    """The kind of average: one of those in docs/method.md."""
+    method: str = "auto"
+    """The kind of average. "auto" is BEMA with its correction measured: see docs/method.md."""
     decay: float | None = None
     """A constant decay such as 0.999: β is 1 − decay in every update, in place of its schedule."""
     gamma: float = 17
@@ -50,7 +50,12 @@ class BEMAConfig:
             )
         self._check_decay()
         self._check_first_update()
-        METHODS[self.method](self).check()
+        for kind in METHODS[self.method]:
+            kind(self).check()
+
+    def uses(self, setting: str) -> bool:
+        """Whether the setting has an effect under this `method`."""
+        return any(setting not in kind.ignores for kind in METHODS[self.method])
 
     def _check_decay(self) -> None:
         if self.decay is None:
@@ -74,8 +79,8 @@ class BEMAConfig:
             )
 
     def as_json(self) -> dict[str, Any]:
-        """The settings to store. Only a power average stores its γ."""
-        return {k: v for k, v in asdict(self).items() if k != "gamma" or self.method == "power"}
+        """The settings to store. γ is among them only where a power average is kept."""
+        return {k: v for k, v in asdict(self).items() if k != "gamma" or self.uses(k)}
 
     def beta(self, step: int) -> float:
         """The weight of θ in an update after `step` applied steps."""

@@ -1,6 +1,7 @@
 """The arithmetic of an update and of a read, with temporaries no larger than a chunk.
 
-`terms` are the tensors of a `Blend`: its base alone, or base, plus and minus.
+`terms` are the tensors of a `Blend`: its base, then each move's plus and minus. The fused kernels
+take at most one move, which is all that an update or an untuned read has.
 """
 
 import functools
@@ -74,39 +75,39 @@ def _update_one(
 
 
 @torch.no_grad()
-def read_into(outs: Tensors, terms: Sequence[Tensors], alpha: float, pull: float = 0.0) -> bool:
+def read_into(outs: Tensors, terms: Sequence[Tensors], *alphas: float) -> bool:
     """Write each blend to its tensor in `outs`. Returns whether all values were finite."""
-    nan_flags: dict[
-        torch.device, torch.Tensor
-    ] = {}  # each stays finite while its device's values do
+    # Each flag stays finite while its device's values do.
+    nan_flags: dict[torch.device, torch.Tensor] = {}
+    fusable = len(alphas) <= 1
     finite = True
     for out, *own in zip(outs, *terms, strict=True):
-        if (is_finite := native.read_into(out, own, alpha, pull)) is not None:
+        is_finite = native.read_into(out, own, sum(alphas)) if fusable else None
+        if is_finite is not None:
             finite &= is_finite
             continue
         device = _compute_device(own)
         if device not in nan_flags:
             nan_flags[device] = torch.zeros((), dtype=torch.float32, device=device)
-        for out_part, *parts in _chunks([out, *own], device):
+        for out_part, *parts in _chunks([out, *own], device, fusable=fusable):
             parts = [_fetch(part, device) for part in parts]
-            if _can_fuse([out_part, *parts]):
-                _fused().read_into(out_part, parts, alpha, nan_flags[device], pull)
+            if fusable and _can_fuse([out_part, *parts]):
+                _fused().read_into(out_part, parts, sum(alphas), nan_flags[device])
             else:
-                values = blend(parts, alpha, pull)
+                values = blend(parts, *alphas)
                 nan_flags[device] += values.sum()
                 out_part.copy_(values)
     return finite and all(nan_flag.isfinite() for nan_flag in nan_flags.values())
 
 
-def blend(terms: Tensors, alpha: float, pull: float = 0.0) -> torch.Tensor:
-    """base + α·(plus − minus) + pull·(minus − base) in fp32. A lone base may not be copied."""
-    if len(terms) == 1:
-        return terms[0].float()
+def blend(terms: Tensors, *alphas: float) -> torch.Tensor:
+    """base + Σ α·(plus − minus) in fp32. A lone base may not be copied."""
     device = _compute_device(terms)
-    base, plus, minus = (_fetch(term, device) for term in terms)
-    moved = plus - minus  # fp32, because `minus` is always state
-    torch.add(base, moved, alpha=alpha, out=moved)
-    return moved.add_(minus - base, alpha=pull) if pull else moved
+    values, *others = (_fetch(term, device) for term in terms)
+    for alpha, plus, minus in zip(alphas, others[::2], others[1::2], strict=False):
+        moved = plus - minus  # fp32, because `minus` is always state
+        values = torch.add(values, moved, alpha=alpha, out=moved)
+    return values.float()
 
 
 @functools.cache
@@ -148,10 +149,11 @@ def _fetch(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device, non_blocking=device.type != "cpu")
 
 
-def _chunks(tensors: Tensors, device: torch.device) -> Iterator[Tensors]:
+def _chunks(tensors: Tensors, device: torch.device, *, fusable: bool = True) -> Iterator[Tensors]:
     """Matching views of tensors that have one shape. A fused kernel has no temporary to bound."""
     limit = CPU_CHUNK if device.type == "cpu" else DEVICE_CHUNK
-    if tensors[0].numel() <= limit or (tensors[0].device == device and _can_fuse(tensors)):
+    fused = fusable and tensors[0].device == device and _can_fuse(tensors)
+    if fused or tensors[0].numel() <= limit:
         return iter([tensors])
     if all(tensor.is_contiguous() for tensor in tensors):
         tensors = [tensor.view(-1) for tensor in tensors]

@@ -59,7 +59,7 @@ class Updater:
         return bool(self._columns)
 
 
-def read_into(out: Tensor, terms: Sequence[Tensor], alpha: float, pull: float = 0.0) -> bool | None:
+def read_into(out: Tensor, terms: Sequence[Tensor], alpha: float) -> bool | None:
     """Write a blend to `out`. Returns whether it is finite, or None if it declines."""
     code = _usable()
     if (
@@ -70,5 +70,4 @@ def read_into(out: Tensor, terms: Sequence[Tensor], alpha: float, pull: float = 
         return None
     pointers = [*(c_void_p(term.data_ptr()) for term in terms), None, None][:3]
     bf16, size = out.dtype is torch.bfloat16, c_int64(out.numel())
-    weights = c_float(alpha), c_float(pull)
-    return bool(code.read_blend(c_void_p(out.data_ptr()), bf16, *pointers, *weights, size))
+    return bool(code.read_blend(c_void_p(out.data_ptr()), bf16, *pointers, c_float(alpha), size))

@@ -1,6 +1,7 @@
 """Where the state lives, and keeping state on the host in step with weights on an accelerator."""
 
 import functools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Literal, get_args
@@ -34,6 +35,19 @@ class StatePlacement:
             return host_like(master, torch.float32).copy_(master)
         return torch.empty_like(master, dtype=torch.float32, device=device).copy_(master)
 
+    def move_beside(self, state: list[torch.Tensor], masters: Sequence[torch.Tensor]) -> None:
+        """Move state that `device="cpu"` put on the host to its masters' GPUs, if they have room.
+
+        It may take half of the memory that the run's peak leaves free. `offload` is not overruled.
+        """
+        needed: Counter[torch.device] = Counter()
+        for tensor, master in zip(state, masters, strict=True):
+            if tensor.is_cpu and master.is_cuda and not self._offload:
+                needed[master.device] += tensor.nbytes
+        if needed and all(2 * size <= _spare_bytes(device) for device, size in needed.items()):
+            moves = zip(state, masters, strict=True)
+            state[:] = [tensor.to(master.device, non_blocking=True) for tensor, master in moves]
+
     @contextmanager
     def side_stream(self, inputs: Sequence[torch.Tensor], names: Sequence[str]) -> Iterator[None]:
         """Run an update of `names` on a side stream if it crosses to the host.
@@ -65,6 +79,11 @@ class StatePlacement:
         for device in self._gpus:
             torch.accelerator.synchronize(device)
         self._in_flight = False
+
+
+def _spare_bytes(device: torch.device) -> int:
+    free, _ = torch.cuda.mem_get_info(device)
+    return free + torch.cuda.memory_reserved(device) - torch.cuda.max_memory_allocated(device)
 
 
 @functools.cache

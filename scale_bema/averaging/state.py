@@ -13,6 +13,7 @@ from scale_bema.averaging.average_set import AverageSet, Progress
 from scale_bema.averaging.blend import LIVE, THETA, Blend
 from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.host_copy import HostCopy
+from scale_bema.averaging.methods.power import Power
 from scale_bema.averaging.nan_check import NaNCheck
 from scale_bema.averaging.placement import StatePlacement
 from scale_bema.averaging.weight_check import WeightCheck
@@ -21,6 +22,9 @@ from scale_bema.sharding.adapter import Adapter
 from scale_bema.sharding.shard import LazyShard, Region, Shard, with_tensors
 
 Tensors = Sequence[torch.Tensor]
+
+_STEPS_TO_PEAK_MEMORY = 2
+"""The second backward pass is the first that runs beside the optimizer's state."""
 
 
 class AverageState:
@@ -43,6 +47,7 @@ class AverageState:
         """t as a tensor, which moves on together with the views in a `state_dict`."""
         self.weight_check = WeightCheck(adapter)
         self.fingerprint_packer = fingerprint.Packer()
+        self._steps_seen = 0
         self._allocated = 0  # how many masters have state
         self._native = {name: native.Updater(tensors) for name, tensors in self.state.items()}
         self._nan_check = NaNCheck()
@@ -81,6 +86,7 @@ class AverageState:
 
         `saved` is the fingerprint that came with a state.
         """
+        progress.run = progress.run or self.progress.run
         self.progress, self.expects_load, self._nan_check = progress, False, NaNCheck()
         self.restarted = True
         self._unconfirmed.clear()
@@ -102,6 +108,9 @@ class AverageState:
         if self._unconfirmed:
             self.confirm_steps(wait=self._needs_exact_step())
         self.placement.wait_on_device()
+        self._steps_seen += 1
+        if self._steps_seen == _STEPS_TO_PEAK_MEMORY:
+            self._move_busy_averages()
         if self.expects_load:
             self.expects_load = False
             warnings.warn(
@@ -118,6 +127,12 @@ class AverageState:
         if waiting and self.progress.origin is not None:
             self.weight_check.start(self.progress.step)
         self.weight_check.before_step(self.progress.step)
+
+    def _move_busy_averages(self) -> None:
+        """A power average is updated at most steps, so on the host it would keep the link busy."""
+        for method in self.averages.methods:
+            if isinstance(method, Power):
+                self.placement.move_beside(self.state[method.key], self.adapter.masters())
 
     def after_step(self, skipped: torch.Tensor | None = None) -> None:
         """`skipped` is a flag that is not zero if the step left the masters as they were."""
@@ -158,13 +173,14 @@ class AverageState:
                 raise self._diverged(step, "This rank's average is as it was before the step.")
             inputs = [*masters, applied] if isinstance(applied, torch.Tensor) else masters
             with self.placement.side_stream(inputs, names):
-                for state, target, beta in updates:
-                    terms, rate = self.terms(target, masters), beta * applied
-                    states, native_updater = self.state[state], self._native[state]
-                    kernels.update(states, terms, target.alpha, rate, masters, native_updater)
+                for update in updates:
+                    terms, rate = self.terms(update.target, masters), update.beta * applied
+                    states, native_updater = self.state[update.state], self._native[update.state]
+                    kernels.update(states, terms, update.alpha, rate, masters, native_updater)
 
     def blend(self, choice: Choice) -> Blend:
         """As `AverageSet.blend`, and warns once if there is no average to read yet."""
+        choice = self.averages.resolve(choice, self.progress)
         blend = self.averages.blend(choice, self.progress)
         if blend == LIVE and choice.weights != "live" and choice.average not in self._warned:
             self._warned.add(choice.average)
@@ -206,6 +222,9 @@ def blended(terms: Sequence[LazyShard], blend: Blend, dtype: torch.dtype) -> Laz
         return terms[0]._replace(dtype=dtype)
 
     def read(region: Region) -> torch.Tensor:
-        return kernels.blend([term.read(region) for term in terms], blend.alpha, blend.pull)
+        # A tensor may be in several moves, and may come from a disk.
+        named = dict(zip(blend.terms, terms, strict=True))
+        values = {name: term.read(region) for name, term in named.items()}
+        return kernels.blend([values[name] for name in blend.terms], *blend.alphas)
 
     return LazyShard(terms[0].shard, dtype, read)

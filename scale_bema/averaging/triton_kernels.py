@@ -16,12 +16,12 @@ BLOCK = 2048
 
 
 @triton.jit
-def _blend(base, plus, minus, alpha, pull, offsets, inside, CORRECTED: tl.constexpr):
+def _blend(base, plus, minus, alpha, offsets, inside, CORRECTED: tl.constexpr):
     value = tl.load(base + offsets, mask=inside, other=0).to(tl.float32)
     if CORRECTED:
         ahead = tl.load(plus + offsets, mask=inside, other=0).to(tl.float32)
         behind = tl.load(minus + offsets, mask=inside, other=0).to(tl.float32)
-        value = value + alpha * (ahead - behind) + pull * (behind - value)
+        value = value + alpha * (ahead - behind)
     return value
 
 
@@ -48,7 +48,7 @@ def update_kernel(
         beta = tl.load(beta_at)
     offsets = _offsets(BLOCK)
     inside = offsets < count
-    target = _blend(base, plus, minus, alpha, 0.0, offsets, inside, CORRECTED)
+    target = _blend(base, plus, minus, alpha, offsets, inside, CORRECTED)
     old = tl.load(state + offsets, mask=inside, other=0)
     # From the nearer end, as torch.lerp does: β = 1 then gives the target exactly.
     gap = target - old
@@ -63,7 +63,6 @@ def read_kernel(
     plus,
     minus,
     alpha,
-    pull,
     nan_flag,
     count,
     CORRECTED: tl.constexpr,
@@ -71,7 +70,7 @@ def read_kernel(
 ):
     offsets = _offsets(BLOCK)
     inside = offsets < count
-    value = _blend(base, plus, minus, alpha, pull, offsets, inside, CORRECTED)
+    value = _blend(base, plus, minus, alpha, offsets, inside, CORRECTED)
     tl.store(out + offsets, value.to(out.dtype.element_ty), mask=inside)
     # Only a sum that is not finite is stored, so the blocks need no atomic.
     total = tl.sum(value)
@@ -87,14 +86,10 @@ def update(
 
 
 def read_into(
-    out: torch.Tensor,
-    terms: Sequence[torch.Tensor],
-    alpha: float,
-    nan_flag: torch.Tensor,
-    pull: float = 0.0,
+    out: torch.Tensor, terms: Sequence[torch.Tensor], alpha: float, nan_flag: torch.Tensor
 ) -> None:
     """Write the blend to `out`, and make the fp32 scalar `nan_flag` NaN or infinite if it is."""
-    _launch(read_kernel, out, terms, alpha, float(pull), nan_flag)
+    _launch(read_kernel, out, terms, alpha, nan_flag)
 
 
 def _launch(

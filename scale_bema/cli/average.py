@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from scale_bema.averaging.config import BEMAConfig
-from scale_bema.averaging.methods import METHODS
+from scale_bema.averaging.methods import AVERAGES
 from scale_bema.cli.flags import Parser
 from scale_bema.posthoc.merges import MERGES
 from scale_bema.text import printable
@@ -21,10 +21,6 @@ _NUMBERS = {
     "min_ema_multiplier": "floor under β",
     "gamma": "power weighs step τ by τ^γ, so a smaller γ reaches further back",
 }
-_UNCHECKED = (
-    "It was not evaluated, and BEMA can be worse than the last checkpoint. "
-    "`--method power` is the safe one."
-)
 
 
 def main(argv: list[str]) -> int:
@@ -53,11 +49,10 @@ def main(argv: list[str]) -> int:
     finally:
         if progress.live.is_started:
             progress.stop()
+    weights = "standard BEMA" if record.weights == "standard" else record.weights
     alpha = f", with α = {record.alpha:.3g}," if record.alpha is not None else ""
     step = f" of step {record.step}" if record.checkpoints else ""
-    print(printable(f"Wrote the {record.weights} weights{step}{alpha} to {args.target}"))
-    if record.weights == "bema" and args.alpha is None:
-        print(_UNCHECKED)
+    print(printable(f"Wrote the {weights} weights{step}{alpha} to {args.target}"))
     return 0
 
 
@@ -80,7 +75,7 @@ def _parser() -> Parser:
     add("--hf_config", metavar="MODEL", help="a config.json, its folder or a Hub name (looked for)")
     add("--model_key", metavar="KEY", help="where the model is in the saved state (looked for)")
     add = parser.add_argument_group("the average").add_argument
-    add("--method", choices=[*METHODS, *MERGES], help="power, mean and wsm need no θ₀ (bema)")
+    add("--method", choices=[*AVERAGES, *MERGES], help="power, mean and wsm need no θ₀ (power)")
     add("--last", metavar="N", type=int, help="mean and wsm take the last N checkpoints (all)")
     add("--shrink", metavar="X", type=float, help="move power this share of the way to θ₀ (0)")
     add("--alpha", metavar="X", type=float, help="an α in place of the schedule's")

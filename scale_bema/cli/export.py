@@ -17,8 +17,8 @@ def main(argv: list[str]) -> int:
     add = parser.add_argument
     add("checkpoint", metavar="CHECKPOINT", type=Path, help="a step's folder, or a run: its newest")
     add("--output_dir", metavar="DIR", type=Path, required=True, help="new, or an earlier export")
-    add("--weights", choices=WEIGHTS, default="bema", help="(bema)")
-    add("--alpha", metavar="X", type=float, help="an α in place of the schedule's")
+    add("--weights", choices=WEIGHTS, default="bema", help="(bema: the weights to ship)")
+    add("--alpha", metavar="X", type=float, help="standard BEMA with this α")
     add("--shrink", metavar="X", type=float, help="move a power average this far towards θ₀")
     add("--average", metavar="NAME", help="one of the run's extra averages")
     add("--merge_adapter", action="store_true", help="of a LoRA run, write the whole model")
@@ -35,5 +35,5 @@ def main(argv: list[str]) -> int:
     written = export_checkpoint(
         checkpoint, args.output_dir, choice, limit, merge_adapter=args.merge_adapter
     )
-    print(printable(f"Wrote the {written} weights of {checkpoint} to {args.output_dir}"))
+    print(printable(f"Wrote {written} of {checkpoint} to {args.output_dir}"))
     return 0

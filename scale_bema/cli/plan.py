@@ -7,7 +7,6 @@ import argparse
 
 from scale_bema.cli.flags import Parser
 from scale_bema.errors import InputError
-from scale_bema.train.bema_settings import memory_note
 from scale_bema.train.config import parse_config
 from scale_bema.train.plan.costs import Cost
 from scale_bema.train.plan.projection import STORAGE_BANDWIDTH, Plan, project
@@ -52,7 +51,6 @@ def _describe(plan: Plan) -> str:
             f"{config.describe_engine()}.",
             f"The fullest rank has {plan.local_elements:,} masters, and keeps "
             f"{len(plan.averages.state_names)} fp32 value(s) for each ({'; '.join(averages)}).",
-            memory_note(plan.averages),
             "",
             *(f"{label:<20}{sharded:>12}{full:>12}" for label, sharded, full in rows),
             "",

@@ -1,12 +1,15 @@
 """`scale_bema.json`: which weights an export holds. It also marks the folder as replaceable."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from scale_bema.averaging.average_set import AverageSet, Progress
 from scale_bema.averaging.blend import LIVE
 from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.config import BEMAConfig
+from scale_bema.file_names import EXPORT_RECORD
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,7 @@ class ExportRecord:
     step: int
     alpha: float | None = None
     shrink: float | None = None
+    mix: dict[str, float] | None = None
     average: str | None = None
     bema: BEMAConfig | None = None
     checkpoints: list[int] | None = None
@@ -23,18 +27,31 @@ class ExportRecord:
     """Their paths, if it was given a list of them."""
     coefficients: list[float] | None = None
     """The weight of each, before any shrink, if the average is a weighted mean of them alone."""
+    run: str | None = None
+    verdict: dict[str, Any] | None = None
+    """At the end of a run: how these weights were chosen, and what they gained."""
 
     @classmethod
     def of(cls, averages: AverageSet, choice: Choice, progress: Progress) -> "ExportRecord":
-        blend, method = averages.blend(choice, progress), averages.method(choice)
-        weights = method.name if choice.weights == "bema" else choice.weights
-        weights = "live" if blend == LIVE else weights
-        alpha = blend.alpha if weights == "bema" else None
-        shrink = None if blend == LIVE else choice.shrink
-        return cls(weights, progress.step, alpha, shrink, choice.average, method.config)
+        choice = averages.resolve(choice, progress)
+        config = averages.extra.get(choice.average or "", averages.main)
+        if averages.blend(choice, progress) == LIVE:
+            choice = Choice("live", choice.average)
+        elif choice.weights == "standard" and choice.alpha is None:
+            choice = replace(choice, alpha=config.alpha(progress.step))
+        return cls(step=progress.step, bema=config, run=progress.run, **choice.as_json())
 
     def as_json(self) -> dict[str, Any]:
         stated = {name: value for name, value in vars(self).items() if value is not None}
         if self.bema:
             stated |= {"average": self.average, "bema": self.bema.as_json()}
         return {"version": 1, **stated}
+
+
+def read_record(export: Path) -> dict[str, Any]:
+    """The record in a folder, with at least its `step`. Empty if there is none that can be read."""
+    try:
+        record = json.loads((export / EXPORT_RECORD).read_bytes())
+        return record if type(record["step"]) is int else {}
+    except (OSError, ValueError, RecursionError, KeyError, TypeError):
+        return {}

@@ -1,6 +1,7 @@
 """Whole tensors in safetensors files, streamed from the ranks that hold their pieces."""
 
 import json
+import mimetypes
 import re
 import shutil
 import tempfile
@@ -25,7 +26,8 @@ from scale_bema.sharding.shard import LazyShard, TensorSpec
 
 MAX_FILE_BYTES = 5 * 10**9
 
-_WEIGHT_SUFFIXES = (".safetensors", ".safetensors.index.json", ".bin")
+_WEIGHT_SUFFIXES = (".safetensors", ".index.json", ".bin", ".pt", ".pth", ".ckpt", ".gguf")
+_HARMLESS_BINARIES = ("image/", "audio/", "video/", "application/pdf")
 _OUR_WEIGHTS = re.compile(rf"({'|'.join(STEMS)})(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 Specs = dict[str, TensorSpec]
@@ -74,19 +76,35 @@ def check_target(target: Path) -> None:
         if entry := foreign_entry(target):
             raise InputError(
                 f"{target} already holds {entry.name}, which no earlier export wrote. "
-                f"Choose a new folder."
+                f"Move it away, or choose a new folder."
             )
 
 
 def foreign_entry(folder: Path) -> Path | None:
-    """A subfolder or a weights file that keeps an export from replacing `folder`."""
+    """What keeps an export from replacing `folder`: a subfolder, or weights that no export wrote.
+
+    Such weights can be neither deleted nor carried over, where they would pass for the new ones.
+    """
     ours = (folder / EXPORT_RECORD).exists()
+    tokenizer = source_files.tokenizer_files(folder)
     for entry in sorted(folder.iterdir()):
-        if entry.is_dir() and not (ours and entry.name == source_files.TEMPLATE_FOLDER):
-            return entry
-        if entry.name.endswith(_WEIGHT_SUFFIXES) and not ours:
+        is_our_weights = entry.name == DIFFUSERS_LORA or _OUR_WEIGHTS.fullmatch(entry.name)
+        if ours and (is_our_weights or entry.name == source_files.TEMPLATE_FOLDER):
+            continue
+        if entry.is_dir() or (entry not in tokenizer and _may_be_weights(entry)):
             return entry
     return None
+
+
+def _may_be_weights(file: Path) -> bool:
+    """Formats are too many to list, so any binary file counts that is not hidden and not media."""
+    if file.name.endswith(_WEIGHT_SUFFIXES):
+        return True
+    kind = mimetypes.guess_type(file.name)[0] or ""
+    if file.name.startswith(".") or kind.startswith(_HARMLESS_BINARIES):
+        return False
+    with file.open("rb") as content:
+        return b"\0" in content.read(1 << 16)
 
 
 def rehearse(model_format: ModelFormat, beside: Path | None = None) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar, cast, overload
 
 import torch
 
-from scale_bema.averaging.average_set import AverageSet, Progress
+from scale_bema.averaging.average_set import AverageSet, Fit, Progress
 from scale_bema.averaging.blend import LIVE
 from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.config import BEMAConfig
@@ -104,19 +104,19 @@ class BEMA:
         offload: Offload | None = None,
         device: str | torch.device | None = None,
         step: int | None = None,
-        keep_power: bool = False,
     ) -> None:
         """Takes what `attach` does, and what the trainer and the callbacks need besides.
 
         Args:
             device: Where the state is kept, in place of beside the weights.
             step: Where t starts, in place of the engine's count.
-            keep_power: Keep a power average beside the main one, to be read as "power".
         """
         if is_attached(adapter):
             raise UsageError("BEMA is already attached to this model. Call `detach()` on it first.")
         self.config = config
-        self.averages = AverageSet(config, {} if extra is None else extra, keep_power)
+        modules = (module for chunk in adapter.modules for module in chunk.modules())
+        for_adapter = any(vars(module).get("peft_config") for module in modules)
+        self.averages = AverageSet(config, {} if extra is None else extra, for_adapter)
         self._detached_at: int | None = None
         average = AverageState(
             adapter, self.averages, StatePlacement(offload, state_device(device)), step
@@ -184,8 +184,10 @@ class BEMA:
         Afterwards, even if the block raises, training goes on as if it had not run.
 
         Args:
-            weights: "bema", "ema", "power", "live", or the `best` of `tune`.
-            alpha: An α in place of the schedule's. It may be negative.
+            weights: "bema" is the mix that `tune` fitted at this step, or else the method's own
+                average, which under "auto" is the power average. Others go by name: "standard"
+                BEMA, "ema", "power" and "live".
+            alpha: Read standard BEMA with this α in place of the schedule's. It may be negative.
             shrink: Move a power average this share of the way to θ₀.
             average: The name of an extra average to read.
         """
@@ -205,13 +207,15 @@ class BEMA:
     def tune(
         self, evaluate: Callable[[], Any], *, maximize: bool = False, probes: int = tuning.PROBES
     ) -> tuning.Tuning:
-        """Find the best of the live weights and of each average, with its α or shrink searched.
+        """Fit the mix of the averages, the live weights and θ₀ that scores best.
+
+        Until the next optimizer step, `swapped`, `export` and the other reads then give that mix.
 
         Args:
             evaluate: Called inside a swap for each candidate, and returns a number. The numbers
                 of the ranks are averaged; a rank that has none returns None.
             maximize: Whether a larger number is better.
-            probes: The most values to try for each average, beyond the standard ones.
+            probes: The most refinements after the first trials, of which "auto" has 12.
         """
 
         def score(choice: Choice) -> Any:
@@ -219,7 +223,9 @@ class BEMA:
                 return evaluate()
 
         self._average.blend(Choice())  # warns if there is nothing to tune yet
-        return tuning.tune(self.averages, self.progress, score, probes, maximize)
+        found = tuning.Search(self.averages, self.progress, probes).run(score, maximize=maximize)
+        self.progress.fit = Fit(self.step, found.best)
+        return found
 
     @_collective
     def copy_to(

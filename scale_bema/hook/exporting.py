@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +23,16 @@ from scale_bema.sharding.shard import LazyShard
 
 
 def export(
-    listener: EngineListener, path: Path, choice: Choice, max_file_bytes: int, **options: Any
+    listener: EngineListener,
+    path: Path,
+    choice: Choice,
+    max_file_bytes: int,
+    verdict: dict[str, Any] | None = None,
+    **options: Any,
 ) -> None:
     """`options` are those of `format_for`."""
     average = listener.average
-    record = ExportRecord.of(average.averages, choice, average.progress)
+    record = replace(ExportRecord.of(average.averages, choice, average.progress), verdict=verdict)
     with ranks.raise_on_all_ranks(CheckpointError, f"Exporting to {path}"):
         model_format = _format(average.adapter, **options)
         mine = pieces(listener, choice, model_format.dtype_of)

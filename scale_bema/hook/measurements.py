@@ -14,19 +14,14 @@ def reported(bema: BEMA | None) -> dict[str, Choice]:
     choices = {"live": Choice("live")}
     if bema is None:
         return choices
-    for method in bema.averages.methods:
-        if method is bema.averages.companion and not bema.averages.clock(method, bema.progress):
-            continue  # nobody asked for it, so it is not worth a pass and a warning
-        name = method.average
-        for weights in method.evaluated():
-            choices[f"{name}/{weights}" if name else weights] = Choice(weights, name)
-    return choices
+    extra = {f"{name}/bema": Choice(average=name) for name in bema.averages.extra}
+    return choices | {"bema": Choice()} | extra
 
 
 def schedules(bema: BEMA) -> dict[str, float]:
     """α and β by their tags. They are only checked, and only matter, from the first update on."""
     config = bema.config
-    if bema.step < config.update_after + config.update_freq or config.method == "power":
+    if bema.step < config.update_after + config.update_freq or not config.uses("update_freq"):
         return {}
     return {"bema/alpha": config.alpha(bema.step), "bema/beta": config.beta(bema.step)}
 

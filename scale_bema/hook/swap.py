@@ -107,7 +107,7 @@ class Swap:
             self._backups, self._edits = {}, []
         else:
             with record_function("bema.read"):
-                finite = kernels.read_into(workings, terms, blend.alpha, blend.pull)
+                finite = kernels.read_into(workings, terms, *blend.alphas)
             self._written = [sample.clone() for sample in _sample(workings)]
         self._adapter.refresh_model()
         torch.clear_autocast_cache()

@@ -1,18 +1,25 @@
-"""Finding the best of the models that a run holds, by trying a few of them."""
+"""Fitting the mix of a run's averages, its live weights and θ₀ that scores best."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from scale_bema.averaging import quadratic_search
 from scale_bema.averaging.average_set import AverageSet, Progress
+from scale_bema.averaging.blend import THETA, Blend
 from scale_bema.averaging.choice import Choice
-from scale_bema.averaging.methods.base import Search
+from scale_bema.averaging.quadratic_search import Point
 from scale_bema.errors import InputError, NonFiniteError
 from scale_bema.parallel import ranks
 
 PROBES = 4
-"""With BEMA and a power average, the search then takes at most 12 evaluations."""
+"""Under "auto", the fit then takes at most 16 evaluations."""
+
+# How much of an ingredient the first trials add. θ₀ lies much further away than the others.
+_STEPS, _AVERAGE_STEP = {"live": 0.3, "initial": 0.05}, 0.2
 
 
 class NoFiniteScore(NonFiniteError):
@@ -22,8 +29,6 @@ class NoFiniteScore(NonFiniteError):
 class Trial(NamedTuple):
     choice: Choice
     score: float
-    alpha: float | None
-    """Where the trial lies on its average's line EMA + α·(θ − θ₀), if it does."""
 
 
 @dataclass(frozen=True)
@@ -31,82 +36,75 @@ class Tuning:
     """What `BEMA.tune` found. The same on every rank."""
 
     best: Choice
-    """The winner, as `swapped` and `export` take it."""
+    """The winner. Until the next step, it is what a read gives by default."""
     score: float
     trials: tuple[Trial, ...]
     """Everything that was tried, in order."""
 
 
-def tune(
-    averages: AverageSet,
-    progress: Progress,
-    score: Callable[[Choice], Any],
-    probes: int = PROBES,
-    maximize: bool = False,
-) -> Tuning:
-    """`score` evaluates one choice on this rank. Each average gets `probes` more tries."""
-    if isinstance(probes, bool) or not isinstance(probes, int) or probes < 0:
-        raise InputError(f"probes must be a whole number from 0 up, not {probes!r}.")
-    trials: list[Trial] = []
+class Search:
+    """The mixes of one step, as points: how far each goes from the first average to the others."""
 
-    def cost(trial: Trial) -> float:
-        return math.inf if not math.isfinite(trial.score) else trial.score * (-1 if maximize else 1)
+    def __init__(self, averages: AverageSet, progress: Progress, probes: int = PROBES) -> None:
+        if isinstance(probes, bool) or not isinstance(probes, int) or probes < 0:
+            raise InputError(f"probes must be a whole number from 0 up, not {probes!r}.")
+        self._tensors = [THETA, *averages.state_names]
+        self._ingredients, self._probes = averages.ingredients(progress), probes
+        self._steps = np.array([_STEPS.get(n, _AVERAGE_STEP) for n in [*self._ingredients][1:]])
 
-    def attempt(choice: Choice, search: Search | None = None, value: float = 0.0) -> float:
-        alpha = value if search and search.name == "alpha" else None
-        trials.append(Trial(choice, _mean_over_ranks(score(choice)), alpha))
-        return cost(trials[-1])
+        # The weights that have a name always take part, and the earliest wins a tie.
+        named = [Choice("live")] + [
+            Choice(method.offers[0], method.average)
+            for method in averages.methods
+            if averages.clock(method, progress) and method.average in (None, *averages.extra)
+        ]
+        self._first_trials: dict[Point, Choice] = {}
+        for choice in named:
+            self._first_trials.setdefault(self._point(averages.blend(choice, progress)), choice)
+        for point in [(0.0,) * len(self._steps), *quadratic_search.stencil(len(self._steps))]:
+            self._first_trials.setdefault(point, self._mix(point))
 
-    attempt(Choice("live"))
-    for method in averages.methods:
-        if (clock := averages.clock(method, progress)) is None:
-            continue
-        search, costs = averages.search(method), {}
-        for weights in method.evaluated():
-            value = method.standard_value(weights, clock)
-            costs[value] = attempt(Choice(weights, method.average), search, value)
-        for _ in range(probes):
-            if search is None or (guess := next_value(costs, search)) is None:
+    @property
+    def most_trials(self) -> int:
+        return len(self._first_trials) + self._probes
+
+    def run(self, score: Callable[[Choice], Any], *, maximize: bool) -> Tuning:
+        """`score` evaluates one choice on this rank."""
+        trials: list[Trial] = []
+
+        def cost(trial: Trial) -> float:
+            if not math.isfinite(trial.score):
+                return math.inf
+            return -trial.score if maximize else trial.score
+
+        def attempt(choice: Choice) -> float:
+            trials.append(Trial(choice, _mean_over_ranks(score(choice))))
+            return cost(trials[-1])
+
+        costs = {point: attempt(choice) for point, choice in self._first_trials.items()}
+        for made in range(self._probes):
+            # Rank 0 decides, since linear algebra may round otherwise on another kind of CPU.
+            point = ranks.broadcast_object(quadratic_search.next_point(costs, made))
+            if point is None:
                 break
-            choice = Choice(method.name, method.average, **{search.name: guess})
-            costs[guess] = attempt(choice, search, guess)
+            costs[point] = attempt(self._mix(point))
+        best = min(trials, key=cost)
+        if not math.isfinite(best.score):
+            raise NoFiniteScore("The evaluation gave NaN or infinity for every choice of weights.")
+        return Tuning(best.choice, best.score, tuple(trials))
 
-    best = min(trials, key=cost)
-    if not math.isfinite(best.score):
-        raise NoFiniteScore("The evaluation gave NaN or infinity for every choice of weights.")
-    return Tuning(best.choice, best.score, tuple(trials))
+    def _mix(self, point: Point) -> Choice:
+        weights = [round(float(weight), 4) for weight in self._steps * point]
+        weights.insert(0, round(1 - sum(weights), 4))
+        mix = zip(self._ingredients, weights, strict=True)
+        return Choice("mix", mix=tuple((name, weight) for name, weight in mix if weight))
 
-
-def next_value(costs: Mapping[float, float], search: Search) -> float | None:
-    """Where to look next, or None when the best value is pinned down.
-
-    A loss is close to a parabola along a line of weights, so the vertex through three points is a
-    good guess. It stays between the best point's neighbours, in case the metric is rough.
-    """
-    values = sorted(costs)
-    best = min(values, key=costs.__getitem__)
-    place = values.index(best)
-    first = max(0, min(place - 1, len(values) - 3))
-    guess = _vertex({value: costs[value] for value in values[first : first + 3]})
-    if 0 < place < len(values) - 1:
-        low, high = values[place - 1], values[place + 1]
-        if guess is None:
-            guess = (best + (low if best - low > high - best else high)) / 2
-    elif guess is None or abs(guess - best) < search.resolution:  # nothing is known past the edge
-        stride = max(values[-1] - values[0] if guess is None else 0, search.stride)
-        guess = best + stride if best == values[-1] else best - stride
-    guess = round(max(search.low, min(search.high, guess)), 3)
-    return None if any(abs(guess - value) < search.resolution for value in values) else guess
-
-
-def _vertex(points: Mapping[float, float]) -> float | None:
-    """The minimum of the parabola through three points, if it has one."""
-    if len(points) < 3 or not all(map(math.isfinite, points.values())):
-        return None
-    (a, at_a), (b, at_b), (c, at_c) = points.items()
-    left, right = (at_b - at_a) / (b - a), (at_c - at_b) / (c - b)
-    curvature = (right - left) / (c - a)
-    return (a + b) / 2 - left / (2 * curvature) if curvature > 0 else None
+    def _point(self, blend: Blend) -> Point:
+        """Where some weights lie, such as standard BEMA."""
+        shares = [each.shares() for each in (blend, *self._ingredients.values())]
+        target, *ingredients = ([own.get(name, 0) for name in self._tensors] for own in shares)
+        weights = np.linalg.lstsq(np.transpose(ingredients), target, rcond=None)[0]
+        return tuple((weights[1:] / self._steps).round(6))
 
 
 def _mean_over_ranks(score: Any) -> float:
@@ -121,5 +119,5 @@ def _mean_over_ranks(score: Any) -> float:
     total, count = ranks.all_reduce_sum([mine or 0.0, mine is not None])
     if not count:
         raise InputError("The evaluation returned None on every rank, and must return a number.")
-    # Ranks whose sums differ in the last bit could otherwise go on to try different values.
+    # Ranks whose sums differ in the last bit could otherwise choose different winners.
     return ranks.broadcast_object(total / count)

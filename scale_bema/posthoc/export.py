@@ -16,7 +16,7 @@ from scale_bema.export.conversion import rearranged
 from scale_bema.export.json_files import edited, settings_in
 from scale_bema.export.libraries import meta_model
 from scale_bema.export.model_format import ADAPTER, MODEL, ModelFormat
-from scale_bema.export.record import ExportRecord
+from scale_bema.export.record import ExportRecord, read_record
 from scale_bema.export.source_files import complete, local_folder
 from scale_bema.export.tensors import Tensors
 from scale_bema.export.writer import MAX_FILE_BYTES, export
@@ -56,12 +56,15 @@ def export_checkpoint(
                 f"{checkpoint} is from a run without --bema. It has only live weights."
             )
         average = Store(saved.average_folder(), average_state.KIND)
-        averages, progress = average_state.settings(average)
+        averages, progress = average_state.settings(average, choice.weights)
+        if choice == Choice():
+            choice = _shipped_at(checkpoint, progress.step) or choice
+        choice = averages.resolve(choice, progress)
         blend, record = (
             averages.blend(choice, progress),
             ExportRecord.of(averages, choice, progress),
         )
-        if blend == LIVE:
+        if blend == LIVE and choice.weights != "live":
             warnings.warn(averages.no_update_warning(choice, progress), stacklevel=2)
         for index, live in enumerate(pieces):
             key = live.shard.key
@@ -85,7 +88,16 @@ def export_checkpoint(
         frozen, model_format = base_to_merge(saved)
         pieces += frozen
     export(target, pieces, model_format, record, max_file_bytes)
-    return record.weights
+    return str(Choice.from_json(record.as_json()))
+
+
+def _shipped_at(checkpoint: Path, step: int) -> Choice | None:
+    """What the run's end chose at this step, which came after the checkpoint was written."""
+    run = checkpoint.resolve().parent.parent
+    if checkpoint.resolve().parent.name != file_names.CHECKPOINTS:
+        return None
+    record = read_record(run / file_names.BEMA_MODEL)
+    return Choice.from_json(record) if "verdict" in record and record["step"] == step else None
 
 
 def _stop_at_end_of_turn(folder: Path) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from scale_bema.averaging.blend import LIVE, THETA0, Blend, Update
 from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.config import BEMAConfig
-from scale_bema.averaging.methods import METHODS
+from scale_bema.averaging.methods import AVERAGES
 from scale_bema.averaging.methods.base import Clock
 from scale_bema.errors import InputError
 from scale_bema.export.record import ExportRecord
@@ -38,7 +38,9 @@ class Recipe:
 
 def make_recipe(inputs: Inputs, settings: Mapping[str, Any]) -> Recipe:
     """`settings` are the flags that were given, by name."""
-    name = settings.get("method", BEMAConfig.method)
+    if "method" not in settings:
+        settings = _with_default_method(settings)
+    name = settings["method"]
     _check_flags(name, settings)
     if name in MERGES:
         recipe = _merge(inputs, name, settings.get("last"))
@@ -55,19 +57,26 @@ def make_recipe(inputs: Inputs, settings: Mapping[str, Any]) -> Recipe:
     return replace(recipe, record=replace(recipe.record, folders=folders))
 
 
+def _with_default_method(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The power average, as in an untuned read of the hook, unless a flag is BEMA's alone."""
+    if settings.keys() & _flags("bema") - _flags("power"):
+        return {**settings, "method": "bema"}
+    unused = () if "shrink" in settings else ("initial",)
+    return {name: settings[name] for name in settings if name not in unused} | {"method": "power"}
+
+
 def _flags(name: str) -> set[str]:
     """The settings that a method takes."""
     if name in MERGES:
         return {"method", "last"}
-    method = METHODS[name]
-    searched = [method.search.name] if method.search else []
-    return {*_CONFIG, *searched, "initial"} - set(method.ignores)
+    method = AVERAGES[name]
+    return {*_CONFIG, *filter(None, [method.takes]), "initial"} - set(method.ignores)
 
 
 def _check_flags(name: str, settings: Mapping[str, Any]) -> None:
     for flag in settings:
         if flag not in _flags(name):
-            owners = " or ".join(f'"{m}"' for m in (*METHODS, *MERGES) if flag in _flags(m))
+            owners = " or ".join(f'"{m}"' for m in (*AVERAGES, *MERGES) if flag in _flags(m))
             raise InputError(
                 f"--{flag} does not apply to --method {name}. Only method {owners} takes it."
             )
@@ -112,15 +121,15 @@ def _hook_method(inputs: Inputs, name: str, settings: Mapping[str, Any]) -> Reci
     if name == "power":
         weight_up_to = {s: ((s - start) / (end - start)) ** (config.gamma + 1) for s in steps}
         steps = [step for step in steps if weight_up_to[step] > NEGLIGIBLE]
-    method = METHODS[name](config)
+    method = AVERAGES[name](config)
     updates = {
         step: method.updates(Clock(step, start, before))
         for before, step in pairwise([start, *steps])
     }
-    value = next(iter(choice.values.values()), None)
-    result = method.read(name, Clock(end, start, steps[-1]), value)
-    alpha = result.alpha if name == "bema" else None
-    record = ExportRecord(name, end, alpha, choice.shrink, bema=config, checkpoints=steps)
+    weights = method.offers[0]
+    result = method.read(weights, Clock(end, start, steps[-1]), *choice.values.values())
+    alpha = sum(result.alphas) if name == "bema" else None
+    record = ExportRecord(weights, end, alpha, choice.shrink, bema=config, checkpoints=steps)
     if name != "power":
         return Recipe(updates, result, start, record, _describe_updates(start, steps))
 

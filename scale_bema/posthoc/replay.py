@@ -142,11 +142,12 @@ class _Replay:
         state = {name: first.to(torch.float32, copy=True) for name in self._state_names}
         for step, source in self._history.checkpoints.items():
             state[THETA] = _at_most_fp32(source.piece(key).read(region))
-            for name, target, beta in self._recipe.updates.get(step, ()):
-                terms = [[state[term]] for term in target.terms]
-                kernels.update([state[name]], terms, target.alpha, beta, [state[THETA]])
+            for update in self._recipe.updates.get(step, ()):
+                terms = [[state[term]] for term in update.target.terms]
+                states, masters = [state[update.state]], [state[THETA]]
+                kernels.update(states, terms, update.alpha, update.beta, masters)
             self._advance(state[THETA].numel() / self._work)
-        values = kernels.blend([state[term] for term in result.terms], result.alpha, result.pull)
+        values = kernels.blend([state[term] for term in result.terms], *result.alphas)
         if not values.sum().isfinite():
             for source in filter(None, [origin, *self._history.checkpoints.values()]):
                 _check_finite(source, key, region)

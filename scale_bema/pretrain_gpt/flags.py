@@ -20,7 +20,7 @@ _TYPES = {
     field.name: field.type if field.type in (int, str) else float for field in fields(BEMAConfig)
 }
 _SWITCHES = {
-    "tune": "Keep a power average too, and at the end write the best weights to tuned/.",
+    "tune": "At the end, fit the weights in bema/ on the last validation's batches.",
     "hf-export": "Export a Hugging Face folder if one of its classes has the model's shape.",
     "snapshot": "Copy the code into code/ at each launch.",
 }
@@ -55,7 +55,7 @@ def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     add(
         "--bema-tune-examples",
         type=int,
-        help="How many samples of the last validation choose the tuned weights, rounded down to "
+        help="How many samples of the last validation tuning takes, rounded down to "
         "whole batches. Default: a quarter, up to 256.",
     )
     for name, text in _SWITCHES.items():

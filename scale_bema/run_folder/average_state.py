@@ -1,15 +1,15 @@
 """Saving and loading the average."""
 
-import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from scale_bema.averaging import fingerprint
-from scale_bema.averaging.average_set import AverageSet, Progress
+from scale_bema.averaging.average_set import AverageSet, Fit, Progress
+from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.state import AverageState
 from scale_bema.checkpoint import atomic, store
 from scale_bema.checkpoint.restore import PendingLoad, Source
@@ -30,15 +30,28 @@ class Record:
     progress: dict[str, Any]
     engine_step: int | None
     """The engine's own count, by which a load tells whether the state fits the weights."""
+    origins: dict[str, int] | None = None
+    """When each average in the state started. Earlier releases kept one `origin` in `progress`."""
+    for_adapter: bool = False
+    fit: dict[str, Any] | None = None
+    """What `tune` chose at this step."""
+    run: str | None = None
     companion: dict[str, Any] | None = None
-    """The `gamma` and `origin` of the companion power average, if the state has one."""
+    """The `gamma` and `origin` of a power average that an earlier release kept for tuning."""
 
     @classmethod
     def of(cls, average: AverageState, engine_step: int | None = None) -> "Record":
-        averages, progress, companion = average.averages, asdict(average.progress), None
-        if (origin := progress.pop("companion_origin")) is not None:
-            companion = {"gamma": averages.main.gamma, "origin": origin}
-        return cls(averages.as_json(), progress, engine_step, companion)
+        averages, progress = average.averages, average.progress
+        fit = progress.fit
+        return cls(
+            averages.as_json(),
+            {"step": progress.step, "origin": progress.origin},
+            engine_step,
+            origins=dict(progress.origins),
+            for_adapter=averages.for_adapter,
+            fit=fit.choice.as_json() if fit and fit.step == progress.step else None,
+            run=progress.run,
+        )
 
 
 def groups(
@@ -84,13 +97,22 @@ def replace(target: Path, record: Record, tensors: Groups) -> None:
         write(staging, record, tensors)
 
 
-def settings(saved: Source) -> tuple[AverageSet, Progress]:
+def settings(saved: Source, weights: str = "bema") -> tuple[AverageSet, Progress]:
+    """`weights` are those that the caller will read."""
     record = Record(**saved.meta)
-    if record.companion is None:
-        return AverageSet.from_json(record.config), Progress(**record.progress)
-    config = record.config | {"gamma": record.companion["gamma"]}
-    averages = AverageSet.from_json(config, keep_power=True)
-    return averages, Progress(**record.progress, companion_origin=record.companion["origin"])
+    config, step, origin = record.config, record.progress["step"], record.progress["origin"]
+    companion = record.companion
+    # BEMA with a power average is the state of "auto". Beside another method, the power average
+    # can still be read by its name.
+    if companion and (config["method"] == "bema" or weights == "power"):
+        config = config | {"method": "auto", "gamma": companion["gamma"]}
+    averages = AverageSet.from_json(config, for_adapter=record.for_adapter)
+    origins = record.origins
+    if origins is None:
+        origins = {method.key: origin for method in averages.methods if origin is not None}
+        origins |= {"power": companion["origin"]} if companion else {}
+    fit = Fit(step, Choice.from_json(record.fit)) if record.fit else None
+    return averages, Progress(step, origins, fit, record.run)
 
 
 class PendingState:
@@ -114,15 +136,10 @@ class PendingState:
             tracked = {shard.key for shards in average.adapter.shards for shard in shards}
             if any(keys.keys() - tracked for keys in saved.tensors.values()):
                 average.track_unfrozen()  # the saved run may have unfrozen a layer
-        now, before = average.averages.companion, averages.companion
-        if now and before and now != before:
-            warnings.warn(
-                f"The power average in {folder} has gamma={before.config.gamma:g}, not "
-                f"{now.config.gamma:g}, so it starts again.",
-                stacklevel=2,
-            )
-        if now != before:
-            self._progress.companion_origin = None
+        origins, kept = self._progress.origins, [m.key for m in average.averages.methods]
+        self._progress.origins = {key: origins[key] for key in kept if key in origins}
+        if self._progress.origins != origins:
+            self._progress.fit = None  # it may mix in an average that this run drops
         self.engine_step = Record(**saved.meta).engine_step
         self._average, self._restore = average, PendingLoad(saved)
         names = average.averages.started(self._progress)

@@ -49,7 +49,7 @@ def _refuse_foreign_files(folder: Path) -> None:
     config, marker = folder / CONFIG, CONFIG_HEADER.partition(".")[0].encode()  # of any version
     if config.is_file() and config.read_bytes().startswith(marker):
         return
-    records = (file_names.STOPPED, file_names.METRICS, file_names.TUNING, file_names.TENSORBOARD)
+    records = (file_names.STOPPED, file_names.METRICS, file_names.TENSORBOARD)
     for name in (*MODELS, CHECKPOINTS, CONFIG, *records):
         if (folder / name).exists():
             raise InputError(
@@ -62,7 +62,7 @@ def _recover(folder: Path) -> list[Path]:
     """Delete what killed writes left behind, and return the checkpoints, newest first."""
     retention.tidy(folder / CHECKPOINTS)
     (folder / file_names.STOPPED).unlink(missing_ok=True)
-    for name in (*MODELS, file_names.MERGED_MODEL):
+    for name in MODELS:
         atomic.recover(folder / name)
     if found := steps.checkpoints(folder / CHECKPOINTS):
         return [*reversed(found.values())]

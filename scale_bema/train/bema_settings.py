@@ -35,7 +35,8 @@ class BEMASettings:
     min_ema_multiplier: float | None = None
     """The least that β decays to. By default 0."""
     method: str | None = None
-    """The kind of average, such as `bema`, `ema` or `power`. By default `bema`."""
+    """The kind of average, such as `bema`, `ema` or `power`. By default `auto`: BEMA with its
+    correction measured."""
     decay: float | None = None
     """A constant decay for each update, in place of β's schedule."""
     gamma: float | None = None
@@ -45,10 +46,10 @@ class BEMASettings:
     offload: Literal["theta0", "all"] | None = None
     """The part of the state to keep in pinned host memory."""
     tune: bool | None = None
-    """Keep a power average too, and at the end write the best weights to `tuned/`. It is on
-    whenever averaging is, and adds 4 bytes for each local weight."""
+    """At the end, fit the weights to ship on the held-out examples. It is on whenever averaging
+    is."""
     tune_examples: int | None = None
-    """How many held-out examples choose those weights; the others check the choice. By default a
+    """How many held-out examples that fit takes; the others test its result. By default a
     quarter, and at most 256. Setting it turns tuning on."""
 
     def __post_init__(self) -> None:
@@ -77,11 +78,4 @@ class BEMASettings:
         """The run's averages, or None if averaging is off."""
         asked = self.given() or self.offload or self.tune or self.tune_examples
         on = asked if self.enabled is None else self.enabled
-        return AverageSet.from_json(self.given(), keep_power=self.tunes) if on else None
-
-
-def memory_note(averages: AverageSet) -> str:
-    note = f"The averages take {4 * len(averages.state_names)} bytes for each local weight."
-    if averages.companion:
-        note += " The power average for tuning takes 4 of them, which --bema.tune false saves."
-    return note
+        return AverageSet.from_json(self.given()) if on else None

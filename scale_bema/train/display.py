@@ -1,13 +1,16 @@
 """What a person sees of a run. Only rank 0 prints."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Self
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import Progress
 from rich.table import Table
 
+from scale_bema.hook.console import Advance, heartbeat
 from scale_bema.parallel import ranks
 from scale_bema.text import weights_label
 
@@ -15,19 +18,15 @@ _TITLES = {"loss": "Held-out loss per response token", "exact_match": "Share of 
 
 
 class Display:
-    """Lines of text, under a progress bar if the output is a terminal."""
+    """Lines of text, and progress: as bars on a terminal, and as more lines in a log."""
 
     def __init__(self) -> None:
         self._console = Console(quiet=ranks.rank() != 0, markup=False, emoji=False, highlight=False)
         self._progress = Progress(
-            *Progress.get_default_columns(),
-            MofNCompleteColumn(),
             console=self._console,
             transient=True,
             disable=self._console.quiet or not self._console.is_terminal,
         )
-        self._training = self._progress.add_task("Training")
-        self._evaluating = self._progress.add_task("Evaluating", visible=False)
 
     def __enter__(self) -> Self:
         self._progress.start()
@@ -40,11 +39,17 @@ class Display:
     def say(self, text: str) -> None:
         self._console.print(text, soft_wrap=True)
 
-    def trained(self, step: int, steps: int) -> None:
-        self._progress.update(self._training, completed=step, total=steps)
-
-    def evaluated(self, fraction: float) -> None:
-        self._progress.update(self._evaluating, completed=100 * fraction, visible=fraction < 1)
+    @contextmanager
+    def progress(self, name: str, total: float) -> Iterator[Advance]:
+        if self._progress.disable:
+            with heartbeat(name, total) as advance:
+                yield advance
+            return
+        task = self._progress.add_task(name, total=total)
+        try:
+            yield partial(self._progress.advance, task)
+        finally:
+            self._progress.remove_task(task)
 
     def scores(
         self, by_step: Mapping[int, Mapping[str, float]], metric: str, examples: str

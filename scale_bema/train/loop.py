@@ -1,11 +1,9 @@
 """The training loop."""
 
 import math
-from collections.abc import Mapping
 
 import torch
 
-from scale_bema.averaging.choice import Choice
 from scale_bema.errors import NonFiniteError
 from scale_bema.hook.measurements import reported
 from scale_bema.metrics import MetricLogger
@@ -34,7 +32,7 @@ class Loop:
         self._order = job.data.order(job.config.seed)
         self._meter, self._checkpointer = StepMeter(job), Checkpointer(job)
         kinds = [Evaluator, ExactMatch] if job.config.exact_match.on else [Evaluator]
-        self.evaluators = [kind(job, signals, display.evaluated) for kind in kinds]
+        self.evaluators = [kind(job, signals) for kind in kinds]
         self._skips = 0
 
     def run(self, profiler: Profiler) -> None:
@@ -43,13 +41,17 @@ class Loop:
         leave_at = job.step + (config.exit_after_steps or math.inf)
         if not torch.cuda.is_available():
             malloc.keep_freed_memory()
-        with self._checkpointer:
+        with (
+            self._checkpointer,
+            self._display.progress("Training", config.steps - job.step) as advance,
+        ):
             try:
                 # A checkpoint comes before its step's evaluation, so a resumed run may lack that.
                 self._evaluate_if_due()
                 while job.step < config.steps:
                     with profiler.step(job.step + 1):
                         self._advance(leave_at)
+                    advance(1)
             except Interrupted:
                 self._save(blocking=True)
                 raise
@@ -89,7 +91,6 @@ class Loop:
         if result.router_aux_loss is not None:
             values["train/router_aux_loss"] = router_loss
         self._metrics.log(job.step, values)
-        self._display.trained(job.step, config.steps)
         self._check_health(loss, applied=result.applied)
         return bool(signalled)
 
@@ -108,15 +109,15 @@ class Loop:
         )
 
     def _evaluate_if_due(self) -> None:
-        if self._due(self._job.config.eval_every):
-            self.evaluate(reported(self._job.bema))
-
-    def evaluate(self, choices: Mapping[str, Choice]) -> None:
-        """Score these weights on the held-out examples, and log that for the present step."""
-        step = self._job.step
+        """Score the live and averaged weights on the held-out examples, and log that."""
+        if not self._due(self._job.config.eval_every):
+            return
+        step, choices = self._job.step, reported(self._job.bema)
         for evaluator in self.evaluators:
-            scores = {name: evaluator.held_out(choice) for name, choice in choices.items()}
-            evaluator.by_step.setdefault(step, {}).update(scores)
+            work = len(choices) * len(evaluator.examples)
+            with self._display.progress("Evaluating", work) as advance:
+                scores = {name: evaluator.score(each, advance) for name, each in choices.items()}
+            evaluator.by_step[step] = scores
             self._metrics.log(step, {f"eval/{n}/{evaluator.metric}": s for n, s in scores.items()})
 
     def _save(self, *, blocking: bool) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from scale_bema.averaging.average_set import AverageSet
+from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.config import suited_update_freq
 from scale_bema.data.config import CACHE_SETTINGS, DataConfig
 from scale_bema.errors import UnsupportedError
@@ -128,11 +129,10 @@ def _bema(
             frequency = suited_update_freq(steps - start)
             why = f"chosen for {steps} steps"
         averages = AverageSet.from_json(bema.given() | {"update_freq": frequency})
-        if any("update_freq" not in method.ignores for method in averages.methods):
+        if any(method.config.uses("update_freq") for method in averages.methods):
             notes.append(f"BEMA: update_freq={frequency}, {why}.")
-    for method in averages.methods:
-        name, first = method.average, start + method.first_update()
-        if first > steps and method is not averages.companion:
+    for name in (None, *averages.extra):
+        if (first := start + averages.method(Choice(average=name)).first_update()) > steps:
             notes.append(
                 f"BEMA would make its first update at step {first}, after this run's end, so "
                 f"{f'the average {name}' if name else 'bema/'} will hold the live weights. "

@@ -169,7 +169,7 @@ def restore_average(bema: BEMA, saved: TrainerCheckpoint) -> str | None:
     with ranks.raise_on_all_ranks(CheckpointError, "Reading the checkpoint"):
         folder = saved.average_folder()
     bema.load(folder)
-    started, companion_started = bema.progress.origin, bema.progress.companion_origin
-    if bema.averages.companion and started is not None and companion_started is None:
-        return f"The power average for tuning covers only the steps after {saved.run.step}."
+    origins = bema.progress.origins
+    if origins and any(method.key not in origins for method in bema.averages.methods):
+        return f"The checkpoint lacks a power average, so that starts at step {saved.run.step}."
     return None

@@ -23,11 +23,10 @@ from scale_bema.run_folder import claim
 from scale_bema.text import first_few
 from scale_bema.train import lora, model, resolve, results, resume
 from scale_bema.train.backends.base import TrainBackend
-from scale_bema.train.bema_settings import memory_note
 from scale_bema.train.config import ResolvedConfig, RunConfig
 from scale_bema.train.data import read_data
 from scale_bema.train.display import Display
-from scale_bema.train.evaluation import Interrupted, tuning_examples
+from scale_bema.train.evaluation import Interrupted, check_tune_examples
 from scale_bema.train.exact_match import evaluator as exact_match
 from scale_bema.train.job import Job
 from scale_bema.train.loop import Loop
@@ -74,7 +73,7 @@ def train(config: RunConfig, signals: StopSignals | None = None) -> dict[str, fl
                 loop = Loop(job, signals, metrics, display)
                 with profiler:
                     loop.run(profiler)
-                results.finish(job, loop, display)
+                results.write(job, loop, display)
         except Interrupted:
             if ranks.rank() == 0:
                 (path / file_names.STOPPED).touch()
@@ -98,7 +97,7 @@ def _prepare(
     tokenizer, data = read_data(asked, model_config, start, signals, display.say)
     complete = partial(resolve.resolve, asked, ranks.world_size(), model_config)
     config, notes = complete(earlier, len(data.train))
-    tuning_examples(config.bema, len(data.eval))  # refused now, not after training
+    check_tune_examples(config.bema, len(data.eval))  # refused now, not after training
     notes += exact_match.check(config, tokenizer, data)
     if start.saved:
         lora.check_same_adapters(start.saved, config)
@@ -154,12 +153,12 @@ def _restore(job: Job, start: resume.Resume) -> list[str]:
         return []
     job.bema = attach_averages(job.backend, averages, job.config)
     note = start.saved and resume.restore_average(job.bema, start.saved)
-    return [memory_note(averages), *([note] if note else [])]
+    memory = f"The averages take {4 * len(job.bema.averages.state_names)} bytes a trained weight."
+    return [memory, *([note] if note else [])]
 
 
 def attach_averages(backend: TrainBackend, averages: AverageSet, config: ResolvedConfig) -> BEMA:
-    main, extra, offload = averages.main, averages.extra, config.bema.offload
-    return BEMA(backend.adapter, main, extra=extra, offload=offload, keep_power=averages.keep_power)
+    return BEMA(backend.adapter, averages.main, extra=averages.extra, offload=config.bema.offload)
 
 
 def build_backend(config: ResolvedConfig, model_config: Any) -> TrainBackend:

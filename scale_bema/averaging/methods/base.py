@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 from scale_bema.averaging.blend import Blend, Update
@@ -17,18 +18,6 @@ class Clock(NamedTuple):
     """The step of the latest update that its state includes, or `origin`."""
 
 
-class Search(NamedTuple):
-    """A number that enters only when weights are read, so that tuning can search it."""
-
-    name: str
-    """The field of `Choice` that sets it."""
-    low: float
-    high: float
-    stride: float
-    """The least step beyond the values tried so far."""
-    resolution: float
-
-
 @dataclass(frozen=True)
 class Method(ABC):
     """One average of a run. Each tensor of its state starts as a copy of θ₀."""
@@ -39,34 +28,36 @@ class Method(ABC):
     """Its name, if it is an extra average."""
 
     name: ClassVar[str]
-    also_offers: ClassVar[tuple[str, ...]] = ()
-    """Other methods' weights that can be read from its state."""
+    offers: ClassVar[tuple[str, ...]]
+    """The weights that can be read from its state, its own first."""
     ignores: ClassVar[tuple[str, ...]] = ("gamma",)
     """The settings that have no effect on it."""
-    search: ClassVar[Search | None] = None
+    takes: ClassVar[str | None] = None
+    """The field of `Choice` that sets a number in a read of its own weights. It needs θ₀."""
 
     def check(self) -> None:  # noqa: B027
         """Raise if the settings do not suit this method."""
 
     @abstractmethod
     def state_names(self) -> tuple[str, ...]:
-        """The tensors that it keeps."""
+        """The tensors that it keeps. The first is its `key`."""
 
     @abstractmethod
     def updates(self, clock: Clock) -> list[Update]:
         """What an update does, in order."""
 
     @abstractmethod
-    def read(self, weights: str, clock: Clock, value: float | None) -> Blend:
-        """`weights` is its name or one that it also offers. `value` is for its `search`."""
+    def read(self, weights: str, clock: Clock, value: float | None = None) -> Blend:
+        """`weights` is one that it `offers`, and `value` the number that it `takes`."""
 
-    def evaluated(self) -> tuple[str, ...]:
-        """Those of its weights that the trainer evaluates, and that tuning starts from."""
-        return (self.name,)
+    def ingredient(self, clock: Clock, *, has_theta0: bool) -> tuple[str, Blend]:
+        """What it adds to the mix that tuning fits, and the name of that."""
+        return self.own(self.name), self.read(self.name, clock)
 
-    def standard_value(self, weights: str, clock: Clock) -> float:
-        """The value of the searched number in one of the `evaluated` weights."""
-        return 0.0
+    @cached_property
+    def key(self) -> str:
+        """Its name among the averages of a run."""
+        return self.state_names()[0]
 
     def last_update(self, elapsed: int) -> int:
         """The latest update up to `elapsed`, or 0. Both count steps from the average's start."""

@@ -7,6 +7,7 @@ from scale_bema.errors import InputError
 
 class OUEMA(Method):
     name = "ouema"
+    offers = ("ouema",)
 
     def check(self) -> None:
         first = self.config.update_after + self.config.update_freq
@@ -21,8 +22,8 @@ class OUEMA(Method):
 
     def updates(self, clock: Clock) -> list[Update]:
         alpha = self.config.alpha(clock.step)  # (θ − α·θ₀)/(1 − α) = θ + α/(1 − α)·(θ − θ₀)
-        target = Blend(THETA, alpha / (1 - alpha))
+        target = Blend(THETA).moved(alpha / (1 - alpha))
         return [Update(self.own("ouema"), target, self.config.beta(clock.step))]
 
-    def read(self, weights: str, clock: Clock, value: float | None) -> Blend:
+    def read(self, weights: str, clock: Clock, value: float | None = None) -> Blend:
         return Blend(self.own("ouema"))

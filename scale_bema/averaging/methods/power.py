@@ -6,17 +6,18 @@ Its window is a fixed share of the run so far, so it needs neither θ₀ nor the
 import functools
 from bisect import bisect_right
 
-from scale_bema.averaging.blend import LIVE, THETA, THETA0, Blend, Update
-from scale_bema.averaging.methods.base import Clock, Method, Search
+from scale_bema.averaging.blend import LIVE, THETA, THETA0, Blend, Update, mixed
+from scale_bema.averaging.methods.base import Clock, Method
 
 
 class Power(Method):
     name = "power"
+    offers = ("power",)
     ignores = (
         *("update_freq", "ema_power", "bias_power", "lag", "multiplier"),
         *("min_ema_multiplier", "decay"),
     )
-    search = Search("shrink", low=-0.5, high=0.9, stride=0.1, resolution=0.01)
+    takes = "shrink"
 
     def state_names(self) -> tuple[str, ...]:
         return (self.own("power"),)
@@ -24,12 +25,11 @@ class Power(Method):
     def updates(self, clock: Clock) -> list[Update]:
         return [Update(self.own("power"), LIVE, self._beta(clock))]
 
-    def read(self, weights: str, clock: Clock, value: float | None) -> Blend:
+    def read(self, weights: str, clock: Clock, value: float | None = None) -> Blend:
         """R = P + β·(θ − P), to include the steps since an update; then R + λ·(θ₀ − R)."""
-        average, beta = self.own("power"), self._beta(clock)
-        if not value:
-            return Blend(average, beta, THETA, average)
-        return Blend(average, (1 - value) * beta, THETA, THETA0, pull=1 - (1 - value) * (1 - beta))
+        average = self.own("power")
+        recent = Blend(average).moved(self._beta(clock), THETA, average)
+        return mixed({recent: 1 - value, Blend(THETA0): value}) if value else recent
 
     def last_update(self, elapsed: int) -> int:
         return _schedule()[bisect_right(_schedule(), elapsed) - 1]

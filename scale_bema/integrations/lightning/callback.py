@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.seed import isolate_rng
 
 from scale_bema.averaging.average_set import AverageSet, Progress
 from scale_bema.averaging.choice import Choice
@@ -20,9 +21,13 @@ from scale_bema.averaging.config import BEMAConfig, suited_update_freq
 from scale_bema.averaging.placement import Offload, StatePlacement, state_device
 from scale_bema.checkpoint import atomic
 from scale_bema.errors import InputError, UsageError
+from scale_bema.export.writer import check_target
 from scale_bema.file_names import BEMA_MODEL
-from scale_bema.hook import BEMA, exporting, shipping
-from scale_bema.integrations.lightning import tuner
+from scale_bema.hook import BEMA, exporting
+from scale_bema.hook.console import heartbeat, say
+from scale_bema.hook.finish import claim, finish
+from scale_bema.hook.held_out import HeldOut
+from scale_bema.integrations.lightning.held_out import Metric, held_out_of, named_metric
 from scale_bema.integrations.lightning.hook import ModuleHook, close_hooks_of
 from scale_bema.parallel import ranks
 
@@ -31,23 +36,21 @@ _REWRAPPING_STRATEGIES = ("deepspeed", "fsdp")
 
 
 class BEMACallback(Callback):
-    """Averages the weights during `fit`, validates on the average, and writes it to `bema/`.
-
-    It then writes the best weights that it finds to `tuned/`, and prints which folder to ship.
+    """Averages the weights during `fit`, validates on the average, and ships it in `bema/`.
 
     Args:
         update_freq: "auto" suits it to the run's length. A resumed run keeps the saved one.
         evaluate: The weights that validation, test and prediction see, as for `BEMA.swapped`.
-            False means the live ones. True means the average that you configured, or if you
-            configured none, the power average, which unlike BEMA is safe in any kind of run.
-        tune: Keep a power average too, for 4 more bytes a weight, and at the end let part of the
-            validation data choose the weights for `tuned/`.
-        monitor: The logged metric that chooses. By default that of the Trainer's ModelCheckpoint
+            True means its default, and False the live weights.
+        tune: At the end, fit the weights to ship on part of the validation data, and test them on
+            another.
+        monitor: The logged metric to tune by. By default that of the Trainer's ModelCheckpoint
             or EarlyStopping, else the loss.
         mode: Whether `monitor` is best at its "min" or its "max". By default as in the callback
             that monitors it too, or "min" for a loss.
-        output_dir: Where the weights are written. By default the Trainer's `log_dir`.
-        device: Where each rank keeps its share of the state. None means beside the weights.
+        output_dir: Where `bema/` goes. By default the Trainer's `log_dir`.
+        device: Where each rank keeps its share of the state. None means beside the weights. With
+            "cpu", the often updated power average still goes there if the GPU has room.
         shard_state: Under DDP, split the state across the ranks instead of copying it to each.
         extra, offload: As in `attach`. `offload` takes the place of `device="cpu"`.
         settings: The other fields of `BEMAConfig`, such as `method` and `update_after`.
@@ -75,10 +78,9 @@ class BEMACallback(Callback):
             raise InputError(f"tune is True or False, not {tune!r}.")
         if mode not in ("min", "max", None) or (mode == "max" and monitor is None):
             raise InputError(f'mode is "min", or "max" together with `monitor`, not {mode!r}.')
-        self._averages = AverageSet(config, {} if extra is None else extra, keep_power=tune)
+        self._averages = AverageSet(config, {} if extra is None else extra)
         if isinstance(evaluate, bool):
-            average = "power" if tune and self._auto and not settings else "bema"
-            evaluate = average if evaluate else "live"
+            evaluate = "bema" if evaluate else "live"
         self._evaluated = Choice(evaluate)
         self._averages.blend(self._evaluated, Progress())  # refuses a bad value now
         StatePlacement(offload)  # and so does this
@@ -88,8 +90,8 @@ class BEMACallback(Callback):
             "offload": offload,
             "shard_state": shard_state,
         }
-        self._monitor, self._mode = monitor, mode
-        self._metric: tuner.Metric | None = None
+        self._tune, self._monitor, self._mode = tune, monitor, mode
+        self._metric: Metric | None = None
         self._output_dir = output_dir
         self._folder: Path | None = None
         self._hook: ModuleHook | None = None
@@ -118,13 +120,12 @@ class BEMACallback(Callback):
         if stage == "fit":
             _refuse_other_averaging(trainer)
             if self._monitor:
-                self._metric = tuner.named_metric(trainer, self._monitor, self._mode)
+                self._metric = named_metric(trainer, self._monitor, self._mode)
             if hook and current and hook.trainer is trainer:  # a second fit goes on from the first
                 self._carried = hook.entry() | {"state": hook.bema.state_dict()}
             trial = trainer.fast_dev_run  # type: ignore[attr-defined]
             self._folder = None if trial else self._checked_folder(trainer)
             close_hooks_of(pl_module)
-            self._warn_of_weights_only_checkpoints(trainer)
         if stage == "fit" or not current or _rewraps(trainer):
             self._close()
         # No event follows the restore of a checkpoint, and a finished run that is resumed has
@@ -142,19 +143,24 @@ class BEMACallback(Callback):
         if self._hook is None:
             self._attach(trainer, None)
         if trainer.enable_validation:
-            _say(f'BEMA: validation sees the "{self._evaluated.weights}" weights.')
+            _say(f'BEMA: validation sees the "{self._seen_by(trainer).weights}" weights.')
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._hook:
-            self._hook.swap_in(self._evaluated)
+            self._hook.swap_in(self._seen_by(trainer))
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Lightning calls ModelCheckpoint last, which therefore finds the live weights."""
+        """Lightning calls ModelCheckpoint after this."""
         if self._hook:
-            self._hook.swap.close()
+            self._hook.swap_out(monitored=_is_monitored(trainer) and not trainer.sanity_checking)
 
     on_test_start = on_predict_start = on_validation_start
     on_test_end = on_predict_end = on_validation_end
+
+    def _seen_by(self, trainer: Trainer) -> Choice:
+        """A monitored score must be of the weights in its checkpoint. Sharded, those are live."""
+        sharded = _rewraps(trainer) or hasattr(trainer.strategy, "_save_distributed_checkpoint")
+        return Choice("live") if sharded and _is_monitored(trainer) else self._evaluated
 
     def _run_stage(self, trainer: Trainer) -> Any:
         """Surround the loop of `fit`, `validate`, `test` or `predict`."""
@@ -196,18 +202,22 @@ class BEMACallback(Callback):
         elif self._auto and 0 <= (steps := trainer.estimated_stepping_batches) < math.inf:
             left = int(steps) - max(config.update_after, trainer.global_step)
             config = replace(config, update_freq=suited_update_freq(left))
-            if config.method != "power":
+            if config.uses("update_freq"):
                 _say(f"BEMA: update_freq={config.update_freq}, chosen for {max(left, 0)} steps.")
         averages = replace(self._averages, main=config)
         self._hook = ModuleHook(trainer, averages, saved, **self._options)
         exporting.check(self._hook.adapter)
+        if trainer.state.fn == "fit" and self._folder:
+            claim(self._hook.bema, self._folder / BEMA_MODEL)
 
     def _ship(self, hook: ModuleHook, folder: Path) -> None:
-        hook.bema.export(folder / BEMA_MODEL)
-        lines = [f"BEMA: the average is in {folder / BEMA_MODEL}."]
-        if self._averages.keep_power:
-            lines += tuner.ship(hook.trainer, hook.bema, folder, self._metric)
-        _say("\n".join(lines + shipping.stale_notes(folder, hook.bema.step)))
+        held_out: HeldOut | str = "the callback has tune=False"
+        with isolate_rng():
+            if self._tune:
+                held_out = held_out_of(hook.trainer, hook.bema, self._metric)
+            progress = functools.partial(heartbeat, file=sys.stderr)
+            verdict = finish(hook.bema, folder, held_out, progress=progress)
+        _say(*verdict.lines(folder))
 
     def _close(self) -> None:
         if self._hook:
@@ -223,22 +233,9 @@ class BEMACallback(Callback):
         with ranks.raise_on_all_ranks(InputError, f"Creating {name}"):
             if ranks.rank() == 0:
                 target.parent.mkdir(parents=True, exist_ok=True)
-                if not shipping.is_replaceable(target):
-                    raise InputError(
-                        f"{target} holds files that scale_bema did not write. Move them, or give "
-                        f"BEMACallback another `output_dir`."
-                    )
+        check_target(target)
         atomic.check_renames(target.parent)
         return target.parent
-
-    def _warn_of_weights_only_checkpoints(self, trainer: Trainer) -> None:
-        for each in trainer.checkpoint_callbacks if self._evaluated.weights != "live" else ():
-            if getattr(each, "monitor", None) and getattr(each, "save_weights_only", False):
-                warnings.warn(
-                    "Validation measures the average, but a checkpoint with save_weights_only=True "
-                    'holds only the live weights. Save whole checkpoints, or pass evaluate="live".',
-                    stacklevel=2,
-                )
 
 
 def _among_ranks_of(trainer: Trainer) -> AbstractContextManager[None]:
@@ -260,7 +257,11 @@ def _rewraps(trainer: Trainer) -> bool:
     return getattr(trainer.strategy, "strategy_name", None) in _REWRAPPING_STRATEGIES
 
 
-def _say(text: str) -> None:
-    """Print on rank 0, on the stream that Lightning logs to and that can always spell α."""
-    if ranks.rank() == 0:
-        print(text, file=sys.stderr, flush=True)
+def _is_monitored(trainer: Trainer) -> bool:
+    monitors = (getattr(callback, "monitor", None) for callback in trainer.checkpoint_callbacks)
+    return trainer.state.fn == "fit" and any(monitors)
+
+
+def _say(*lines: str) -> None:
+    """On the stream that Lightning logs to."""
+    say(*lines, file=sys.stderr)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -52,8 +52,12 @@ class ModuleHook:
     ) -> None:
         self.trainer, self.module = trainer, trainer.lightning_module
         self.swap = ExitStack()
-        self._swapped = False
+        self._swapped: Choice | None = None
         self._saving_to: Path | None = None
+        self._live_entry: dict[str, Any] = {}
+        """While averaged weights are being saved, the live ones, from which training goes on."""
+        self.monitored: tuple[int, Choice] | None = None
+        """The last step at which a ModelCheckpoint got an average's score, and that average."""
         self._left_as: list[torch.Tensor] = []
         """A fingerprint of the weights when the Trainer's last call ended."""
         self._left_with: list[tuple[int, int]] = []
@@ -73,11 +77,12 @@ class ModuleHook:
             averages.main,
             extra=averages.extra,
             step=trainer.global_step // len(optimizers),  # Lightning counts each one's steps
-            keep_power=averages.keep_power,
             **placement,
         )
         _open.add(self)
         self.adapter.intercept(trainer, "save_checkpoint", self._save_checkpoint)
+        if saved and "live" in saved:
+            trainer.strategy.load_model_state_dict({"state_dict": saved["live"]}, strict=False)
         if saved and "state" in saved:
             self.bema.load_state_dict(saved["state"])
         elif saved:
@@ -95,16 +100,23 @@ class ModuleHook:
         """Until `swap` is closed. An early validation is no reason to warn of a missing update."""
         if self.bema.averages.blend(choice, self.bema.progress) != LIVE:
             self.swap.enter_context(self.bema.swapped(choice))
-            self._swapped = True
-            self.swap.callback(setattr, self, "_swapped", False)
+            self._swapped = choice
+            self.swap.callback(setattr, self, "_swapped", None)
+
+    def swap_out(self, *, monitored: bool) -> None:
+        """`monitored` says that a ModelCheckpoint will judge this step by the pass that ends."""
+        if monitored and self._swapped:
+            self.monitored = self.trainer.global_step, self._swapped
+        self.swap.close()
 
     def after_stage(self) -> None:
         """End a swap that an exception left open, before `on_exception` saves a checkpoint."""
         self.swap.__exit__(*sys.exc_info())
+        self.monitored = None
         self._left_as, self._left_with = self._fingerprint(), self._parameters()
 
     def still_follows(self, module: LightningModule) -> bool:
-        """False if the user has since loaded other weights, such as `tuned/`. A collective."""
+        """False if the user has since loaded other weights, such as `bema/`. A collective."""
         if not self.is_open or module is not self.module:
             return False
         same = self._left_with == self._parameters() and all(
@@ -138,16 +150,32 @@ class ModuleHook:
         if self.bema.sharded:
             names = ranks.broadcast_object([*state["tensors"]])
             state["tensors"] = {name: _gather(state["tensors"][name]) for name in names}
-        return self.entry() | {"state": state}
+        return self.entry() | {"state": state} | self._live_entry
 
     def _save_checkpoint(self, save: Callable, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        """Save the live weights even during validation, and note the path, which no event has."""
+        """Save the weights that a monitored score describes, or else the live ones.
+
+        It also notes the path, which no event has.
+        """
         self._saving_to = Path(filepath)
         try:
-            with self.bema.swapped("live") if self._swapped else nullcontext():
+            with ExitStack() as swaps:
+                if self._swapped:
+                    swaps.enter_context(self.bema.swapped("live"))
+                if self.monitored and self.monitored[0] == self.trainer.global_step:
+                    self._live_entry = {"live": self._copy_trained()}
+                    swaps.enter_context(self.bema.swapped(self.monitored[1]))
                 save(filepath, *args, **kwargs)
         finally:
-            self._saving_to = None
+            self._saving_to, self._live_entry = None, {}
+
+    def _copy_trained(self) -> dict[str, torch.Tensor]:
+        trained = set(self.entry()["trained"])
+        return {
+            name: parameter.detach().to("cpu", copy=True)
+            for name, parameter in self.module.named_parameters()
+            if plain_name(name) in trained
+        }
 
     def _parameters(self) -> list[tuple[int, int]]:
         """Each one's identity and count of writes, which show even a load of the same values.

@@ -17,8 +17,9 @@ from scale_bema.averaging.placement import Offload, StatePlacement
 from scale_bema.engines.dispatch import adapter_for
 from scale_bema.errors import InputError, UnsupportedError
 from scale_bema.hook import BEMA, exporting
+from scale_bema.hook.console import say
 from scale_bema.integrations.megatron_lm import hf_export, loop, saved_state
-from scale_bema.integrations.megatron_lm.run import PretrainRun, say
+from scale_bema.integrations.megatron_lm.run import PretrainRun
 from scale_bema.parallel import ranks
 from scale_bema.provenance import SnapshotConfig
 
@@ -29,12 +30,11 @@ class MegatronBEMACallback(Callback):
     Args:
         config: BEMA's settings.
         evaluate: The weights that Megatron's own validation and test runs see.
-        export_to: Where the BEMA weights go when training ends. By default `bema` under `--save`.
+        export_to: Where the weights to ship go at the end. By default `bema` under `--save`.
         update_freq: In place of `config`'s. "auto" suits it to the run's length, and a resumed run
             keeps the saved one.
-        tune: Keep a power average too, for 4 more bytes a weight, and at the end let part of the
-            validation batches choose the weights for `tuned/`.
-        tune_examples: How many validation samples choose, rounded down to whole batches. By
+        tune: At the end, fit the weights to ship on some validation batches, and test on the rest.
+        tune_examples: How many validation samples the fit takes, rounded down to whole batches. By
             default a quarter, up to 256.
         extra: More averages by name: a `BEMAConfig`, or the settings that differ from `config`.
         offload: As in `attach`.
@@ -66,7 +66,7 @@ class MegatronBEMACallback(Callback):
         if update_freq is not None and update_freq != "auto":
             self._config = replace(self._config, update_freq=update_freq)
         self._extra = {
-            name: asdict(own) if isinstance(own, BEMAConfig) else dict(own)
+            name: _settings(name, own) if isinstance(own, BEMAConfig) else dict(own)
             for name, own in (extra or {}).items()
         }
         self._tune, self._offload, self._options = tune, offload, options
@@ -101,6 +101,7 @@ class MegatronBEMACallback(Callback):
             evaluate=self._evaluate,
             export_to=self._export_to,
             snapshot=self._snapshot,
+            tune=self._tune,
             tune_examples=self._tune_examples,
         )
 
@@ -128,7 +129,7 @@ class MegatronBEMACallback(Callback):
 
     def _averages(self, update_freq: int) -> AverageSet:
         settings = asdict(self._config) | {"update_freq": update_freq, "extra": self._extra}
-        return AverageSet.from_json(settings, keep_power=self._tune)
+        return AverageSet.from_json(settings)
 
     def _update_freq(self, iteration: int, saved: Path | None) -> int:
         if not self._auto:
@@ -139,7 +140,7 @@ class MegatronBEMACallback(Callback):
             planned = global_vars.get_run_config().train.train_iters or 0
             steps = max(0, planned - max(self._config.update_after, iteration))
             update_freq, why = suited_update_freq(steps), f"chosen for {steps} steps"
-        if self._config.method != "power":
+        if self._config.uses("update_freq"):
             say(f"BEMA updates every {update_freq} step(s), {why}.")
         return update_freq
 
@@ -154,9 +155,11 @@ class MegatronBEMACallback(Callback):
                 averages.main,
                 extra=averages.extra,
                 offload=self._offload,
-                keep_power=self._tune,
             )
             exporting.warn_if_unexportable(adapter)
-        if averages.companion:
-            say("The power average for tuning adds 4 bytes for each local weight.")
         return bema
+
+
+def _settings(name: str, config: BEMAConfig) -> dict[str, Any]:
+    """All of an extra average's settings, with "auto" resolved as in `attach`."""
+    return asdict(AverageSet(config, {name: config}).extra[name])

@@ -21,7 +21,7 @@ from scale_bema.hook import BEMA
 from scale_bema.parallel import ranks
 
 FOLDER = "megatron"
-"""Under `--save`, it holds a checkpoint for each of the run's exports, by the same name."""
+"""Under `--save`, it holds the run's `bema/` as a checkpoint, by the same name."""
 
 
 def save(bema: BEMA, context: Any, target: Path, weights: str | Choice = "bema") -> None:

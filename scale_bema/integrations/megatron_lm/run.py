@@ -1,6 +1,5 @@
 """The averages during one call of `pretrain`, from its loaded checkpoint to its last validation."""
 
-import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,12 +10,13 @@ from megatron.training import global_vars
 
 from scale_bema.averaging.choice import Choice
 from scale_bema.file_names import BEMA_MODEL
-from scale_bema.hook import BEMA, shipping
+from scale_bema.hook import BEMA
+from scale_bema.hook.console import say
+from scale_bema.hook.held_out import HeldOut
 from scale_bema.integrations.megatron_lm import loop, records, saved_state
 from scale_bema.integrations.megatron_lm.comparison import Comparison
 from scale_bema.integrations.megatron_lm.results import Results
 from scale_bema.integrations.megatron_lm.validation import ValidationBatches, loss_on_all_ranks
-from scale_bema.parallel import ranks
 from scale_bema.provenance import SnapshotConfig
 
 
@@ -29,11 +29,13 @@ class PretrainRun:
         evaluate: str,
         export_to: Path | None,
         snapshot: SnapshotConfig | None,
+        tune: bool,
         tune_examples: int | None,
     ) -> None:
         self._bema, self._context, self._evaluated = bema, context, Choice(evaluate)
         self._iteration = loop.counters(context).iteration
-        self._swap, self._tune_examples = ExitStack(), tune_examples
+        self._swap, self._tune, self._tune_examples = ExitStack(), tune, tune_examples
+        self._closing_lines: list[str] = []
         self._sets: list[ValidationBatches] = []
         self._losses: list[float] = []
         self._comparisons: deque[Comparison] = deque(maxlen=2)
@@ -43,16 +45,14 @@ class PretrainRun:
         trains, root = not settings.validation.skip_train, settings.checkpoint.save
         folder = self._folder = Path(root) if root and trains else None
         target = export_to or (folder and folder / BEMA_MODEL)
-        self._results = target and Results(bema, context, folder, target)
+        self._results = trains and target and Results(bema, context, folder, target)
         self._records = None
         if folder and records.has_another_logger(folder):
             say(f"Warning: {folder} has another logger's metrics, so BEMA records none there.")
         elif folder:
             self._records = records.Records(folder, bema, self._iteration, snapshot)
         if trains and not folder:
-            lost = (
-                "nothing is tuned or logged" if target else "the averaged weights are not written"
-            )
+            lost = "nothing is logged" if target else "the averaged weights are not written"
             say(f"Warning: without --save, {lost}. Their validation loss is only printed.")
         loop.intercept("save_checkpoint", self._save_checkpoint)
         loop.intercept("evaluate_and_print_results", self._validate)
@@ -81,8 +81,6 @@ class PretrainRun:
         self.swap_out()
         if self._records:
             self._records.flush()
-        if self._results:
-            say(*self._results.export())
         plan, counters = global_vars.get_run_config().train, loop.counters(self._context)
         self._iteration = max(self._iteration, counters.iteration)
         finished = self._iteration >= plan.train_iters or (
@@ -114,6 +112,7 @@ class PretrainRun:
         """Megatron evaluates and prints first, and the other weights then get the same batches."""
         if kwargs.get("is_test"):
             validate(*args, **kwargs)
+            say(*self._closing_lines)  # again, so that the run still ends with them
             return
         self._sets, self._losses, self._validating = [], [], True
         validate(*args, **kwargs)
@@ -125,7 +124,7 @@ class PretrainRun:
             self._comparisons.append(comparison)
             # Megatron validates its last iteration twice. A curve has room for one of those.
             if self._last_comparison() is comparison:
-                self._report(comparison, comparison.choices)
+                self._report(comparison)
         if self._awaits_validation:
             self._awaits_validation = False
             self._finish(stopped=False)
@@ -147,8 +146,8 @@ class PretrainRun:
         """The first one of the present iteration."""
         return next((c for c in self._comparisons if c.iteration == self._iteration), None)
 
-    def _report(self, comparison: Comparison, choices: dict[str, Choice]) -> None:
-        values = comparison.metrics(choices)
+    def _report(self, comparison: Comparison) -> None:
+        values, choices = comparison.metrics(), comparison.choices
         losses = " | ".join(f"{name}: {comparison.loss(c):.6E}" for name, c in choices.items())
         say(f" BEMA validation loss at iteration {self._iteration} | {losses} |")
         if not global_vars.get_run_config().validation.skip_train:
@@ -157,29 +156,19 @@ class PretrainRun:
             self._records.log(self._iteration, values)
 
     def _finish(self, *, stopped: bool) -> None:
-        last, results, lines = self._last_comparison(), self._results, []
-        if results and self._folder and self._bema.averages.keep_power and not stopped:
-            lines = results.ship(self._tune(self._folder, last), last)
-        if results:
-            say(*(results.warning(last) if last else []), *results.stale_notes(), *lines)
         if self._records:
             self._records.close(stopped=stopped)
+        if self._results:
+            self._closing_lines = self._results.write(self._held_out(stopped=stopped))
+            say(*self._closing_lines)
 
-    def _tune(self, folder: Path, last: Comparison | None) -> shipping.Outcome | str:
-        if last is None:
+    def _held_out(self, *, stopped: bool) -> HeldOut | str:
+        if stopped:
+            return "the run stopped before its end"
+        if not self._tune:
+            return "tuning is off"
+        if self._last_comparison() is None:
             return "Megatron did not validate the last iteration"
-        if why := shipping.why_not_tune(folder):
-            return why
         # The validation after training is the one that a launch from the last checkpoint repeats.
         *earlier, final = self._comparisons
-        outcome = final.tune(self._tune_examples, earlier[0] if earlier else None)
-        if not isinstance(outcome, str):
-            self._report(last, {"tuned": outcome.tuning.best})
-        return outcome
-
-
-def say(*lines: str) -> None:
-    """Print on rank 0. A console that lacks α or θ₀ must not end the run."""
-    if lines and ranks.rank() == 0:
-        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-        print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        return final.held_out(self._tune_examples, earlier[0] if earlier else None)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -48,7 +49,7 @@ class ValidationBatches:
     evaluate: Callable[..., Any]
     arguments: Mapping[str, Any]
     """Those of the call, with a `Recorder` in place of each data iterator."""
-    iterations: range
+    iterations: Sequence[int]
     counters: Any
 
     @classmethod
@@ -65,8 +66,8 @@ class ValidationBatches:
         _each(Recorder.release, arguments["data_iterator"])
         return cls(evaluate, arguments, range(arguments["eval_iters"]), counters), result
 
-    def __getitem__(self, part: slice) -> "ValidationBatches":
-        return replace(self, iterations=self.iterations[part])
+    def only(self, iterations: Sequence[int]) -> "ValidationBatches":
+        return replace(self, iterations=iterations)
 
     def loss(self) -> float:
         """Evaluate the weights that the model holds now. Megatron's callbacks do not hear of it."""
@@ -83,7 +84,7 @@ class ValidationBatches:
 
     def _replay(self, recorder: Recorder) -> Any:
         size = math.ceil(len(recorder.batches) / self.arguments["eval_iters"])
-        batches = recorder.batches[self.iterations.start * size :]
+        batches = chain(*(recorder.batches[i * size : (i + 1) * size] for i in self.iterations))
         return RerunDataIterator(pytree.tree_map(_copy, batch) for batch in batches)
 
 

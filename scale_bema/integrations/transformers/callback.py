@@ -18,9 +18,7 @@ from scale_bema.integrations.transformers.run import TrainerHook
 
 
 class BEMACallback(TrainerCallback):
-    """Averages the weights while a Trainer runs, and writes the result to `<output_dir>/bema`.
-
-    It then writes the best weights that it finds to `tuned/`, and prints which folder to ship.
+    """Averages the weights while a Trainer runs, and writes those to ship to `<output_dir>/bema`.
 
     It takes the arguments of TRL's `BEMACallback` in their order. The first seven are those of
     `BEMAConfig`.
@@ -28,16 +26,16 @@ class BEMACallback(TrainerCallback):
     Args:
         update_freq: "auto" suits it to the run's length when `train()` starts, and `config` has
             the value from then on. A resumed run keeps the saved one.
-        device: Where each rank keeps its share of the state. None means beside the weights.
+        device: Where each rank keeps its share of the state. None means beside the weights. With
+            "cpu", the often updated power average still goes there if the GPU has room.
         update_ref_model: Copy the averaged weights into the trainer's reference model.
         ref_model_update_freq: Steps between two such copies.
         ref_model_update_after: The step from which those steps are counted.
         evaluate: Add `eval_bema_*` metrics to each evaluation, which then takes two passes.
         shard_state: Under DDP, split the state across the ranks instead of copying it to each.
-        method, decay, gamma: As in `BEMAConfig`.
-        tune: Keep a power average too, for 4 more bytes a weight, and at the end let part of the
-            `eval_dataset` choose the weights for `tuned/`.
-        extra: More averages by name, as in `attach`. Tuning tries them too.
+        method, decay, gamma: As in `BEMAConfig`. `method="bema", tune=False` gives TRL's weights.
+        tune: At the end, fit the weights to ship on part of `eval_dataset`, and test on the rest.
+        extra: More averages by name, as in `attach`. Tuning mixes them in.
         offload: As in `attach`: the part of the state to keep on the host. It takes the place of
             `device="cpu"`, so the rest lies beside the weights.
     """
@@ -58,7 +56,7 @@ class BEMACallback(TrainerCallback):
         *,
         evaluate: bool = True,
         shard_state: bool = False,
-        method: str = "bema",
+        method: str = BEMAConfig.method,
         decay: float | None = None,
         gamma: float = BEMAConfig.gamma,
         tune: bool = True,
@@ -72,7 +70,7 @@ class BEMACallback(TrainerCallback):
         steps = BEMAConfig.update_freq if isinstance(update_freq, str) else update_freq
         schedules = ema_power, bias_power, lag, update_after, multiplier, min_ema_multiplier
         self.config = BEMAConfig(steps, *schedules, method=method, decay=decay, gamma=gamma)
-        self._averages = AverageSet(self.config, {} if extra is None else extra, keep_power=tune)
+        self._averages = AverageSet(self.config, {} if extra is None else extra)
         StatePlacement(offload)  # refuses a bad value now, and not at `train()`
         device = state_device(device)
         schedule = SyncSchedule(ref_model_update_freq, ref_model_update_after)
@@ -82,6 +80,7 @@ class BEMACallback(TrainerCallback):
             "offload": offload,
             "schedule": schedule if update_ref_model else None,
             "evaluate": evaluate,
+            "tune": tune,
             **({"shard_state": True} if shard_state else {}),
         }
         self._run: TrainerHook | None = None

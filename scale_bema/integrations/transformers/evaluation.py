@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from scale_bema.averaging.choice import Choice
 from scale_bema.hook import BEMA
 
 Metrics = dict[str, Any]
@@ -21,7 +20,7 @@ class Evaluation:
     """
 
     def __init__(self, trainer: Any, bema: BEMA) -> None:
-        self._trainer, self._bema = trainer, bema
+        self._trainer, self.bema = trainer, bema
         self._silent = False
         self._averaged: dict[str, tuple[str, Any]] | None = None
         """While evaluating: for a live metric, the name and value of the averaged one."""
@@ -32,7 +31,12 @@ class Evaluation:
         prefix = kwargs.get("metric_key_prefix", args[2] if len(args) > 2 else "eval")
         self._averaged = {}
         try:
-            averaged = self._silent_pass(Choice(), lambda: evaluate(*args, **kwargs))
+            # A schedule-free optimizer moves the weights when an evaluation starts. Inside the
+            # swap, that move would be undone without its knowledge.
+            if callable(getattr(self._trainer.optimizer, "eval", None)):
+                self._trainer.optimizer.eval()
+            with self.bema.swapped():
+                averaged = self._silent_pass(lambda: evaluate(*args, **kwargs))
             self._averaged = {
                 key: (name, value)
                 for key, value in (averaged or {}).items()
@@ -42,11 +46,11 @@ class Evaluation:
         finally:
             self._averaged = None
 
-    def once(self, choice: Choice) -> Metrics:
-        """Evaluate the weights of `choice` alone, in one pass."""
+    def once(self) -> Metrics:
+        """Evaluate only the weights that the model holds."""
         self._averaged = {}
         try:
-            return self._silent_pass(choice, self._trainer.evaluate)
+            return self._silent_pass(self._trainer.evaluate)
         finally:
             self._averaged = None
 
@@ -65,18 +69,13 @@ class Evaluation:
     def on_prediction_step(self, event: Callable, args: Any, state: Any, control: Any) -> Any:
         return control if self._silent else event(args, state, control)
 
-    def _silent_pass(self, choice: Choice, evaluate: Callable[[], Metrics]) -> Metrics:
+    def _silent_pass(self, evaluate: Callable[[], Metrics]) -> Metrics:
         history = self._trainer.state.log_history
         length = len(history)
-        # A schedule-free optimizer moves the weights when an evaluation starts. Inside the swap,
-        # that move would be undone without its knowledge.
-        if callable(getattr(self._trainer.optimizer, "eval", None)):
-            self._trainer.optimizer.eval()
         self._silent = True
         self._expire_vllm_weights()
         try:
-            with self._bema.swapped(choice):
-                return evaluate()
+            return evaluate()
         finally:
             self._silent = False
             del history[length:]

@@ -1,8 +1,6 @@
 """What the callback keeps in the Trainer's output folder, and where."""
 
-import itertools
 import shutil
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +8,6 @@ from pathlib import Path
 from scale_bema.checkpoint import atomic, store
 from scale_bema.errors import CheckpointError
 from scale_bema.file_names import AVERAGE_STATE, CALLBACK_REFERENCE, CALLBACK_STATE
-from scale_bema.hook.shipping import is_replaceable
 from scale_bema.parallel import ranks
 from scale_bema.run_folder import average_state
 
@@ -64,15 +61,3 @@ def saved_update_freq(state: Path) -> int:
     with ranks.raise_on_all_ranks(CheckpointError, f"Reading {state}"):
         averages, _ = average_state.settings(store.Store(state, average_state.KIND))
     return averages.main.update_freq
-
-
-def move_foreign_folder(target: Path) -> None:
-    """Move aside a folder that an export would refuse to replace, such as one that TRL wrote."""
-    with ranks.raise_on_all_ranks(CheckpointError, f"Exporting to {target}"):
-        if ranks.rank() == 0 and not is_replaceable(target):
-            names = (target.with_name(f"{target.name}.old{n}") for n in itertools.count(1))
-            aside = target.rename(next(name for name in names if not name.exists()))
-            warnings.warn(
-                f"{target} held files that scale_bema did not write. They are now in {aside}.",
-                stacklevel=2,
-            )

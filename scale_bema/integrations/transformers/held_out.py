@@ -1,23 +1,48 @@
-"""Which of a Trainer's held-out examples choose the tuned weights, and by which metric."""
+"""Scoring the model on some rows of a Trainer's `eval_dataset`, by the Trainer's own metric."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import IterableDataset, Subset
 from transformers.trainer_utils import has_length
 
-from scale_bema.errors import ScaleBemaError
-from scale_bema.hook import shipping
-
-MAX_CHECKING_EXAMPLES = 1024
+from scale_bema.hook.held_out import CannotScore, HeldOut, Score, users_evaluation
+from scale_bema.integrations.transformers.evaluation import Evaluation
+from scale_bema.integrations.transformers.isolation import isolated
+from scale_bema.parallel import ranks
 
 Rows = dict[str | None, list[int]]
 """Row numbers in each eval dataset. An `eval_dataset` that is no dict has the name None."""
 
 
-class CannotTune(ScaleBemaError):
-    """Its message completes the sentence "Tuning was skipped: ..."."""
+def held_out_of(trainer: Any, evaluation: Evaluation, *, bema_metrics: bool) -> HeldOut | str:
+    """The `eval_dataset` for `finish`, or why it cannot serve. Every rank calls it.
+
+    `bema_metrics` says whether evaluations report `eval_bema_*` metrics.
+    """
+    metric = Metric.of(trainer, bema_metrics=bema_metrics)
+    try:
+        with ranks.raise_on_all_ranks(CannotScore, "reading eval_dataset"):
+            sizes = _sizes(trainer, metric)
+        first_ranks = ranks.broadcast_object(sizes)
+        with ranks.raise_on_all_ranks():
+            if sizes != first_ranks:
+                raise CannotScore("the ranks' eval datasets differ in length")
+        scorer = _Scorer(trainer, evaluation, metric, sizes)
+        held_out = HeldOut(
+            sum(sizes.values()),
+            scorer.score,
+            metric=metric.name,
+            maximize=metric.maximize,
+            is_mean=metric.is_loss,
+        )
+        splits = held_out.splits()
+        scorer.rehearse(splits.selection + splits.test)
+    except CannotScore as reason:
+        return str(reason).rstrip(".")
+    return held_out
 
 
 @dataclass(frozen=True)
@@ -32,7 +57,6 @@ class Metric:
 
     @classmethod
     def of(cls, trainer: Any, *, bema_metrics: bool) -> "Metric":
-        """`bema_metrics` says whether evaluations report `eval_bema_*` metrics."""
         given = trainer.args.metric_for_best_model
         name = (given or "loss").removeprefix("eval_")
         name = name.removeprefix("bema_") if bema_metrics else name
@@ -51,17 +75,17 @@ class Metric:
         if self.name == "loss" and None not in rows:
             weights = {f"eval_{name}_loss": len(some) for name, some in rows.items()}
         if missing := [key for key in weights if metrics.get(key) is None]:
-            raise CannotTune(f"an evaluation reports no {missing[0]}")
+            raise CannotScore(f"an evaluation reports no {missing[0]}")
         return sum(float(metrics[key]) * n for key, n in weights.items()) / sum(weights.values())
 
 
-def split(trainer: Any, metric: Metric) -> tuple[Rows, Rows]:
-    """The last rows, which choose, and the first rows, which check the choice."""
+def _sizes(trainer: Any, metric: Metric) -> dict[str | None, int]:
+    """The length of each dataset that the metric covers."""
     datasets = trainer.eval_dataset
     if datasets is None or (isinstance(datasets, dict) and not datasets):
-        raise CannotTune("the Trainer has no eval_dataset")
+        raise CannotScore("the Trainer has no eval_dataset")
     if metric.is_loss and hasattr(trainer, "reward_funcs"):
-        raise CannotTune(
+        raise CannotScore(
             "an online trainer's loss does not say which weights are better, and "
             'metric_for_best_model names no other metric, such as "reward"'
         )
@@ -71,29 +95,77 @@ def split(trainer: Any, metric: Metric) -> tuple[Rows, Rows]:
         # TRL's own metrics name no dataset, so the last dataset's values replace the others'.
         name = [*datasets][-1] if metric.dataset is None else metric.dataset
         datasets = {name: datasets[name]}
-    choosing, checking = {}, {}
     for name, dataset in datasets.items():
         label = "eval_dataset" if name is None else f"eval_dataset[{name!r}]"
         if isinstance(dataset, IterableDataset) or not has_length(dataset):
-            raise CannotTune(f"{label} is a stream or has no length, so it cannot be split")
-        size = len(dataset)
-        if not (count := shipping.tuning_examples(size)):
-            raise CannotTune(f"{label} has {size} example(s), too few to choose and to check")
-        count = min(count, max(1, shipping.MAX_TUNING_EXAMPLES // len(datasets)))
-        others = min(size - count, max(1, MAX_CHECKING_EXAMPLES // len(datasets)))
-        choosing[name], checking[name] = [*range(size - count, size)], [*range(others)]
-    return choosing, checking
+            raise CannotScore(f"{label} is a stream or has no length, so it cannot be split")
+        if not len(dataset):
+            raise CannotScore(f"{label} is empty")
+    return {name: len(dataset) for name, dataset in datasets.items()}
 
 
-def select(datasets: Any, rows: Rows) -> Any:
+class _Scorer:
+    """A unit is a row, counted through all the datasets."""
+
+    def __init__(
+        self, trainer: Any, evaluation: Evaluation, metric: Metric, sizes: Mapping[str | None, int]
+    ) -> None:
+        self._trainer, self._evaluation, self._metric = trainer, evaluation, metric
+        self._sizes, self._barrier = sizes, ranks.StoreBarrier()
+
+    def score(self, units: Sequence[int]) -> Score:
+        """Rank 0's value, because `compute_metrics` may run on that rank only."""
+        rows = self._rows(units)
+        metrics = self._evaluate(rows, loss_only=self._metric.is_loss)
+        with ranks.raise_on_all_ranks(CannotScore, f"reading {self._metric.name}"):
+            value = self._metric.read(metrics, rows) if ranks.rank() == 0 else 0.0
+        return Score(ranks.broadcast_object(value), len(units))
+
+    def rehearse(self, units: Sequence[int]) -> None:
+        """If the run has not evaluated yet, give each batch to all ranks at once.
+
+        A bad example then fails on all of them, and they can go on. If it failed on one, the others
+        would wait in a collective, and the job could only be ended.
+        """
+        history, world_size = self._trainer.state.log_history, ranks.world_size()
+        evaluated = any(key.startswith("eval_") for entry in history for key in entry)
+        if ranks.broadcast_object(evaluated) or world_size == 1:
+            return
+        size, repeated = self._trainer.args.eval_batch_size, {}
+        for name, some in self._rows(units).items():
+            batches = [(some[i : i + size] * size)[:size] for i in range(0, len(some), size)]
+            repeated[name] = [row for batch in batches for row in batch * world_size]
+        with self._evaluation.bema.swapped("live"):  # which puts back the random state
+            self._evaluate(repeated, loss_only=True)
+
+    def _rows(self, units: Sequence[int]) -> Rows:
+        rows, first = defaultdict(list), 0
+        for name, size in self._sizes.items():
+            for unit in units:
+                if first <= unit < first + size:
+                    rows[name].append(unit - first)
+            first += size
+        return dict(rows)
+
+    def _evaluate(self, rows: Rows, *, loss_only: bool) -> dict[str, Any]:
+        trainer = self._trainer
+        with (
+            users_evaluation(self._barrier),
+            isolated(trainer, _select(trainer.eval_dataset, rows), loss_only=loss_only),
+        ):
+            metrics = self._evaluation.once()
+            read = getattr(trainer.callback_handler.eval_dataloader, "dataset", ())
+        with ranks.raise_on_all_ranks():
+            if has_length(read) and len(read) > sum(map(len, rows.values())):
+                raise CannotScore("the Trainer evaluates other examples than its eval_dataset")
+        return metrics
+
+
+def _select(datasets: Any, rows: Rows) -> Any:
     """An `eval_dataset` like `datasets` that has only `rows`."""
     if None in rows:
         return _subset(datasets, rows[None])
     return {name: _subset(datasets[name], some) for name, some in rows.items()}
-
-
-def example_count(rows: Rows) -> int:
-    return sum(map(len, rows.values()))
 
 
 def _subset(dataset: Any, rows: list[int]) -> Any:

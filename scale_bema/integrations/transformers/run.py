@@ -1,8 +1,8 @@
 """The hook for one call of `Trainer.train`, tied to that Trainer's checkpoints and evaluations."""
 
-import sys
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,11 +20,15 @@ from scale_bema.engines.dispatch import adapter_for
 from scale_bema.engines.torch import flat_parameters
 from scale_bema.errors import UsageError
 from scale_bema.hook import BEMA, exporting
+from scale_bema.hook.console import say
+from scale_bema.hook.finish import claim, finish
+from scale_bema.hook.held_out import HeldOut
 from scale_bema.integrations.transformers import folders
 from scale_bema.integrations.transformers.caller import TrainCall
 from scale_bema.integrations.transformers.evaluation import Evaluation
+from scale_bema.integrations.transformers.held_out import held_out_of
+from scale_bema.integrations.transformers.isolation import optimizer_in_eval_mode
 from scale_bema.integrations.transformers.reference import ReferenceSync, SyncSchedule
-from scale_bema.integrations.transformers.tuner import Tuner
 from scale_bema.parallel import ranks
 from scale_bema.sharding.names import named_tensors
 
@@ -44,6 +48,7 @@ class TrainerHook:
         offload: Offload | None,
         schedule: SyncSchedule | None,
         evaluate: bool,
+        tune: bool,
         **options: Any,
     ) -> None:
         trainer = self._trainer = call.trainer
@@ -60,9 +65,7 @@ class TrainerHook:
         )
         self._reference = schedule and ReferenceSync(trainer, self._adapter, schedule)
         self._final_parameters: list[tuple[int, torch.Size]] | None = None
-        self._tunes, self._bema_metrics = averages.keep_power, evaluate
-        self._best_checkpoint: Path | None = None
-        """The checkpoint that the model went back to at the end, unless it is the last step's."""
+        self._tunes, self._bema_metrics = tune, evaluate
         self._closing_lines: list[str] = []
         saved = call.resumed_from and folders.find_state(call.resumed_from)
         self.bema = BEMA(
@@ -72,22 +75,16 @@ class TrainerHook:
             offload=offload,
             device=device,
             step=self._state.global_step,
-            keep_power=self._tunes,
         )
         _open.add(self)
         if call.resumed_from is not None:
             self._resume(call.resumed_from, saved)
-        if averages.companion:
-            _say(
-                "BEMA: the power average for tuning adds 4 bytes for each trained weight, which "
-                "tune=False saves."
-            )
+        claim(self.bema, self._output_dir / file_names.BEMA_MODEL)
         # No event comes early enough: `on_save` follows the deletion of older checkpoints, and
         # `on_train_end` follows the load of the best one.
         self._intercept(trainer, "_save_checkpoint", self._save_checkpoint)
         self._intercept(trainer, "_load_best_model", self._load_best_model)
-        if self._tunes:
-            self._adapter.intercept(trainer.callback_handler, "on_train_end", self._on_train_end)
+        self._adapter.intercept(trainer.callback_handler, "on_train_end", self._on_train_end)
         evaluation = self._evaluation = Evaluation(trainer, self.bema)
         if evaluate:
             self._intercept(trainer, "evaluate", evaluation.evaluate)
@@ -99,22 +96,20 @@ class TrainerHook:
             self._reference.after_step(self.bema, self._state.global_step)
 
     def finish(self) -> None:
-        self._export_last_step()
-        if not self._tunes:
+        """Write `bema/` from the step that the model holds, once."""
+        if self._final_parameters is not None:
             return
-        if self in _open and self._is_current():
-            tuner = Tuner(
-                self._trainer,
-                self.bema,
-                self._evaluation,
-                self._output_dir,
-                bema_metrics=self._bema_metrics,
+        trainer = self._trainer
+        held_out: HeldOut | str = "the callback has tune=False"
+        # TRL averages a schedule-free optimizer's weights as they are.
+        with optimizer_in_eval_mode(trainer.optimizer) if self._tunes else nullcontext():
+            if self._tunes:
+                held_out = held_out_of(trainer, self._evaluation, bema_metrics=self._bema_metrics)
+            verdict = finish(
+                self.bema, self._output_dir, held_out, tokenizer=trainer.processing_class
             )
-            self._closing_lines = tuner.ship(self._best_checkpoint)
-        else:
-            _say(
-                f"Tuning was skipped: {self._state.best_model_checkpoint} has no averages to tune."
-            )
+        self._closing_lines = verdict.lines(self._output_dir)
+        self._final_parameters = _parameters(trainer.model)
 
     def close(self) -> None:
         self.bema.detach()
@@ -127,8 +122,8 @@ class TrainerHook:
         else:
             steps = self._state.max_steps - max(config.update_after, self._state.global_step)
             update_freq, why = suited_update_freq(steps), f"chosen for {max(steps, 0)} steps"
-        if config.method != "power":
-            _say(f"BEMA: update_freq={update_freq}, {why}.")
+        if config.uses("update_freq"):
+            say(f"BEMA: update_freq={update_freq}, {why}.")
         return replace(config, update_freq=update_freq)
 
     def _close_earlier_runs(self) -> None:
@@ -178,43 +173,29 @@ class TrainerHook:
         return save(*args, **kwargs)
 
     def _load_best_model(self, load: Callable, *args: Any, **kwargs: Any) -> Any:
-        """Export the last step's average, then go back to the best step together with the model."""
-        self._export_last_step()
-        last_step = self.bema.step
-        result = load(*args, **kwargs)
+        """Take the averages back to the best step with the model, so that `bema/` is of that."""
         best = Path(self._state.best_model_checkpoint)
-        if (state := folders.find_state(best)) is None:
-            warnings.warn(f"{best} has no BEMA state, so no best average is written.", stacklevel=2)
+        state = folders.find_state(best)
+        as_in_trl = self.bema.config.method == "bema" and not self._tunes
+        if state is None or as_in_trl:
+            self.finish()  # from the last step
+        result = load(*args, **kwargs)
+        if state is None:
+            self._print_closing_lines()
             self.close()
-            return result
-        if not self._trainer.is_deepspeed_enabled:
+        elif not self._trainer.is_deepspeed_enabled:
             self.bema.load(state)
-        self._export(file_names.BEST_BEMA_MODEL)
-        self._best_checkpoint = None if self.bema.step == last_step else best
         return result
 
     def _on_train_end(self, event: Callable, *args: Any, **kwargs: Any) -> Any:
-        """Print the advice after all callbacks, so that the progress bar does not bury it."""
+        """Print the verdict after all callbacks, so that the progress bar does not bury it."""
         control = event(*args, **kwargs)
-        while self._closing_lines:
-            _say(self._closing_lines.pop(0))
+        self._print_closing_lines()
         return control
 
-    def _export_last_step(self) -> None:
-        if self._final_parameters is None:
-            self._export(file_names.BEMA_MODEL)
-            self._final_parameters = _parameters(self._trainer.model)
-
-    def _export(self, name: str) -> None:
-        folders.move_foreign_folder(self._output_dir / name)
-        self.bema.export(self._output_dir / name, tokenizer=self._trainer.processing_class)
-
-
-def _say(line: str) -> None:
-    """Print on rank 0. A console that lacks α or θ₀ must not end the run."""
-    if ranks.rank() == 0:
-        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-        print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    def _print_closing_lines(self) -> None:
+        say(*self._closing_lines)
+        self._closing_lines = []
 
 
 def _refuse_second_callback(trainer: Any) -> None:

@@ -9,9 +9,10 @@ from typing import Any
 from scale_bema.batches import Example
 from scale_bema.data import Data
 from scale_bema.errors import InputError
+from scale_bema.hook.held_out import Score
 from scale_bema.parallel import ranks
 from scale_bema.train import model
-from scale_bema.train.evaluation import Evaluator, Loss, tuning_examples
+from scale_bema.train.evaluation import Evaluator
 from scale_bema.train.exact_match.answers import AnswerReader, Question
 from scale_bema.train.exact_match.generation import greedy
 from scale_bema.train.settings import ResolvedSettings
@@ -31,12 +32,6 @@ def check(config: ResolvedSettings, tokenizer: Any, data: Data) -> list[str]:
     needs += f" and that has an answer after {marker!r}" if marker else ""
     if not questions:
         raise InputError(f"exact_match can score no held-out example: it needs {needs}.")
-    count = config.exact_match.tunes and tuning_examples(config.bema, len(data.eval))
-    if count and len(reader.questions(data.eval[-count:])) in (0, len(questions)):
-        raise InputError(
-            f"exact_match.tune needs examples to score both in the last {count} held-out ones and "
-            f"in the others. Each needs {needs}."
-        )
     notes = [
         f"Exact match: {len(questions):,} prompts, with answers of up to "
         f"{_max_new_tokens(config, questions):,} tokens."
@@ -56,23 +51,24 @@ def _max_new_tokens(config: ResolvedSettings, questions: list[Question]) -> int:
 
 
 class ExactMatch(Evaluator):
-    """Counts right answers and prompts where `Evaluator` sums losses and tokens."""
+    """The mean over prompts of a right answer, where `Evaluator` has that over tokens of a loss."""
 
     metric, maximize = "exact_match", True
 
-    def _loss(self, examples: Sequence[Example]) -> Loss:
+    def _scorable(self, examples: Sequence[Example]) -> Sequence[Example]:
+        return [example for example in examples if self._reader.questions([example])]
+
+    def _batch_scores(self, examples: Sequence[Example]) -> Iterator[tuple[int, Score]]:
         job, reader = self._job, self._reader
         layout, questions = job.config.layout, reader.questions(examples)
-        right = done = 0
         for limit, batch in self._batches(questions):
             mine = batch[job.backend.data_rank :: layout.data]
             prompts = [question.prompt for question in mine]
             responses = greedy(self._model, prompts, limit, reader.stop_ids, self._signals)
-            right += sum(reader.answer(r) == q.answer for r, q in zip(responses, mine, strict=True))
-            done += len(batch)
-            self._advance(done / len(questions))
-        # Under AutoTP every tensor rank has the same answers.
-        return Loss(ranks.all_reduce_sum([right])[0] / layout.tensor, len(questions))
+            right = sum(reader.answer(r) == q.answer for r, q in zip(responses, mine, strict=True))
+            # Under AutoTP every tensor rank has the same answers.
+            total = ranks.all_reduce_sum([right])[0] / layout.tensor
+            yield len(batch), Score(total / len(batch), len(batch))
 
     def _batches(self, questions: list[Question]) -> Iterator[tuple[int, list[Question]]]:
         """Prompts of like length for all ranks, with the most tokens that each may get."""

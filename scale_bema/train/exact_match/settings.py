@@ -22,7 +22,7 @@ class ExactMatchSettings:
     batch_size: int | None = None
     """Prompts that one data-parallel rank answers at once (16)."""
     tune: bool = False
-    """Choose the tuned weights by exact match in place of loss. Needs `--bema`."""
+    """Tune the weights to ship by exact match in place of loss. Needs `--bema`."""
 
     def __post_init__(self) -> None:
         for name, limit in _LIMITS.items():

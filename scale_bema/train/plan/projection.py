@@ -49,6 +49,7 @@ def project(
     config, _ = resolve(asked, world_size, hf_config)
     model, averages = _on_meta_device(hf_config), config.bema.averages()
     assert averages
+    averages = replace(averages, for_adapter=bool(config.lora.enabled))
     add_adapters(model, config)
     whole = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     local = config.backend.local_elements(config.layout, model)

@@ -1,0 +1,189 @@
+"""Scoring the module on a sample of its validation data, by its own `validation_step`."""
+
+import copy
+import math
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.utilities.data import extract_batch_size
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+from scale_bema.errors import InputError
+from scale_bema.hook import BEMA
+from scale_bema.hook.held_out import (
+    MAX_SELECTION_EXAMPLES,
+    MAX_TEST_EXAMPLES,
+    TEST_GROUPS,
+    CannotScore,
+    HeldOut,
+    Score,
+    users_evaluation,
+)
+from scale_bema.parallel import ranks
+
+_ENOUGH_BATCHES = TEST_GROUPS * 5 // 4
+"""So many leave the test split a batch for each of its groups."""
+
+Batches = list[list[Any]]
+"""This rank's, for each validation loader."""
+
+
+class Metric(NamedTuple):
+    name: str
+    maximize: bool
+
+
+def held_out_of(trainer: Trainer, bema: BEMA, metric: Metric | None) -> HeldOut | str:
+    """The validation data for `finish`, or why it cannot serve. Every rank calls it."""
+    barrier = ranks.StoreBarrier()
+
+    def validate(some: Batches) -> dict[str, Any]:
+        with users_evaluation(barrier), _isolated_loop(trainer, some) as loop:
+            loop.run()
+            return dict(trainer.callback_metrics)
+
+    try:
+        batches = _sample(trainer)
+        with bema.swapped("live"):  # which puts back the buffers
+            logged = validate([own[:1] for own in batches])
+        name, maximize = _choose_metric(trainer, metric, ranks.broadcast_object([*logged]))
+    except CannotScore as reason:
+        return str(reason).rstrip(".")
+    # Each unit has batches of every loader, since the metric may need them all.
+    units = min(map(len, batches))
+
+    def score(chosen: Sequence[int]) -> Score:
+        """The mean over the ranks that logged it, since a module need not pass `sync_dist`."""
+        some = [[batch for unit in chosen for batch in own[unit::units]] for own in batches]
+        logged = validate(some)
+        total, count = ranks.all_reduce_sum([float(logged.get(name, 0)), name in logged])
+        return ranks.broadcast_object(Score(total / count if count else math.nan, _examples(some)))
+
+    is_mean = "loss" in name.lower()
+    return HeldOut(units, score, _examples(batches) / units, name, maximize, is_mean)
+
+
+def _examples(batches: Batches) -> float:
+    """On all ranks together."""
+    return ranks.all_reduce_sum([sum(map(extract_batch_size, chain(*batches)))])[0]
+
+
+def named_metric(trainer: Trainer, name: str, mode: str | None) -> Metric:
+    """Never guess the direction of a score: the wrong one would ship the worst weights."""
+    if mode is not None:
+        return Metric(name, mode == "max")
+    if watched := next((metric for metric in _watched(trainer) if metric.name == name), None):
+        return watched
+    if "loss" not in name.lower():
+        raise InputError(f'Give BEMACallback mode="min" or mode="max" for monitor={name!r}.')
+    return Metric(name, False)
+
+
+def _watched(trainer: Any) -> list[Metric]:
+    watchers = [*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks]
+    return [Metric(w.monitor, w.mode == "max") for w in watchers if getattr(w, "monitor", "")]
+
+
+def _choose_metric(trainer: Trainer, given: Metric | None, logged: list[str]) -> Metric:
+    candidates = _watched(trainer)
+    # The shortest name, so that val_loss goes before its terms, such as val_kl_loss.
+    candidates += [
+        Metric(name, False) for name in sorted(logged, key=len) if "loss" in name.lower()
+    ]
+    for metric in [given] if given else candidates:
+        if metric.name in logged:
+            return metric
+    raise CannotScore(
+        f"validation logs {', '.join(logged) or 'nothing'}, and no "
+        f"{given.name if given else 'loss'}. Name a logged metric in BEMACallback's `monitor`"
+    )
+
+
+def _sample(trainer: Any) -> Batches:
+    """Batches from all over each loader. They are read once, so all candidates get the same."""
+    if not trainer.enable_validation:
+        raise CannotScore("the run has no validation")
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    if loop._combined_loader is None:  # it has not validated yet
+        loop.setup_data()
+    loaders, samples = loop._combined_loader.flattened, []
+    for loader, limit in zip(loaders, loop.max_batches, strict=True):
+        examples = (MAX_SELECTION_EXAMPLES + MAX_TEST_EXAMPLES) / ranks.world_size() / len(loaders)
+        count = None if limit == math.inf else limit
+        with ranks.raise_on_all_ranks(CannotScore, "reading the validation data"):
+            if _is_plain(loader):
+                batches = _random_rows(loader, count, examples)
+            else:
+                batches = _random_batches(islice(loader, count), examples)
+        # Under FSDP each batch is a collective, so all ranks need as many.
+        [fewest] = ranks.all_reduce_max([-len(batches)])
+        samples.append(batches[: -int(fewest)])
+    if not (samples and all(samples)):
+        raise CannotScore("a validation loader is empty")
+    return samples
+
+
+def _is_plain(loader: Any) -> bool:
+    """Whether its batches are nothing but rows of its dataset, which may be grouped otherwise."""
+    return (
+        getattr(type(loader), "__iter__", None) is DataLoader.__iter__
+        and type(loader.batch_sampler) is BatchSampler
+        and not isinstance(loader.dataset, IterableDataset)
+    )
+
+
+def _random_rows(loader: DataLoader, batches: int | None, examples: float) -> list[Any]:
+    """New batches of rows in a random order, so that each stands for all of a sorted dataset."""
+    sampler: Any = loader.batch_sampler
+    rows = [*chain(*islice(sampler, batches))]
+    random.Random(0).shuffle(rows)
+    size = sampler.batch_size
+    if not sampler.drop_last:  # which would say that the module needs full batches
+        size = min(size, max(2, int(min(len(rows), examples)) // _ENOUGH_BATCHES))
+    rows = rows[: size * max(math.ceil(examples / size), _ENOUGH_BATCHES)]
+    return [*DataLoader(loader.dataset, size, sampler=rows, collate_fn=loader.collate_fn)]
+
+
+def _random_batches(loader: Iterable[Any], examples: float) -> list[Any]:
+    """A reservoir sample, for a stream or a loader that makes its own batches."""
+    kept: list[Any] = []
+    shuffler = random.Random(0)
+    for seen, batch in enumerate(loader):
+        if examples > 0 or len(kept) < _ENOUGH_BATCHES:
+            kept.append(batch)
+            examples -= extract_batch_size(batch)
+        elif (place := shuffler.randrange(seen + 1)) < len(kept):
+            kept[place] = batch
+    return kept
+
+
+@contextmanager
+def _isolated_loop(trainer: Any, batches: Batches) -> Iterator[Any]:
+    """A validation loop over `batches`, of which no callback, logger or checkpoint learns."""
+    usual = trainer.fit_loop.epoch_loop.val_loop
+    loop = type(usual)(trainer, usual._trainer_fn, usual._stage, False, usual.inference_mode)
+    data = usual._combined_loader
+    loop._combined_loader = type(data)(data.iterables, data._mode)
+    # Each pass gets copies, because a `validation_step` may change its batch.
+    loop._combined_loader.flattened = [
+        DataLoader[Any](some, None, collate_fn=copy.deepcopy)  # type: ignore[arg-type]
+        for some in batches
+    ]
+    loop._max_batches, loop.setup_data = [*map(len, batches)], lambda: None
+    replacements = [
+        (trainer.fit_loop.epoch_loop, "val_loop", loop),
+        (trainer.state, "stage", usual._stage),
+        (trainer, "callbacks", []),
+        (trainer, "loggers", [DummyLogger()]),
+        (trainer, "_logger_connector", type(trainer._logger_connector)(trainer)),
+    ]
+    with ExitStack() as undo:
+        for owner, name, value in replacements:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield loop

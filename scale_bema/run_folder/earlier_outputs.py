@@ -1,0 +1,47 @@
+"""Moving what other runs left in an output folder out of the way. Nothing here deletes."""
+
+import itertools
+import math
+import warnings
+from pathlib import Path
+
+from scale_bema.errors import CheckpointError
+from scale_bema.export.record import read_record
+from scale_bema.export.writer import foreign_entry
+from scale_bema.file_names import POWER_MODEL, TUNED_MODEL, TUNING
+from scale_bema.parallel import ranks
+
+
+def set_aside(target: Path, run: str | None, resumed_at: float = math.inf) -> None:
+    """Rename `target` to `NAME.old1`, unless `run` may replace it. Every rank calls it.
+
+    A run replaces only its own export, and none from after the step that it resumed at.
+    """
+    with ranks.raise_on_all_ranks(CheckpointError, f"Setting {target} aside"):
+        if ranks.rank() != 0 or not target.exists():
+            return
+        record = read_record(target)
+        if record and "verdict" not in record:
+            for path in _of_earlier_releases(target.parent):
+                if path != target:
+                    _rename(path, "is of an earlier release")
+        if record and (record.get("run") != run or record["step"] > resumed_at):
+            _rename(target, "held the weights of another run")
+        # A Megatron checkpoint has subfolders, which its record lists as `entries`.
+        elif not target.is_dir() or ("entries" not in record and foreign_entry(target)):
+            _rename(target, "held files that scale_bema did not write")
+
+
+def _of_earlier_releases(folder: Path) -> list[Path]:
+    """What those told users to ship. An export with `checkpoints` is from `scale-bema average`."""
+    records = {folder / name: read_record(folder / name) for name in (TUNED_MODEL, POWER_MODEL)}
+    paths = [path for path, record in records.items() if record and "checkpoints" not in record]
+    if folder / TUNED_MODEL in paths and (folder / TUNING).exists():
+        paths.append(folder / TUNING)
+    return paths
+
+
+def _rename(path: Path, why: str) -> None:
+    names = (path.with_name(f"{path.name}.old{number}") for number in itertools.count(1))
+    aside = path.rename(next(name for name in names if not name.exists()))
+    warnings.warn(f"{path} {why}, and is now {aside}.", stacklevel=3)
