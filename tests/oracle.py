@@ -63,3 +63,29 @@ def power(trajectory, gamma, shrink=0):
         theta = np.array([np.asarray(trajectory[t][name], dtype=np.float64) for t in samples])
         result[name] = (1 - shrink) * np.tensordot(shares, theta[1:], 1) + shrink * theta[0]
     return result
+
+
+def mix(trajectory, weights, *, gamma=17, update_after=0, **settings):
+    """The mix that an export records: `weights` maps its ingredients' names to their weights."""
+    own = trajectory[update_after:]
+
+    def ema(past):
+        return average(past, "ema", update_after=update_after, **settings)
+
+    def wide():
+        # The EMA of a weight that is 1 at the start and 0 ever after is the share of the start.
+        share = ema([{"w": float(t == update_after)} for t in range(len(trajectory))])["w"]
+        return {
+            k: (v - share * np.asarray(own[0][k], dtype=np.float64)) / (1 - share)
+            for k, v in ema(trajectory).items()
+        }
+
+    ingredients = {
+        "live": lambda: own[-1],
+        "initial": lambda: own[0],
+        "power": lambda: power(own, gamma),
+        "gamma=3.power": lambda: power(own, 3),
+        "wide": wide,
+    }
+    parts = [(weight, ingredients[name]()) for name, weight in weights.items()]
+    return {k: sum(w * np.asarray(part[k], dtype=np.float64) for w, part in parts) for k in own[-1]}
