@@ -19,8 +19,12 @@ from scale_bema import BEMAConfig
 from scale_bema.errors import UsageError
 from tests import DEVICE, oracle
 
-SETTINGS = {"update_freq": 2, "update_after": 1, "lag": 3}
+SCHEDULES = {"update_freq": 2, "update_after": 1, "lag": 3}
+SETTINGS = SCHEDULES | {"method": "bema"}
 CONFIG = BEMAConfig(**SETTINGS)
+"""Standard BEMA, a read of which depends on θ, θ₀ and the EMA."""
+AUTO = BEMAConfig(**SCHEDULES, gamma=1)
+"""The default method, with a window that is wide even in a few steps."""
 POWER = {"recent": BEMAConfig(method="power", update_after=1)}
 ALARMS = r".*(bema\.restart|changed in place)"
 """The warnings that the hook has lost the run, which an ordinary loop never gets."""
@@ -104,12 +108,13 @@ class Collectives(TorchDispatchMode):
 
 def matches_the_oracle(build, folder):
     job = build()
-    bema = job.attach(CONFIG)
+    bema = job.attach(AUTO)
     trajectory = train(job, range(5))
     for step in (5, 6):  # on an update, then between two
         assert bema.step == step
-        for weights in ("bema", "ema", "live"):
-            expected = oracle.average(trajectory, weights, **SETTINGS)
+        reads = {"bema": "power", "standard": "bema", "ema": "ema", "live": "live"}
+        for weights, oracles_name in reads.items():
+            expected = oracle.average(trajectory, oracles_name, gamma=1, **SETTINGS)
             with bema.swapped(weights):
                 assert_close(arrays(job.working()), expected, job.dtype)
             bema.export(folder / weights, weights)
@@ -118,7 +123,7 @@ def matches_the_oracle(build, folder):
         trajectory += train(job, [step])[1:]
     averaged, live = (oracle.average(trajectory, w, **SETTINGS) for w in ("bema", "live"))
     assert max(np.abs(averaged[name] - live[name]).max() for name in live) > 1e-3
-    assert bema.state_bytes <= 8 * job.local_elements()
+    assert bema.state_bytes <= 12 * job.local_elements()
 
 
 def leaves_training_bit_identical(build, folder):
@@ -127,7 +132,7 @@ def leaves_training_bit_identical(build, folder):
     expected_loss = plain.evaluate()
 
     job = build()
-    bema = job.attach(CONFIG)
+    bema = job.attach(AUTO)
     train(job, range(3))
     live_loss = job.evaluate()
     with bema.swapped():
@@ -170,7 +175,7 @@ def adds_no_collective(build, folder):
 
 def gives_live_weights_before_the_first_update(build, folder):
     job = build()
-    bema = job.attach(BEMAConfig())
+    bema = job.attach(BEMAConfig(method="bema"))
     live = train(job, range(1))[-1]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -184,12 +189,13 @@ def gives_live_weights_before_the_first_update(build, folder):
 def saves_and_loads(build, folder):
     """A new hook that loads the state goes on like the old: before, at and after `update_after`."""
     reference = build()
-    bema = reference.attach(CONFIG)
+    bema = reference.attach(AUTO)
     train(reference, range(5))
-    bema.export(folder / "uninterrupted")
+    for weights in ("bema", "standard"):
+        bema.export(folder / f"uninterrupted-{weights}", weights)
 
     job = build()
-    bema = job.attach(CONFIG)
+    bema = job.attach(AUTO)
     for index in range(5):
         through_dcp = index in (0, 3)
         with bema.swapped() if index >= 3 else contextlib.nullcontext():
@@ -197,15 +203,18 @@ def saves_and_loads(build, folder):
             if through_dcp:
                 dcp.save({"bema": bema}, checkpoint_id=folder / f"dcp{index}")
         bema.detach()
-        bema = job.attach(CONFIG)
+        bema = job.attach(AUTO)
         if through_dcp:
             dcp.load({"bema": bema}, checkpoint_id=folder / f"dcp{index}")
         else:
             bema.load(folder / f"state{index}")
         assert bema.step == index
         job.step(index)
-    bema.export(folder / "resumed")
-    assert_same(arrays(exported(folder / "resumed")), arrays(exported(folder / "uninterrupted")))
+    for weights in ("bema", "standard"):
+        bema.export(folder / "resumed", weights)
+        expected = arrays(exported(folder / f"uninterrupted-{weights}"))
+        assert_same(arrays(exported(folder / "resumed")), expected)
+        dist.barrier()
 
     bema.load(folder / "state4")  # one step behind the weights
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -216,7 +225,7 @@ def saves_and_loads(build, folder):
     assert any(_from_all(any("saved with other weights" in str(w.message) for w in caught)))
 
 
-def keeps_and_tunes_several_averages(build, folder):
+def keeps_several_averages(build, folder):
     extra = {
         "ouema": SETTINGS | {"method": "ouema", "update_freq": 1},
         "dema": SETTINGS | {"method": "dema", "update_freq": 1, "decay": 0.6},
@@ -238,20 +247,28 @@ def keeps_and_tunes_several_averages(build, folder):
         expected = oracle.average(trajectory, shrink=0.3, **extra["power"])
         assert_close(arrays(job.working()), expected, job.dtype)
 
+
+def ships_the_fitted_mix(build, folder):
+    job = build()
+    bema = job.attach(AUTO)
+    trajectory = train(job, range(6))
+    mix = {"power": 0.5, "wide": 0.25, "live": 0.3, "initial": -0.05}
+    target = oracle.mix(trajectory, mix, gamma=1, **SCHEDULES)
     # The ranks disagree, and each alone would choose otherwise. Their mean is least at the target.
-    target = oracle.average(trajectory, alpha=-0.5, **SETTINGS)
-    bias = iter(np.cos(np.arange(12)) * (2 * dist.get_rank() + 1 - dist.get_world_size()))
+    bias = iter(np.cos(np.arange(16)) * (2 * dist.get_rank() + 1 - dist.get_world_size()))
 
     def distance():
         shown = arrays(job.working())
         return sum(np.square(shown[name] - target[name]).sum() for name in target) + next(bias)
 
-    tuning = bema.tune(distance, probes=2)
+    tuning = bema.tune(distance)
     assert _from_all(tuning) == [tuning] * dist.get_world_size()
-    assert tuning.best.alpha == pytest.approx(-0.5, abs=0.05)
-    bema.export(folder / "tuned", tuning.best)
-    expected = oracle.average(trajectory, alpha=tuning.best.alpha, **SETTINGS)
-    assert_close(arrays(exported(folder / "tuned")), expected, job.dtype)
+    assert tuning.best.mix
+    if job.dtype is torch.float32:
+        assert tuning.score < 1e-3 * min(trial.score for trial in tuning.trials[:3])
+    bema.export(folder)
+    expected = oracle.mix(trajectory, dict(tuning.best.mix), gamma=1, **SCHEDULES)
+    assert_close(arrays(exported(folder)), expected, job.dtype)
 
 
 def _from_all(value):
@@ -266,7 +283,8 @@ CHECKS = [
     adds_no_collective,
     gives_live_weights_before_the_first_update,
     saves_and_loads,
-    keeps_and_tunes_several_averages,
+    keeps_several_averages,
+    ships_the_fitted_mix,
 ]
 
 

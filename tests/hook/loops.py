@@ -7,7 +7,7 @@ from scale_bema import BEMAConfig, attach
 from tests import oracle
 from tests.contract.suite import arrays, assert_close
 
-SETTINGS = {"update_freq": 2, "lag": 3}
+SETTINGS = {"update_freq": 2, "lag": 3, "method": "bema"}
 CONFIG = BEMAConfig(**SETTINGS)
 
 
