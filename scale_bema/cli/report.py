@@ -1,4 +1,4 @@
-"""`scale-bema report`: runs' losses as a PNG and an HTML page, and which weights to use."""
+"""`scale-bema report`: runs' losses as a PNG and an HTML page, and their verdicts."""
 
 import os
 from pathlib import Path
@@ -15,7 +15,7 @@ MAX_RUNS = 32
 def main(argv: list[str]) -> int:
     parser = Parser(
         prog="scale-bema report",
-        description="Write report.png and report.html, and say which weights of each run to use.",
+        description="Write report.png and report.html, and print each run's verdict.",
     )
     parser.add_argument("runs", metavar="RUN", nargs="+", type=Path, help="a run's output folder")
     parser.add_argument(
@@ -39,9 +39,8 @@ def main(argv: list[str]) -> int:
     sections = [picture.section(run) for run in runs]
     contents = {png: picture.png(picture.sheet(sections)), html: page.page(sections).encode()}
     _write(contents, picture.MAKER.encode())
-    for run, advice, _ in sections:
-        print(printable(f"{run.name}: {run.status}"))
-        print(printable(f"  {advice.sentence}"))
+    for run in runs:
+        print(*map(printable, [f"{run.name}: {run.status}", *run.lines]), sep="\n")
     print(printable(f"Wrote {png} and {html}"))
     return 0
 

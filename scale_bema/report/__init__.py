@@ -1,1 +1,1 @@
-"""Plots of runs, and which weights to take from each. Nothing here imports torch."""
+"""Plots of runs, and the verdict of each. Nothing here imports torch."""

@@ -1,81 +1,124 @@
-"""`tuning.json`: which weights a run's tuning tried, and which won."""
+"""Verdicts for runs whose `bema/` has none: earlier releases shipped `tuned/` or `power/`."""
 
-import json
 import math
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
-from pydantic import FiniteFloat, StrictInt, TypeAdapter, ValidationError
+from scale_bema.averaging.methods import METHODS
+from scale_bema.export.record import read_record
+from scale_bema.file_names import BEMA_MODEL, POWER_MODEL, TUNED_MODEL, TUNING
+from scale_bema.report import stored
+from scale_bema.run_folder.verdict import Verdict
+from scale_bema.text import against
 
-from scale_bema.averaging.methods import WEIGHTS
-from scale_bema.errors import InputError
-from scale_bema.file_names import TUNING
-
-VERSION = 2
-"""Version 1 is the same without `shrink`, `metric` and `maximize`."""
+_BEST_MODEL = "bema_best"
+"""Under `load_best_model_at_end`, `bema/` was of the last step, and the rest of this one's."""
 
 
 @dataclass(frozen=True)
-class TrialRecord:
-    weights: str
-    average: str | None
-    alpha: FiniteFloat | None
-    searched: bool
-    """Whether the search chose its `alpha` or `shrink`."""
-    loss: float
-    """The value of the record's `metric`."""
-    shrink: FiniteFloat | None = None
+class EarlierVerdict(Verdict):
+    """It has no `test`, whose size those releases did not record. Its `folder` may be empty."""
 
-    def __post_init__(self) -> None:
-        if self.weights not in WEIGHTS or (self.searched and self.alpha is self.shrink is None):
-            raise ValueError("this is not a trial")
+    evidence: str = ""
+
+    def lines(self, run: Path) -> list[str]:
+        if not self.folder:
+            return ["Use the live weights, wherever the training script saved them.", self.evidence]
+        return [*Verdict(self.step, self.weights, self.folder).lines(run), self.evidence]
+
+
+@dataclass(frozen=True)
+class _Trial:
+    weights: str
+    loss: float = math.nan
+    """The value of the record's `metric`."""
+    average: str | None = None
+    alpha: float | None = None
+    shrink: float | None = None
+    searched: bool = False
 
     def __str__(self) -> str:
-        if self.weights == "live":
-            return "the live weights"
-        words = self.weights.upper()
+        words = f"the {self.weights} weights"
         if self.weights == "bema":
-            words = f"BEMA at α = {self.alpha:.3g}" if self.searched else "standard BEMA"
+            searched = self.searched and self.alpha is not None
+            words = f"BEMA at α = {self.alpha:.3g}" if searched else "standard BEMA"
         elif self.weights == "power":
             words = "the power average"
             words += f" with a shrink of {self.shrink:.3g} towards θ₀" if self.shrink else ""
+        elif self.weights in METHODS:
+            words = f"the {self.weights.upper()}"
         return words if self.average is None else f"{words} of the average {self.average}"
 
 
-@dataclass(frozen=True, kw_only=True)
-class TuningRecord:
-    version: int
-    step: StrictInt
-    examples: StrictInt
-    """How many held-out examples chose the winner."""
+@dataclass(frozen=True)
+class _Tuning:
+    """`tuning.json`. Version 1 has no `shrink`, `metric` or `maximize`, and may lack `unseen`."""
+
+    version: Literal[1, 2]
+    step: int
+    examples: int
+    best: _Trial
+    trials: list[_Trial]
     metric: str = "loss"
     maximize: bool = False
-    best: TrialRecord
     unseen: dict[str, float | None] = field(default_factory=dict)
-    """The metric of each kind of weights on the other held-out examples."""
-    trials: list[TrialRecord]
-
-    def __post_init__(self) -> None:
-        if self.best not in self.trials or not math.isfinite(self.best.loss):
-            raise ValueError("`best` is not one of its trials with a finite loss")
+    """The metric of each kind of weights on the test split."""
 
 
-def read_record(run: Path) -> TuningRecord | None:
-    """None if the run has not been tuned."""
-    path = run / TUNING
-    try:
-        content = json.loads(path.read_bytes())
-    except FileNotFoundError:
+def earlier_verdict(
+    run: Path, logged_step: int, losses: Mapping[str, float], live_folder: str
+) -> EarlierVerdict:
+    """What the run said to ship, or the live weights if its figures show that to be worse.
+
+    Args:
+        logged_step: The step of `bema/` as the log counts it, with skipped steps.
+        losses: The held-out losses logged there, by kind of weights.
+        live_folder: The name of the folder with that step's live weights, or else "".
+    """
+    record, power = read_record(run / BEMA_MODEL), read_record(run / POWER_MODEL)
+    step, kind = record["step"], str(record.get("weights"))
+    steps = {step, read_record(run / _BEST_MODEL).get("step", step)}
+    scores: Mapping[str, float | None] = losses
+    examples = "the held-out examples"
+    if tuning := _current_tuning(run, steps, logged_step):
+        kind, tuned_at = "tuned", read_record(run / TUNED_MODEL)["step"]
+        verdict = EarlierVerdict(
+            tuned_at,
+            str(tuning.best),
+            TUNED_MODEL,
+            metric=tuning.metric,
+            maximize=tuning.maximize,
+            selection_examples=tuning.examples,
+            trials=[(str(trial), trial.loss) for trial in tuning.trials],
+        )
+        if tuning.unseen:
+            scores, examples = tuning.unseen, f"{examples} that took no part in tuning"
+    elif power.get("step") in steps and "checkpoints" not in power:  # not `scale-bema average`'s
+        kind, verdict = "power", EarlierVerdict(power["step"], str(_Trial("power")), POWER_MODEL)
+    else:
+        verdict = EarlierVerdict(step, str(_Trial(kind)), BEMA_MODEL)
+        if kind in METHODS and kind not in scores:  # a Trainer logs every method as "bema"
+            kind = "bema"
+
+    if kind in scores and "live" in scores:
+        score, live = (math.nan if s is None else s for s in (scores[kind], scores["live"]))
+        loses = math.isnan(score) or (score < live if verdict.maximize else score > live)
+        figures = f"is {against(score, live)} for the live weights"
+        evidence = f"On {examples}, the {verdict.metric} of {verdict.folder}/ {figures}."
+    else:  # those releases advised against an unchecked bema/ too
+        loses = verdict.folder == BEMA_MODEL and bool(live_folder)
+        evidence = f"No figure compares {verdict.folder}/ with the live weights."
+    if loses:
+        folder = live_folder if verdict.step == step else ""
+        verdict = replace(verdict, weights="the live weights", folder=folder)
+    return replace(verdict, evidence=evidence)
+
+
+def _current_tuning(run: Path, steps: set[int], logged_step: int) -> _Tuning | None:
+    """None unless both `tuned/` and its record are there, and of the run's end."""
+    if read_record(run / TUNED_MODEL).get("step") not in steps or not (run / TUNING).exists():
         return None
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}.") from None
-    if isinstance(content, dict) and content.get("version", VERSION) not in (1, VERSION):
-        raise InputError(f"{path} has format {content['version']!r}; the newest here is {VERSION}.")
-    try:
-        return TypeAdapter(TuningRecord).validate_python(content)
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"])) or "its top level"
-        raise InputError(f"{path} is not a tuning record. At {where}: {first['msg']}.") from None
+    tuning = stored.validated(_Tuning, stored.read(run / TUNING), str(run / TUNING))
+    return tuning if tuning.step in {*steps, logged_step} else None

@@ -1,16 +1,15 @@
-"""The three plots of a run. Each draws on one `Axes`, or returns False if it has no data."""
+"""The two plots of a run. Each draws on one `Axes`, or returns False if it has no data."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogFormatter, MaxNLocator
 
-from scale_bema.report.run import LIVE, TUNED, Run, Weights, finite_or_nan
+from scale_bema.report.log import LIVE, TUNED, Log, Weights
 from scale_bema.text import printable
 
 MAX_POINTS = 1000
@@ -25,10 +24,10 @@ _FAINT, _ALARM = "#BBBBBB", "#C00000"
 _MAX_ROWS = 18
 
 
-def training(axes: Axes, run: Run) -> bool:
-    if not run.steps:
+def training(axes: Axes, log: Log) -> bool:
+    if not log.steps:
         return False
-    steps, losses = np.asarray(run.steps), np.asarray(run.losses)
+    steps, losses = np.asarray(log.steps), np.asarray(log.losses)
     starts = np.arange(0, len(steps), width := math.ceil(len(steps) / MAX_POINTS))
     finite = ~np.isnan(losses)
     counts, sizes = np.add.reduceat(finite, starts, dtype=int), np.diff([*starts, len(steps)])
@@ -41,19 +40,19 @@ def training(axes: Axes, run: Run) -> bool:
         low, high = np.fmin.reduceat(losses, starts), np.fmax.reduceat(losses, starts)
         axes.fill_between(at, low, high, color=_FAINT, linewidth=0.8)  # a spike is all edge
     _mark_not_finite(axes, at[counts < sizes])
-    _over_steps(axes, run, "Training loss", losses[finite])
+    _over_steps(axes, log, "Training loss", losses[finite])
     return True
 
 
-def held_out(axes: Axes, run: Run) -> bool:
-    if not run.held_out:
+def held_out(axes: Axes, log: Log) -> bool:
+    if not log.held_out:
         return False
     curves: dict[Weights, dict[int, float]] = defaultdict(dict)
-    for step, losses in run.held_out.items():
+    for step, losses in log.held_out.items():
         for weights, loss in losses.items():
             curves[weights][step] = loss
-    if len(run.held_out) == 1:
-        _one_evaluation(axes, *next(iter(run.held_out.items())))
+    if len(log.held_out) == 1:
+        _one_evaluation(axes, *next(iter(log.held_out.items())))
         return True
     extra = {w: np.fmin.reduce([*curve.values()]) for w, curve in curves.items() if w.average}
     colours = dict(zip(_best_first(extra), _EXTRA_COLOURS, strict=False))
@@ -68,54 +67,9 @@ def held_out(axes: Axes, run: Run) -> bool:
         if colour == _FAINT:
             style["zorder"], label, others = 1, others, ""
         axes.plot([*curve], [*curve.values()], color=colour, label=label, **style)
-    failed = [step for step, row in run.held_out.items() if any(map(math.isnan, row.values()))]
+    failed = [step for step, row in log.held_out.items() if any(map(math.isnan, row.values()))]
     _mark_not_finite(axes, failed)
-    _over_steps(axes, run, "Held-out loss", (v for c in curves.values() for v in c.values()))
-    return True
-
-
-def search(axes: Axes, run: Run) -> bool:
-    if run.tuning is None:
-        return False
-    trials, best = run.tuning.trials, run.tuning.best
-    lines: dict[str | None, dict[float, float]] = defaultdict(dict)
-    for trial in trials:
-        if trial.alpha is not None:
-            lines[trial.average][trial.alpha] = finite_or_nan(trial.loss)
-    shrinks = {t.shrink or 0: t.loss for t in trials if (t.weights, t.average) == ("power", None)}
-    if not lines:
-        return False
-    if len(shrinks) > 1:
-        points = zip(*sorted((at, finite_or_nan(y)) for at, y in shrinks.items()), strict=True)
-        axes.plot(*points, "o-", markersize=3, color=_COLOURS["power"], label="power average")
-    lowest = {name: np.fmin.reduce([*line.values()]) for name, line in lines.items() if name}
-    colours = {
-        None: _COLOURS["bema"],
-        **dict(zip(_best_first(lowest), _EXTRA_COLOURS, strict=False)),
-    }
-    for name, line in lines.items():
-        label = _short(f"average {name}" if name else "main average") if name in colours else None
-        points = zip(*sorted(line.items()), strict=True)
-        axes.plot(*points, "o-", markersize=3, color=colours.get(name, _FAINT), label=label)
-    standard = [t for t in trials if t.weights == "bema" and not t.searched and t.alpha]
-    points = zip(*((t.alpha, finite_or_nan(t.loss)) for t in standard), strict=True)
-    axes.plot(*points, "s", markersize=8, fillstyle="none", color="#555555", label="standard α")
-    for trial in trials:
-        won = trial == best
-        label = f"best: {replace(trial, average=None)}" if won else str(LIVE)
-        colour, loss = _COLOURS["tuned" if won else "live"], finite_or_nan(trial.loss)
-        if won and (at := trial.shrink or trial.alpha) is not None:
-            axes.plot(at, loss, "*", markersize=13, color=colour, label=label)
-        elif won or trial.weights == "live":
-            axes.axhline(loss, color=colour, linestyle="--", linewidth=1, label=label)
-    _mark_not_finite(axes, [a for line in lines.values() for a in line if math.isnan(line[a])])
-    axes.set_title(f"Search at step {run.tuning.step:,}, on {run.tuning.examples:,} examples")
-    axes.set(
-        xlabel="α (0 is the plain EMA)" + ", or shrink" * (len(shrinks) > 1),
-        ylabel=run.tuning.metric,
-    )
-    _scale(axes, "y", (finite_or_nan(trial.loss) for trial in trials))
-    _legend(axes)
+    _over_steps(axes, log, "Held-out loss", (v for c in curves.values() for v in c.values()))
     return True
 
 
@@ -140,11 +94,11 @@ def _best_first(losses: dict[Any, float]) -> list[Any]:
     return sorted(losses, key=lambda key: math.inf if math.isnan(losses[key]) else losses[key])
 
 
-def _over_steps(axes: Axes, run: Run, title: str, losses: Iterable[float]) -> None:
-    if run.resumes:
+def _over_steps(axes: Axes, log: Log, title: str, losses: Iterable[float]) -> None:
+    if log.resumes:
         style: dict[str, Any] = {"colors": "#777777", "linestyles": ":", "linewidth": 1}
         across = axes.get_xaxis_transform()
-        axes.vlines(run.resumes, 0, 1, label="resumed", transform=across, **style)
+        axes.vlines(log.resumes, 0, 1, label="resumed", transform=across, **style)
     axes.set(title=title, xlabel="step", ylabel="loss")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 2.5, 5, 10]))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda step, _: f"{step:,.0f}"))
@@ -171,12 +125,18 @@ def _scale(axes: Axes, which: str, losses: Iterable[float]) -> None:
 
 
 def _legend(axes: Axes) -> None:
-    """No label starts with a user's name, since matplotlib hides those that start with `_`."""
-    if labels := axes.get_legend_handles_labels()[1]:
-        columns = 3 if sum(sorted(map(len, labels))[-3:]) <= 50 else 2
-        below: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2)}
-        for text in axes.legend(ncols=columns, fontsize=8, frameon=False, **below).get_texts():
+    """Below the plot, in as many columns as fit.
+
+    No label starts with a user's name, since matplotlib hides those that start with `_`.
+    """
+    figure, labels = axes.figure, axes.get_legend_handles_labels()[1]
+    for columns in range(min(len(labels), 4), 0, -1):
+        figure.legends.clear()
+        legend = figure.legend(loc="outside lower center", ncols=columns, fontsize=8, frameon=False)
+        for text in legend.get_texts():
             text.set_parse_math(False)
+        if legend.get_window_extent().width <= 0.95 * figure.bbox.width:
+            break
 
 
 def _short(label: str) -> str:

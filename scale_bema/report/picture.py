@@ -13,14 +13,13 @@ from matplotlib.figure import Figure
 from PIL import Image, PngImagePlugin
 
 from scale_bema.report import panels
-from scale_bema.report.advice import Advice, advise
 from scale_bema.report.run import Run
 from scale_bema.text import printable
 
 MAKER = "scale-bema report"
 """Written near the start of the PNG and the HTML page. Only files that have it are replaced."""
 
-_DPI, _PANEL_INCHES, _LINE_INCHES, _CHARACTERS_PER_INCH = 130, (4.6, 3.9), 0.2, 11
+_DPI, _PANEL_INCHES, _LINE_INCHES, _CHARACTERS_PER_INCH = 130, (5.4, 4.0), 0.2, 11
 _STYLE = {
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -35,24 +34,23 @@ _STYLE = {
 
 class Section(NamedTuple):
     run: Run
-    advice: Advice
     plots: dict[str, Image.Image]
     """By title."""
 
 
 def section(run: Run) -> Section:
     plots = {}
-    for draw in (panels.training, panels.held_out, panels.search):
+    for draw in (panels.training, panels.held_out):
         with _drawing():
             figure = Figure(_PANEL_INCHES, _DPI, layout="constrained")
             if draw(axes := figure.add_subplot(), run):
                 plots[axes.get_title()] = _image(figure)
-    return Section(run, advise(run), plots)
+    return Section(run, plots)
 
 
 def sheet(sections: Sequence[Section]) -> Image.Image:
-    """Each run's name and advice, above its plots."""
-    inches = _PANEL_INCHES[0] * max(2, *(len(each.plots) for each in sections))
+    """Each run's name and verdict, above its plots."""
+    inches = 2 * _PANEL_INCHES[0]
     rows = [row for each in sections for row in ([_heading(each, inches)], [*each.plots.values()])]
     rows = [row for row in rows if row]
     whole = Image.new("RGB", (rows[0][0].width, sum(row[0].height for row in rows)), "white")
@@ -77,7 +75,7 @@ def _heading(part: Section, inches: float) -> Image.Image:
         return textwrap.wrap(printable(text), width, break_on_hyphens=False)
 
     lines = [(line, "bold") for line in wrapped(part.run.name, 0.8 * inches)]
-    for text in (part.run.status, part.advice.sentence):
+    for text in (part.run.status, *part.run.lines):
         lines += [(line, "normal") for line in wrapped(text, inches)]
     with _drawing():
         figure = Figure((inches, (len(lines) + 1.5) * _LINE_INCHES), _DPI)

@@ -1,0 +1,134 @@
+"""The losses that a run logged, in its `metrics.jsonl` or a Transformers Trainer's state."""
+
+import bisect
+import math
+import re
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from scale_bema import file_names
+from scale_bema.averaging.methods import WEIGHTS
+from scale_bema.errors import InputError
+from scale_bema.metrics.attempts import recorded_attempts
+from scale_bema.metrics.log_history import find_trainer_state, read_history
+from scale_bema.metrics.sinks import jsonl
+from scale_bema.text import weights_label
+
+_EVALUATION = re.compile(rf"eval/(?:([^/]+)/(?!live|tuned))?({'|'.join(WEIGHTS)}|tuned)/loss")
+_TRAINER_TAGS = {
+    "train/loss": "train/loss",
+    "eval/loss": "eval/live/loss",
+    "eval/bema_loss": "eval/bema/loss",
+}
+_MAX_LOSS = 1e30
+"""A loss beyond ± this counts as not finite. No axis could show it beside the others."""
+
+
+class Weights(NamedTuple):
+    """One of the models that a run evaluates."""
+
+    kind: str
+    average: str | None = None
+
+    def __str__(self) -> str:
+        words = weights_label(self.kind)
+        return words if self.average is None else f"{words} ({self.average})"
+
+
+LIVE, TUNED = Weights("live"), Weights("tuned")
+
+
+@dataclass
+class Log:
+    """Every loss is finite or NaN."""
+
+    steps: array = field(default_factory=lambda: array("d"))
+    losses: array = field(default_factory=lambda: array("d"))
+    """The training loss at each of `steps`."""
+    held_out: dict[int, dict[Weights, float]] = field(default_factory=dict)
+    skipped: set[int] = field(default_factory=set)
+    damaged_lines: int = 0
+    last_step: int = 0
+    resumes: list[int] = field(default_factory=list)
+
+    @property
+    def first_step(self) -> int:
+        """Above 1 if the run began from another run's checkpoint."""
+        return int(self.steps[0]) if self.steps else 1
+
+    @property
+    def applied_steps(self) -> int:
+        """The last step as an average counts it."""
+        return self.last_step - len(self.skipped)
+
+
+def read_log(folder: Path) -> Log | None:
+    """None if nothing logged there."""
+    log, attempts, path = Log(), recorded_attempts(folder), folder / file_names.METRICS
+    if path.is_file():
+        try:
+            _read_rows(log, _rows(log, path), path)
+        except OSError as error:
+            raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+        if not (log.steps or log.held_out) and path.stat().st_size:
+            raise InputError(f"{path} has no line with a whole-number step and a loss.")
+    elif not attempts:
+        if (state := find_trainer_state(folder)) is None:
+            return None
+        _read_rows(log, _trainer_rows(state), state)
+    for attempt in attempts:  # going back to an earlier step abandons the resumes after it
+        log.resumes = [step for step in log.resumes if step < attempt.resume_step]
+        log.resumes += [attempt.resume_step] if attempt.resume_step else []
+    return log
+
+
+def _finite_or_nan(value: object) -> float:
+    return float(value) if isinstance(value, int | float) and abs(value) < _MAX_LOSS else math.nan
+
+
+def _trainer_rows(state: Path) -> list[dict[str, float]]:
+    rows: dict[int, dict[str, float]] = {}
+    for step, values in read_history(state):
+        losses = {ours: values[tag] for tag, ours in _TRAINER_TAGS.items() if tag in values}
+        rows.setdefault(step, {"step": step}).update(losses)
+    return [rows[step] for step in sorted(rows)]
+
+
+def _read_rows(log: Log, rows: Iterable[dict[str, Any]], path: Path) -> None:
+    known: set[str] = set()
+    evaluations: dict[str, Weights] = {}
+    for row in rows:
+        step = row["step"]
+        place = bisect.bisect_right(log.steps, step)
+        # A late line adds to an earlier step. A second training loss there is another run's.
+        repeated = "train/loss" in row and place and log.steps[place - 1] == step
+        if not 0 <= step < 2**53 or (step < log.last_step and repeated):
+            raise InputError(f"{path} has step {step} after {log.last_step}: it is not one run's.")
+        log.last_step = max(log.last_step, step)
+        if not known.issuperset(row):
+            known.update(row)
+            matches = filter(None, map(_EVALUATION.fullmatch, row))
+            evaluations |= {match[0]: Weights(match[2], match[1]) for match in matches}
+        if "train/loss" in row:
+            log.steps.insert(place, step)
+            log.losses.insert(place, _finite_or_nan(row["train/loss"]))
+        if "train/skipped" in row:
+            log.skipped.add(step)
+        for tag, weights in evaluations.items():
+            if tag in row:
+                if not isinstance(row[tag], int | float | None):  # jq writes NaN as null
+                    raise InputError(f"{tag} at step {step} in {path} is not a number.")
+                log.held_out.setdefault(step, {})[weights] = _finite_or_nan(row[tag])
+    log.held_out = dict(sorted(log.held_out.items()))
+
+
+def _rows(log: Log, path: Path) -> Iterator[dict[str, Any]]:
+    with path.open("rb") as lines:
+        for line in lines:
+            if row := jsonl.parse_row(line):
+                yield row
+            elif line.strip() and line.endswith(b"\n"):  # the last may still be being written
+                log.damaged_lines += 1
