@@ -204,6 +204,11 @@ class AverageSet:
     def no_update_warning(self, choice: Choice, progress: Progress) -> str:
         method = self.method(choice)
         config, origin = method.config, progress.origins.get(method.key)
+        if origin is None and progress.origins:
+            return (
+                "The loaded state has no power average, so these are the live weights until the "
+                'next step starts one. Its standard BEMA can be read as "standard".'
+            )
         origin = max(progress.step, config.update_after) if origin is None else origin
         start = (
             f"The average has made no update yet, so these are the live weights: this is step "

@@ -54,9 +54,9 @@ def finish(
     """
     with ranks.among(bema.process_group):
         verdict = replace(decide(bema, held_out, progress), folder=ship or name)
+        set_aside(folder / name, bema.progress.run)
         if write_copies:
             write_copies()
-        set_aside(folder / name, bema.progress.run)
         options = {"tokenizer": tokenizer, "verdict": asdict(verdict)}
         exporting.export(
             bema._attached_listener, folder / name, Choice(), MAX_FILE_BYTES, **options

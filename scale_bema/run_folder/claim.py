@@ -16,7 +16,7 @@ from scale_bema.files import atomic_write
 from scale_bema.parallel import ranks
 from scale_bema.run_folder import retention, steps
 
-CONFIG_HEADER = "# The resolved settings of a scale_bema run. Format version 1.\n"
+CONFIG_HEADER = "# The resolved settings of a scale_bema run. Format version 2.\n"
 """Starts a run's config file, and marks the folder as one that the trainer may write to."""
 
 
