@@ -1,9 +1,7 @@
 """The files that `scale-bema report` writes."""
 
-import json
 import math
 import shlex
-import shutil
 import subprocess
 import sys
 from array import array
@@ -15,11 +13,11 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from scale_bema.cli.main import main
-from scale_bema.report import panels
-from scale_bema.report.advice import advise
-from scale_bema.report.run import Run, read_run
+from scale_bema.report import panels, picture
+from scale_bema.report.log import Log
+from scale_bema.report.run import read_run
 from tests import SAMPLES
-from tests.report.runs import make_run, trial, tuning
+from tests.report.runs import make_run, shipped, write_exports
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:scale_bema", "error::RuntimeWarning")
 
@@ -50,20 +48,26 @@ def drawn(panel, run):
 
 def test_the_panels_show_the_runs_numbers(tmp_path):
     held_out = {10: LOSSES | {"slow/dema": 4}, 30: LOSSES | {"ema": math.nan, "tuned": 0.5}}
-    run = read_run(make_run(tmp_path / "run", held_out, tuning=tuning(30), resumes=[20]), "run")
+    run = read_run(make_run(tmp_path / "run", held_out, resumes=[20]), "run")
     axes, lines = drawn(panels.held_out, run)
     assert lines["BEMA"] == [[10, 1], [30, 1]] and lines["tuned"] == [[30, 0.5]]
     assert lines["DEMA (slow)"] == [[10, 4]] and lines["not finite"][0][0] == 30
     assert axes.collections[0].get_segments()[0][0, 0] == 20
-    _, lines = drawn(panels.search, run)
-    assert lines["main average"] == [[-0.25, 1], [0, 1.1], [0.5, 1.3]]
-    assert lines["best: BEMA at α = -0.25"] == [[-0.25, 1]] and lines["standard α"] == [[0.5, 1.3]]
 
 
-def test_a_million_steps_are_thinned_without_losing_a_spike(tmp_path):
+@pytest.mark.parametrize("names", [[], ["slow"], ["W" * 40 + str(n) for n in range(9)]])
+def test_the_legend_is_not_cut_off(names, tmp_path):
+    losses = LOSSES | {"power": math.nan, "tuned": 1} | {f"{name}/bema": 2 for name in names}
+    folder = make_run(tmp_path / "run", {10: losses, 30: losses}, resumes=[20])
+    for image in picture.section(read_run(folder, "run")).plots.values():
+        pixels = np.asarray(image)
+        assert (pixels[:, [0, 1, -2, -1]] == 255).all() and (pixels[[0, 1, -2, -1]] == 255).all()
+
+
+def test_a_million_steps_are_thinned_without_losing_a_spike():
     losses = np.ones(10**6)
     losses[[123_456, 900_000]] = 501, np.nan
-    run = Run("run", tmp_path, array("d", np.arange(1.0, 10**6 + 1).tobytes()))
+    run = Log(array("d", np.arange(1.0, 10**6 + 1).tobytes()))
     run.losses.frombytes(losses.tobytes())
     axes, lines = drawn(panels.training, run)
     means = lines["mean and range of 1,000 steps"]
@@ -75,26 +79,27 @@ def test_names_stay_text(tmp_path, capsys):
     name = r"_<i>$\nope{$ & {{7*7}} 名"
     average = r"_<i>$\x{$"
     held_out = {step: LOSSES | {f"{average}/bema": 0.5} for step in (10, 30)}
-    run = make_run(tmp_path / f"{name}\x1b", held_out, tuning=tuning(20, average))
+    record = shipped(weights=f"{average}\x1b", metric="<i>", trials=[("<script>", None)])
+    run = make_run(tmp_path / f"{name}\x1b", held_out, exports={"model": 30, "bema": record})
     assert main(["report", str(run)]) == 0
     page = Page(run / "report.html")
     assert not {"i", "script", "link"} & page.tags
     assert rf"{name}\x1b" in page.text and f"BEMA ({average})" in page.text
-    assert any("The search is from step 20" in text for text in page.text)
-    assert [source[:22] for source in page.images.values()] == ["data:image/png;base64,"] * 3
+    assert {rf"It holds {average}\x1b at step 30.", "<i>", "<script>"} <= set(page.text)
+    assert [source[:22] for source in page.images.values()] == ["data:image/png;base64,"] * 2
     assert "\x1b" not in capsys.readouterr().out
-    axes, _ = drawn(panels.search, read_run(run, name))
-    assert f"average {average}" in [text.get_text() for text in axes.get_legend().get_texts()]
+    axes, _ = drawn(panels.held_out, read_run(run, name))
+    assert f"BEMA ({average})" in [text.get_text() for text in axes.figure.legends[0].get_texts()]
 
 
 @pytest.mark.slow
 def test_odd_runs_side_by_side_without_torch(tmp_path):
     nan = dict.fromkeys(LOSSES, math.nan)
     many = LOSSES | {f"a{n}/bema": 10.0**n for n in range(31)} | {r"$\x{$/ema": 0.5}
-    only_live = tuning(30) | {"best": trial("live", 1), "trials": [trial("live", 1)]}
     all_nan = {n: {"train/loss": math.nan} for n in range(31)}
     runs = [
-        make_run(tmp_path / "a/run", {30: {"live": 2}}, tuning=only_live),
+        make_run(tmp_path / "a/run", {30: {"live": 2}}),
+        write_exports(tmp_path / "no log", bema=shipped()),
         make_run(tmp_path / "b/run", {10: nan, 30: nan}, rows=all_nan),
         make_run(tmp_path / "new", {}, steps=0, checkpoints=[], exports={}),
         make_run(tmp_path / "many", {30: many}),
@@ -107,7 +112,7 @@ def test_odd_runs_side_by_side_without_torch(tmp_path):
     command = [sys.executable, "-c", program, "report", *runs, runs[0]]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, "Warning" in done.stderr) == (0, False), done.stderr
-    assert done.stdout.count("\n") == 2 * len(runs) + 1
+    assert done.stdout.count("\nShip ") == len(runs) - 1
     assert set(map(str, runs)) <= set(Page(tmp_path / "report.html").text)
     with Image.open(tmp_path / "report.png") as image:
         assert image.height > 4 * 500
@@ -139,7 +144,7 @@ def test_folders_that_are_no_run(log, message, tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_the_advice_on_a_real_run_leads_to_the_weights_with_the_lowest_loss(tmp_path):
+def test_the_report_repeats_a_real_runs_last_lines(tmp_path, capfd):
     from tests.engines.deepspeed.launch import on_ranks
     from tests.train import runs
 
@@ -147,26 +152,21 @@ def test_the_advice_on_a_real_run_leads_to_the_weights_with_the_lowest_loss(tmp_
     runs.write_sums(tmp_path / "train.jsonl", 23)
     runs.write_sums(tmp_path / "test.jsonl", 7, start=100)
     folder = tmp_path / "my run"
-    flags = runs.flags(tmp_path, folder, "--bema.tune", "--eval_every", 2)
+    flags = runs.flags(tmp_path, folder, "--bema", "--eval_every", 2)
     runs.run(1, [*flags, "--exit_after_steps", 3])
     stopped = read_run(folder, "run")
-    assert stopped.status.startswith("Stopped at step 3 of 6")
-    assert main(shlex.split(advise(stopped).location.text)[1:]) == 0
+    assert stopped.status.startswith("Stopped at step 3 of 6") and stopped.verdict is None
+    assert main(shlex.split(stopped.lines[-1].partition(": scale-bema")[2])) == 0
+    assert runs.weights(folder / "step-3")
 
     runs.run(1, flags)
-    losses = json.loads((folder / "tuning.json").read_text())["unseen"]
+    ending = capfd.readouterr().out.partition("\nShip ")[2]
+    assert ending.startswith(f"{folder}/bema\n")
     assert main(["report", str(folder)]) == 0
-    assert len(Page(folder / "report.html").images) == 3
-    run = read_run(folder, "run")
-    assert (run.status, run.resumes) == ("Finished at step 6 of 6.", [3])
-    advice = advise(run)
-    assert losses[advice.weights.kind] == min(losses.values()) and not advice.location.is_command
-
-    # Without that folder, the sentence has a command that makes the same weights.
-    shutil.move(advice.location.text, tmp_path / "moved")
-    command = shlex.split(advise(read_run(folder, "run")).location.text)
-    assert main(command[1:]) == 0
-    runs.assert_same_weights(folder / f"step-6-{advice.weights.kind}", tmp_path / "moved")
+    assert capfd.readouterr().out.startswith(f"my run: Finished at step 6 of 6.\nShip {ending}")
+    run, page = read_run(folder, "run"), Page(folder / "report.html")
+    assert run.resumes == [3] and len(page.images) == 2
+    assert run.verdict.trials and {name for name, _ in run.verdict.trials} <= set(page.text)
 
 
 def test_late_lines_of_a_run_that_was_killed():
