@@ -79,6 +79,8 @@ def read_log(folder: Path) -> Log | None:
         if (state := find_trainer_state(folder)) is None:
             return None
         _read_rows(log, _trainer_rows(state), state)
+        if saved := re.fullmatch("checkpoint-([0-9]+)", state.parent.name):  # it may log rarely
+            log.last_step = max(log.last_step, int(saved[1]))
     for attempt in attempts:  # going back to an earlier step abandons the resumes after it
         log.resumes = [step for step in log.resumes if step < attempt.resume_step]
         log.resumes += [attempt.resume_step] if attempt.resume_step else []

@@ -6,8 +6,7 @@ import shutil
 import pytest
 
 from scale_bema.cli.main import main
-from scale_bema.report.advice import advise
-from scale_bema.report.run import read_run
+from scale_bema.report.run import LIVE, Weights, read_run
 from tests import SAMPLES
 from tests.metrics.logs import dump
 
@@ -38,7 +37,7 @@ def test_the_state_with_the_most_steps_is_dumped_checked_and_reported(tmp_path):
     assert main(["metrics", "check", str(newest), 'mean(data["train/loss"]) == 1.75']) == 0
     report = read_run(run, "run")
     assert list(report.losses) == [2, 1.5]
-    assert "1.2500, was that of the BEMA weights" in advise(report).sentence
+    assert report.held_out == {20: {LIVE: 1.75, Weights("bema"): 1.25}}
 
     write_state(run, [*HISTORY, {"train_loss": 1.0, "step": 20}])
     assert dump(run) == expected | {"train/train_loss": {"20": 1}}

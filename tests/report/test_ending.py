@@ -142,7 +142,7 @@ def test_a_folder_with_no_log(tmp_path):
 
 
 def test_a_trainers_best_step_counts_until_training_goes_on(tmp_path):
-    write_trainer_state(tmp_path / "checkpoint-30", 30)
+    write_trainer_state(tmp_path / "checkpoint-30", 10)
     assert said(tmp_path) == [
         "Logged up to step 30.",
         "This folder has no verdict on the last step.",
