@@ -55,8 +55,8 @@ def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     add(
         "--bema-tune-examples",
         type=int,
-        help="How many samples of the last validation tuning takes, rounded down to "
-        "whole batches. Default: a quarter, up to 256.",
+        help="The samples of the last validation that the fit takes, rounded down to whole "
+        "batches. Default: a quarter, up to 256.",
     )
     for name, text in _SWITCHES.items():
         add(f"--bema-{name}", action=argparse.BooleanOptionalAction, help=f"{text} Default: on.")

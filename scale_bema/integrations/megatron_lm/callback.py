@@ -150,12 +150,7 @@ class MegatronBEMACallback(Callback):
             options = hf_export.attach_options() | options
         with ranks.among(options.pop("process_group", None)):
             adapter = adapter_for(context.model, context.optimizer, **options)
-            bema = BEMA(
-                adapter,
-                averages.main,
-                extra=averages.extra,
-                offload=self._offload,
-            )
+            bema = BEMA(adapter, averages.main, extra=averages.extra, offload=self._offload)
             exporting.warn_if_unexportable(adapter)
         return bema
 

@@ -28,7 +28,8 @@ class Results:
         if folder and hasattr(context, "train_state"):
             self._checkpoint = folder / model_checkpoint.FOLDER / BEMA_MODEL
             model_checkpoint.check_target(self._checkpoint)
-        claim(bema, *filter(None, [target, self._checkpoint]))
+        # A `bema/` under `--save` would pass for this run's, even if `target` is elsewhere.
+        claim(bema, *filter(None, [target, folder and folder / BEMA_MODEL, self._checkpoint]))
 
     def write(self, held_out: HeldOut | str) -> list[str]:
         """Returns the run's last lines."""
@@ -42,7 +43,5 @@ class Results:
             tokenizer=self._tokenizer,
             write_copies=partial(save, checkpoint) if checkpoint else None,
         )
-        lines = verdict.lines(target.parent)
-        if checkpoint:
-            lines.append(f"To go on from these weights in Megatron: --load {checkpoint} --finetune")
-        return lines
+        go_on = f"To go on from {target.name}/ in Megatron: --load {checkpoint} --finetune"
+        return ([go_on] if checkpoint else []) + verdict.lines(target.parent)

@@ -1,4 +1,4 @@
-"""The averages during one call of `pretrain`, from its loaded checkpoint to its last validation."""
+"""The averages during one call of `pretrain`, from its loaded checkpoint to the weights to ship."""
 
 from collections import deque
 from collections.abc import Callable
@@ -39,11 +39,11 @@ class PretrainRun:
         self._sets: list[ValidationBatches] = []
         self._losses: list[float] = []
         self._comparisons: deque[Comparison] = deque(maxlen=2)
-        self._exits = self._validating = self._awaits_validation = False
+        self._exits = self._validating = self._trained = self._stopped = self._finished = False
 
         settings = global_vars.get_run_config()
         trains, root = not settings.validation.skip_train, settings.checkpoint.save
-        folder = self._folder = Path(root) if root and trains else None
+        folder = Path(root) if root and trains else None
         target = export_to or (folder and folder / BEMA_MODEL)
         self._results = trains and target and Results(bema, context, folder, target)
         self._records = None
@@ -58,6 +58,7 @@ class PretrainRun:
         loop.intercept("evaluate_and_print_results", self._validate)
         loop.intercept("evaluate", self._evaluate)
         loop.intercept("checkpoint_and_decide_exit", self._decide_exit)
+        loop.intercept("maybe_finalize_async_save", self._finalize_saves)
 
     def start_step(self) -> None:
         self.swap_out()  # at the run's time limit, an evaluation sends no end event
@@ -83,13 +84,14 @@ class PretrainRun:
             self._records.flush()
         plan, counters = global_vars.get_run_config().train, loop.counters(self._context)
         self._iteration = max(self._iteration, counters.iteration)
-        finished = self._iteration >= plan.train_iters or (
+        complete = self._iteration >= plan.train_iters or (
             plan.train_samples and counters.consumed_train_samples >= plan.train_samples
         )
-        # Unless it exits here, Megatron goes on to its last checkpoint and one more validation.
-        self._awaits_validation = bool(finished and counters.do_valid and not self._exits)
-        if not self._awaits_validation:
-            self._finish(stopped=not finished)
+        self._trained, self._stopped = True, not complete
+        # Unless it exits here, Megatron goes on to its last checkpoint, validation and test.
+        if self._exits:
+            self._finish()
+            say(*self._closing_lines)
 
     def _save_checkpoint(self, save: Callable, iteration: int, *args: Any, **kwargs: Any) -> Any:
         """Save the average just before the model.
@@ -108,11 +110,18 @@ class PretrainRun:
         self._exits = decide(*args, **kwargs)
         return self._exits
 
+    def _finalize_saves(self, finalize: Callable, *args: Any, **kwargs: Any) -> None:
+        """`pretrain` ends with this call, also if it never validated or a script's own code did."""
+        finalize(*args, **kwargs)
+        if self._trained and kwargs.get("terminate"):
+            self._finish()
+            say(*self._closing_lines)
+
     def _validate(self, validate: Callable, *args: Any, **kwargs: Any) -> None:
         """Megatron evaluates and prints first, and the other weights then get the same batches."""
         if kwargs.get("is_test"):
+            self._finish()
             validate(*args, **kwargs)
-            say(*self._closing_lines)  # again, so that the run still ends with them
             return
         self._sets, self._losses, self._validating = [], [], True
         validate(*args, **kwargs)
@@ -125,9 +134,7 @@ class PretrainRun:
             # Megatron validates its last iteration twice. A curve has room for one of those.
             if self._last_comparison() is comparison:
                 self._report(comparison)
-        if self._awaits_validation:
-            self._awaits_validation = False
-            self._finish(stopped=False)
+        self._finish()
 
     def _evaluate(self, evaluate: Callable, *args: Any, **kwargs: Any) -> Any:
         if not self._validating:  # a test, or a script's own call
@@ -155,15 +162,18 @@ class PretrainRun:
         if self._records:
             self._records.log(self._iteration, values)
 
-    def _finish(self, *, stopped: bool) -> None:
+    def _finish(self) -> None:
+        """Write the weights to ship, at the first call after training."""
+        if self._finished or not self._trained:
+            return
+        self._finished = True
         if self._records:
-            self._records.close(stopped=stopped)
+            self._records.close(stopped=self._stopped)
         if self._results:
-            self._closing_lines = self._results.write(self._held_out(stopped=stopped))
-            say(*self._closing_lines)
+            self._closing_lines = self._results.write(self._held_out())
 
-    def _held_out(self, *, stopped: bool) -> HeldOut | str:
-        if stopped:
+    def _held_out(self) -> HeldOut | str:
+        if self._stopped:
             return "the run stopped before its end"
         if not self._tune:
             return "tuning is off"

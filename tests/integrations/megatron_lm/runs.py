@@ -17,6 +17,7 @@ import torch
 from torch.distributed.checkpoint import FileSystemReader, load
 
 from tests import oracle
+from tests.contract.suite import assert_close, exported
 from tests.engines.megatron.launch import launch
 
 needs_entry = pytest.mark.skipif(version("megatron-core") < "0.21", reason="needs Megatron 0.21")
@@ -114,10 +115,27 @@ def weights(root, iteration=None):
     return {name: tensor.float().numpy() for name, tensor in tensors.items()}
 
 
-def expected(folder, which="bema", steps=STEPS, **settings):
-    """The oracle's average of the checkpoints that Megatron wrote after each step."""
-    trajectory = [weights(folder, max(step, 1)) for step in range(steps + 1)]
-    return oracle.average(trajectory, which, **SETTINGS | settings)
+def record(export):
+    return json.loads((export / "scale_bema.json").read_text())
+
+
+def expected(folder, gamma=17):
+    """What `bema/` says it holds, by the oracle, from Megatron's checkpoint of each step."""
+    stated = record(folder / "bema")
+    trajectory = [weights(folder, max(step, 1)) for step in range(stated["step"] + 1)]
+    if stated["weights"] == "mix":
+        return oracle.mix(trajectory, stated["mix"], gamma=gamma, **SETTINGS)
+    which = {"standard": "bema"}.get(stated["weights"], stated["weights"])
+    return oracle.average(trajectory, which, gamma=gamma, **SETTINGS)
+
+
+def assert_ships(folder, wanted):
+    """The run's two model folders hold `wanted`. Their names and shapes differ."""
+    checkpoint = weights(folder / "megatron/bema")
+    assert_close(checkpoint, wanted)
+    export = [tensor.float().numpy() for tensor in exported(folder / "bema").values()]
+    values = (np.concatenate([t.ravel() for t in each]) for each in (export, checkpoint.values()))
+    np.testing.assert_array_equal(*map(np.sort, values))
 
 
 def rows(folder):

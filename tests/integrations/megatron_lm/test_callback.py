@@ -1,5 +1,6 @@
 """The callback inside Megatron-LM's real `pretrain`, with its real checkpoints."""
 
+import json
 import shutil
 import sys
 from importlib.metadata import version
@@ -55,7 +56,7 @@ def _forward(batches, model):
     return losses, lambda losses: (losses.mean(), {"lm loss": losses.mean().detach().view(1)})
 
 
-def _pretrain(folder, *extra, with_bema=True, evaluate="bema"):
+def _pretrain(folder, *extra, with_bema=True, evaluate="bema", method="bema", **options):
     """Returns the final norm's weight at the start, after each step, and during evaluations."""
     from megatron.core.enums import ModelType
     from megatron.core.utils import unwrap_model
@@ -77,7 +78,8 @@ def _pretrain(folder, *extra, with_bema=True, evaluate="bema"):
 
     manager = callbacks.CallbackManager()
     if with_bema:
-        manager.add(MegatronBEMACallback(BEMAConfig(**SETTINGS), evaluate=evaluate))
+        settings = BEMAConfig(**SETTINGS, method=method)
+        manager.add(MegatronBEMACallback(settings, evaluate=evaluate, tune=False))
     manager.register("on_train_start", note(trajectory))
     manager.register("on_train_step_end", note(trajectory))
     manager.register("on_eval_step_end", note(evaluated))
@@ -93,7 +95,7 @@ def _pretrain(folder, *extra, with_bema=True, evaluate="bema"):
         argument_utils.resolve_tokenizer_vocab_size(config, args.padded_vocab_size)
     try:
         training.pretrain(
-            config, _datasets, ModelType.encoder_or_decoder, _forward, callbacks=manager
+            config, _datasets, ModelType.encoder_or_decoder, _forward, callbacks=manager, **options
         )
     except SystemExit as stop:
         assert not stop.code
@@ -140,14 +142,29 @@ def test_starts_from_a_checkpoint_without_an_average(tmp_path):
 
 
 @needs_callbacks
-def test_goes_on_from_the_state_that_the_first_release_stored(tmp_path):
+@pytest.mark.parametrize("method", ["bema", "auto"])
+def test_goes_on_from_the_state_that_the_first_release_stored(method, tmp_path):
     """The sample is that release's, from these flags. Megatron's own part is made anew."""
     before, _ = launch(2, _pretrain, tmp_path, "--exit-interval=3", with_bema=False)[0]
     shutil.copytree(SAMPLES / "megatron-callback-v1", tmp_path / "iter_0000003/bema_state")
-    after, _ = launch(2, _pretrain, tmp_path)[0]
-    assert_close(
-        arrays(exported(tmp_path / "bema")), oracle.average(before + after[1:], **SETTINGS)
-    )
+    after, _ = launch(2, _pretrain, tmp_path, method=method)[0]
+    expected = {
+        "bema": oracle.average(before + after[1:], **SETTINGS),
+        "auto": oracle.power(after, gamma=17),  # which that release did not keep
+    }
+    assert_close(arrays(exported(tmp_path / "bema")), expected[method])
+
+
+def _own_evaluation(**unused):
+    pass
+
+
+@pytest.mark.skipif(RELEASE < (0, 21), reason="needs megatron-core 0.21")
+def test_a_script_that_evaluates_by_itself_still_gets_its_weights(tmp_path, capsys):
+    trajectory, _ = launch(2, _pretrain, tmp_path, method="auto", run_eval=_own_evaluation)[0]
+    assert_close(arrays(exported(tmp_path / "bema")), oracle.power(trajectory, gamma=17))
+    assert "verdict" in json.loads((tmp_path / "bema/scale_bema.json").read_text())
+    assert f"Ship {tmp_path / 'bema'}\n" in capsys.readouterr().out
 
 
 def _refuse_bad_arguments():
@@ -155,7 +172,7 @@ def _refuse_bad_arguments():
 
     for bad, message in [
         ({"evaluate": "best"}, "evaluate is one of"),
-        ({"evaluate": "power", "tune": False}, "keeps no power average"),
+        ({"evaluate": "power", "config": BEMAConfig(method="bema")}, "not 'power'"),
         ({"tune": "no"}, "True or False"),
         ({"tune_examples": 0}, "tune_examples"),
         ({"update_freq": "often"}, "update_freq"),

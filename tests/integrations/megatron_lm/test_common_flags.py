@@ -6,10 +6,9 @@ import sys
 import pytest
 
 from scale_bema.report.run import read_run
-from tests.contract.suite import assert_close
 from tests.engines.megatron.launch import launch
 from tests.integrations.megatron_lm import runs
-from tests.integrations.megatron_lm.runs import BEMA, STEPS, weights
+from tests.integrations.megatron_lm.runs import BEMA, STEPS
 
 pytestmark = [pytest.mark.slow, runs.needs_entry]
 
@@ -36,7 +35,8 @@ def test_a_batch_size_ramp_by_samples_with_monitors_of_the_gpu(data, tmp_path, c
     assert off in capsys.readouterr().out
     # 32 tokens are two batches of 2 samples. Six batches of 4 follow.
     assert read_run(tmp_path, "run").status == "Finished at step 8 of 8."
-    assert_close(weights(tmp_path / "megatron/bema"), runs.expected(tmp_path))
+    assert runs.record(tmp_path / "bema")["weights"] == "power"
+    runs.assert_ships(tmp_path, runs.expected(tmp_path))
 
 
 def test_full_validation_of_a_single_set(data, tmp_path, capsys):
@@ -57,7 +57,7 @@ def test_a_split_without_validation_data(data, tmp_path, capsys):
     runs.pretrain(tmp_path, f"{data} {BEMA} --split 100,0,0 --save-interval 100", 1)
     log = capsys.readouterr().out
     assert "no validation split" in log
-    assert f"Ship {tmp_path / 'power'}" in log
+    assert f"Ship {tmp_path / 'bema'}\nIt holds the power average" in log
 
 
 def _workers_after_an_error(folder, flags):

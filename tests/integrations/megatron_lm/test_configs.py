@@ -81,4 +81,5 @@ def test_the_tiny_script_trains_under_torchrun(tmp_path):
     run = read_run(folder, "tiny")
     assert run.status == "Finished at step 30 of 30."
     assert run.losses[-1] < run.losses[0] - 1
-    assert (folder / "tuned/config.json").is_file()
+    assert (folder / "bema/config.json").is_file()
+    assert done.stdout.splitlines()[-3] == f"Ship {folder / 'bema'}"

@@ -33,7 +33,7 @@ FLAGS = f"""
 """
 OVERLAP = "--bf16 --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
 EXPERTS = "--num-experts 4 --qk-layernorm --untie-embeddings-and-output-weights"
-CHOICES = {"bema": "bema", "live": "live", "tuned": Choice("bema", alpha=0.25)}
+CHOICES = {"bema": "bema", "live": "live", "standard": Choice("standard", alpha=0.25)}
 
 
 class Counting(torch.utils.data.Dataset):
@@ -134,7 +134,7 @@ def test_it_loads_at_other_layouts_and_leaves_the_run_as_it_was(tmp_path):
         launch(2, _finetune, run / "megatron" / name, f"--bf16 {layout}", tmp_path / name)
         assert_same_export(tmp_path / name, run / name)
     with pytest.raises(AssertionError):
-        assert_same_export(run / "bema", run / "tuned")
+        assert_same_export(run / "bema", run / "standard")
     config = json.loads((run / "bema/config.json").read_text())
     assert config["architectures"] == ["LlamaForCausalLM"]
     assert (config["vocab_size"], config["eos_token_id"]) == (VOCAB, VOCAB - 1)

@@ -1,16 +1,14 @@
 """`pretrain_gpt` on Megatron's real `pretrain`: its numbers, ours, and the run's folder."""
 
-import json
 import re
 
 import numpy as np
 import pytest
 import torch
 
-from scale_bema.report.advice import advise
 from scale_bema.report.run import read_run
 from tests import oracle
-from tests.contract.suite import arrays, assert_close, assert_same, exported
+from tests.contract.suite import assert_same
 from tests.engines.megatron.launch import launch
 from tests.integrations.megatron_lm import runs
 from tests.integrations.megatron_lm.runs import BEMA, NO_DROPOUT, STEPS, pretrain, weights
@@ -47,7 +45,8 @@ def test_the_average_is_the_oracles_and_the_run_is_megatrons_own(layout, data, t
     # No optimizer steps a router's bias, so an export has the live one.
     biases = {name: value for name, value in live.items() if name.endswith("expert_bias")}
     assert [bias.any() for bias in biases.values()] == [True] * (layout == "experts")
-    assert_close(weights(ours / "megatron/bema"), average | biases)
+    assert runs.record(ours / "bema")["weights"] == "mix"
+    runs.assert_ships(ours, average | biases)
     assert (ours / "bema/config.json").exists() == (layout != "experts")
     assert ("Exports will have Megatron's names" in log) == (layout == "experts")
 
@@ -74,12 +73,11 @@ def _entry_with_batches(folder, flags):
     return [(tokens.numpy(), labels.numpy()) for tokens, labels in seen]
 
 
-def _losses_under_transformers(folders, tokens, labels):
+def _loss_under_transformers(folder, tokens, labels):
     from transformers import LlamaForCausalLM
 
-    models = (LlamaForCausalLM.from_pretrained(folder) for folder in folders)
-    logits = (model(torch.tensor(tokens)).logits.transpose(1, 2) for model in models)
-    return [torch.nn.functional.cross_entropy(each, torch.tensor(labels)).item() for each in logits]
+    logits = LlamaForCausalLM.from_pretrained(folder)(torch.tensor(tokens)).logits
+    return torch.nn.functional.cross_entropy(logits.transpose(1, 2), torch.tensor(labels)).item()
 
 
 def test_the_folder_has_what_the_trainers_has(data, tmp_path):
@@ -89,7 +87,7 @@ def test_the_folder_has_what_the_trainers_has(data, tmp_path):
     seen = launch(2, _entry_with_batches, folder, flags)
 
     *_, last = rows = runs.rows(folder)
-    names = ["live", "ema", "bema", "power", "slow/ema", "tuned"]
+    names = ["live", "bema", "slow/bema"]
     assert {tag for tag in last if "/" in tag} == {
         *(f"eval/{name}/loss" for name in names),
         *("train/loss", "train/lr", "train/grad_norm", "bema/alpha", "bema/beta", "bema/seconds"),
@@ -99,40 +97,36 @@ def test_the_folder_has_what_the_trainers_has(data, tmp_path):
     assert [row["train/lr"] for row in rows] == pytest.approx(wsd)
 
     # Megatron's validation takes two micro-batches on each rank. Each average gets the same.
+    # Of its validation after training, one then goes to each trial, and the other to the test.
+    verdict = runs.record(folder / "bema")["verdict"]
     for passes in seen:
-        np.testing.assert_array_equal(passes[2:10], passes[:2] * 4)
-    tokens, labels = map(np.concatenate, zip(*seen[0][:2], *seen[1][:2], strict=True))
-    np.testing.assert_array_equal(tokens[:, 1:], labels[:, :-1])
-    [losses] = launch(
-        1, _losses_under_transformers, [folder / "bema", folder / "tuned"], tokens, labels
-    )
-    assert losses == pytest.approx([last["eval/bema/loss"], last["eval/tuned/loss"]], rel=1e-5)
-
-    tuning = json.loads((folder / "tuning.json").read_text())
-    best = tuning["best"]
-    assert best["loss"] == min(trial["loss"] for trial in tuning["trials"])
-    assert best["average"] is None
-    chosen = {"alpha": best["alpha"], "shrink": best.get("shrink") or 0, "gamma": 17}
-    assert_close(
-        weights(folder / "megatron/tuned"), runs.expected(folder, best["weights"], **chosen)
-    )
+        np.testing.assert_array_equal(passes[2:6], passes[:2] * 2)
+        selection, test = passes[6:8] if np.array_equal(passes[8], passes[6]) else passes[7:5:-1]
+        assert not np.array_equal(selection, test)
+        tuning = [selection] * len(verdict["trials"]) + [test] * 2
+        np.testing.assert_array_equal(passes[8:-2], tuning)
+    for place, stated in [
+        (8, dict(verdict["trials"])[verdict["weights"]]),
+        (-3, verdict["test"]["score"]),
+    ]:
+        tokens, labels = map(np.concatenate, zip(seen[0][place], seen[1][place], strict=True))
+        np.testing.assert_array_equal(tokens[:, 1:], labels[:, :-1])
+        [loss] = launch(1, _loss_under_transformers, folder / "bema", tokens, labels)
+        assert loss == pytest.approx(stated, rel=1e-5)
+    assert verdict["weights"] == min(verdict["trials"], key=lambda trial: trial[1])[0]
+    assert (verdict["selection_examples"], verdict["test"]["examples"]) == (4, 4)
 
     assert len([*(folder / "code").iterdir()]) == 1
     assert b"eval/bema/loss" in next((folder / "tensorboard").iterdir()).read_bytes()
-    run = read_run(folder, "run")
-    assert run.status == f"Finished at step {STEPS} of {STEPS}."
-    assert advise(run).location.text.startswith(str(folder))
+    assert read_run(folder, "run").status == f"Finished at step {STEPS} of {STEPS}."
 
 
 def test_without_validation_it_ships_the_power_average(data, tmp_path, capsys):
     flags = "--eval-iters 0 --iterations-to-skip 3 --no-bema-hf-export --bema-gamma 2"
     pretrain(tmp_path, f"{data} {BEMA} {flags}", 1)
-    assert f"Ship {tmp_path / 'power'}" in capsys.readouterr().out
+    assert f"Ship {tmp_path / 'bema'}\nIt holds the power average" in capsys.readouterr().out
     applied = [weights(tmp_path, step) for step in (1, 2, 4, 5, 6, 7, 8)]
-    average = oracle.power(applied, gamma=2)
-    assert_close(weights(tmp_path / "megatron/power"), average)
-    norm = "decoder.final_layernorm.weight"
-    assert_close(arrays({norm: exported(tmp_path / "power")[norm]}), {norm: average[norm]})
+    runs.assert_ships(tmp_path, oracle.power(applied, gamma=2))
     assert read_run(tmp_path, "run").status == f"Finished at step {STEPS} of {STEPS}."
 
 
@@ -150,7 +144,7 @@ def test_megatron_alone_measures_the_same_losses_on_whole_validation_sets(data, 
     flags += " --multiple-validation-sets --full-validation --validation-set-names one three"
     flags += " --eval-interval 100 --micro-batch-size 1 --global-batch-size 1 --train-iters 5"
     flags += " --seq-length 128 --max-position-embeddings 128"
-    pretrain(tmp_path, f"{flags} {BEMA} --bema-method power --bema-gamma 1", 1)
+    pretrain(tmp_path, f"{flags} {BEMA} --bema-method power --bema-gamma 1 --no-bema-tune", 1)
     capsys.readouterr()
     flags += f" --load {tmp_path}/megatron/bema --finetune --skip-train"
     pretrain(tmp_path / "unused", flags, 1)
@@ -158,7 +152,7 @@ def test_megatron_alone_measures_the_same_losses_on_whole_validation_sets(data, 
     last = runs.rows(tmp_path)[-1]
     assert [name for name, _ in found] == ["one", "three"]
     for name, loss in found:
-        assert last[f"eval-{name}/power/loss"] == pytest.approx(float(loss), rel=1e-6)
+        assert last[f"eval-{name}/bema/loss"] == pytest.approx(float(loss), rel=1e-6)
         assert last[f"eval-{name}/live/loss"] != pytest.approx(float(loss), rel=1e-4)
 
 

@@ -2,7 +2,6 @@
 
 import errno
 import functools
-import json
 import os
 import shutil
 from pathlib import Path
@@ -11,7 +10,7 @@ import pytest
 
 from scale_bema.report.run import read_run
 from tests import oracle
-from tests.contract.suite import assert_close, assert_same
+from tests.contract.suite import assert_same
 from tests.engines.megatron.launch import launch
 from tests.integrations.megatron_lm import NVRX, runs
 from tests.integrations.megatron_lm.runs import BEMA, NO_DROPOUT, STEPS, pretrain, weights
@@ -23,10 +22,12 @@ OVERLAP = "--bf16 --use-distributed-optimizer --overlap-grad-reduce --overlap-pa
 
 
 def assert_same_results(folder, other):
-    for name in (".", "megatron/bema", "megatron/tuned"):
+    for name in (".", "megatron/bema"):
         assert_same(weights(folder / name), weights(other / name))
-    for name in ("bema/model.safetensors", "tuned/model.safetensors", "tuning.json"):
-        assert (folder / name).read_bytes() == (other / name).read_bytes()
+    name = "bema/model.safetensors"
+    assert (folder / name).read_bytes() == (other / name).read_bytes()
+    first, second = (runs.record(each / "bema")["verdict"] for each in (folder, other))
+    assert first == second and first["trials"]
     assert runs.curves(folder) == runs.curves(other)
 
 
@@ -69,10 +70,11 @@ def test_a_run_goes_on_at_other_layouts(data, tmp_path):
     flags += " --use-distributed-optimizer --dist-ckpt-optim-fully-reshardable"
     pretrain(tmp_path, f"{flags} --tensor-model-parallel-size 2")
     assert read_run(tmp_path, "run").status.startswith(f"Stopped at step 3 of {STEPS}")
-    assert not (tmp_path / "tuned").exists()
     pretrain(tmp_path, f"{flags} --pipeline-model-parallel-size 2")
     pretrain(tmp_path, flags)
-    assert_close(weights(tmp_path / "megatron/bema"), runs.expected(tmp_path))
+    assert runs.record(tmp_path / "bema")["weights"] == "mix"
+    runs.assert_ships(tmp_path, runs.expected(tmp_path))
+    assert not [*tmp_path.rglob("*.old*")]
     assert [row["attempt"] for row in runs.rows(tmp_path)] == [1, 1, 1, 2, 2, 2, 3, 3]
     assert read_run(tmp_path, "run").status == f"Finished at step {STEPS} of {STEPS}."
 
@@ -116,7 +118,7 @@ def finished(data, tmp_path_factory):
 
 def test_a_kill_before_the_exports_changes_no_tuned_weight(finished, tmp_path):
     whole, flags = finished
-    unwritten = shutil.ignore_patterns("bema", "tuned", "megatron", "tuning.json")
+    unwritten = shutil.ignore_patterns("bema", "megatron")
     shutil.copytree(whole, tmp_path, ignore=unwritten, dirs_exist_ok=True)
     pretrain(tmp_path, flags, 1)
     assert_same_results(tmp_path, whole)
@@ -173,11 +175,12 @@ def test_a_half_written_state_is_never_read(finished, tmp_path, capsys):
     shutil.copytree(finished[0], tmp_path, dirs_exist_ok=True)
     state = tmp_path / "iter_0000006/bema_state"
     state.rename(state.with_name(".bema_state.partial"))
-    pretrain(tmp_path, f"{finished[1]} --ckpt-step 6 --bema-method power --bema-gamma 1", 1)
+    flags = "--ckpt-step 6 --bema-method power --bema-gamma 1 --no-bema-tune"
+    pretrain(tmp_path, f"{finished[1]} {flags}", 1)
     assert "iteration 6 has no BEMA state" in capsys.readouterr().out
     since = [weights(tmp_path, step) for step in (6, 7, 8)]
-    assert_close(weights(tmp_path / "megatron/bema"), oracle.power(since, gamma=1))
-    assert json.loads((tmp_path / "bema/scale_bema.json").read_text())["step"] == STEPS
+    runs.assert_ships(tmp_path, oracle.power(since, gamma=1))
+    assert runs.record(tmp_path / "bema")["step"] == STEPS
 
 
 def _on_a_bucket_mount(folder, flags):
