@@ -69,7 +69,7 @@ def compare(start: nn.Module, sums: Sequence[Example], rate: float, steps: int, 
     """Prints a row for each method."""
     masters, working, scored = (copy.deepcopy(start) for _ in range(3))
     optimizer = MixedPrecision(working.bfloat16(), masters, rate)
-    config, extra = BEMAConfig(update_freq=10), {"power": BEMAConfig(method="power")}
+    config, extra = BEMAConfig(update_freq=10, method="bema"), {"power": BEMAConfig(method="power")}
     of_masters = attach(masters, config, optimizer=optimizer.inner, extra=extra)
     of_working = attach(working, config, optimizer=optimizer, extra=extra)
     length = {"steps": steps, "batch_size": BATCH_SIZE}

@@ -30,4 +30,5 @@ CALLBACK_STATE, CALLBACK_REFERENCE = "bema_state", "bema_reference"
 PRETRAIN_PLAN = "bema_run.json"
 
 # What earlier releases wrote beside bema/.
-TUNED_MODEL, POWER_MODEL, TUNING = "tuned", "power", "tuning.json"
+TUNED_MODEL, POWER_MODEL, BEST_MODEL = EARLIER_MODELS = ("tuned", "power", "bema_best")
+TUNING = "tuning.json"

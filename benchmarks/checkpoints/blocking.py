@@ -73,7 +73,7 @@ def averages(bema: BEMA) -> list[torch.Tensor]:
 
 def of_hook(name: str, folder: Path, rounds: int) -> dict:
     job = ENGINES["zero3"](MODELS[name])
-    bema = job.attach(BEMAConfig(update_freq=1))
+    bema = job.attach(BEMAConfig(update_freq=1, method="bema"))
     job.step()
     path = folder / "state"
     row = compare(averages(bema), lambda: bema.save(path, blocking=False).result, folder, rounds)

@@ -72,7 +72,9 @@ def trained(package: ModuleType) -> tuple[Weights, scale_bema.BEMA]:
         weight.data.uniform_()
     mesh = init_device_mesh(ranks.collective_device().type, (ranks.world_size(),))
     optimizer = torch.optim.SGD(fully_shard(model, mesh=mesh).parameters(), lr=0.01)
-    bema = package.attach(model, package.BEMAConfig(update_freq=1), optimizer=optimizer)
+    bema = package.attach(
+        model, package.BEMAConfig(update_freq=1, method="bema"), optimizer=optimizer
+    )
     for weight in model.parameters():
         weight.grad = torch.ones_like(weight)
     optimizer.step()

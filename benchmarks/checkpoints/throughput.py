@@ -38,7 +38,7 @@ def measure(shapes: Shapes, folder: Path, rounds: int) -> dict[str, float]:
     for weight in model.parameters():
         weight.data.normal_()
     optimizer = torch.optim.SGD(model.parameters())
-    bema = attach(model, BEMAConfig(update_freq=1), optimizer=optimizer)
+    bema = attach(model, BEMAConfig(update_freq=1, method="bema"), optimizer=optimizer)
     model().backward()
     optimizer.step()
     optimizer.zero_grad()

@@ -56,7 +56,7 @@ def _train(model: torch.nn.Module, length: int, steps: int) -> dict[str, list[fl
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     # Hooks run in the order of their registration, so these two enclose the optimizer's own work.
     optimizer.register_step_post_hook(mark)
-    bema = attach(model, BEMAConfig(update_freq=UPDATE_FREQ), optimizer=optimizer)
+    bema = attach(model, BEMAConfig(update_freq=UPDATE_FREQ, method="bema"), optimizer=optimizer)
     optimizer.register_step_pre_hook(mark)
     batches = torch.randint(model.config.vocab_size, (MICRO_BATCHES, ROWS, length), device="cuda")
     samples: dict[str, list[float]] = {"step": [], "device": [], "host": []}

@@ -76,7 +76,7 @@ class _Idle(torch.optim.Optimizer):
 
 def _ours(model: Weights) -> Work:
     optimizer = _Idle(model.parameters(), {})
-    bema = attach(model, BEMAConfig(update_freq=1), optimizer=optimizer)
+    bema = attach(model, BEMAConfig(update_freq=1, method="bema"), optimizer=optimizer)
     first = model.weights[0].detach().view(-1)[:1]
 
     def step() -> None:

@@ -35,7 +35,7 @@ def _run(engine: str, shapes: Shapes, args: Namespace) -> dict[str, list[float]]
     job, hooks = ENGINES[engine](shapes), []
     with tempfile.TemporaryDirectory(dir=args.output_dir) as folder:
         trials = {
-            "attach": lambda: hooks.append(job.attach(BEMAConfig(update_freq=1))),
+            "attach": lambda: hooks.append(job.attach(BEMAConfig(update_freq=1, method="bema"))),
             "step": job.step,
             "save": lambda: hooks[0].save(Path(folder, "state")),
             "load": lambda: hooks[0].load(Path(folder, "state")),

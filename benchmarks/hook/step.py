@@ -44,7 +44,9 @@ def _trainer(update_freq: int | None, in_hook: list[float]) -> Trial:
     model = llama(layers=2)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     tokens = torch.randint(model.config.vocab_size, (4, TOKENS // 4))
-    bema = update_freq and attach(model, BEMAConfig(update_freq), optimizer=optimizer)
+    bema = update_freq and attach(
+        model, BEMAConfig(update_freq, method="bema"), optimizer=optimizer
+    )
 
     def step() -> None:
         model(tokens, labels=tokens).loss.backward()

@@ -22,7 +22,7 @@ def measure(args: Namespace) -> Table:
 
 def _run(engine: str, shapes: Shapes, rounds: int) -> tuple[dict, dict[str, list[float]]]:
     job, block = ENGINES[engine](shapes), ExitStack()
-    bema = job.attach(BEMAConfig(update_freq=1))
+    bema = job.attach(BEMAConfig(update_freq=1, method="bema"))
     job.step()
 
     def enter() -> None:

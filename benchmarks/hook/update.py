@@ -29,7 +29,7 @@ def measure(args: Namespace) -> Table:
 
 def _run(engine: str, shapes: Shapes, rounds: int) -> dict[str, list[float]]:
     job = ENGINES[engine](shapes)
-    bema = job.attach(BEMAConfig(update_freq=1))
+    bema = job.attach(BEMAConfig(update_freq=1, method="bema"))
 
     def hook() -> float:
         before = bema.seconds

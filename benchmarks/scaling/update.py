@@ -70,7 +70,7 @@ def run(scaling: str, parameters: float, args: argparse.Namespace) -> dict[str, 
         engine.step()
 
     cases = {"idle": wire.measure(lambda: None, args.repeats)}
-    bema = attach(engine, BEMAConfig(update_freq=1))
+    bema = attach(engine, BEMAConfig(update_freq=1, method="bema"))
     step()
     # All that the hook adds to an optimizer step, without the step's own traffic around it.
     cases["bema"] = wire.measure(bema._attached_listener.after_step, args.repeats)

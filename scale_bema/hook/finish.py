@@ -121,16 +121,25 @@ class _Scorer:
 
     def against_live(self, choice: Choice) -> Comparison:
         (score, groups), (live, live_groups) = self._on_test(choice), self._on_test(Choice("live"))
+        # A group that neither can score, as one without labels, says nothing of the weights.
+        pairs = [
+            (own, other)
+            for own, other in zip(groups, live_groups, strict=True)
+            if math.isfinite(own.value) or math.isfinite(other.value)
+        ]
+        if self._held_out.is_mean:
+            score, live = (mean([pair[side] for pair in pairs]) for side in (0, 1))
         gain = score - live if self._held_out.maximize else live - score
-        figures = score, live, gain, standard_error(groups, live_groups)
+        gaps = [Score(own.value - other.value, own.weight) for own, other in pairs]
+        figures = score, live, gain, standard_error(gaps)
         comparison = Comparison(self._held_out.examples(self._splits.test), *map(_finite, figures))
         return ranks.broadcast_object(comparison)  # so that no rank ships other weights
 
     def _on_test(self, choice: Choice) -> tuple[float, list[Score]]:
+        """The score of the whole split, where that takes a pass of its own, and of each group."""
         with self._bema.swapped(choice):
             if self._held_out.is_mean:
-                groups = [*map(self._score, self._splits.test_groups)]
-                return mean(groups), groups
+                return math.nan, [*map(self._score, self._splits.test_groups)]
             whole = self._score(self._splits.test).value
             try:
                 return whole, [*map(self._score, self._splits.test_groups)]

@@ -84,15 +84,14 @@ def mean(scores: Sequence[Score]) -> float:
     return sum(score.value * score.weight for score in scores) / total if total else math.nan
 
 
-def standard_error(first: Sequence[Score], second: Sequence[Score]) -> float:
-    """Of the difference of their means, from scores of the same groups. NaN without two groups."""
-    gaps = [Score(a.value - b.value, a.weight) for a, b in zip(first, second, strict=True)]
-    gaps = [gap for gap in gaps if gap.weight]
-    if len(gaps) < 2:
+def standard_error(groups: Sequence[Score]) -> float:
+    """Of their mean. NaN without two groups."""
+    groups = [group for group in groups if group.weight]
+    if len(groups) < 2:
         return math.nan
-    centre, total = mean(gaps), sum(gap.weight for gap in gaps)
-    spread = math.hypot(*(gap.weight / total * (gap.value - centre) for gap in gaps))
-    return spread * math.sqrt(len(gaps) / (len(gaps) - 1))
+    centre, total = mean(groups), sum(group.weight for group in groups)
+    spread = math.hypot(*(group.weight / total * (group.value - centre) for group in groups))
+    return spread * math.sqrt(len(groups) / (len(groups) - 1))
 
 
 @contextmanager

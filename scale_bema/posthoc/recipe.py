@@ -38,9 +38,9 @@ class Recipe:
 
 def make_recipe(inputs: Inputs, settings: Mapping[str, Any]) -> Recipe:
     """`settings` are the flags that were given, by name."""
-    if "method" not in settings:
-        settings = _with_default_method(settings)
-    name = settings["method"]
+    # The power average, as in an untuned read of the hook, unless a flag is BEMA's alone.
+    only_bemas = settings.keys() & _flags("bema") - _flags("power")
+    name = settings.get("method", "bema" if only_bemas else "power")
     _check_flags(name, settings)
     if name in MERGES:
         recipe = _merge(inputs, name, settings.get("last"))
@@ -55,14 +55,6 @@ def make_recipe(inputs: Inputs, settings: Mapping[str, Any]) -> Recipe:
         return recipe
     folders = [str(inputs.folders[key]) for key in recipe.updates]
     return replace(recipe, record=replace(recipe.record, folders=folders))
-
-
-def _with_default_method(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The power average, as in an untuned read of the hook, unless a flag is BEMA's alone."""
-    if settings.keys() & _flags("bema") - _flags("power"):
-        return {**settings, "method": "bema"}
-    unused = () if "shrink" in settings else ("initial",)
-    return {name: settings[name] for name in settings if name not in unused} | {"method": "power"}
 
 
 def _flags(name: str) -> set[str]:
@@ -82,7 +74,7 @@ def _check_flags(name: str, settings: Mapping[str, Any]) -> None:
             )
     if "initial" not in settings:
         return
-    if name == "power" and "shrink" not in settings:
+    if settings.get("method") == "power" and "shrink" not in settings:
         raise InputError("--method power needs no --initial, except for --shrink. Leave it out.")
     if start := settings.get("update_after"):
         raise InputError(
@@ -117,7 +109,7 @@ def _hook_method(inputs: Inputs, name: str, settings: Mapping[str, Any]) -> Reci
     start, end = given.get("update_after", 0), max(inputs.folders)
     steps = _update_steps(inputs, start, given.get("update_freq"))
     # The config checks its schedules at the first update, which it expects after `update_freq`.
-    config = BEMAConfig(**{"update_freq": steps[0] - start, **given})
+    config = BEMAConfig(**{"update_freq": steps[0] - start, **given, "method": name})
     if name == "power":
         weight_up_to = {s: ((s - start) / (end - start)) ** (config.gamma + 1) for s in steps}
         steps = [step for step in steps if weight_up_to[step] > NEGLIGIBLE]

@@ -100,7 +100,8 @@ def replace(target: Path, record: Record, tensors: Groups) -> None:
 def settings(saved: Source, weights: str = "bema") -> tuple[AverageSet, Progress]:
     """`weights` are those that the caller will read."""
     record = Record(**saved.meta)
-    config, step, origin = record.config, record.progress["step"], record.progress["origin"]
+    config = {"method": "bema"} | record.config  # the oldest states name no method
+    step, origin = record.progress["step"], record.progress["origin"]
     companion = record.companion
     # BEMA with a power average is the state of "auto". Beside another method, the power average
     # can still be read by its name.

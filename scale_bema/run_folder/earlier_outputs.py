@@ -8,7 +8,7 @@ from pathlib import Path
 from scale_bema.errors import CheckpointError
 from scale_bema.export.record import read_record
 from scale_bema.export.writer import foreign_entry
-from scale_bema.file_names import POWER_MODEL, TUNED_MODEL, TUNING
+from scale_bema.file_names import EARLIER_MODELS, TUNED_MODEL, TUNING
 from scale_bema.parallel import ranks
 
 
@@ -34,7 +34,7 @@ def set_aside(target: Path, run: str | None, resumed_at: float = math.inf) -> No
 
 def _of_earlier_releases(folder: Path) -> list[Path]:
     """What those told users to ship. An export with `checkpoints` is from `scale-bema average`."""
-    records = {folder / name: read_record(folder / name) for name in (TUNED_MODEL, POWER_MODEL)}
+    records = {folder / name: read_record(folder / name) for name in EARLIER_MODELS}
     paths = [path for path, record in records.items() if record and "checkpoints" not in record]
     if folder / TUNED_MODEL in paths and (folder / TUNING).exists():
         paths.append(folder / TUNING)

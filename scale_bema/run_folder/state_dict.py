@@ -46,7 +46,7 @@ def build(
             f"cannot restore the average. {_SHARDED}",
             stacklevel=2,
         )
-    groups = average_state.groups(average, average.averages.state_names, thetas)
+    groups = average_state.groups(average, _groups_to_offer(average), thetas)
     return {
         "version": VERSION,
         "meta": json.dumps(vars(average_state.Record.of(average))),
@@ -54,6 +54,23 @@ def build(
         "names": json.dumps(sorted({s.key for some in average.adapter.shards for s in some})),
         "tensors": {name: _by_key(pairs, replicated) for name, pairs in groups.items()},
     }
+
+
+def _groups_to_offer(average: AverageState) -> list[str]:
+    """All of the state, except a power average that the checkpoint which DCP is loading lacks.
+
+    DCP would refuse the whole checkpoint for that entry, and "auto" can start one at a resume.
+    """
+    names = average.averages.state_names
+    loading = called_by("torch.distributed.checkpoint.state_dict_loader", "load")
+    if loading is None or average.averages.main.method != "auto":
+        return names
+    try:
+        keys = loading.f_locals["storage_reader"].read_metadata().state_dict_metadata
+    except Exception:  # DCP reads it next, and reports that on all ranks
+        return names
+    powers = {method.key for method in average.averages.methods if method.name == "power"}
+    return [n for n in names if n not in powers or any(f"tensors.{n}." in key for key in keys)]
 
 
 def _by_key(

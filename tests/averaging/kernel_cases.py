@@ -32,11 +32,6 @@ def arithmetic(device):
         torch.testing.assert_close(buffer[1:-1].double(), ema + moved, rtol=rounding, atol=1e-6)
         assert (buffer[0], buffer[-1], nan_flag) == (7, 7, 0)
 
-        if alpha:
-            triton_kernels.read_into(buffer[1:-1], terms, alpha, nan_flag, 0.2)
-            pulled = ema + moved + 0.2 * (theta0.double() - ema)
-            torch.testing.assert_close(buffer[1:-1].double(), pulled, rtol=rounding, atol=1e-6)
-
         for beta in (0.03, 0.8, 1):
             state = ema.clone()
             triton_kernels.update(state, [theta, theta, theta0] if alpha else [theta], alpha, beta)
@@ -67,7 +62,7 @@ def compiles():
             {"state": "*fp32"},
             {"beta": "fp32", "beta_at": "constexpr"},
         ),
-        (triton_kernels.read_kernel, {"out": "*bf16"}, {"pull": "fp32", "nan_flag": "*fp32"}),
+        (triton_kernels.read_kernel, {"out": "*bf16"}, {"nan_flag": "*fp32"}),
     ]:
         constants = {name: None for name, kind in last.items() if kind == "constexpr"}
         constants |= {"CORRECTED": True, "BLOCK": triton_kernels.BLOCK}

@@ -61,12 +61,26 @@ def test_theta0_is_kept_once_and_only_if_needed(methods, bytes_per_element):
     )
 
 
+def test_an_extra_average_of_the_default_method_is_the_one_that_its_settings_shape():
+    extra = {"slow": BEMAConfig(update_freq=2), "wide": BEMAConfig(gamma=1)}
+    model, optimizer, bema = scripted([0.0], extra=extra)
+    past = [{"w": [value]} for value in (0.0, 3.0, 1.0, 8.0)]
+    for step in past[1:]:
+        optimizer.step([step["w"]])
+    for name, expected in [
+        ("slow", oracle.average(past, update_freq=2)),
+        ("wide", oracle.power(past, 1)),
+    ]:
+        assert read(model, bema, average=name)[0].item() == pytest.approx(expected["w"].item())
+    assert bema.state_bytes == 12 + 4 + 4
+
+
 def test_an_export_says_which_weights_it_holds(tmp_path):
     extra = {"still": BEMAConfig(update_freq=1, method="dema", decay=0.5), "late": BEMAConfig()}
     _, optimizer, bema = scripted([0.0], extra=extra, update_freq=1, decay=0.75)
     optimizer.step([[8.0]])
     for choice, value, described in [
-        ({"alpha": -0.5}, -2, {"weights": "bema", "alpha": -0.5, "average": None}),
+        ({"alpha": -0.5}, -2, {"weights": "standard", "alpha": -0.5, "average": None}),
         ({"average": "still"}, 6, {"weights": "dema", "average": "still"}),
         ({"average": "still", "weights": "ema"}, 4, {"weights": "ema"}),
         ({"average": "late"}, 8, {"weights": "live"}),
@@ -117,10 +131,10 @@ def test_bad_settings_are_named(settings, message):
         ("bema", {"average": "slow"}, "no average named 'slow'"),
         ("bema", {"alpha": float("inf")}, "alpha must be finite"),
         ("bema", {"alpha": "0.3"}, "alpha must be a number"),
-        ("bema", {"weights": "live", "alpha": 0.3}, "not with 'live'"),
+        ("bema", {"weights": "live", "alpha": 0.3}, "'live' weights do not take alpha"),
         ("bema", {"weights": "dema"}, "not 'dema'"),
         ("ouema", {"weights": "ema"}, "not 'ema'"),
-        ("ema", {"alpha": 0.3}, 'Only method "bema" takes alpha'),
+        ("ema", {"alpha": 0.3}, "do not take alpha"),
     ],
 )
 def test_weights_that_the_run_does_not_hold_are_named(method, choice, message):

@@ -51,7 +51,7 @@ def test_equals_trl_and_the_papers_code(case):
 )
 def test_every_read_matches_the_oracle_and_changes_nothing(settings, seed):
     values = np.random.default_rng(seed).normal(size=(11, 3)).astype(np.float32)
-    model, optimizer, bema = scripted(values[0], **settings)
+    model, optimizer, bema = scripted(values[0], method="bema", **settings)
     for step in range(1, 11):
         optimizer.step([values[step]])
         past = [{"w": row} for row in values[: step + 1]]

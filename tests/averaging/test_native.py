@@ -31,13 +31,12 @@ def test_an_update_equals_lerp(sizes, beta):
 @given(
     size=SIZES,
     alpha=st.sampled_from([0, 0.37, -1.9]),
-    pull=st.sampled_from([0, 0.21]),
     dtype=st.sampled_from([torch.float32, torch.bfloat16]),
 )
-def test_a_read_equals_torchs_and_stays_inside_its_slice(size, alpha, pull, dtype):
-    terms, buffer = draw(3 if alpha or pull else 1, size), torch.full([size + 2], 7, dtype=dtype)
-    assert native.read_into(buffer[1:-1], terms, alpha, pull) is True
-    assert torch.equal(buffer[1:-1], kernels.blend(terms, alpha, pull).to(dtype))
+def test_a_read_equals_torchs_and_stays_inside_its_slice(size, alpha, dtype):
+    terms, buffer = draw(3 if alpha else 1, size), torch.full([size + 2], 7, dtype=dtype)
+    assert native.read_into(buffer[1:-1], terms, alpha) is True
+    assert torch.equal(buffer[1:-1], kernels.blend(terms, alpha).to(dtype))
     assert buffer[0] == buffer[-1] == 7
 
 

@@ -8,12 +8,10 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.study import data, figure, tables, training
 from benchmarks.study.cache import Cache
-from benchmarks.study.measure import measure, winner
-from benchmarks.study.results import GAMMAS, Cell
+from benchmarks.study.measure import measure
+from benchmarks.study.results import Cell
 from benchmarks.study.tasks import Task
-from scale_bema.averaging.average_set import Choice
 from scale_bema.batches import Example
-from scale_bema.hook.tuning import Trial
 
 
 def tiny_model(vocabulary=13):
@@ -25,11 +23,9 @@ def tiny_model(vocabulary=13):
     ).eval()
 
 
-def run(live, bema=0.0, power=0.0, tuned=0.0):
-    losses = {"live": live, "BEMA": live + bema}
-    for gamma in GAMMAS:
-        losses |= {f"power {gamma}": live + power, f"tuned {gamma}": live + tuned}
-    return {"loss": losses}
+def run(live, standard=0.0, power=0.0, auto=0.0):
+    changes = {"live": 0, "standard": standard, "power": power, "auto": auto}
+    return {"loss": {name: live + change for name, change in changes.items()}}
 
 
 def constant_cell(**changes):
@@ -41,36 +37,28 @@ def constant_cell(**changes):
 @pytest.mark.parametrize(
     ("changes", "misses"),
     [
-        ({"tuned": -0.086, "power": 0.004}, []),
-        ({"tuned": -0.084}, ["2a"]),
-        ({"tuned": -0.09, "bema": -0.091}, ["2b"]),
-        ({"tuned": -0.09, "power": 0.006}, ["3"]),
-        ({"tuned": 0.006, "bema": 0.5}, ["1", "2a"]),
+        ({"auto": -0.137}, []),
+        ({"auto": -0.135}, ["cooldown"]),
+        ({"auto": -0.14, "standard": -0.141}, ["standard"]),
+        ({"auto": 0.006, "standard": 0.5}, ["live", "cooldown"]),
     ],
 )
 def test_each_target_can_be_missed(changes, misses):
-    assert constant_cell(**changes).misses(7) == misses
+    assert constant_cell(**changes).misses() == misses
 
 
-def test_a_decaying_run_is_held_only_to_the_live_weights():
-    assert Cell("task", "decay", 1e-3, [run(2.0, bema=-0.1, tuned=0.004)]).misses(7) == []
+def test_a_decaying_run_has_no_cooldown_to_match():
+    assert Cell("task", "decay", 1e-3, [run(2.0, standard=0.1, auto=0.004)]).misses() == []
 
 
 def test_a_row_and_the_figure_pair_each_seed_with_itself(tmp_path):
-    cell = constant_cell(bema=0.3, power=-0.05, tuned=-0.08)
-    assert tables.losses([cell], 7).splitlines()[-1] == (
-        "| task, constant | 2.500 | +0.300 ± 0.000 | −0.050 ± 0.000 | −0.080 ± 0.000 | 2a |"
+    cell = constant_cell(standard=0.3, power=-0.05, auto=-0.08)
+    assert tables.losses([cell]).splitlines()[-1] == (
+        "| task, constant | 2.500 | +0.300 ± 0.000 | −0.050 ± 0.000 | −0.080 ± 0.000 | cooldown |"
     )
-    assert tables.decays([cell], 7).endswith("| −0.100 ± 0.028 | 80% | −0.160 ± 0.000 | 50% |")
-    figure.draw([cell], 7, tmp_path / "study.png")
+    assert tables.decays([cell]).endswith("| −0.160 ± 0.000 | 50% | −0.100 ± 0.028 | 80% |")
+    figure.draw([cell], tmp_path / "study.png")
     assert (tmp_path / "study.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_another_power_average_cannot_win_and_the_earlier_trial_wins_a_tie():
-    choices = [Choice("live"), Choice("ema"), Choice(average="g3"), Choice(average="g7")]
-    trials = [Trial(c, score, None) for c, score in zip(choices, (3, 2, 1, 2), strict=True)]
-    assert winner(trials, "g3") == choices[2]
-    assert winner(trials, "g7") == choices[1]
 
 
 @pytest.mark.parametrize(
@@ -106,12 +94,13 @@ def test_a_coin_gets_a_quarter_of_two_token_answers_right():
     assert training.accuracy(model, examples) == pytest.approx(0.25, abs=0.03)
 
 
-def test_a_run_reports_the_live_loss_of_plain_torch_on_examples_that_did_not_choose():
+def test_a_run_reports_the_live_loss_of_plain_torch_on_the_test_split():
     sums = data.sums(100, 64)
     task = Task("sums", tiny_model, sums[16:], sums[:16], 12, 4, [1e-2], sampled=True)
     result = measure(task, 1e-2, "constant", seed=0)
-    assert result["loss"]["live"] == pytest.approx(task.live_loss(1e-2, "constant", 0, sums[:12]))
-    assert len({result["loss"][f"power {gamma}"] for gamma in GAMMAS}) == len(GAMMAS)
+    plain = task.live_loss(1e-2, "constant", 0, task.test_split())
+    assert len(task.test_split()) == 12 and result["loss"]["live"] == pytest.approx(plain)
+    assert result["loss"]["auto"] <= result["loss"]["live"]
 
 
 def test_a_result_is_computed_again_only_for_other_settings(tmp_path):

@@ -82,7 +82,7 @@ def test_another_model_or_other_settings_are_named(settings, message, state):
 
 
 def test_the_values_are_plain_safetensors(state):
-    averages = {"ema/0@0,0", "ema/1@", "theta0/0@0,0", "theta0/1@"}
+    averages = {f"{group}/{box}" for group in ("ema", "theta0", "power") for box in ("0@0,0", "1@")}
     assert set(load_file(state / FILES[2])) == averages | {"fingerprint/0@0", "fingerprint/1@0"}
 
 

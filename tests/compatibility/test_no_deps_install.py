@@ -16,7 +16,7 @@ from tests import ROOT, oracle
 from tests.contract.suite import arrays, assert_close, exported
 
 HOOK_NEEDS = ("torch", "numpy")
-SETTINGS = {"update_freq": 2, "lag": 3}
+SETTINGS = {"update_freq": 2, "lag": 3, "method": "bema"}
 
 PROGRAM = f"""
 import os, sys

@@ -18,11 +18,12 @@ TRAJECTORY = json.loads((SAMPLES / "average-v1-trajectory.json").read_text())
 pytestmark = pytest.mark.parametrize("sample", ["average-v1", "average-v2"])
 
 
-def test_it_loads(sample):
-    model, _, bema = scripted(*TRAJECTORY[-1].values(), update_freq=2)
+@pytest.mark.parametrize("method", ["auto", "bema"])
+def test_it_loads(sample, method):
+    model, _, bema = scripted(*TRAJECTORY[-1].values(), update_freq=2, method=method)
     bema.load(SAMPLES / sample)
     expected = oracle.average(TRAJECTORY, update_freq=2)
-    for actual, values in zip(read(model, bema), expected.values(), strict=True):
+    for actual, values in zip(read(model, bema, "standard"), expected.values(), strict=True):
         np.testing.assert_allclose(actual, values, rtol=0, atol=1e-6)
 
 

@@ -47,7 +47,7 @@ def unet():
 
 def fine_tune(model, loss=lambda model: model(TOKENS, labels=TOKENS).loss):
     optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=0.02)
-    bema = attach(model, BEMAConfig(update_freq=1), optimizer=optimizer)
+    bema = attach(model, BEMAConfig(update_freq=1, method="bema"), optimizer=optimizer)
     for _ in range(3):
         loss(model).backward()
         optimizer.step()

@@ -65,7 +65,7 @@ def zero3(model):
         engine.backward(engine(TOKENS, labels=TOKENS).loss)
         engine.step()
 
-    return attach(engine, BEMAConfig(update_freq=1)), step
+    return attach(engine, BEMAConfig(update_freq=1, method="bema")), step
 
 
 def fsdp2(model):
@@ -80,4 +80,4 @@ def fsdp2(model):
         optimizer.step()
         optimizer.zero_grad()
 
-    return attach(model, BEMAConfig(update_freq=1), optimizer=optimizer), step
+    return attach(model, BEMAConfig(update_freq=1, method="bema"), optimizer=optimizer), step

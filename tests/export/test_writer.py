@@ -69,11 +69,22 @@ def test_pieces_with_a_hole_are_refused(tmp_path):
 def test_a_second_export_replaces_the_weights_and_keeps_other_files(tmp_path):
     write(tmp_path, {"a": torch.ones(4), "b": torch.ones(4)}, max_file_bytes=16)
     (tmp_path / "README.md").write_text("mine")
-    save_file({"head": torch.ones(1)}, tmp_path / "reward_model.safetensors")
+    (tmp_path / "curve.png").write_bytes(b"\x89PNG\0")
     write(tmp_path, {"a": torch.zeros(4)})
-    names = {"README.md", "model.safetensors", "reward_model.safetensors", "scale_bema.json"}
+    names = {"README.md", "model.safetensors", "curve.png", "scale_bema.json"}
     assert {path.name for path in tmp_path.iterdir()} == names
     assert (tmp_path / "README.md").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    "name", ["pytorch_model.bin", "model.fp16.safetensors", "q4.gguf", "model.onnx", "weights"]
+)
+def test_weights_that_were_converted_from_an_export_are_neither_kept_nor_deleted(name, tmp_path):
+    write(tmp_path, {"a": torch.ones(4)})
+    torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / name)
+    with pytest.raises(InputError, match=f"holds {name}"):
+        write(tmp_path, {"a": torch.zeros(4)})
+    assert (tmp_path / name).exists() and load_file(tmp_path / "model.safetensors")["a"].all()
 
 
 def test_someone_elses_model_is_never_replaced(tmp_path):

@@ -23,7 +23,7 @@ class Run:
         self.model.register_buffer("count", torch.tensor(2**40))
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1)
         self.bema = attach(
-            self.model, BEMAConfig(update_freq=1), optimizer=self.optimizer, **options
+            self.model, BEMAConfig(1, method="bema"), optimizer=self.optimizer, **options
         )
         self.trajectory = [self.weights()]
         for _ in range(3):

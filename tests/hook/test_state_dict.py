@@ -120,3 +120,11 @@ def test_a_sharded_state_dict(tmp_path):
         bema.load_state_dict(torch.load(tmp_path / "whole.pt")["bema"])
         with bema.swapped("ema"):
             assert_close(arrays(job.working()), expected)
+
+
+def test_dcp_restores_the_power_average_of_the_default_method(tmp_path):
+    before, loop = Loop().attach(BEMAConfig(gamma=1)).train(4), Loop().train(4)
+    dcp.save({"bema": before.bema}, checkpoint_id=tmp_path)
+    dcp.load({"bema": loop.attach(BEMAConfig(gamma=1)).bema}, checkpoint_id=tmp_path)
+    with loop.train(2).bema.swapped():
+        assert_close(loop.weights(), oracle.power(loop.trajectory, 1))

@@ -47,7 +47,9 @@ class Run:
             model, torch.optim.Adam(model.parameters(), lr=0.1)
         )
         options = {"shard_state": True} if setup == "ddp-split" else {}
-        self.bema = attach(self.model, BEMAConfig(2), optimizer=self.optimizer, **options)
+        self.bema = attach(
+            self.model, BEMAConfig(2, method="bema"), optimizer=self.optimizer, **options
+        )
 
     def weights(self):
         return {

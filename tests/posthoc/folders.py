@@ -52,7 +52,9 @@ def command(root, out, *flags):
     """The exit status and what went to stderr. `root` may be a list of folders."""
     inputs = root if isinstance(root, list) else [root]
     with contextlib.redirect_stderr(io.StringIO()) as errors:
-        status = main(["average", *map(str, [*inputs, "--output_dir", out, *flags])])
+        status = main(
+            ["average", *map(str, [*inputs, "--output_dir", out, "--method=bema", *flags])]
+        )
     return status, errors.getvalue()
 
 

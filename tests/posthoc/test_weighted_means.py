@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from scale_bema.cli.main import main
 from tests.posthoc.folders import (
     assert_close,
     average,
@@ -17,6 +18,7 @@ from tests.posthoc.folders import (
     random_run,
     record,
     refusal,
+    weights,
     write,
 )
 
@@ -134,13 +136,18 @@ def test_frozen_weights_stay_as_they_are(method, dtype, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "warned"), [([], True), (["--alpha=0"], False), (["--method=power"], False)]
+    ("flags", "method"),
+    [([], "power"), (["--initial=checkpoint-0"], "power"), (["--bias_power=0.2"], "bema")],
 )
-def test_standard_bema_ends_by_naming_the_safe_method(flags, warned, tmp_path, capsys):
+def test_the_default_is_the_power_average_unless_a_flag_is_bemas(
+    flags, method, tmp_path, monkeypatch
+):
     save(tmp_path, [0, 1, 2])
-    average(tmp_path, tmp_path / "out", *flags)
-    last = capsys.readouterr().out.splitlines()[-1]
-    assert ("can be worse than the last checkpoint" in last and "--method power" in last) == warned
+    monkeypatch.chdir(tmp_path)
+    assert main(["average", ".", "--output_dir=default", *flags]) == 0
+    assert_close(
+        weights(tmp_path / "default"), average(tmp_path, tmp_path / "named", method=method), 0
+    )
 
 
 @pytest.mark.parametrize("flags", [[], ["--last=3"]])
