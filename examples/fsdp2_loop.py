@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from scale_bema import BEMAConfig, attach
+from scale_bema import attach
 
 
 def main(output_dir: Path) -> None:
@@ -28,7 +28,7 @@ def main(output_dir: Path) -> None:
     fully_shard(model, mesh=mesh)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.03)
 
-    bema = attach(model, BEMAConfig(update_freq=1, bias_power=0.6), optimizer=optimizer)
+    bema = attach(model, optimizer=optimizer)
 
     torch.manual_seed(1 + dist.get_rank())
     for _ in range(100):

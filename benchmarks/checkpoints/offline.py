@@ -50,7 +50,7 @@ def _train_one_step(build: partial, folder: Path) -> Path:
     model = build()
     model.save_pretrained(folder / "model")
     embedded_tokenizer().save_pretrained(folder / "model")
-    flags = "--bema --bema.tune=false --bema.update_freq=1 --steps=2 --zero_stage=0"
+    flags = "--bema.method=bema --bema.tune=false --bema.update_freq=1 --steps=2 --zero_stage=0"
     flags += " --data.max_length=8 --data.max_eval_examples=1 --snapshot.enabled=false"
     train(parse_config([f"--model={folder}/model", f"--output_dir={folder}/run", *flags.split()]))
     return max(steps.checkpoints(folder / "run" / file_names.CHECKPOINTS).values())

@@ -14,7 +14,7 @@ from scale_bema.train.config import parse_config
 from scale_bema.train.run import train
 
 _ONE_STEP = (
-    "--bema --bema.tune false --steps 1 --zero_stage 0 "
+    "--bema.method bema --bema.tune false --steps 1 --zero_stage 0 "
     "--data.max_length 8 --data.max_eval_examples 1 "
     "--snapshot.enabled false"
 )

@@ -42,8 +42,8 @@ class Choice:
 
     def __str__(self) -> str:
         if self.mix:
-            terms = " + ".join(f"{weight:.2f}·{name}" for name, weight in self.mix)
-            return f"the mix {terms.replace('+ -', '− ').replace('-0.', '−0.')}"
+            terms = " ".join(_term(name, weight) for name, weight in self.mix)
+            return f"the mix {terms.removeprefix('+ ')}"
         words = _NAMES.get(self.weights, f"the {self.weights.upper()}")
         words += f" of the average {self.average}" if self.average else ""
         return words + "".join(f" at {name} = {value:.3g}" for name, value in self.values.items())
@@ -64,3 +64,9 @@ class Choice:
         if any(value is not None for value in details.values()):
             raise InputError("What `tune` chose already names its average, alpha and shrink.")
         return weights
+
+
+def _term(ingredient: str, weight: float) -> str:
+    """As in "+ 0.20·wide", or for an extra average's "− 0.05·wide[slow]"."""
+    average, _, kind = ingredient.rpartition(".")
+    return f"{'−' if weight < 0 else '+'} {abs(weight):.2f}·{kind}{average and f'[{average}]'}"

@@ -18,7 +18,7 @@ COMMANDS = {
     "export": "write the averaged or live model from a trainer checkpoint",
     "metrics": "merge TensorBoard logs, check them, list a run's attempts",
     "plan": "project the average's memory and update time on each rank",
-    "report": "plot runs' losses and say which weights to use",
+    "report": "plot runs' losses and print their verdicts",
     "shapes": "print each parallel group's batch shapes",
     "snapshot": "freeze a copy of the code and print its path",
 }

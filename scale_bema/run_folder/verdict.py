@@ -65,7 +65,7 @@ class Verdict:
         if test.standard_error is not None:
             text += f" ± {test.standard_error:.4f} (standard error)"
         if test.examples < MIN_TEST_EXAMPLES:
-            return f"{text}. With so few examples, that is within noise."
+            return f"{text}. Those examples are too few to tell that from noise."
         if test.standard_error is None:
             return f"{text}. Its standard error is not known."
         within_noise = abs(test.gain) <= 2 * test.standard_error

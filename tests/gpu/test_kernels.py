@@ -74,7 +74,7 @@ def test_the_next_step_does_not_overtake_an_offloaded_update():
     assert read(model, bema)[0].unique().tolist() == [5]
 
 
-@pytest.mark.parametrize(("offload", "bytes_per_element"), [(None, 8), ("theta0", 4), ("all", 0)])
+@pytest.mark.parametrize(("offload", "bytes_per_element"), [(None, 12), ("theta0", 8), ("all", 0)])
 def test_state_on_the_device(offload, bytes_per_element):
     layer = torch.nn.Linear(4096, 4096, bias=False, device="cuda")
     optimizer = torch.optim.SGD(layer.parameters())

@@ -23,7 +23,7 @@ class Scaled:
         self.model = torch.nn.Linear(64, 32, device="cuda")
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-2, fused=True)
         self.scaler = torch.amp.GradScaler(init_scale=4.0)
-        config = BEMAConfig(**settings)
+        config = BEMAConfig(**{"method": "bema"} | settings)
         self.bema = attach(self.model, config, optimizer=self.optimizer, offload=offload)
         self.trajectory = [self.weights()]
 
@@ -41,6 +41,8 @@ class Scaled:
             self.trajectory.append(self.weights())
 
     def check(self, settings, weights="bema"):
+        if settings.get("method") == "auto":  # whose untuned read is the power average
+            settings = settings | {"method": "power"}
         expected = oracle.average([*map(arrays, self.trajectory)], weights, **settings)
         with self.bema.swapped(weights):
             assert_close(arrays(self.weights()), expected)
@@ -50,7 +52,7 @@ class Scaled:
 def random_case(seed):
     rng = random.Random(seed)
     settings = {"update_freq": rng.randint(1, 4), "update_after": rng.randint(0, 3)}
-    settings |= {"method": rng.choice(["bema", "power"]), "gamma": 2}
+    settings |= {"method": rng.choice(["bema", "power", "auto"]), "gamma": 2}
     overflows = [True] * 6 + [False] * 10
     rng.shuffle(overflows)
     return settings, overflows, rng.choice([None, "all"])

@@ -70,7 +70,7 @@ def test_a_gap_is_one_update_at_its_own_step_and_is_pointed_out(tmp_path):
     assert_close(weights(tmp_path / "out"), {"w": [ema + 2 / 490**0.2]})
     record = json.loads((tmp_path / "out/scale_bema.json").read_text())
     assert (record["weights"], record["step"], record["checkpoints"]) == (
-        "bema",
+        "standard",
         480,
         [90, 390, 480],
     )
