@@ -20,7 +20,7 @@ from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.config import BEMAConfig, suited_update_freq
 from scale_bema.averaging.placement import Offload, StatePlacement, state_device
 from scale_bema.checkpoint import atomic
-from scale_bema.errors import InputError, UsageError
+from scale_bema.errors import CheckpointError, InputError, UsageError
 from scale_bema.export.writer import check_target
 from scale_bema.file_names import BEMA_MODEL
 from scale_bema.hook import BEMA, exporting
@@ -186,7 +186,12 @@ class BEMACallback(Callback):
         if checkpoint:
             self._close()
         if not fitting and _rewraps(trainer):
-            _say("BEMA: under this strategy only `fit` has the average. These are live weights.")
+            _say("BEMA: under this strategy only `fit` has the average. No swap is made.")
+        elif saved and "live" in saved and _rewraps(trainer):
+            raise CheckpointError(
+                f"{checkpoint} holds an average in place of the live weights, which this strategy "
+                f"cannot put back. Resume it on one device, or under DDP or ModelParallelStrategy."
+            )
         elif saved:
             self._attach(trainer, saved)
         elif checkpoint and (trainer.global_step or not fitting):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities.data import extract_batch_size
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from scale_bema.errors import InputError
@@ -28,8 +29,16 @@ from scale_bema.parallel import ranks
 
 _ENOUGH_BATCHES = TEST_GROUPS * 5 // 4
 """So many leave the test split a batch for each of its groups."""
+_FEWEST_SELECTION_BATCHES = _ENOUGH_BATCHES - TEST_GROUPS
+"""However large they are, since one batch of sorted data may hold a single class."""
 
-Batches = list[list[Any]]
+
+class _Batch(NamedTuple):
+    data: Any
+    examples: int
+
+
+Batches = list[list[_Batch]]
 """This rank's, for each validation loader."""
 
 
@@ -50,7 +59,7 @@ def held_out_of(trainer: Trainer, bema: BEMA, metric: Metric | None) -> HeldOut 
     try:
         batches = _sample(trainer)
         with bema.swapped("live"):  # which puts back the buffers
-            logged = validate([own[:1] for own in batches])
+            logged = validate([own[::5] for own in batches])
         name, maximize = _choose_metric(trainer, metric, ranks.broadcast_object([*logged]))
     except CannotScore as reason:
         return str(reason).rstrip(".")
@@ -64,13 +73,14 @@ def held_out_of(trainer: Trainer, bema: BEMA, metric: Metric | None) -> HeldOut 
         total, count = ranks.all_reduce_sum([float(logged.get(name, 0)), name in logged])
         return ranks.broadcast_object(Score(total / count if count else math.nan, _examples(some)))
 
-    is_mean = "loss" in name.lower()
-    return HeldOut(units, score, _examples(batches) / units, name, maximize, is_mean)
+    size, is_mean = _examples(batches) / units, "loss" in name.lower()
+    selection = min(size * units / 4, max(MAX_SELECTION_EXAMPLES, size * _FEWEST_SELECTION_BATCHES))
+    return HeldOut(units, score, size, name, maximize, is_mean, math.ceil(selection))
 
 
 def _examples(batches: Batches) -> float:
     """On all ranks together."""
-    return ranks.all_reduce_sum([sum(map(extract_batch_size, chain(*batches)))])[0]
+    return ranks.all_reduce_sum([sum(batch.examples for batch in chain(*batches))])[0]
 
 
 def named_metric(trainer: Trainer, name: str, mode: str | None) -> Metric:
@@ -134,32 +144,45 @@ def _is_plain(loader: Any) -> bool:
         getattr(type(loader), "__iter__", None) is DataLoader.__iter__
         and type(loader.batch_sampler) is BatchSampler
         and not isinstance(loader.dataset, IterableDataset)
+        and loader.worker_init_fn is None  # or the rows may be readable in its workers only
     )
 
 
-def _random_rows(loader: DataLoader, batches: int | None, examples: float) -> list[Any]:
+def _random_rows(loader: DataLoader, batches: int | None, examples: float) -> list[_Batch]:
     """New batches of rows in a random order, so that each stands for all of a sorted dataset."""
     sampler: Any = loader.batch_sampler
     rows = [*chain(*islice(sampler, batches))]
     random.Random(0).shuffle(rows)
     size = sampler.batch_size
     if not sampler.drop_last:  # which would say that the module needs full batches
-        size = min(size, max(2, int(min(len(rows), examples)) // _ENOUGH_BATCHES))
+        size = min(size, len(rows) or 1, max(2, int(min(len(rows), examples)) // _ENOUGH_BATCHES))
     rows = rows[: size * max(math.ceil(examples / size), _ENOUGH_BATCHES)]
-    return [*DataLoader(loader.dataset, size, sampler=rows, collate_fn=loader.collate_fn)]
+    equal = DataLoader(
+        loader.dataset, size, sampler=rows, collate_fn=loader.collate_fn, drop_last=True
+    )
+    return [_Batch(data, size) for data in equal]
 
 
-def _random_batches(loader: Iterable[Any], examples: float) -> list[Any]:
-    """A reservoir sample, for a stream or a loader that makes its own batches."""
-    kept: list[Any] = []
+def _random_batches(loader: Iterable[Any], examples: float) -> list[_Batch]:
+    """A reservoir sample in the loader's order, for a stream or a loader with its own batching."""
+    kept: list[tuple[int, _Batch]] = []
     shuffler = random.Random(0)
-    for seen, batch in enumerate(loader):
+    for seen, data in enumerate(loader):
         if examples > 0 or len(kept) < _ENOUGH_BATCHES:
-            kept.append(batch)
-            examples -= extract_batch_size(batch)
+            kept.append((seen, _copied(data)))
+            examples -= kept[-1][1].examples
         elif (place := shuffler.randrange(seen + 1)) < len(kept):
-            kept[place] = batch
-    return kept
+            kept[place] = seen, _copied(data)
+    return [batch for _, batch in sorted(kept)]
+
+
+def _copied(data: Any) -> _Batch:
+    """A stream may refill its tensors, and each tensor from a worker keeps a file open."""
+    try:
+        examples = extract_batch_size(data)
+    except MisconfigurationException:  # it has no tensor
+        examples = 1
+    return _Batch(copy.deepcopy(data), examples)
 
 
 @contextmanager
@@ -171,7 +194,7 @@ def _isolated_loop(trainer: Any, batches: Batches) -> Iterator[Any]:
     loop._combined_loader = type(data)(data.iterables, data._mode)
     # Each pass gets copies, because a `validation_step` may change its batch.
     loop._combined_loader.flattened = [
-        DataLoader[Any](some, None, collate_fn=copy.deepcopy)  # type: ignore[arg-type]
+        DataLoader[Any](some, None, collate_fn=lambda batch: copy.deepcopy(batch.data))  # type: ignore
         for some in batches
     ]
     loop._max_batches, loop.setup_data = [*map(len, batches)], lambda: None

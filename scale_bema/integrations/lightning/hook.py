@@ -11,7 +11,7 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from scale_bema.averaging import fingerprint
@@ -25,7 +25,7 @@ from scale_bema.file_names import AVERAGE_STATE, CALLBACK_STATE
 from scale_bema.hook import BEMA
 from scale_bema.parallel import ranks
 from scale_bema.sharding import assembly
-from scale_bema.sharding.names import plain_name
+from scale_bema.sharding.names import named_tensors, plain_name
 from scale_bema.sharding.shard import LazyShard, Shard
 
 _open: WeakSet["ModuleHook"] = WeakSet()
@@ -62,6 +62,8 @@ class ModuleHook:
         """A fingerprint of the weights when the Trainer's last call ended."""
         self._left_with: list[tuple[int, int]] = []
         close_hooks_of(self.module)
+        if saved and "live" in saved:
+            _load_live(self.module, saved["live"])
         # Outside `fit` nothing steps, but an adapter must be given an optimizer.
         fitting = trainer.state.fn == "fit"
         optimizers = trainer.optimizers if fitting else [torch.optim.SGD(self.module.parameters())]
@@ -81,8 +83,6 @@ class ModuleHook:
         )
         _open.add(self)
         self.adapter.intercept(trainer, "save_checkpoint", self._save_checkpoint)
-        if saved and "live" in saved:
-            trainer.strategy.load_model_state_dict({"state_dict": saved["live"]}, strict=False)
         if saved and "state" in saved:
             self.bema.load_state_dict(saved["state"])
         elif saved:
@@ -170,12 +170,8 @@ class ModuleHook:
             self._saving_to, self._live_entry = None, {}
 
     def _copy_trained(self) -> dict[str, torch.Tensor]:
-        trained = set(self.entry()["trained"])
-        return {
-            name: parameter.detach().to("cpu", copy=True)
-            for name, parameter in self.module.named_parameters()
-            if plain_name(name) in trained
-        }
+        tensors = named_tensors(self.module)
+        return {key: tensors[key].detach().to("cpu", copy=True) for key in self.entry()["trained"]}
 
     def _parameters(self) -> list[tuple[int, int]]:
         """Each one's identity and count of writes, which show even a load of the same values.
@@ -187,6 +183,19 @@ class ModuleHook:
 
     def _fingerprint(self) -> list[torch.Tensor]:
         return [part for _, part in fingerprint.take(self.adapter.shards, self.adapter.masters())]
+
+
+@torch.no_grad()
+def _load_live(module: LightningModule, live: dict[str, torch.Tensor]) -> None:
+    """Replace the average that Lightning has loaded. The strategy may since have been changed."""
+    tensors = named_tensors(module)
+    for key, values in live.items():
+        target = tensors.get(key)
+        if target is None or target.shape != values.shape:
+            raise CheckpointError(f"The checkpoint's {key} is from another model.")
+        if isinstance(target, DTensor):
+            values = distribute_tensor(values, target.device_mesh, target.placements)
+        target.copy_(values)
 
 
 @contextmanager
