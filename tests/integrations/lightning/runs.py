@@ -1,5 +1,6 @@
 """A small LightningModule that records its weights, and Trainers for it."""
 
+import json
 import warnings
 from contextlib import contextmanager
 
@@ -12,6 +13,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader, TensorDataset
 
+from scale_bema.integrations.lightning import BEMACallback
 from tests import ROOT, oracle
 
 STEPS = 6
@@ -87,8 +89,9 @@ def loader(examples, batch_size=4, seed=0):
     return DataLoader(TensorDataset(inputs, targets), batch_size)
 
 
-def held_out(batch_size=8):
-    return loader(64, batch_size, seed=1)
+def held_out():
+    """Enough for a fit that also wins on the test split."""
+    return loader(320, 80, seed=1)
 
 
 def trainer_in(folder, *callbacks, kind=Trainer, **settings):
@@ -108,6 +111,14 @@ def exported(folder):
     return {k: v.float().numpy() for k, v in load_file(folder / "model.safetensors").items()}
 
 
+def record(folder):
+    return json.loads((folder / "scale_bema.json").read_text())
+
+
+def verdict(run):
+    return record(run / "bema")["verdict"]
+
+
 def assert_close(got, expected, tolerance=2e-6):
     assert got.keys() == expected.keys()
     for name in expected:
@@ -117,6 +128,24 @@ def assert_close(got, expected, tolerance=2e-6):
 def assert_average(got, trajectory, *args, tolerance=2e-6, update_freq=2, **settings):
     expected = oracle.average(trajectory, *args, update_freq=update_freq, **settings)
     assert_close(got, expected, tolerance)
+
+
+def assert_power(got, trajectory):
+    assert_close(got, oracle.power(trajectory, 17))
+
+
+def assert_shipped(run, trajectory, update_freq=2):
+    """`bema/` holds the weights that its record names."""
+    named = record(run / "bema")
+    shares = named["mix"] if named["weights"] == "mix" else {named["weights"]: 1}
+    assert named["step"] == len(trajectory) - 1
+    expected = oracle.mix(trajectory, shares, update_freq=update_freq)
+    assert_close(exported(run / "bema"), expected, 2e-6 * sum(map(abs, shares.values())))
+
+
+def standard(update_freq=2, **settings):
+    """The callback that validates on standard BEMA, and ships it."""
+    return BEMACallback(update_freq, method="bema", tune=False, **settings)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Each strategy trains on two ranks, and its checkpoints resume on two and on three."""
 
-import json
 import os
 
 import pytest
@@ -13,13 +12,15 @@ from torch.distributed.fsdp import fully_shard
 from scale_bema.integrations.lightning import BEMACallback
 from tests.integrations.lightning.runs import (
     Module,
-    assert_average,
     assert_close,
+    assert_power,
+    assert_shipped,
     exported,
     fit,
     held_out,
     no_warning_of_ours,
     trainer_in,
+    verdict,
     weights,
 )
 from tests.ranks import run_ranks
@@ -86,9 +87,7 @@ def train_and_resume(root):
         module, callback, settings = build(setup, 0)
         savers = [
             ModelCheckpoint(folder, "{step}", save_top_k=-1, save_on_train_epoch_end=True),
-            ModelCheckpoint(
-                folder / "newest", "{step}", "step", mode="max", save_on_train_epoch_end=False
-            ),
+            ModelCheckpoint(folder / "newest", "{step}", every_n_train_steps=6),
         ]
         with no_warning_of_ours():
             trainer = fit(folder, module, callback, *savers, **settings)
@@ -138,24 +137,38 @@ def test_validation_and_exports(root, on_two, setup):
         result = results[setup]
         trajectory = result["trajectory"]
         assert result["sharded"] == (setup != "ddp")
-        assert_average(result[6], trajectory[:7])
-        assert_average(result[12], trajectory)
+        assert_power(result[6], trajectory[:7])
+        assert_power(result[12], trajectory)
         assert_close(result["last"], trajectory[12], 0)
-    assert_average(exported(root / setup / "bema"), trajectory)
+    assert_shipped(root / setup, trajectory)
 
-    tuned, found = Module(), json.loads((root / setup / "tuning.json").read_text())
-    tuned.load_state_dict({k: torch.tensor(v) for k, v in exported(root / setup / "tuned").items()})
-    first_batch_of_each_rank = held_out().dataset[:16]
-    assert found["examples"] == 16
-    assert found["best"]["loss"] == pytest.approx(tuned.loss(first_batch_of_each_rank).item(), 1e-5)
+    # The two splits are all of the data, so their scores add up to its loss.
+    found, live = verdict(root / setup), loaded(trajectory[12])
+    assert (found["selection_examples"], found["test"]["examples"]) == (80, 240)
+    assert found["rejected"] is None
+    scores = dict(found["trials"])
+    for module, selection, test in [
+        (live, scores["the live weights"], found["test"]["live"]),
+        (loaded(exported(root / setup / "bema")), min(scores.values()), found["test"]["score"]),
+    ]:
+        assert (selection + 3 * test) / 4 == pytest.approx(loss_of(module), 1e-5)
+
+
+def loaded(arrays):
+    module = Module()
+    module.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})
+    return module
+
+
+def loss_of(module):
+    return module.loss(held_out().dataset[:]).item()
 
 
 @pytest.mark.parametrize("setup", SETUPS)
 def test_a_resume_is_exact_and_old_states_go_with_their_checkpoints(root, on_two, setup):
     result = on_two[0][setup]
     assert_close(result["resumed"][-1], result["last"], 0)
-    for name in ("bema", "tuned"):
-        assert_close(exported(root / setup / "two" / name), exported(root / setup / name), 0)
+    assert_close(exported(root / setup / "two" / "bema"), exported(root / setup / "bema"), 0)
     assert os.listdir(root / setup / "newest") == ["step=12.ckpt"]  # noqa: PTH208
 
 
@@ -163,19 +176,72 @@ def test_a_resume_is_exact_and_old_states_go_with_their_checkpoints(root, on_two
 def test_a_resume_on_three_ranks(root, on_two, on_three, setup):
     trajectory = on_two[0][setup]["trajectory"][:7] + on_three[setup][1:]
     assert len(trajectory) == 13
-    assert_average(exported(root / setup / "three" / "bema"), trajectory)
+    assert_shipped(root / setup / "three", trajectory)
 
 
 @pytest.mark.parametrize("setup", RESHARDED)
-def test_evaluation_after_fit_and_of_a_checkpoint(on_two, setup):
+def test_evaluation_after_fit_and_of_a_checkpoint(root, on_two, setup):
     result = on_two[1][setup]
-    assert_average(result["tested"], result["trajectory"])
-    assert_average(result["tested at 6"], result["trajectory"][:7])
+    assert_close(result["tested"], exported(root / setup / "bema"))
+    assert_power(result["tested at 6"], result["trajectory"][:7])
 
 
 @pytest.mark.parametrize("setup", ["zero2", "zero3"])
 def test_deepspeed_evaluates_the_live_weights_after_fit(on_two, setup):
     assert_close(on_two[1][setup]["tested"], on_two[1][setup]["last"], 0)
+
+
+MONITORED = ["ddp", "ddp-split", "fsdp2-file", "fsdp2", "zero3"]
+
+
+def monitor_and_resume(root):
+    results = {}
+    for setup in MONITORED:
+        module, callback, settings = build(setup, 0)
+        best = ModelCheckpoint(root / setup, "{step}", "val_loss", save_top_k=-1)
+        with no_warning_of_ours():
+            fit(root / setup, module, callback, best, **settings)
+        results[setup] = {
+            "trajectory": module.trajectory,
+            "validated": module.validated,
+            "scores": {path: score.item() for path, score in best.best_k_models.items()},
+            "resumed": resume(root, "two", setup),
+        }
+    module, callback, settings = build("fsdp2", 1)
+    fit(root / "moved", module, callback, ckpt_path=root / "ddp" / "step=6.ckpt", **settings)
+    return results | {"moved": module.trajectory}
+
+
+@pytest.fixture(scope="module")
+def monitored(root):
+    return run_ranks(2, monitor_and_resume, root / "monitored", preload=PRELOAD)
+
+
+@pytest.mark.parametrize("setup", MONITORED)
+def test_a_monitored_score_is_of_the_weights_in_the_checkpoint(root, monitored, setup):
+    for result in (results[setup] for results in monitored):
+        trajectory = result["trajectory"]
+        if setup.startswith("ddp"):
+            assert_power(result["validated"][6], trajectory[:7])
+        else:
+            assert_close(result["validated"][6], trajectory[6], 0)
+        assert_close(result["resumed"][0], trajectory[6], 0)
+        assert_close(result["resumed"][-1], trajectory[12], 0)
+    run = root / "monitored" / setup
+    assert_shipped(run, trajectory)
+    assert_close(exported(run / "two" / "bema"), exported(run / "bema"), 0)
+    assert len(result["scores"]) == 2
+    for step, (path, score) in zip((6, 12), result["scores"].items(), strict=True):
+        in_file = setup not in ("fsdp2", "zero3")
+        module = Module.load_from_checkpoint(path) if in_file else loaded(trajectory[step])
+        assert loss_of(module) == pytest.approx(score, 1e-5)
+
+
+def test_a_monitored_checkpoint_of_ddp_resumes_under_fsdp2(root, monitored):
+    for results in monitored:
+        before = results["ddp"]["trajectory"][:7]
+        assert_close(results["moved"][0], before[6], 0)
+    assert_shipped(root / "monitored" / "moved", before + results["moved"][1:])
 
 
 def fail_and_resume(root):
@@ -188,12 +254,13 @@ def fail_and_resume(root):
 
 def test_an_exception_in_validation_on_all_ranks(tmp_path):
     trajectory, _ = run_ranks(2, fail_and_resume, tmp_path, preload=PRELOAD)
-    assert_average(exported(tmp_path / "ddp-split" / "two" / "bema"), trajectory)
+    assert_shipped(tmp_path / "ddp-split" / "two", trajectory)
 
 
 def save_alone(root):
     """As after an exception on rank 0 only, where Lightning writes before it waits."""
-    module, callback, settings = build("ddp", 0)
+    module, _, settings = build("ddp", 0)
+    callback = BEMACallback(2, tune=False)
     trainer = fit(root, module, callback, max_epochs=1, **settings)
     if trainer.is_global_zero:
         trainer.strategy.barrier = lambda *_: None
@@ -205,7 +272,7 @@ def test_under_ddp_a_rank_can_save_without_the_others(tmp_path):
     trajectory, _ = run_ranks(2, save_alone, tmp_path, preload=PRELOAD)
     module = Module(seed=1)
     trainer_in(tmp_path, BEMACallback(2)).validate(module, held_out(), tmp_path / "alone.ckpt")
-    assert_average(*module.validated.values(), trajectory)
+    assert_power(*module.validated.values(), trajectory)
 
 
 @pytest.mark.parametrize("setup", ["ddp-split", "fsdp2-file"])
@@ -214,4 +281,4 @@ def test_a_single_file_has_the_whole_state(root, on_two, setup, tmp_path):
     trainer = trainer_in(tmp_path, BEMACallback(2))
     trainer.validate(module, held_out(), root / setup / "step=6.ckpt")
     [seen] = module.validated.values()
-    assert_average(seen, on_two[0][setup]["trajectory"][:7])
+    assert_power(seen, on_two[0][setup]["trajectory"][:7])

@@ -1,7 +1,5 @@
 """What people do around `fit`."""
 
-import json
-
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, StochasticWeightAveraging
@@ -10,13 +8,14 @@ from scale_bema import InputError, UsageError
 from scale_bema.integrations.lightning import BEMACallback
 from tests.integrations.lightning.runs import (
     Module,
-    assert_average,
     assert_close,
+    assert_shipped,
+    exported,
     fit,
     held_out,
     loader,
-    no_warning_of_ours,
     trainer_in,
+    verdict,
     weights,
 )
 from tests.ranks import run_ranks
@@ -33,8 +32,10 @@ def test_the_direction_of_a_score_is_never_guessed(tmp_path):
     with pytest.raises(InputError, match='mode="max"'):
         fit(tmp_path, Scored(), BEMACallback(2, monitor="score"))
     fit(tmp_path, Scored(), BEMACallback(2, monitor="score"), EarlyStopping("score", mode="max"))
-    found = json.loads((tmp_path / "tuning.json").read_text())
-    assert found["best"]["loss"] == max(trial["loss"] for trial in found["trials"])
+    found = verdict(tmp_path)
+    best, _ = max(found["trials"], key=lambda trial: trial[1])
+    assert found["maximize"]
+    assert (found["rejected"] or found["weights"]) == best
 
 
 @pytest.mark.parametrize("other", [EMAWeightAveraging(), StochasticWeightAveraging(0.1)])
@@ -57,8 +58,9 @@ def test_a_new_head_starts_a_new_average(tmp_path):
     trainer = fit(tmp_path, module, callback)
     module.net[2] = torch.nn.Linear(5, 1)
     trainer.fit_loop.max_epochs = 3
-    with no_warning_of_ours():
+    with pytest.warns(UserWarning, match="another run") as caught:
         trainer.fit(module, loader(24), held_out())
+    assert sum("scale_bema" in warning.filename for warning in caught) == 1
     assert callback.bema.progress.origin == 12
 
 
@@ -67,7 +69,8 @@ def use_one_rank(folder):
         module, tested = Module(), Module(seed=1)
         fit(folder, module, BEMACallback(2)).save_checkpoint(folder / "last.ckpt")
         trainer_in(folder, BEMACallback(2)).test(tested, held_out(), folder / "last.ckpt")
-        assert_average([*tested.validated.values()][-1], module.trajectory)
+        assert_shipped(folder, module.trajectory)
+        assert_close([*tested.validated.values()][-1], exported(folder / "bema"))
     torch.distributed.barrier()
 
 
