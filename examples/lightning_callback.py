@@ -40,5 +40,5 @@ trainer = lightning.Trainer(
 trainer.fit(Regressor(), train, held_out)
 
 shipped = Regressor()
-load_model(shipped, f"{folder}/tuned/model.safetensors")
+load_model(shipped, f"{folder}/bema/model.safetensors")
 trainer.validate(shipped, held_out)
