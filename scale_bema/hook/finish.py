@@ -4,6 +4,7 @@ them. Every rank calls every function."""
 import math
 import secrets
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -116,40 +117,40 @@ class _Scorer:
         self._bema, self._held_out, self._splits, self._advance = bema, held_out, splits, advance
 
     def on_selection(self, choice: Choice) -> float:
-        with self._bema.swapped(choice):
-            return self._score(self._splits.selection).value
+        return self._scores(choice, [self._splits.selection])[0].value
 
     def against_live(self, choice: Choice) -> Comparison:
-        (score, groups), (live, live_groups) = self._on_test(choice), self._on_test(Choice("live"))
-        # A group that neither can score, as one without labels, says nothing of the weights.
-        pairs = [
-            (own, other)
-            for own, other in zip(groups, live_groups, strict=True)
-            if math.isfinite(own.value) or math.isfinite(other.value)
-        ]
-        if self._held_out.is_mean:
-            score, live = (mean([pair[side] for pair in pairs]) for side in (0, 1))
-        gain = score - live if self._held_out.maximize else live - score
-        gaps = [Score(own.value - other.value, own.weight) for own, other in pairs]
-        figures = score, live, gain, standard_error(gaps)
-        comparison = Comparison(self._held_out.examples(self._splits.test), *map(_finite, figures))
-        return ranks.broadcast_object(comparison)  # so that no rank ships other weights
+        held_out, splits = self._held_out, self._splits
+        if held_out.is_mean:
+            groups = self._paired(choice, splits.test_groups)
+            score, live = (mean([pair[side] for pair in groups]) for side in (0, 1))
+        else:
+            score, live = (
+                self._scores(c, [splits.test])[0].value for c in (choice, Choice("live"))
+            )
+            groups = []
+            # An AUC may fail on a few examples. Only the standard error is lost then.
+            with suppress(CannotScore):
+                groups = self._paired(choice, splits.test_groups)
+        gain = score - live if held_out.maximize else live - score
+        gaps = [Score(own.value - other.value, own.weight) for own, other in groups]
+        figures = map(_finite, [score, live, gain, standard_error(gaps)])
+        # Rank 0's figures, so that no rank ships other weights.
+        return ranks.broadcast_object(Comparison(held_out.examples(splits.test), *figures))
 
-    def _on_test(self, choice: Choice) -> tuple[float, list[Score]]:
-        """The score of the whole split, where that takes a pass of its own, and of each group."""
+    def _paired(self, choice: Choice, groups: Sequence[list[int]]) -> list[tuple[Score, Score]]:
+        """With the live weights' scores. A group that neither can score, as one without labels,
+        says nothing of the weights and is left out."""
+        pairs = zip(self._scores(choice, groups), self._scores(Choice("live"), groups), strict=True)
+        return [pair for pair in pairs if any(math.isfinite(score.value) for score in pair)]
+
+    def _scores(self, choice: Choice, groups: Sequence[list[int]]) -> list[Score]:
+        scores = []
         with self._bema.swapped(choice):
-            if self._held_out.is_mean:
-                return math.nan, [*map(self._score, self._splits.test_groups)]
-            whole = self._score(self._splits.test).value
-            try:
-                return whole, [*map(self._score, self._splits.test_groups)]
-            except CannotScore:  # as an AUC may on a few examples; only the standard error is lost
-                return whole, [Score(math.nan, 1)] * len(self._splits.test_groups)
-
-    def _score(self, units: Sequence[int]) -> Score:
-        score = self._held_out.score(units)
-        self._advance(len(units))
-        return score
+            for units in groups:
+                scores.append(self._held_out.score(units))
+                self._advance(len(units))
+        return scores
 
 
 def _finite(value: float) -> float | None:
