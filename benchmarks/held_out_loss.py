@@ -2,8 +2,9 @@
 
     python benchmarks/held_out_loss.py RUN_FOLDER
 
-One example at a time, in fp32, with Transformers' own loss. Only the tokenised examples come from
-scale_bema. Exits with 1 if a loss differs by more than --tolerance.
+One example at a time, in fp32, with Transformers' own loss. Only the tokenised examples and their
+split come from scale_bema. A tuned bema/ is compared with its verdict, on the test split.
+Exits with 1 if a loss differs by more than --tolerance.
 """
 
 import argparse
@@ -15,9 +16,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from scale_bema.data import load_data
+from scale_bema.export.record import read_record
+from scale_bema.hook.held_out import HeldOut
 from scale_bema.train.config import parse_config
-
-EXPORTS = {"model": "eval/live/loss", "bema": "eval/bema/loss"}
 
 
 @torch.no_grad()
@@ -42,6 +43,21 @@ def last_logged(run):
     return logged
 
 
+def claims(run, config, examples):
+    """For each folder, the loss that the run reported, and the examples that it is of."""
+    logged, record = last_logged(run), read_record(run / "bema")
+    yield "model", logged["eval/live/loss"], examples
+    if not (verdict := record.get("verdict")):
+        return
+    if record["weights"] == "live":
+        yield "bema", logged["eval/live/loss"], examples
+    elif verdict["why_untuned"]:
+        yield "bema", logged["eval/bema/loss"], examples
+    elif verdict["metric"] == "loss":
+        held_out = HeldOut(len(examples), None, selection_examples=config.bema.tune_examples)
+        yield "bema", verdict["test"]["score"], [examples[n] for n in held_out.splits().test]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("run", type=Path, help="the run's --output_dir")
@@ -53,14 +69,11 @@ def main():
     positions = AutoConfig.from_pretrained(args.run / "model").max_position_embeddings
     tokenizer = AutoTokenizer.from_pretrained(args.run / "model")
     examples = load_data(config.data, tokenizer, max_positions=positions).eval
-    logged, worst = last_logged(args.run), 0.0
-    for name, tag in EXPORTS.items():
-        if (args.run / name).is_dir():
-            loss = held_out_loss(args.run / name, examples)
-            worst = max(worst, difference := abs(loss - logged[tag]))
-            print(
-                f"{name}/: {loss:.6f} in Transformers, {logged[tag]:.6f} logged ({difference:.1e})"
-            )
+    worst = 0.0
+    for name, reported, scored in claims(args.run, config, examples):
+        loss = held_out_loss(args.run / name, scored)
+        worst = max(worst, difference := abs(loss - reported))
+        print(f"{name}/: {loss:.6f} in Transformers, {reported:.6f} reported ({difference:.1e})")
     return int(not worst <= args.tolerance)
 
 

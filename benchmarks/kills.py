@@ -102,7 +102,9 @@ class Launch:
     def finish(self) -> list[bytes]:
         if any(self.join()):
             raise SystemExit(self.log.read_text())
-        return [(self.folder / n / "model.safetensors").read_bytes() for n in ("bema", "model")]
+        # bema/ may lack a part of the averages, so their last state counts too.
+        folders = self.folder / "bema", self.folder / "model", *self.folder.glob("*/step-*/bema")
+        return [file.read_bytes() for at in folders for file in sorted(at.glob("*.safetensors"))]
 
 
 def moment(folder: Path) -> str:
@@ -151,7 +153,7 @@ def main() -> None:
             # A survivor must end by itself, and it may tidy up, so the folder is read first.
             during = moment(folder)
             launch.join()
-            if not (folder / "model").exists():  # otherwise the run had ended, and does not count
+            if not (folder / "bema").exists():  # otherwise the run had ended, and does not count
                 if Launch(folder, flags).finish() != expected:
                     raise SystemExit(f"Other weights after killing ranks {victims} while {during}.")
                 if (folder / "checkpoints/damaged").exists():  # which the resume would hide

@@ -1,5 +1,6 @@
 # `make demo`: the tiny default model from random weights, for long enough that averaging helps.
 steps: 500
+eval_every: 100
 global_batch_size: 4
 lr: 2.0e-3
 zero_stage: 2

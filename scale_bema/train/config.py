@@ -224,6 +224,11 @@ def _reason(error: Exception) -> str:
     return message
 
 
+def _is_version_1(path: Path) -> bool:
+    header = b"# The resolved settings of a scale_bema run. Format version 1."
+    return path.is_file() and path.read_bytes().startswith(header)
+
+
 def _dotted_settings(path: Path) -> dict[str, Any]:
     """A config file's settings, under their dotted names."""
     if not isinstance(content := config_file.read_config(path, "YAML") or {}, dict):
@@ -239,4 +244,7 @@ def _dotted_settings(path: Path) -> dict[str, Any]:
             config_file.refuse_huge_integers(entry, f"In {path}: {key}")
             _check_text(key, entry)
             flat[key] = entry
+    # In a run's config.yaml of version 1, these two stood for what is now "auto".
+    if flat.get("bema.method") == "bema" and flat.get("bema.tune") and _is_version_1(path):
+        flat["bema.method"] = "auto"
     return flat

@@ -1,13 +1,13 @@
 """What a person sees of a run. Only rank 0 prints."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Self
 
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import Progress, TimeElapsedColumn
 from rich.table import Table
 
 from scale_bema.hook.console import Advance, heartbeat
@@ -22,34 +22,30 @@ class Display:
 
     def __init__(self) -> None:
         self._console = Console(quiet=ranks.rank() != 0, markup=False, emoji=False, highlight=False)
-        self._progress = Progress(
+        self._bars = Progress(
+            *Progress.get_default_columns(),
+            "left, after",
+            TimeElapsedColumn(),
             console=self._console,
             transient=True,
-            disable=self._console.quiet or not self._console.is_terminal,
+            speed_estimate_period=math.inf,  # or steps of over 30 s would give no time left
         )
-
-    def __enter__(self) -> Self:
-        self._progress.start()
-        return self
-
-    def __exit__(self, *details: object) -> None:
-        if not self._progress.disable:
-            self._progress.stop()
 
     def say(self, text: str) -> None:
         self._console.print(text, soft_wrap=True)
 
     @contextmanager
     def progress(self, name: str, total: float) -> Iterator[Advance]:
-        if self._progress.disable:
+        if self._console.quiet or not self._console.is_interactive:
             with heartbeat(name, total) as advance:
                 yield advance
             return
-        task = self._progress.add_task(name, total=total)
-        try:
-            yield partial(self._progress.advance, task)
-        finally:
-            self._progress.remove_task(task)
+        with nullcontext() if self._bars.tasks else self._bars:
+            task = self._bars.add_task(name, total=total)
+            try:
+                yield partial(self._bars.advance, task)
+            finally:
+                self._bars.remove_task(task)
 
     def scores(
         self, by_step: Mapping[int, Mapping[str, float]], metric: str, examples: str

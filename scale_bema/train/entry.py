@@ -3,10 +3,12 @@
 import errno
 import os
 import sys
+import threading
 import time
 import traceback
-from collections.abc import Sequence
-from contextlib import redirect_stderr, redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from datetime import timedelta
 from functools import partial
 from typing import Any, NoReturn, TextIO
 
@@ -15,14 +17,17 @@ from scale_bema.parallel.launcher_exit import on_launcher_exit
 from scale_bema.provenance.launch import global_rank
 from scale_bema.train.preemption import StopSignals
 
+QUIET_SECONDS = 20.0
+
 
 def main(argv: Sequence[str] | None = None) -> None:
     # All before the slow imports, during which a signal may already come.
     with (
         StopSignals() as signals,
-        redirect_stdout(_Output(sys.stdout)),
+        redirect_stdout(_Output(sys.stdout)) as output,
         redirect_stderr(_Output(sys.stderr)),
         on_launcher_exit(partial(_stop, signals)),
+        _breaking_silence(output),
     ):
         try:
             from scale_bema.train.config import parse_config
@@ -67,11 +72,13 @@ class _Output:
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
+        self.written_at = time.monotonic()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
+        self.written_at = time.monotonic()
         try:
             self._stream.write(text)
             self._stream.flush()
@@ -80,6 +87,26 @@ class _Output:
                 raise
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
         return len(text)
+
+
+@contextmanager
+def _breaking_silence(output: _Output) -> Iterator[None]:
+    """Print a line when rank 0 has printed none for a while, as in imports, loads and exports."""
+    started, ended = time.monotonic(), threading.Event()
+
+    def watch() -> None:
+        while not ended.wait(QUIET_SECONDS / 4):
+            now = time.monotonic()
+            # Always longer than the pause between two lines of progress, which also grows.
+            limit = min(max(QUIET_SECONDS, (now - started) / 30), 70)
+            if now - output.written_at > limit and global_rank() == 0:
+                output.write(f"Still working after {timedelta(seconds=round(now - started))}.\n")
+
+    threading.Thread(target=watch, name="scale_bema silence", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
 
 
 def _exit(status: int) -> NoReturn:

@@ -41,17 +41,18 @@ class Loop:
         leave_at = job.step + (config.exit_after_steps or math.inf)
         if not torch.cuda.is_available():
             malloc.keep_freed_memory()
-        with (
-            self._checkpointer,
-            self._display.progress("Training", config.steps - job.step) as advance,
-        ):
+        with self._checkpointer:
             try:
                 # A checkpoint comes before its step's evaluation, so a resumed run may lack that.
                 self._evaluate_if_due()
-                while job.step < config.steps:
-                    with profiler.step(job.step + 1):
-                        self._advance(leave_at)
-                    advance(1)
+                if job.step == config.steps:
+                    return
+                with self._display.progress("Training", config.steps - job.step) as advance:
+                    while job.step < config.steps:
+                        with profiler.step(job.step + 1):
+                            self._advance(leave_at)
+                        advance(1)
+                self._evaluate_if_due()
             except Interrupted:
                 self._save(blocking=True)
                 raise
@@ -63,9 +64,11 @@ class Loop:
         if signalled or leave_at <= job.step < config.steps:
             raise Interrupted
         # Weights that overflow must not push good checkpoints out of retention.
-        if job.step == config.steps or (self._due(config.save_every) and not self._skips):
-            self._save(blocking=job.step == config.steps)
-        self._evaluate_if_due()
+        last = job.step == config.steps
+        if last or (self._due(config.save_every) and not self._skips):
+            self._save(blocking=last)
+        if not last:  # the last evaluation is no part of the time left for training
+            self._evaluate_if_due()
 
     def _step(self) -> bool:
         """Train on one global batch. Returns whether any rank has been told to stop."""

@@ -28,9 +28,10 @@ def check(job: Job) -> None:
 
 def write(job: Job, loop: Loop, display: Display) -> None:
     """Under LoRA the folder to ship is `merged/`, since an adapter cannot say where a turn ends."""
-    _export_live(job, LIVE_MODEL, job.model_format)
     for evaluator in loop.evaluators:
-        display.scores(evaluator.by_step, evaluator.metric, f"{len(job.data.eval)} examples")
+        display.scores(evaluator.by_step, evaluator.metric, f"{len(evaluator.examples)} examples")
+    display.say("Writing the models.")
+    _export_live(job, LIVE_MODEL, job.model_format)
     if job.bema is None:
         if job.lora:
             _export_live(job, MERGED_MODEL, _merged_format(job))

@@ -4,12 +4,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from scale_bema.averaging.average_set import AverageSet
+from scale_bema.checkpoint.store import Store
 from scale_bema.data import Data
 from scale_bema.errors import CheckpointError, DamagedCheckpointError, InputError
 from scale_bema.file_names import CHECKPOINTS, CONFIG
 from scale_bema.hook import BEMA
 from scale_bema.parallel import ranks
-from scale_bema.run_folder import retention, steps
+from scale_bema.run_folder import average_state, retention, steps
 from scale_bema.run_folder.trainer_state import TrainerCheckpoint
 from scale_bema.train import config_file
 from scale_bema.train.config import ResolvedConfig
@@ -161,15 +162,18 @@ def restore_training(job: Job, saved: TrainerCheckpoint) -> None:
     job.step, job.examples = saved.run.step, saved.run.examples
 
 
-def restore_average(bema: BEMA, saved: TrainerCheckpoint) -> str | None:
-    """Returns a note if there is no average to restore."""
+def restore_average(bema: BEMA, saved: TrainerCheckpoint) -> list[str]:
+    """Returns notes on the averages that start or end here."""
     if saved.run.bema is None:
         step = max(saved.run.step, bema.config.update_after)
-        return f"The checkpoint has no BEMA state, so the average starts at step {step}."
+        return [f"The checkpoint has no BEMA state, so the average starts at step {step}."]
     with ranks.raise_on_all_ranks(CheckpointError, "Reading the checkpoint"):
         folder = saved.average_folder()
+        _, progress = average_state.settings(Store(folder, average_state.KIND))
     bema.load(folder)
-    origins = bema.progress.origins
-    if origins and any(method.key not in origins for method in bema.averages.methods):
-        return f"The checkpoint lacks a power average, so that starts at step {saved.run.step}."
-    return None
+    before, now = progress.origins.keys(), {method.key for method in bema.averages.methods}
+    if before - now:
+        return [f"The checkpoint's power average is dropped: method {bema.config.method} has none."]
+    if before and now - before:
+        return [f"The checkpoint lacks a power average, so that starts at step {saved.run.step}."]
+    return []

@@ -69,7 +69,7 @@ def train(config: RunConfig, signals: StopSignals | None = None) -> dict[str, fl
             echo=display.say,
         )
         try:
-            with metrics, display:
+            with metrics:
                 loop = Loop(job, signals, metrics, display)
                 with profiler:
                     loop.run(profiler)
@@ -94,6 +94,7 @@ def _prepare(
     start = resume.Resume(path, checkpoints, asked.resume_from)
     start.obeyed()  # refused now, not after the model is loaded
     earlier = start.saved.run if start.saved else None
+    display.say("Reading the data.")
     tokenizer, data = read_data(asked, model_config, start, signals, display.say)
     complete = partial(resolve.resolve, asked, ranks.world_size(), model_config)
     config, notes = complete(earlier, len(data.train))
@@ -112,6 +113,7 @@ def _prepare(
     for line in (*data.notes, *notes):
         display.say(line)
 
+    display.say("Loading the model.")
     backend = build_backend(config, model_config)
     ranks.set_timeout_on_all_groups(timedelta(minutes=config.distributed_timeout_minutes))
     for line in backend.notes:
@@ -152,9 +154,9 @@ def _restore(job: Job, start: resume.Resume) -> list[str]:
     if not (averages := job.config.bema.averages()):
         return []
     job.bema = attach_averages(job.backend, averages, job.config)
-    note = start.saved and resume.restore_average(job.bema, start.saved)
+    notes = resume.restore_average(job.bema, start.saved) if start.saved else []
     memory = f"The averages take {4 * len(job.bema.averages.state_names)} bytes a trained weight."
-    return [memory, *([note] if note else [])]
+    return [memory, *notes]
 
 
 def attach_averages(backend: TrainBackend, averages: AverageSet, config: ResolvedConfig) -> BEMA:

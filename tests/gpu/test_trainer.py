@@ -17,7 +17,7 @@ import yaml
 from tests import ROOT
 from tests.contract import suite
 from tests.train.backends.megatron import runs
-from tests.train.runs import curve
+from tests.train.runs import curve, record
 
 ADAMW = {
     "optimizer": {"type": "AdamW", "params": {"lr": "auto"}},
@@ -143,7 +143,7 @@ def test_a_stopped_and_resumed_run_ends_as_plain_torch_does(name, log_of, folder
     assert found["loss"] == pytest.approx(reference["loss"], abs=0.02)
     assert found["held_out"] == pytest.approx(reference["held_out"], abs=0.02)
     assert found["grad_norm"] == pytest.approx(reference["grad_norm"], rel=0.05)
-    for kind in ("live", "bema"):
+    for kind in ("live", "bema", "standard"):
         ours, theirs = flat(found[kind]), flat(reference[kind])
         assert np.linalg.norm(ours - theirs) < 0.15 * np.linalg.norm(theirs - start), kind
 
@@ -156,4 +156,4 @@ def test_the_program_with_its_defaults(tmp_path):
     settings = yaml.safe_load((run / "config.yaml").read_text())
     assert settings["zero_stage"] == 2 and settings["precision"] in ("bf16", "fp16")
     assert curve(run, "eval/live/loss")[8] < curve(run, "train/loss")[1] - 0.5
-    assert (run / "tuned/model.safetensors").is_file()
+    assert record(run / "bema")["verdict"]["trials"]

@@ -13,6 +13,7 @@ from tests.engines.megatron.launch import launch
 from tests.posthoc.folders import assert_close, average, command, record, refusal, weights
 from tests.posthoc.sharded import averaged, loaded
 from tests.train.backends.megatron import runs
+from tests.train.runs import export
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.slow
 def training(tmp_path_factory):
     root = tmp_path_factory.mktemp("training")
     model, data = runs.write_model(root / "model", num_hidden_layers=2), runs.write_data(root)
-    return model, data, runs.plain_torch(model, data)["bema"]
+    return model, data, runs.plain_torch(model, data)["standard"]
 
 
 @pytest.mark.parametrize(("engine", "start"), [("deepspeed", on_ranks), ("megatron", launch)])
@@ -33,7 +34,9 @@ def test_a_run_that_changed_its_world_size(training, engine, start, tmp_path):
     result, said = averaged(tmp_path / "run", tmp_path / "out")
     assert f"θ₀ is {model}" in said and "a Hugging Face folder" in said
     assert_close(result, wanted, atol=2e-5)
-    assert_close(result, weights(tmp_path / "run/bema"), atol=1e-6)
+    assert_close(
+        result, weights(export(tmp_path / "run", tmp_path / "own", "--weights=standard")), atol=1e-6
+    )
     assert loaded(tmp_path / "out") and AutoTokenizer.from_pretrained(tmp_path / "out")
 
 

@@ -20,4 +20,6 @@ def whole(inputs, tmp_path_factory):
     """An uninterrupted run on 2 ranks, with a checkpoint at every step."""
     folder = tmp_path_factory.mktemp("whole")
     runs.run(2, runs.flags(inputs, folder, *runs.BEMA, "--save_every", 1, "--keep_checkpoints", 9))
+    # So that equal weights in bema/ mean that every part of the state is equal.
+    assert runs.record(folder / "bema")["mix"].keys() >= {"power", "wide", "initial"}
     return folder

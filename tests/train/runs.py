@@ -3,15 +3,20 @@
 import json
 import os
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from scale_bema.averaging.choice import Choice
+from scale_bema.cli.main import main
 from scale_bema.errors import ScaleBemaError
 from tests.engines.deepspeed.launch import on_ranks
 
 BEMA = ["--bema.update_freq", 2, "--bema.update_after", 2]
+STANDARD = ["--bema.method", "bema", "--bema.tune", "false"]
 WORDS = ["shard", "rank", "step", "mean", "lag", "bias", "loss"]
 
 
@@ -90,6 +95,21 @@ def weights(folder):
     return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
 
 
+def record(folder):
+    return json.loads((folder / "scale_bema.json").read_text())
+
+
+def export(run, folder, *more):
+    assert main([*map(str, ("export", run, "--output_dir", folder, *more))]) == 0
+    return folder
+
+
+def assert_weights(folder, expected, tolerance=1e-5):
+    """`expected` has the oracle's arrays."""
+    expected = {name: torch.as_tensor(values) for name, values in expected.items()}
+    torch.testing.assert_close(weights(folder), expected, rtol=0, atol=tolerance, check_dtype=False)
+
+
 def curve(folder, tag):
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     points = [(row["step"], row[tag]) for row in rows if tag in row]
@@ -115,7 +135,18 @@ def saved_steps(folder):
 
 
 def assert_same_run(actual, expected, tolerance=0.0):
-    for name in ("bema", "model"):
-        assert_same_weights(actual / name, expected / name, tolerance)
+    assert_same_weights(actual / "model", expected / "model", tolerance)
     for tag in ("train/loss", "eval/bema/loss"):
         assert curve(actual, tag) == pytest.approx(curve(expected, tag), abs=tolerance, rel=0)
+    if not tolerance:
+        assert_same_weights(actual / "bema", expected / "bema")
+        assert record(actual / "bema") == record(expected / "bema")
+        return
+
+    # Rounding may move the fit, so the same mix is read from both runs.
+    from scale_bema.posthoc.export import export_checkpoint
+
+    with tempfile.TemporaryDirectory() as folder:
+        mix = Choice.from_json(record(expected / "bema"))
+        export_checkpoint(max(actual.glob("checkpoints/step-*")), Path(folder), mix)
+        assert_same_weights(Path(folder), expected / "bema", tolerance)

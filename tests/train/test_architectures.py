@@ -42,7 +42,8 @@ def loss_in_transformers(inputs, folder):
 @pytest.mark.parametrize("kind", MODELS)
 def test_the_export_has_the_loss_that_the_trainer_saw(kind, inputs, tmp_path):
     on_ranks(1, write_model, kind, tmp_path / "source")
-    more = ["--model", tmp_path / "source", "--bema", "--steps", 2, "--activation_checkpointing"]
+    more = ["--model", tmp_path / "source", "--steps", 2, "--activation_checkpointing"]
+    more += runs.STANDARD
     held_out = runs.run(2, runs.flags(inputs, tmp_path / "run", *more))
     (loss,) = on_ranks(1, loss_in_transformers, inputs, tmp_path / "run/bema")
     assert held_out["bema"] == pytest.approx(loss, abs=1e-5)

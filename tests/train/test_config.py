@@ -7,6 +7,7 @@ import pytest
 
 from scale_bema import BEMAConfig
 from scale_bema.errors import InputError, ScaleBemaError
+from scale_bema.run_folder.claim import CONFIG_HEADER
 from scale_bema.train.backends.deepspeed.engine_config import engine_config
 from scale_bema.train.config import parse_config
 from scale_bema.train.resolve import output_dir, resolve
@@ -34,12 +35,13 @@ def test_flags_override_yaml_wherever_they_stand(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "state"),
     [
-        ("--bema", "ema theta0 power"),
-        ("--bema.tune", "ema theta0 power"),
-        ("--bema --bema.tune false", "ema theta0"),
-        ("--bema.tune false --bema.tune_examples 3", "ema theta0 power"),
+        ("--bema", "power ema theta0"),
+        ("--bema.tune", "power ema theta0"),
+        ("--bema --bema.tune false", "power ema theta0"),
+        ("--bema.method bema", "ema theta0"),
+        ("--bema.tune false --bema.tune_examples 3", "power ema theta0"),
         ("--bema.method power", "power"),
-        ("--bema.method ema", "ema power"),
+        ("--bema.method ema", "ema"),
         ("--bema.tune false", ""),
         ("", ""),
     ],
@@ -47,6 +49,21 @@ def test_flags_override_yaml_wherever_they_stand(tmp_path):
 def test_tuning_comes_with_averaging_and_never_turns_it_on_by_itself(flags, state):
     averages = resolve(parse_config(flags.split()), 1, None)[0].bema.averages()
     assert (averages.state_names if averages else []) == state.split()
+
+
+@pytest.mark.parametrize(
+    ("header", "tune", "method"),
+    [
+        ("# The resolved settings of a scale_bema run. Format version 1.\n", "true", "auto"),
+        ("# The resolved settings of a scale_bema run. Format version 1.\n", "false", "bema"),
+        (CONFIG_HEADER, "true", "bema"),
+        ("", "true", "bema"),
+    ],
+)
+def test_only_an_earlier_releases_tuned_bema_is_read_as_auto(header, tune, method, tmp_path):
+    text = f"{header}bema: {{method: bema, tune: {tune}}}"
+    assert from_yaml(tmp_path, text).bema.method == method
+    assert from_yaml(tmp_path, text, "--bema.method=bema").bema.method == "bema"
 
 
 def test_the_default_folder_is_the_one_that_the_first_release_chose():
@@ -280,7 +297,8 @@ def test_extra_averages_start_from_the_main_ones_settings(tmp_path):
     text = "bema:\n  lag: 3\n  extra:\n    slow: {update_freq: 50, decay: 9e-1}\n"
     by_flag = ["--bema.lag=3", "--bema.extra", "{slow: {update_freq: 50, decay: 0.9}}"]
     for config in (from_yaml(tmp_path, text), parse_config(by_flag)):
-        assert config.bema.averages().extra == {"slow": BEMAConfig(50, lag=3, decay=0.9)}
+        slow = BEMAConfig(50, lag=3, decay=0.9, method="bema")
+        assert config.bema.averages().extra == {"slow": slow}
 
 
 @pytest.mark.parametrize(

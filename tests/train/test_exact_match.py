@@ -12,8 +12,7 @@ import torch.distributed as dist
 
 from scale_bema.data import DataConfig, load_data
 from scale_bema.errors import ScaleBemaError
-from scale_bema.report.advice import advise
-from scale_bema.report.run import read_run
+from scale_bema.hook.held_out import HeldOut
 from scale_bema.train.config import parse_config
 from scale_bema.train.exact_match.answers import final_answer
 from scale_bema.train.resolve import output_dir
@@ -144,22 +143,30 @@ def test_under_zero3_it_scores_and_tunes_and_changes_no_bit(learnt, tmp_path):
     argv = [*argv, "--output_dir", tmp_path, *MARKER, *SCORING, "--exact_match.tune"]
     plain.kill_in(STEPS - 5, [*argv, "--eval_every", STEPS - 10])
     runs.run(2, argv)
-    for name in ("model", "bema"):
-        runs.assert_same_weights(tmp_path / name, unscored / name)
+    runs.assert_same_weights(tmp_path / "model", unscored / "model")
+    untuned = runs.export(tmp_path, tmp_path / "untuned", "--weights=power")
+    runs.assert_same_weights(untuned, runs.export(unscored, tmp_path / "other", "--weights=power"))
     assert runs.curve(tmp_path, "train/loss") == runs.curve(unscored, "train/loss")
 
-    folders = [tmp_path / name for name in ("model", "bema", "tuned")]
+    folders = [tmp_path / "model", untuned, tmp_path / "bema"]
     live, power, tuned = (each["final"] for each in on_ranks(1, plain_scores, path, folders)[0])
     assert 0 < sum(live) < len(ROWS) and live != power
-    for name, right in (("live", live), ("power", power), ("tuned", tuned)):
+    for name, right in (("live", live), ("bema", power)):
         assert runs.curve(tmp_path, f"eval/{name}/exact_match")[STEPS] == sum(right) / len(ROWS)
     assert [*runs.curve(tmp_path, "eval/live/exact_match")] == [STEPS - 10, STEPS]
-    record = json.loads((tmp_path / "tuning.json").read_text())
-    assert (record["metric"], record["maximize"]) == ("exact_match", True)
-    assert record["best"]["loss"] == pytest.approx(max(sum(live[5:]), sum(power[5:])) / 6)
-    assert record["unseen"]["tuned"] == sum(tuned[:5]) / 5
-    best = max(sum(live[:5]), sum(tuned[:5])) / 5
-    assert f"held-out exact_match of {best:.4f}" in advise(read_run(tmp_path, "run")).words
+
+    def share(right, split):
+        return pytest.approx(sum(right[row] for row in split) / len(split))
+
+    splits = HeldOut(len(ROWS), score=None, selection_examples=6).splits()
+    verdict = runs.record(tmp_path / "bema")["verdict"]
+    assert (verdict["metric"], verdict["maximize"]) == ("exact_match", True)
+    trials = dict(verdict["trials"])
+    assert trials["the live weights"] == share(live, splits.selection)
+    assert trials["the power average"] == share(power, splits.selection)
+    assert trials[verdict["weights"]] == share(tuned, splits.selection)
+    assert trials[verdict["rejected"] or verdict["weights"]] == max(trials.values())
+    assert sum(tuned[row] - live[row] for row in splits.test) >= 0
 
 
 @pytest.mark.slow

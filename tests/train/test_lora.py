@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from scale_bema.cli.main import main as cli
 from scale_bema.errors import ScaleBemaError
+from scale_bema.hook.held_out import HeldOut
 from scale_bema.train.config import parse_config
 from scale_bema.train.lora import add_adapters
 from scale_bema.train.model import model_config
@@ -17,6 +18,7 @@ from scale_bema.train.resolve import output_dir, resolve
 from tests import oracle
 from tests.engines.deepspeed.launch import on_ranks
 from tests.train import plain, runs
+from tests.train.runs import export
 from tests.train.test_architectures import write_model
 from tests.train.test_config import from_yaml
 from tests.train.test_training import examples, mean_loss
@@ -88,51 +90,50 @@ def expected(inputs):
     return on_ranks(1, plain_loop, inputs)[0]
 
 
-def losses_as_users_load_them(inputs, adapter, merged):
+def losses_as_users_load_them(inputs, adapter, merged, numbers):
     from peft import AutoPeftModelForCausalLM
     from transformers import AutoModelForCausalLM
 
     whole, report = AutoModelForCausalLM.from_pretrained(merged, output_loading_info=True)
     assert not any(report.values()) and not (merged / "adapter_config.json").exists()
     models = AutoPeftModelForCausalLM.from_pretrained(adapter), whole
-    return [mean_loss(model.float().eval(), examples(inputs, "eval")).item() for model in models]
-
-
-def export(run, folder, *more):
-    assert cli([*map(str, ("export", run, "--output_dir", folder, *more))]) == 0
-    return folder
+    rows = [row for number, row in enumerate(examples(inputs, "eval")) if number in numbers]
+    return [mean_loss(model.float().eval(), rows).item() for model in models]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("killed", "resumed"), [(3, 1), (0, 2), (2, 3)])
 def test_killed_and_resumed_under_another_stage(killed, resumed, inputs, expected, tmp_path):
-    argv = runs.flags(inputs, tmp_path, *LORA, "--bema.update_freq", 2, "--bema.tune=false")
+    argv = runs.flags(inputs, tmp_path, *LORA, "--bema.update_freq=2", "--bema.tune_examples=4")
     plain.kill_in(4, [*argv, "--zero_stage", killed, "--activation_checkpointing"])
     runs.run(2, [*argv, "--zero_stage", resumed])
     losses, trajectory = expected
     assert [*runs.curve(tmp_path, "train/loss").values()] == pytest.approx(losses, abs=1e-5)
     torch.testing.assert_close(runs.weights(tmp_path / "model"), trajectory[-1], rtol=0, atol=2e-5)
-    averaged = {k: torch.tensor(v) for k, v in oracle.average(trajectory, update_freq=2).items()}
-    torch.testing.assert_close(
-        runs.weights(tmp_path / "bema"), averaged, rtol=0, atol=2e-5, check_dtype=False
-    )
+    mix = runs.record(tmp_path / "bema")["mix"]
+    assert "gamma=3.power" in mix
+    runs.assert_weights(tmp_path / "bema", oracle.mix(trajectory, mix, update_freq=2), 2e-5)
     # The base model's own stop token is not the one that ends the data's responses.
     for merged in (tmp_path / "merged", export(tmp_path, tmp_path / "out", "--merge_adapter")):
         assert len(json.loads((merged / "generation_config.json").read_text())["eos_token_id"]) == 2
-    # The base's embedding alone has more bytes than all the tensors of a checkpoint.
-    stored = (tmp_path / "checkpoints/step-00000006").rglob("*.safetensors")
-    embedding = runs.weights(inputs / "model")["model.embed_tokens.weight"]
-    assert 0 < sum(file.stat().st_size for file in stored) < embedding.nbytes
+    # A checkpoint holds only adapters: the masters, Adam's two moments and four averages.
+    stored = [
+        values.nbytes
+        for file in (tmp_path / "checkpoints/step-00000006").rglob("*.safetensors")
+        for name, values in load_file(file).items()
+        if not name.startswith("fingerprint/")
+    ]
+    assert sum(stored) == 7 * sum(values.nbytes for values in trajectory[-1].values())
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "more"),
     [
-        ("gpt2", ["--bema"]),
+        ("gpt2", ["--bema", "--bema.tune_examples=4"]),
         ("mixtral", []),
         ("mixtral", ["--lora.target_modules", "gate"]),
-        ("gemma3_text", ["--bema", "--precision", "bf16"]),
+        ("gemma3_text", ["--bema", "--bema.tune_examples=4", "--precision", "bf16"]),
     ],
 )
 def test_adapters_and_the_merged_model_load_with_the_loss_seen(kind, more, inputs, tmp_path):
@@ -140,12 +141,17 @@ def test_adapters_and_the_merged_model_load_with_the_loss_seen(kind, more, input
     run = tmp_path / "run"
     more = ["--model", "base", "--lora", "--steps", 3, *more]
     held_out = runs.run(2, runs.flags(inputs, run, *more), cwd=tmp_path)
-    record = json.loads((run / "merged/scale_bema.json").read_text())
-    folder, name = ("model", "live") if record["weights"] == "live" else ("tuned", "tuned")
-    (losses,) = on_ranks(1, losses_as_users_load_them, inputs, run / folder, run / "merged")
-    assert losses == pytest.approx([held_out[name]] * 2, abs=0.01 if "bf16" in more else 1e-5)
+    folder, loss, numbers, choice = "model", held_out["live"], range(7), ["--weights=live"]
+    if "--bema" in more:
+        verdict = runs.record(run / "bema")["verdict"]
+        assert verdict["folder"] == "merged" and verdict["weights"].startswith("the mix")
+        folder, loss, choice = "bema", verdict["test"]["score"], []
+        numbers = HeldOut(7, score=None, selection_examples=4).splits().test
+    (losses,) = on_ranks(
+        1, losses_as_users_load_them, inputs, run / folder, run / "merged", numbers
+    )
+    assert losses == pytest.approx([loss] * 2, abs=0.01 if "bf16" in more else 1e-5)
 
-    choice = [f"--{key}={record[key]}" for key in ("weights", "alpha", "shrink") if key in record]
     runs.assert_same_weights(export(run, tmp_path / "adapter", *choice), run / folder)
     merged = export(run, tmp_path / "merged", *choice, "--merge_adapter")
     runs.assert_same_weights(merged, run / "merged")

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 def test_the_result_is_the_adapter_that_the_run_averaged(inputs, tmp_path):
     run, out = tmp_path / "run", tmp_path / "out"
-    flags = "--lora", "--save_every=2", "--keep_checkpoints=3", "--bema.tune=false", "--bema.lag=3"
+    flags = "--lora", "--save_every=2", "--keep_checkpoints=3", "--bema.lag=3", *runs.STANDARD
     runs.run(1, runs.flags(inputs, run, *flags, *runs.BEMA))
     assert "not the base model" in refusal(run)
     result, _ = averaged(run, out, "--update_after=2")

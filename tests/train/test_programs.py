@@ -32,7 +32,7 @@ def test_the_embedded_default_runs_as_a_module_anywhere(tmp_path):
     done = finish(deepspeed(2, "--module", "scale_bema.train", *flags), tmp_path)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Held-out loss per response token, on 4 examples") == 1
-    assert re.search(r"^Ship .*\n.*took no part.*\n.*too few", done.stdout, re.MULTILINE)
+    assert re.search(r"^Ship runs/.*/bema\nIt holds .* at step 3", done.stdout, re.MULTILINE)
     (run,) = (tmp_path / "runs").iterdir()
     assert runs.weights(run / "bema").keys() == runs.weights(run / "model").keys() != set()
     assert len(list((run / "code").glob("*/.provenance/manifest.json"))) == 1

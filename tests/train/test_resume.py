@@ -140,9 +140,11 @@ def test_another_run_never_overwrites_a_folder(more, message, inputs, whole):
     assert {path: path.read_bytes() for path in whole.rglob("*") if path.is_file()} == before
 
 
-def test_a_folder_with_other_results_is_refused(inputs, tmp_path):
-    (tmp_path / "model").mkdir()
-    assert "not a run of this trainer" in runs.refusal(2, runs.flags(inputs, tmp_path))
+@pytest.mark.parametrize("name", ["model", "bema", "merged"])
+def test_a_folder_with_other_results_is_refused(name, inputs, whole, tmp_path):
+    runs.export(whole, tmp_path / name)
+    assert "not a run of this trainer" in runs.refusal(2, runs.flags(inputs, tmp_path, "--lora"))
+    runs.assert_same_weights(tmp_path / name, whole / "bema")
 
 
 def test_a_second_job_is_refused_until_the_first_is_killed(inputs, tmp_path):
@@ -184,10 +186,11 @@ def test_the_export_command_equals_the_trainers_export(kind, name, whole, tmp_pa
         assert (tmp_path / file).read_bytes() == (whole / name / file).read_bytes()
 
 
-def test_the_export_command_warns_before_the_first_update(whole, tmp_path):
-    early = str(whole / "checkpoints/step-00000003")
-    with pytest.warns(UserWarning, match="first comes at step 4"):
-        assert cli(["export", early, f"--output_dir={tmp_path / 'early'}"]) == 0
+@pytest.mark.parametrize(("weights", "first"), [("bema", 3), ("standard", 4)])
+def test_the_export_command_warns_before_the_first_update(weights, first, whole, tmp_path):
+    early = str(whole / f"checkpoints/step-{first - 1:08d}")
+    with pytest.warns(UserWarning, match=f"first comes at step {first}"):
+        runs.export(early, tmp_path / "early", "--weights", weights)
     assert cli(["export", early, "--weights=live", f"--output_dir={tmp_path / 'live'}"]) == 0
     runs.assert_same_weights(tmp_path / "early", tmp_path / "live")
 

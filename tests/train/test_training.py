@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from scale_bema.data import Order
+from scale_bema.hook.held_out import HeldOut
 from tests import ROOT, oracle
 from tests.engines.deepspeed.launch import on_ranks
 from tests.train import runs
@@ -74,6 +75,19 @@ def load_and_evaluate(inputs, folder):
     return mean_loss(model, examples(inputs, "eval")).item(), model.dtype
 
 
+def losses_of(inputs, scored):
+    """For each pair of weights and numbers of held-out examples, the mean loss."""
+    from transformers import AutoModelForCausalLM
+
+    model, rows = AutoModelForCausalLM.from_pretrained(inputs / "model"), examples(inputs, "eval")
+    losses = []
+    for weights, numbers in scored:
+        for name, parameter in model.named_parameters():
+            parameter.data.copy_(torch.as_tensor(weights[name]))
+        losses.append(mean_loss(model, [rows[number] for number in numbers]).item())
+    return losses
+
+
 @pytest.fixture(scope="module")
 def expected(inputs):
     return on_ranks(1, plain_loop, inputs)[0]
@@ -102,14 +116,40 @@ def test_matches_a_plain_loop(world_size, more, inputs, expected, tmp_path):
 
     assert list(runs.curve(tmp_path, "train/loss").values()) == pytest.approx(losses, abs=1e-5)
     assert list(runs.curve(tmp_path, "train/lr").values()) == pytest.approx(RATES)
-    for name, kind in (("bema", "bema"), ("model", "live")):
-        exported = runs.weights(tmp_path / name)
-        for key, values in oracle.average(trajectory, kind, update_freq=2).items():
-            np.testing.assert_allclose(exported[key], values, atol=1e-5, rtol=0, err_msg=key)
-        # Seven examples fill no batch evenly, so one counted twice or never would show.
-        loss, _ = on_ranks(1, load_and_evaluate, inputs, tmp_path / name)[0]
-        assert held_out[kind] == pytest.approx(loss, abs=1e-5)
+    record = runs.record(tmp_path / "bema")
+    live, mix = trajectory[-1], oracle.mix(trajectory, record["mix"], update_freq=2)
+    runs.assert_weights(tmp_path / "model", live)
+    runs.assert_weights(tmp_path / "bema", mix)
+
+    # Seven examples fill no batch evenly, so one counted twice or never would show.
+    every, test_split = range(7), HeldOut(7, score=None).splits().test
+    scored = [(live, every), (oracle.power(trajectory, 17), every)]
+    scored += [(live, test_split), (mix, test_split)]
+    test = record["verdict"]["test"]
+    reported = [held_out["live"], held_out["bema"], test["live"], test["score"]]
+    assert reported == pytest.approx(on_ranks(1, losses_of, inputs, scored)[0], abs=1e-5)
+    assert (test["examples"], test["gain"]) == (6, test["live"] - test["score"])
+    for kind in ("live", "bema"):
         assert runs.curve(tmp_path, f"eval/{kind}/loss") == {6: held_out[kind]}
+    loss, _ = on_ranks(1, load_and_evaluate, inputs, tmp_path / "model")[0]
+    assert loss == pytest.approx(held_out["live"], abs=1e-5)
+    assert on_ranks(1, load_and_evaluate, inputs, tmp_path / "bema")[0][0] < loss
+
+
+@pytest.mark.slow
+def test_what_the_export_command_writes(inputs, expected, tmp_path, capsys):
+    run, out, (_, trajectory) = tmp_path / "run", tmp_path / "out", expected
+    runs.run(1, runs.flags(inputs, run, *SETTINGS, *SCHEDULE, "--save_every", 4))
+    runs.assert_same_weights(runs.export(run, out), run / "bema")
+    assert runs.record(out)["mix"] == runs.record(run / "bema")["mix"]
+    assert "Wrote the mix" in capsys.readouterr().out
+
+    runs.export(run / "checkpoints/step-00000004", out)
+    runs.assert_weights(out, oracle.power(trajectory[:5], 17))
+    assert "Wrote the power average" in capsys.readouterr().out
+    runs.assert_weights(runs.export(run, out, "--weights=power"), oracle.power(trajectory, 17))
+    runs.export(run, out, "--weights=standard")
+    runs.assert_weights(out, oracle.average(trajectory, update_freq=2))
 
 
 @pytest.mark.slow
@@ -118,7 +158,7 @@ def test_exports_in_the_precision_of_training_and_reports_once(inputs, tmp_path,
     printed = capsys.readouterr().out
     assert printed.count("update_freq=1, chosen for 6 steps") == 1
     assert printed.count("Held-out loss per response token, on 7 examples") == 1
-    assert list(runs.curve(tmp_path, "eval/ema/loss")) == [4, 6]
+    assert list(runs.curve(tmp_path, "eval/bema/loss")) == [4, 6]
     assert runs.curve(tmp_path, "bema/alpha")[6] == pytest.approx(16**-0.2)
     assert on_ranks(1, load_and_evaluate, inputs, tmp_path / "bema")[0][1] == torch.bfloat16
 

@@ -9,8 +9,6 @@ from scale_bema.train.plan.costs import FP32, Machine
 
 TRAINING_GROUPS = 3
 """The masters and Adam's two moments."""
-BLENDED_GROUPS = 3
-"""What an export of BEMA reads: the masters, their EMA and θ₀."""
 
 
 class Speed(NamedTuple):
@@ -67,7 +65,8 @@ def checkpoint_cost(
     files = math.ceil(export_bytes / MAX_FILE_BYTES)
     writers = min(files, model.ranks)
     busiest = math.ceil(files / writers) / files  # a file has one writer
-    blended_bytes = FP32 * BLENDED_GROUPS * model.parameters
+    blended = 1 + average_groups  # a tuned mix reads the masters and all of the averages
+    blended_bytes = FP32 * blended * model.parameters
 
     def slower(speed: Speed, own: float, pieces: float, moved: float) -> float:
         """The time of the busiest rank's core, or of the file system."""
@@ -87,7 +86,7 @@ def checkpoint_cost(
         offline_export_seconds=slower(
             OFFLINE_EXPORT,
             blended_bytes,
-            BLENDED_GROUPS * model.tensors * model.ranks,
+            blended * model.tensors * model.ranks,
             blended_bytes + export_bytes,
         ),
     )

@@ -92,7 +92,7 @@ def test_models_too_large_to_load(name, billions):
     ],
 )
 def test_bytes_for_each_master(flags, kept, offloaded, moved, crossing):
-    flags = [*flags, "--bema.tune=false"]
+    flags = ["--bema.method=bema", *flags]
     plan = planned(*flags, "--bema.update_freq=5", "--world-size=2", "--link-bandwidth=10")
     masters, cost = plan.parameters / 2, plan.sharded
     assert (cost.beside_masters, cost.offloaded) == (kept * masters, offloaded * masters)
@@ -112,7 +112,7 @@ def test_bytes_for_each_master(flags, kept, offloaded, moved, crossing):
 )
 def test_the_printed_table_says_where_the_state_lies(flags, device, host, capsys):
     model = [f"--model={MODELS}/llama-8b", "--world-size=64", "--memory-bandwidth=3000"]
-    assert main(["plan", *flags, *model, "--bema.tune=false"]) == 0
+    assert main(["plan", *flags, *model, "--bema.method=bema"]) == 0
     lines = [re.split(r"\s{2,}", line) for line in capsys.readouterr().out.splitlines()]
     table = {line[0]: line[1] for line in lines if len(line) == 3}
     assert (table["state on the device"], table["state on the host"]) == (device, host)
@@ -139,7 +139,7 @@ def test_a_checkpoint_that_the_file_system_limits(capsys):
         "a load": "282 min",
         "an exported model": "141 GB",
         "export, 29 writer(s)": "24 min",
-        "scale-bema export": "165 min",
+        "scale-bema export": "212 min",
     }
     changed = {"a rank's host copy": "0 B", "a save blocks": "282 min"}
     assert checkpoint_table(capsys, *flags, "--async_save=false") == table | changed
@@ -178,8 +178,14 @@ def test_the_planned_checkpoint_is_the_size_of_a_real_one(inputs, whole):
 def test_the_default_adds_a_power_average_whose_updates_thin_out(capsys):
     assert main(["plan", "--world-size=1", "--steps=100000", "--memory-bandwidth=1"]) == 0
     printed = capsys.readouterr().out
-    assert "12 bytes for each local weight. The power average for tuning takes 4" in printed
+    assert "keeps 3 fp32 value(s) for each" in printed
     assert 110 < int(re.search(r"power every (\d+) step", printed)[1]) < 125  # about 850 updates
+
+
+@pytest.mark.slow
+def test_an_adapter_gets_one_more_power_average():
+    plan = planned("--lora", "--world-size=1")
+    assert plan.sharded.beside_masters == 16 * plan.parameters
 
 
 @pytest.mark.slow

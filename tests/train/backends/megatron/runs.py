@@ -5,6 +5,7 @@ import json
 import torch
 import transformers
 
+from scale_bema.cli.main import main
 from scale_bema.data import DataConfig, Order, load_data
 from scale_bema.data.embedded import embedded_tokenizer
 from tests import oracle
@@ -13,7 +14,7 @@ from tests.contract import suite
 STEPS, BATCH, LR, DECAY, CLIP = 4, 5, 3e-3, 0.1, 0.5
 # Adam turns the rounding noise in a near-zero gradient into a whole step, unless eps outweighs it.
 EPS = 1e-4
-BEMA = {"update_freq": 2, "lag": 3}
+BEMA = {"update_freq": 2, "lag": 3, "gamma": 1}
 
 
 def write_model(folder, kind="llama", *, max_shard_size="1GB", **changes):
@@ -63,6 +64,7 @@ def flags(model, data, output, engine="megatron", **settings):
         "weight_decay": DECAY,
         "clip_grad": CLIP,
         "snapshot.enabled": "false",
+        "bema.tune": "false",  # a fit would magnify the rounding in which layouts differ
         **{f"bema.{name}": value for name, value in BEMA.items()},
         **settings,
     }
@@ -83,12 +85,16 @@ def logged(output, tag):
 
 def outcome(output):
     """What a finished run left, in the form of `plain_torch`."""
+    assert (
+        main(["export", str(output), "--weights=standard", f"--output_dir={output}/standard"]) == 0
+    )
     return {
         "loss": logged(output, "train/loss"),
         "grad_norm": logged(output, "train/grad_norm"),
         "held_out": [logged(output, f"eval/{kind}/loss")[-1] for kind in ("live", "bema")],
         "live": suite.arrays(suite.exported(output / "model")),
         "bema": suite.arrays(suite.exported(output / "bema")),
+        "standard": suite.arrays(suite.exported(output / "standard")),
     }
 
 
@@ -111,7 +117,9 @@ def plain_torch(folder, data):
         result["grad_norm"].append(torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP).item())
         optimizer.step()
         trajectory.append(suite.arrays(dict(model.named_parameters())))
-    result |= {kind: oracle.average(trajectory, kind, **BEMA) for kind in ("live", "bema")}
+    result["live"] = oracle.average(trajectory, "live")
+    result["bema"] = oracle.power(trajectory, BEMA["gamma"])
+    result["standard"] = oracle.average(trajectory, **BEMA)
     result["held_out"] = []
     for kind in ("live", "bema"):
         for name, parameter in model.named_parameters():
