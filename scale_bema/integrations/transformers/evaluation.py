@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from transformers import ProgressCallback
+
 from scale_bema.hook import BEMA
 
 Metrics = dict[str, Any]
@@ -64,10 +66,23 @@ class Evaluation:
     def on_evaluate(
         self, event: Callable, args: Any, state: Any, control: Any, metrics: Metrics
     ) -> Any:
-        return control if self._silent else event(args, state, control, self._add_averaged(metrics))
+        if not self._silent:
+            return event(args, state, control, self._add_averaged(metrics))
+        self._show_progress("on_evaluate", args, state, control)
+        return control
 
     def on_prediction_step(self, event: Callable, args: Any, state: Any, control: Any) -> Any:
-        return control if self._silent else event(args, state, control)
+        if not self._silent:
+            return event(args, state, control)
+        self._show_progress("on_prediction_step", args, state, control)
+        return control
+
+    def _show_progress(self, event: str, *args: Any) -> None:
+        """Of all callbacks, only the progress bar learns of a silent pass."""
+        handler = self._trainer.callback_handler
+        for callback in handler.callbacks:
+            if isinstance(callback, ProgressCallback):
+                getattr(callback, event)(*args, eval_dataloader=handler.eval_dataloader)
 
     def _silent_pass(self, evaluate: Callable[[], Metrics]) -> Metrics:
         history = self._trainer.state.log_history

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import IterableDataset, Subset
 from transformers.trainer_utils import has_length
 
+from scale_bema.hook.console import heartbeat
 from scale_bema.hook.held_out import CannotScore, HeldOut, Score, users_evaluation
 from scale_bema.integrations.transformers.evaluation import Evaluation
 from scale_bema.integrations.transformers.isolation import isolated
@@ -39,7 +40,7 @@ def held_out_of(trainer: Any, evaluation: Evaluation, *, bema_metrics: bool) -> 
             is_mean=metric.is_loss,
         )
         splits = held_out.splits()
-        scorer.rehearse(splits.selection + splits.test)
+        scorer.rehearse([splits.selection, *splits.test_groups])
     except CannotScore as reason:
         return str(reason).rstrip(".")
     return held_out
@@ -121,22 +122,30 @@ class _Scorer:
             value = self._metric.read(metrics, rows) if ranks.rank() == 0 else 0.0
         return Score(ranks.broadcast_object(value), len(units))
 
-    def rehearse(self, units: Sequence[int]) -> None:
+    def rehearse(self, parts: Sequence[Sequence[int]]) -> None:
         """If the run has not evaluated yet, give each batch to all ranks at once.
 
         A bad example then fails on all of them, and they can go on. If it failed on one, the others
         would wait in a collective, and the job could only be ended.
         """
-        history, world_size = self._trainer.state.log_history, ranks.world_size()
+        history = self._trainer.state.log_history
         evaluated = any(key.startswith("eval_") for entry in history for key in entry)
-        if ranks.broadcast_object(evaluated) or world_size == 1:
+        if ranks.broadcast_object(evaluated) or ranks.world_size() == 1:
             return
-        size, repeated = self._trainer.args.eval_batch_size, {}
-        for name, some in self._rows(units).items():
-            batches = [(some[i : i + size] * size)[:size] for i in range(0, len(some), size)]
-            repeated[name] = [row for batch in batches for row in batch * world_size]
-        with self._evaluation.bema.swapped("live"):  # which puts back the random state
-            self._evaluate(repeated, loss_only=True)
+        with (
+            heartbeat("Checking eval_dataset", sum(map(len, parts))) as advance,
+            self._evaluation.bema.swapped("live"),  # which puts back the random state
+        ):
+            for units in filter(None, parts):
+                rows = {name: self._on_every_rank(some) for name, some in self._rows(units).items()}
+                self._evaluate(rows, loss_only=True)
+                advance(len(units))
+
+    def _on_every_rank(self, rows: list[int]) -> list[int]:
+        """`rows` in full batches, each repeated once for every rank."""
+        size = self._trainer.args.eval_batch_size
+        batches = [(rows[i : i + size] * size)[:size] for i in range(0, len(rows), size)]
+        return [row for batch in batches for row in batch * ranks.world_size()]
 
     def _rows(self, units: Sequence[int]) -> Rows:
         rows, first = defaultdict(list), 0
