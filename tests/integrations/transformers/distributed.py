@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin, DistributedType
 from accelerate.state import AcceleratorState, PartialState
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Trainer
 from transformers.distributed import DistributedConfig
 
 from scale_bema import attach
@@ -22,14 +22,16 @@ from tests.integrations.transformers import preference
 from tests.integrations.transformers.test_peft import base_in, lora
 from tests.integrations.transformers.trainers import (
     Recorder,
+    assert_losses_are_right,
     assert_model_has,
     assert_tuned,
     assert_untuned,
     callback,
-    expected_for,
     loss_with,
     master,
+    names_in,
     rows,
+    standard,
     tiny_model,
     trainer,
     weights_in,
@@ -102,12 +104,14 @@ def train_evaluate_and_resume(folder, engine):
     elements = sum(values.size for values in record.trajectory[0].values())
     assert ours.bema.state_bytes < 0.6 * 12 * elements
     for step, metrics in zip((0, 4, 6, 8), record.evaluations, strict=True):
-        expected = loss_with(record.average(step), whole.eval_dataset)
+        expected = loss_with(record.power(step), whole.eval_dataset)
         assert metrics["eval_bema_loss"] == pytest.approx(expected)
-    assert whole.evaluate()["eval_bema_loss"] == whole.state.best_metric
-    assert_close(weights_in(folder / "whole" / "bema"), record.average())
-    assert_close(weights_in(folder / "whole" / "bema_best"), record.average(4))
-    assert assert_tuned(folder / "whole", record, 4)["step"] == 4
+    assert_tuned(folder / "whole", record, 4)
+    assert names_in(folder / "whole") == ["bema", "checkpoint-4", "checkpoint-8"]
+    shipped = loss_with(weights_in(folder / "whole" / "bema"), whole.eval_dataset)
+    assert whole.evaluate()["eval_bema_loss"] == pytest.approx(shipped)
+    with ours.bema.swapped("power"):
+        assert Trainer.evaluate(whole)["eval_loss"] == whole.state.best_metric
     config = json.loads((folder / "whole" / "bema" / "config.json").read_text())
     assert config["architectures"] == ["LlamaForCausalLM"]
 
@@ -119,11 +123,20 @@ def tune(folder, engine):
     record, held_out = Recorder(), rows(32, seed=2)
     settings = settings_for(engine) | {"learning_rate": 0.1, "per_device_eval_batch_size": 4}
     trainer(folder, [callback(), record], tiny_model(), held_out, **settings).train()
-    tuning = assert_tuned(folder, record)
-    for trial in tuning["trials"]:
-        assert trial["loss"] == pytest.approx(loss_with(expected_for(trial, record), held_out[24:]))
-    tuned = loss_with(weights_in(folder / "tuned"), held_out[:24])
-    assert tuning["unseen"]["tuned"] == pytest.approx(tuned)
+    assert_losses_are_right(folder, record, held_out)
+
+
+def keep_the_last_step_as_trl_does(folder, engine):
+    record, every = Recorder(), {"eval_steps": 4, "save_steps": 4, "max_steps": 8}
+    best = {"load_best_model_at_end": True, "greater_is_better": True}
+    settings = settings_for(engine) | every | best
+    ours = trainer(
+        folder, [standard(), record], eval_strategy="steps", save_strategy="steps", **settings
+    )
+    ours.train()
+    assert_close(weights_in(folder / "bema"), record.average(8))
+    expected = loss_with(record.average(4), ours.eval_dataset)
+    assert ours.evaluate()["eval_bema_loss"] == pytest.approx(expected)
 
 
 def skip_tuning(folder, engine):
@@ -152,7 +165,7 @@ def skip_tuning(folder, engine):
         ours.compute_metrics = None
         metrics = ours.evaluate(good)
         assert metrics["eval_loss"] == pytest.approx(loss_with(record.trajectory[-1], good))
-        assert metrics["eval_bema_loss"] == pytest.approx(loss_with(record.average(), good))
+        assert metrics["eval_bema_loss"] == pytest.approx(loss_with(record.power(), good))
         ours.save_model(folder / name / "model")
 
 
@@ -169,13 +182,13 @@ def train_twice(folder, engine):
     twice = trainer(folder, [ours, record], tiny_model(), max_steps=4, **settings_for(engine))
     for _ in range(2):
         twice.train()
-        assert_close(weights_in(folder / "bema"), record.average())
         assert_tuned(folder, record)
         assert "eval_bema_loss" in twice.evaluate()
+    assert names_in(folder) == ["bema", "bema.old1"]
 
 
 def train_in_bf16(folder):
-    ours, record = callback(), Recorder()
+    ours, record = standard(), Recorder()
     config = zero(3) | {"bf16": {"enabled": True}}
     model = tiny_model(torch.bfloat16)
     trainer(folder, [ours, record], model, deepspeed=config, bf16=True).train()
@@ -185,13 +198,13 @@ def train_in_bf16(folder):
 def train_without_a_shared_folder(folder):
     atomic.VISIBILITY_SECONDS = 0.1
     own = folder / f"machine{dist.get_rank()}"
-    saving = trainer(own, [callback()], save_strategy="steps")
+    saving = trainer(own, [standard()], save_strategy="steps")
     with pytest.raises(CheckpointError, match="do not share a file system"):
         saving.train()
     assert saving.state.global_step == 0
 
     record = Recorder()
-    trainer(own, [callback(), record], save_strategy="steps", save_only_model=True).train()
+    trainer(own, [standard(), record], save_strategy="steps", save_only_model=True).train()
     assert_close(weights_in(folder / "machine0" / "bema"), record.average())
 
 
@@ -199,17 +212,17 @@ def train_an_adapter(folder, engine):
     """Returns the expected average, for the test to compare with what PEFT loads."""
     model = AutoModelForCausalLM.from_pretrained(shared_base(folder))
     model = peft.get_peft_model(model, lora(modules_to_save=["norm"]))
-    ours, record = callback(), Recorder()
+    ours, record = callback(tune=False), Recorder()
     trainer(folder, [ours, record], model, **settings_for(engine)).train()
-    assert ours.bema.state_bytes <= 12 * sum(v.size for v in record.trajectory[0].values())
-    return record.average()
+    assert ours.bema.state_bytes <= 16 * sum(v.size for v in record.trajectory[0].values())
+    return record.power()
 
 
 def train_a_model_sharded_at_load(folder):
     config = DistributedConfig(fsdp_size=2)
     model = AutoModelForCausalLM.from_pretrained(shared_base(folder), distributed_config=config)
     record = Recorder()
-    trainer(folder, [callback(), record], model, eval_strategy="steps", eval_steps=3).train()
+    trainer(folder, [standard(), record], model, eval_strategy="steps", eval_steps=3).train()
     assert_model_has(AutoModelForCausalLM.from_pretrained(folder / "bema"), record.average())
 
 

@@ -72,8 +72,8 @@ def check_reference_follows(folder, model=lambda: None, **changes):
     watcher = Watcher(trainer)
     trainer.train()
     for step, weights in watcher.seen.items():
-        assert_close(weights, record.average(step - (step - 1) % 3))
-    assert_close(watcher.seen[8], record.average(7))
+        assert_close(weights, record.power(step - (step - 1) % 3))
+    assert_close(watcher.seen[8], record.power(7))
 
     resumed = dpo(folder / "resumed", [callback(**SYNC)], second, **settings)
     resumed.train(str(folder / "whole" / "checkpoint-5"))

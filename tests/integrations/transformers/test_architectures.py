@@ -10,8 +10,8 @@ from tests.integrations.transformers.trainers import (
     Recorder,
     arguments,
     assert_model_has,
-    callback,
     rows,
+    standard,
 )
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*no tokenizer")]
@@ -48,7 +48,7 @@ def test_the_export_loads_again_and_has_the_published_names(name, tmp_path):
         loader.from_pretrained(tmp_path / "base"),
         arguments(tmp_path),
         train_dataset=images() if name == "vit" else rows(16, seed=1),
-        callbacks=[callback(), record],
+        callbacks=[standard(), record],
     ).train()
     assert_model_has(loader.from_pretrained(tmp_path / "bema"), record.average())
     assert exported(tmp_path / "bema").keys() == exported(tmp_path / "base").keys()

@@ -27,7 +27,11 @@ def test_train_evaluate_and_resume(engine, tmp_path):
 def test_tuning(engine, tmp_path, capsys):
     on_two_ranks(distributed.tune, tmp_path, engine)
     printed = capsys.readouterr().out
-    assert printed.count("adds 4 bytes") == printed.count("Ship ") == 1
+    assert printed.count("Ship ") == 1
+
+
+def test_trls_mode_keeps_the_last_step_when_deepspeed_loads_the_best(tmp_path):
+    on_two_ranks(distributed.keep_the_last_step_as_trl_does, tmp_path, "zero3")
 
 
 @pytest.mark.parametrize("engine", ["ddp", "zero3", "fsdp"])
@@ -38,10 +42,10 @@ def test_all_ranks_skip_tuning_together(engine, tmp_path, capsys):
         assert why in printed
 
 
-def test_a_rank_that_fails_alone_in_a_pass_ends_the_job_after_bema_is_written(tmp_path):
+def test_a_rank_that_fails_alone_in_a_pass_ends_the_job_unfinished(tmp_path):
     with pytest.raises(RankFailed, match=r"(?s)Rank 1 .*ZeroDivisionError"):
         on_two_ranks(distributed.fail_alone_while_tuning, tmp_path)
-    assert (tmp_path / "bema" / "model.safetensors").exists()
+    assert not (tmp_path / "bema").exists()
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp"])

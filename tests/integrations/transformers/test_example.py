@@ -15,6 +15,6 @@ def test_the_trainer_example_runs(tmp_path, capsys, monkeypatch):
     runpy.run_path(str(EXAMPLE), run_name="__main__")
     losses = dict(re.findall(r"(\w+) loss: (\S+)", capsys.readouterr().out))
     assert float(losses["live"]) != float(losses["bema"]) < 4  # 5.55 when untrained
-    tokens = AutoTokenizer.from_pretrained(tmp_path / "tuned")("the object", return_tensors="pt")
-    model = AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
+    tokens = AutoTokenizer.from_pretrained(tmp_path / "bema")("the object", return_tensors="pt")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "bema")
     assert model(**tokens, labels=tokens["input_ids"]).loss < 4

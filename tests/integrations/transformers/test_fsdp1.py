@@ -12,7 +12,7 @@ from torch.distributed.fsdp._flat_param import FlatParamHandle
 from transformers import AutoModelForCausalLM
 
 from scale_bema.sharding.names import plain_name
-from tests.contract.suite import arrays, assert_close
+from tests.contract.suite import arrays
 from tests.integrations.transformers import distributed
 from tests.integrations.transformers.test_distributed import on_two_ranks
 from tests.integrations.transformers.test_peft import lora
@@ -22,9 +22,9 @@ from tests.integrations.transformers.trainers import (
     assert_tuned,
     callback,
     loss_with,
+    standard,
     tiny_model,
     trainer,
-    weights_in,
 )
 
 pytestmark = pytest.mark.slow
@@ -64,9 +64,8 @@ def train_evaluate_and_resume(folder, orig):
     whole.train()
     assert len(FullyShardedDataParallel.fsdp_modules(whole.model_wrapped)) > 1
     for step, metrics in zip((4, 8), record.evaluations, strict=True):
-        expected = loss_with(record.average(step), whole.eval_dataset)
+        expected = loss_with(record.power(step), whole.eval_dataset)
         assert metrics["eval_bema_loss"] == pytest.approx(expected)
-    assert_close(weights_in(folder / "whole" / "bema"), record.average())
     assert_tuned(folder / "whole", record)
     config = json.loads((folder / "whole" / "bema" / "config.json").read_text())
     assert config["architectures"] == ["LlamaForCausalLM"]
@@ -75,7 +74,7 @@ def train_evaluate_and_resume(folder, orig):
     build("resumed", again).train(str(folder / "whole" / "checkpoint-4"))
     # Under `use_orig_params` the resumed run takes other steps, also without the callback.
     record.trajectory[5:] = again.trajectory[1:]
-    assert_close(weights_in(folder / "resumed" / "bema"), record.average())
+    assert_tuned(folder / "resumed", record)
 
 
 @pytest.mark.parametrize("orig", [False, True])
@@ -87,7 +86,7 @@ def train_an_adapter(folder):
     model = AutoModelForCausalLM.from_pretrained(distributed.shared_base(folder))
     record = Summoner()
     trainer(
-        folder, [callback(), record], peft.get_peft_model(model, lora()), **settings(False)
+        folder, [standard(), record], peft.get_peft_model(model, lora()), **settings(False)
     ).train()
     return record.average()
 

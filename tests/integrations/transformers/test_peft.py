@@ -3,20 +3,21 @@
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, TrainerCallback
+from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 
+from scale_bema import BEMACallback
 from scale_bema.data.embedded import embedded_tokenizer
 from scale_bema.errors import CheckpointError, UnsupportedError
-from tests.contract.suite import assert_same
+from tests.contract.suite import arrays, assert_same
 from tests.integrations.transformers.trainers import (
     Recorder,
-    assert_model_has,
+    assert_is_stated,
     callback,
-    expected_for,
+    names_in,
+    record_in,
     rows,
     tiny_model,
     trainer,
-    tuning_in,
     weights_in,
 )
 
@@ -72,23 +73,23 @@ def base_in(folder):
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_peft_loads_the_average(name, tmp_path):
     model = ADAPTERS[name](base_in(tmp_path / "base"))
-    ours, record = callback(), Recorder()
-    trainer(tmp_path, [ours, record], model, learning_rate=0.05).train()
-    assert ours.bema.state_bytes == 12 * sum(p.numel() for p in record.trained.values())
+    ours, record = callback(tune=name == "get_peft_model"), Recorder()
+    seen = rows(64, seed=1)[:32]  # an adapter learns nothing about other random tokens
+    trainer(tmp_path, [ours, record], model, seen, learning_rate=0.05, max_steps=32).train()
+    if name == "get_peft_model":
+        assert "gamma=3.power" in record_in(tmp_path)["mix"]
+    assert ours.bema.state_bytes == 16 * sum(p.numel() for p in record.trained.values())
 
     tokens = rows(1, seed=7)[0]["input_ids"][None]
     live = model.eval()(tokens).logits
     with ours.bema.swapped():
-        assert_model_has(model, record.average())
+        assert_is_stated(arrays(dict(model.named_parameters())), tmp_path, record)
         expected = model(tokens).logits
     assert not torch.equal(expected, live)
     base = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
     base.resize_token_embeddings(model.config.vocab_size)
     loaded = peft.PeftModel.from_pretrained(base, tmp_path / "bema")
     assert torch.equal(loaded(tokens).logits, expected)
-    if name == "get_peft_model":
-        tuned = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "tuned")
-        assert_model_has(tuned, expected_for(tuning_in(tmp_path)["best"], record))
     if name in ("get_peft_model", "add_adapter"):
         automatic = (
             peft.AutoPeftModelForCausalLM if name == "get_peft_model" else peft.AutoPeftModel
@@ -107,7 +108,7 @@ def test_an_adapter_resumes(tmp_path):
     assert_same(run("resumed", str(tmp_path / "whole" / "checkpoint-4")), whole)
 
 
-def test_the_best_adapter_gets_an_export_of_its_own(tmp_path):
+def test_the_best_adapter_is_the_one_that_is_tuned(tmp_path):
     record = Recorder()
     ours = trainer(
         tmp_path,
@@ -123,13 +124,12 @@ def test_the_best_adapter_gets_an_export_of_its_own(tmp_path):
     )
     ours.train()
     assert ours.state.best_global_step == 4  # the tokens are random, and the adapter overfits
-    assert ours.evaluate()["eval_bema_loss"] == ours.state.best_metric
-    for folder, step in (("bema", 8), ("bema_best", 4)):
-        loaded = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / folder)
-        assert_model_has(loaded, record.average(step))
-
-    tuned = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "tuned")
-    assert_model_has(tuned, expected_for(tuning_in(tmp_path)["best"], record, 4))
+    assert record_in(tmp_path)["verdict"]["step"] == 4
+    assert names_in(tmp_path) == ["base", "bema", "checkpoint-4", "checkpoint-8"]
+    loaded = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "bema")
+    assert_is_stated(arrays(dict(loaded.named_parameters())), tmp_path, record)
+    with ours.pop_callback(BEMACallback).bema.swapped("power"):
+        assert Trainer.evaluate(ours)["eval_loss"] == ours.state.best_metric
 
     ours.model.merge_and_unload()
     assert "eval_bema_loss" not in ours.evaluate()
@@ -153,7 +153,7 @@ def test_adalora_is_exported_with_the_ranks_that_it_pruned(tmp_path):
         def on_optimizer_step(self, args, state, control, **kwargs):
             model.base_model.update_and_allocate(state.global_step)
 
-    ours = callback()
+    ours = callback(tune=False)
     trainer(tmp_path, [Prune(), ours], model, learning_rate=0.05).train()
     assert not any(map(all, config.rank_pattern.values()))
     tokens = rows(1, seed=7)[0]["input_ids"][None]
@@ -174,3 +174,12 @@ def test_a_file_that_cannot_be_saved_is_refused_before_training(fault, tmp_path)
     with pytest.raises(CheckpointError, match="A trial of the final export failed"):
         ours.train()
     assert ours.state.global_step == 0
+
+
+def test_a_merged_export_stops_at_added_stop_tokens(tmp_path):
+    model, ours = ADAPTERS["get_peft_model"](base_in(tmp_path / "base")), callback(tune=False)
+    model.generation_config.eos_token_id = [*range(258)]
+    trainer(tmp_path, [ours], model).train()
+    ours.bema.export(tmp_path / "merged", merge_adapter=True)
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    assert merged.generate(torch.tensor([[1, 2]]), max_new_tokens=9).shape == (1, 3)

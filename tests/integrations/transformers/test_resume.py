@@ -1,6 +1,7 @@
 """The average goes wherever the Trainer's checkpoints go."""
 
 import pytest
+from transformers import TrainerCallback
 
 from scale_bema.errors import CheckpointError
 from tests import oracle
@@ -8,8 +9,12 @@ from tests.contract.suite import SETTINGS, assert_close, assert_same
 from tests.integrations.transformers.trainers import (
     Killed,
     Recorder,
+    assert_tuned,
     callback,
     kill,
+    names_in,
+    record_in,
+    standard,
     trainer,
     weights_in,
 )
@@ -26,13 +31,9 @@ def uninterrupted(tmp_path_factory):
     return weights_in(folder / "bema")
 
 
-def names(folder):
-    return sorted(path.name for path in folder.iterdir() if path.stem not in ("tuned", "tuning"))
-
-
 def test_resume_equals_the_uninterrupted_run(uninterrupted, tmp_path):
     trainer(tmp_path / "a", [callback()], max_steps=4, **SAVING).train()
-    assert names(tmp_path / "a") == ["bema", "checkpoint-4"]
+    assert names_in(tmp_path / "a") == ["bema", "checkpoint-4"]
     moved = (tmp_path / "a" / "checkpoint-4").rename(tmp_path / "moved")
     trainer(tmp_path / "b", [callback()]).train(str(moved))
     assert_same(weights_in(tmp_path / "b" / "bema"), uninterrupted)
@@ -51,17 +52,17 @@ def test_a_kill_during_a_save_loses_nothing(place, left, uninterrupted, tmp_path
     with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr(place, kill)
         trainer(tmp_path, [callback()], **SAVING).train(resume_from_checkpoint=True)
-    assert [name for name in names(tmp_path) if name != "bema"] == left
+    assert [name for name in names_in(tmp_path) if name != "bema"] == left
     trainer(tmp_path, [callback()], **SAVING).train(resume_from_checkpoint=True)
     assert_same(weights_in(tmp_path / "bema"), uninterrupted)
-    assert names(tmp_path) == ["bema", "checkpoint-6"]
+    assert names_in(tmp_path) == ["bema", "checkpoint-6"]
 
 
 def test_a_checkpoint_without_state_restarts_the_average_at_its_step(tmp_path):
     before, after = Recorder(), Recorder()
     trainer(tmp_path, [before], max_steps=4, **SAVING).train()
     with pytest.warns(UserWarning, match="starts again at step 4"):
-        trainer(tmp_path, [callback(), after], max_steps=9).train(resume_from_checkpoint=True)
+        trainer(tmp_path, [standard(), after], max_steps=9).train(resume_from_checkpoint=True)
     trajectory = before.trajectory + after.trajectory[1:]
     expected = oracle.average(trajectory, **SETTINGS | {"update_after": 4})
     assert_close(weights_in(tmp_path / "bema"), expected)
@@ -85,4 +86,49 @@ def test_a_checkpoint_is_replaced_by_a_later_run_to_the_same_step(uninterrupted,
 
 def test_save_only_model_leaves_the_state_out(tmp_path):
     trainer(tmp_path, [callback()], max_steps=4, save_only_model=True, **SAVING).train()
-    assert "bema_state" not in names(tmp_path / "checkpoint-4")
+    assert "bema_state" not in names_in(tmp_path / "checkpoint-4")
+
+
+def test_a_second_run_sets_the_first_ones_weights_aside_at_its_start(uninterrupted, tmp_path):
+    trainer(tmp_path, [callback()]).train()
+    killer = TrainerCallback()
+    killer.on_step_begin = kill
+    with pytest.warns(UserWarning, match=r"another run.*bema\.old1"), pytest.raises(Killed):
+        trainer(tmp_path, [callback(), killer]).train()
+    assert names_in(tmp_path) == ["bema.old1"]
+
+    record = Recorder()
+    trainer(tmp_path, [callback(), record], max_steps=4).train()
+    assert names_in(tmp_path) == ["bema", "bema.old1"]
+    assert_tuned(tmp_path, record)
+    assert_same(weights_in(tmp_path / "bema.old1"), uninterrupted)
+
+
+def test_an_extended_run_replaces_its_own_weights(uninterrupted, tmp_path):
+    trainer(tmp_path, [callback()], max_steps=4, **SAVING).train()
+    trainer(tmp_path, [callback()], **SAVING).train(resume_from_checkpoint=True)
+    assert names_in(tmp_path) == ["bema", "checkpoint-6"]
+    assert record_in(tmp_path)["verdict"]["step"] == 6
+    assert_same(weights_in(tmp_path / "bema"), uninterrupted)
+
+
+def test_going_back_to_an_earlier_checkpoint_sets_the_later_weights_aside(uninterrupted, tmp_path):
+    trainer(tmp_path, [callback()], **SAVING | {"save_total_limit": None}).train()
+    with pytest.warns(UserWarning, match=r"bema\.old1"):
+        trainer(tmp_path, [callback()], max_steps=4).train(str(tmp_path / "checkpoint-2"))
+    assert record_in(tmp_path)["step"] == 4
+    assert_same(weights_in(tmp_path / "bema.old1"), uninterrupted)
+
+
+def test_a_run_killed_while_tuning_is_finished_by_a_resume(tmp_path):
+    """It ends with an epoch. In the middle of one, a resumed Trainer would make one more step."""
+    record, settings = Recorder(), {"max_steps": 32, "save_strategy": "epoch"}
+    killed = trainer(tmp_path, [callback(), record], **settings)
+    killed.prediction_step = kill
+    with pytest.raises(Killed):
+        killed.train()
+    assert names_in(tmp_path) == ["checkpoint-32"]
+    for _ in range(2):  # and a finished run may be resumed again
+        trainer(tmp_path, [callback()], **settings).train(resume_from_checkpoint=True)
+        assert names_in(tmp_path) == ["bema", "checkpoint-32"]
+        assert_tuned(tmp_path, record)

@@ -7,7 +7,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from scale_bema.data.embedded import embedded_tokenizer
 from scale_bema.errors import InputError
-from tests.contract.suite import assert_close
 from tests.integrations.transformers.preference import PAIRS, SYNC, check_reference_follows, dpo
 from tests.integrations.transformers.test_peft import lora
 from tests.integrations.transformers.trainers import (
@@ -16,9 +15,9 @@ from tests.integrations.transformers.trainers import (
     assert_tuned,
     assert_untuned,
     callback,
+    split,
     tiny_model,
     trainer,
-    weights_in,
 )
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:BEMA has made no update")]
@@ -38,7 +37,6 @@ def test_sft_keeps_its_own_metrics_apart(tmp_path):
         callbacks=[ours, record],
     )
     sft.train()
-    assert_close(weights_in(tmp_path / "bema"), record.average())
     assert_tuned(tmp_path, record)
     assert not any(sft._metrics["eval"].values())
     assert AutoTokenizer.from_pretrained(tmp_path / "bema").eos_token == "<|endoftext|>"
@@ -59,11 +57,11 @@ def test_dpo_is_tuned_by_one_of_its_own_metrics(precomputed, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
     ours = dpo(tmp_path, [callback(), record], model, held_out=PAIRS, **settings)
     ours.train()
-    tuning = assert_tuned(tmp_path, record)
-    ours.eval_dataset = ours.eval_dataset.select(range(24))
+    test = assert_tuned(tmp_path, record)["test"]
+    ours.eval_dataset = ours.eval_dataset.select(split(range(32))[1])
     metrics = ours.evaluate()
-    assert tuning["unseen"]["live"] == metrics["eval_rewards/margins"]
-    assert tuning["unseen"]["bema"] == metrics["eval_bema_rewards/margins"]
+    assert test["live"] == metrics["eval_rewards/margins"]
+    assert test["score"] == metrics["eval_bema_rewards/margins"]
 
 
 @pytest.mark.parametrize("metric", [None, "reward"])

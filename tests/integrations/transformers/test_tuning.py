@@ -2,7 +2,6 @@
 
 import io
 import random
-from pathlib import Path
 
 import datasets
 import numpy as np
@@ -16,24 +15,28 @@ from scale_bema.errors import CheckpointError, InputError
 from tests import oracle
 from tests.contract.suite import arrays, assert_close, assert_same
 from tests.integrations.transformers.trainers import (
+    GAMMA,
     Recorder,
     arguments,
+    assert_losses_are_right,
     assert_model_has,
     assert_tuned,
     assert_untuned,
     callback,
-    expected_for,
     loss_with,
+    names_in,
+    record_in,
     rows,
+    split,
     tiny_model,
     trainer,
-    tuning_in,
     weights_in,
 )
 
 pytestmark = pytest.mark.slow
 
 HELD_OUT = rows(32, seed=2, length=48)
+SELECTION, TEST = split(HELD_OUT)
 NOISY = {"max_steps": 24, "learning_rate": 0.3}
 """Steps so large that an average beats the last one."""
 SAVING = {"save_strategy": "steps", "save_steps": 4}
@@ -53,6 +56,10 @@ def run(folder, eval_dataset=HELD_OUT, kind=Trainer, ours=None, given=None, **ch
     return made, record
 
 
+def live_trial(folder):
+    return dict(record_in(folder)["verdict"]["trials"])["the live weights"]
+
+
 class Rows(torch.utils.data.Dataset):
     def __len__(self):
         return len(HELD_OUT)
@@ -66,30 +73,107 @@ def table():
 
 
 @pytest.mark.parametrize("dataset", [lambda: HELD_OUT, Rows, table], ids=["list", "torch", "table"])
-def test_the_last_quarter_chooses_and_the_rest_checks(dataset, tmp_path, capsys):
-    _, record = run(tmp_path, dataset(), **NOISY)
-    tuning = assert_tuned(tmp_path, record)
-    assert_close(weights_in(tmp_path / "bema"), record.average())
-    assert not (tmp_path / "power").exists()
-    assert tuning["examples"] == 8
-    assert len(tuning["trials"]) <= 12
-    assert {trial["weights"] for trial in tuning["trials"]} == {"live", "ema", "bema", "power"}
-    for trial in tuning["trials"]:
-        assert trial["loss"] == pytest.approx(loss_with(expected_for(trial, record), HELD_OUT[24:]))
-    assert tuning["best"] == min(tuning["trials"], key=lambda trial: trial["loss"])
-    weights = {"live": record.trajectory[-1], "bema": record.average()}
-    weights["tuned"] = weights_in(tmp_path / "tuned")
-    unseen = {name: loss_with(each, HELD_OUT[:24]) for name, each in weights.items()}
-    assert tuning["unseen"] == pytest.approx(unseen)
+def test_a_quarter_fits_the_mix_and_the_rest_tests_it(dataset, tmp_path, capsys):
+    made, record = run(tmp_path, dataset(), **NOISY)
+    verdict = assert_losses_are_right(tmp_path, record, HELD_OUT)
+    assert names_in(tmp_path) == ["bema"]
+    assert_same(arrays(dict(made.model.named_parameters())), record.trajectory[-1])
+    test = verdict["test"]
+    assert (verdict["selection_examples"], test["examples"]) == (8, 24)
+    assert len(verdict["trials"]) <= 16
+    assert test["gain"] == test["live"] - test["score"] > 0
+    ship, content, gain = capsys.readouterr().out.splitlines()[-3:]
+    assert ship == f"Ship {tmp_path / 'bema'}"
+    assert content.startswith("It holds the mix ")
+    assert gain.startswith("On 24 held-out")
+    assert f"a gain of {test['gain']:.4f} ± {test['standard_error']:.4f}" in gain
 
-    assert unseen["tuned"] < unseen["live"] < unseen["bema"]
-    first, *_, warning, advice, gain = capsys.readouterr().out.splitlines()
-    assert "adds 4 bytes" in first
-    assert warning.startswith(f"Warning: {tmp_path / 'bema'} is worse")
-    assert f"{unseen['bema']:.4f} against {unseen['live']:.4f}" in warning
-    assert advice.startswith(f"Ship {tmp_path / 'tuned'}")
-    assert gain.startswith("On the 24 held-out")
-    assert gain.endswith(f"a gain of {unseen['live'] - unseen['tuned']:.4f}.")
+
+class Level(torch.nn.Module):
+    """Predicts one number for all examples, under a squared error."""
+
+    def __init__(self):
+        super().__init__()
+        self.level = torch.nn.Parameter(torch.zeros(1))
+
+    def forward(self, labels):
+        return {"loss": (self.level - labels).square().mean(), "logits": self.level + 0 * labels}
+
+
+def run_level(folder, held_out, compute_metrics=None, **changes):
+    """The level climbs from 0 to about 0.6. Returns that of `bema/`, and the live one."""
+    made = Trainer(
+        Level(),
+        arguments(folder, learning_rate=0.1, **changes),
+        train_dataset=[{"labels": 9.0}] * 16,
+        eval_dataset=[{"labels": float(value)} for value in held_out],
+        compute_metrics=compute_metrics,
+        callbacks=[callback()],
+    )
+    made.train()
+    return weights_in(folder / "bema")["level"].item(), made.model.level.item()
+
+
+def test_a_sorted_eval_dataset_is_fitted_as_a_whole(tmp_path):
+    held_out = np.linspace(0, 0.8, 200)  # its last quarter would ask for more than the live level
+    shipped, live = run_level(tmp_path, held_out)
+    assert live > 0.55
+    assert shipped == pytest.approx(held_out.mean(), abs=0.02)
+
+
+def test_a_fit_that_loses_on_the_test_split_is_not_shipped(tmp_path, capsys):
+    selection, _ = split(range(32))
+    shipped, live = run_level(tmp_path, [0.3 if n in selection else 0.7 for n in range(32)])
+    stated = record_in(tmp_path)
+    assert (shipped, stated["weights"]) == (live, "live")
+    assert stated["verdict"]["rejected"].startswith("the mix")
+    assert stated["verdict"]["test"]["score"] == pytest.approx(0.4**2, abs=0.02)
+    *_, content, loss = capsys.readouterr().out.splitlines()
+    assert content == "It holds the live weights at step 6."
+    assert "worse by" in loss
+
+
+def accuracy(level, labels):
+    """Flat in places, with steps between them."""
+    return np.mean(np.abs(level - labels) < 0.1)
+
+
+def worst_case(level, labels):
+    """Neither a mean over examples, nor near the mean of its values on groups."""
+    return -np.max(np.abs(level - labels))
+
+
+def undefined_on_few(level, labels):
+    if len(labels) < 10:
+        raise ValueError("Only one class is present.")
+    return accuracy(level, labels)
+
+
+@pytest.mark.parametrize("metric", [accuracy, worst_case, undefined_on_few])
+def test_a_metric_that_is_rough_or_no_mean(metric, tmp_path, capsys):
+    held_out = np.random.default_rng(0).normal(0.35, 0.08, 100).astype(np.float32)
+    shipped, live = run_level(
+        tmp_path,
+        held_out,
+        lambda given: {"score": metric(given.predictions, given.label_ids)},
+        metric_for_best_model="score",
+    )
+    verdict, (selection, labels) = record_in(tmp_path)["verdict"], map(np.array, split(held_out))
+    test, trials = verdict["test"], dict(verdict["trials"])
+    assert metric(shipped, selection) == max(trials.values()) > trials["the power average"]
+    assert test["score"] == pytest.approx(metric(shipped, labels))
+    assert test["live"] == pytest.approx(metric(live, labels))
+    assert test["gain"] > 0.1
+    assert (test["standard_error"] is None) == (metric is undefined_on_few)
+    assert "a gain of" in capsys.readouterr().out.splitlines()[-1]
+
+
+def test_an_example_without_labels_does_not_decide(tmp_path):
+    """Alone in its group of the test split, it gives all weights a loss of NaN."""
+    held_out, first = HELD_OUT[:16], split(range(16))[1][0]
+    held_out[first] = held_out[first] | {"labels": torch.full((48,), -100)}
+    _, record = run(tmp_path, held_out, **NOISY)
+    assert assert_tuned(tmp_path, record)["test"]["gain"] > 0
 
 
 def test_a_large_eval_dataset_costs_a_bounded_number_of_examples(tmp_path):
@@ -104,8 +188,9 @@ def test_a_large_eval_dataset_costs_a_bounded_number_of_examples(tmp_path):
             return HELD_OUT[index % 32]
 
     run(tmp_path, Large(), per_device_eval_batch_size=256)
-    assert set(read) == {*range(1024), *range(10**6 - 256, 10**6)}
-    assert len(read) <= 12 * 256 + 3 * 1024
+    assert len(set(read)) == 256 + 1024
+    assert len(read) <= 16 * 256 + 2 * 1024
+    assert {index // 10**4 for index in read[:256]} == set(range(100))
 
 
 class Events(TrainerCallback):
@@ -137,14 +222,22 @@ def test_tuning_leaves_no_trace_and_can_be_turned_off(tmp_path, capsys):
         return seen, arrays(dict(made.model.named_parameters())), ours.bema.state_bytes / elements
 
     plain, plain_weights, plain_bytes = observe(False)
-    assert "BEMA" not in capsys.readouterr().out
-    assert [path.name for path in (tmp_path / "False").iterdir()] == ["bema"]
+    assert "Nothing was tuned: the callback has tune=False." in capsys.readouterr().out
+    assert names_in(tmp_path / "False") == ["bema"]
+    assert record_in(tmp_path / "False")["weights"] == "power"
     tuned, tuned_weights, tuned_bytes = observe(True)
-    assert tuning_in(tmp_path / "True")["trials"]
+    assert record_in(tmp_path / "True")["verdict"]["trials"]
     assert tuned == plain
     assert_same(tuned_weights, plain_weights)
-    assert_same(weights_in(tmp_path / "True" / "bema"), weights_in(tmp_path / "False" / "bema"))
-    assert (plain_bytes, tuned_bytes) == (8, 12)
+    assert plain_bytes == tuned_bytes == 12
+
+
+@pytest.mark.parametrize(("method", "size"), [("bema", 8), ("power", 4)])
+def test_another_method_is_tuned_with_the_state_that_it_has(method, size, tmp_path):
+    ours = callback(method=method)
+    made, record = run(tmp_path, ours=ours, **NOISY)
+    assert assert_tuned(tmp_path, record)["test"]["gain"] > 0
+    assert ours.bema.state_bytes == size * made.model.num_parameters()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -153,14 +246,16 @@ def test_a_loader_with_persistent_workers_is_neither_used_nor_replaced(eval_stra
     workers = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
     made, record = run(tmp_path, eval_strategy=eval_strategy, eval_steps=6, **workers)
     live = record.trajectory[-1]
-    assert tuning_in(tmp_path)["trials"][0]["loss"] == pytest.approx(loss_with(live, HELD_OUT[24:]))
+    assert live_trial(tmp_path) == pytest.approx(loss_with(live, SELECTION))
     assert made.evaluate()["eval_loss"] == pytest.approx(loss_with(live, HELD_OUT))
 
 
-def test_a_slice_smaller_than_a_batch_is_not_dropped(tmp_path, capsys):
-    _, record = run(tmp_path, HELD_OUT[:2], dataloader_drop_last=True)
-    assert assert_tuned(tmp_path, record)["examples"] == 1
-    assert "too few examples to tell" in capsys.readouterr().out.splitlines()[-1]
+@pytest.mark.parametrize("examples", [1, 2])
+def test_a_split_smaller_than_a_batch_is_not_dropped(examples, tmp_path, capsys):
+    run(tmp_path, HELD_OUT[:examples], dataloader_drop_last=True, **NOISY)
+    verdict = record_in(tmp_path)["verdict"]
+    assert (verdict["selection_examples"], verdict["test"]["examples"]) == (examples - 1, 1)
+    assert "too few" in capsys.readouterr().out.splitlines()[-1]
 
 
 def confidence(prediction):
@@ -172,27 +267,22 @@ def confidence(prediction):
 def test_it_tunes_by_the_metric_for_the_best_model(name, maximize, tmp_path):
     settings = {"metric_for_best_model": name, "greater_is_better": maximize}
     made, record = run(tmp_path, given={"compute_metrics": confidence}, **settings)
-    tuning = assert_tuned(tmp_path, record)
-    scores = [trial["loss"] for trial in tuning["trials"]]
-    assert (tuning["metric"], tuning["maximize"]) == ("confidence", maximize)
-    assert tuning["best"]["loss"] == (max if maximize else min)(scores)
-    assert scores[0] == made.evaluate(HELD_OUT[24:])["eval_confidence"]
+    verdict = assert_tuned(tmp_path, record)
+    assert (verdict["metric"], verdict["maximize"]) == ("confidence", maximize)
+    metrics, best = made.evaluate(SELECTION), max if maximize else min
+    assert metrics["eval_bema_confidence"] == best(score for _, score in verdict["trials"])
+    assert metrics["eval_confidence"] == live_trial(tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("name", "expected"),
-    [
-        (None, HELD_OUT[12:16] + HELD_OUT[28:]),
-        ("a_loss", HELD_OUT[12:16]),
-        ("eval_bema_a_b_loss", HELD_OUT[28:]),
-    ],
+    ("name", "covered"),
+    [(None, HELD_OUT), ("a_loss", HELD_OUT[:12]), ("eval_bema_a_b_loss", HELD_OUT[12:])],
 )
-def test_several_eval_datasets(name, expected, tmp_path):
-    held_out = {"a": HELD_OUT[:16], "a_b": HELD_OUT[16:]}
-    made, record = run(tmp_path, held_out, metric_for_best_model=name)
-    tuning = assert_tuned(tmp_path, record)
-    assert tuning["examples"] == len(expected)
-    assert tuning["trials"][0]["loss"] == pytest.approx(loss_with(record.trajectory[-1], expected))
+def test_several_eval_datasets(name, covered, tmp_path):
+    held_out = {"a": HELD_OUT[:12], "a_b": HELD_OUT[12:]}
+    made, record = run(tmp_path, held_out, metric_for_best_model=name, **NOISY)
+    verdict = assert_losses_are_right(tmp_path, record, covered)
+    assert verdict["selection_examples"] == len(covered) // 4
     assert made.eval_dataset is held_out
 
 
@@ -227,8 +317,7 @@ UNTUNABLE = {
     "is a stream": {"eval_dataset": Stream()},
     "has no length": {"eval_dataset": Endless()},
     "['b'] is a stream": {"eval_dataset": {"a": HELD_OUT, "b": Stream()}},
-    "has 1 example(s)": {"eval_dataset": HELD_OUT[:1]},
-    "has 0 example(s)": {"eval_dataset": []},
+    "is empty": {"eval_dataset": []},
     "raised IndexError": {"eval_dataset": [{"input_ids": [999], "labels": [1]}, *HELD_OUT[:1]]},
     "reports no eval_loss": {"eval_dataset": [{"input_ids": [1, 2]}] * 4},
     "no weights have a finite": {"eval_dataset": [{"input_ids": [1, 2], "labels": [-100] * 2}] * 4},
@@ -241,121 +330,100 @@ UNTUNABLE = {
 @pytest.mark.parametrize("why", UNTUNABLE)
 def test_where_it_cannot_tune_it_says_why_and_writes_the_power_average(why, tmp_path, capsys):
     made, record = run(tmp_path, **UNTUNABLE[why])
-    assert_untuned(tmp_path, record)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["bema", "power"]
+    reason = assert_untuned(tmp_path, record)
+    assert why in reason
+    assert names_in(tmp_path) == ["bema"]
     assert_same(arrays(dict(made.model.named_parameters())), record.trajectory[-1])
-    skipped, unchecked, advice = capsys.readouterr().out.splitlines()[-3:]
-    assert skipped.startswith("Tuning was skipped: ")
-    assert why in skipped
-    assert f"{tmp_path / 'bema'} was not checked" in unchecked
-    assert advice.startswith(f"Ship {tmp_path / 'power'}")
+    assert capsys.readouterr().out.splitlines()[-3:] == [
+        f"Ship {tmp_path / 'bema'}",
+        "It holds the power average at step 6.",
+        f"Nothing was tuned: {reason}.",
+    ]
 
 
-def test_without_tuning_the_runs_own_last_evaluation_checks_bema(tmp_path, capsys):
-    _, record = run(tmp_path, Stream(), eval_strategy="steps", eval_steps=24, **NOISY)
-    (metrics,), printed = record.evaluations, capsys.readouterr().out
-    assert f"{metrics['eval_bema_loss']:.4f} against {metrics['eval_loss']:.4f}" in printed
-    assert "not checked" not in printed
-
-
-@pytest.mark.parametrize("name", ["tuned", "tuned/notes.txt", "tuning.json"])
-def test_the_users_own_files_stay(name, tmp_path, capsys):
-    (tmp_path / name).parent.mkdir(exist_ok=True)
-    (tmp_path / name).write_text("mine")
-    _, record = run(tmp_path)
-    assert (tmp_path / name).read_text() == "mine"
-    assert_untuned(tmp_path, record)
-    assert f"Tuning was skipped: {tmp_path / name.split('/')[0]}" in capsys.readouterr().out
-
-
-def test_a_tuned_folder_that_cannot_be_read_is_left_alone(tmp_path, capsys, monkeypatch):
-    def list_folder(path, listing=Path.iterdir):
-        if path.name == "tuned":
-            raise PermissionError("Permission denied")
-        return listing(path)
-
+def test_the_users_own_files_stay(tmp_path):
     (tmp_path / "tuned").mkdir()
-    monkeypatch.setattr(Path, "iterdir", list_folder)  # file modes do not bind root
+    mine = [tmp_path / "tuned" / "notes.txt", tmp_path / "tuning.json"]
+    for path in mine:
+        path.write_text("mine")
     _, record = run(tmp_path)
-    assert_untuned(tmp_path, record)
-    assert "Permission denied" in capsys.readouterr().out
+    assert [path.read_text() for path in mine] == ["mine", "mine"]
+    assert_tuned(tmp_path, record)
 
 
-def test_a_disk_that_fills_after_bema_does_not_end_the_run(tmp_path, capsys):
+def test_a_failed_write_raises_and_names_nothing_to_ship(tmp_path, capsys):
     class Tokenizer:
         def save_pretrained(self, folder):
-            if (tmp_path / "bema").exists():
+            if ours._run and ours.bema.step:
                 raise OSError("No space left on device")
 
-    _, record = run(tmp_path, given={"processing_class": Tokenizer()})
-    assert_close(weights_in(tmp_path / "bema"), record.average())
-    assert not (tmp_path / "tuned").exists()
-    assert "No space left" in capsys.readouterr().out.splitlines()[-1]
+    ours = callback()
+    with pytest.raises(CheckpointError, match="No space left"):
+        run(tmp_path, ours=ours, given={"processing_class": Tokenizer()})
+    assert names_in(tmp_path) == []
+    assert "Ship" not in capsys.readouterr().out
 
 
-def test_the_advice_comes_after_the_progress_bar_on_any_console(tmp_path, monkeypatch):
+def test_the_verdict_comes_after_the_progress_bar_on_any_console(tmp_path, monkeypatch):
     console = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
     for stream in ("sys.stdout", "sys.stderr"):
         monkeypatch.setattr(stream, console)
     run(tmp_path / "θ", disable_tqdm=False, **NOISY)
     printed = console.buffer.getvalue().decode()
     assert "24/24" in printed
-    assert printed.splitlines()[-2].startswith(f"Ship {tmp_path}/\\u03b8/tuned")
+    assert printed.splitlines()[-3] == f"Ship {tmp_path}/\\u03b8/bema"
 
 
-def test_a_second_train_call_replaces_the_tuned_weights_or_says_they_are_old(tmp_path, capsys):
+def test_a_second_train_call_is_another_run(tmp_path):
     made, record = run(tmp_path)
-    made.args.max_steps = 8
-    made.train()
-    assert assert_tuned(tmp_path, record)["step"] == 8
-    made.eval_dataset = None
-    made.train()
-    assert f"{tmp_path / 'tuned'} is left from an earlier run" in capsys.readouterr().out
+    first, made.eval_dataset = weights_in(tmp_path / "bema"), None
+    with pytest.warns(UserWarning, match="another run"):
+        made.train()
+    assert_untuned(tmp_path, record)
+    assert_same(weights_in(tmp_path / "bema.old1"), first)
 
 
-def test_after_going_back_to_the_best_model_it_tunes_at_that_step(tmp_path, capsys):
+@pytest.mark.parametrize("method", ["auto", "bema"])
+def test_after_going_back_to_the_best_model_it_tunes_at_that_step(method, tmp_path, capsys):
     record = Recorder()
     settings = {"eval_strategy": "steps", "eval_steps": 4, "load_best_model_at_end": True}
-    callbacks = [callback(bias_power=0), EarlyStoppingCallback(2), record]
+    callbacks = [callback(method=method), EarlyStoppingCallback(2), record]
     made = trainer(
         tmp_path, callbacks, None, HELD_OUT, **settings | SAVING | NOISY | {"max_steps": 99}
     )
     made.train()
     best = made.state.best_global_step
     assert best + 8 == made.state.global_step
-    tuning = assert_tuned(tmp_path, record, best, bias_power=0)
+    verdict = assert_tuned(tmp_path, record, best)
     assert_model_has(made.model, record.trajectory[best])
-    assert tuning["step"] == best
-    held = loss_with(record.trajectory[best], HELD_OUT[:24])
-    assert tuning["unseen"]["live"] == pytest.approx(held)
-    printed, last = capsys.readouterr().out, record.evaluations[-1]
-    assert f"those of {made.state.best_model_checkpoint}." in printed
-    assert f"{last['eval_bema_loss']:.4f} against {last['eval_loss']:.4f}" in printed
+    assert verdict["test"]["live"] == pytest.approx(loss_with(record.trajectory[best], TEST))
+    assert capsys.readouterr().out.splitlines()[-2].endswith(f"at step {best}.")
+    assert [name for name in names_in(tmp_path) if "checkpoint" not in name] == ["bema"]
 
 
-def test_a_best_checkpoint_without_averages_is_not_tuned(tmp_path, capsys):
+def test_a_best_checkpoint_without_averages_leaves_the_last_step_to_tune(tmp_path, capsys):
     settings = {"eval_strategy": "steps", "eval_steps": 4, "load_best_model_at_end": True}
     settings |= SAVING | {"greater_is_better": True}
     trainer(tmp_path, [], max_steps=4, **settings).train()
+    record = Recorder()
     with pytest.warns(UserWarning, match="has no BEMA state"):
-        trainer(tmp_path, [callback()], max_steps=8, **settings).train(True)
-    assert "checkpoint-4 has no averages" in capsys.readouterr().out
-    assert not (tmp_path / "tuned").exists()
+        trainer(tmp_path, [callback(), record], max_steps=8, **settings).train(True)
+    record.trajectory[:0] = [record.trajectory[0]] * 4
+    assert_tuned(tmp_path, record, 8, update_after=4)
+    assert capsys.readouterr().out.count("Ship ") == 1
 
 
-@pytest.mark.parametrize(("before", "after"), [(True, True), (False, True), (True, False)])
-def test_tuning_may_be_switched_at_a_resume(before, after, tmp_path):
-    first, second = Recorder(), Recorder()
-    trainer(tmp_path / "a", [callback(tune=before), first], max_steps=4, **SAVING).train()
-    resumed = trainer(tmp_path, [callback(tune=after, gamma=17), second], max_steps=12)
-    resumed.eval_dataset = None
-    resumed.train(str(tmp_path / "a" / "checkpoint-4"))
+@pytest.mark.parametrize(
+    ("before", "after"), [("auto", "auto"), ("bema", "auto"), ("auto", "bema")]
+)
+def test_auto_and_bema_resume_from_each_other(before, after, tmp_path):
+    first, second, ours = Recorder(), Recorder(), callback(method=after, tune=False)
+    trainer(tmp_path / "a", [callback(method=before), first], max_steps=4, **SAVING).train()
+    trainer(tmp_path, [ours, second], max_steps=12).train(str(tmp_path / "a" / "checkpoint-4"))
     first.trajectory += second.trajectory[1:]
-    assert_close(weights_in(tmp_path / "bema"), first.average())
-    assert (tmp_path / "power").exists() == after
-    if after:
-        expected = oracle.power(first.trajectory[1 if before else 4 :], 17)
-        assert_close(weights_in(tmp_path / "power"), expected)
+    assert_close(arrays(dict(ours.bema.named_tensors("standard"))), first.average())
+    power = oracle.power(first.trajectory[1 if before == "auto" else 4 :], GAMMA)
+    assert_close(weights_in(tmp_path / "bema"), power if after == "auto" else first.average())
 
 
 class ScheduleFree(torch.optim.AdamW):
@@ -379,8 +447,7 @@ def test_a_schedule_free_optimizer_is_left_in_its_mode(tmp_path):
     made, record = run(tmp_path, given={"optimizer_cls_and_kwargs": (ScheduleFree, {})})
     assert_same(arrays(dict(made.model.named_parameters())), record.trajectory[-1])
     record.trajectory[-1] = {name: 2 * values for name, values in record.trajectory[-1].items()}
-    live = loss_with(record.trajectory[-1], HELD_OUT[:24])
-    assert tuning_in(tmp_path)["unseen"]["live"] == pytest.approx(live)
+    assert live_trial(tmp_path) == pytest.approx(loss_with(record.trajectory[-1], SELECTION))
 
 
 def test_auto_suits_the_run_and_stays_at_a_resume(tmp_path):
@@ -391,9 +458,9 @@ def test_auto_suits_the_run_and_stays_at_a_resume(tmp_path):
     longer = trainer(tmp_path, [ours, second], max_steps=24)
     longer.train(resume_from_checkpoint=True)
     first.trajectory += second.trajectory[1:]
-    assert_close(weights_in(tmp_path / "bema"), first.average(update_freq=3))
+    assert_tuned(tmp_path, first, update_freq=3)
     longer.train()
-    assert ours.config == ours.bema.config == BEMAConfig(5, lag=3, update_after=1)
+    assert ours.config == ours.bema.config == BEMAConfig(5, lag=3, update_after=1, gamma=GAMMA)
 
 
 def test_auto_counts_only_the_steps_after_a_checkpoint_without_state(tmp_path):
@@ -407,21 +474,24 @@ def test_auto_counts_only_the_steps_after_a_checkpoint_without_state(tmp_path):
 @pytest.mark.parametrize("offload", [None, "theta0", "all"])
 def test_extra_averages_are_tuned_and_saved(offload, tmp_path):
     extra = {"wide": BEMAConfig(method="power", gamma=1, update_after=1)}
-    _, record = run(tmp_path, ours=callback(extra=extra, offload=offload, gamma=5), **SAVING)
-    trials = tuning_in(tmp_path)["trials"]
-    assert {trial["average"] for trial in trials} == {None, "wide"}
-    for trial in trials:
-        weights = expected_for(trial, record, gamma=1 if trial["average"] else 5)
-        assert trial["loss"] == pytest.approx(loss_with(weights, HELD_OUT[24:]))
+    _, record = run(tmp_path, ours=callback(extra=extra, offload=offload), **SAVING | NOISY)
+    trials = dict(record_in(tmp_path)["verdict"]["trials"])
+    main, wide = record.power(), record.average(weights="power", gamma=1)
+    mix = {name: 0.8 * main[name] + 0.2 * wide[name] for name in main}
+    for trial, weights in (
+        ("the power average of the average wide", wide),
+        ("the mix 0.80·power + 0.20·power[wide]", mix),
+    ):
+        assert trials[trial] == pytest.approx(loss_with(weights, SELECTION))
     with pytest.raises(CheckpointError, match=r"extra was \['wide'\]"):
         trainer(tmp_path, [callback()]).train(resume_from_checkpoint=True)
 
 
+@pytest.mark.filterwarnings("error:The average has made no update")
 def test_the_defaults_tune_a_run_that_is_too_short_for_bema(tmp_path):
-    with pytest.warns(UserWarning, match="update_freq=400"):
-        _, record = run(tmp_path, ours=BEMACallback(), **NOISY)
-    tuning = assert_tuned(tmp_path, record, update_freq=400, update_after=0)
-    assert tuning["best"]["weights"] == "power"
+    _, record = run(tmp_path, ours=BEMACallback, **NOISY)
+    verdict = assert_tuned(tmp_path, record, update_freq=400, update_after=0, gamma=17)
+    assert verdict["test"]["gain"] > 0
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 
 import datasets
+import numpy as np
 import torch
 import transformers
 from transformers import (
@@ -16,14 +17,17 @@ from transformers import (
 )
 
 from scale_bema import BEMACallback
+from scale_bema.hook.held_out import HeldOut
 from tests import oracle
-from tests.contract.suite import SETTINGS, arrays, assert_close, exported
+from tests.contract.suite import SCHEDULES, SETTINGS, arrays, assert_close, exported
 from tests.engines.torch.jobs import whole
 
 transformers.logging.disable_progress_bar()
 datasets.disable_progress_bars()
 
 VOCABULARY = 258
+GAMMA = 2
+"""Gives the power average a window of several steps, even in these short runs."""
 
 
 def tiny_config(**changes):
@@ -60,7 +64,12 @@ def arguments(folder, kind=TrainingArguments, **changes):
 
 
 def callback(**changes):
-    return BEMACallback(**SETTINGS | changes)
+    return BEMACallback(**SCHEDULES | {"gamma": GAMMA} | changes)
+
+
+def standard(**changes):
+    """The callback that ships standard BEMA, as TRL's does."""
+    return BEMACallback(**SETTINGS | {"tune": False} | changes)
 
 
 def trainer(folder, callbacks, model=None, eval_dataset=None, **changes):
@@ -99,7 +108,11 @@ class Recorder(TrainerCallback):
     def on_evaluate(self, args, state, control, metrics, **kwargs):
         self.evaluations.append(dict(metrics))
 
+    def power(self, step=None):
+        return self.average(step, weights="power", gamma=GAMMA)
+
     def average(self, step=None, **changes):
+        """Standard BEMA."""
         end = None if step is None else step + 1
         return oracle.average(self.trajectory[:end], **SETTINGS | changes)
 
@@ -127,25 +140,64 @@ def loss_with(weights, dataset):
     return model(tokens, labels=tokens).loss.item()
 
 
-def tuning_in(folder):
-    return json.loads((folder / "tuning.json").read_text())
+def record_in(folder):
+    return json.loads((folder / "bema" / "scale_bema.json").read_text())
 
 
-def expected_for(trial, record, step=None, **changes):
-    """The oracle's weights for one trial of `tuning.json`."""
-    read = {"weights": trial["weights"], "alpha": trial["alpha"], "shrink": trial["shrink"] or 0}
-    return record.average(step, **read | {"gamma": 17} | changes)
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def split(dataset):
+    """Its selection and test examples."""
+    splits = HeldOut(len(dataset), None).splits()
+    return [dataset[n] for n in splits.selection], [dataset[n] for n in splits.test]
+
+
+def assert_is_stated(actual, folder, record, **changes):
+    """`actual` is what the oracle gives for the weights that `bema/` says it holds."""
+    stated, settings = record_in(folder), SCHEDULES | {"gamma": GAMMA} | changes
+    trajectory = record.trajectory[: stated["step"] + 1]
+    if stated["weights"] == "mix":
+        expected = oracle.mix(trajectory, stated["mix"], **settings)
+    else:
+        name = "bema" if stated["weights"] == "standard" else stated["weights"]
+        expected = oracle.average(trajectory, name, **settings)
+    # A mix multiplies the fp32 errors of its ingredients.
+    size = sum(map(abs, stated.get("mix", {"": 1}).values()))
+    for name, values in expected.items():
+        np.testing.assert_allclose(actual[name], values, 1e-6 * size, 1e-6 * size, err_msg=name)
 
 
 def assert_tuned(folder, record, step=None, **changes):
-    """`tuned/` holds what the oracle gives for the winner. Returns `tuning.json`."""
-    tuning = tuning_in(folder)
-    assert_close(
-        weights_in(folder / "tuned"), expected_for(tuning["best"], record, step, **changes)
-    )
-    return tuning
+    """`bema/` holds the weights that tuning chose at `step`. Returns the verdict."""
+    verdict = record_in(folder)["verdict"]
+    assert verdict["why_untuned"] is None
+    assert verdict["step"] == record_in(folder)["step"] == (step or len(record.trajectory) - 1)
+    assert_is_stated(weights_in(folder / "bema"), folder, record, **changes)
+    return verdict
+
+
+def assert_losses_are_right(folder, record, held_out, step=None):
+    """Of a run that shipped a mix. Returns the verdict."""
+    verdict, (selection, test) = assert_tuned(folder, record, step), split(held_out)
+    assert record_in(folder)["weights"] == "mix"
+    shipped, live = weights_in(folder / "bema"), record.trajectory[verdict["step"]]
+    trials = dict(verdict["trials"])
+    for score, weights, examples in (
+        (min(score for _, score in verdict["trials"]), shipped, selection),
+        (trials["the live weights"], live, selection),
+        (trials["the power average"], record.power(step), selection),
+        (trials["standard BEMA"], record.average(step), selection),
+        (verdict["test"]["score"], shipped, test),
+        (verdict["test"]["live"], live, test),
+    ):
+        np.testing.assert_allclose(score, loss_with(weights, examples), 1e-6)
+    return verdict
 
 
 def assert_untuned(folder, record):
-    assert_close(weights_in(folder / "bema"), record.average())
-    assert_close(weights_in(folder / "power"), record.average(weights="power", gamma=17))
+    """`bema/` holds the power average. Returns the reason."""
+    assert record_in(folder)["weights"] == "power"
+    assert_close(weights_in(folder / "bema"), record.power())
+    return record_in(folder)["verdict"]["why_untuned"]
