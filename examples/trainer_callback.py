@@ -46,7 +46,7 @@ def main(output_dir: str) -> None:
         processing_class=tokenizer,
         callbacks=[BEMACallback(update_freq="auto")],
     )
-    trainer.train()  # writes bema/ and tuned/ in OUTPUT_DIR, and says which to ship
+    trainer.train()  # writes the weights to ship to OUTPUT_DIR/bema
     metrics = trainer.evaluate()
     print(f"live loss: {metrics['eval_loss']:.4f}")
     print(f"bema loss: {metrics['eval_bema_loss']:.4f}")
