@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from scale_bema.report.run import LIVE, Weights, read_run
 
 SCRIPT = Path(__file__).parents[1] / "configs/megatron/tiny.sh"
-POWER = Weights("power")
+POWER = Weights("bema")  # a logged curve is untuned
 CURVES = {
     "constant rate, live weights": ("constant", LIVE, "#222222"),
     "constant rate, power average": ("constant", POWER, "#882255"),
@@ -24,14 +24,18 @@ CURVES = {
 }
 
 
+def is_finished(run: Path) -> bool:
+    return (run / "bema").exists() and read_run(run, run.name).status.startswith("Finished")
+
+
 def train(folder: Path, steps: int, more: list[str]) -> None:
     # 40 batches are nearly all of the validation split, so every point sees about the same text.
     common = f"--train-iters {steps} --eval-interval {steps // 20} --eval-iters 40"
-    common += f" --save-interval {steps // 2} --no-bema-snapshot"
+    common += f" --save-interval {steps // 2} --no-bema-snapshot --no-bema-tune"
     decay = f"--lr-decay-style WSD --lr-wsd-decay-style linear --lr-wsd-decay-iters {steps // 5}"
     folder.mkdir(parents=True, exist_ok=True)
     for name, flags in {"constant": common, "decay": f"{common} {decay}"}.items():
-        if not (folder / name / "tuned").exists():
+        if not is_finished(folder / name):
             with (folder / f"{name}.log").open("a") as log:
                 command = [SCRIPT, folder / name, *flags.split(), *more]
                 subprocess.run(command, stdout=log, stderr=log, check=True)

@@ -77,9 +77,10 @@ def main(folder):
         run(chunks, step, train=True)
         optimizer.step()
 
+    bema.tune(lambda: run(chunks, STEPS, train=False))  # optional
     for weights in ("live", "ema", "bema"):
         with bema.swapped(weights):
-            loss = run(chunks, STEPS, train=False)
+            loss = run(chunks, STEPS + 1, train=False)
         if dist.get_rank() == 0:
             print(f"{weights} loss after {bema.step} steps: {loss:.4f}")
     bema.export(folder)

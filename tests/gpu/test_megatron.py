@@ -47,7 +47,7 @@ def the_norm_adds_no_wait(folder):
 
 def a_later_step_reports_the_norm(folder):
     job = with_the_norm_on_the_device()
-    bema = job.attach(BEMAConfig(update_freq=100))  # no update samples the weights
+    bema = job.attach(BEMAConfig(update_freq=100, method="bema"))  # no update samples the weights
     job.loss_factor = 1e25  # only the norm overflows
     assert job.step(0)[1].item() == math.inf
     job.loss_factor = 1.0

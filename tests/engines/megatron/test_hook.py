@@ -19,7 +19,7 @@ from tests.engines.megatron.launch import launch
 
 pytestmark = pytest.mark.slow
 
-EVERY_STEP = BEMAConfig(update_freq=1)
+EVERY_STEP = BEMAConfig(update_freq=1, method="bema")
 
 
 def _overflow(setup, folder):

@@ -15,7 +15,7 @@ from tests.engines.megatron.launch import launch
 
 pytestmark = pytest.mark.slow
 
-EVERY_STEP = BEMAConfig(update_freq=1)
+EVERY_STEP = BEMAConfig(update_freq=1, method="bema")
 BF16 = {"distributed": True, "dtype": torch.bfloat16}
 ROUTER_BIAS = {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
 

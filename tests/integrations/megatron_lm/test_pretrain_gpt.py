@@ -28,6 +28,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_average_is_the_oracles_and_the_run_is_megatrons_own(layout, data, tmp_path, capsys):
     ranks, flags = LAYOUTS[layout]
+    flags += " --eval-iters 8"  # on fewer, the fit may lose its test
     ours, plain = tmp_path / "ours", tmp_path / "plain"
     pretrain(plain, f"{data} {flags} --save-interval {STEPS}", ranks)
     steps, validations = numbers = runs.megatrons_numbers(capsys.readouterr().out)
