@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from functools import cache
 from typing import Any
 
 from torch import nn
@@ -37,10 +36,16 @@ def measure(task: Task, rate: float, schedule: str, seed: int) -> dict[str, Any]
         metrics["accuracy"] = training.accuracy
         choices["by accuracy"], _ = shipped(_held_out(task, model, "accuracy"))
 
-    @cache  # the live weights may be shipped
+    scores: dict[tuple[str, Choice], float] = {}
+    if test := verdict["test"]:  # those two passes are a fifth of a large model's run
+        scores["loss", choices["auto"]] = test["score"]
+        scores["loss", Choice("live")] = test["live"]
+
     def score(metric: str, choice: Choice) -> float:
-        with bema.swapped(choice):
-            return metrics[metric](model, task.test_split())
+        if (metric, choice) not in scores:
+            with bema.swapped(choice):
+                scores[metric, choice] = metrics[metric](model, task.test_split())
+        return scores[metric, choice]
 
     result = {m: {name: score(m, choice) for name, choice in choices.items()} for m in metrics}
     bema.detach()

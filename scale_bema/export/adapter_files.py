@@ -64,6 +64,27 @@ def write_config(model: Any, folder: Path) -> None:
     config.save_pretrained(folder, auto_mapping_dict=mapping)
     if hasattr(model, "create_or_update_model_card") and not (folder / "README.md").exists():
         model.create_or_update_model_card(folder)
+    if adds_stop_tokens(model):
+        base_model(model).generation_config.to_json_file(folder / "generation_config.json")
+
+
+def adds_stop_tokens(model: Any) -> bool:
+    """Whether a PEFT model stops generating at tokens at which its published base does not.
+
+    Transformers and PEFT load an adapter with the base's generation config, even if it has its own.
+    """
+    generation = getattr(base_model(model), "generation_config", None)
+    if generation is None or not getattr(model, "peft_config", None):
+        return False
+    folder = local_folder(model.peft_config[active_adapter(model)].base_model_name_or_path)
+    if folder is None:
+        return False
+    base = settings_in(folder / "generation_config.json") or settings_in(folder / "config.json")
+    return not _token_ids(generation.eos_token_id) <= _token_ids(base.get("eos_token_id"))
+
+
+def _token_ids(setting: int | list[int] | None) -> set[int]:
+    return {setting} if isinstance(setting, int) else set(setting or ())
 
 
 def copy_for_diffusers(folder: Path) -> None:

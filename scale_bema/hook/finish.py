@@ -22,6 +22,9 @@ from scale_bema.parallel import ranks
 from scale_bema.run_folder.earlier_outputs import set_aside
 from scale_bema.run_folder.verdict import Comparison, Verdict
 
+INTERRUPTED = "the job ended while it was tuning"
+"""The reason in a verdict that is written beforehand, where no checkpoint would be left."""
+
 
 def claim(bema: BEMA, *targets: Path) -> None:
     """Before training, set aside the exports in `targets` that this run does not go on from.

@@ -25,7 +25,7 @@ from scale_bema.export.writer import check_target
 from scale_bema.file_names import BEMA_MODEL
 from scale_bema.hook import BEMA, exporting
 from scale_bema.hook.console import heartbeat, say
-from scale_bema.hook.finish import claim, finish
+from scale_bema.hook.finish import INTERRUPTED, claim, finish
 from scale_bema.hook.held_out import HeldOut
 from scale_bema.integrations.lightning.held_out import Metric, held_out_of, named_metric
 from scale_bema.integrations.lightning.hook import ModuleHook, close_hooks_of
@@ -219,6 +219,9 @@ class BEMACallback(Callback):
         held_out: HeldOut | str = "the callback has tune=False"
         with isolate_rng():
             if self._tune:
+                if ranks.world_size() > 1 and not hook.trainer.checkpoint_callbacks:
+                    # A validation that fails on one rank ends the job, and nothing else is saved.
+                    finish(hook.bema, folder, INTERRUPTED)
                 held_out = held_out_of(hook.trainer, hook.bema, self._metric)
             progress = functools.partial(heartbeat, file=sys.stderr)
             verdict = finish(hook.bema, folder, held_out, progress=progress)

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -18,10 +19,13 @@ from scale_bema.averaging.config import BEMAConfig, suited_update_freq
 from scale_bema.averaging.placement import Offload
 from scale_bema.engines.dispatch import adapter_for
 from scale_bema.engines.torch import flat_parameters
-from scale_bema.errors import UsageError
+from scale_bema.errors import ScaleBemaError, UsageError
+from scale_bema.export.adapter_files import adds_stop_tokens
+from scale_bema.export.model_format import format_for
+from scale_bema.export.record import read_record
 from scale_bema.hook import BEMA, exporting
 from scale_bema.hook.console import say
-from scale_bema.hook.finish import claim, finish
+from scale_bema.hook.finish import INTERRUPTED, claim, finish
 from scale_bema.hook.held_out import HeldOut
 from scale_bema.integrations.transformers import folders
 from scale_bema.integrations.transformers.caller import TrainCall
@@ -79,7 +83,11 @@ class TrainerHook:
         _open.add(self)
         if call.resumed_from is not None:
             self._resume(call.resumed_from, saved)
+        self._merges = _needs_merging(self._adapter.exported_model)
         claim(self.bema, self._output_dir / file_names.BEMA_MODEL)
+        merged = self._output_dir / file_names.MERGED_MODEL
+        if ranks.broadcast_object(self._merges or "run" in read_record(merged)):
+            claim(self.bema, merged)
         # No event comes early enough: `on_save` follows the deletion of older checkpoints, and
         # `on_train_end` follows the load of the best one.
         self._intercept(trainer, "_save_checkpoint", self._save_checkpoint)
@@ -99,14 +107,24 @@ class TrainerHook:
         """Write `bema/` from the step that the model holds, once."""
         if self._final_parameters is not None:
             return
-        trainer = self._trainer
+        trainer, tokenizer = self._trainer, self._trainer.processing_class
         held_out: HeldOut | str = "the callback has tune=False"
         # TRL averages a schedule-free optimizer's weights as they are.
         with optimizer_in_eval_mode(trainer.optimizer) if self._tunes else nullcontext():
             if self._tunes:
+                if ranks.world_size() > 1 and trainer.args.save_strategy == "no":
+                    # An evaluation that fails on one rank ends the job, and nothing else is saved.
+                    finish(self.bema, self._output_dir, INTERRUPTED, tokenizer=tokenizer)
                 held_out = held_out_of(trainer, self._evaluation, bema_metrics=self._bema_metrics)
+            merged = self._output_dir / file_names.MERGED_MODEL
+            merge = partial(self.bema.export, merged, tokenizer=tokenizer, merge_adapter=True)
             verdict = finish(
-                self.bema, self._output_dir, held_out, tokenizer=trainer.processing_class
+                self.bema,
+                self._output_dir,
+                held_out,
+                tokenizer=tokenizer,
+                write_copies=merge if self._merges else None,
+                ship=merged.name if self._merges else None,
             )
         self._closing_lines = verdict.lines(self._output_dir)
         self._final_parameters = _parameters(trainer.model)
@@ -196,6 +214,18 @@ class TrainerHook:
     def _print_closing_lines(self) -> None:
         say(*self._closing_lines)
         self._closing_lines = []
+
+
+def _needs_merging(model: Any) -> bool:
+    """Only a whole model stops at tokens that its base does not. Rank 0 has the base's files."""
+    if not ranks.broadcast_object(adds_stop_tokens(model)):
+        return False
+    try:
+        format_for(model, merge_adapter=True)
+    except ScaleBemaError as error:  # such as for a quantised base
+        say(f"BEMA: {error} For its stop tokens, give `generate` the generation config in bema/.")
+        return False
+    return True
 
 
 def _refuse_second_callback(trainer: Any) -> None:

@@ -1,6 +1,8 @@
 """The callback, and Accelerate's objects, on two real ranks."""
 
 import peft
+import json
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -42,10 +44,11 @@ def test_all_ranks_skip_tuning_together(engine, tmp_path, capsys):
         assert why in printed
 
 
-def test_a_rank_that_fails_alone_in_a_pass_ends_the_job_unfinished(tmp_path):
+def test_a_rank_that_fails_alone_in_a_pass_ends_the_job_and_leaves_the_untuned_average(tmp_path):
     with pytest.raises(RankFailed, match=r"(?s)Rank 1 .*ZeroDivisionError"):
         on_two_ranks(distributed.fail_alone_while_tuning, tmp_path)
-    assert not (tmp_path / "bema").exists()
+    record = json.loads((tmp_path / "bema/scale_bema.json").read_text())
+    assert record["weights"] == "power" and "ended while" in record["verdict"]["why_untuned"]
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp"])

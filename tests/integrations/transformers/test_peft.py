@@ -3,7 +3,7 @@
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
+from transformers import AutoModelForCausalLM, GenerationConfig, Trainer, TrainerCallback
 
 from scale_bema import BEMACallback
 from scale_bema.data.embedded import embedded_tokenizer
@@ -176,10 +176,11 @@ def test_a_file_that_cannot_be_saved_is_refused_before_training(fault, tmp_path)
     assert ours.state.global_step == 0
 
 
-def test_a_merged_export_stops_at_added_stop_tokens(tmp_path):
+def test_the_folder_to_ship_stops_at_added_stop_tokens(tmp_path, capsys):
     model, ours = ADAPTERS["get_peft_model"](base_in(tmp_path / "base")), callback(tune=False)
     model.generation_config.eos_token_id = [*range(258)]
     trainer(tmp_path, [ours], model).train()
-    ours.bema.export(tmp_path / "merged", merge_adapter=True)
+    assert f"Ship {tmp_path / 'merged'}\n" in capsys.readouterr().out
+    assert GenerationConfig.from_pretrained(tmp_path / "bema").eos_token_id == [*range(258)]
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     assert merged.generate(torch.tensor([[1, 2]]), max_new_tokens=9).shape == (1, 3)
