@@ -137,9 +137,9 @@ class _Scorer:
                 groups = self._paired(choice, splits.test_groups)
         gain = score - live if held_out.maximize else live - score
         gaps = [Score(own.value - other.value, own.weight) for own, other in groups]
-        figures = map(_finite, [score, live, gain, standard_error(gaps)])
-        # Rank 0's figures, so that no rank ships other weights.
-        return ranks.broadcast_object(Comparison(held_out.examples(splits.test), *figures))
+        figures = _finite(score), _finite(live), _finite(gain), _finite(standard_error(gaps))
+        comparison = Comparison(held_out.examples(splits.test), *figures, groups=len(groups))
+        return ranks.broadcast_object(comparison)  # so that no rank ships other weights
 
     def _paired(self, choice: Choice, groups: Sequence[list[int]]) -> list[tuple[Score, Score]]:
         """With the live weights' scores. A group that neither can score, as one without labels,

@@ -18,17 +18,19 @@ def set_aside(target: Path, run: str | None, resumed_at: float = math.inf) -> No
     A run replaces only its own export, and none from after the step that it resumed at.
     """
     with ranks.raise_on_all_ranks(CheckpointError, f"Setting {target} aside"):
-        if ranks.rank() != 0 or not target.exists():
+        if ranks.rank() != 0:
             return
         record = read_record(target)
-        if record and "verdict" not in record:
+        if (record and "verdict" not in record) or (target.parent / TUNING).exists():
             for path in _of_earlier_releases(target.parent):
                 if path != target:
                     _rename(path, "is of an earlier release")
         if record and (record.get("run") != run or record["step"] > resumed_at):
             _rename(target, "held the weights of another run")
         # A Megatron checkpoint has subfolders, which its record lists as `entries`.
-        elif not target.is_dir() or ("entries" not in record and foreign_entry(target)):
+        elif target.is_file() or (
+            target.is_dir() and "entries" not in record and foreign_entry(target)
+        ):
             _rename(target, "held files that scale_bema did not write")
 
 

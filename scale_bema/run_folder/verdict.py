@@ -6,7 +6,7 @@ from pathlib import Path
 from scale_bema.file_names import BEMA_MODEL
 from scale_bema.text import against
 
-MIN_TEST_EXAMPLES = 20
+MIN_TEST_EXAMPLES, MIN_TEST_GROUPS = 20, 4
 """With fewer, the standard error is itself too uncertain to go by."""
 
 
@@ -20,6 +20,8 @@ class Comparison:
     gain: float | None
     """Positive if `score` is the better one."""
     standard_error: float | None
+    groups: int = 0
+    """How many scores the standard error rests on."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,8 @@ class Verdict:
         text += f"{'a gain of' if test.gain >= 0 else 'worse by'} {abs(test.gain):.4f}"
         if test.standard_error is not None:
             text += f" ± {test.standard_error:.4f} (standard error)"
-        if test.examples < MIN_TEST_EXAMPLES:
-            return f"{text}. Those examples are too few to tell that from noise."
+        if test.examples < MIN_TEST_EXAMPLES or 0 < test.groups < MIN_TEST_GROUPS:
+            return f"{text}. That is too little data to tell it from noise."
         if test.standard_error is None:
             return f"{text}. Its standard error is not known."
         within_noise = abs(test.gain) <= 2 * test.standard_error
