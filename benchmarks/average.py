@@ -149,7 +149,9 @@ def measure(kind: str, layers: int, checkpoints: int) -> str:
         size = sum(file.stat().st_size for file in Path(root).rglob("*") if file.is_file())
         command = [sys.executable, "-m", "scale_bema.cli.main", "average", root, "--allow_pickle"]
         started = time.perf_counter()
-        process = subprocess.Popen([*command, "--method=bema", f"--output_dir={root}/out"], stdout=sys.stderr)
+        process = subprocess.Popen(
+            [*command, "--method=bema", f"--output_dir={root}/out"], stdout=sys.stderr
+        )
         _, status, usage = os.wait4(process.pid, 0)
         wall = time.perf_counter() - started
     if status or any(writer.exitcode for writer in writers):

@@ -38,7 +38,7 @@ def measure(task: Task, rate: float, schedule: str, seed: int) -> dict[str, Any]
 
     scores: dict[tuple[str, Choice], float] = {}
     if test := verdict["test"]:  # those two passes are a fifth of a large model's run
-        scores["loss", choices["auto"]] = test["score"]
+        scores["loss", choices["auto"]] = test["score"]  # if that is live, the next line counts
         scores["loss", Choice("live")] = test["live"]
 
     def score(metric: str, choice: Choice) -> float:

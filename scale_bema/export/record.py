@@ -47,6 +47,17 @@ class ExportRecord:
             stated |= {"average": self.average, "bema": self.bema.as_json()}
         return {"version": 1, **stated}
 
+    def replacing(self, export: Path) -> dict[str, Any]:
+        """As JSON. The same weights written again, as in another dtype, keep their verdict."""
+        record, before = self.as_json(), read_record(export)
+        same = which_weights(record) == which_weights(before) and self.run == before.get("run")
+        kept = {"verdict": before["verdict"]} if same and "verdict" in before else {}
+        return kept | record
+
+
+def which_weights(record: dict[str, Any]) -> list[Any]:
+    return [record.get(key) for key in ("step", "weights", "mix", "alpha", "shrink", "average")]
+
 
 def read_record(export: Path) -> dict[str, Any]:
     """The record in a folder, with at least its `step`. Empty if there is none that can be read."""

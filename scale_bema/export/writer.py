@@ -58,7 +58,7 @@ def export(
                 _write_extras(staging, target, model_format, main_dtype(specs.values()))
                 if len(files) > 1:
                     _write_index(staging / f"{model_format.stem}.safetensors.index.json", files)
-                (staging / EXPORT_RECORD).write_text(json.dumps(record.as_json(), indent=2))
+                (staging / EXPORT_RECORD).write_text(json.dumps(record.replacing(target), indent=2))
         contents = {name: {key: weights[key] for key in keys} for name, keys in files.items()}
         weight_files.write(staging, contents, exchange, action)
         with ranks.raise_on_all_ranks(CheckpointError, action):

@@ -4,7 +4,7 @@ them. Every rank calls every function."""
 import math
 import secrets
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -19,15 +19,18 @@ from scale_bema.hook.bema import BEMA
 from scale_bema.hook.console import Advance, ShowProgress, heartbeat
 from scale_bema.hook.held_out import CannotScore, HeldOut, Score, Splits, mean, standard_error
 from scale_bema.parallel import ranks
-from scale_bema.run_folder.earlier_outputs import set_aside
+from scale_bema.run_folder.earlier_outputs import set_aside, withdraw_verdict
 from scale_bema.run_folder.verdict import Comparison, Verdict
+
+_LIVE = Choice("live")
 
 INTERRUPTED = "the job ended while it was tuning"
 """The reason in a verdict that is written beforehand, where no checkpoint would be left."""
 
 
 def claim(bema: BEMA, *targets: Path) -> None:
-    """Before training, set aside the exports in `targets` that this run does not go on from.
+    """Before training, set aside the exports in `targets` that this run does not go on from, and
+    withdraw the verdict of those that it does.
 
     Otherwise a kill would leave them looking like its result. Call it after loading any state.
     """
@@ -35,6 +38,7 @@ def claim(bema: BEMA, *targets: Path) -> None:
         bema.progress.run = bema.progress.run or ranks.broadcast_object(secrets.token_hex(8))
         for target in targets:
             set_aside(target, bema.progress.run, resumed_at=bema.step)
+            withdraw_verdict(target)
 
 
 def finish(
@@ -60,6 +64,7 @@ def finish(
         verdict = replace(decide(bema, held_out, progress), folder=ship or name)
         set_aside(folder / name, bema.progress.run)
         if write_copies:
+            withdraw_verdict(folder / name)
             write_copies()
         options = {"tokenizer": tokenizer, "verdict": asdict(verdict)}
         exporting.export(
@@ -73,7 +78,9 @@ def decide(bema: BEMA, held_out: HeldOut | str, progress: ShowProgress = heartbe
     bema.progress.fit = None
     untuned = bema.averages.resolve(Choice(), bema.progress)
     if bema.averages.blend(untuned, bema.progress) == LIVE:
-        untuned = Choice("live")
+        untuned = _LIVE
+    if [*bema.averages.ingredients(bema.progress)] == ["live"]:
+        held_out = "no average has made an update"
     if isinstance(held_out, str):
         return Verdict(bema.step, str(untuned), why_untuned=held_out)
     try:
@@ -85,67 +92,80 @@ def decide(bema: BEMA, held_out: HeldOut | str, progress: ShowProgress = heartbe
 
 
 def _tune_and_test(
-    bema: BEMA, held_out: HeldOut, chosen: Choice, progress: ShowProgress
+    bema: BEMA, held_out: HeldOut, untuned: Choice, progress: ShowProgress
 ) -> tuple[Choice, Verdict]:
     splits, search = held_out.splits(), tuning.Search(bema.averages, bema.progress)
     verdict = Verdict(bema.step, "", metric=held_out.metric, maximize=held_out.maximize)
-    test_passes = 2 if held_out.is_mean else 4
+    test_passes = 3 if held_out.is_mean else 6
     work = search.most_trials * len(splits.selection) + test_passes * len(splits.test)
 
     with progress("Tuning", work) as advance:
         scorer = _Scorer(bema, held_out, splits, advance)
+        fit, why_untuned = untuned, "the held-out data is too small to split"
         if splits.selection:
             try:
                 found = search.run(scorer.on_selection, maximize=held_out.maximize)
+                fit, why_untuned = found.best, None
+                trials = [(str(trial.choice), _finite(trial.score)) for trial in found.trials]
+                verdict = replace(verdict, fit=str(fit), trials=trials)
             except tuning.NoFiniteScore:
-                raise CannotScore(f"no weights have a finite held-out {held_out.metric}") from None
-            chosen = found.best
-            verdict = replace(
-                verdict,
-                selection_examples=held_out.examples(splits.selection),
-                trials=[(str(trial.choice), _finite(trial.score)) for trial in found.trials],
-            )
-        else:
-            verdict = replace(verdict, why_untuned="the held-out data is too small to split")
-        if chosen != Choice("live"):
-            test = scorer.against_live(chosen)
-            verdict = replace(verdict, test=test)
-            if test.score is None or (test.gain is not None and test.gain < 0):
-                chosen, verdict = Choice("live"), replace(verdict, rejected=str(chosen))
-    return chosen, replace(verdict, weights=str(chosen))
+                why_untuned = f"no weights have a finite {held_out.metric} on the selection split"
+        scorer.test([*dict.fromkeys([_LIVE, untuned, fit])])
+
+    if scorer.compare(fit, _LIVE).examples == 0:
+        raise CannotScore(f"no weights have a finite held-out {held_out.metric}")
+    # A fit to a few examples is mostly their noise, so it must show that it is worth shipping.
+    plain = _LIVE if scorer.compare(untuned, _LIVE).loses else untuned
+    chosen = fit if fit != _LIVE and scorer.compare(fit, plain).clearly_wins else plain
+    # If the live weights are shipped, the figures are those of their closest rival.
+    tested = next((choice for choice in (chosen, fit, untuned) if choice != _LIVE), None)
+    return chosen, replace(
+        verdict,
+        weights=str(chosen),
+        why_untuned=why_untuned,
+        selection_examples=held_out.examples(splits.selection),
+        test=scorer.compare(tested, _LIVE) if tested else None,
+        rejected=str(tested) if tested and tested != chosen else None,
+    )
 
 
 class _Scorer:
     def __init__(self, bema: BEMA, held_out: HeldOut, splits: Splits, advance: Advance) -> None:
         self._bema, self._held_out, self._splits, self._advance = bema, held_out, splits, advance
+        self._whole: dict[Choice, float] = {}
+        self._groups: dict[Choice, list[Score]] = {}
 
     def on_selection(self, choice: Choice) -> float:
         return self._scores(choice, [self._splits.selection])[0].value
 
-    def against_live(self, choice: Choice) -> Comparison:
-        held_out, splits = self._held_out, self._splits
-        if held_out.is_mean:
-            groups = self._paired(choice, splits.test_groups)
-            score, live = (mean([pair[side] for pair in groups]) for side in (0, 1))
-        else:
-            score, live = (
-                self._scores(c, [splits.test])[0].value for c in (choice, Choice("live"))
-            )
-            groups = []
-            # An AUC may fail on a few examples. Only the standard error is lost then.
-            with suppress(CannotScore):
-                groups = self._paired(choice, splits.test_groups)
-        gain = score - live if held_out.maximize else live - score
-        gaps = [Score(own.value - other.value, own.weight) for own, other in groups]
-        figures = _finite(score), _finite(live), _finite(gain), _finite(standard_error(gaps))
-        comparison = Comparison(held_out.examples(splits.test), *figures, groups=len(groups))
-        return ranks.broadcast_object(comparison)  # so that no rank ships other weights
+    def test(self, choices: Sequence[Choice]) -> None:
+        """Score the test split, for `compare`."""
+        is_mean, splits = self._held_out.is_mean, self._splits
+        if not is_mean:
+            self._whole = {c: self._scores(c, [splits.test])[0].value for c in choices}
+        # An AUC may fail on a few examples. Only the standard error is lost then.
+        with nullcontext() if is_mean else suppress(CannotScore):
+            self._groups = {c: self._scores(c, splits.test_groups) for c in choices}
 
-    def _paired(self, choice: Choice, groups: Sequence[list[int]]) -> list[tuple[Score, Score]]:
-        """With the live weights' scores. A group that neither can score, as one without labels,
-        says nothing of the weights and is left out."""
-        pairs = zip(self._scores(choice, groups), self._scores(Choice("live"), groups), strict=True)
-        return [pair for pair in pairs if any(math.isfinite(score.value) for score in pair)]
+    def compare(self, choice: Choice, rival: Choice) -> Comparison:
+        """Rank 0's figures, so that no rank ships other weights."""
+        # A group that no weights can score, as one without labels, says nothing about them.
+        kept = [
+            index
+            for index, scores in enumerate(zip(*self._groups.values(), strict=True))
+            if any(math.isfinite(score.value) for score in scores)
+        ]
+        own, other = ([self._groups[c][index] for index in kept] for c in (choice, rival))
+        if self._held_out.is_mean:
+            score, rivals = mean(own), mean(other)
+            units = [unit for index in kept for unit in self._splits.test_groups[index]]
+        else:
+            score, rivals, units = self._whole[choice], self._whole[rival], self._splits.test
+        gain = score - rivals if self._held_out.maximize else rivals - score
+        gaps = [Score(a.value - b.value, a.weight) for a, b in zip(own, other, strict=True)]
+        figures = _finite(score), _finite(rivals), _finite(gain), _finite(standard_error(gaps))
+        examples = self._held_out.examples(units)
+        return ranks.broadcast_object(Comparison(examples, *figures, groups=len(kept)))
 
     def _scores(self, choice: Choice, groups: Sequence[list[int]]) -> list[Score]:
         scores = []

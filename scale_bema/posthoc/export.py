@@ -93,11 +93,12 @@ def export_checkpoint(
 
 def _shipped_at(checkpoint: Path, step: int) -> Choice | None:
     """What the run's end chose at this step, which came after the checkpoint was written."""
-    run = checkpoint.resolve().parent.parent
-    if checkpoint.resolve().parent.name != file_names.CHECKPOINTS:
-        return None
-    record = read_record(run / file_names.BEMA_MODEL)
-    return Choice.from_json(record) if "verdict" in record and record["step"] == step else None
+    for path in (checkpoint.absolute(), checkpoint.resolve()):  # either may pass through a link
+        record = read_record(path.parent.parent / file_names.BEMA_MODEL)
+        in_run = path.parent.name == file_names.CHECKPOINTS
+        if in_run and "verdict" in record and record["step"] == step:
+            return Choice.from_json(record)
+    return None
 
 
 def _stop_at_end_of_turn(folder: Path) -> None:

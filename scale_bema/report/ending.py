@@ -4,11 +4,10 @@ import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from scale_bema import file_names
 from scale_bema.errors import InputError
-from scale_bema.export.record import read_record
+from scale_bema.export.record import read_record, which_weights
 from scale_bema.file_names import BEMA_MODEL, LIVE_MODEL, MERGED_MODEL
 from scale_bema.metrics.log_history import TRAINER_STATE
 from scale_bema.report import stored
@@ -57,6 +56,8 @@ def current_verdict(folder: Path, log: Log, plan: Plan | None) -> Verdict | None
     elif not record or not _is_of_last_step(folder, record["step"], log, plan):
         return None
     elif "verdict" in record:
+        if record["verdict"] is None:  # withdrawn by a launch that went on
+            return None
         name = f"The verdict in {folder / source / file_names.EXPORT_RECORD}"
         verdict = stored.validated(Verdict, record["verdict"], name)
         if verdict.step != record["step"]:
@@ -65,7 +66,8 @@ def current_verdict(folder: Path, log: Log, plan: Plan | None) -> Verdict | None
         step = log.last_step if plan else record["step"]
         losses = {w.kind: loss for w, loss in log.held_out.get(step, {}).items() if not w.average}
         return earlier_verdict(folder, step, losses, _live_folder(folder, step))
-    return verdict if _weights(read_record(folder / verdict.folder)) == _weights(record) else None
+    shipped = read_record(folder / verdict.folder)
+    return verdict if which_weights(shipped) == which_weights(record) else None
 
 
 def way_on(folder: Path, log: Log, plan: Plan | None) -> list[str]:
@@ -105,10 +107,6 @@ def _is_of_last_step(folder: Path, step: int, log: Log, plan: Plan | None) -> bo
 def _is_newer(folder: Path, others: Iterable[Path]) -> bool:
     written = (folder / BEMA_MODEL / file_names.EXPORT_RECORD).stat().st_mtime
     return all(path.stat().st_mtime <= written for path in others if path.exists())
-
-
-def _weights(record: dict[str, Any]) -> list[Any]:
-    return [record.get(key) for key in ("step", "weights", "mix", "average")]
 
 
 def _live_folder(folder: Path, step: int) -> str:

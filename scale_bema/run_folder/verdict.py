@@ -23,6 +23,22 @@ class Comparison:
     groups: int = 0
     """How many scores the standard error rests on."""
 
+    @property
+    def loses(self) -> bool:
+        """Where neither has a score, there is no reason to prefer the live weights."""
+        return self.live is not None and (self.gain is None or self.gain < 0)
+
+    @property
+    def is_small(self) -> bool:
+        return self.examples < MIN_TEST_EXAMPLES or 0 < self.groups < MIN_TEST_GROUPS
+
+    @property
+    def clearly_wins(self) -> bool:
+        """By two standard errors, or by three where that is itself uncertain."""
+        if self.gain is None:
+            return self.score is not None
+        return self.gain > (self.standard_error or 0) * (3 if self.is_small else 2)
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -35,18 +51,22 @@ class Verdict:
     metric: str = "loss"
     maximize: bool = False
     selection_examples: int = 0
+    fit: str | None = None
+    """The winner on the selection split."""
     trials: list[tuple[str, float | None]] = field(default_factory=list)
     """Each candidate, with its score on the selection split."""
     test: Comparison | None = None
     """Of the shipped weights, or else of the `rejected` ones."""
     rejected: str | None = None
-    """The weights that lost to the live ones on the test split."""
+    """If the live weights are shipped, their closest rival."""
 
     def lines(self, run: Path) -> list[str]:
         """The last words of the run whose folder is `run`."""
         lines = [f"Ship {run / self.folder}", f"It holds {self.weights} at step {self.step:,}."]
         if self.why_untuned:
             lines.append(f"Nothing was tuned: {self.why_untuned}.")
+        if self.test and not self.rejected and self.fit not in (None, self.weights):
+            lines.append(f"Tuning found {self.fit}, which did not clearly do better in the test.")
         if self.test:
             lines.append(self._describe(self.test))
         elif self.trials:
@@ -66,7 +86,7 @@ class Verdict:
         text += f"{'a gain of' if test.gain >= 0 else 'worse by'} {abs(test.gain):.4f}"
         if test.standard_error is not None:
             text += f" ± {test.standard_error:.4f} (standard error)"
-        if test.examples < MIN_TEST_EXAMPLES or 0 < test.groups < MIN_TEST_GROUPS:
+        if test.is_small:
             return f"{text}. That is too little data to tell it from noise."
         if test.standard_error is None:
             return f"{text}. Its standard error is not known."

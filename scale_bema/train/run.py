@@ -20,6 +20,7 @@ from scale_bema.metrics import MetricLogger
 from scale_bema.parallel import launch, ranks
 from scale_bema.provenance import redact, take_snapshot
 from scale_bema.run_folder import claim
+from scale_bema.run_folder.earlier_outputs import withdraw_verdict
 from scale_bema.text import first_few
 from scale_bema.train import lora, model, resolve, results, resume
 from scale_bema.train.backends.base import TrainBackend
@@ -137,6 +138,8 @@ def _prepare(
     for line in (*start.finish(), *notes):
         display.say(line)
     results.check(job)
+    if job.step < job.config.steps:
+        withdraw_verdict(path / file_names.BEMA_MODEL)
     text = yaml.safe_dump(redact(job.config.as_settings()), sort_keys=False, allow_unicode=True)
     claim.write_text(path / file_names.CONFIG, claim.CONFIG_HEADER + text)
     return job

@@ -104,6 +104,36 @@ def test_weights_that_lose_on_the_test_split_are_not_shipped(count, tmp_path):
     assert "worse by" in verdict.lines(tmp_path)[-1]
 
 
+@pytest.mark.parametrize("on_selection", [3.0, LIVE, math.nan])
+def test_the_power_average_ships_unless_the_fit_clearly_beats_it(on_selection, tmp_path):
+    model, _, bema = trained()
+    noise = np.random.default_rng(0).normal(0, 2, 30)
+    targets = np.full(40, on_selection)
+    targets[splits(40).test] = 3.2 + noise - noise.mean()  # so 3.0 is a little better than POWER
+    verdict = finish(bema, tmp_path, squared_errors(model, targets))
+    assert shipped(tmp_path / "bema")[0] == POWER
+    assert verdict.test.gain == pytest.approx(0.8**2 - 0.3**2)
+
+
+def test_examples_that_no_weights_can_score_are_not_counted(tmp_path):
+    model, _, bema = trained()
+    targets = np.full(128, POWER)
+    targets[splits(128).test_groups[0]] = math.nan
+    verdict = finish(bema, tmp_path, squared_errors(model, targets))
+    assert (verdict.test.examples, verdict.test.gain) == (90, pytest.approx(0.25))
+
+
+def test_a_verdict_stays_with_its_weights_until_the_run_goes_on(tmp_path):
+    _, _, bema = trained()
+    claim(bema, tmp_path / "bema")
+    finish(bema, tmp_path, "none")
+    bema.export(tmp_path / "bema", max_file_bytes=1)
+    assert shipped(tmp_path / "bema")[1]["verdict"]["step"] == 2
+    claim(bema, tmp_path / "bema")
+    weight, record = shipped(tmp_path / "bema")
+    assert (weight, record["verdict"]) == (POWER, None)
+
+
 def test_a_metric_that_is_no_mean_is_measured_on_the_whole_test_split(tmp_path):
     model, _, bema = trained()
 
@@ -159,9 +189,11 @@ def test_a_run_replaces_only_what_it_goes_on_from(tmp_path):
     with pytest.warns(UserWarning, match="another run"):  # a fork from before its end
         assert launch("at-1", 1.0, 4.0) == {"bema": 2, "bema.old1": 3}
     with pytest.warns(UserWarning, match="another run"):
-        assert launch(None, 0.0, 5.0) == {"bema": 1, "bema.old1": 3, "bema.old2": 2}
+        assert launch("at-3", 3.0, 7.0)["bema.old2"] == 2  # the first branch, past that fork's end
+    with pytest.warns(UserWarning, match="another run"):
+        assert launch(None, 0.0, 5.0) == {"bema": 1, "bema.old1": 3, "bema.old2": 2, "bema.old3": 4}
     with pytest.warns(UserWarning, match="another run"):  # the first run again, past the second
-        assert launch("at-3", 3.0, 6.0)["bema.old3"] == 1
+        assert launch("at-3", 3.0, 6.0)["bema.old4"] == 1
 
 
 def test_work_that_takes_a_while_says_how_long_is_left(monkeypatch, capsys):

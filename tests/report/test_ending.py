@@ -165,7 +165,7 @@ def test_a_trainers_best_step_counts_until_training_goes_on(tmp_path):
         ({"weights": None}, "At weights"),
         ({"trials": [["live"]]}, "At trials.0"),
         ({"test": {"examples": 3}}, "At test.score"),
-        (None, "At its top level"),
+        ([], "At its top level"),
     ],
 )
 def test_an_edited_verdict(change, message, tmp_path):
@@ -178,3 +178,8 @@ def test_an_edited_verdict(change, message, tmp_path):
 @pytest.mark.parametrize("name", ["elsewhere", "", "a\0b"])
 def test_a_verdict_cannot_name_a_folder_without_those_weights(name, tmp_path):
     assert ships(write_exports(tmp_path, bema=shipped(folder=name))) is None
+
+
+def test_a_withdrawn_verdict_ships_nothing(tmp_path):
+    run = read_run(write_exports(tmp_path, bema=shipped() | {"verdict": None}), "run")
+    assert run.verdict is None and not any(line.startswith("Ship") for line in run.lines)

@@ -255,7 +255,7 @@ def test_a_split_smaller_than_a_batch_is_not_dropped(examples, tmp_path, capsys)
     run(tmp_path, HELD_OUT[:examples], dataloader_drop_last=True, **NOISY)
     verdict = record_in(tmp_path)["verdict"]
     assert (verdict["selection_examples"], verdict["test"]["examples"]) == (examples - 1, 1)
-    assert "too few" in capsys.readouterr().out.splitlines()[-1]
+    assert "too little data" in capsys.readouterr().out.splitlines()[-1]
 
 
 def confidence(prediction):
