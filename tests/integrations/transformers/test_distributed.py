@@ -1,8 +1,8 @@
 """The callback, and Accelerate's objects, on two real ranks."""
 
-import peft
 import json
 
+import peft
 import pytest
 import torch
 from transformers import AutoModelForCausalLM

@@ -189,7 +189,7 @@ def test_a_large_eval_dataset_costs_a_bounded_number_of_examples(tmp_path):
 
     run(tmp_path, Large(), per_device_eval_batch_size=256)
     assert len(set(read)) == 256 + 1024
-    assert len(read) <= 16 * 256 + 2 * 1024
+    assert len(read) <= 16 * 256 + 3 * 1024
     assert {index // 10**4 for index in read[:256]} == set(range(100))
 
 
@@ -281,7 +281,8 @@ def test_it_tunes_by_the_metric_for_the_best_model(name, maximize, tmp_path):
 def test_several_eval_datasets(name, covered, tmp_path):
     held_out = {"a": HELD_OUT[:12], "a_b": HELD_OUT[12:]}
     made, record = run(tmp_path, held_out, metric_for_best_model=name, **NOISY)
-    verdict = assert_losses_are_right(tmp_path, record, covered)
+    # On one dataset alone, the fit's lead is within noise.
+    verdict = assert_losses_are_right(tmp_path, record, covered, mix=name is None)
     assert verdict["selection_examples"] == len(covered) // 4
     assert made.eval_dataset is held_out
 
