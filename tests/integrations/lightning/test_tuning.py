@@ -110,7 +110,8 @@ def test_both_splits_come_from_all_over_sorted_data(
     own = best if found["fit"] == found["weights"] else dict(found["trials"])[found["weights"]]
     assert own == pytest.approx(shipped.loss(data[selection]).item(), rel=1e-5)
     assert best < module.loss(data[selection]).item()
-    assert found["test"]["score"] == pytest.approx(shipped.loss(data[test]).item(), rel=1e-5)
+    own = found["test"]["live" if found["rejected"] else "score"]
+    assert own == pytest.approx(shipped.loss(data[test]).item(), rel=1e-5)
     assert found["test"]["live"] == pytest.approx(module.loss(data[test]).item(), rel=1e-5)
 
 
