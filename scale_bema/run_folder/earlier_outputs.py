@@ -24,8 +24,10 @@ def set_aside(target: Path, run: str | None, resumed_at: int | None = None) -> N
         if ranks.rank() != 0:
             return
         record = read_record(target)
-        if (record and "verdict" not in record) or (target.parent / TUNING).exists():
-            for path in _of_earlier_releases(target.parent):
+        earlier = _of_earlier_releases(target.parent)
+        # Users may give their own exports these names, so the run must show its age.
+        if (record and "verdict" not in record) or target.parent / TUNING in earlier:
+            for path in earlier:
                 if path != target:
                     _rename(path, "is of an earlier release")
         if record and not _is_own(record, run, resumed_at):

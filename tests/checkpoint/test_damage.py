@@ -191,7 +191,9 @@ def _load_each(folders):
     for key, values in TRAJECTORY[-1].items():
         model.register_parameter(key, torch.nn.Parameter(torch.tensor(values)))
     fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
-    bema = attach(model, BEMAConfig(update_freq=2), optimizer=torch.optim.SGD(model.parameters()))
+    bema = attach(
+        model, BEMAConfig(2, method="bema"), optimizer=torch.optim.SGD(model.parameters())
+    )
     outcomes = []
     for folder in folders:
         with pytest.MonkeyPatch.context() as patch:

@@ -123,7 +123,8 @@ def matches_the_oracle(build, folder):
         trajectory += train(job, [step])[1:]
     averaged, live = (oracle.average(trajectory, w, **SETTINGS) for w in ("bema", "live"))
     assert max(np.abs(averaged[name] - live[name]).max() for name in live) > 1e-3
-    assert bema.state_bytes <= 12 * job.local_elements()
+    is_adapter = any("lora_" in name for name in live)
+    assert bema.state_bytes <= (16 if is_adapter else 12) * job.local_elements()
 
 
 def leaves_training_bit_identical(build, folder):

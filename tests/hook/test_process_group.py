@@ -31,12 +31,12 @@ def use_everything(job, group, folder):
     with pytest.raises(KeyError), bema.swapped():
         assert_close(arrays(job.working()), expected)
         raise KeyError
-    assert bema.tune(job.evaluate, probes=1).trials
     bema.export(folder / "export")
     assert_close(arrays(exported(folder / "export")), expected)
     reference = Odd()
     bema.copy_to(reference)
     assert_close(arrays(reference.state_dict()), expected)
+    assert bema.tune(job.evaluate, probes=1).trials
 
 
 def two_teams(folder):

@@ -144,8 +144,9 @@ def test_adapters_and_the_merged_model_load_with_the_loss_seen(kind, more, input
     folder, loss, numbers, choice = "model", held_out["live"], range(7), ["--weights=live"]
     if "--bema" in more:
         verdict = runs.record(run / "bema")["verdict"]
-        assert verdict["folder"] == "merged" and verdict["weights"].startswith("the mix")
-        folder, loss, choice = "bema", verdict["test"]["score"], []
+        assert verdict["folder"] == "merged"
+        loss = verdict["test"]["live" if verdict["rejected"] else "score"]
+        folder, choice = "bema", []
         numbers = HeldOut(7, score=None, selection_examples=4).splits().test
     (losses,) = on_ranks(
         1, losses_as_users_load_them, inputs, run / folder, run / "merged", numbers

@@ -29,8 +29,15 @@ from tests.train.runs import (
 pytestmark = pytest.mark.slow
 
 EXTRA = ["--bema.extra", "{slow: {update_freq: 3}, twice: {method: dema, decay: 0.5}}"]
-LORA = ["--lora", *BEMA, "--bema.tune_examples", 4]
 UNTUNED = ["--bema.tune", "false"]
+
+
+@pytest.fixture
+def lora(tmp_path_factory):
+    """Flags with enough held-out examples for a fit to win."""
+    held_out = tmp_path_factory.mktemp("data") / "test.jsonl"
+    write_sums(held_out, 120, start=100)
+    return ["--lora", *BEMA, "--data.eval", held_out]
 
 
 def folders(run):
@@ -51,7 +58,7 @@ def test_extra_averages_resume_and_are_tuned(inputs, tmp_path):
     verdict = record(whole / "bema")["verdict"]
     assert (verdict["selection_examples"], verdict["test"]["examples"]) == (3, 4)
     assert min(verdict["trials"], key=lambda trial: trial[1])[0] == verdict["weights"]
-    for name in ("slow.", "twice."):
+    for name in ("wide[slow]", "dema[twice]"):
         assert any(name in words for words, _ in verdict["trials"])
     assert_same_weights(export(whole, tmp_path / "out"), whole / "bema")
 
@@ -93,7 +100,7 @@ def test_by_default_a_run_ends_with_its_verdict(inputs, tmp_path):
     trials, test = len(verdict["trials"]), verdict["test"]
     assert scored[:4] == [40] * 4  # two passes for each of two evaluations
     assert trials <= 16 and scored[4 : 4 + trials] == [10] * trials
-    assert sum(scored[4 + trials :]) == 2 * 30
+    assert sum(scored[4 + trials :]) == 3 * 30  # live, the power average and the fit
     ship, holds, gain = printed.splitlines()[-3:]
     assert (ship, holds) == (f"Ship {folder}/bema", f"It holds {verdict['weights']} at step 6.")
     assert gain.startswith("On 30 held-out") and f"{test['score']:.4f} against" in gain
@@ -132,11 +139,11 @@ def test_a_run_that_is_over_can_be_tuned_and_untuned(inputs, whole, tmp_path):
     assert folders(folder).keys() == {"model", "bema"}
 
 
-def test_an_extension_replaces_every_folder(inputs, tmp_path):
+def test_an_extension_replaces_every_folder(inputs, lora, tmp_path):
     whole, longer = tmp_path / "whole", tmp_path / "longer"
-    run(1, flags(inputs, whole, *LORA))
-    run(1, flags(inputs, longer, *LORA, "--steps", 4))
-    run(1, flags(inputs, longer, *LORA))
+    run(1, flags(inputs, whole, *lora))
+    run(1, flags(inputs, longer, *lora, "--steps", 4))
+    run(1, flags(inputs, longer, *lora))
     assert folders(longer) == folders(whole) and record(whole / "bema")["weights"] == "mix"
     for name in ("model", "merged", "bema"):
         assert_same_weights(longer / name, whole / name)
@@ -155,9 +162,11 @@ def _killed_at_bema(argv):
     return launch(argv)
 
 
-def test_after_a_kill_the_old_verdict_does_not_pass_for_the_new_merged_models(inputs, tmp_path):
-    argv = flags(inputs, tmp_path, *LORA)
-    run(1, flags(inputs, tmp_path, "--lora", *BEMA, *UNTUNED))
+def test_after_a_kill_the_old_verdict_does_not_pass_for_the_new_merged_models(
+    inputs, lora, tmp_path
+):
+    argv = flags(inputs, tmp_path, *lora)
+    run(1, flags(inputs, tmp_path, *lora, *UNTUNED))
     with pytest.raises(RankFailed):
         on_ranks(1, _killed_at_bema, argv)
     assert record(tmp_path / "merged")["weights"] == "mix"

@@ -59,7 +59,7 @@ def starts_at_a_checkpoint_without_state(folder):
     train(first, range(3))
     first.engine.save_checkpoint(folder, tag="plain")
     second = job("EngineJob", 3)
-    bema = second.attach(BEMAConfig(update_freq=2))
+    bema = second.attach(BEMAConfig(update_freq=2, method="bema"))
     with pytest.warns(UserWarning, match="no BEMA state, so the average starts again at step 3"):
         second.engine.load_checkpoint(folder)
     trajectory = train(second, range(3, 7))

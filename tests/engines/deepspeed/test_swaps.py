@@ -174,7 +174,7 @@ def ignores_padding(folder):
             group, at, size = optimizer.grad_position[optimizer.get_param_id(parameter)]
             used = max(0, parameter.ds_numel - dist.get_rank() * size)
             optimizer.fp32_partitioned_groups_flat[group].data[at + used : at + size] = torch.nan
-        bema = run.attach(BEMAConfig(update_freq=1))
+        bema = run.attach(BEMAConfig(update_freq=1, method="bema"))
         expected = oracle.average(train(run, range(3)), update_freq=1)
         masters = optimizer.fp32_partitioned_groups_flat
         assert any(master.isnan().any() for master in masters) == (dist.get_rank() == 1)
