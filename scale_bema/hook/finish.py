@@ -101,7 +101,8 @@ def _tune_and_test(
 
     with progress("Tuning", work) as advance:
         scorer = _Scorer(bema, held_out, splits, advance)
-        fit, why_untuned = untuned, "the held-out data is too small to split"
+        fit = untuned
+        why_untuned: str | None = "the held-out data is too small to split"
         if splits.selection:
             try:
                 found = search.run(scorer.on_selection, maximize=held_out.maximize)

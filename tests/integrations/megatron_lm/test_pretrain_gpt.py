@@ -28,7 +28,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_average_is_the_oracles_and_the_run_is_megatrons_own(layout, data, tmp_path, capsys):
     ranks, flags = LAYOUTS[layout]
-    flags += " --eval-iters 8"  # on fewer, the fit may lose its test
+    flags += " --eval-iters 20"  # on fewer, the lead of the fit may be noise
     ours, plain = tmp_path / "ours", tmp_path / "plain"
     pretrain(plain, f"{data} {flags} --save-interval {STEPS}", ranks)
     steps, validations = numbers = runs.megatrons_numbers(capsys.readouterr().out)
@@ -104,7 +104,7 @@ def test_the_folder_has_what_the_trainers_has(data, tmp_path):
         np.testing.assert_array_equal(passes[2:6], passes[:2] * 2)
         selection, test = passes[6:8] if np.array_equal(passes[8], passes[6]) else passes[7:5:-1]
         assert not np.array_equal(selection, test)
-        tuning = [selection] * len(verdict["trials"]) + [test] * 2
+        tuning = [selection] * len(verdict["trials"]) + [test] * 3
         np.testing.assert_array_equal(passes[8:-2], tuning)
     for place, stated in [
         (8, dict(verdict["trials"])[verdict["weights"]]),
