@@ -70,14 +70,18 @@ def base_in(folder):
     return AutoModelForCausalLM.from_pretrained(folder)
 
 
+def test_tuning_mixes_in_the_adapters_own_average(tmp_path):
+    model, record = ADAPTERS["get_peft_model"](base_in(tmp_path / "base")), Recorder()
+    trainer(tmp_path, [callback(), record], model, rows(32, seed=2), learning_rate=0.05).train()
+    assert any("power[gamma=3]" in words for words, _ in record_in(tmp_path)["verdict"]["trials"])
+    assert (tmp_path / "bema/adapter_model.safetensors").exists()
+
+
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_peft_loads_the_average(name, tmp_path):
     model = ADAPTERS[name](base_in(tmp_path / "base"))
-    ours, record = callback(tune=name == "get_peft_model"), Recorder()
-    seen = rows(64, seed=1)[:32]  # an adapter learns nothing about other random tokens
-    trainer(tmp_path, [ours, record], model, seen, learning_rate=0.05, max_steps=32).train()
-    if name == "get_peft_model":
-        assert "gamma=3.power" in record_in(tmp_path)["mix"]
+    ours, record = callback(tune=False), Recorder()
+    trainer(tmp_path, [ours, record], model, learning_rate=0.05, max_steps=32).train()
     assert ours.bema.state_bytes == 16 * sum(p.numel() for p in record.trained.values())
 
     tokens = rows(1, seed=7)[0]["input_ids"][None]
