@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from scale_bema.errors import InputError, UnsupportedError
-from scale_bema.export.json_files import settings_in
+from scale_bema.export.json_files import settings_in, token_ids
 from scale_bema.export.libraries import base_model, original_class
 from scale_bema.export.source_files import local_folder
 from scale_bema.export.tensors import live_spec, metas
@@ -80,11 +80,7 @@ def adds_stop_tokens(model: Any) -> bool:
     if folder is None:
         return False
     base = settings_in(folder / "generation_config.json") or settings_in(folder / "config.json")
-    return not _token_ids(generation.eos_token_id) <= _token_ids(base.get("eos_token_id"))
-
-
-def _token_ids(setting: int | list[int] | None) -> set[int]:
-    return {setting} if isinstance(setting, int) else set(setting or ())
+    return not {*token_ids(generation.eos_token_id)} <= {*token_ids(base.get("eos_token_id"))}
 
 
 def copy_for_diffusers(folder: Path) -> None:

@@ -23,3 +23,8 @@ def edited(path: Path) -> Iterator[dict[str, Any]]:
     yield (after := copy.deepcopy(before))
     if before and after != before:
         path.write_text(json.dumps(after, indent=2) + "\n")
+
+
+def token_ids(setting: int | list[int] | None) -> list[int]:
+    """A setting such as `eos_token_id` may be one id, several or none."""
+    return [setting] if isinstance(setting, int) else list(setting or ())

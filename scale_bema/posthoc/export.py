@@ -13,7 +13,7 @@ from scale_bema.checkpoint.store import Store
 from scale_bema.checkpoint.tensor_file import DTYPES
 from scale_bema.errors import DamagedCheckpointError, InputError
 from scale_bema.export.conversion import rearranged
-from scale_bema.export.json_files import edited, settings_in
+from scale_bema.export.json_files import edited, settings_in, token_ids
 from scale_bema.export.libraries import meta_model
 from scale_bema.export.model_format import ADAPTER, MODEL, ModelFormat
 from scale_bema.export.record import ExportRecord, read_record
@@ -111,8 +111,7 @@ def _stop_at_end_of_turn(folder: Path) -> None:
     stops = dict.fromkeys(ConversationFormat(tokenizer, with_tools=False).ends.stop_tokens)
     file = folder / "generation_config.json"
     with edited(file if file.exists() else folder / "config.json") as settings:
-        eos = settings.get("eos_token_id")
-        known = [eos] if isinstance(eos, int) else list(eos or ())
+        known = token_ids(settings.get("eos_token_id"))
         if added := [t for t in stops if tokenizer.convert_tokens_to_ids(t) not in known]:
             settings["eos_token_id"] = known + tokenizer.convert_tokens_to_ids(added)
             warnings.warn(

@@ -8,13 +8,10 @@ from typing import Literal
 
 from scale_bema.averaging.methods import METHODS
 from scale_bema.export.record import read_record
-from scale_bema.file_names import BEMA_MODEL, POWER_MODEL, TUNED_MODEL, TUNING
+from scale_bema.file_names import BEMA_MODEL, BEST_MODEL, POWER_MODEL, TUNED_MODEL, TUNING
 from scale_bema.report import stored
 from scale_bema.run_folder.verdict import Verdict
 from scale_bema.text import against
-
-_BEST_MODEL = "bema_best"
-"""Under `load_best_model_at_end`, `bema/` was of the last step, and the rest of this one's."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +76,7 @@ def earlier_verdict(
     """
     record, power = read_record(run / BEMA_MODEL), read_record(run / POWER_MODEL)
     step, kind = record["step"], str(record.get("weights"))
-    steps = {step, read_record(run / _BEST_MODEL).get("step", step)}
+    steps = {step, read_record(run / BEST_MODEL).get("step", step)}
     scores: Mapping[str, float | None] = losses
     examples = "the held-out examples"
     if tuning := _current_tuning(run, steps, logged_step):

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from scale_bema.data.embedded import embedded_tokenizer
 from scale_bema.errors import InputError
+from scale_bema.export.json_files import token_ids
 from scale_bema.file_names import MERGED_MODEL
 
 
@@ -51,8 +52,7 @@ def add_stop_ids(model: Any, stop_ids: list[int]) -> list[int]:
     """
     generation = getattr(model, "generation_config", None)
     generation = generation or transformers.GenerationConfig.from_model_config(model.config)
-    eos = generation.eos_token_id
-    known = [eos] if isinstance(eos, int) else list(eos or ())
+    known = token_ids(generation.eos_token_id)
     if added := [token for token in stop_ids if token not in known]:
         generation.eos_token_id = known + added
         model.generation_config = generation
