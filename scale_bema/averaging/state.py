@@ -2,7 +2,7 @@
 
 import warnings
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -75,8 +75,8 @@ class AverageState:
         """t, if none of the unconfirmed steps was skipped."""
         return self.progress.step + len(self._unconfirmed)
 
-    def track_unfrozen(self) -> None:
-        self.adapter.track_unfrozen()
+    def follow_model(self, trained: Collection[str] = ()) -> None:
+        self.adapter.follow_model(trained)
         self._allocate()
 
     def restart(

@@ -326,7 +326,7 @@ class BEMA:
         listener = self._attached_listener
         listener.warn_if_left_behind()
         if not listener.in_swap:  # the entries are also what a load will fill
-            self._average.track_unfrozen()
+            self._average.follow_model()
         masters = listener.swap.live_masters()
         return state_dict.build(self._average, masters, replicated=self._replicated)
 

@@ -79,6 +79,16 @@ class EngineListener:
         if not self.average.progress.step and not self.average.restarted:
             self.average.expects_load = True
 
+    def mask_applied(self, master: int, mask: torch.Tensor) -> None:
+        self.average.placement.synchronize()
+        for tensors in self.average.state.values():
+            tensors[master].mul_(mask.to(tensors[master].device))
+
+    def weights_replaced(self, cause: str) -> None:
+        step = self.average.progress.step
+        self.average.restart(Progress(step))
+        warnings.warn(f"The average starts again at step {step}, because {cause}.", stacklevel=2)
+
     def save(self, folder: Path, *, blocking: bool = True) -> Future[None]:
         record, tensors = self.contents()
         write = partial(average_state.replace, folder.absolute(), record)
@@ -91,6 +101,8 @@ class EngineListener:
         """The live masters. Warns if they are not the ones that the average has followed."""
         self.average.confirm_steps()
         self.warn_if_left_behind()
+        if not self.in_swap:
+            self.average.follow_model()
         masters = self.swap.live_masters()
         self.average.weight_check.before_read(self.average.progress.step, masters)
         return masters

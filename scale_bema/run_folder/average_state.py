@@ -134,9 +134,7 @@ class PendingState:
                     f"The BEMA settings differ from those saved in {folder}: {'; '.join(changes)}. "
                     f"Use the saved ones to go on with that average."
                 )
-            tracked = {shard.key for shards in average.adapter.shards for shard in shards}
-            if any(keys.keys() - tracked for keys in saved.tensors.values()):
-                average.track_unfrozen()  # the saved run may have unfrozen a layer
+            average.follow_model({key for keys in saved.tensors.values() for key in keys})
         origins, kept = self._progress.origins, [m.key for m in average.averages.methods]
         self._progress.origins = {key: origins[key] for key in kept if key in origins}
         if self._progress.origins != origins:

@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, Protocol
@@ -34,6 +34,12 @@ class Listener(Protocol):
 
     def optimizer_restored(self) -> None:
         """The optimizer was given the state of a run in progress."""
+
+    def mask_applied(self, master: int, mask: torch.Tensor) -> None:
+        """Pruning was made permanent: the master of this index was multiplied by `mask`."""
+
+    def weights_replaced(self, cause: str) -> None:
+        """The masters mean something else now, so the average starts again. `cause` is a clause."""
 
     def refuse_in_swap(self, action: str) -> None:
         """Raise if averaged weights are swapped in. `action` names the call, for the message."""
@@ -109,8 +115,12 @@ class Adapter(ABC):
         """The engine's own count of applied optimizer steps, if it keeps one."""
         return None
 
-    def track_unfrozen(self) -> None:  # noqa: B027
-        """Add to `shards` the parameters that were frozen and now take gradients."""
+    def follow_model(self, trained: Collection[str] = ()) -> None:  # noqa: B027
+        """Bring `shards` up to date with the model. It comes before each read, save and load.
+
+        Masters keep their places, under their present names. Parameters that now take gradients
+        are added, and so are frozen ones that a saved state names as `trained`.
+        """
 
     def seems_resumed(self) -> bool:
         """Whether an engine without a count of its own was restored before `attach`."""

@@ -1,7 +1,7 @@
 """What the adapters for torch models share, however their weights are split."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -40,6 +40,9 @@ class TorchOptimizerAdapter(Adapter):
 
     def connect(self, listener: Listener) -> None:
         self._watcher = StepWatcher(self, self._optimizers, listener, self._prepare_step)
+
+    def follow_model(self, trained: Collection[str] = ()) -> None:
+        self.track_unfrozen()
 
     def track_unfrozen(self) -> None:
         if any(parameter.requires_grad for parameter in self._frozen):
