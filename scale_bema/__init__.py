@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from scale_bema import old_paths  # noqa: F401
 from scale_bema.averaging.config import BEMAConfig
+from scale_bema.engines import deepspeed_loads
 from scale_bema.errors import (
     CheckpointError,
     InputError,
@@ -28,6 +29,8 @@ __all__ = [
     "UsageError",
     "attach",
 ]
+
+deepspeed_loads.start_noting()
 
 # These need torch, which the metrics and snapshot commands start without.
 _LAZY = {"BEMA": "hook", "attach": "hook", "BEMACallback": "integrations.transformers"}

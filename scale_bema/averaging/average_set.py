@@ -11,6 +11,7 @@ from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.config import BEMAConfig
 from scale_bema.averaging.methods import METHODS
 from scale_bema.averaging.methods.base import Clock, Method
+from scale_bema.averaging.methods.ema import EMA
 from scale_bema.averaging.methods.power import Power
 from scale_bema.errors import InputError
 
@@ -172,6 +173,20 @@ class AverageSet:
         if choice.weights == "live" or not (clock := self.clock(method, progress)):
             return LIVE
         return method.read(choice.weights, clock, *choice.values.values())
+
+    def without_extrapolation(self, blend: Blend, progress: Progress) -> Blend:
+        """`blend` with no negative share of any step, which could make a variance negative."""
+        wanted = blend.shares()
+        shares = {name: max(share, 0.0) for name, share in wanted.items()}
+        inside_emas = sum(
+            shares[method.key] * method.share_of_theta0(clock)
+            for method in self.methods
+            if isinstance(method, EMA) and method.key in shares
+            if (clock := self.clock(method, progress))
+        )
+        shares[THETA0] = max(wanted[THETA0], -inside_emas)
+        total = sum(shares.values())
+        return Blend.of({name: share / total for name, share in shares.items()})
 
     def method(self, choice: Choice) -> Method:
         """The average that `choice` reads. Raises if this run has none that it fits."""

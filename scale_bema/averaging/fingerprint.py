@@ -3,7 +3,7 @@
 They are the start of the tensor's first row, and so the same elements in every layout.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -56,23 +56,37 @@ def take(
     return [(stored, view.to("cpu", torch.float32, copy=True)) for stored, view in views]
 
 
+def matches(
+    taken: Iterable[tuple[Shard, torch.Tensor]], saved: Mapping[Shard, torch.Tensor]
+) -> bool:
+    """Equal where both have values, but for the rounding of weights that were stored in 16 bits."""
+    return all(
+        torch.allclose(values, saved[shard], rtol=2**-8, atol=1e-7)
+        for shard, values in taken
+        if shard in saved
+    )
+
+
 class Packer:
-    """Takes the same in one operation for each master, since training waits while a save does."""
+    """Like `take`, but with one kernel per master, to keep the blocking part of a save short."""
 
     def __init__(self) -> None:
+        self._shards: list[Sequence[Shard]] = []
         self._stored: list[list[Shard]] = []
         self._indices: list[torch.Tensor] = []
 
     def take(
-        self, shards: Sequence[Iterable[Shard]], masters: Sequence[torch.Tensor]
+        self, shards: Sequence[Sequence[Shard]], masters: Sequence[torch.Tensor]
     ) -> list[tuple[Shard, torch.Tensor]]:
-        for some in shards[len(self._stored) :]:  # an adapter's shards only ever grow
-            stored, indices = [], list[int]()
-            for part in parts([some]):
-                stored.append(replace(part.stored, start=len(indices)))
-                indices += range(part.shard.start, part.shard.start + part.stored.numel)
-            self._stored.append(stored)
-            self._indices.append(torch.tensor(indices, dtype=torch.int64, device="cpu"))
+        if (current := [list(some) for some in shards]) != self._shards:
+            self._shards, self._stored, self._indices = list(current), [], []
+            for some in shards:
+                stored, indices = [], list[int]()
+                for part in parts([some]):
+                    stored.append(replace(part.stored, start=len(indices)))
+                    indices += range(part.shard.start, part.shard.start + part.stored.numel)
+                self._stored.append(stored)
+                self._indices.append(torch.tensor(indices, dtype=torch.int64, device="cpu"))
         self._indices = [i.to(m.device) for i, m in zip(self._indices, masters, strict=True)]
         packed = (m.detach().take(i).float() for i, m in zip(self._indices, masters, strict=True))
         return with_tensors(self._stored, packed)

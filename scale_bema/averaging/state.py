@@ -12,11 +12,12 @@ from scale_bema.averaging import fingerprint, kernels, native
 from scale_bema.averaging.average_set import AverageSet, Progress
 from scale_bema.averaging.blend import LIVE, THETA, Blend
 from scale_bema.averaging.choice import Choice
+from scale_bema.averaging.continuity import Continuity
 from scale_bema.averaging.host_copy import HostCopy
 from scale_bema.averaging.methods.power import Power
 from scale_bema.averaging.nan_check import NaNCheck
+from scale_bema.averaging.norm_statistics import NormStatistics, Place
 from scale_bema.averaging.placement import StatePlacement
-from scale_bema.averaging.weight_check import WeightCheck
 from scale_bema.errors import RESTART, NonFiniteError, UnsupportedError
 from scale_bema.sharding.adapter import Adapter
 from scale_bema.sharding.shard import LazyShard, Region, Shard, with_tensors
@@ -40,12 +41,10 @@ class AverageState:
         self.adapter, self.averages, self.placement = adapter, averages, placement
         self.progress = Progress((adapter.applied_steps() or 0) if step is None else step)
         self.state: dict[str, list[torch.Tensor]] = {name: [] for name in averages.state_names}
-        self.expects_load = False
-        """Whether starting afresh deserves a warning, as in a run that seems to have resumed."""
-        self.restarted = False
+        self.statistics = NormStatistics(adapter, averages.state_names)
+        self.continuity = Continuity(self)
         self.live_step = torch.tensor([self.progress.step], device="cpu")
         """t as a tensor, which moves on together with the views in a `state_dict`."""
-        self.weight_check = WeightCheck(adapter)
         self.fingerprint_packer = fingerprint.Packer()
         self._steps_seen = 0
         self._allocated = 0  # how many masters have state
@@ -77,6 +76,7 @@ class AverageState:
 
     def follow_model(self, trained: Collection[str] = ()) -> None:
         self.adapter.follow_model(trained)
+        self.statistics.follow_model()
         self._allocate()
 
     def restart(
@@ -87,13 +87,10 @@ class AverageState:
         `saved` is the fingerprint that came with a state.
         """
         progress.run = progress.run or self.progress.run
-        self.progress, self.expects_load, self._nan_check = progress, False, NaNCheck()
-        self.restarted = True
+        self.progress, self._nan_check = progress, NaNCheck()
         self._unconfirmed.clear()
         self.live_step.fill_(progress.step)
-        self.weight_check.stop()
-        if progress.origin is not None:
-            self.weight_check.start(progress.step, saved)
+        self.continuity.after_restart(saved or {})
 
     def release(self) -> None:
         """Free the state, even if a wrapper that could not be removed still refers to it."""
@@ -111,22 +108,21 @@ class AverageState:
         self._steps_seen += 1
         if self._steps_seen == _STEPS_TO_PEAK_MEMORY:
             self._move_busy_averages()
-        if self.expects_load:
-            self.expects_load = False
-            warnings.warn(
-                f"The optimizer has trained before, as in a resumed run, and no state was loaded, "
-                f"so the average starts here, at step {self.progress.step}. To go on with a saved "
-                f"one, call `bema.load`, or under DeepSpeed attach before "
-                f"`engine.load_checkpoint`. If this is meant, call `bema.restart()` first.",
-                stacklevel=2,
-            )
-        waiting = self.progress.origin is None
+        self.continuity.before_step()
+        self.statistics.start_missing()
         for name in self.averages.start(self.progress):
+            self.statistics.start(name)
             for tensor, master in zip(self.state[name], self.adapter.masters(), strict=True):
                 tensor.copy_(master.detach(), non_blocking=master.is_cuda)
-        if waiting and self.progress.origin is not None:
-            self.weight_check.start(self.progress.step)
-        self.weight_check.before_step(self.progress.step)
+        self.continuity.watch()
+
+    def _has_not_moved(self) -> bool:
+        """Whether the masters are still θ₀, in the first step of the average."""
+        self.placement.synchronize()
+        starts, masters = next(iter(self.state.values())), self.adapter.masters()
+        pairs = zip(starts, masters, strict=True)
+        same = all(start.equal(master.detach().to(start)) for start, master in pairs)
+        return same and any(map(torch.numel, masters))  # a rank without any cannot tell
 
     def _move_busy_averages(self) -> None:
         """A power average is updated at most steps, so on the host it would keep the link busy."""
@@ -134,8 +130,10 @@ class AverageState:
             if isinstance(method, Power):
                 self.placement.move_beside(self.state[method.key], self.adapter.masters())
 
-    def after_step(self, skipped: torch.Tensor | None = None) -> None:
+    def after_step(self, skipped: torch.Tensor | None = None, *, idle: bool = False) -> None:
         """`skipped` is a flag that is not zero if the step left the masters as they were."""
+        if idle and self.progress.origin == self.progress.step and self._has_not_moved():
+            self.progress.origins = {}  # weights may yet be loaded, so θ₀ is taken again
         if skipped is None or (skipped.is_cpu and not skipped):
             skipped = None
             self.progress.step += 1
@@ -144,7 +142,7 @@ class AverageState:
         else:
             self._unconfirmed.append(HostCopy([skipped]))
         self.live_step.fill_(self.latest_step)
-        self.weight_check.after_step(self.latest_step)
+        self.continuity.after_step(idle=idle)
         if (step := self._nan_check.poll_failure()) is not None:
             raise self._diverged(step, RESTART)
         self._update(self.latest_step, skipped)
@@ -177,6 +175,8 @@ class AverageState:
                     terms, rate = self.terms(update.target, masters), update.beta * applied
                     states, native_updater = self.state[update.state], self._native[update.state]
                     kernels.update(states, terms, update.alpha, rate, masters, native_updater)
+            for update in updates if self.statistics.shards else ():
+                self.statistics.update(update, update.beta * applied)
 
     def blend(self, choice: Choice) -> Blend:
         """As `AverageSet.blend`, and warns once if there is no average to read yet."""
@@ -201,6 +201,14 @@ class AverageState:
             for shards, working, *terms in per_master
             for shard in shards
         ]
+
+    def blended_statistics(
+        self, blend: Blend, live: Mapping[Place, torch.Tensor]
+    ) -> dict[Place, torch.Tensor]:
+        """The statistics that go with the weights of `blend`."""
+        if not live:
+            return {}
+        return self.statistics.read(self.averages.without_extrapolation(blend, self.progress), live)
 
     def name_non_finite(self, tensors: Tensors) -> str | None:
         """The first parameter that is not finite in `tensors`, which are laid out like masters."""

@@ -1,152 +1,139 @@
-"""Noticing that the weights are no longer those that the average has followed.
+"""Noticing that weights were loaded or rolled back. Between two steps, that is so if:
 
-A step only starts a copy of part of the fingerprint to the host, and looks at earlier copies that
-have arrived. So it makes no collective, and never waits for the device.
+1. a `load_state_dict` changed them;
+2. a sampled tensor is back at the values of an earlier step; or
+3. most sampled tensors jumped, further than training has ever brought them.
+
+Other changes, such as clipping, are the loop's own. A step only starts a copy of the sample to the
+host, and looks at earlier copies that have arrived, so it never waits for the device.
 """
 
 import math
-import warnings
 from collections import OrderedDict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from scale_bema.averaging import fingerprint
 from scale_bema.averaging.host_copy import HostCopy
 from scale_bema.sharding.adapter import Adapter
-from scale_bema.sharding.shard import Shard
+from scale_bema.sharding.shard import with_tensors
 
-_PARTS = 8
+_TENSORS, _ELEMENTS = 8, 64
 _HISTORY = 200_000
-"""How many hashes of earlier weights are kept, at two for each step."""
-_JUMP = 4
-"""Loops may clip, normalise or pull back their weights between steps. A change is theirs unless it
-is this many times the largest so far, and more than the whole way that the weights have come."""
+"""How many hashes of earlier values are kept, at two for each tensor and step."""
 _SETTLING = 3
-"""Steps in which the run shows how far it moves its weights."""
+"""Steps in which a loop shows what it does to its weights."""
 
-Handler = Callable[[torch.Tensor, int], None]
+Sample = list[torch.Tensor]
 
 
 class WeightCheck:
-    """Follows the weights from `start` on, and warns once if it loses them."""
+    """Follows this rank's weights from `step` on. Its checks return a cause, or None."""
 
-    def __init__(self, adapter: Adapter) -> None:
-        self._adapter = adapter
-        self.stop()
-
-    def stop(self) -> None:
-        self._parts: list[fingerprint.Part] = []
-        self._saved: torch.Tensor | None = None
-        self._copies: deque[tuple[Handler, HostCopy, int]] = deque()
+    def __init__(self, adapter: Adapter, step: int) -> None:
+        shards = [(i, shard) for i, some in enumerate(adapter.shards) for shard in some]
+        shards = [(master, shard) for master, shard in shards if shard.numel]
+        self._adapter, self._sampled = adapter, shards[:: math.ceil(len(shards) / _TENSORS) or 1]
+        self._copies: deque[tuple[HostCopy, int, bool]] = deque()
         self._steps_by_hash: OrderedDict[int, int] = OrderedDict()
-        self._first: torch.Tensor | None = None
-        self._last: torch.Tensor | None = None
-        self._edited_at: int | None = None
-        """The last step whose weights did not come from the optimizer alone."""
-        self._largest_change, self._steps = 0.0, 0
-
-    def start(self, step: int, saved: Mapping[Shard, torch.Tensor] | None = None) -> None:
-        """`saved` is the fingerprint that came with a loaded state."""
-        self.stop()
-        parts = fingerprint.parts(self._adapter.shards)
-        self._parts = parts[:: math.ceil(len(parts) / _PARTS) or 1]
-        if saved:  # the weights may be restored later, so only a match is final
-            self._saved = torch.cat([saved[part.stored] for part in self._parts])
-            self._sample(self._accept_match, step, self._adapter.masters())
-
-    @property
-    def awaits_weights(self) -> bool:
-        """Whether a state was loaded, and the weights that it was saved with have not been seen."""
-        return self._saved is not None
-
-    def before_step(self, step: int) -> None:
-        self._sample(self._check_step, step)
+        self._first: Sample = []
+        self._last: Sample = []
+        self._edited: set[int] = set()
+        """The sampled tensors that the loop itself has changed."""
+        self._settled_at, self._largest_move = step + _SETTLING, 0.0
+        self._before_load: tuple[Sample, list[float]] | None = None
+        self._cause: str | None = None
+        self.after_step(step)
 
     def after_step(self, step: int) -> None:
-        self._steps += 1
-        self._sample(self._record, step)
+        self._copies.append((self._copy(), step, True))
+        self._look_at_copies()
 
-    def before_read(self, step: int, masters: Sequence[torch.Tensor]) -> None:
-        """Allows a jump: schedule-free optimizers move the weights for an evaluation."""
-        self._sample(self._check_known, step, masters)
+    def before_step(self, step: int) -> str | None:
+        if self._before_load:
+            self._cause, self._before_load = self.before_read(step), None
+        self._copies.append((self._copy(), step, False))
+        self._look_at_copies()
+        return self._cause
 
-    def _sample(
-        self, handle: Handler, step: int, masters: Sequence[torch.Tensor] | None = None
-    ) -> None:
-        """With `masters`, the caller is outside a step, and waits for the result."""
-        if not self._parts:
-            return
-        tensors = masters or self._adapter.some_masters(part.master for part in self._parts)
-        copy = HostCopy([part.read(tensors[part.master]) for part in self._parts])
-        self._copies.append((handle, copy, step))
-        while self._copies and (masters or self._copies[0][1].has_arrived()):
-            handle, copy, step = self._copies.popleft()
-            handle(torch.cat(copy.result()).float(), step)
+    def before_read(self, step: int, *, may_jump: bool = False) -> str | None:
+        """It notes nothing, so weights that are put back before the next step leave no trace."""
+        self._look_at_copies(wait=True)
+        sample = _floats(self._copy())
+        cause = self._cause or self._loaded(sample, step) or self._rolled_back(sample, step)
+        return cause or (None if may_jump else self._jumped(sample, step))
 
-    def _record(self, values: torch.Tensor, step: int) -> None:
-        if self._last is not None:
-            self._largest_change = max(self._largest_change, torch.dist(values, self._last).item())
-        self._last = values
-        if self._first is None:
-            self._first, self._edited_at = values, step
-        for stored in (values, values.bfloat16().float()):  # a checkpoint may round the masters
-            self._steps_by_hash[_hash(stored)] = step
-        while len(self._steps_by_hash) > _HISTORY:
-            self._steps_by_hash.popitem(last=False)
+    def before_load(self) -> None:
+        self._before_load = self._before_load or (_floats(self._copy()), self._checksums())
 
-    def _accept_match(self, values: torch.Tensor, step: int) -> None:
-        saved = self._saved
-        if saved is not None and any(
-            torch.equal(values.to(dtype), saved.to(dtype)) for dtype in (torch.bfloat16, torch.half)
-        ):
-            self._saved = None
-            self._record(values, step)
+    def _copy(self) -> HostCopy:
+        """The start of the first row of some shards."""
+        masters = self._adapter.some_masters(master for master, _ in self._sampled)
+        boxes = (shard.view(masters[master].detach()) for master, shard in self._sampled)
+        return HostCopy([torch.atleast_1d(box[(0,) * (box.ndim - 1)])[:_ELEMENTS] for box in boxes])
 
-    def _check_known(self, values: torch.Tensor, step: int) -> None:
-        self._accept_match(values, step)
-        if self._saved is not None:
-            self._warn(
-                f"The BEMA state of step {step} was saved with other weights than the model has "
-                f"now: it is from another step or run. Restore the weights and the state of one "
-                f"checkpoint"
-            )
-            return
-        earlier = self._steps_by_hash.get(_hash(values), step)
-        # A constraint that holds the weights in one place takes back each step.
-        if earlier < step and not earlier == self._edited_at == step - 1:
-            self._warn(
-                f"The weights were rolled back from step {step} to step {earlier}, and the average "
-                f"still holds the steps between. Load the BEMA state of step {earlier}"
-            )
+    def _checksums(self) -> list[float]:
+        pairs = with_tensors(self._adapter.shards, self._adapter.masters())
+        return [shard.view(t.detach()).sum(dtype=torch.float32).item() for shard, t in pairs]
 
-    def _check_step(self, values: torch.Tensor, step: int) -> None:
-        if self._last is not None and torch.equal(values, self._last):
-            return
-        self._check_known(values, step)
-        if self._steps >= _SETTLING and self._has_jumped(values):
-            self._warn(
-                f"The weights were overwritten outside the optimizer after step {step}, and the "
-                f"average still holds the earlier ones. Load their own BEMA state"
-            )
-        self._record(values, step)
-        self._edited_at = step
+    def _look_at_copies(self, *, wait: bool = False) -> None:
+        while self._copies and (wait or self._copies[0][0].has_arrived()):
+            copy, step, by_optimizer = self._copies.popleft()
+            sample = _floats(copy)
+            changed = self._changed(sample)
+            if not by_optimizer:
+                cause = self._rolled_back(sample, step) or self._jumped(sample, step)
+                self._cause = self._cause or cause
+                self._edited.update(changed)
+            if changed:
+                self._largest_move = max(self._largest_move, _distance(sample, self._last))
+            if by_optimizer:
+                self._first, self._last, changed = self._first or sample, sample, range(len(sample))
+            for index in changed:
+                for values in (sample[index], sample[index].bfloat16().float()):  # as files round
+                    self._steps_by_hash[_hash(index, values)] = step
+            while len(self._steps_by_hash) > _HISTORY:
+                self._steps_by_hash.popitem(last=False)
 
-    def _has_jumped(self, values: torch.Tensor) -> bool:
-        if (last := self._last) is None or self._first is None:
-            return False
-        changed = (values != last).split([part.stored.numel for part in self._parts])
-        if 2 * sum(bool(part.any()) for part in changed) <= len(changed):
-            return False  # a load changes most tensors
-        usual = max(_JUMP * self._largest_change, torch.dist(last, self._first).item())
-        return bool(torch.dist(values, last) > usual + 2 * torch.dist(last, last.bfloat16()))
+    def _changed(self, sample: Sample) -> Sequence[int]:
+        return [index for index, last in enumerate(self._last) if not last.equal(sample[index])]
 
-    def _warn(self, cause_and_cure: str) -> None:
-        self.stop()
-        warnings.warn(
-            f"{cause_and_cure}, or call `bema.restart()` to start the average again.", stacklevel=2
-        )
+    def _loaded(self, sample: Sample, step: int) -> str | None:
+        if self._before_load is None:
+            return None
+        before, checksums = self._before_load
+        steps = {self._steps_by_hash.get(_hash(*part)) for part in enumerate(sample)}
+        if steps == {step} and _distance(sample, before):
+            return None  # an inner loop went back to where this step began
+        # DCP has read into the weights by the time that it calls `load_state_dict`.
+        changed = set(self._changed(sample)) - self._edited or checksums != self._checksums()
+        return "other weights were loaded" if changed else None
+
+    def _rolled_back(self, sample: Sample, step: int) -> str | None:
+        for index in self._changed(sample):
+            earlier = self._steps_by_hash.get(_hash(index, sample[index]), step)
+            # A loop may freeze a tensor by undoing each step, or clamp it to a few values.
+            frozen = earlier == step - 1 and (index in self._edited or step < self._settled_at)
+            if earlier < step and not frozen and len(sample[index].unique()) > 3:
+                return f"the weights went back to those of step {earlier}"
+        return None
+
+    def _jumped(self, sample: Sample, step: int) -> str | None:
+        if step < self._settled_at or 2 * len(self._changed(sample)) <= len(sample):
+            return None
+        usual = max(4 * self._largest_move, _distance(self._last, self._first))
+        rounding = 2 * _distance(self._last, [values.bfloat16() for values in self._last])
+        jumped = _distance(sample, self._last) > usual + rounding
+        return "the weights were overwritten" if jumped else None
 
 
-def _hash(values: torch.Tensor) -> int:
-    return hash(values.numpy().tobytes())
+def _floats(copy: HostCopy) -> Sample:
+    return [values.to(torch.float32, copy=True) for values in copy.result()]
+
+
+def _distance(a: Sample, b: Sample) -> float:
+    return torch.dist(torch.cat(a), torch.cat(b)).item()
+
+
+def _hash(index: int, values: torch.Tensor) -> int:
+    return hash((index, values.numpy().tobytes()))

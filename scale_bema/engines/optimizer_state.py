@@ -1,8 +1,10 @@
 """What a torch optimizer's state tells about the run."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.optim import Optimizer
@@ -21,6 +23,10 @@ def parameters(optimizer: Optimizer) -> list[torch.Tensor]:
 def autograd_mark() -> int:
     """A number that grows with each forward pass that records gradients."""
     return torch._C._autograd._get_sequence_nr()
+
+
+def has_gradients(optimizer: Optimizer) -> bool:
+    return any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
 
 
 def is_dummy_step(optimizer: Optimizer, mark_of_last_step: int) -> bool:
@@ -66,26 +72,34 @@ def _steps(state: Any) -> float:
     return _UNCOUNTED_STEPS if momentum is not None and local(momentum).any() else 0
 
 
+def in_eval_mode(optimizer: Any) -> bool:
+    """Whether a schedule-free optimizer has moved the weights for an evaluation."""
+    return _train_mode(optimizer) is False
+
+
 @contextmanager
 def repeating_mode_switch(optimizers: Sequence[Any]) -> Iterator[None]:
-    """Surround a swap, and repeat an `eval()` or `train()` from inside it on the live weights.
+    """Surround a swap, and put off the `eval()` and `train()` calls inside it until its end.
 
-    A schedule-free optimizer moves the weights in those calls, and the swap's end undoes the move.
+    A schedule-free optimizer moves the weights in those, which are meant for the live ones.
     """
-    before = [_train_mode(optimizer) for optimizer in optimizers]
+    calls: list[Callable[[], None]] = []
     try:
-        yield
+        with ExitStack() as undo:
+            for optimizer in optimizers:
+                for name in ("eval", "train") if _is_schedule_free(optimizer) else ():
+                    method = getattr(optimizer, name)
+                    undo.enter_context(patch.object(optimizer, name, partial(calls.append, method)))
+            yield
     finally:
-        for optimizer, mode in zip(optimizers, before, strict=True):
-            if (now := _train_mode(optimizer)) != mode:
-                for settings in _mode_holders(optimizer):
-                    settings["train_mode"] = mode
-                optimizer.train() if now else optimizer.eval()
+        for call in calls:
+            call()
 
 
-def _mode_holders(optimizer: Any) -> list[dict[str, Any]]:
-    return [each for each in (vars(optimizer), *optimizer.param_groups) if "train_mode" in each]
+def _is_schedule_free(optimizer: Any) -> bool:
+    return _train_mode(optimizer) is not None and hasattr(optimizer, "eval")
 
 
 def _train_mode(optimizer: Any) -> bool | None:
-    return next((settings["train_mode"] for settings in _mode_holders(optimizer)), None)
+    holders = (vars(optimizer), *optimizer.param_groups)
+    return next((holder["train_mode"] for holder in holders if "train_mode" in holder), None)

@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast, overload
 
 import torch
 
 from scale_bema.averaging.average_set import AverageSet, Fit, Progress
-from scale_bema.averaging.blend import LIVE
 from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.config import BEMAConfig
 from scale_bema.averaging.placement import Offload, StatePlacement, state_device
@@ -24,7 +24,7 @@ from scale_bema.errors import InputError, UsageError
 from scale_bema.export.writer import MAX_FILE_BYTES
 from scale_bema.hook import exporting, tuning
 from scale_bema.hook.listener import EngineListener, is_attached
-from scale_bema.hook.module_state import preserve_modes, preserve_module_state
+from scale_bema.hook.module_state import preserve_module_state
 from scale_bema.hook.reference import ReferenceWriter
 from scale_bema.parallel import ranks
 from scale_bema.run_folder import average_state, state_dict
@@ -78,7 +78,7 @@ def attach(
         adapter = adapter_for(model, optimizer, **options)
         bema = BEMA(adapter, config or BEMAConfig(), extra=extra, offload=offload)
         exporting.warn_if_unexportable(adapter)
-    bema._average.expects_load = bema.step > bema.config.update_after or adapter.seems_resumed()
+        bema._attached_listener.find_saved_state()
     return bema
 
 
@@ -89,7 +89,7 @@ def saved_contents(bema: "BEMA") -> tuple[average_state.Record, Groups]:
 
 def lacks_saved_weights(bema: "BEMA") -> bool:
     """Whether this rank's weights differ from those that the state just loaded was saved with."""
-    return bema._average.weight_check.awaits_weights
+    return not bema._average.continuity.fits
 
 
 class BEMA:
@@ -122,7 +122,7 @@ class BEMA:
             adapter, self.averages, StatePlacement(offload, state_device(device)), step
         )
         self._replicated = state_dict.is_replicated(adapter.shards)
-        self._listener: EngineListener | None = EngineListener(average)
+        self._listener: EngineListener | None = EngineListener(average, sharded=self.sharded)
         if adapter.unmapped_masters and ranks.rank() == 0:
             warnings.warn(
                 f"BEMA cannot reach the master weights under {adapter.unmapped_masters}, so it "
@@ -154,7 +154,9 @@ class BEMA:
     @property
     def state_bytes(self) -> int:
         """The memory that the average takes on this rank."""
-        return sum(tensor.nbytes for tensors in self._average.state.values() for tensor in tensors)
+        state, statistics = self._average.state, self._average.statistics
+        averaged_statistics = (tensor for name in state for _, tensor in statistics.pairs(name))
+        return sum(tensor.nbytes for tensor in chain(*state.values(), averaged_statistics))
 
     @property
     def process_group(self) -> "torch.distributed.ProcessGroup | None":
@@ -191,15 +193,26 @@ class BEMA:
             shrink: Move a power average this share of the way to θ₀.
             average: The name of an extra average to read.
         """
-        blend = self._average.blend(Choice.of(weights, average=average, alpha=alpha, shrink=shrink))
-        adapter, swap = self._average.adapter, self._attached_listener.swap
-        self._attached_listener.checked_masters()
+        choice = Choice.of(weights, average=average, alpha=alpha, shrink=shrink)
+        listener, adapter = self._attached_listener, self._average.adapter
+        if listener.copied_alone:
+            raise UsageError(
+                "This hook is a deep copy, which would swap its own copy of the model and not the "
+                "original. To fork a run, copy `(model, optimizer, bema)` in one call. To keep an "
+                "average, copy `bema.state_dict()`."
+            )
+        # Replicas need not swap together.
+        with ranks.among(adapter.process_group if self.sharded else ranks.ALONE):
+            listener.verify()
+        blend = self._average.blend(choice)
+        caches = listener.weight_caches()
         with (
             ranks.among(adapter.process_group),
             preserve_module_state(adapter.modules),
             adapter.preserve_engine_state(),
-            swap.swapped_in(blend),
-            preserve_modes(adapter.modules, averaged=blend != LIVE),
+            caches.dropped(),
+            listener.swap.swapped_in(blend),
+            caches.rebuilt(),
         ):
             yield
 
@@ -222,6 +235,7 @@ class BEMA:
             with self.swapped(choice):
                 return evaluate()
 
+        self._attached_listener.verify()
         self._average.blend(Choice())  # warns if there is nothing to tune yet
         found = tuning.Search(self.averages, self.progress, probes).run(score, maximize=maximize)
         self.progress.fit = Fit(self.step, found.best)
@@ -241,11 +255,12 @@ class BEMA:
                 `reference` may then be the trained model itself.
         """
         source = self._average.adapter
-        with ranks.raise_on_all_ranks(action="Reading the weights"):
-            destination = ReferenceWriter(reference_adapter_for(reference), adapter)
-            pieces = exporting.pieces(self._attached_listener, Choice.of(weights))
-        destination.check(source.exported_model, pieces, source.working())
-        destination.fill(source.exported_model, pieces)
+        with exporting.reading(self._attached_listener):
+            with ranks.raise_on_all_ranks(action="Reading the weights"):
+                destination = ReferenceWriter(reference_adapter_for(reference), adapter)
+                pieces = exporting.pieces(self._attached_listener, Choice.of(weights))
+            destination.check(source.exported_model, pieces, source.working())
+            destination.fill(source.exported_model, pieces)
 
     @_collective
     def export(
@@ -324,9 +339,8 @@ class BEMA:
     def state_dict(self) -> dict[str, Any]:
         """Views of this rank's share of the state. It makes no collective call."""
         listener = self._attached_listener
-        listener.warn_if_left_behind()
-        if not listener.in_swap:  # the entries are also what a load will fill
-            self._average.follow_model()
+        if not listener.in_swap:
+            listener.look_at_model()
         masters = listener.swap.live_masters()
         return state_dict.build(self._average, masters, replicated=self._replicated)
 
@@ -353,8 +367,7 @@ class BEMA:
 
     @property
     def _attached_listener(self) -> EngineListener:
-        """Waits to learn whether a loss scaler skipped the last step, which a read must know."""
-        self._unconfirmed_listener.average.confirm_steps()
+        self._unconfirmed_listener.catch_up()
         return self._unconfirmed_listener
 
     @property

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -32,11 +33,20 @@ def export(
 ) -> None:
     """`options` are those of `format_for`."""
     average = listener.average
-    record = replace(ExportRecord.of(average.averages, choice, average.progress), verdict=verdict)
-    with ranks.raise_on_all_ranks(CheckpointError, f"Exporting to {path}"):
-        model_format = _format(average.adapter, **options)
-        mine = pieces(listener, choice, model_format.dtype_of)
-    writer.export(path, mine, model_format, record, max_file_bytes)
+    with reading(listener):
+        record = ExportRecord.of(average.averages, choice, average.progress)
+        with ranks.raise_on_all_ranks(CheckpointError, f"Exporting to {path}"):
+            model_format = _format(average.adapter, **options)
+            mine = pieces(listener, choice, model_format.dtype_of)
+        writer.export(path, mine, model_format, replace(record, verdict=verdict), max_file_bytes)
+
+
+@contextmanager
+def reading(listener: EngineListener) -> Iterator[None]:
+    """Surround a read of the whole model, whose frozen weights must hold no merged adapter."""
+    listener.verify()
+    with listener.weight_caches().unmerged():
+        yield
 
 
 def named_tensors(
@@ -47,6 +57,7 @@ def named_tensors(
     `attached_listener` raises once the hook is detached.
     """
     listener, action = attached_listener(), "Reading the weights"
+    listener.verify()
     with ranks.raise_on_all_ranks(action=action):
         model_format = _format(listener.average.adapter, **options)
         mine = pieces(listener, choice, model_format.dtype_of)
@@ -85,12 +96,17 @@ def pieces(
 ) -> list[LazyShard]:
     """This rank's part of every tensor of the model, with the trained ones as chosen."""
     average = listener.average
-    averaged = average.pieces(average.blend(choice), listener.checked_masters())
-    averaged = average.adapter.as_exported(averaged)
-    others = average.adapter.as_exported(live.unaveraged_shards(average.adapter))
+    blend, swap = average.blend(choice), listener.swap
+    averaged = average.adapter.as_exported(average.pieces(blend, swap.live_masters()))
+    others = {piece.shard: piece for piece in live.unaveraged_shards(average.adapter)}
+    if blend != swap.in_model:  # else the model's own count, which the block may have recomputed
+        for place, values in average.blended_statistics(blend, swap.live_statistics()).items():
+            for shard in average.statistics.shards[place]:
+                others[shard] = LazyShard.of(shard, values, others[shard].dtype)
+    unaveraged = average.adapter.as_exported([*others.values()])
     return [
         *(assembly.finite(assembly.cast(piece, dtype_of(piece))) for piece in averaged),
-        *(assembly.cast(piece, dtype_of(piece)) for piece in others),
+        *(assembly.cast(piece, dtype_of(piece)) for piece in unaveraged),
     ]
 
 

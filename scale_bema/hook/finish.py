@@ -61,6 +61,7 @@ def finish(
         ship: The folder that the verdict names, if that is one of the copies.
     """
     with ranks.among(bema.process_group):
+        bema._attached_listener.verify()
         verdict = replace(decide(bema, held_out, progress), folder=ship or name)
         set_aside(folder / name, bema.progress.run)
         if write_copies:

@@ -1,10 +1,9 @@
 """What the hook does when its engine steps, saves or loads."""
 
 import time
-import warnings
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,15 @@ import torch
 
 from scale_bema.averaging.average_set import Progress
 from scale_bema.averaging.blend import LIVE
+from scale_bema.averaging.continuity import NOT_LOADED
 from scale_bema.averaging.state import AverageState
 from scale_bema.checkpoint import atomic
 from scale_bema.checkpoint.saver import Groups, Saver
-from scale_bema.errors import CheckpointError
+from scale_bema.engines import optimizer_state
+from scale_bema.errors import CheckpointError, UsageError
+from scale_bema.hook.load_hooks import watch_loads
 from scale_bema.hook.swap import Swap
+from scale_bema.hook.weight_caches import WeightCaches
 from scale_bema.parallel import ranks
 from scale_bema.run_folder import average_state
 from scale_bema.sharding.adapter import Adapter
@@ -34,17 +37,18 @@ def is_attached(adapter: Adapter) -> bool:
 class EngineListener:
     """Implements the `Listener` that adapters call."""
 
-    def __init__(self, average: AverageState) -> None:
+    def __init__(self, average: AverageState, *, sharded: bool) -> None:
+        self._sharded = sharded
         self.average, self.swap, self.saver = average, Swap(average), Saver()
         self.seconds = 0.0
         self.copied_alone = False
         """Whether this is a deep copy that came with a model which its user does not hold."""
-        self._uncounted = self._usually_uncounted = 0
         self.connect()
+        self._watch_loads()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Let a deep copy follow the copied optimizer, which torch has left without hooks."""
-        vars(self).update(state)
+        vars(self).update(state, _watches_loads=False)  # the model may be only half copied yet
         self.connect()
 
     def connect(self) -> None:
@@ -54,6 +58,10 @@ class EngineListener:
             _attached[id(module)] = self
             adapter.on_disconnect.callback(_attached.pop, id(module), None)
 
+    def _watch_loads(self) -> None:
+        watch_loads(self.average.adapter, self._before_load, self._after_load)
+        self._watches_loads = True
+
     @property
     def in_swap(self) -> bool:
         return self.swap.depth > 0
@@ -61,33 +69,49 @@ class EngineListener:
     def before_step(self) -> None:
         self.refuse_in_swap("The optimizer's step")
         started = time.perf_counter()
+        if not self._watches_loads:
+            self._watch_loads()
         self.average.before_step()
         self.seconds += time.perf_counter() - started
 
-    def after_step(self, skipped: torch.Tensor | None = None) -> None:
+    def after_step(self, skipped: torch.Tensor | None = None, *, idle: bool = False) -> None:
         started = time.perf_counter()
-        self._usually_uncounted = max(self._usually_uncounted, self._uncounted)
-        self._uncounted, self.copied_alone = 0, False
-        self.average.after_step(skipped)
+        self.copied_alone = False
+        self.average.after_step(skipped, idle=idle)
         self.seconds += time.perf_counter() - started
 
-    def after_uncounted_step(self) -> None:
-        self._uncounted += 1
-        self.average.weight_check.after_step(self.average.latest_step)
+    def check_weights(self) -> None:
+        self.average.continuity.before_step()
+
+    def catch_up(self) -> None:
+        """Count the steps that a wrapper or a loss scaler has left open. It may wait."""
+        if watcher := self.average.adapter.step_watcher:
+            watcher.catch_up()
+        self.average.confirm_steps()
+
+    def _before_load(self) -> None:
+        if not self.in_swap:
+            self.catch_up()
+            with suppress(UsageError):  # the engine has offloaded its masters, which stay the same
+                self.average.continuity.before_load()
+
+    def _after_load(self) -> None:
+        if not self.in_swap:
+            with suppress(UsageError):
+                self.average.continuity.after_load()
 
     def optimizer_restored(self) -> None:
-        if not self.average.progress.step and not self.average.restarted:
-            self.average.expects_load = True
+        if self.average.continuity.is_new:
+            self.average.continuity.obstacle = NOT_LOADED
 
     def mask_applied(self, master: int, mask: torch.Tensor) -> None:
         self.average.placement.synchronize()
         for tensors in self.average.state.values():
             tensors[master].mul_(mask.to(tensors[master].device))
+        self.average.continuity.accept_change()
 
     def weights_replaced(self, cause: str) -> None:
-        step = self.average.progress.step
-        self.average.restart(Progress(step))
-        warnings.warn(f"The average starts again at step {step}, because {cause}.", stacklevel=2)
+        self.average.continuity.start_again(cause)
 
     def save(self, folder: Path, *, blocking: bool = True) -> Future[None]:
         record, tensors = self.contents()
@@ -95,35 +119,33 @@ class EngineListener:
         return self.saver.save(write, tensors, blocking=blocking)
 
     def contents(self) -> tuple[average_state.Record, Groups]:
-        return average_state.contents(self.average, self.checked_masters())
+        self.verify()
+        return average_state.contents(self.average, self.swap.live_masters())
 
-    def checked_masters(self) -> list[torch.Tensor]:
-        """The live masters. Warns if they are not the ones that the average has followed."""
-        self.average.confirm_steps()
-        self.warn_if_left_behind()
-        if not self.in_swap:
-            self.average.follow_model()
-        masters = self.swap.live_masters()
-        self.average.weight_check.before_read(self.average.progress.step, masters)
-        return masters
+    def verify(self) -> None:
+        """Before a read or a save, make sure that the average is of these weights. A collective."""
+        self.catch_up()
+        if self.in_swap:
+            return
+        continuity, watcher = self.average.continuity, self.average.adapter.step_watcher
+        with ranks.raise_on_all_ranks(action="Checking the weights"):
+            cause = self.look_at_model()
+            continuity.require_own_state()
+            if watcher:
+                watcher.check()
+        continuity.agree()
+        if cause:
+            continuity.announce(cause)
 
-    def warn_if_left_behind(self) -> None:
-        if self._uncounted > 2 * self._usually_uncounted + 1:
-            self._usually_uncounted = self._uncounted
-            warnings.warn(
-                f"Another optimizer has made {self._uncounted} steps since the one given to "
-                f"`attach` made any, and the average has missed them. If it has taken that one's "
-                f"place, detach and attach with it. `bema.state_dict()` carries the average over.",
-                stacklevel=2,
-            )
-        if self.copied_alone:
-            self.copied_alone = False
-            warnings.warn(
-                "This hook is a deep copy, which averages its own copy of the model and not the "
-                "original. To fork a run, copy `(model, optimizer, bema)` in one call. To keep an "
-                "average, copy `bema.state_dict()`.",
-                stacklevel=2,
-            )
+    def look_at_model(self) -> str | None:
+        """The part of `verify` that needs no other rank. Returns why the average starts again."""
+        self.average.follow_model()
+        watcher = self.average.adapter.step_watcher
+        evaluating = any(map(optimizer_state.in_eval_mode, watcher.optimizers if watcher else ()))
+        return self.average.continuity.before_read(may_jump=evaluating)
+
+    def weight_caches(self) -> WeightCaches:
+        return WeightCaches(self.average.adapter.modules, sharded=self._sharded)
 
     def refuse_in_swap(self, action: str) -> None:
         self.swap.refuse(action)
@@ -145,7 +167,7 @@ class EngineListener:
     def loading(self, folder: Path | None) -> Iterator[None]:
         self.refuse_in_swap("Loading a checkpoint")
         self.saver.wait()
-        self.average.confirm_steps()
+        self.catch_up()
         self.average.placement.synchronize()
         places = [] if folder is None else _saved_states(folder)
         loads = [average_state.PendingState.from_folder(self.average, place) for place in places]
@@ -155,12 +177,29 @@ class EngineListener:
             if load.engine_step is None or step in (None, load.engine_step):
                 load.apply()
                 return
-        found = f"the BEMA state of step {loads[-1].engine_step}" if loads else "no BEMA state"
+        continuity = self.average.continuity
+        is_resume = folder is not None and continuity.is_new
         self.average.restart(Progress(step or 0))
-        warnings.warn(
-            f"The load brought {found}, so the average starts again at step {step or 0}.",
-            stacklevel=2,
-        )
+        found = f"the BEMA state of step {loads[-1].engine_step}" if loads else "no BEMA state"
+        if loads or (is_resume and (step or 0) > self.average.averages.main.update_after):
+            continuity.obstacle = f"The checkpoint of step {step} has {found}."
+        elif not is_resume:
+            continuity.announce(f"the load brought {found}")
+
+    def find_saved_state(self) -> None:
+        """For an `attach` that follows a resume. `load` or `restart` may overrule a failure."""
+        average, step = self.average, self.average.progress.step
+        if not average.adapter.seems_resumed():
+            return
+        try:
+            if folder := ranks.broadcast_object(average.adapter.saved_state()):
+                with self.loading(folder):
+                    return
+        except CheckpointError as error:
+            average.continuity.obstacle = str(error)
+            return
+        if not 0 < step <= average.averages.main.update_after:
+            average.continuity.obstacle = NOT_LOADED
 
 
 def _pending(folder: Path) -> Path:

@@ -1,7 +1,6 @@
 """What an evaluation changes in a model besides its weights."""
 
 import random
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -23,34 +22,6 @@ def preserve_module_state(modules: Sequence[nn.Module]) -> Iterator[None]:
         for layer in (layer for module in modules for layer in module.modules()):
             stack.enter_context(_preserve_layer(layer))
         yield
-
-
-@contextmanager
-def preserve_modes(modules: Sequence[nn.Module], *, averaged: bool) -> Iterator[None]:
-    """Put back train or eval modes and unmerge adapters, while the block's weights are still in.
-
-    A LoRA layer adds its adapter to a frozen weight when it merges, which some do in `eval()`.
-    Only the same adapter takes that out again.
-    """
-    layers = [(layer, layer.training, _is_merged(layer)) for m in modules for layer in m.modules()]
-    if averaged and any(merged for _, _, merged in layers):
-        warnings.warn(
-            "The live adapter is merged into the model, so a swap does not change what those "
-            "layers compute. Unmerge it first, and merge inside `with bema.swapped()`.",
-            stacklevel=2,
-        )
-    try:
-        yield
-    finally:
-        for layer, training, merged in layers:
-            if layer.training != training:
-                layer.train(training)
-            if not merged and _is_merged(layer) and hasattr(layer, "unmerge"):
-                layer.unmerge()  # type: ignore[operator]
-
-
-def _is_merged(layer: nn.Module) -> bool:
-    return getattr(layer, "merged", None) is True
 
 
 @contextmanager

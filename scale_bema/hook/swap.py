@@ -9,6 +9,7 @@ from torch.profiler import record_function
 
 from scale_bema.averaging import kernels
 from scale_bema.averaging.blend import LIVE, Blend
+from scale_bema.averaging.norm_statistics import Place
 from scale_bema.averaging.state import AverageState
 from scale_bema.errors import RESTART, NonFiniteError, UsageError
 from scale_bema.parallel.ranks import StoreBarrier
@@ -26,6 +27,7 @@ class Swap:
         self._backups: dict[int, torch.Tensor] = {}  # masters that double as working weights
         self._edits: list[tuple[int, int, torch.Tensor]] = []
         """Chunks of the working weights that differ from their masters: tensor, chunk, values."""
+        self._live_statistics: dict[Place, torch.Tensor] = {}
         self._written: list[torch.Tensor] = []  # a sample of what the swap put in the model
         self._restore_failed = False
 
@@ -42,6 +44,9 @@ class Swap:
         """θ, whether or not a swap has overwritten it in the engine."""
         masters = self._adapter.masters()
         return [self._backups.get(index, master.data) for index, master in enumerate(masters)]
+
+    def live_statistics(self) -> dict[Place, torch.Tensor]:
+        return self._live_statistics or self._average.statistics.live()
 
     @contextmanager
     def swapped_in(self, blend: Blend) -> Iterator[None]:
@@ -98,13 +103,16 @@ class Swap:
         undoes_a_write = not all(map(_close, _sample(workings), written))
         self.in_model, finite = blend, True
         terms = self._average.terms(blend, self.live_masters())
+        statistics = self._average.blended_statistics(blend, self._live_statistics)
+        for place, buffer in self._average.statistics.live().items():
+            buffer.copy_(statistics[place])
         if blend == LIVE:
             with record_function("bema.restore"):
                 for working, theta in zip(workings, terms[0], strict=True):
                     working.copy_(theta)
                 for index, chunk, values in self._edits:
                     workings[index].view(-1).split(_CHUNK)[chunk].copy_(values)
-            self._backups, self._edits = {}, []
+            self._backups, self._edits, self._live_statistics = {}, [], {}
         else:
             with record_function("bema.read"):
                 finite = kernels.read_into(workings, terms, *blend.alphas)
@@ -114,8 +122,8 @@ class Swap:
         if undoes_a_write:
             warnings.warn(
                 "The weights were changed in place inside `with bema.swapped()`. That changed the "
-                "averaged ones in the model, and is undone now. Change the live weights, and call "
-                "a schedule-free optimizer's eval() and train(), outside the block.",
+                "averaged ones in the model, and is undone now. Change the live weights outside "
+                "the block.",
                 stacklevel=2,
             )
         return finite
@@ -128,6 +136,7 @@ class Swap:
         """
         state = next(iter(self._average.state.values()))
         self._backups, self._edits = {}, []
+        self._live_statistics = {p: t.clone() for p, t in self._average.statistics.live().items()}
         for index, master in enumerate(self._adapter.masters()):
             working = workings[index]
             if master.data_ptr() == working.data_ptr():

@@ -17,7 +17,7 @@ from scale_bema.checkpoint.saver import Groups
 from scale_bema.errors import CheckpointError
 from scale_bema.parallel import ranks
 from scale_bema.sharding import assembly
-from scale_bema.sharding.shard import LazyShard, with_tensors
+from scale_bema.sharding.shard import LazyShard, Shard, with_tensors
 
 KIND = "scale_bema average"
 
@@ -67,9 +67,15 @@ def groups(
     """
     average.placement.synchronize()
     shards = average.adapter.shards
-    state = {name: with_tensors(shards, average.state[name]) for name in names}
+    state = {
+        name: with_tensors(shards, average.state[name]) + average.statistics.pairs(name)
+        for name in names
+    }
     take = fingerprint.take if writable else average.fingerprint_packer.take
-    return state | {fingerprint.GROUP: take(shards, thetas)}
+    # A loaded state that does not fit the weights must not be saved as if it did.
+    kept = {} if average.continuity.fits else average.continuity.fingerprint
+    taken = [(s, kept[s].clone() if s in kept else values) for s, values in take(shards, thetas)]
+    return state | {fingerprint.GROUP: taken}
 
 
 def contents(average: AverageState, thetas: Sequence[torch.Tensor]) -> tuple[Record, Groups]:
@@ -141,18 +147,46 @@ class PendingState:
             self._progress.fit = None  # it may mix in an average that this run drops
         self.engine_step = Record(**saved.meta).engine_step
         self._average, self._restore = average, PendingLoad(saved)
-        names = average.averages.started(self._progress)
-        targets = dict(groups(average, names, average.adapter.masters()))
-        self._fingerprint = dict(targets[fingerprint.GROUP])
-        if not names or fingerprint.GROUP not in saved.tensors:  # the first release kept none
-            self._fingerprint = {}
-            del targets[fingerprint.GROUP]
-        for name, pairs in targets.items():
-            self._restore.check(name, pairs)
+        self._keys = {key for keys in saved.tensors.values() for key in keys}
+        self._names = average.averages.started(self._progress)
+        targets = groups(average, self._names, average.adapter.masters())
+        for name in self._names:
+            self._restore.check(name, (pair for pair in targets[name] if pair[0].key in self._keys))
+        self._fingerprint, fits = self._read_fingerprint(saved)
+        # If the model has the saved run's weights, a tensor that the state lacks was frozen there.
+        with ranks.raise_on_all_ranks(CheckpointError, f"Reading {folder}"):
+            lacking = {s.key for some in average.adapter.shards for s in some} - self._keys
+            if self._names and lacking and not fits:
+                raise CheckpointError(
+                    f"{folder} is from another model: it has no {min(lacking)}. If that was only "
+                    f"frozen in the saved run, restore the weights before the state."
+                )
+
+    def _read_fingerprint(self, saved: Source) -> tuple[dict[Shard, torch.Tensor], bool]:
+        """This rank's part, and whether the model has those weights on all ranks."""
+        if fingerprint.GROUP not in saved.tensors:  # the first release kept none
+            return {}, False
+        adapter = self._average.adapter
+        taken = fingerprint.take(adapter.shards, adapter.masters())
+        stored = {shard: values.clone() for shard, values in taken if shard.key in self._keys}
+        load = PendingLoad(saved)
+        load.check(fingerprint.GROUP, stored.items())
+        load.apply()
+        [differs] = ranks.all_reduce_max([not fingerprint.matches(taken, stored)])
+        return stored, not differs
 
     def apply(self) -> None:
+        """What the state lacks starts at its live values, as if it had always had them."""
+        average = self._average
         self._restore.apply()
-        self._average.restart(self._progress, self._fingerprint)
+        average.statistics.keep_only(self._keys if self._names else ())
+        thetas = with_tensors(average.adapter.shards, average.adapter.masters())
+        for name in self._names:
+            states = with_tensors(average.adapter.shards, average.state[name])
+            for (shard, state), (_, theta) in zip(states, thetas, strict=True):
+                if shard.key not in self._keys:
+                    shard.view(state).copy_(shard.view(theta.detach()))
+        average.restart(self._progress, self._fingerprint)
 
 
 def _check_replaceable(target: Path) -> None:

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 
 from scale_bema.averaging.average_set import Progress
+from scale_bema.averaging.fingerprint import GROUP
 from scale_bema.averaging.state import AverageState
 from scale_bema.callers import called_by
 from scale_bema.checkpoint.local_parts import LocalParts
 from scale_bema.checkpoint.restore import untrained
+from scale_bema.checkpoint.saver import Groups
 from scale_bema.errors import CheckpointError
 from scale_bema.parallel import ranks
 from scale_bema.run_folder import average_state
@@ -46,31 +48,46 @@ def build(
             f"cannot restore the average. {_SHARDED}",
             stacklevel=2,
         )
-    groups = average_state.groups(average, _groups_to_offer(average), thetas)
+    groups = _entries(average, thetas)
     return {
         "version": VERSION,
-        "meta": json.dumps(vars(average_state.Record.of(average))),
+        "meta": _meta(average),
         "step": average.live_step,
         "names": json.dumps(sorted({s.key for some in average.adapter.shards for s in some})),
         "tensors": {name: _by_key(pairs, replicated) for name, pairs in groups.items()},
     }
 
 
-def _groups_to_offer(average: AverageState) -> list[str]:
-    """All of the state, except a power average that the checkpoint which DCP is loading lacks.
+def _meta(average: AverageState) -> str:
+    return json.dumps(vars(average_state.Record.of(average)))
 
-    DCP would refuse the whole checkpoint for that entry, and "auto" can start one at a resume.
+
+def _entries(average: AverageState, thetas: Sequence[torch.Tensor]) -> Groups:
+    """All of the state, or while DCP loads, the entries that its checkpoint has.
+
+    DCP would refuse a whole checkpoint for one that is missing, and pass over one that is frozen.
     """
     names = average.averages.state_names
-    loading = called_by("torch.distributed.checkpoint.state_dict_loader", "load")
-    if loading is None or average.averages.main.method != "auto":
-        return names
+    if not (saved := _saved_by_dcp(names)):
+        return average_state.groups(average, names, thetas)
+    average.follow_model({key for _, key in saved})
+    groups = average_state.groups(average, names, average.adapter.masters())
+    return {
+        name: [(shard, tensor) for shard, tensor in pairs if (name, shard.key) in saved]
+        for name, pairs in groups.items()
+    }
+
+
+def _saved_by_dcp(names: Sequence[str]) -> set[tuple[str, str]]:
+    """The group and key of each tensor of the state in the checkpoint that DCP is loading."""
+    if not (loading := called_by("torch.distributed.checkpoint.state_dict_loader", "load")):
+        return set()
     try:
-        keys = loading.f_locals["storage_reader"].read_metadata().state_dict_metadata
+        entries = loading.f_locals["storage_reader"].read_metadata().state_dict_metadata
     except Exception:  # DCP reads it next, and reports that on all ranks
-        return names
-    powers = {method.key for method in average.averages.methods if method.name == "power"}
-    return [n for n in names if n not in powers or any(f"tensors.{n}." in key for key in keys)]
+        return set()
+    found = ((n, e.partition(f"tensors.{n}.")[2]) for n in (*names, GROUP) for e in entries)
+    return {(name, key) for name, key in found if key}
 
 
 def _by_key(
@@ -94,11 +111,15 @@ def _by_key(
 def load(average: AverageState, state: Mapping[str, Any]) -> None:
     """Take over `state`, once every rank has found all that it needs there."""
     source = _Source(state)
+    in_place = state["step"] is average.live_step
+    if in_place and average.progress.origin is None and state["meta"] == _meta(average):
+        average.restart(Progress(average.progress.step))  # DCP found no state, and allowed that
+        return
     try:
         source.check_names(state["names"])
         pending = average_state.PendingState(average, source)
     except CheckpointError as error:
-        if state["step"] is not average.live_step:
+        if not in_place:
             raise
         # `torch.distributed.checkpoint` has read into the views, so the old state is gone.
         average.restart(Progress(average.progress.step))

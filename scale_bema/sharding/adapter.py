@@ -23,14 +23,15 @@ class Listener(Protocol):
     def before_step(self) -> None:
         """The optimizer is about to step. Raises inside a swap."""
 
-    def after_step(self, skipped: torch.Tensor | None = None) -> None:
+    def after_step(self, skipped: torch.Tensor | None = None, *, idle: bool = False) -> None:
         """The optimizer's step was applied to the masters, unless the flag `skipped` is set.
 
         A loss scaler's flag is passed on unread, since reading it would wait for the device.
+        An `idle` step had no gradients.
         """
 
-    def after_uncounted_step(self) -> None:
-        """An optimizer moved the masters, but its step is only part of one, or not the run's."""
+    def check_weights(self) -> None:
+        """The loop has had the weights, and may have loaded others. `before_step` does this too."""
 
     def optimizer_restored(self) -> None:
         """The optimizer was given the state of a run in progress."""
@@ -50,8 +51,21 @@ class Listener(Protocol):
     def loading(self, folder: Path | None) -> AbstractContextManager[None]:
         """Surround an engine's load: check the state in `folder` before it, take it over after it.
 
-        If there is none, the average starts again at the loaded weights, with a warning.
+        `folder` is None for a load of weights alone, at which the average starts again.
         """
+
+
+class StepSource(Protocol):
+    """A step signal that has to work out from optimizers' calls where a step ends."""
+
+    @property
+    def optimizers(self) -> list[Any]: ...
+
+    def catch_up(self) -> None:
+        """Report a step that has ended unseen."""
+
+    def check(self) -> None:
+        """Raise if the model has trained on without steps."""
 
 
 class Adapter(ABC):
@@ -70,6 +84,7 @@ class Adapter(ABC):
     """Whether `refresh_model` waits for other ranks."""
     unmapped_masters: str | None = None
     """What hides the engine's masters, if `masters()` gives the working weights in their place."""
+    step_watcher: StepSource | None = None
 
     def __init__(self) -> None:
         self.on_disconnect = ExitStack()
@@ -79,7 +94,7 @@ class Adapter(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is not connected, and must not disconnect the original."""
-        return vars(self) | {"on_disconnect": ExitStack()}
+        return vars(self) | {"on_disconnect": ExitStack(), "step_watcher": None}
 
     @abstractmethod
     def masters(self) -> list[torch.Tensor]:
@@ -123,8 +138,12 @@ class Adapter(ABC):
         """
 
     def seems_resumed(self) -> bool:
-        """Whether an engine without a count of its own was restored before `attach`."""
-        return False
+        """Whether the optimizer was restored before `attach`."""
+        return bool(self.applied_steps())
+
+    def saved_state(self) -> Path | None:
+        """Where the checkpoint that the engine loaded before `attach` would have the state."""
+        return None
 
     def prepare_write(self) -> None:  # noqa: B027
         """Finish or drop whatever would overwrite or outlive a write to `working()`."""

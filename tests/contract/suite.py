@@ -16,8 +16,8 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from scale_bema import BEMAConfig
-from scale_bema.errors import UsageError
-from tests import DEVICE, oracle
+from scale_bema.errors import CheckpointError, UsageError
+from tests import oracle
 
 SCHEDULES = {"update_freq": 2, "update_after": 1, "lag": 3}
 SETTINGS = SCHEDULES | {"method": "bema"}
@@ -26,7 +26,7 @@ CONFIG = BEMAConfig(**SETTINGS)
 AUTO = BEMAConfig(**SCHEDULES, gamma=1)
 """The default method, with a window that is wide even in a few steps."""
 POWER = {"recent": BEMAConfig(method="power", update_after=1)}
-ALARMS = r".*(bema\.restart|changed in place)"
+ALARMS = r".*(starts again|changed in place)"
 """The warnings that the hook has lost the run, which an ordinary loop never gets."""
 
 
@@ -124,7 +124,8 @@ def matches_the_oracle(build, folder):
     averaged, live = (oracle.average(trajectory, w, **SETTINGS) for w in ("bema", "live"))
     assert max(np.abs(averaged[name] - live[name]).max() for name in live) > 1e-3
     is_adapter = any("lora_" in name for name in live)
-    assert bema.state_bytes <= (16 if is_adapter else 12) * job.local_elements()
+    statistics = sum(t.numel() for k, t in exported(folder / "live").items() if ".running_" in k)
+    assert bema.state_bytes <= (16 if is_adapter else 12) * (job.local_elements() + statistics)
 
 
 def leaves_training_bit_identical(build, folder):
@@ -218,12 +219,8 @@ def saves_and_loads(build, folder):
         dist.barrier()
 
     bema.load(folder / "state4")  # one step behind the weights
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        job.step(5)
-        if DEVICE == "cuda":  # the hook looks at the weights once they have reached the host
-            torch.cuda.synchronize()
-            job.step(6)
-    assert any(_from_all(any("saved with other weights" in str(w.message) for w in caught)))
+    with pytest.raises(CheckpointError, match="saved with other weights"):
+        bema.export(folder / "resumed")
 
 
 def keeps_several_averages(build, folder):

@@ -9,6 +9,7 @@ from tests.contract.suite import arrays, assert_close
 
 SETTINGS = {"update_freq": 2, "lag": 3, "method": "bema"}
 CONFIG = BEMAConfig(**SETTINGS)
+POWER = BEMAConfig(method="power", gamma=2)
 
 
 def adam(parameters):
@@ -45,6 +46,10 @@ class Loop:
             self.model.zero_grad()
             self.trajectory.append(self.weights())
         return self
+
+    def assert_power_averaged(self):
+        with self.bema.swapped():
+            assert_close(self.weights(), oracle.power(self.trajectory, POWER.gamma))
 
     def assert_averaged(self):
         assert self.bema.step == len(self.trajectory) - 1

@@ -1,14 +1,14 @@
 """A swap leaves no trace and undoes nothing."""
 
 import random
-import warnings
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from tests.contract.suite import assert_close, assert_same
+from scale_bema import UsageError
+from tests.contract.suite import arrays, assert_close, assert_same, exported
 from tests.hook.loops import Loop
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -93,14 +93,76 @@ def with_lora():
 
 
 @pytest.mark.parametrize(("build", "merge"), [(MergesInEval, "eval"), (with_lora, "merge_adapter")])
-def test_an_adapter_that_merges_inside_a_swap_leaves_no_trace(build, merge):
-    loop = Loop(model=build()).attach().train(9)
+@pytest.mark.parametrize("merged", ["before", "inside"])
+def test_a_merged_adapter_is_the_averaged_one(build, merge, merged):
+    loop, inputs = Loop(model=build()).attach().train(9), torch.ones(2, 4)
     with loop.bema.swapped():
-        getattr(loop.model, merge)()
-    assert_close(loop.weights(), loop.trajectory[-1])
-    getattr(loop.model, merge)()
-    with pytest.warns(UserWarning, match="live adapter is merged"), loop.bema.swapped():
+        expected = loop.model(inputs)
+    assert not torch.allclose(loop.model(inputs), expected)
+    merged == "before" and getattr(loop.model, merge)()
+    live = loop.weights()
+    with loop.bema.swapped():
+        merged == "inside" and getattr(loop.model, merge)()
+        assert any(getattr(layer, "merged", False) is True for layer in loop.model.modules())
+        torch.testing.assert_close(loop.model(inputs), expected)
+    (assert_same if merged == "before" else assert_close)(loop.weights(), live)
+
+
+def test_a_merged_adapter_stays_out_of_an_exports_frozen_weights(tmp_path):
+    loop = Loop(model=MergesInEval()).attach().train(9)
+    loop.model.eval()
+    loop.bema.export(tmp_path)
+    assert_close(arrays(exported(tmp_path)), {"weight": loop.trajectory[0]["weight"]})
+    assert loop.model.merged
+
+
+def test_an_adapter_that_cannot_be_unmerged_is_refused():
+    loop = Loop().attach().train(3)
+    loop.model[0].merged = True
+    with pytest.raises(UsageError, match="merged"), loop.bema.swapped():
         pass
+
+
+class FillsTable(nn.Linear):
+    """Keeps a table of its weight from the first pass in eval mode on, as LeViT does."""
+
+    table = None
+
+    def train(self, mode=True):
+        self.table = None if mode else self.table
+        return super().train(mode)
+
+    def forward(self, inputs):
+        if not self.training and self.table is None:
+            self.table = self.weight.T.clone()
+        return inputs @ (self.weight.T if self.training else self.table)
+
+
+class BuildsTable(FillsTable):
+    """Makes the table in `eval()`, as TinyViT does."""
+
+    def train(self, mode=True):
+        self.table = None if mode else self.weight.T.clone()
+        return nn.Linear.train(self, mode)
+
+
+@pytest.mark.parametrize("layer", [FillsTable, BuildsTable])
+@pytest.mark.parametrize("weights", [("bema", "live"), ("ema", "bema")])
+def test_a_layers_cache_outlives_neither_end_of_a_swap(layer, weights):
+    loop = Loop(model=nn.Sequential(layer(4, 1, bias=False))).attach().train(5)
+
+    def assert_fresh():
+        assert not loop.model[0].training
+        torch.testing.assert_close(loop.model(torch.eye(4)), loop.model[0].weight.T)
+
+    loop.model.eval()
+    assert_fresh()
+    with loop.bema.swapped(weights[0]):
+        assert_fresh()
+        with loop.bema.swapped(weights[1]):
+            assert_fresh()
+        assert_fresh()
+    assert_fresh()
 
 
 class ScheduleFree(torch.optim.SGD):
@@ -132,8 +194,9 @@ def test_a_schedule_free_switch_holds_for_the_live_weights(inside):
     loop = Loop(optimizer=ScheduleFree).attach().train(30)
     if inside != "eval":
         loop.optimizer.eval()
-    with warnings.catch_warnings(record=True, action="always") as caught, loop.bema.swapped():
+    with loop.bema.swapped():
+        averaged = loop.weights()
         getattr(loop.optimizer, inside, lambda: None)()
-    assert len(caught) == (inside != "neither")
+        assert_same(loop.weights(), averaged)
     loop.optimizer.train()
     assert_same(loop.train(2).weights(), plain.train(2).weights())

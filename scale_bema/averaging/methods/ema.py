@@ -21,12 +21,12 @@ class EMA(Method):
 
     def ingredient(self, clock: Clock, *, has_theta0: bool) -> tuple[str, Blend]:
         """The wide average (EMA − r·θ₀) / (1 − r): the EMA without its share r of θ₀."""
-        ema, share = self.own("ema"), self._share_of_theta0(clock)
+        ema, share = self.own("ema"), self.share_of_theta0(clock)
         if not has_theta0 or share == 1:
             return ema, Blend(ema)
         return self.own("wide"), Blend(ema).moved(share / (1 - share), ema, THETA0)
 
-    def _share_of_theta0(self, clock: Clock) -> float:
+    def share_of_theta0(self, clock: Clock) -> float:
         share, every = 1.0, self.config.update_freq
         for step in range(clock.origin + every, clock.updated + 1, every):
             share *= 1 - self.config.beta(step)

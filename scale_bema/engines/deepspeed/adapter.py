@@ -10,6 +10,7 @@ from typing import Any
 import deepspeed
 import torch
 
+from scale_bema.engines import deepspeed_loads
 from scale_bema.engines.deepspeed import autotp, forward_state, releases
 from scale_bema.engines.deepspeed.partitions import partitions_of
 from scale_bema.engines.deepspeed.placement import Placement, place
@@ -76,6 +77,20 @@ class DeepSpeedAdapter(Adapter):
     def applied_steps(self) -> int:
         return self._engine.global_steps - self._engine.skipped_steps
 
+    def seems_resumed(self) -> bool:
+        return self._engine.loaded_checkpoint_mp_world_size is not None  # None for weights alone
+
+    def saved_state(self) -> Path | None:
+        folder = deepspeed_loads.loaded_folder(self._engine)
+        return folder and self._state_in(folder)
+
+    def _state_in(self, tag_folder: Path) -> Path:
+        state = tag_folder / STATE_FOLDER
+        if self._engine.load_universal_checkpoint() and not state.exists():
+            # `ds_to_universal` leaves it in the source folder.
+            return tag_folder.with_name(tag_folder.name.removesuffix("_universal")) / STATE_FOLDER
+        return state
+
     def prepare_write(self) -> None:
         self.partitions.prepare_write()
 
@@ -133,9 +148,7 @@ class DeepSpeedAdapter(Adapter):
             tag = latest.read_text().strip()
         if tag is None or not (root / str(tag)).is_dir():
             return load(*args, **kwargs)  # DeepSpeed reports that there is nothing to load
-        state = root / str(tag) / STATE_FOLDER
-        if universal and not state.exists():  # `ds_to_universal` leaves it in the source folder
-            state = root / str(tag).removesuffix("_universal") / STATE_FOLDER
+        state = self._state_in(root / str(tag))
         with listener.loading(None if given["load_module_only"] else state):
             return load(*args, **kwargs)
 

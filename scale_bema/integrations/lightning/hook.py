@@ -171,7 +171,8 @@ class ModuleHook:
 
     def _copy_trained(self) -> dict[str, torch.Tensor]:
         tensors = named_tensors(self.module)
-        return {key: tensors[key].detach().to("cpu", copy=True) for key in self.entry()["trained"]}
+        keys = (*self.entry()["trained"], *self.bema._average.statistics.keys)
+        return {key: tensors[key].detach().to("cpu", copy=True) for key in keys}
 
     def _parameters(self) -> list[tuple[int, int]]:
         """Each one's identity and count of writes, which show even a load of the same values.

@@ -10,8 +10,8 @@ from scale_bema import BEMAConfig, attach
 from scale_bema.errors import InputError, UnsupportedError, UsageError
 from tests import oracle
 from tests.contract import suite
-from tests.contract.suite import CONFIG, SETTINGS, arrays, assert_close, assert_same
-from tests.engines.torch.jobs import Plain, Vision
+from tests.contract.suite import CONFIG, SETTINGS, arrays, assert_close
+from tests.engines.torch.jobs import Plain
 
 
 def everything(job):
@@ -149,20 +149,6 @@ def test_a_swap_that_would_miss_a_replaced_parameter_is_refused():
     job.module.gate = nn.Linear(7, 1)
     with pytest.raises(UsageError, match=r"gate\.weight was replaced"), bema.swapped():
         job.evaluate()
-
-
-def test_export_has_live_statistics_and_loads_strictly(tmp_path):
-    job = Plain(Vision)
-    bema = job.attach(CONFIG)
-    run(job, range(5))
-    live = arrays(dict(job.module.named_buffers()))
-    with bema.swapped():
-        job.loss(0)  # in training mode, so the statistics move
-    bema.export(tmp_path / "export")
-    loaded = Vision()
-    loaded.load_state_dict(suite.exported(tmp_path / "export"))
-    assert_same(arrays(dict(loaded.named_buffers())), live)
-    assert live["norm.num_batches_tracked"] == 5
 
 
 def test_a_hook_that_is_gone_does_not_block_the_next():

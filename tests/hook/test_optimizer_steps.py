@@ -1,7 +1,7 @@
-"""The hook follows the run or says that it has lost it. Any other warning fails these tests."""
+"""Which calls of which optimizers make a step. A warning fails these tests."""
 
 import copy
-import io
+import itertools
 from functools import partial
 
 import pytest
@@ -10,22 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-from scale_bema import BEMAConfig, NonFiniteError, UsageError, attach
-from tests import oracle
-from tests.contract.suite import assert_close
-from tests.hook.loops import CONFIG, Loop, adam
+from scale_bema import UsageError, attach
+from tests.hook.loops import CONFIG, POWER, Loop, adam
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 sgd = partial(torch.optim.SGD, lr=0.05)
-momentum = partial(sgd, momentum=0.9)
-fused = partial(torch.optim.Adam, fused=True)
-
-
-def through_disk(value):
-    file = io.BytesIO()
-    torch.save(value, file)
-    return torch.load(io.BytesIO(file.getvalue()))
 
 
 def set_rate(optimizer, rate):
@@ -59,7 +49,7 @@ def test_a_dummy_step_does_not_count(dummy, optimizer):
     loop.train(3).assert_averaged()
 
 
-@pytest.mark.parametrize("gradients", ["backward", "closure", "assigned", "masked", "none"])
+@pytest.mark.parametrize("gradients", ["backward", "closure", "assigned", "masked"])
 def test_a_real_step_at_a_rate_of_zero_counts(gradients):
     loop = Loop().attach().train(0)
     set_rate(loop.optimizer, 0.0)
@@ -71,6 +61,17 @@ def test_a_real_step_at_a_rate_of_zero_counts(gradients):
     loop.trajectory.append(loop.weights())
     set_rate(loop.optimizer, 0.03)
     loop.train(4).assert_averaged()
+
+
+@pytest.mark.parametrize("rate", [0, 0.03])
+def test_a_step_without_gradients_takes_no_theta0(rate):
+    loop = Loop().attach(POWER)
+    set_rate(loop.optimizer, rate)
+    loop.optimizer.step()  # as a script does to quieten its scheduler
+    set_rate(loop.optimizer, 0.03)
+    for parameter, values in zip(loop.model.parameters(), Loop(1).model.parameters(), strict=True):
+        parameter.data.copy_(values)
+    loop.train(5).assert_power_averaged()
 
 
 SUCCESSORS = {
@@ -108,8 +109,34 @@ def test_phases_may_alternate():
 def test_a_replacement_at_the_very_start_is_named(before):
     loop = Loop().attach().train(before)
     loop.train(5, sgd(loop.model.parameters()))
-    with pytest.warns(UserWarning, match="Another optimizer has made 5 steps"):
-        loop.bema.state_dict()
+    with pytest.raises(UsageError, match="have made 5 steps"), loop.bema.swapped():
+        pass
+
+
+def test_a_critic_may_warm_up_before_the_first_step():
+    loop = Loop(optimizer=lambda parameters: adam([*parameters][:2])).attach()
+    loop.train(5, sgd(loop.model[2].parameters()))
+    with loop.bema.swapped("live"):
+        assert loop.bema.step == 0
+
+
+@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("repeats", [1, 5])
+def test_the_order_of_a_list_changes_nothing(order, repeats):
+    loop = Loop()
+    parameters = [*loop.model.parameters()]
+    first, second, third = sgd(parameters[:1]), adam(parameters[1:3]), sgd(parameters[2:])
+    loop.bema = attach(loop.model, CONFIG, optimizer=[(first, second, third)[i] for i in order])
+    loop.train(7, *[first] * repeats, second, third).assert_averaged()
+
+
+def test_a_listed_optimizer_may_start_late():
+    loop = Loop(optimizer=lambda parameters: adam([*parameters][:2]))
+    critic = sgd(loop.model[2].parameters())
+    loop.bema = attach(loop.model, POWER, optimizer=[loop.optimizer, critic])
+    del loop.train(50).trajectory[1:20]  # the first step waited for the critic
+    loop.assert_power_averaged()
+    assert loop.train(10, critic, loop.optimizer).bema.step == 41
 
 
 @pytest.mark.parametrize("shared", [slice(0, 2), slice(None)])
@@ -148,7 +175,32 @@ class Shrinking:
             parameter.data.mul_(0.9)
 
 
-def test_a_wrapper_is_followed_and_can_be_copied():
+class WithHooks(Shrinking, torch.optim.Optimizer):
+    def __init__(self, parameters):
+        parameters = [*parameters]
+        torch.optim.Optimizer.__init__(self, parameters, {})
+        Shrinking.__init__(self, parameters)
+
+
+class WithHookDicts(Shrinking, torch.optim.Optimizer):
+    """As timm's Lookahead, which has the places for hooks and never calls them."""
+
+    def __init__(self, parameters):
+        self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks = {}, {}
+        Shrinking.__init__(self, parameters)
+
+
+@pytest.mark.parametrize("wrapper", [Shrinking, WithHooks, WithHookDicts])
+@pytest.mark.parametrize("inner", [False, True])
+def test_a_wrapper_and_its_inner_optimizer_give_one_average(wrapper, inner):
+    loop = Loop(optimizer=wrapper)
+    given_one = loop.optimizer.inner if inner else loop.optimizer
+    loop.bema = attach(loop.model, CONFIG, optimizer=given_one)
+    loop.train(4).assert_averaged()
+    loop.train(3).assert_averaged()
+
+
+def test_a_wrapper_can_be_copied():
     loop = Loop(optimizer=Shrinking).attach().train(5)
     copy.deepcopy(loop).train(3).assert_averaged()
     loop.assert_averaged()
@@ -196,9 +248,10 @@ def test_only_a_throwaway_optimizer_may_step_inside_a_swap():
     with pytest.warns(UserWarning, match="undone"), loop.bema.swapped():
         loop.backward()
         sgd(loop.model.parameters()).step()
-    loop.train(2, sgd(loop.model.parameters())).assert_averaged()
+    successor = sgd(loop.model.parameters())
+    loop.train(2, successor).assert_averaged()
     with loop.bema.swapped(), pytest.raises(UsageError, match="inside"):
-        loop.train(1, sgd(loop.model.parameters()))
+        loop.train(1, successor)
 
 
 def test_a_deep_copy_is_a_run_of_its_own():
@@ -212,9 +265,9 @@ def test_a_deep_copy_is_a_run_of_its_own():
     loop.train(2).assert_averaged()
 
 
-def test_a_copy_of_the_hook_alone_is_named():
+def test_a_copy_of_the_hook_alone_cannot_swap():
     twin = copy.deepcopy(Loop().attach().train(3).bema)
-    with pytest.warns(UserWarning, match="deep copy"), twin.swapped():
+    with pytest.raises(UsageError, match="deep copy"), twin.swapped():
         pass
 
 
@@ -223,125 +276,3 @@ def test_a_model_that_holds_its_hook_can_be_copied():
     loop.model.bema = loop.bema
     assert copy.deepcopy(loop.model).bema.step == 3
     loop.train(2).assert_averaged()
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("then", ["step", "read"])
-@pytest.mark.parametrize("back", [1, 6])
-def test_a_rollback_is_named(dtype, then, back):
-    loop = Loop().attach().train(4)
-    good = [parameter.detach().to(dtype, copy=True) for parameter in loop.model.parameters()]
-    loop.train(back)
-    for parameter, values in zip(loop.model.parameters(), good, strict=True):
-        parameter.data.copy_(values)
-    with pytest.warns(UserWarning, match=f"rolled back from step {4 + back} to step 4"):
-        loop.train(1) if then == "step" else loop.bema.swapped().__enter__()
-
-
-def test_foreign_weights_are_named():
-    loop = Loop().attach().train(5)
-    loop.model.load_state_dict(Loop(seed=1).model.state_dict())
-    with pytest.warns(UserWarning, match="overwritten outside the optimizer after step 5"):
-        loop.train(1)
-
-
-@pytest.mark.parametrize("state_first", [False, True])
-def test_a_rollback_with_the_state_is_right(state_first, tmp_path):
-    loop = Loop().attach().train(4)
-    good = copy.deepcopy(loop.model.state_dict())
-    loop.bema.save(tmp_path)
-    loop.train(5)
-    restores = [partial(loop.model.load_state_dict, good), partial(loop.bema.load, tmp_path)]
-    for restore in restores[:: -1 if state_first else 1]:
-        restore()
-    del loop.trajectory[5:]
-    loop.train(3).assert_averaged()
-
-
-@pytest.mark.parametrize(
-    "edit",
-    [
-        lambda weight, step: weight.clamp_(-0.01, 0.01),
-        lambda weight, step: weight.div_(weight.norm(dim=-1, keepdim=True)),
-        lambda weight, step: weight.copy_(weight.clone()),
-        lambda weight, step: weight.add_(1).sub_(1),
-        lambda weight, step: weight.fill_(0.1),
-        lambda weight, step: weight.mul_(0.1 if step == 9 and weight.shape == (8, 4) else 1),
-    ],
-)
-@pytest.mark.parametrize("rate", [0.03, 1e-6, 0])
-def test_loops_that_edit_their_weights_raise_no_alarm(edit, rate):
-    loop = Loop(optimizer=partial(torch.optim.AdamW, lr=rate)).attach()
-    for step in range(16):
-        for parameter in loop.model.parameters():
-            edit(parameter.data, step)
-        loop.train(1)
-    assert loop.bema.step == 16
-
-
-def test_lookahead_raises_no_alarm():
-    loop = Loop(optimizer=partial(torch.optim.AdamW, lr=1e-3)).attach()
-    for _ in range(2):
-        slow = [parameter.detach().clone() for parameter in loop.model.parameters()]
-        for parameter, start in zip(loop.train(30).model.parameters(), slow, strict=True):
-            parameter.data.lerp_(start, 0.8)
-    assert loop.train(1).bema.step == 61
-
-
-@pytest.mark.parametrize("attach_first", [False, True])
-@pytest.mark.parametrize("optimizer", [adam, momentum, fused])
-def test_a_resume_without_the_state_is_named(attach_first, optimizer):
-    before, loop = Loop(optimizer=optimizer).train(6), Loop(1, optimizer)
-    attach_first and loop.attach()
-    loop.model.load_state_dict(through_disk(before.model.state_dict()))
-    loop.optimizer.load_state_dict(through_disk(before.optimizer.state_dict()))
-    attach_first or loop.attach()
-    with pytest.warns(UserWarning, match="no state was loaded"):
-        loop.train(1)
-
-
-@pytest.mark.parametrize("optimizer", [adam, sgd, momentum, fused])
-def test_attaching_in_mid_run_raises_no_alarm(optimizer):
-    loop = Loop(optimizer=optimizer).train(12)
-    loop.trajectory = []
-    loop.attach().train(3).assert_averaged()
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.half])
-@pytest.mark.parametrize("order", ["mob", "bmo", "obm"])
-def test_a_whole_resume_raises_no_alarm(dtype, order):
-    before, loop = Loop().attach().train(5), Loop(seed=1).attach()
-    weights = {name: tensor.to(dtype) for name, tensor in before.model.state_dict().items()}
-    parts = {
-        "m": (loop.model, weights),
-        "o": (loop.optimizer, before.optimizer.state_dict()),
-        "b": (loop.bema, before.bema.state_dict()),
-    }
-    for target, state in map(parts.get, order):
-        target.load_state_dict(through_disk(state))
-    loop.trajectory = before.trajectory
-    loop.train(3).assert_averaged()
-
-
-@pytest.mark.parametrize("other", [adam, sgd])
-def test_the_state_of_another_step_or_run_is_named(other, tmp_path):
-    Loop(optimizer=other).attach().train(4).bema.save(tmp_path)
-    loop = Loop().train(6).attach()
-    loop.bema.load(tmp_path)
-    with pytest.warns(UserWarning, match="state of step 4 was saved with other weights"):
-        loop.train(1)
-
-
-def test_restart_after_a_nan():
-    loop = Loop().attach(BEMAConfig(method="power", gamma=2)).train(4)
-    good = copy.deepcopy(loop.model.state_dict())
-    loop.bema.state_dict()["tensors"]["power"]["0.weight"][3, 3] = torch.nan
-    with pytest.raises(NonFiniteError, match=r"bema.restart\(\)"), loop.bema.swapped():
-        pass
-    loop.train(2).model.load_state_dict(good)
-    loop.bema.restart()
-    loop.trajectory = []
-    loop.train(5)
-    assert loop.bema.step == 11
-    with loop.bema.swapped():
-        assert_close(loop.weights(), oracle.power(loop.trajectory, gamma=2))
