@@ -19,6 +19,7 @@ from scale_bema.averaging.nan_check import NaNCheck
 from scale_bema.averaging.norm_statistics import NormStatistics, Place
 from scale_bema.averaging.placement import StatePlacement
 from scale_bema.errors import RESTART, NonFiniteError, UnsupportedError
+from scale_bema.parallel import ranks
 from scale_bema.sharding.adapter import Adapter
 from scale_bema.sharding.shard import LazyShard, Region, Shard, with_tensors
 
@@ -75,8 +76,9 @@ class AverageState:
         return self.progress.step + len(self._unconfirmed)
 
     def follow_model(self, trained: Collection[str] = ()) -> None:
-        self.adapter.follow_model(trained)
-        self.statistics.follow_model()
+        with ranks.among(self.adapter.process_group):  # which decides who owns a replica
+            self.adapter.follow_model(trained)
+            self.statistics.follow_model()
         self._allocate()
 
     def restart(

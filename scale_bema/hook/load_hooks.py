@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakMethod
 
-from torch import nn
+import torch
 
 from scale_bema.sharding.adapter import Adapter
 
@@ -15,10 +15,10 @@ def watch_loads(adapter: Adapter, before: Callable[[], None], after: Callable[[]
     """Call one method before each layer's load, and another after that of a whole model."""
     undo = adapter.on_disconnect.enter_context
     for module in adapter.modules:
-        # Called on the class, because a scripted module refuses them as its own methods.
-        undo(nn.Module.register_load_state_dict_post_hook(module, _Hook(after)))
         for layer in module.modules():
-            undo(nn.Module.register_load_state_dict_pre_hook(layer, _Hook(before)))
+            if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
+                undo(layer.register_load_state_dict_pre_hook(_Hook(before)))
+        undo(module.register_load_state_dict_post_hook(_Hook(after)))
 
 
 class _Hook:

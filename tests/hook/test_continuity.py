@@ -110,9 +110,9 @@ def test_a_pickled_model_needs_no_scale_bema():
     loop.train(3).assert_averaged()
 
 
-def test_a_scripted_model_is_followed():
-    loop = Loop(model=torch.jit.script(deep())).attach(POWER).train(2)
-    loop.model.load_state_dict(deep().state_dict())
+def test_a_scripted_layer_is_followed():
+    loop = Loop(model=nn.Sequential(torch.jit.script(deep()))).attach(POWER).train(2)
+    loop.model.load_state_dict(nn.Sequential(deep()).state_dict())
     assert_starts_again(loop, "other weights were loaded")
 
 

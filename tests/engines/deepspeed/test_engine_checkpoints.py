@@ -1,6 +1,8 @@
 """The state travels with `engine.save_checkpoint` and `engine.load_checkpoint`."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from scale_bema.errors import CheckpointError, UsageError
 from tests import oracle
 from tests.contract.suite import (
     CONFIG,
+    SETTINGS,
     arrays,
     assert_close,
     assert_same,
@@ -60,15 +63,19 @@ def starts_at_a_checkpoint_without_state(folder):
     first.engine.save_checkpoint(folder, tag="plain")
     second = job("EngineJob", 3)
     bema = second.attach(BEMAConfig(update_freq=2, method="bema"))
-    with pytest.warns(UserWarning, match="no BEMA state, so the average starts again at step 3"):
-        second.engine.load_checkpoint(folder)
+    second.engine.load_checkpoint(folder)
+    with pytest.raises(CheckpointError, match=r"step 3 has no BEMA state.*restart"), bema.swapped():
+        pass
+    bema.restart()
     trajectory = train(second, range(3, 7))
     expected = oracle.average([trajectory[0]] * 3 + trajectory, update_freq=2, update_after=3)
     with bema.swapped():
         assert_close(arrays(second.working()), expected)
+    with pytest.warns(UserWarning, match="starts again at step 7, because the load brought no"):
+        second.engine.load_checkpoint(folder, load_module_only=True)
 
 
-def test_a_checkpoint_without_state_starts_the_average_there(tmp_path):
+def test_a_checkpoint_without_state_stops_the_job_until_a_restart(tmp_path):
     on_ranks(2, starts_at_a_checkpoint_without_state, tmp_path)
 
 
@@ -125,17 +132,36 @@ def test_a_failed_save_under_the_same_tag_keeps_the_earlier_average(tmp_path):
     on_ranks(2, saves_twice_under_one_tag, tmp_path)
 
 
-def attaches_after_the_load(folder):
-    first = job("EngineJob", 2)
+def attaches_after_the_load(stage, folder):
+    first = job("EngineJob", stage)
     first.attach(CONFIG)
-    train(first, range(3))
+    trajectory = train(first, range(4))
     first.engine.save_checkpoint(folder)
-    second = job("EngineJob", 2)
+
+    second = job("EngineJob", stage)
     second.engine.load_checkpoint(folder)
-    second.attach(CONFIG)
-    with pytest.warns(UserWarning, match="no state was loaded.*starts here, at step 3"):
-        second.step(3)
+    bema = second.attach(BEMAConfig(method="power"))
+    with pytest.raises(CheckpointError, match=r"settings differ.*restart"), bema.swapped():
+        pass
+    bema.detach()
+    bema = second.attach(CONFIG)
+    trajectory += train(second, range(4, 6))[1:]
+    with bema.swapped():
+        assert_close(arrays(second.working()), oracle.average(trajectory, **SETTINGS))
+
+    bema.detach()
+    bema = second.attach(CONFIG)  # the saved state is two steps behind now
+    with pytest.raises(CheckpointError, match="optimizer was restored"):
+        second.step(6)
 
 
-def test_attaching_after_the_load_does_not_restart_the_average_silently(tmp_path):
-    on_ranks(1, attaches_after_the_load, tmp_path)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_attaching_after_the_load_finds_the_state(stage, tmp_path):
+    on_ranks(2, attaches_after_the_load, stage, tmp_path)
+
+
+@pytest.mark.parametrize("imports", ["deepspeed, scale_bema", "scale_bema, deepspeed"])
+def test_loads_are_noted_in_either_order_of_imports(imports):
+    code = f"import {imports}; print(deepspeed.DeepSpeedEngine.load_checkpoint.__code__)"
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+    assert "deepspeed_loads.py" in printed
