@@ -11,6 +11,7 @@ EXPORT_RECORD = "scale_bema.json"
 CONFIG = "config.yaml"
 STOPPED = "stopped"
 LOCK = ".lock"
+OWNER = ".owner"
 CODE = "code"
 PROFILES = "profiles"
 

@@ -1,14 +1,21 @@
-"""Folders that appear complete or not at all."""
+"""Folders that appear complete or not at all, however many jobs write them.
+
+Each write has a hidden name of its own, and a folder is renamed before it is deleted. Of two jobs
+that rename one folder only one succeeds, so what one job deletes, no other can put in place.
+"""
 
 import ctypes
+import errno
+import fcntl
 import os
+import re
 import secrets
 import shutil
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from scale_bema.errors import CheckpointError
@@ -17,7 +24,15 @@ from scale_bema.parallel import ranks
 VISIBILITY_SECONDS = 60.0
 """How long a network file system may take to show one rank a folder that another has made."""
 
+guards: list[Callable[[], None]] = []
+"""Called before a folder is replaced or deleted. One raises if this job has lost that right."""
+
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+# Earlier releases wrote no stamp, and put a number after a folder that they could not delete.
+_HIDDEN = re.compile(
+    r"\.(?P<target>.+?)(?P<stamp>\.[0-9a-f]{24})?\.(?P<kind>(partial|previous)(-[0-9a-f]{8})?)"
+)
 
 
 @contextmanager
@@ -29,68 +44,71 @@ def staged(target: Path, *, shared: bool = True) -> Iterator[Path]:
     """
     first = ranks.rank() == 0
     target = target.resolve()
-    staging = _hidden(target, "partial")
+    staging = target.with_name(ranks.broadcast_object(_hidden(target, "partial").name))
     action = f"Writing {target}"
-    try:
+    with ExitStack() as held:
         with ranks.raise_on_all_ranks(CheckpointError, action):
             if first:
                 recover(target)
                 staging.mkdir(parents=True)
-        if shared:
-            check_shared(staging)
-        yield staging
-        with ranks.raise_on_all_ranks(CheckpointError, action):
+                held.callback(_discard, staging, target)
+                descriptor = held.enter_context(_in_use(staging))
+        try:
+            if shared:
+                check_shared(staging)
+            yield staging
+        except CheckpointError as error:
+            if first and not staging.exists():
+                error.add_note(_taken(target))
+            raise
+        with ranks.raise_on_all_ranks(CheckpointError, action), held:
             if first:
+                _check_not_taken(staging, descriptor, target)
                 for path in (*staging.rglob("*"), staging):
                     _fsync(path)
                 _replace(staging, target)
-    finally:
-        if first:
-            shutil.rmtree(staging, ignore_errors=True)
 
 
 def readable(target: Path) -> Path:
     """`target`, or where its last complete contents are if a kill interrupted their replacement."""
-    previous = _hidden(target.resolve(), "previous")
-    return previous if not target.exists() and previous.is_dir() else target
+    if not target.exists() and (previous := _previous(target.resolve())):
+        return previous[-1]
+    return target
+
+
+def unfinished(folder: Path) -> set[Path]:
+    """The targets in `folder` that have something for `recover` to tidy."""
+    return {folder / name["target"] for name in _hidden_names(folder)}
 
 
 def recover(target: Path) -> None:
-    """Tidy up after a write to `target` that was killed."""
-    previous = _hidden(target, "previous")
-    if previous.is_dir() and not target.exists():
-        previous.rename(target)
-    for leftover in (previous, _hidden(target, "partial")):
-        if leftover.exists():
-            discard(leftover)
+    """Tidy up after writes to `target` that were killed."""
+    check_guards()
+    _settle(target)
+    for name in _hidden_names(target.parent):
+        if name["target"] == target.name and name["kind"] != "previous":
+            leftover = target.with_name(name.string)
+            if not _is_in_use(leftover):
+                _discard(leftover, target)
 
 
 def remove(target: Path) -> None:
     """Delete a folder so that it is never seen half deleted."""
     recover(target)
-    discard(target.rename(_hidden(target, "partial")))
-
-
-def discard(hidden: Path) -> None:
-    """Delete a folder that no longer counts. What cannot be deleted moves out of the way."""
-    try:
-        shutil.rmtree(hidden)
-    except OSError as error:
-        rest = hidden.rename(hidden.with_name(f"{hidden.name}-{secrets.token_hex(4)}"))
-        warnings.warn(f"{rest} is not needed, but could not be deleted: {error}", stacklevel=2)
+    _discard(target, target)
 
 
 def promote(complete: Path, target: Path) -> None:
     """Let a complete folder take the place of `target`."""
     recover(target)
-    if target.exists():
-        remove(target)
-    complete.rename(target)
+    # An exchange would leave the old contents under the name that stands for the new ones.
+    _replace_by_renames(complete, target)
     _fsync(target.parent)
 
 
-def _hidden(target: Path, suffix: str) -> Path:
-    return target.with_name(f".{target.name}.{suffix}")
+def check_guards() -> None:
+    for guard in guards:
+        guard()
 
 
 def check_renames(folder: Path) -> None:
@@ -132,7 +150,7 @@ def check_shared(folder: Path) -> None:
                 )
             time.sleep(0.1)
     if ranks.rank() == 0:
-        token.unlink()
+        token.unlink(missing_ok=True)
 
 
 def _fsync(path: Path) -> None:
@@ -143,14 +161,111 @@ def _fsync(path: Path) -> None:
         os.close(descriptor)
 
 
+def _hidden(target: Path, kind: str) -> Path:
+    """A name that is used only once, and that sorts by time.
+
+    A "partial" folder counts for nothing. A "previous" one is a whole `target`, moved aside.
+    """
+    return target.with_name(f".{target.name}.{time.time_ns():016x}{secrets.token_hex(4)}.{kind}")
+
+
+def _hidden_names(folder: Path) -> list[re.Match[str]]:
+    """Oldest first."""
+    names = (_HIDDEN.fullmatch(path.name) for path in folder.glob(".*"))
+    return sorted(filter(None, names), key=lambda name: name["stamp"] or "")
+
+
+def _previous(target: Path) -> list[Path]:
+    return [
+        target.with_name(name.string)
+        for name in _hidden_names(target.parent)
+        if name["target"] == target.name and name["kind"] == "previous"
+    ]
+
+
+def _settle(target: Path) -> None:
+    """Put the newest previous contents back if `target` is missing, and delete the others."""
+    # Listed first: only what was aside before `target` was seen is known to be superseded.
+    previous = _previous(target)
+    if previous and not target.exists():
+        with suppress(FileNotFoundError):  # another job was quicker
+            _rename_if_free(previous[-1], target)
+    if target.exists():
+        for folder in previous:
+            _discard(folder, target)
+
+
+def _discard(folder: Path, target: Path) -> None:
+    """Delete a folder, unless another job is quicker. `recover(target)` tries a failure again."""
+    with suppress(OSError):
+        folder = folder.rename(_hidden(target, "partial"))
+        shutil.rmtree(folder, ignore_errors=True)
+    if os.path.lexists(folder):
+        warnings.warn(f"{folder} is not needed, but could not be deleted.", stacklevel=2)
+
+
+@contextmanager
+def _in_use(staging: Path) -> Iterator[int]:
+    """Ask other jobs not to take `staging` for a leftover, and yield its descriptor.
+
+    A job that cannot see this lock makes the write fail, and does no other harm.
+    """
+    with ExitStack() as held:
+        descriptor = os.open(staging, os.O_RDONLY)
+        held.callback(os.close, descriptor)
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # for forked workers too
+        yield descriptor
+
+
+def _is_in_use(staging: Path) -> bool:
+    try:
+        descriptor = os.open(staging, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def _check_not_taken(staging: Path, descriptor: int, target: Path) -> None:
+    """A writer's `mkdir` may have made a new folder of this name, with only the later files."""
+    os.scandir(staging.parent).close()  # makes NFS drop what it has cached of the parent
+    if not staging.exists() or not os.path.samestat(staging.stat(), os.fstat(descriptor)):
+        raise CheckpointError(_taken(target))
+
+
+def _taken(target: Path) -> str:
+    return f"Another job is writing {target} too, and has deleted what this one wrote."
+
+
 def _replace(staging: Path, target: Path) -> None:
-    if not target.exists():
-        staging.rename(target)
-    elif not _exchange(staging, target):
-        previous = target.rename(_hidden(target, "previous"))
-        staging.rename(target)
-        previous.rename(staging)
+    check_guards()
+    if not _exchange(staging, target):
+        _replace_by_renames(staging, target)
     _fsync(target.parent)
+
+
+def _replace_by_renames(complete: Path, target: Path) -> None:
+    try:
+        while target.exists() or not _rename_if_free(complete, target):
+            with suppress(FileNotFoundError):  # another job was quicker
+                target.rename(_hidden(target, "previous"))
+    finally:
+        _settle(target)
+
+
+def _rename_if_free(folder: Path, target: Path) -> bool:
+    try:
+        folder.rename(target)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        return False
+    return True
 
 
 def _exchange(a: Path, b: Path) -> bool:

@@ -2,15 +2,15 @@
 
 import errno
 import fcntl
+import secrets
 import socket
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from scale_bema import file_names
 from scale_bema.checkpoint import atomic
-from scale_bema.errors import InputError
+from scale_bema.errors import CheckpointError, InputError
 from scale_bema.file_names import CHECKPOINTS, CONFIG, MODELS
 from scale_bema.files import atomic_write
 from scale_bema.parallel import ranks
@@ -30,7 +30,7 @@ def claimed(folder: Path) -> Iterator[list[Path]]:
                 _refuse_foreign_files(folder)
                 folder.mkdir(parents=True, exist_ok=True)
                 held.enter_context(_locked(folder))
-                found = _recover(folder)
+                found = held.enter_context(_taken_over(folder))
         # Fail now, and not hours later at the first checkpoint.
         atomic.check_shared(folder)
         atomic.check_renames(folder / CHECKPOINTS)
@@ -41,6 +41,7 @@ def write_text(path: Path, text: str) -> None:
     """Rank 0 replaces the file in one step. Every rank calls it."""
     with ranks.raise_on_all_ranks(InputError, f"Writing {path}"):
         if ranks.rank() == 0:
+            atomic.check_guards()
             with atomic_write(path) as partial:
                 partial.write_text(text, encoding="utf-8")
 
@@ -89,11 +90,52 @@ def _locked(folder: Path) -> Iterator[None]:
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
-            warnings.warn(
-                f"The file system of {folder} has no locks: a second job there cannot be refused.",
-                stacklevel=1,
-            )
         file.truncate(0)
         file.write(socket.gethostname())
         file.flush()
         yield
+
+
+@contextmanager
+def _taken_over(folder: Path) -> Iterator[list[Path]]:
+    """Sign the folder, tidy it and yield its checkpoints.
+
+    Where locks do not reach from one job to another, the later job gets the folder. The earlier
+    one finds that one's signature, and stops before it replaces or deletes anything.
+    """
+    path = folder.absolute() / file_names.OWNER
+    earlier, signature = _signature(path), f"{secrets.token_hex(4)} on {socket.gethostname()}"
+    has_written = False
+
+    def check() -> None:
+        nonlocal has_written
+        has_written = True
+        if (found := _signature(path)) and found != signature:
+            raise CheckpointError(
+                f"Another job ({found}) has taken over {folder}, where the file system's locks "
+                f"could not refuse it. This job stops, and leaves the folder to that one."
+            )
+
+    def hand_back() -> None:
+        """A launch that is refused must not end the job that it found here."""
+        if has_written or _signature(path) != signature:
+            return
+        if earlier:
+            path.write_text(earlier)
+        else:
+            path.unlink()
+
+    with ExitStack() as undo:
+        path.write_text(signature)
+        undo.callback(hand_back)
+        checkpoints = _recover(folder)
+        atomic.guards.append(check)
+        undo.callback(atomic.guards.remove, check)
+        yield checkpoints
+
+
+def _signature(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except FileNotFoundError:
+        return ""

@@ -1,11 +1,12 @@
 """File systems that misbehave, made by replacing what Python calls the system with."""
 
 import errno
+import fcntl
 import os
 import shutil
 import threading
 
-from scale_bema.checkpoint import store
+from scale_bema.checkpoint import atomic, store
 
 
 def without_folder_renames(patch):
@@ -18,6 +19,20 @@ def without_folder_renames(patch):
         rename(source, target, **options)
 
     patch.setattr(os, "rename", files_only)
+
+
+def without_locks(patch):
+    """As some Lustre mounts, and as two hosts are to each other on GPFS."""
+
+    def unsupported(*args):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    patch.setattr(fcntl, "flock", unsupported)
+
+
+def without_exchange(patch):
+    """As NFS, which needs two renames to replace a folder."""
+    patch.setattr(atomic, "_exchange", lambda a, b: False)
 
 
 def without_deletes(patch):

@@ -114,8 +114,6 @@ def traffic(folder, mounts):
     ("mounts", "files"), [("aaaa", [2, 2, 2, 2]), ("abab", [4, 0, 4, 0]), ("abcd", [8, 0, 0, 0])]
 )
 def test_ranks_that_share_a_folder_write_and_no_byte_is_sent_twice(mounts, files, tmp_path):
-    # Another machine's own folder of the same name must not pass for rank 0's.
-    (tmp_path / "b/.out.partial").mkdir(parents=True)
     written, sent = zip(*on_ranks(RANKS, traffic, tmp_path, mounts), strict=True)
     assert [len(names) for names in written] == files
     assert 0.4 < sum(sent) / (8 * 2**20) <= 1

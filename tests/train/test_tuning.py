@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -155,7 +156,7 @@ def test_an_extension_replaces_every_folder(inputs, lora, tmp_path):
 
 def _killed_at_bema(argv):
     def hook(event, details):
-        if event == "os.mkdir" and str(details[0]).endswith("/.bema.partial"):
+        if event == "os.mkdir" and Path(details[0]).match(".bema.*.partial"):
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(hook)
