@@ -1,16 +1,22 @@
 """Saves that run one at a time, and on request in the background, from a copy in host memory."""
 
+import ctypes
+import functools
 import logging
+import multiprocessing
+import os
 import socket
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from datetime import timedelta
-from threading import Thread
+from threading import Thread, main_thread
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from scale_bema.averaging.pinned import host_like
 from scale_bema.checkpoint import host_memory
@@ -38,6 +44,11 @@ class _Write(Future[None]):
     def result(self, timeout: float | None = None) -> None:
         if error := self.exception(timeout):
             raise error
+
+
+_running: set[_Write] = set()
+"""This process's writes in the background."""
+os.register_at_fork(after_in_child=_running.clear)
 
 
 class Saver:
@@ -83,8 +94,12 @@ class Saver:
                 future.set_result(None)
             except BaseException as error:
                 self._fail(future, error, log=first)
+                _fail_process_unless_seen(future)
 
         self._in_flight = future
+        _running.add(future)
+        future.add_done_callback(lambda _: _running.discard(future))
+        _delay_group_shutdowns()
         Thread(target=run, name="scale_bema save", daemon=False).start()  # Python's exit waits
         return future
 
@@ -149,6 +164,38 @@ class Saver:
         if ranks.rank() == 0:
             warnings.warn(f"This save blocks until it is on disk: {problem}.", stacklevel=2)
         return False
+
+
+@functools.cache
+def _delay_group_shutdowns() -> None:
+    """Let `destroy_process_group` wait for the writes, which need their group to the end.
+
+    It starts with this method. Wrapping the function would miss callers that have imported it.
+    """
+    original = dist.ProcessGroup.shutdown
+
+    def shutdown(self: dist.ProcessGroup) -> None:
+        wait(_running.copy())
+        original(self)
+
+    dist.ProcessGroup.shutdown = shutdown  # type: ignore[method-assign]
+
+
+def _fail_process_unless_seen(failed: _Write) -> None:
+    """Keep the write's thread until the program has seen its error, or has ended without."""
+    while not failed.seen and main_thread().is_alive():
+        main_thread().join(0.1)
+    if failed.seen:
+        return
+    if multiprocessing.parent_process():  # such a process may end without any exit handlers
+        wait(_running.copy())
+        try:
+            sys.stdout.flush()
+        finally:
+            os._exit(1)
+    # Python's exit handlers cannot set the status. C's run last, when all files are closed.
+    libc = ctypes.CDLL(None)
+    libc.__cxa_atexit(libc._exit, ctypes.c_void_p(1), None)
 
 
 def _on_copies(groups: Groups, copies: Mapping[int, torch.Tensor]) -> Groups:

@@ -1,6 +1,7 @@
 """`bema.save(blocking=False)`."""
 
 import copy
+import multiprocessing
 import resource
 import signal
 import subprocess
@@ -12,6 +13,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import destroy_process_group
 
 from scale_bema import CheckpointError, NonFiniteError
 from scale_bema.checkpoint import atomic, host_memory
@@ -160,17 +162,60 @@ def destroy_groups_during_a_save(folder):
     job = FSDP()
     released, bema = faults.held_writes(pytest.MonkeyPatch()), job.attach(CONFIG)
     train(job, range(3))
+    bema.save(folder / "expected")
     future = bema.save(folder / "state", blocking=False)
     dist.barrier()
-    dist.destroy_process_group()
-    released.set()
-    return isinstance(future.exception(), CheckpointError)
+    threading.Timer(0.3, released.set).start()
+    destroy_process_group()  # imported by name, before the save
+    assert future.done()
 
 
 @pytest.mark.slow
-def test_a_save_that_loses_its_group_leaves_no_checkpoint(tmp_path):
-    assert all(run_ranks(2, destroy_groups_during_a_save, tmp_path, preload=PRELOAD))
-    assert not (tmp_path / "state").exists()
+def test_destroying_the_groups_waits_for_the_write(tmp_path):
+    run_ranks(2, destroy_groups_during_a_save, tmp_path, preload=PRELOAD)
+    assert files(tmp_path / "state") == files(tmp_path / "expected")
+
+
+def fail_to_save(folder, ask, late):
+    """`folder` holds other files. If `late`, the write starts after this function has returned."""
+    released, bema = faults.held_writes(pytest.MonkeyPatch()), Loop().attach().train(2).bema
+    (folder / "notes.txt").touch()
+    if late:
+        bema.state_dict()["tensors"]["ema"]["0.bias"][3] = torch.nan
+        bema.save(folder / "state", blocking=False)
+        threading.Timer(0.3, released.set).start()
+        return
+    futures.wait([future := bema.save(folder, blocking=False)])
+    if ask:
+        future.exception()
+
+
+def statuses_of_forks(folder):
+    fork, statuses = multiprocessing.get_context("fork"), []
+    for case in ((False, False), (False, True), (True, False)):
+        process = fork.Process(target=fail_to_save, args=(folder, *case))
+        process.start()
+        process.join()
+        statuses.append(process.exitcode)
+    return statuses
+
+
+@pytest.mark.slow
+def test_a_failure_that_nobody_saw_fails_a_forked_process(tmp_path):
+    assert run_ranks(1, statuses_of_forks, tmp_path, preload=PRELOAD) == [[1, 1, 0]]
+
+
+@pytest.mark.slow
+def test_a_failure_that_nobody_saw_fails_the_program_after_its_clean_up(tmp_path):
+    program = (
+        "import atexit, pathlib, sys; from tests.checkpoint import test_saver\n"
+        "atexit.register(print, 'cleaned up')\n"
+        "test_saver.fail_to_save(pathlib.Path(sys.argv[1]), ask=False, late=True)"
+    )
+    command = [sys.executable, "-c", program, tmp_path]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=170)
+    assert ended.returncode == 1 and ended.stdout == "cleaned up\n"
+    assert "A save in the background failed: 0.bias" in ended.stderr
 
 
 @pytest.mark.slow
