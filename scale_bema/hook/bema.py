@@ -18,6 +18,7 @@ from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.config import BEMAConfig
 from scale_bema.averaging.placement import Offload, StatePlacement, state_device
 from scale_bema.averaging.state import AverageState
+from scale_bema.checkpoint import gathering
 from scale_bema.checkpoint.saver import Groups
 from scale_bema.engines.dispatch import adapter_for, reference_adapter_for
 from scale_bema.errors import InputError, UsageError
@@ -322,13 +323,14 @@ class BEMA:
         average_state.PendingState.from_folder(self._average, Path(path)).apply()
 
     def state_dict(self) -> dict[str, Any]:
-        """Views of this rank's share of the state. It makes no collective call."""
+        """Views of this rank's share of the state, which only a library's saver may gather."""
         listener = self._attached_listener
         listener.warn_if_left_behind()
         if not listener.in_swap:  # the entries are also what a load will fill
             self._average.follow_model()
         masters = listener.swap.live_masters()
-        return state_dict.build(self._average, masters, replicated=self._replicated)
+        state = state_dict.build(self._average, masters, replicated=self._replicated)
+        return state if self._replicated else gathering.for_caller(state, self.process_group)
 
     @_collective
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

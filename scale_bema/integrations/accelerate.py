@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from accelerate import Accelerator, DistributedType
 
-from scale_bema.checkpoint import atomic
+from scale_bema.checkpoint import atomic, gathering
 from scale_bema.errors import InputError
 from scale_bema.file_names import CALLBACK_STATE
 from scale_bema.hook import BEMA
@@ -39,6 +39,8 @@ def register(accelerator: Accelerator, bema: BEMA) -> ExitStack:
         listener = bema._attached_listener
         listener.refuse_in_swap("accelerator.save_state()")
         if bema.sharded:
+            with ranks.among(bema.process_group):
+                gathering.check_all_ranks_save()
             bema.save(Path(checkpoint, name))
             return
         # Many scripts save on the main process only, so it must not wait for the others.

@@ -1,7 +1,6 @@
 """The average as a `state_dict`: docs/checkpoints.md describes its entries."""
 
 import json
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -21,11 +20,7 @@ from scale_bema.sharding.shard import LazyShard, Shard, TensorSpec
 VERSION = 1
 
 _ENTRIES = {"version", "meta", "step", "names"}
-_SHARDED = (
-    "Save a sharded state with `torch.distributed.checkpoint` or `bema.save`. Under Accelerate, "
-    "call `scale_bema.integrations.accelerate.register(accelerator, bema)` in place of "
-    "`register_for_checkpointing`."
-)
+_SHARDED = "Save a sharded state with `torch.distributed.checkpoint` or `bema.save`."
 
 
 def is_replicated(shards: Iterable[Iterable[Shard]]) -> bool:
@@ -40,12 +35,6 @@ def build(
     average: AverageState, thetas: Sequence[torch.Tensor], *, replicated: bool
 ) -> dict[str, Any]:
     """Views of the state. The entries are the same at every step, so that a load can fill them."""
-    if not replicated and called_by("accelerate.checkpointing", "save_custom_state"):
-        warnings.warn(
-            f"Accelerate saves only rank 0's part of a registered object, so this checkpoint "
-            f"cannot restore the average. {_SHARDED}",
-            stacklevel=2,
-        )
     groups = average_state.groups(average, _groups_to_offer(average), thetas)
     return {
         "version": VERSION,

@@ -1,5 +1,6 @@
 """The average in `save_state` and `load_state` of the real Accelerator."""
 
+import os
 import warnings
 
 import numpy as np
@@ -13,8 +14,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from scale_bema import BEMAConfig, attach
-from scale_bema.errors import CheckpointError, InputError, UsageError
+from scale_bema.errors import InputError, UsageError
 from scale_bema.integrations.accelerate import register
+from scale_bema.parallel import ranks
 from tests import oracle
 from tests.ranks import run_ranks
 
@@ -139,29 +141,51 @@ def test_the_main_process_may_save_alone(tmp_path):
 
 
 def test_two_ranks(tmp_path):
-    cases = [("ddp", as_object)]
-    cases += [(setup, register) for setup in ("ddp", "ddp-split", "fsdp2", "deepspeed")]
+    setups = ("ddp", "ddp-split", "fsdp2", "deepspeed")
+    cases = [(setup, connect) for connect in (register, as_object) for setup in setups]
     for kept in run_ranks(2, resume_each, tmp_path, cases, preload=PRELOAD):
-        assert kept == [["checkpoint_1", "checkpoint_2"]] * 5
-    assert not [*(tmp_path / "4").rglob("bema_state")]  # DeepSpeed's is not written twice
+        assert kept == [["checkpoint_1", "checkpoint_2"]] * 8
+    assert not [*(tmp_path / "3").rglob("bema_state")]  # DeepSpeed's is not written twice
 
 
-def wrongly_registered(root):
-    for setup in ("ddp-split", "fsdp2"):
-        run = Run(setup, 0)
+def on_two_hosts(root):
+    """Each rank is the first of its host, and has a disk of its own."""
+
+    def start(seed):
+        run = Run("ddp-split", seed, project_config=ProjectConfiguration(save_on_each_node=True))
+        PartialState().local_process_index = 0
         as_object(run.accelerator, run.bema)
-        run.train(range(3))
-        with pytest.warns(UserWarning, match=r"only rank 0's part.*accelerate.register"):
-            run.accelerator.save_state(root / setup)
-        run.accelerator.wait_for_everyone()
-        run.train(range(3, 5))
-        with pytest.raises(CheckpointError, match=r"another rank's part.*accelerate.register"):
-            run.accelerator.load_state(root / setup)
-    return run.bema.step
+        return run
+
+    first, disk = start(0), root / os.environ["RANK"]
+    trajectory = first.train(range(3))
+    first.accelerator.save_state(disk)
+    second = start(1)
+    second.accelerator.load_state(disk)
+    second.assert_average(root / "bema", trajectory + second.train(range(3, 6))[1:])
+    saved = torch.load(disk / "custom_checkpoint_0.pkl")["tensors"]["ema"]
+    return {name: tensor.tolist() for name, tensor in saved.items()}
 
 
-def test_a_part_is_never_loaded_as_the_whole(tmp_path):
-    assert run_ranks(2, wrongly_registered, tmp_path, preload=PRELOAD) == [5, 5]
+def test_every_host_that_saves_gets_the_whole_state(tmp_path):
+    first, second = run_ranks(2, on_two_hosts, tmp_path, preload=PRELOAD)
+    assert first == second and len(first) == 4
+
+
+def save_a_part_alone(folder, connect):
+    run = Run("ddp-split", 0)
+    connect(run.accelerator, run.bema)
+    run.train(range(3))
+    ranks.StoreBarrier.timeout = 0.2
+    if run.accelerator.is_main_process:
+        with pytest.raises(UsageError, match="on every rank"):
+            run.accelerator.save_state(folder)
+    run.accelerator.wait_for_everyone()
+
+
+@pytest.mark.parametrize("connect", [register, as_object])
+def test_the_main_process_cannot_save_a_sharded_state_alone(connect, tmp_path):
+    run_ranks(2, save_a_part_alone, tmp_path, connect, preload=PRELOAD)
 
 
 def without_state(root):

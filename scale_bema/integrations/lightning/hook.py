@@ -9,7 +9,6 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -18,15 +17,12 @@ from scale_bema.averaging import fingerprint
 from scale_bema.averaging.average_set import AverageSet
 from scale_bema.averaging.blend import LIVE
 from scale_bema.averaging.choice import Choice
-from scale_bema.checkpoint.local_parts import LocalParts
 from scale_bema.engines.dispatch import adapter_for
 from scale_bema.errors import CheckpointError
 from scale_bema.file_names import AVERAGE_STATE, CALLBACK_STATE
 from scale_bema.hook import BEMA
 from scale_bema.parallel import ranks
-from scale_bema.sharding import assembly
 from scale_bema.sharding.names import named_tensors, plain_name
-from scale_bema.sharding.shard import LazyShard, Shard
 
 _open: WeakSet["ModuleHook"] = WeakSet()
 
@@ -146,11 +142,7 @@ class ModuleHook:
                     checkpoint.unlink()
             self.bema.save(checkpoint / CALLBACK_STATE)
             return self.entry() | {"folder": CALLBACK_STATE}
-        state = self.bema.state_dict()
-        if self.bema.sharded:
-            names = ranks.broadcast_object([*state["tensors"]])
-            state["tensors"] = {name: _gather(state["tensors"][name]) for name in names}
-        return self.entry() | {"state": state} | self._live_entry
+        return self.entry() | {"state": self.bema.state_dict()} | self._live_entry
 
     def _save_checkpoint(self, save: Callable, filepath: Any, *args: Any, **kwargs: Any) -> None:
         """Save the weights that a monitored score describes, or else the live ones.
@@ -214,22 +206,3 @@ def _saves_folders(strategy: Any) -> bool:
     """The settings of ModelParallelStrategy and of FSDPStrategy."""
     distributed = getattr(strategy, "_save_distributed_checkpoint", False)
     return distributed or getattr(strategy, "_state_dict_type", None) == "sharded"
-
-
-def _gather(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Whole tensors in rank 0's host memory, from each rank's entries of a `state_dict`."""
-    mine, whole = {key: _owned_pieces(key, tensor) for key, tensor in tensors.items()}, {}
-    for key, (shape, dtype) in assembly.global_specs(chain(*mine.values())).items():
-        buffer, values = assembly.reduce_buffer(Shard.whole(key, shape), dtype, mine.get(key, ()))
-        dist.reduce(buffer, group=ranks.group(), group_dst=0)
-        if ranks.rank() == 0:
-            whole[key] = values.to("cpu", copy=True)
-    return whole
-
-
-def _owned_pieces(key: str, tensor: torch.Tensor) -> list[LazyShard]:
-    whole = Shard.whole(key, tensor.shape)
-    if not isinstance(tensor, LocalParts):
-        return [LazyShard.of(whole, tensor)]
-    parts = {offset: tensor.parts[offset] for offset in tensor.owned}
-    return [LazyShard.of(Shard(key, whole.shape, at, tuple(p.shape)), p) for at, p in parts.items()]
