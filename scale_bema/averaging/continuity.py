@@ -22,6 +22,10 @@ if TYPE_CHECKING:
     from scale_bema.averaging.state import AverageState
 
 NOT_LOADED = "The optimizer was restored, as in a resumed run, but the average was not."
+_CURE = (
+    "Call `bema.load` with the state of these weights, or `bema.restart()` to start the average "
+    "again."
+)
 
 
 class Continuity:
@@ -60,7 +64,8 @@ class Continuity:
             self.fits = fingerprint.matches(taken, self.fingerprint)
 
     def before_step(self) -> None:
-        self.require_own_state()
+        self.require_state()
+        self.require_fit()
         self._put_back()
         self.fingerprint = {}
         if self._check and (cause := self._check.before_step(self._average.progress.step)):
@@ -87,6 +92,7 @@ class Continuity:
 
     def before_read(self, *, may_jump: bool) -> str | None:
         """If the weights are others, let reads see no average, and return the cause."""
+        self.after_load()
         self._put_back()
         step = self._average.progress.step
         cause = self._check.before_read(step, may_jump=may_jump) if self._check else None
@@ -105,18 +111,16 @@ class Continuity:
         elif progress.origins:
             self._hide()
 
-    def require_own_state(self) -> None:
+    def require_state(self) -> None:
+        if self.obstacle:
+            raise CheckpointError(f"{self.obstacle} {_CURE}")
+
+    def require_fit(self) -> None:
         self.after_load()
-        problem = self.obstacle
         if not self.fits:
-            problem = (
-                f"The BEMA state of step {self._average.progress.step} was saved with other "
-                f"weights than the model has now: it is from another step or run."
-            )
-        if problem:
             raise CheckpointError(
-                f"{problem} Call `bema.load` with the state of these weights, or `bema.restart()` "
-                f"to start the average again."
+                f"The BEMA state of step {self._average.progress.step} was saved with other "
+                f"weights than the model has now: it is from another step or run. {_CURE}"
             )
 
     def start_again(self, cause: str) -> None:

@@ -119,10 +119,10 @@ class EngineListener:
         return self.saver.save(write, tensors, blocking=blocking)
 
     def contents(self) -> tuple[average_state.Record, Groups]:
-        self.verify()
+        self.verify(saving=True)
         return average_state.contents(self.average, self.swap.live_masters())
 
-    def verify(self) -> None:
+    def verify(self, *, saving: bool = False) -> None:
         """Before a read or a save, make sure that the average is of these weights. A collective."""
         self.catch_up()
         if self.in_swap:
@@ -130,7 +130,9 @@ class EngineListener:
         continuity, watcher = self.average.continuity, self.average.adapter.step_watcher
         with ranks.raise_on_all_ranks(action="Checking the weights"):
             cause = self.look_at_model()
-            continuity.require_own_state()
+            continuity.require_state()
+            if not saving:  # a loaded state keeps its fingerprint, and so needs no weights for that
+                continuity.require_fit()
             if watcher:
                 watcher.check()
         continuity.agree()

@@ -1,7 +1,6 @@
 """The average as a `state_dict`: docs/checkpoints.md describes its entries."""
 
 import json
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -23,11 +22,7 @@ from scale_bema.sharding.shard import LazyShard, Shard, TensorSpec
 VERSION = 1
 
 _ENTRIES = {"version", "meta", "step", "names"}
-_SHARDED = (
-    "Save a sharded state with `torch.distributed.checkpoint` or `bema.save`. Under Accelerate, "
-    "call `scale_bema.integrations.accelerate.register(accelerator, bema)` in place of "
-    "`register_for_checkpointing`."
-)
+_SHARDED = "Save a sharded state with `torch.distributed.checkpoint` or `bema.save`."
 
 
 def is_replicated(shards: Iterable[Iterable[Shard]]) -> bool:
@@ -42,19 +37,15 @@ def build(
     average: AverageState, thetas: Sequence[torch.Tensor], *, replicated: bool
 ) -> dict[str, Any]:
     """Views of the state. The entries are the same at every step, so that a load can fill them."""
-    if not replicated and called_by("accelerate.checkpointing", "save_custom_state"):
-        warnings.warn(
-            f"Accelerate saves only rank 0's part of a registered object, so this checkpoint "
-            f"cannot restore the average. {_SHARDED}",
-            stacklevel=2,
-        )
     groups = _entries(average, thetas)
+    # Each replica has statistics of its own, and only rank 0's may reach a checkpoint.
+    alike = {s.key for some in average.adapter.shards for s in some} if replicated else set()
     return {
         "version": VERSION,
         "meta": _meta(average),
         "step": average.live_step,
         "names": json.dumps(sorted({s.key for some in average.adapter.shards for s in some})),
-        "tensors": {name: _by_key(pairs, replicated) for name, pairs in groups.items()},
+        "tensors": {name: _by_key(pairs, alike) for name, pairs in groups.items()},
     }
 
 
@@ -91,15 +82,16 @@ def _saved_by_dcp(names: Sequence[str]) -> set[tuple[str, str]]:
 
 
 def _by_key(
-    pairs: Iterable[tuple[Shard, torch.Tensor]], replicated: bool
+    pairs: Iterable[tuple[Shard, torch.Tensor]], alike: set[str]
 ) -> dict[str, torch.Tensor]:
+    """`alike` are the keys of which every rank has the same, whole tensor."""
     views: dict[str, dict[Shard, torch.Tensor]] = defaultdict(dict)
     for shard, local in pairs:
         views[shard.key][shard] = shard.view(local)
     tensors = {}
     for key, parts in views.items():
         first = next(iter(parts))
-        if first.size == first.shape and (first.owned or replicated) and not first.padded:
+        if first.size == first.shape and (first.owned or key in alike) and not first.padded:
             tensors[key] = parts[first]
         else:
             by_offset = {shard.offset: view for shard, view in parts.items()}

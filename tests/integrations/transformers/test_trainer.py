@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, EarlyStoppingCallback, Trainer
 
 from scale_bema import BEMACallback
 from scale_bema.errors import InputError, UnsupportedError, UsageError
+from tests import oracle
 from tests.contract.suite import SCHEDULES, arrays, assert_close, assert_same
 from tests.integrations.transformers.trainers import (
     Recorder,
@@ -159,12 +160,13 @@ class Normed(nn.Module):
         return {"loss": (self.norm(self.linear(input_ids.float())) - labels[:, :3]).square().mean()}
 
 
-def test_batch_norm_statistics_are_the_live_ones(tmp_path):
+def test_batch_norm_statistics_are_averaged(tmp_path):
     model, record = Normed(), Recorder()
-    trainer(tmp_path, [standard(), record], model).train()
-    expected = record.average() | arrays(dict(model.named_buffers()))
-    assert expected["norm.num_batches_tracked"] == 6
-    assert_close(weights_in(tmp_path / "bema"), expected)
+    trainer(tmp_path, [BEMACallback(gamma=1, tune=False), record], model).train()
+    live, found = arrays(dict(model.named_buffers())), weights_in(tmp_path / "bema")
+    assert (found["norm.running_var"] != live["norm.running_var"]).all()
+    expected = oracle.power(record.trajectory, 1) | {"norm.num_batches_tracked": 6}
+    assert_close(found, expected)
 
 
 def test_each_train_call_has_its_own_average(tmp_path):
