@@ -38,11 +38,13 @@ def _preserve_layer(layer: nn.Module) -> Iterator[None]:
         if any(layer._buffers.get(name) is not buffers.get(name) for name in caches):
             vars(layer).clear()
             vars(layer).update(attributes)
-        layer._buffers.clear()
-        layer._buffers.update(buffers)
-        for buffer, values in copies:
-            with torch.inference_mode(buffer.is_inference()):
-                if buffer.shape != values.shape or buffer.device != values.device:
-                    buffer.data = values
-                elif not (buffer.layout is torch.strided and 0 in buffer.stride()):  # expanded
-                    buffer.data.copy_(values)
+        for name in set(layer._buffers.keys()) - buffers.keys():
+            del layer._buffers[name]
+        for name, buffer in buffers.items():
+            layer._buffers[name] = buffer
+        for original, values in copies:
+            with torch.inference_mode(original.is_inference()):
+                if original.shape != values.shape or original.device != values.device:
+                    original.data = values
+                elif not (original.layout is torch.strided and 0 in original.stride()):  # expanded
+                    original.data.copy_(values)

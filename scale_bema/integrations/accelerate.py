@@ -1,7 +1,6 @@
 """The average in Accelerate's checkpoints, however its state is split over the ranks."""
 
 import itertools
-import warnings
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -57,11 +56,7 @@ def register(accelerator: Accelerator, bema: BEMA) -> ExitStack:
         if found:
             bema.load(folder)
         else:
-            bema.restart()
-            warnings.warn(
-                f"{checkpoint} has no BEMA state, so the average starts again at its weights.",
-                stacklevel=3,
-            )
+            bema._attached_listener.optimizer_restored()
 
     in_use.add(name)
     undo.callback(in_use.remove, name)

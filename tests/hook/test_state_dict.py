@@ -88,7 +88,7 @@ def save_in_every_way(folder):
     assert bema.sharded
     expected = oracle.average(train(job, range(3)), "ema", **SETTINGS)
     torch.save(bema.state_dict(), folder / f"rank{dist.get_rank()}.pt")
-    kept = copy.deepcopy(bema.state_dict())
+    kept, weights = copy.deepcopy((bema.state_dict(), job.model.state_dict()))
     dcp.async_save({"bema": bema}, checkpoint_id=folder / "default").result()
     writer = dcp.FileSystemWriter(folder / "writer")  # stages in another way
     dcp.async_save({"bema": bema}, storage_writer=writer).result()
@@ -100,6 +100,7 @@ def save_in_every_way(folder):
     assert bema.step == 5
     for state in (torch.load(folder / f"rank{dist.get_rank()}.pt"), kept):
         bema.load_state_dict(state)
+        job.model.load_state_dict(weights)
         with bema.swapped("ema"):
             assert_close(arrays(job.working()), expected)
         train(job, range(3, 5))
@@ -107,7 +108,6 @@ def save_in_every_way(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:The BEMA state of step 3")
 def test_a_sharded_state_dict(tmp_path):
     expected, _ = run_ranks(2, save_in_every_way, tmp_path, preload=PRELOAD)
     job = Plain()

@@ -194,15 +194,21 @@ def without_state(root):
     run.accelerator.save_state(root / "early")
     register(run.accelerator, run.bema)
     run.train(range(3, 6))
-    with pytest.warns(UserWarning, match="early has no BEMA state") as caught:
+    with pytest.warns(UserWarning, match="starts again at step 6") as caught:
         run.accelerator.load_state(root / "early")
         trajectory = run.train(range(3, 7))
-    assert sum("BEMA" in str(warning.message) for warning in caught) == 1
+    assert sum("average" in str(warning.message) for warning in caught) == 1
+
+    resumed = Run("ddp-split", 1)
+    register(resumed.accelerator, resumed.bema)
+    resumed.accelerator.load_state(root / "early")
+    with pytest.raises(CheckpointError, match="optimizer was restored"):
+        resumed.bema.export(root / "bema")
     run.bema.export(root / "bema")
     return trajectory
 
 
-def test_a_checkpoint_without_state_warns_and_restarts_the_average(tmp_path):
+def test_a_checkpoint_without_state_restarts_a_running_average_and_stops_a_resume(tmp_path):
     trajectory, _ = run_ranks(2, without_state, tmp_path, preload=PRELOAD)
     got = load_file(tmp_path / "bema" / "model.safetensors")
     expected = oracle.average(trajectory[:1] * 6 + trajectory, update_freq=2, update_after=6)

@@ -13,7 +13,7 @@ from scale_bema.averaging.placement import Offload, StatePlacement, state_device
 from scale_bema.errors import InputError, UsageError
 from scale_bema.hook import BEMA
 from scale_bema.integrations.transformers.caller import train_call
-from scale_bema.integrations.transformers.reference import SyncSchedule
+from scale_bema.integrations.transformers.reference import SyncSchedule, add_reference_adapter
 from scale_bema.integrations.transformers.run import TrainerHook
 
 
@@ -89,6 +89,10 @@ class BEMACallback(TrainerCallback):
     def bema(self) -> BEMA:
         """The hook of the current or last `train()`, for `swapped`, `export` and so on."""
         return self._started.bema
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._options["schedule"]:
+            add_reference_adapter(kwargs["model"])
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         averages = replace(self._averages, main=self.config)

@@ -1,10 +1,12 @@
 """Keeping a preference trainer's reference model at the averaged weights."""
 
+import copy
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+from scale_bema.callers import called_by
 from scale_bema.engines.dispatch import reference_adapter_for
 from scale_bema.errors import InputError
 from scale_bema.hook import BEMA
@@ -61,6 +63,23 @@ class ReferenceSync:
         self._changed = True
 
 
+def add_reference_adapter(model: Any) -> None:
+    """From the trainer's constructor, since the model must not be wrapped or sharded yet.
+
+    Where TRL adds no reference adapter, its reference is the base model. A new LoRA adapter
+    computes the same, and gives the average a place to go.
+    """
+    configs = getattr(model, "peft_config", {})
+    if _ADAPTER in configs or not hasattr(configs.get("default"), "init_lora_weights"):
+        return
+    for name in ("dpo", "kto", "grpo", "rloo"):
+        constructor = called_by(f"trl.trainer.{name}_trainer", "__init__")
+        if constructor and constructor.f_locals.get("ref_model") is None:
+            config = copy.copy(configs["default"])
+            config.init_lora_weights = True
+            model.add_adapter(_ADAPTER, config)
+
+
 def _find_reference(trainer: Any, model: Any) -> tuple[Any, str | None]:
     for setting, harm in (
         ("precompute_ref_log_probs", "the reference model is not run during training"),
@@ -74,8 +93,8 @@ def _find_reference(trainer: Any, model: Any) -> tuple[Any, str | None]:
     if _ADAPTER in adapters:
         return trainer.model_wrapped, _ADAPTER
     hint = (
-        " With `peft_config=`, TRL's reference is the base model, which the policy shares. Pass "
-        "the trainer a model from `get_peft_model`, and it adds a reference adapter."
+        " Its reference is the base model, which the policy shares. Give the callback to the "
+        f"trainer's constructor, or first call `model.add_adapter({_ADAPTER!r}, config)`."
     )
     raise InputError(
         f"update_ref_model=True, but this {type(trainer).__name__} has no `ref_model`."

@@ -103,6 +103,10 @@ def test_so_it_does_under_the_experimental_trainer(tmp_path):
     check_reference_follows(tmp_path, kind=DPOTrainer)
 
 
+def test_a_trainer_that_makes_its_own_adapter_gets_a_reference_too(tmp_path):
+    check_reference_follows(tmp_path, peft_config=lora())
+
+
 def test_a_reference_adapter_follows_the_average(tmp_path):
     check_reference_follows(tmp_path, lambda: peft.get_peft_model(tiny_model(), lora()))
 
@@ -111,7 +115,6 @@ def test_a_reference_adapter_follows_the_average(tmp_path):
     ("build", "message"),
     [
         (trainer, "Trainer has no `ref_model`"),
-        (lambda *a: dpo(*a, peft_config=lora()), "get_peft_model"),
         (lambda *a: dpo(*a, sync_ref_model=True), "sync_ref_model"),
     ],
 )
