@@ -101,7 +101,7 @@ def side_group(timeout: timedelta | None = None) -> Any:
         timeout=min(timeout, timedelta(seconds=CONNECT_SECONDS * (1 + world_size() / 100))),
     )
     c10d._world.pg_group_ranks[side] = {member: n for n, member in enumerate(members())}
-    c10d._set_pg_timeout(timeout, side)
+    _set_timeout(timeout, side)
     return side
 
 
@@ -152,7 +152,13 @@ def _object_group() -> dist.ProcessGroup:
 def set_timeout_on_all_groups(timeout: timedelta) -> None:
     """Engines create their process groups with torch's default timeout, not the user's."""
     for process_group in dist.distributed_c10d._world.pg_map:
-        dist.distributed_c10d._set_pg_timeout(timeout, process_group)
+        _set_timeout(timeout, process_group)
+
+
+def _set_timeout(timeout: timedelta, process_group: dist.ProcessGroup) -> None:
+    # Releases that have the public name warn of the private one.
+    setter = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+    setter(timeout, process_group)
 
 
 @cache

@@ -2,6 +2,8 @@
 
 import operator
 import time
+import warnings
+from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
@@ -50,3 +52,19 @@ def connects():
 @pytest.mark.slow
 def test_a_rank_that_is_lost_while_a_side_group_forms_ends_the_wait():
     assert run_ranks(2, connects, preload="torch.distributed")[0] == {0: 0, 1: 1}
+
+
+def times_out():
+    with warnings.catch_warnings(action="error"):
+        side = ranks.side_group()
+        ranks.set_timeout_on_all_groups(timedelta(seconds=1))
+    if dist.get_rank() == 0:
+        with ranks.among(side), pytest.raises(RuntimeError, match="Timed out"):
+            ranks.all_reduce_sum([1])
+    else:
+        time.sleep(3)
+
+
+@pytest.mark.slow
+def test_timeouts_are_set_without_a_warning():
+    run_ranks(2, times_out, preload="torch.distributed")

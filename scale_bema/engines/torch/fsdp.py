@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 
-Slot = tuple[Any, str]
-"""An object and the name of its attribute."""
+Slot = tuple[Any, str, object]
+"""An object, the name of its attribute, and the value that this has without gradients."""
 
 
 def reshard(model: nn.Module) -> None:
@@ -16,40 +17,50 @@ def reshard(model: nn.Module) -> None:
 
     The root keeps its copy after a pass without gradients, and a prefetch may be under way.
     """
-    for state in _states(model):
-        aborted = state._is_root and state._state_ctx.iter_forward_root is not None
-        if aborted and hasattr(state, "_reset_iter_state"):
-            state._reset_iter_state()
-        # With this event set, the next all-gather would wait only for it, not for the swap's write.
-        state._state_ctx.post_optim_event = None
-    groups = list(_groups(model))
-    for group in groups:
-        group.wait_for_unshard()
-        group._to_sharded()
+    modules = _modules(model)
+    for module in modules:
+        # `reshard` skips a module whose forward pass an error has cut short. The root comes first
+        # here, and resets all the others.
+        can_reset = hasattr(module, "reset_iter_state")
+        if can_reset and module._get_fsdp_state()._state_ctx.iter_forward_root is not None:
+            module.reset_iter_state()
+        for group in _groups(module):
+            group.wait_for_unshard()  # `reshard` would leave a prefetch for the next pass to use
+            if not can_reset:
+                group._to_sharded()
+        module.reshard()
+        # With an event set, the next all-gather would wait only for it, not for the swap's write.
+        module.set_post_optim_event(None)
     # Under CPU offload, a pass may still be copying the shards that the host is about to write.
-    for device in {group.device for group in groups if group.device.type != "cpu"}:
-        torch.accelerator.synchronize(device)
+    shards = (p for module in modules for p in module.parameters() if isinstance(p, DTensor))
+    if any(shard.device_mesh.device_type != "cpu" for shard in shards):
+        torch.accelerator.synchronize()
 
 
 def gradient_slots(model: nn.Module) -> Iterator[Slot]:
-    """Every attribute that can hold a gradient, including one not yet reduced across ranks."""
-    for group in _groups(model):
-        yield group, "_partial_reduce_output"
+    """Every attribute that holds or describes a gradient, even one not yet reduced across ranks."""
+    for group in (group for module in _modules(model) for group in _groups(module)):
+        yield group, "_partial_reduce_output", None
+        yield from _if_stored(group, _partial_reduce_output_layout={}, _post_backward_pending=False)
         for parameter in group.fsdp_params:
-            yield parameter.sharded_param, "grad"
-            yield parameter, "unsharded_accumulated_grad"
-            if (gathered := getattr(parameter, "_unsharded_param", None)) is not None:
-                yield gathered, "grad"
+            yield from _if_stored(parameter, unsharded_accumulated_grad=None)
+            # The shard and the gathered copy, of which the module shows only one at a time.
+            for value in vars(parameter).values():
+                if isinstance(value, nn.Parameter):
+                    yield value, "grad", None
 
 
-def _states(model: nn.Module) -> list[Any]:
-    modules = (module for module in model.modules() if isinstance(module, FSDPModule))
-    return list(dict.fromkeys(module._get_fsdp_state() for module in modules))
+def _if_stored(owner: object, **blanks: object) -> list[Slot]:
+    """For the attributes that only some releases of torch store."""
+    return [(owner, name, blank) for name, blank in blanks.items() if name in vars(owner)]
 
 
-def _groups(model: nn.Module) -> Iterator[Any]:
-    for state in _states(model):
-        if hasattr(state, "_fsdp_param_groups"):
-            yield from state._fsdp_param_groups
-        elif state._fsdp_param_group is not None:  # older releases have one group at most
-            yield state._fsdp_param_group
+def _modules(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, FSDPModule)]
+
+
+def _groups(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    if hasattr(state, "_fsdp_param_groups"):
+        return state._fsdp_param_groups
+    return [state._fsdp_param_group] if state._fsdp_param_group else []  # older releases have one

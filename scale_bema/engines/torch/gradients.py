@@ -12,7 +12,7 @@ from scale_bema.engines.torch import fsdp
 @contextmanager
 def stashed(model: nn.Module, ddp: DistributedDataParallel | None) -> Iterator[None]:
     """The block starts without gradients. Its own are dropped, and the earlier ones come back."""
-    kept = [(owner, name, getattr(owner, name)) for owner, name in _slots(model)]
+    kept = [(owner, name, getattr(owner, name)) for owner, name, _ in _slots(model)]
     copies = []
     if ddp is not None:
         # A no-grad forward clears this flag, and DDP would then skip its next buffer broadcast.
@@ -31,9 +31,9 @@ def stashed(model: nn.Module, ddp: DistributedDataParallel | None) -> Iterator[N
 
 
 def _slots(model: nn.Module) -> list[fsdp.Slot]:
-    return [*((p, "grad") for p in model.parameters()), *fsdp.gradient_slots(model)]
+    return [*((p, "grad", None) for p in model.parameters()), *fsdp.gradient_slots(model)]
 
 
 def _clear(model: nn.Module) -> None:
-    for owner, name in _slots(model):
-        setattr(owner, name, None)
+    for owner, name, blank in _slots(model):
+        setattr(owner, name, blank)

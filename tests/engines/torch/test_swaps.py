@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.distributed.fsdp import FSDPModule
 
 from tests.contract.suite import CONFIG, arrays, assert_same, train
 from tests.engines.torch.jobs import DDP, FSDP, PRELOAD, Plain, Vision
@@ -61,6 +62,62 @@ def test_unreduced_gradients_survive_a_swap(world_size, build, hybrid):
 
 def fail(*_):
     raise KeyError
+
+
+def accumulate_around_an_error(build, hybrid):
+    results = []
+    for disturbed in (False, True):
+        job = build()
+        job.reduces_in_shard_group = hybrid
+        bema = job.attach(CONFIG)
+        train(job, range(3))
+        job.optimizer.zero_grad()
+        backward(job, 3, sync=True)
+        backward(job, 4, sync=False)
+        if disturbed:
+            failing = job.model.block.down.register_forward_hook(fail)
+            with failing, pytest.raises(KeyError), bema.swapped():
+                job.evaluate()
+        backward(job, 5, sync=True)
+        job.optimizer.step()
+        results.append(arrays(job.masters()))
+    assert_same(*results)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("world_size", "build", "hybrid"),
+    [(2, partial(FSDP, mp_policy=MIXED), False), (4, partial(FSDP, replicas=2), True)],
+)
+def test_unreduced_gradients_survive_a_failed_pass_in_a_swap(world_size, build, hybrid):
+    run_ranks(world_size, accumulate_around_an_error, build, hybrid, preload=PRELOAD)
+
+
+def finalize_after_a_swap():
+    results = []
+    for disturbed in (False, True):
+        job = FSDP()
+        job.reduces_in_shard_group = False
+        bema = job.attach(CONFIG)
+        train(job, range(3))
+        job.optimizer.zero_grad()
+        job.model.set_manual_backward_finalization(True)
+        backward(job, 3, sync=False)
+        if disturbed:
+            with bema.swapped():
+                backward(job, 50, sync=True)
+                job.model.finalize_backward()
+        job.model.set_requires_gradient_sync(True)
+        job.model.finalize_backward()
+        job.optimizer.step()
+        results.append(arrays(job.masters()))
+    assert_same(*results)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(FSDPModule, "finalize_backward"), reason="needs a newer torch")
+def test_a_reduction_that_the_loop_puts_off_survives_a_swap():
+    run_ranks(2, finalize_after_a_swap, preload=PRELOAD)
 
 
 def disturb_fsdp():
