@@ -1,21 +1,20 @@
 """The releases of DeepSpeed whose private names the adapter is known to read correctly."""
 
-import warnings
-
 import deepspeed
 from packaging.version import Version
+
+from scale_bema.errors import UnsupportedError
 
 TESTED = "scale_bema is tested with DeepSpeed 0.18 to 0.20"
 
 
 def release() -> tuple[int, ...]:
-    return Version(deepspeed.__version__).release[:2]
+    return Version(deepspeed.__version__).release
 
 
 def warn_if_untested() -> None:
-    if not (0, 18) <= release() <= (0, 20):
-        warnings.warn(
+    if not (0, 18) <= release() < (0, 21):
+        raise UnsupportedError(
             f"{TESTED}, and this is {deepspeed.__version__}. The hook reads names that are private "
-            f"to DeepSpeed, so the average may be wrong. Install 'deepspeed>=0.18,<0.21'.",
-            stacklevel=2,
+            f"to DeepSpeed, so the average could be wrong. Install 'deepspeed>=0.18,<0.21'."
         )

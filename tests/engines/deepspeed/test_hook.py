@@ -202,9 +202,11 @@ def checks_its_surroundings():
         attach(run.engine, process_group=everyone).detach()
 
     for deepspeed.__version__ in ("0.17.6", "0.21.0+abc123"):
-        with pytest.warns(UserWarning, match=r"tested with DeepSpeed 0.18 to 0.20, and this is"):
-            attach(run.engine).detach()
+        with pytest.raises(UnsupportedError, match=r"DeepSpeed 0.18 to 0.20, and this is"):
+            attach(run.engine)
+    for deepspeed.__version__ in ("0.18.0", "0.20.11+abc123"):
+        attach(run.engine).detach()
 
 
-def test_a_smaller_process_group_is_refused_and_an_untested_release_named():
+def test_a_smaller_process_group_and_an_untested_release_are_refused():
     on_ranks(2, checks_its_surroundings)

@@ -22,7 +22,7 @@ from scale_bema.parallel import ranks
 from scale_bema.train import lora
 from scale_bema.train.backends.base import StepResult
 from scale_bema.train.backends.batching import Batching, MicroBatches
-from scale_bema.train.backends.deepspeed import optimizer_ops, probes
+from scale_bema.train.backends.deepspeed import optimizer_ops, probes, workarounds
 from scale_bema.train.backends.deepspeed.engine_config import engine_config
 from scale_bema.train.backends.deepspeed.forward import Forward, causal_lm
 from scale_bema.train.backends.deepspeed.router import RouterLoss, router_loss_for, routing
@@ -60,6 +60,7 @@ def build_engine(
         engine = deepspeed.initialize(model=model, model_parameters=parameters, config=config)[0]
     except ValidationError as error:
         raise InputError(f"DeepSpeed rejects {ds.deepspeed_config}: {error}") from error
+    workarounds.apply(engine)
     if ds.use_kernels:
         _fetch_kernels(causal_lm(model))
     return engine

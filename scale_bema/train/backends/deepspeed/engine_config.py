@@ -22,6 +22,8 @@ def engine_config(
     config = copy.deepcopy(ds.json) or {"zero_optimization": dict(buckets)}
     layout = settings.layout
     config.setdefault("zero_optimization", {})["stage"] = ds.stage
+    if on_cpu:  # where ZeRO-1 and 2 before late 0.19 reduce only contiguous gradients
+        config["zero_optimization"].pop("contiguous_gradients", None)
     for precision in ("bf16", "fp16"):
         config.setdefault(precision, {})["enabled"] = settings.precision == precision
     # DeepSpeed needs whole micro-batches on every rank, so a batch is padded with masked rows.
