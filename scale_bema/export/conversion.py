@@ -6,7 +6,6 @@ to each is done again when that tensor is read.
 
 import math
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from operator import itemgetter
@@ -17,6 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from scale_bema.errors import UnsupportedError
 from scale_bema.export.tensors import (
     Derivations,
     DerivedRead,
@@ -40,14 +40,12 @@ def to_disk_layout(model: Any, tensors: Tensors) -> Tensors:
     inputs = metas(specs_of(tensors))
     try:
         with _Recorder(inputs) as recorder:
-            outputs = revert_weight_conversion(_WholeShapes(model, inputs), dict(inputs))
+            outputs = revert_weight_conversion(_WithoutZero3(model, inputs), dict(inputs))
     except (RuntimeError, ValueError) as error:  # a conversion that has no inverse, or needs values
-        warnings.warn(
-            f"Transformers cannot undo how it converted this model's weights ({error!r}), so they "
-            f"keep the names that they have in memory.",
-            stacklevel=2,
-        )
-        return tensors
+        raise UnsupportedError(
+            f"This {type(model).__name__} cannot be exported with the names and shapes that its "
+            f"files have: how Transformers converts them as it loads cannot be undone ({error!r})."
+        ) from error
 
     recipes = {name: recorder.recipes[id(meta)] for name, meta in outputs.items()}
     specs = {name: TensorSpec(tuple(meta.shape), meta.dtype) for name, meta in outputs.items()}
@@ -162,11 +160,18 @@ class _Recorder(TorchFunctionMode):
         return result
 
 
-class _WholeShapes:
-    """A model for conversions that ask for a parameter's shape, which ZeRO-3 has emptied."""
+class _WithoutZero3:
+    """A model as conversions would see it, had it been loaded without ZeRO-3."""
 
     def __init__(self, model: Any, parameters: Values) -> None:
+        # Some conversions ask for a parameter's shape, which ZeRO-3 has emptied.
         self._model, self.get_parameter = model, parameters.__getitem__
+        # Under ZeRO-3, Transformers also keeps the conversions that the source did not need.
+        # Undoing those would give names that it never had, such as LayerNorm.gamma.
+        conversions = getattr(model, "_weight_conversions", None) or []
+        records_use = conversions and hasattr(conversions[0], "was_used")  # not in early releases
+        if records_use and any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
+            self._weight_conversions = [each for each in conversions if each.was_used()]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)

@@ -20,8 +20,8 @@ from scale_bema.export.libraries import (
     original_class,
 )
 from scale_bema.export.merging import Merge
-from scale_bema.export.tensors import Tensors, aliases, placeholders
-from scale_bema.sharding.names import named_tensors, plain_name
+from scale_bema.export.tensors import Tensors, aliases, live_spec, placeholders
+from scale_bema.sharding.names import first_names, named_tensors, plain_name
 from scale_bema.sharding.shard import LazyShard, TensorSpec
 
 MODEL, ADAPTER, DIFFUSERS = STEMS = "model", "adapter_model", "diffusion_pytorch_model"
@@ -45,6 +45,8 @@ class ModelFormat:
     """The dtype in which `convert` needs a piece's tensor."""
     diffusers_lora: bool = False
     """Whether an adapter is also written under the names that diffusers loads."""
+    check: Callable[[], object] = lambda: None
+    """Raises what `convert` would, without reading a tensor."""
 
     def renames(self, specs: Mapping[str, TensorSpec]) -> dict[str, str | None]:
         """The keys that `convert` changes, or with None drops. Empty if it does more than that."""
@@ -105,11 +107,11 @@ def _adapter_format(model: Any, trained: Collection[str]) -> ModelFormat:
 
 def _merged_format(merge: Merge, dtype_of: Callable[[LazyShard], torch.dtype]) -> ModelFormat:
     base, inputs = _whole_format(merge.base, merge.ties()), merge.inputs
-    first_names = [names[0] for names in merge.ties()]
+    firsts = [names[0] for names in merge.ties()]
 
     def convert(tensors: Tensors) -> Tensors:
         merged = merge.apply(tensors, dtype_of)
-        return base.convert({name: merged[name] for name in first_names})
+        return base.convert({name: merged[name] for name in firsts})
 
     def dtype_before_merge(piece: LazyShard) -> torch.dtype:
         """A merged tensor is rounded once, after the merge."""
@@ -153,7 +155,11 @@ def _transformers_format(model: Any, ties: Ties | None) -> ModelFormat:
         stored = {name: t for key, t in tensors.items() for name in stored_as.get(key, [key])}
         return to_disk_layout(model, {key: t for key, t in stored.items() if key not in ignored})
 
-    return ModelFormat(MODEL, convert, partial(_write_configs, model, untied))
+    def check() -> None:
+        tensors = first_names(named_tensors(model))
+        convert(placeholders({key: live_spec(tensor) for key, tensor in tensors.items()}))
+
+    return ModelFormat(MODEL, convert, partial(_write_configs, model, untied), check=check)
 
 
 def _write_configs(model: Any, untied: bool, folder: Path, dtype: torch.dtype) -> None:

@@ -5,7 +5,6 @@ processors read the others. None is copied in a form that contradicts the export
 """
 
 import shutil
-import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from fnmatch import fnmatch
@@ -47,13 +46,6 @@ def write_for(model: Any, tokenizer: Any, folder: Path) -> None:
     if origin and origin != source:
         copy_tokenizer(origin, folder, is_origin=True)
     complete(folder, source, is_origin=origin == source)
-    takes_text = getattr(model, "main_input_name", None) == "input_ids"
-    if name and takes_text and tokenizer is None and not tokenizer_files(folder):
-        warnings.warn(
-            f"The export has no tokenizer, because none was found in {name}. "
-            f"Pass one as `export(path, tokenizer=...)`.",
-            stacklevel=2,
-        )
 
 
 def complete(folder: Path, source: Path | None, *, is_origin: bool = False) -> None:

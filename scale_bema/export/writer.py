@@ -109,6 +109,7 @@ def _may_be_weights(file: Path) -> bool:
 
 def rehearse(model_format: ModelFormat, beside: Path | None = None) -> None:
     """Write all but the weights to a temporary folder, to raise now what an export would later."""
+    model_format.check()
     existing = beside and next(folder for folder in beside.resolve().parents if folder.exists())
     with (
         tempfile.TemporaryDirectory(prefix=".scale_bema-", dir=existing) as folder,

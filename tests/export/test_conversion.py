@@ -6,15 +6,17 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Trainer
 from transformers import core_model_loading as loading
 
 from scale_bema.checkpoint import tensor_file
+from scale_bema.errors import UnsupportedError
 from scale_bema.export.conversion import to_disk_layout
 from scale_bema.export.tensors import read_whole
 from scale_bema.sharding.shard import LazyShard, Shard
 from tests.contract.suite import exported
 from tests.export.models import EXPERTS, assert_equal, build, fine_tune, publish, unet
+from tests.integrations.transformers.trainers import arguments, rows, standard
 from tests.posthoc.folders import average
 
 pytestmark = pytest.mark.slow
@@ -55,6 +57,32 @@ def test_each_kind_of_conversion_is_repeated_on_the_values(monkeypatch):
     found = {key: read_whole(t) for key, t in to_disk_layout(model, tensors).items()}
     assert_equal(found, loading.revert_weight_conversion(model, state))
     assert "model.layers.1.self_attn.qkv.weight" in found
+
+
+class OneWay(loading.ConversionOps):
+    def convert(self, tensors, target_patterns, **_):
+        ((tensor,),) = tensors.values()
+        return {target_patterns[0]: tensor / tensor.max().item()}
+
+
+class ByValues(OneWay):
+    reverse_op = property(lambda self: self)
+
+
+@pytest.mark.parametrize("operation", [OneWay, ByValues])
+def test_a_conversion_that_cannot_be_undone_stops_the_job_at_its_start(operation, tmp_path):
+    model = build()
+    model._weight_conversions = [loading.WeightConverter("scaled", "o_proj", [operation()])]
+    trainer = Trainer(model, arguments(tmp_path), train_dataset=rows(16, 1), callbacks=[standard()])
+    with pytest.raises(UnsupportedError, match="cannot be undone"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+    with pytest.warns(UserWarning, match="will fail"):
+        bema = fine_tune(model)
+    with pytest.raises(UnsupportedError, match="cannot be undone"):
+        bema.export(tmp_path / "export")
+    assert not (tmp_path / "export").exists()
 
 
 def test_one_experts_matrix_is_read_without_the_others():

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 
 import pytest
 from tokenizers import Tokenizer, models
@@ -10,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 from scale_bema.checkpoint import checksummed_json
 from scale_bema.cli.main import main
 from tests.contract.suite import exported
-from tests.export.models import EXPERTS, assert_equal, fine_tune, publish
+from tests.export.models import EXPERTS, assert_equal, build, fine_tune, publish
 from tests.posthoc.folders import average
 from tests.train.runs import flags, refusal, run, write_sums
 
@@ -145,3 +146,11 @@ def test_the_trainer_and_a_checkpoint_without_these_files_give_the_same_folder(t
     (folder / "bema/evaluations").mkdir()
     assert "already holds evaluations" in refusal(1, [*argv, "--steps", 4])
     assert [path.name for path in (folder / "checkpoints").iterdir()] == ["step-00000002"]
+
+
+def test_a_source_without_a_tokenizer_gives_an_export_without_one(tmp_path):
+    build().save_pretrained(tmp_path / "source")
+    bema = fine_tune(AutoModelForCausalLM.from_pretrained(tmp_path / "source"))
+    with warnings.catch_warnings(action="error"):
+        bema.export(tmp_path / "export")
+    assert not any((tmp_path / "export").glob("tokenizer*"))
