@@ -12,7 +12,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from datetime import timedelta
-from threading import Thread, main_thread
+from multiprocessing.util import Finalize
+from threading import Thread
 from typing import Any
 
 import torch
@@ -32,13 +33,11 @@ Groups = Mapping[str, list[tuple[Shard, torch.Tensor]]]
 
 
 class _Write(Future[None]):
-    """Knows whether its caller has seen how it ended."""
-
-    seen = False
+    """Notes when its caller has seen how it ended."""
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
-        self.seen = True
+        _unseen.discard(self)
         return error
 
     def result(self, timeout: float | None = None) -> None:
@@ -46,9 +45,9 @@ class _Write(Future[None]):
             raise error
 
 
-_running: set[_Write] = set()
-"""This process's writes in the background."""
-os.register_at_fork(after_in_child=_running.clear)
+_unseen: set[_Write] = set()
+"""This process's writes in the background, until the program has seen how they ended."""
+os.register_at_fork(after_in_child=_unseen.clear)
 
 
 class Saver:
@@ -94,11 +93,10 @@ class Saver:
                 future.set_result(None)
             except BaseException as error:
                 self._fail(future, error, log=first)
-                _fail_process_unless_seen(future)
 
         self._in_flight = future
-        _running.add(future)
-        future.add_done_callback(lambda _: _running.discard(future))
+        _unseen.add(future)
+        _check_at_exit(os.getpid())
         _delay_group_shutdowns()
         Thread(target=run, name="scale_bema save", daemon=False).start()  # Python's exit waits
         return future
@@ -108,7 +106,7 @@ class Saver:
         if (future := self._in_flight) is not None:
             wait([future])
             self._in_flight, self.failed = None, False
-            if not future.seen:
+            if future in _unseen:
                 future.result()
 
     def close(self) -> None:
@@ -175,24 +173,27 @@ def _delay_group_shutdowns() -> None:
     original = dist.ProcessGroup.shutdown
 
     def shutdown(self: dist.ProcessGroup) -> None:
-        wait(_running.copy())
+        wait(_unseen.copy())
         original(self)
 
     dist.ProcessGroup.shutdown = shutdown  # type: ignore[method-assign]
 
 
-def _fail_process_unless_seen(failed: _Write) -> None:
-    """Keep the write's thread until the program has seen its error, or has ended without."""
-    while not failed.seen and main_thread().is_alive():
-        main_thread().join(0.1)
-    if failed.seen:
+@functools.cache
+def _check_at_exit(pid: int) -> None:
+    """Once for each process. Unlike `atexit`, this also runs in multiprocessing's forks."""
+    Finalize(None, _exit_with_failure_if_unseen, exitpriority=-100)
+
+
+def _exit_with_failure_if_unseen() -> None:
+    ended, _ = wait(_unseen.copy())
+    if not any(write.exception() for write in ended):
         return
-    if multiprocessing.parent_process():  # such a process may end without any exit handlers
-        wait(_running.copy())
+    if multiprocessing.parent_process() and multiprocessing.get_start_method() != "spawn":
         try:
             sys.stdout.flush()
         finally:
-            os._exit(1)
+            os._exit(1)  # as a fork is about to, with status 0
     # Python's exit handlers cannot set the status. C's run last, when all files are closed.
     libc = ctypes.CDLL(None)
     libc.__cxa_atexit(libc._exit, ctypes.c_void_p(1), None)

@@ -190,10 +190,11 @@ def fail_to_save(folder, ask, late):
         future.exception()
 
 
-def statuses_of_forks(folder):
-    fork, statuses = multiprocessing.get_context("fork"), []
-    for case in ((False, False), (False, True), (True, False)):
-        process = fork.Process(target=fail_to_save, args=(folder, *case))
+def statuses_of_children(folder):
+    statuses = []
+    for start, ask, late in (("fork", 0, 0), ("fork", 0, 1), ("fork", 1, 0), ("spawn", 0, 1)):
+        context = multiprocessing.get_context(start)
+        process = context.Process(target=fail_to_save, args=(folder, ask, late))
         process.start()
         process.join()
         statuses.append(process.exitcode)
@@ -201,8 +202,8 @@ def statuses_of_forks(folder):
 
 
 @pytest.mark.slow
-def test_a_failure_that_nobody_saw_fails_a_forked_process(tmp_path):
-    assert run_ranks(1, statuses_of_forks, tmp_path, preload=PRELOAD) == [[1, 1, 0]]
+def test_a_failure_that_nobody_saw_fails_a_child_process(tmp_path):
+    assert run_ranks(1, statuses_of_children, tmp_path, preload=PRELOAD) == [[1, 1, 0, 1]]
 
 
 @pytest.mark.slow
