@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from scale_bema import BEMAConfig, CheckpointError, UsageError
 from tests import oracle
 from tests.contract.suite import CONFIG, SETTINGS, arrays, assert_close, train
-from tests.engines.torch.jobs import FSDP, PRELOAD, Plain
+from tests.engines.torch.jobs import FSDP, PRELOAD, Plain, whole
 from tests.hook.loops import Loop
 from tests.ranks import run_ranks
 
@@ -104,13 +104,14 @@ def save_in_every_way(folder):
         with bema.swapped("ema"):
             assert_close(arrays(job.working()), expected)
         train(job, range(3, 5))
-    return expected
+    return expected, {name: whole(tensor) for name, tensor in weights.items()}
 
 
 @pytest.mark.slow
 def test_a_sharded_state_dict(tmp_path):
-    expected, _ = run_ranks(2, save_in_every_way, tmp_path, preload=PRELOAD)
+    (expected, weights), _ = run_ranks(2, save_in_every_way, tmp_path, preload=PRELOAD)
     job = Plain()
+    job.model.load_state_dict(weights)
     bema = job.attach(CONFIG)
     assert not bema.sharded
     with pytest.raises(CheckpointError, match="only another rank's part"):

@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from scale_bema import BEMAConfig, attach
-from scale_bema.errors import InputError, UsageError
+from scale_bema.errors import CheckpointError, InputError, UsageError
 from scale_bema.integrations.accelerate import register
 from scale_bema.parallel import ranks
 from tests import oracle

@@ -1,8 +1,7 @@
 """What the callback keeps in the Trainer's output folder, and where."""
 
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from scale_bema.checkpoint import atomic, store
@@ -20,29 +19,29 @@ def check_shared(output_dir: Path) -> None:
     atomic.check_shared(output_dir)
 
 
-@contextmanager
-def staged_into(checkpoint: Path) -> Iterator[Path]:
-    """Yield a hidden folder for the callback's folders, then move them into `checkpoint`.
+def save_into(checkpoint: Path, savers: Mapping[str, Callable[[Path], object]]) -> None:
+    """Write the callback's folders, by name, out of sight, then move them into `checkpoint`.
 
     The Trainer resumes from its newest checkpoint folder, finished or not, so that folder must
     not appear while the state is still being written.
     """
-    staging = checkpoint.with_name(".bema-checkpoint")
+    hidden = checkpoint.with_name(".bema-checkpoint")
     first, action = ranks.rank() == 0, f"Writing {checkpoint}"
     with ranks.raise_on_all_ranks(CheckpointError, action):
-        if first and staging.exists():  # left by a kill
-            shutil.rmtree(staging)
-    yield staging
+        for left_by_a_kill in {*hidden.glob("[!.]*"), *atomic.unfinished(hidden)} if first else ():
+            atomic.remove(left_by_a_kill)
+    for name, save in savers.items():
+        save(hidden / f"{checkpoint.name}.{name}")
     with ranks.raise_on_all_ranks(CheckpointError, action):
         if first:
             checkpoint.mkdir(parents=True, exist_ok=True)
-            staging.mkdir(exist_ok=True)
             for name in (CALLBACK_STATE, CALLBACK_REFERENCE):
-                if (checkpoint / name).exists():  # from an earlier run to the same step
-                    (checkpoint / name).rename(staging / f"{name}.old")
-                if (staging / name).exists():
-                    (staging / name).rename(checkpoint / name)
-            shutil.rmtree(staging)
+                if name in savers:
+                    atomic.promote(hidden / f"{checkpoint.name}.{name}", checkpoint / name)
+                else:  # from an earlier run to the same step
+                    atomic.remove(checkpoint / name)
+            with suppress(OSError):  # another job may be using it
+                hidden.rmdir()
 
 
 def find_state(checkpoint: Path) -> Path | None:

@@ -183,11 +183,12 @@ class TrainerHook:
         """Save the average first, so that a checkpoint that the Trainer finishes is complete."""
         if self._saves_state:
             name = f"{PREFIX_CHECKPOINT_DIR}-{self._state.global_step}"
-            with folders.staged_into(self._output_dir / name) as staging:
-                if not self._trainer.is_deepspeed_enabled:
-                    self.bema.save(staging / file_names.CALLBACK_STATE)
-                if self._reference:
-                    self._reference.save(staging / file_names.CALLBACK_REFERENCE)
+            savers: dict[str, Callable[[Path], object]] = {}
+            if not self._trainer.is_deepspeed_enabled:
+                savers[file_names.CALLBACK_STATE] = self.bema.save
+            if self._reference:
+                savers[file_names.CALLBACK_REFERENCE] = self._reference.save
+            folders.save_into(self._output_dir / name, savers)
         return save(*args, **kwargs)
 
     def _load_best_model(self, load: Callable, *args: Any, **kwargs: Any) -> Any:
