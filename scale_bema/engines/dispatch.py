@@ -13,19 +13,24 @@ from scale_bema.sharding.adapter import Adapter, ReferenceAdapter
 def adapter_for(model: Any, optimizer: Any, **options: Any) -> Adapter:
     optimizer = _unwrap_accelerate(optimizer)
     chunks = model if isinstance(model, list | tuple) else [model]
-    if not chunks or not all(isinstance(chunk, nn.Module) for chunk in chunks):
-        raise InputError(
-            f"attach takes a DeepSpeed engine, Megatron model chunks or a torch module, "
-            f"not a {type(model).__name__}."
-        )
-    ranks.use_device_of(weight for chunk in chunks for weight in chunk.parameters())
-    if _has_base_in(model, "deepspeed.runtime.engine"):
+    modules = [chunk for chunk in chunks if isinstance(chunk, nn.Module)]
+    ranks.use_device_of(weight for module in modules for weight in module.parameters())
+    is_deepspeed = _has_base_in(model, "deepspeed.runtime.engine")
+    with ranks.raise_on_all_ranks():  # each rank of a pipeline passes other arguments
+        if not chunks or len(modules) < len(chunks):
+            wrong = next((each for each in chunks if not isinstance(each, nn.Module)), model)
+            raise InputError(
+                f"attach takes a DeepSpeed engine, Megatron model chunks, or a torch module or a "
+                f"list of them, not a {type(wrong).__name__}."
+            )
+        if optimizer is None and not is_deepspeed:
+            raise InputError(
+                "attach needs `optimizer=` to see the steps of this model, even in a frozen "
+                "pipeline stage. Under DeepSpeed, pass the engine that `deepspeed.initialize` "
+                "returned instead of the model."
+            )
+    if is_deepspeed:
         engine = "deepspeed"
-    elif optimizer is None:
-        raise InputError(
-            "attach needs `optimizer=` to see the steps of this model. Under DeepSpeed, pass the "
-            "engine that `deepspeed.initialize` returned instead of the model."
-        )
     elif _has_base_in(optimizer, "megatron.") or _has_base_in(chunks[0], "megatron."):
         engine = "megatron"
     else:

@@ -1,5 +1,6 @@
 """FSDP1's flat parameters and what it keeps beside them. Only this file uses its private names."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -11,11 +12,10 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from scale_bema.errors import UnsupportedError, UsageError
-from scale_bema.parallel import ranks
 from scale_bema.sharding.shard import Shard, slice_shards
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Flattened:
     """One of the model's parameters, as a range of a flat parameter."""
 
@@ -36,15 +36,15 @@ class Flattened:
             return torch.empty(flat._shapes[self.index], device="meta").stride()
         return flat._strides[self.index]
 
-    def shards(self, key: str) -> list[Shard]:
+    def shards(self, key: str, first_rank: int) -> list[Shard]:
         """This rank's boxes. Each lies at its `start` in the local shard, with `strides`."""
-        flat, first = self.handle.flat_param, ranks.members()[0]
+        flat = self.handle.flat_param
         shape, place = tuple(flat._shapes[self.index]), flat._shard_param_infos[self.index]
         if not place.in_shard:
             return []
-        owned = ranks.rank() == 0
+        owned = dist.get_rank() == first_rank
         if self.handle.uses_sharded_strategy:
-            owned = first in dist.get_process_group_ranks(self.handle.process_group)
+            owned = first_rank in dist.get_process_group_ranks(self.handle.process_group)
         order = sorted(range(len(shape)), key=self.strides.__getitem__, reverse=True)
         in_memory = Shard.whole(key, [shape[dim] for dim in order], owned=owned)
         span = place.intra_param_start_idx, place.intra_param_end_idx + 1
@@ -83,7 +83,7 @@ def skeleton(model: nn.Module) -> tuple[nn.Module, dict[int, Flattened]]:
     It shares everything else with `model`, whose own `state_dict` would gather all weights. Also
     returns where the values of each meta tensor lie, by its id.
     """
-    metas: dict[nn.Module, dict[str, nn.Parameter]] = {module: {} for module in model.modules()}
+    metas: dict[nn.Module, dict[str, nn.Parameter]] = defaultdict(dict)
     flattened = {}
     for handle in handles(model):
         flat = handle.flat_param

@@ -1,32 +1,24 @@
 """The hook's view of a trained or reference model under FSDP1 (`FullyShardedDataParallel`)."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
-from scale_bema.engines.torch import checks, flat_parameters
-from scale_bema.engines.torch.base import TorchOptimizerAdapter
+from scale_bema.engines.torch import checks, flat_parameters, stages
+from scale_bema.engines.torch.base import Part, TorchOptimizerAdapter
 from scale_bema.engines.torch.placement import shards_of
-from scale_bema.errors import InputError
+from scale_bema.errors import InputError, UnsupportedError
 from scale_bema.parallel import ranks
 from scale_bema.sharding.adapter import ReferenceAdapter
 from scale_bema.sharding.dtensor import local
 from scale_bema.sharding.names import first_names, named_tensors, unwrap
 from scale_bema.sharding.shard import Shape, Shard, with_tensors
 
-
-class _Part(NamedTuple):
-    """A local tensor: one box in a flat parameter, or a tensor that FSDP1 does not flatten."""
-
-    shards: list[Shard]
-    source: Any
-    """The flat parameter's handle, or the tensor itself."""
-    view: tuple[Shape, Shape, int] | None = None
-    """The box's size, strides and start in the flat parameter's local shard."""
+PIPELINE_REFUSAL = "Pipeline stages under FSDP1 are not supported. Use FSDP2 (`fully_shard`)."
 
 
 class _Weights:
@@ -35,31 +27,37 @@ class _Weights:
     def __init__(self, model: nn.Module) -> None:
         skeleton, self._flattened = flat_parameters.skeleton(model)
         self.unwrapped, _ = unwrap(skeleton)
-        self.whole = first_names(named_tensors(self.unwrapped))
+        self.whole = named_tensors(self.unwrapped)
 
-    def trained_as(self, key: str) -> torch.Tensor:
-        flattened = self._flattened.get(id(self.whole[key]))
-        return self.whole[key] if flattened is None else flattened.trained_as
+    def source(self, key: str) -> Any:
+        """Its place in a flat parameter, or the tensor itself if FSDP1 does not flatten it."""
+        return self._flattened.get(id(self.whole[key]), self.whole[key])
 
-    def parts(self, keys: Iterable[str]) -> Iterator[_Part]:
-        for key in keys:
-            tensor = self.whole[key]
-            if (flattened := self._flattened.get(id(tensor))) is None:
-                yield _Part(shards_of(key, tensor), tensor)
-                continue
-            for box in flattened.shards(key):
-                view = box.size, flattened.strides, box.start
-                yield _Part([replace(box, start=0)], flattened.handle, view)
-
-    def local_shards(self, keys: Iterable[str]) -> list[tuple[Shard, torch.Tensor]]:
-        parts = list(self.parts(keys))
+    def local_shards(
+        self, first_rank: int, without: Collection[Any] = ()
+    ) -> list[tuple[Shard, torch.Tensor]]:
+        sources = {key: self.source(key) for key in first_names(self.whole)}
+        parts = _parts({key: s for key, s in sources.items() if s not in without}, first_rank)
         return with_tensors((part.shards for part in parts), _local_tensors(parts))
 
 
-def _local_tensors(parts: Sequence[_Part]) -> list[torch.Tensor]:
-    handles = {part.source for part in parts if part.view}
+def _parts(sources: dict[str, Any], first_rank: int) -> list[Part]:
+    """A box in a flat parameter is found by its size, strides and start in the local shard."""
+    parts = []
+    for key, source in sources.items():
+        if isinstance(source, torch.Tensor):
+            parts.append(Part(shards_of(key, source, first_rank), source))
+            continue
+        for box in source.shards(key, first_rank):
+            view = box.size, source.strides, box.start
+            parts.append(Part([replace(box, start=0)], source, view))
+    return parts
+
+
+def _local_tensors(parts: Sequence[Part]) -> list[torch.Tensor]:
+    handles = {source.handle for _, source, view in parts if view}
     flat = {handle: flat_parameters.local_shard(handle) for handle in handles}
-    return [_box(flat[source], *view) if view else local(source) for _, source, view in parts]
+    return [_box(flat[each.handle], *view) if view else local(each) for _, each, view in parts]
 
 
 def _box(flat: torch.Tensor, size: Shape, strides: Shape, start: int) -> torch.Tensor:
@@ -70,16 +68,15 @@ class FSDP1Adapter(TorchOptimizerAdapter):
     """The masters are views of the flat shards, which FSDP1 casts as it gathers them."""
 
     def __init__(self, wrapped: nn.Module, optimizers: list[Any], shard_state: bool) -> None:
-        super().__init__(unwrap(wrapped)[0], optimizers)
-        self._parts: list[_Part] = []
+        self._model, self._first_rank = unwrap(wrapped)[0], ranks.members()[0]
+        super().__init__([self._model], optimizers)
         with ranks.raise_on_all_ranks():
             if shard_state:
                 raise InputError("`shard_state=True` is for DDP. FSDP1 shards the state anyway.")
-            weights = self._track_new_parameters()
-            for optimizer in optimizers:
-                checks.check_optimizer(optimizer, self._trained)
-            self.unaveraged()  # so that a frozen tensor that cannot be mapped is refused now
-        checks.check_replicas_agree({key: weights.whole[key] for key in self._trained})
+            self._start()
+        _, is_pipeline = stages.find([self.exported_model])
+        if is_pipeline:
+            raise UnsupportedError(PIPELINE_REFUSAL)
 
     @property
     def exported_model(self) -> nn.Module:
@@ -94,7 +91,8 @@ class FSDP1Adapter(TorchOptimizerAdapter):
 
     def unaveraged(self) -> list[tuple[Shard, torch.Tensor]]:
         weights = _Weights(self._model)
-        return weights.local_shards(key for key in weights.whole if key not in self._trained)
+        self._check_names({key: weights.source(key) for key in weights.whole})
+        return weights.local_shards(self._first_rank, without=self._names)
 
     def prepare_write(self) -> None:
         flat_parameters.reshard(self._model)
@@ -103,22 +101,21 @@ class FSDP1Adapter(TorchOptimizerAdapter):
         flat_parameters.refuse_summoned(self._model)
         return flat_parameters.gradients_stashed(self._model)
 
-    def _track_new_parameters(self) -> _Weights:
-        """Add the parameters that take gradients and have no state yet."""
+    def _parameters(self, named: Collection[str]) -> dict[str, Any]:
         weights = _Weights(self._model)
         checks.check_model(weights.unwrapped)
-        checks.check_trained(weights.unwrapped, weights.whole)
-        others = {
-            key: weights.trained_as(key)
-            for key, tensor in weights.whole.items()
-            if isinstance(tensor, nn.Parameter) and key not in self._trained
-        }
-        new = {key: parameter for key, parameter in others.items() if parameter.requires_grad}
-        self._parts += weights.parts(new)
-        self.shards[:] = [part.shards for part in self._parts]
-        self._trained |= new
-        self._frozen = [parameter for key, parameter in others.items() if key not in new]
-        return weights
+        checks.check_trained(weights.unwrapped, weights.whole, named)
+        keys = (key for key, tensor in weights.whole.items() if isinstance(tensor, nn.Parameter))
+        return {key: weights.source(key) for key in keys}
+
+    def _parts_of(self, parameters: dict[str, Any]) -> list[Part]:
+        return _parts(parameters, self._first_rank)
+
+    def _trained_as(self, source: Any) -> torch.Tensor:
+        return source if isinstance(source, torch.Tensor) else source.trained_as
+
+    def _tables(self, layer: nn.Module) -> list[Any]:
+        return [layer._modules]  # FSDP1 rewrites a layer's parameters in each pass
 
 
 class FSDP1Reference(ReferenceAdapter):
@@ -128,8 +125,7 @@ class FSDP1Reference(ReferenceAdapter):
         checks.check_model(self.module)
 
     def tensors(self) -> list[tuple[Shard, torch.Tensor]]:
-        weights = _Weights(self._model)
-        return weights.local_shards(weights.whole)
+        return _Weights(self._model).local_shards(ranks.members()[0])
 
     @contextmanager
     def writing(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from scale_bema.errors import UnsupportedError
@@ -19,21 +20,27 @@ Run = tuple[int, int]
 """Consecutive indices, as (start, length)."""
 
 
-def local_shards(tensors: Mapping[str, torch.Tensor]) -> list[tuple[Shard, torch.Tensor]]:
+def local_shards(
+    tensors: Mapping[str, torch.Tensor], first_rank: int
+) -> list[tuple[Shard, torch.Tensor]]:
     """What this rank holds of `tensors`, each shard with the local tensor that it lies in."""
-    return [(shard, local(t)) for key, t in tensors.items() for shard in shards_of(key, t)]
+    return [(s, local(t)) for key, t in tensors.items() for s in shards_of(key, t, first_rank)]
 
 
-def shards_of(key: str, tensor: torch.Tensor) -> list[Shard]:
-    """The shards that make up `local(tensor)`. Among replicas, the first one is the owner."""
+def shards_of(key: str, tensor: torch.Tensor, first_rank: int) -> list[Shard]:
+    """The shards that make up `local(tensor)`.
+
+    `first_rank` is the global rank of the first to hold the tensor. Its replica is the owner.
+    """
     if not isinstance(tensor, DTensor) or not tensor.numel():
-        return [Shard.whole(key, tensor.shape, owned=ranks.rank() == 0)]
+        owned = not dist.is_initialized() or dist.get_rank() == first_rank
+        return [Shard.whole(key, tensor.shape, owned=owned)]
     coordinate = tensor.device_mesh.get_coordinate()
     if coordinate is None:
         raise UnsupportedError(f"{key} is a DTensor whose mesh leaves out rank {ranks.rank()}.")
     runs = [_runs(indices) for indices in _local_indices(key, tensor, list(coordinate))]
-    # With data parallelism outside the mesh, there are several meshes. Rank 0's is the owner.
-    owned = ranks.members()[0] in tensor.device_mesh.mesh and all(
+    # With data parallelism outside the mesh, there are several meshes.
+    owned = first_rank in tensor.device_mesh.mesh and all(
         index == 0
         for index, placement in zip(coordinate, tensor.placements, strict=True)
         if placement.is_replicate()

@@ -8,6 +8,7 @@ from torch import nn
 
 from scale_bema.engines.torch import checks, flat_parameters, fsdp, fsdp1
 from scale_bema.engines.torch.placement import local_shards
+from scale_bema.parallel import ranks
 from scale_bema.sharding.adapter import ReferenceAdapter
 from scale_bema.sharding.names import first_names, named_tensors, unwrap
 from scale_bema.sharding.shard import Shard
@@ -23,7 +24,7 @@ class Reference(ReferenceAdapter):
         self.module, _ = unwrap(model)
 
     def tensors(self) -> list[tuple[Shard, torch.Tensor]]:
-        return local_shards(first_names(named_tensors(self.module)))
+        return local_shards(first_names(named_tensors(self.module)), ranks.members()[0])
 
     @contextmanager
     def writing(self) -> Iterator[None]:

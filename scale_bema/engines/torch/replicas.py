@@ -5,11 +5,8 @@ from collections.abc import Mapping
 import torch
 import torch.distributed as dist
 
-from scale_bema.parallel import ranks
+from scale_bema.engines.torch.base import Part
 from scale_bema.sharding.shard import Shard
-
-LocalPart = tuple[list[Shard], torch.Tensor, slice | None]
-"""This rank's shards of a parameter, the parameter, and the rows that they cover (None: all)."""
 
 
 class RowPartitioner:
@@ -18,12 +15,12 @@ class RowPartitioner:
     Rows can be sliced from a tensor in any memory format, which a flat range cannot.
     """
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(self, group: dist.ProcessGroup, first_rank: int) -> None:
         self._group = group
-        self._owned = ranks.members()[0] in dist.get_process_group_ranks(group)
+        self._owned = first_rank in dist.get_process_group_ranks(group)
         self._parts: list[tuple[int, torch.Tensor, slice | None]] = []
 
-    def partition(self, parameters: Mapping[str, torch.Tensor]) -> list[LocalPart]:
+    def partition(self, parameters: Mapping[str, torch.Tensor]) -> list[Part]:
         """Divide `parameters`, and return this rank's parts."""
         per_rank = -(-sum(p.numel() for p in parameters.values()) // self._group.size()) or 1
         held, start = [], 0
@@ -37,7 +34,7 @@ class RowPartitioner:
                 if rows is not None:
                     offset, size = (rows.start, *shard.offset[1:]), (rows.stop - rows.start,)
                     shard = Shard(key, shape, offset, size + shape[1:], owned=self._owned)
-                held.append(([shard], parameter, rows))
+                held.append(Part([shard], parameter, rows))
             start += parameter.numel()
         return held
 

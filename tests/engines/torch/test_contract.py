@@ -6,12 +6,14 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 
 from tests.contract import suite
 from tests.engines.torch import jobs
-from tests.engines.torch.jobs import DDP, FSDP, PRELOAD, Odd, Plain, SplitDDP, Vision
+from tests.engines.torch.jobs import DDP, FSDP, PRELOAD, Odd, Pipeline, Plain, SplitDDP, Vision
 from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.slow
 
 MIXED = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+FROZEN_FIRST_STAGE = partial(Pipeline, frozen=("embed", "layers.0", "layers.1"))
+INTERLEAVED = partial(Pipeline, "Interleaved1F1B", chunks=2)
 SET_UPS = {
     "plain": (1, Plain),
     "bf16 weights": (1, partial(Plain, dtype=torch.bfloat16)),
@@ -27,6 +29,14 @@ SET_UPS = {
     "fsdp offload": (2, partial(FSDP, offload_policy=CPUOffloadPolicy(pin_memory=False))),
     "fsdp hybrid": (4, partial(FSDP, replicas=2)),
     "fsdp and tensor parallel": (4, partial(FSDP, tensor=2)),
+    "pipeline of bare stages, tied": (2, partial(Pipeline, "GPipe", bare=True, tied=True)),
+    "pipeline with a frozen stage": (2, FROZEN_FIRST_STAGE),
+    "pipeline interleaved": (2, INTERLEAVED),
+    "pipeline in a V": (2, partial(Pipeline, "ZBVZeroBubble", chunks=2, frozen=())),
+    "pipeline traced": (2, jobs.Traced),
+    "pipeline and ddp": (4, partial(Pipeline, wrap="split ddp")),
+    "pipeline and fsdp": (4, partial(INTERLEAVED, wrap="fsdp")),
+    "pipeline and tensor parallel": (4, partial(Pipeline, wrap="tensor")),
 }
 
 
@@ -44,6 +54,10 @@ def test_contract(name, tmp_path):
         ((4, partial(FSDP, tensor=2)), (1, jobs.Wrapped)),
         ((1, partial(Plain, Odd)), (4, partial(FSDP, replicas=2))),
         ((2, partial(SplitDDP, Vision)), (1, partial(Plain, Vision))),
+        ((4, partial(INTERLEAVED, wrap="fsdp")), (3, partial(Pipeline, depth=3))),
+        ((4, partial(Pipeline, wrap="ddp")), (1, jobs.Unsplit)),
+        ((1, jobs.Unsplit), (4, partial(Pipeline, wrap="tensor"))),
+        ((2, jobs.Traced), (2, INTERLEAVED)),
     ],
 )
 def test_state_moves_between_layouts(source, target, tmp_path):

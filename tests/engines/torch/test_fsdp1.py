@@ -233,6 +233,34 @@ def test_unfrozen_rebound_and_summoned_parameters(tmp_path):
     launch(2, changing_parameters, tmp_path / "bema")
 
 
+def resume_and_rename(folder):
+    for orig in (False, True):
+        job = FSDP1(orig=orig)
+        job.names |= {"frozen.weight"}
+        frozen = [p for p in job.model.parameters() if not p.requires_grad]
+        for parameter in frozen:
+            parameter.requires_grad_()
+        bema = job.attach(CONFIG)
+        trajectory = suite.train(job, range(4))
+        bema.save(folder)
+        bema.detach()
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+        bema = job.attach(CONFIG)
+        bema.load(folder)
+        job.module.gate = nn.Sequential(job.module.gate)
+        expected = oracle.average(trajectory, **SETTINGS)
+        expected = {name.replace("gate", "gate.0"): values for name, values in expected.items()}
+        assert_close(arrays(dict(bema.named_tensors())), expected)
+        job.module.gate = nn.Linear(7, 1)
+        with pytest.raises(UsageError, match=r"gate\.0\.weight was replaced"):
+            job.optimizer.step()
+
+
+def test_a_state_names_frozen_parameters_and_a_layer_is_wrapped(tmp_path):
+    launch(2, resume_and_rename, tmp_path / "state")
+
+
 def refusals():
     layer = nn.Linear(2, 2)
     early = torch.optim.SGD(layer.parameters())

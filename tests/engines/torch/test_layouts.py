@@ -52,7 +52,7 @@ def map_dtensors():
     for some_mesh, shape, placements in cases:
         whole = torch.arange(torch.Size(shape).numel()).view(shape).float()
         tensor = distribute_tensor(whole, some_mesh, placements, src_data_rank=None)
-        check_pairs(whole, [(shard, tensor.to_local()) for shard in shards_of("w", tensor)])
+        check_pairs(whole, [(shard, tensor.to_local()) for shard in shards_of("w", tensor, 0)])
 
 
 def test_shards_match_any_placement():
@@ -70,7 +70,7 @@ def partition_random_models():
             str(n): 1.0 + torch.arange(torch.Size(s).numel()).view(s) for n, s in enumerate(shapes)
         }
         parameters = {key: torch.zeros_like(whole) for key, whole in wholes.items()}
-        replicas = RowPartitioner(dist.group.WORLD)
+        replicas = RowPartitioner(dist.group.WORLD, 0)
         held = replicas.partition(parameters)
         for key, whole in wholes.items():
             pairs = [(s, p if rows is None else p[rows]) for [s], p, rows in held if s.key == key]
@@ -100,8 +100,6 @@ def refusals():
 
     torch.manual_seed(dist.get_rank())
     refused(nn.Linear(2, 2), UnsupportedError, "weight differs between ranks 0 and 1")
-    stage = nn.ModuleDict({f"layer{dist.get_rank()}": nn.Linear(2, 2)})
-    refused(stage, UnsupportedError, "Pipeline")
     summands = nn.ParameterList([DTensor.from_local(torch.ones(2), mesh, [Partial()])])
     refused(summands, UnsupportedError, "Partial")
 

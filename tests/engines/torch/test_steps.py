@@ -125,11 +125,10 @@ def test_a_new_layer_is_averaged_from_its_first_value():
     job = Plain()
     bema = job.attach(CONFIG)
     trajectory = run(job, range(3))
-    job.module.gate = nn.Sequential(job.module.gate)
+    gate, job.module.gate = job.module.gate, nn.Linear(7, 1)
     with pytest.raises(UsageError, match=r"gate\.weight was replaced"):
-        job.optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
         job.step(3)
-    job.module.gate = job.module.gate[0]
+    job.module.gate = gate
     job.module.extra = nn.Parameter(torch.ones(3))
     job.optimizer.add_param_group({"params": [job.module.extra], "weight_decay": 5})
     trajectory = [{**step, "extra": [1, 1, 1]} for step in trajectory]
