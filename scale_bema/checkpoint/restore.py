@@ -27,10 +27,7 @@ class Source(Protocol):
 
 
 def untrained(source: object, key: str) -> str:
-    return (
-        f"{source} is from another model: it has {key}, which this one lacks or does not train. If "
-        f"that is only frozen, let it take gradients during the load."
-    )
+    return f"{source} is from another model: it has {key}, which this one lacks or cannot train."
 
 
 class PendingLoad:

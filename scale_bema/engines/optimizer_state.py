@@ -78,7 +78,7 @@ def in_eval_mode(optimizer: Any) -> bool:
 
 
 @contextmanager
-def repeating_mode_switch(optimizers: Sequence[Any]) -> Iterator[None]:
+def deferring_mode_switches(optimizers: Sequence[Any]) -> Iterator[None]:
     """Surround a swap, and put off the `eval()` and `train()` calls inside it until its end.
 
     A schedule-free optimizer moves the weights in those, which are meant for the live ones.

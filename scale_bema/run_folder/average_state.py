@@ -153,10 +153,11 @@ class PendingState:
         for name in self._names:
             self._restore.check(name, (pair for pair in targets[name] if pair[0].key in self._keys))
         self._fingerprint, fits = self._read_fingerprint(saved)
-        # If the model has the saved run's weights, a tensor that the state lacks was frozen there.
+        # If the model has the saved run's weights, a tensor that the state lacks was frozen there,
+        # unless it was stored under the name of a tensor that it is tied to.
         with ranks.raise_on_all_ranks(CheckpointError, f"Reading {folder}"):
             lacking = {s.key for some in average.adapter.shards for s in some} - self._keys
-            if self._names and lacking and not fits:
+            if self._names and lacking and (not fits or average.adapter.splits_ties):
                 raise CheckpointError(
                     f"{folder} is from another model: it has no {min(lacking)}. If that was only "
                     f"frozen in the saved run, restore the weights before the state."

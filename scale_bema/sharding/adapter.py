@@ -84,6 +84,8 @@ class Adapter(ABC):
     """Whether `refresh_model` waits for other ranks."""
     unmapped_masters: str | None = None
     """What hides the engine's masters, if `masters()` gives the working weights in their place."""
+    splits_ties: bool = False
+    """Whether a tied weight may have a name on each of two ranks, as in torch's pipelines."""
     step_watcher: StepSource | None = None
 
     def __init__(self) -> None:

@@ -51,6 +51,7 @@ class TorchAdapter(TorchOptimizerAdapter):
     def __init__(self, parts: list[nn.Module], optimizers: list[Any], shard_state: bool) -> None:
         self._stages, is_pipeline = stages.find(parts)
         super().__init__([stage.module for stage in self._stages], optimizers)
+        self.splits_ties = is_pipeline
         self._stage_of: dict[str, stages.Stage] = {}
         self._partitioners: dict[stages.Stage, RowPartitioner] = {}
         self._plain: list[torch.Tensor] | None = None

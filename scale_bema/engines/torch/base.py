@@ -58,7 +58,7 @@ class TorchOptimizerAdapter(Adapter):
         return any(map(optimizer_state.was_restored, self._optimizers))
 
     def around_weight_swap(self) -> AbstractContextManager[None]:
-        return optimizer_state.repeating_mode_switch(self._watcher.optimizers)
+        return optimizer_state.deferring_mode_switches(self._watcher.optimizers)
 
     def connect(self, listener: Listener) -> None:
         self._watcher = StepWatcher(self, self._optimizers, listener, self._prepare_step)

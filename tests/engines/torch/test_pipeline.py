@@ -82,9 +82,12 @@ def test_a_weight_tied_across_stages_resumes_without_a_pipeline(tmp_path):
     assert_close(exported, oracle.average(trajectory, **SETTINGS))
 
 
-def load_tied(folder):
+def load_tied(folder, weights):
+    job = Pipeline(tied=True)
+    for part in job.parts:
+        part.load_state_dict(weights, strict=False)
     with pytest.raises(CheckpointError, match=r"head\.weight"):
-        Pipeline(tied=True).attach(CONFIG).load(folder)
+        job.attach(CONFIG).load(folder)
 
 
 def test_a_stage_whose_tied_weight_has_no_saved_state_does_not_start_it_afresh(tmp_path):
@@ -92,7 +95,7 @@ def test_a_stage_whose_tied_weight_has_no_saved_state_does_not_start_it_afresh(t
     bema = job.attach(CONFIG)
     suite.train(job, range(3))
     bema.save(tmp_path / "state")
-    run_ranks(2, load_tied, tmp_path / "state", preload=PRELOAD)
+    run_ranks(2, load_tied, tmp_path / "state", job.module.state_dict(), preload=PRELOAD)
 
 
 def test_stages_in_one_process_may_share_a_layer():
