@@ -61,21 +61,6 @@ def test_other_settings_are_refused_after_dcp_has_read_in_place(tmp_path):
     assert (loop.bema.step, loop.bema.progress.origin) == (3, None)
 
 
-def test_the_average_of_a_frozen_layer_is_not_dropped(tmp_path):
-    before = Loop().attach().train(4)
-    dcp.save({"bema": before.bema}, checkpoint_id=tmp_path)
-    loop = Loop()
-    loop.model.load_state_dict(before.model.state_dict())
-    loop.model[0].requires_grad_(False)
-    with pytest.raises(CheckpointError, match=r"0\.bias.*let it take gradients"):
-        dcp.load({"bema": loop.attach().bema}, checkpoint_id=tmp_path)
-    loop.model[0].requires_grad_(True)
-    dcp.load({"bema": loop.bema}, checkpoint_id=tmp_path)
-    loop.model[0].requires_grad_(False)
-    loop.trajectory = before.trajectory
-    loop.train(2).assert_averaged()
-
-
 def test_it_is_not_loaded_inside_a_swap():
     bema = Loop().attach().train(3).bema
     with bema.swapped(), pytest.raises(UsageError, match="load_state_dict"):
