@@ -172,6 +172,7 @@ def test_ambiguous_splits_are_refused_on_every_rank():
 
 
 def export_llama(folder):
+    from peft import LoraConfig, get_peft_model
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(0)
@@ -183,9 +184,14 @@ def export_llama(folder):
         part.model.norm = part.lm_head = None
     else:
         part.model.embed_tokens = None
-    attach_to([part]).export(folder, "live")
+    bema = attach_to([part])
+    bema.export(folder, "live")
+    bema.detach()
     loaded = LlamaForCausalLM.from_pretrained(folder)
     assert_same(arrays(loaded.state_dict()), arrays(model.state_dict()))
+
+    model, part = (get_peft_model(m, LoraConfig(target_modules=["q_proj"])) for m in (model, part))
+    assert dict(attach_to([part]).named_tensors("live")).keys() == model.state_dict().keys()
 
 
 def test_stages_of_a_transformers_model_export_its_folder(tmp_path):
