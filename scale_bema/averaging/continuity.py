@@ -103,7 +103,8 @@ class Continuity:
     def agree(self) -> None:
         """Take the latest start of any rank's, since a load may reach only some. A collective."""
         progress, keys = self._average.progress, [m.key for m in self._average.averages.methods]
-        unstarted = -math.inf if self._idle else math.inf  # a rank may never get a gradient
+        has_no_say = self._idle and self._set_aside is None  # a rank may never get a gradient
+        unstarted = -math.inf if has_no_say else math.inf
         latest = ranks.all_reduce_max([progress.origins.get(key, unstarted) for key in keys])
         origins = {key: int(at) for key, at in zip(keys, latest, strict=True) if math.isfinite(at)}
         if origins:

@@ -113,7 +113,8 @@ class WeightCheck:
         for index in self._changed(sample):
             earlier = self._steps_by_hash.get(_hash(index, sample[index]), step)
             # A loop may freeze a tensor by undoing each step, or clamp it to a few values.
-            frozen = earlier == step - 1 and (index in self._edited or step < self._settled_at)
+            is_held = index in self._edited or sample[index].equal(self._first[index])
+            frozen = earlier == step - 1 and is_held
             if earlier < step and not frozen and len(sample[index].unique()) > 3:
                 return f"the weights went back to those of step {earlier}"
         return None

@@ -176,6 +176,17 @@ def test_loops_that_edit_their_weights_raise_no_alarm(edit, rate):
     assert loop.bema.step == 16
 
 
+def test_a_row_that_is_put_back_may_first_move_late():
+    loop = Loop(optimizer=sgd).attach()
+    start = loop.model[0].weight[0].detach().clone()
+    hook = loop.model[0].weight.register_hook(lambda grad: grad.index_fill(0, torch.tensor(0), 0))
+    loop.train(6)
+    hook.remove()
+    for _ in range(3):
+        loop.train(1).model[0].weight.data[0] = start
+    assert loop.train(1).bema.progress.origin == 0
+
+
 def test_lookahead_raises_no_alarm():
     loop = Loop(optimizer=partial(torch.optim.AdamW, lr=1e-3)).attach()
     for _ in range(2):
