@@ -191,7 +191,7 @@ class EngineListener:
     def find_saved_state(self) -> None:
         """For an `attach` that follows a resume. `load` or `restart` may overrule a failure."""
         average, step = self.average, self.average.progress.step
-        if not average.adapter.seems_resumed():
+        if not ranks.all_reduce_max([average.adapter.seems_resumed()])[0]:
             return
         try:
             if folder := ranks.broadcast_object(average.adapter.saved_state()):

@@ -140,8 +140,8 @@ class Adapter(ABC):
         """
 
     def seems_resumed(self) -> bool:
-        """Whether the optimizer was restored before `attach`."""
-        return bool(self.applied_steps())
+        """Whether this rank's optimizer was restored before `attach`."""
+        return False
 
     def saved_state(self) -> Path | None:
         """Where the checkpoint that the engine loaded before `attach` would have the state."""

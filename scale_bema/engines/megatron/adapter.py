@@ -183,6 +183,9 @@ class MegatronAdapter(Adapter):
         [steps] = ranks.all_reduce_max([max(optimizers.steps_taken(self._optimizer), default=-1)])
         return None if steps < 0 else int(steps)
 
+    def seems_resumed(self) -> bool:
+        return optimizers.may_be_restored(self._optimizer)
+
     def prepare_write(self) -> None:
         self._require_model()
         buckets.finish_gathers(self._gathering)

@@ -83,13 +83,22 @@ def refuse_options(optimizer: Any, chunks: Sequence[nn.Module]) -> None:
 
 
 def steps_taken(optimizer: Any) -> Iterator[int]:
+    return map(int, _step_counters(optimizer))
+
+
+def may_be_restored(optimizer: Any) -> bool:
+    """Only a tensor can show that it was counted up in this process, by its number of writes."""
+    return any(int(step) > getattr(step, "_version", 0) for step in _step_counters(optimizer))
+
+
+def _step_counters(optimizer: Any) -> Iterator[Any]:
     """torch's optimizers count steps for each tensor, and the fused ones for each group."""
     for part in _leaves(optimizer):
         if hasattr(part, "optimizer"):
-            yield from steps_taken(part.optimizer)
+            yield from _step_counters(part.optimizer)
         elif isinstance(part, torch.optim.Optimizer):
-            counters = *part.state.values(), *part.param_groups
-            yield from (int(each["step"]) for each in counters if each.get("step") is not None)
+            holders = *part.state.values(), *part.param_groups
+            yield from (each["step"] for each in holders if each.get("step") is not None)
 
 
 def _leaves(optimizer: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """What the hook does about Megatron's own ways of going wrong."""
 
+import io
 import math
 import subprocess
 import sys
@@ -9,7 +10,13 @@ import torch
 import torch.distributed as dist
 
 from scale_bema import BEMAConfig, attach
-from scale_bema.errors import InputError, NonFiniteError, UnsupportedError, UsageError
+from scale_bema.errors import (
+    CheckpointError,
+    InputError,
+    NonFiniteError,
+    UnsupportedError,
+    UsageError,
+)
 from tests import oracle
 from tests.contract import suite
 from tests.contract.suite import arrays, assert_close, assert_same, exported
@@ -75,6 +82,25 @@ def _unusual_steps():
     job.optimizer.prepare_grads()
     job.optimizer.step_with_ready_grads()
     assert bema.step == 3
+
+
+def _resume_without_the_state():
+    job = Setup()()
+    for index in range(3):
+        job.step(index)
+    saved = io.BytesIO()
+    torch.save(job.optimizer.state_dict(), saved)
+    for attach_first in (False, True):
+        job = Setup()()
+        bema = attach_first and job.attach(EVERY_STEP)
+        job.optimizer.load_state_dict(torch.load(io.BytesIO(saved.getvalue())))
+        bema = bema or job.attach(EVERY_STEP)
+        with pytest.raises(CheckpointError, match="optimizer was restored"):
+            job.step(3)
+
+
+def test_a_resume_without_the_state_stops():
+    launch(1, _resume_without_the_state)
 
 
 def test_unusual_steps_count_once():
