@@ -1,4 +1,4 @@
-"""Set-ups in which DeepSpeed silently trains on wrong gradients. Each is mended or refused."""
+"""Set-ups in which DeepSpeed trains wrongly, most of them silently. Each is mended or refused."""
 
 from typing import Any
 
@@ -24,6 +24,10 @@ def apply(engine: Any) -> None:
     if release() == (0, 18, 3):
         # This hook divides by the accumulation steps, whatever `scale_wrt_gas` says.
         engine._backward_prologue_per_tensor = lambda gradient: gradient
+    if (0, 18, 7) <= release() < (0, 19) and hasattr(optimizer, "bit16_groups_flat"):
+        # ZeRO-1 and 2 leave these requiring gradients, and gloo then refuses to gather them.
+        for flats in (optimizer.bit16_groups_flat, *optimizer.parallel_partitioned_bit16_groups):
+            flats[:] = [flat.detach() for flat in flats]
     if isinstance(optimizer, FP16_Optimizer | FP16_UnfusedOptimizer):
         _scale_loss(engine)
     if isinstance(optimizer, FP16_UnfusedOptimizer):
