@@ -95,10 +95,13 @@ def side_group(timeout: timedelta | None = None) -> Any:
     timeout = timeout or dist.default_pg_timeout
     # Ranks that are connecting learn of a peer's death only by a timeout, so that one is short.
     # After this collective, nobody is late.
+    connecting = min(timeout, timedelta(seconds=CONNECT_SECONDS * (1 + world_size() / 100)))
+    if not hasattr(dist.ProcessGroup, "set_timeout"):  # torch 2.8's gloo keeps its first timeout
+        connecting = timeout
     name = f"scale_bema-{int(all_reduce_max([secrets.randbits(52) if rank() == 0 else 0])[0]):x}"
     side, _ = c10d._new_process_group_helper(
         *(world_size(), rank(), members(), dist.Backend("gloo"), c10d._get_default_store(), name),
-        timeout=min(timeout, timedelta(seconds=CONNECT_SECONDS * (1 + world_size() / 100))),
+        timeout=connecting,
     )
     c10d._world.pg_group_ranks[side] = {member: n for n, member in enumerate(members())}
     _set_timeout(timeout, side)
