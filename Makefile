@@ -1,12 +1,13 @@
 PYTHON ?= python3
 VENV := .venv
 MEGATRON_ENV := .venv-megatron
+NEWEST_ENV := .venv-newest
 MACHINE_PATH := $(PATH)
 # The DeepSpeed launcher and the tests look for commands on PATH.
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: setup demo test test-quick test-megatron test-deepspeed-oldest test-nvme test-pretend \
-	gpu-kit gpu lint
+.PHONY: setup demo test test-quick test-megatron test-deepspeed-oldest test-newest test-nvme \
+	test-pretend gpu-kit gpu lint
 
 setup: $(VENV)/.installed
 
@@ -75,6 +76,7 @@ OLDEST_TESTS := \
 		moe-zero0 autotp-zero0 ulysses-zero1 muon-zero2, \
 		"tests/engines/deepspeed/test_contract.py::test_contract[$(layout)]") \
 	tests/engines/deepspeed/test_swaps.py tests/engines/deepspeed/test_engine_checkpoints.py \
+	tests/train/backends/test_workarounds.py \
 	"tests/train/test_training.py::test_matches_a_plain_loop[zero3]" \
 	"tests/train/test_training.py::test_matches_a_plain_loop[autotp]" \
 	"tests/train/test_resume.py::test_stops_before_at_and_after_update_after_change_no_bit[zero0-fp16]"
@@ -83,6 +85,37 @@ OLDEST_TESTS := \
 test-deepspeed-oldest: $(OLDEST)/.installed
 	PYTHONPATH="$(OLDEST)" SCALE_BEMA_TEST_DEEPSPEED=$(OLDEST_DEEPSPEED) \
 		$(VENV)/bin/pytest --fail-on-skip -k "not hpz" $(OLDEST_TESTS) $(ARGS)
+
+# What a fresh install gets today. The other packages are those of constraints.txt, but for triton,
+# whose release torch chooses. This torch is the CUDA build of several GB, which uv unpacks quickly.
+# The package itself is imported from here: to install it would rebuild its C file under other legs.
+NEWEST := torch==2.16.0 deepspeed==0.20.4 trl==1.21.0
+UV := $(VENV)/uv/bin/uv
+
+$(NEWEST_ENV)/.installed: Makefile pyproject.toml constraints.txt | setup
+	$(VENV)/bin/pip install --quiet --upgrade --target $(VENV)/uv uv==0.14.0
+	$(UV) venv --quiet --allow-existing --python $(VENV)/bin/python $(NEWEST_ENV)
+	grep -vE '^(torch|deepspeed|trl|triton)==' constraints.txt > $(NEWEST_ENV)/constraints.txt
+	$(UV) pip install --quiet --python $(NEWEST_ENV) --constraint $(NEWEST_ENV)/constraints.txt \
+		--requirement pyproject.toml --extra deepspeed $(NEWEST) hypothesis pytest
+	touch $@
+
+NEWEST_TESTS := \
+	tests/engines/torch/test_contract.py tests/engines/torch/test_swaps.py \
+	$(foreach layout,zero0-fp16 zero1-fp32 zero2-bf16 zero3-fp32-3-ranks bf16-optimizer \
+		zero2-offload zero3-offload pipeline-zero0 moe-zero0 autotp-zero0 lora-zero3, \
+		"tests/engines/deepspeed/test_contract.py::test_contract[$(layout)]") \
+	tests/train/backends/test_workarounds.py \
+	tests/engines/torch/test_fsdp1.py::test_a_swap_in_the_middle_of_a_step_leaves_no_trace \
+	tests/parallel/test_ranks.py::test_timeouts_are_set_without_a_warning \
+	"tests/train/test_training.py::test_matches_a_plain_loop[zero3]" \
+	"tests/train/test_resume.py::test_stops_before_at_and_after_update_after_change_no_bit[zero2-bf16]" \
+	"tests/integrations/transformers/test_distributed.py::test_train_evaluate_and_resume[fsdp]" \
+	tests/integrations/transformers/test_trl.py
+
+test-newest: $(NEWEST_ENV)/.installed
+	PATH="$(CURDIR)/$(NEWEST_ENV)/bin:$$PATH" $(NEWEST_ENV)/bin/pytest --fail-on-skip \
+		$(NEWEST_TESTS) $(ARGS)
 
 # DeepSpeed compiles its NVMe code against libaio, which conda-forge supplies without root.
 LIBAIO := $(CURDIR)/$(VENV)/libaio
