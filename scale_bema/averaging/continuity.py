@@ -51,17 +51,17 @@ class Continuity:
         self._idle = False
         self.after_load()
 
-    def before_load(self) -> None:
+    def before_load(self, unverifiable: set[int]) -> None:
         self.fits = not self.fingerprint
         if self._check:
-            self._check.before_load()
+            self._check.before_load(unverifiable)
 
     def after_load(self) -> None:
         """The weights may be restored after the state, so only a match is final."""
         if not self.fits:
             adapter = self._average.adapter
             taken = fingerprint.take(adapter.shards, adapter.masters()) if self.fingerprint else []
-            self.fits = fingerprint.matches(taken, self.fingerprint)
+            self.fits = fingerprint.matches(taken, self.fingerprint, roughly=self._may_jump())
 
     def before_step(self) -> None:
         self.require_state()
@@ -90,12 +90,12 @@ class Continuity:
         elif self._check:
             self._check.after_step(self._average.latest_step)
 
-    def before_read(self, *, may_jump: bool) -> str | None:
+    def before_read(self) -> str | None:
         """If the weights are others, let reads see no average, and return the cause."""
         self.after_load()
         self._put_back()
         step = self._average.progress.step
-        cause = self._check.before_read(step, may_jump=may_jump) if self._check else None
+        cause = self._check.before_read(step, may_jump=self._may_jump()) if self._check else None
         if cause:
             self._hide()
         return cause
@@ -133,6 +133,10 @@ class Continuity:
     def announce(self, cause: str) -> None:
         step = self._average.progress.step
         warnings.warn(f"The average starts again at step {step}, because {cause}.", stacklevel=2)
+
+    def _may_jump(self) -> bool:
+        watcher = self._average.adapter.step_watcher
+        return watcher is not None and watcher.is_schedule_free()
 
     def _hide(self) -> None:
         progress = self._set_aside = self._average.progress

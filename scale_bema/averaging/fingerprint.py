@@ -57,14 +57,22 @@ def take(
 
 
 def matches(
-    taken: Iterable[tuple[Shard, torch.Tensor]], saved: Mapping[Shard, torch.Tensor]
+    taken: Iterable[tuple[Shard, torch.Tensor]],
+    saved: Mapping[Shard, torch.Tensor],
+    *,
+    roughly: bool = False,
 ) -> bool:
-    """Equal where both have values, but for the rounding of weights that were stored in 16 bits."""
-    return all(
-        torch.allclose(values, saved[shard], rtol=2**-8, atol=1e-7)
-        for shard, values in taken
-        if shard in saved
-    )
+    """Equal where both have values, but for the rounding of weights that were stored in 16 bits.
+
+    `roughly` allows for a schedule-free optimizer's other mode, and so only tells runs apart.
+    """
+    pairs = [(values, saved[shard]) for shard, values in taken if shard in saved]
+    if not pairs:
+        return True
+    now, then = (torch.cat(side) for side in zip(*pairs, strict=True))
+    if roughly:
+        return bool(torch.dist(now, then) <= then.norm() / 4)
+    return torch.allclose(now, then, rtol=2**-8, atol=1e-7)
 
 
 class Packer:

@@ -4,8 +4,9 @@
 2. a sampled tensor is back at the values of an earlier step; or
 3. most sampled tensors jumped, further than training has ever brought them.
 
-Other changes, such as clipping, are the loop's own. A step only starts a copy of the sample to the
-host, and looks at earlier copies that have arrived, so it never waits for the device.
+Rules 2 and 3 look only at tensors that were rewritten: many elements changed, to distinct values.
+Clipping and pruning do not do that. A step only starts a copy of the sample to the host, and looks
+at earlier copies that have arrived, so it never waits for the device.
 """
 
 import math
@@ -16,11 +17,10 @@ import torch
 
 from scale_bema.averaging.host_copy import HostCopy
 from scale_bema.sharding.adapter import Adapter
-from scale_bema.sharding.shard import with_tensors
 
 _TENSORS, _ELEMENTS = 8, 64
-_HISTORY = 200_000
-"""How many hashes of earlier values are kept, at two for each tensor and step."""
+_HISTORY = 240_000
+"""How many hashes of earlier values are kept, at three for each tensor and step."""
 _SETTLING = 3
 """Steps in which a loop shows what it does to its weights."""
 
@@ -31,8 +31,7 @@ class WeightCheck:
     """Follows this rank's weights from `step` on. Its checks return a cause, or None."""
 
     def __init__(self, adapter: Adapter, step: int) -> None:
-        shards = [(i, shard) for i, some in enumerate(adapter.shards) for shard in some]
-        shards = [(master, shard) for master, shard in shards if shard.numel]
+        shards = [(i, s) for i in adapter.stepped() for s in adapter.shards[i] if s.numel]
         self._adapter, self._sampled = adapter, shards[:: math.ceil(len(shards) / _TENSORS) or 1]
         self._copies: deque[tuple[HostCopy, int, bool]] = deque()
         self._steps_by_hash: OrderedDict[int, int] = OrderedDict()
@@ -42,6 +41,7 @@ class WeightCheck:
         """The sampled tensors that the loop itself has changed."""
         self._settled_at, self._largest_move = step + _SETTLING, 0.0
         self._before_load: tuple[Sample, list[float]] | None = None
+        self._unverifiable: set[int] = set()
         self._cause: str | None = None
         self.after_step(step)
 
@@ -52,6 +52,7 @@ class WeightCheck:
     def before_step(self, step: int) -> str | None:
         if self._before_load:
             self._cause, self._before_load = self.before_read(step), None
+            self._unverifiable.clear()
         self._copies.append((self._copy(), step, False))
         self._look_at_copies()
         return self._cause
@@ -63,7 +64,9 @@ class WeightCheck:
         cause = self._cause or self._loaded(sample, step) or self._rolled_back(sample, step)
         return cause or (None if may_jump else self._jumped(sample, step))
 
-    def before_load(self) -> None:
+    def before_load(self, unverifiable: set[int]) -> None:
+        """`unverifiable` are the ids of parameters whose change this rank might not see."""
+        self._unverifiable |= unverifiable
         self._before_load = self._before_load or (_floats(self._copy()), self._checksums())
 
     def _copy(self) -> HostCopy:
@@ -73,8 +76,9 @@ class WeightCheck:
         return HostCopy([torch.atleast_1d(box[(0,) * (box.ndim - 1)])[:_ELEMENTS] for box in boxes])
 
     def _checksums(self) -> list[float]:
-        pairs = with_tensors(self._adapter.shards, self._adapter.masters())
-        return [shard.view(t.detach()).sum(dtype=torch.float32).item() for shard, t in pairs]
+        masters, shards = self._adapter.masters(), self._adapter.shards
+        boxes = (s.view(masters[i].detach()) for i in self._adapter.stepped() for s in shards[i])
+        return [box.sum(dtype=torch.float32).item() for box in boxes]
 
     def _look_at_copies(self, *, wait: bool = False) -> None:
         while self._copies and (wait or self._copies[0][0].has_arrived()):
@@ -90,13 +94,17 @@ class WeightCheck:
             if by_optimizer:
                 self._first, self._last, changed = self._first or sample, sample, range(len(sample))
             for index in changed:
-                for values in (sample[index], sample[index].bfloat16().float()):  # as files round
-                    self._steps_by_hash[_hash(index, values)] = step
+                for dtype in (torch.float32, torch.bfloat16, torch.half):  # as a file may round
+                    self._steps_by_hash[_hash(index, sample[index].to(dtype).float())] = step
             while len(self._steps_by_hash) > _HISTORY:
                 self._steps_by_hash.popitem(last=False)
 
     def _changed(self, sample: Sample) -> Sequence[int]:
         return [index for index, last in enumerate(self._last) if not last.equal(sample[index])]
+
+    def _rewritten(self, sample: Sample) -> list[int]:
+        new = {i: sample[i][sample[i] != self._last[i]] for i in self._changed(sample)}
+        return [i for i in new if len(new[i].unique()) > max(3, len(sample[i]) / 3)]
 
     def _loaded(self, sample: Sample, step: int) -> str | None:
         if self._before_load is None:
@@ -107,20 +115,32 @@ class WeightCheck:
             return None  # an inner loop went back to where this step began
         # DCP has read into the weights by the time that it calls `load_state_dict`.
         changed = set(self._changed(sample)) - self._edited or checksums != self._checksums()
+        changed = changed or self._is_partial_and_unverifiable()
         return "other weights were loaded" if changed else None
 
+    def _is_partial_and_unverifiable(self) -> bool:
+        """The sample can vouch for a load of all weights, but not for one of a few layers."""
+        watcher = self._adapter.step_watcher
+        held = watcher.weights() if watcher else ()
+        weights = (p for module in self._adapter.modules for p in module.parameters())
+        trained = {id(p) for p in weights if p.requires_grad and id(p) in held}
+        return set() < self._unverifiable & trained < trained
+
     def _rolled_back(self, sample: Sample, step: int) -> str | None:
-        for index in self._changed(sample):
-            earlier = self._steps_by_hash.get(_hash(index, sample[index]), step)
-            # A loop may freeze a tensor by undoing each step, or clamp it to a few values.
-            is_held = index in self._edited or sample[index].equal(self._first[index])
-            frozen = earlier == step - 1 and is_held
-            if earlier < step and not frozen and len(sample[index].unique()) > 3:
-                return f"the weights went back to those of step {earlier}"
+        find = self._steps_by_hash.get
+        earlier = {i: find(_hash(i, sample[i]), step) for i in self._rewritten(sample)}
+        for index, then in earlier.items():
+            # A loop that edits a tensor may bring it back by chance, or freeze it by undoing each
+            # step. That tensor counts only together with most others.
+            is_held = then == step - 1 and sample[index].equal(self._first[index])
+            alone = then < step and not is_held and index not in self._edited
+            together = then < step - 1 and 2 * [*earlier.values()].count(then) > len(sample)
+            if alone or together:
+                return f"the weights went back to those of step {then}"
         return None
 
     def _jumped(self, sample: Sample, step: int) -> str | None:
-        if step < self._settled_at or 2 * len(self._changed(sample)) <= len(sample):
+        if step < self._settled_at or 2 * len(self._rewritten(sample)) < max(1, len(sample)):
             return None
         usual = max(4 * self._largest_move, _distance(self._last, self._first))
         rounding = 2 * _distance(self._last, [values.bfloat16() for values in self._last])

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from types import MethodType
 from typing import Any, Protocol
@@ -26,6 +26,7 @@ class Watcher(Protocol):
 
     def before(self, optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> None: ...
     def after(self, optimizer: Any, *_: Any) -> None: ...
+    def catch_up(self) -> None: ...
     def loaded(self, optimizer: Any) -> None: ...
 
 
@@ -39,22 +40,36 @@ def connect(watcher: Watcher, undo: ExitStack) -> None:
             undo.enter_context(optimizer.register_step_pre_hook(watcher.before))
             undo.enter_context(optimizer.register_step_post_hook(watcher.after))
             undo.enter_context(optimizer.register_load_state_dict_post_hook(watcher.loaded))
-        elif "_unwatched_step" not in vars(optimizer):
-            optimizer._unwatched_step = optimizer.step
-            optimizer.step = MethodType(_watched_step, optimizer)
+        else:
+            _replace_step(optimizer, _watched_step)
     _watch_all_optimizers()
     _watchers.add(watcher)
     undo.callback(_watchers.discard, watcher)
 
 
 def inside_a_wrapper() -> bool:
-    """Whether the `step` of something like an optimizer is running, and may yet move weights."""
+    """Whether the `step` of something like an optimizer is running, and may yet move weights.
+
+    From its next call on, watchers hear when that `step` returns.
+    """
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    callers = (frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == "step")
-    return any(
-        hasattr(caller, "param_groups") and not type(caller).__module__.startswith(_PLAIN_WRAPPERS)
-        for caller in callers
-    )
+    steps = (f for f in frames if f.f_code.co_name == "step" and f.f_code.co_argcount)
+    wrappers = [
+        caller
+        for caller in (frame.f_locals.get(frame.f_code.co_varnames[0]) for frame in steps)
+        if all(hasattr(caller, name) for name in ("step", "param_groups", "__dict__"))
+        and not type(caller).__module__.startswith(_PLAIN_WRAPPERS)
+    ]
+    if wrappers and not _has_hooks(wrappers[-1]):
+        _replace_step(wrappers[-1], _surrounding_step)
+    return bool(wrappers)
+
+
+def _replace_step(optimizer: Any, step: Callable[..., Any]) -> None:
+    """`step` refers to no watcher, so that a deep copy of the optimizer steps itself."""
+    if "_unwatched_step" not in vars(optimizer):
+        optimizer._unwatched_step = optimizer.step
+        optimizer.step = MethodType(step, optimizer)
 
 
 def _has_hooks(optimizer: Any) -> bool:
@@ -76,8 +91,20 @@ def _watch_all_optimizers() -> None:
 
 
 def _watched_step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    """It refers to no watcher, so that a deep copy of the optimizer steps itself."""
     _tell("before", optimizer, (optimizer, *args), kwargs)
     result = optimizer._unwatched_step(*args, **kwargs)
     _tell("after", optimizer)
     return result
+
+
+def _surrounding_step(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    """Of a wrapper whose calls are no steps in themselves."""
+    for watcher in list(_watchers):
+        watcher.catch_up()
+    result = wrapper._unwatched_step(*args, **kwargs)
+    _tell("after", wrapper)
+    return result
+
+
+# Or the wrapper's LR scheduler would warn that its own replacement of `step` is gone.
+vars(_surrounding_step)["_wrapped_by_lr_sched"] = True

@@ -72,9 +72,9 @@ def _steps(state: Any) -> float:
     return _UNCOUNTED_STEPS if momentum is not None and local(momentum).any() else 0
 
 
-def in_eval_mode(optimizer: Any) -> bool:
-    """Whether a schedule-free optimizer has moved the weights for an evaluation."""
-    return _train_mode(optimizer) is False
+def is_schedule_free(optimizer: Any) -> bool:
+    holders = (vars(optimizer), *optimizer.param_groups)
+    return hasattr(optimizer, "eval") and any("train_mode" in holder for holder in holders)
 
 
 @contextmanager
@@ -87,19 +87,10 @@ def deferring_mode_switches(optimizers: Sequence[Any]) -> Iterator[None]:
     try:
         with ExitStack() as undo:
             for optimizer in optimizers:
-                for name in ("eval", "train") if _is_schedule_free(optimizer) else ():
+                for name in ("eval", "train") if is_schedule_free(optimizer) else ():
                     method = getattr(optimizer, name)
                     undo.enter_context(patch.object(optimizer, name, partial(calls.append, method)))
             yield
     finally:
         for call in calls:
             call()
-
-
-def _is_schedule_free(optimizer: Any) -> bool:
-    return _train_mode(optimizer) is not None and hasattr(optimizer, "eval")
-
-
-def _train_mode(optimizer: Any) -> bool | None:
-    holders = (vars(optimizer), *optimizer.param_groups)
-    return next((holder["train_mode"] for holder in holders if "train_mode" in holder), None)

@@ -52,8 +52,15 @@ class StepWatcher:
     def optimizers(self) -> list[Any]:
         return [*self.given, *self._successors]
 
+    def is_schedule_free(self) -> bool:
+        return any(map(optimizer_state.is_schedule_free, self.optimizers))
+
+    def weights(self) -> Weights:
+        """The parameters that any of the model's optimizers holds."""
+        return frozenset().union(*map(_weights, self.optimizers), *self._taking_turns)
+
     def catch_up(self) -> None:
-        """Count a step that ended inside a wrapper which has no hooks."""
+        """Count a step that ended inside the first call of a wrapper."""
         if not self._awaited:
             self._count(late=True)
 
@@ -72,6 +79,7 @@ class StepWatcher:
 
     @torch.compiler.disable
     def before(self, optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+        optimizer = self._stands_for(optimizer)
         self._running.pop(id(optimizer), None)
         weights = _weights(optimizer)
         if optimizer not in self.optimizers and self._is_unrelated(weights):
@@ -97,6 +105,7 @@ class StepWatcher:
 
     @torch.compiler.disable
     def after(self, optimizer: Any, *_: Any) -> None:
+        optimizer = self._stands_for(optimizer)
         # A subclass's `step` that calls its parent's runs the hooks twice.
         weights = self._running.pop(id(optimizer), None)
         if weights is not None and self._awaited:
@@ -131,6 +140,14 @@ class StepWatcher:
         if late:
             self._listener.check_weights()
         self._listener.after_step(self._skipped, idle=self._idle)
+
+    def _stands_for(self, optimizer: Any) -> Any:
+        """A given wrapper, if the loop steps its inner optimizer by another way, as under SAM."""
+        for wrapper in () if optimizer in self.given else self.given:
+            holds_it = any(optimizer is value for value in vars(wrapper).values())
+            if holds_it and not optimizer_hooks.inside_a_wrapper():
+                return wrapper
+        return optimizer
 
     def _role(self, optimizer: Any, weights: Weights) -> Role:
         return self.given.index(optimizer) if optimizer in self.given else weights

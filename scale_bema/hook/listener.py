@@ -1,7 +1,7 @@
 """What the hook does when its engine steps, saves or loads."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -10,6 +10,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
+from torch import nn
 
 from scale_bema.averaging.average_set import Progress
 from scale_bema.averaging.blend import LIVE
@@ -17,9 +18,8 @@ from scale_bema.averaging.continuity import NOT_LOADED
 from scale_bema.averaging.state import AverageState
 from scale_bema.checkpoint import atomic
 from scale_bema.checkpoint.saver import Groups, Saver
-from scale_bema.engines import optimizer_state
 from scale_bema.errors import CheckpointError, UsageError
-from scale_bema.hook.load_hooks import watch_loads
+from scale_bema.hook.load_hooks import unverifiable, watch_loads
 from scale_bema.hook.swap import Swap
 from scale_bema.hook.weight_caches import WeightCaches
 from scale_bema.parallel import ranks
@@ -89,13 +89,16 @@ class EngineListener:
             watcher.catch_up()
         self.average.confirm_steps()
 
-    def _before_load(self) -> None:
+    def _before_load(
+        self, layer: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any
+    ) -> None:
         if not self.in_swap:
             self.catch_up()
             with suppress(UsageError):  # the engine has offloaded its masters, which stay the same
-                self.average.continuity.before_load()
+                blind = unverifiable(layer, state, prefix, sharded=self._sharded)
+                self.average.continuity.before_load(blind)
 
-    def _after_load(self) -> None:
+    def _after_load(self, *_: Any) -> None:
         if not self.in_swap:
             with suppress(UsageError):
                 self.average.continuity.after_load()
@@ -142,9 +145,7 @@ class EngineListener:
     def look_at_model(self) -> str | None:
         """The part of `verify` that needs no other rank. Returns why the average starts again."""
         self.average.follow_model()
-        watcher = self.average.adapter.step_watcher
-        evaluating = any(map(optimizer_state.in_eval_mode, watcher.optimizers if watcher else ()))
-        return self.average.continuity.before_read(may_jump=evaluating)
+        return self.average.continuity.before_read()
 
     def weight_caches(self) -> WeightCaches:
         return WeightCaches(self.average.adapter.modules, sharded=self._sharded)

@@ -1,16 +1,22 @@
 """What layers derive from their weights: tables kept in eval mode, and merged adapters.
 
-Layers drop both in `train()` and `unmerge()`, so those are called at each end of a swap.
+Layers drop both in `train()` and `unmerge()`, so those are called at each end of a swap. Others
+compare a weight's count of writes, which is therefore another one inside each swap.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import nn
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 
 from scale_bema.errors import UsageError
 from scale_bema.sharding.dtensor import local
+
+_swap_versions = itertools.count(1 << 30)
 
 
 class WeightCaches:
@@ -48,11 +54,17 @@ class WeightCaches:
     @contextmanager
     def rebuilt(self) -> Iterator[None]:
         """For other weights, inside `dropped`."""
-        self._rebuild()
-        try:
-            yield
-        finally:
-            self._drop()
+        parameters = {p for layer in self._modes for p in layer.parameters(recurse=False)}
+        weights = tuple(p for p in parameters if not p.is_inference())
+        # The counts must come back, or autograd would refuse a backward pass across the swap.
+        with _unsafe_preserve_version_counter(weights):
+            versions = (next(_swap_versions),) * len(weights)
+            torch._C._autograd._unsafe_set_version_counter(weights, versions)
+            self._rebuild()
+            try:
+                yield
+            finally:
+                self._drop()
 
     def _drop(self) -> None:
         for layer in self._modes:

@@ -61,6 +61,12 @@ class StepSource(Protocol):
     @property
     def optimizers(self) -> list[Any]: ...
 
+    def is_schedule_free(self) -> bool:
+        """Whether an optimizer moves the weights for evaluations, and back for training."""
+
+    def weights(self) -> frozenset[int]:
+        """The ids of the parameters that any optimizer holds."""
+
     def catch_up(self) -> None:
         """Report a step that has ended unseen."""
 
@@ -106,6 +112,10 @@ class Adapter(ABC):
         """A few of `masters()`. Called twice a step: override it if there are thousands."""
         masters = self.masters()
         return {index: masters[index] for index in indices}
+
+    def stepped(self) -> Iterable[int]:
+        """The masters that an optimizer moves, as it does not a target network's."""
+        return range(len(self.shards))
 
     @abstractmethod
     def working(self) -> list[torch.Tensor]:

@@ -52,7 +52,7 @@ def assert_starts_again(loop, cause):
     loop.train(4).assert_power_averaged()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.half])
 @pytest.mark.parametrize("back", [1, 6, 10])
 @pytest.mark.parametrize("layers", [slice(None), slice(2, 3)])
 def test_a_rollback_starts_the_average_again(dtype, back, layers):
@@ -72,6 +72,39 @@ def test_a_load_of_any_layer_starts_the_average_again(layer, steps, through_root
     else:
         loop.model[layer].load_state_dict(weights)
     assert_starts_again(loop, "other weights were loaded")
+
+
+@pytest.mark.parametrize("layer", [3, 4, 5])
+def test_so_does_a_layer_that_dcp_has_read_into(layer, tmp_path):
+    loop = Loop(model=deep()).attach(POWER).train(2)
+    dcp.save(loop.model[layer].state_dict(), checkpoint_id=tmp_path)
+    dcp.load(state := loop.train(3).model[layer].state_dict(), checkpoint_id=tmp_path)
+    loop.model[layer].load_state_dict(state)
+    loop.trajectory = []
+    with pytest.warns(UserWarning, match="starts again at step 5"):
+        loop.train(4).assert_power_averaged()
+
+
+def test_a_loop_that_edits_every_tensor_can_still_be_rolled_back():
+    loop = Loop().attach(POWER)
+    for step in range(8):
+        for parameter in loop.model.parameters():
+            parameter.data.mul_(0.99)
+        if step == 4:
+            good = copy.deepcopy(loop.model.state_dict())
+        loop.train(1)
+    overwrite(loop.model, good)
+    assert_starts_again(loop, "the weights went back to those of step 4")
+
+
+def test_a_target_network_may_be_loaded():
+    loop = Loop()
+    loop.model[0].target = nn.Linear(4, 8)  # it takes gradients, but no optimizer holds it
+    loop.attach()
+    for _ in range(6):
+        weights = {"weight": loop.model[0].weight, "bias": loop.model[0].bias}
+        loop.train(1).model[0].target.load_state_dict(weights)
+    assert loop.train(1).bema.progress.origin == 0
 
 
 def test_foreign_weights_start_the_average_again():
@@ -117,7 +150,7 @@ def test_a_scripted_layer_is_followed():
 
 
 def roll_back_one_ranks_part(build, folder):
-    """With split state, only the rank that averages this layer sees it change."""
+    """With split state, only one rank holds this layer's elements."""
     job = build()
     bema = job.attach(BEMAConfig(method="power", gamma=2))
     good = copy.deepcopy(job.module.gate.state_dict())
@@ -128,8 +161,7 @@ def roll_back_one_ranks_part(build, folder):
     assert_close(arrays(exported(folder / "at once")), live)
     trajectory = train(job, range(4, 8))
     with bema.swapped():
-        expected = {k: v for k, v in oracle.power(trajectory, 2).items() if "gate" in k}
-        assert_close(arrays(job.working()), expected)
+        assert_close(arrays(job.working()), oracle.power(trajectory, 2))
     dist.all_gather_object(origins := [None] * 2, bema.progress.origin)
     assert origins == [4, 4]
 
@@ -161,6 +193,7 @@ def test_a_rollback_with_the_state_is_right(state_first, tmp_path):
         lambda weight, step: weight.copy_(weight.clone()),
         lambda weight, step: weight.add_(1).sub_(1),
         lambda weight, step: weight.fill_(0.1),
+        lambda weight, step: weight.mul_(64).round_().div_(64),
         lambda weight, step: weight.copy_(torch.arange(weight.numel()).view_as(weight) / 50),
         lambda weight, step: weight.mul_(torch.arange(weight.numel()).view_as(weight) % 2),
         lambda weight, step: weight.mul_(0.1 if step == 9 and weight.shape == (8, 4) else 1),
@@ -174,6 +207,26 @@ def test_loops_that_edit_their_weights_raise_no_alarm(edit, rate):
             edit(parameter.data, step)
         loop.train(1)
     assert loop.bema.step == 16
+
+
+@pytest.mark.parametrize("rate", [1e-3, 1e-5])
+@pytest.mark.parametrize("every", [1, 7])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda weight: weight.mul_(torch.arange(weight.numel()).view_as(weight) % 2),
+        lambda weight: weight.clamp_(-0.02, 0.02),
+    ],
+)
+def test_masks_and_clips_raise_no_alarm_in_bf16_or_late(edit, every, rate):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 32), nn.Linear(32, 32), nn.Linear(32, 1)).bfloat16()
+    model.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())
+    loop = Loop(optimizer=partial(torch.optim.AdamW, lr=rate), model=model).attach()
+    for _ in range(42 // every):
+        for parameter in loop.train(every).model.parameters():
+            edit(parameter.data)
+    assert loop.bema.progress.origin == 0
 
 
 def test_a_row_that_is_put_back_may_first_move_late():

@@ -163,16 +163,20 @@ def test_both_of_a_gans_optimizers_may_be_rebuilt():
 
 
 class Shrinking:
-    """A wrapper that is no `Optimizer`, and moves the weights after the inner step."""
+    """A wrapper that is no `Optimizer`, and moves the weights around the inner step."""
 
     def __init__(self, parameters):
         self.inner = adam(parameters)
         self.param_groups = self.inner.param_groups
 
     def step(self):
+        self.shrink(0.99 if self.inner.state else 1)
         self.inner.step()
+        self.shrink(0.9)
+
+    def shrink(self, factor):
         for parameter in self.param_groups[0]["params"]:
-            parameter.data.mul_(0.9)
+            parameter.data.mul_(factor)
 
 
 class WithHooks(Shrinking, torch.optim.Optimizer):
@@ -198,6 +202,11 @@ def test_a_wrapper_and_its_inner_optimizer_give_one_average(wrapper, inner):
     loop.bema = attach(loop.model, CONFIG, optimizer=given_one)
     loop.train(4).assert_averaged()
     loop.train(3).assert_averaged()
+
+
+def test_a_given_wrappers_inner_optimizer_may_be_stepped_directly():
+    loop = Loop(optimizer=Shrinking).attach()  # as SAM's `second_step` does
+    loop.train(5, loop.optimizer.inner).train(2).assert_averaged()
 
 
 def test_a_wrapper_can_be_copied():

@@ -146,7 +146,16 @@ class BuildsTable(FillsTable):
         return nn.Linear.train(self, mode)
 
 
-@pytest.mark.parametrize("layer", [FillsTable, BuildsTable])
+class ComparesWrites(nn.Linear):
+    table = writes = None
+
+    def forward(self, inputs):
+        if self.writes != self.weight._version:
+            self.table, self.writes = self.weight.T.clone(), self.weight._version
+        return inputs @ self.table
+
+
+@pytest.mark.parametrize("layer", [FillsTable, BuildsTable, ComparesWrites])
 @pytest.mark.parametrize("weights", [("bema", "live"), ("ema", "bema")])
 def test_a_layers_cache_outlives_neither_end_of_a_swap(layer, weights):
     loop = Loop(model=nn.Sequential(layer(4, 1, bias=False))).attach().train(5)
@@ -185,6 +194,15 @@ class ScheduleFree(torch.optim.SGD):
 
     def eval(self):
         self.switch(False, 0.5)
+
+
+def test_a_schedule_free_resume_may_be_in_the_other_mode():
+    before, loop = Loop(optimizer=ScheduleFree).attach().train(4), Loop(1, ScheduleFree)
+    loop.model.load_state_dict(before.model.state_dict())
+    before.optimizer.eval()
+    loop.attach().bema.load_state_dict(before.bema.state_dict())
+    loop.trajectory = before.trajectory
+    loop.train(2).assert_averaged()
 
 
 @pytest.mark.parametrize("inside", ["eval", "train", "neither"])

@@ -54,6 +54,10 @@ class TorchOptimizerAdapter(Adapter):
     def working(self) -> list[torch.Tensor]:
         return self.masters()
 
+    def stepped(self) -> list[int]:
+        held, sources = self._watcher.weights(), (part.source for part in self._parts)
+        return [i for i, source in enumerate(sources) if id(self._trained_as(source)) in held]
+
     def seems_resumed(self) -> bool:
         return any(map(optimizer_state.was_restored, self._optimizers))
 
