@@ -25,7 +25,7 @@ STATE_FOLDER = "bema"
 def build_adapter(engine: Any, optimizer: Any = None, **options: Any) -> "DeepSpeedAdapter":
     if options:
         raise InputError(f"A DeepSpeed engine takes no option {next(iter(options))!r} in attach.")
-    releases.warn_if_untested()
+    releases.check_tested()
     try:
         return DeepSpeedAdapter(engine)
     except (AttributeError, ImportError) as error:

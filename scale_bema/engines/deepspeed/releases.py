@@ -12,7 +12,7 @@ def release() -> tuple[int, ...]:
     return Version(deepspeed.__version__).release
 
 
-def warn_if_untested() -> None:
+def check_tested() -> None:
     if not (0, 18) <= release() < (0, 21):
         raise UnsupportedError(
             f"{TESTED}, and this is {deepspeed.__version__}. The hook reads names that are private "
