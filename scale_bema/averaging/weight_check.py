@@ -2,7 +2,7 @@
 
 1. a `load_state_dict` changed them;
 2. a sampled tensor is back at the values of an earlier step; or
-3. most sampled tensors jumped, further than training has ever brought them.
+3. most sampled tensors jumped, much further than ever before, and off the way that they came.
 
 Rules 2 and 3 look only at tensors that were rewritten: many elements changed, to distinct values.
 Clipping and pruning do not do that. A step only starts a copy of the sample to the host, and looks
@@ -142,10 +142,13 @@ class WeightCheck:
     def _jumped(self, sample: Sample, step: int) -> str | None:
         if step < self._settled_at or 2 * len(self._rewritten(sample)) < max(1, len(sample)):
             return None
-        usual = max(4 * self._largest_move, _distance(self._last, self._first))
-        rounding = 2 * _distance(self._last, [values.bfloat16() for values in self._last])
-        jumped = _distance(sample, self._last) > usual + rounding
-        return "the weights were overwritten" if jumped else None
+        first, last, now = map(torch.cat, (self._first, self._last, sample))
+        way, jump = last - first, now - last
+        # Lookahead's pull and an outer step go along the way that the weights have come.
+        sideways = jump - way * (jump @ way) / (way @ way).clamp(min=1e-30)
+        noise = 4 * self._largest_move + 2 * torch.dist(last, last.bfloat16())
+        is_far = jump.norm() > way.norm() or 2 * sideways.norm() > way.norm()
+        return "the weights were overwritten" if is_far and jump.norm() > noise else None
 
 
 def _floats(copy: HostCopy) -> Sample:

@@ -1,8 +1,8 @@
 """The step signal of torch optimizers. Three rules say what a step is:
 
 1. It ends when each optimizer of the step before has stepped, and any wrapper has returned.
-2. An optimizer that `attach` was not given counts only if it first steps after the second step.
-   One that is there earlier takes turns with the given ones, as a critic's or an inner loop's does.
+2. An optimizer that `attach` was not given counts if it first steps after the second step, or has
+   the given ones' weights and more. Others take turns with them, as a critic's or an inner loop's.
 3. A step waits no longer for the others when a given optimizer has repeated itself `_PATIENCE`
    times in it, or when a new one repeats itself at all.
 """
@@ -68,7 +68,7 @@ class StepWatcher:
         """Raise if training has gone on without the steps that count."""
         if self._calls <= 2 * self._most_calls + 1:
             return
-        given = frozenset().union(*map(_weights, self.given))
+        given = self._given_weights()
         critic_warms_up = not self._steps and all(map(given.isdisjoint, self._taking_turns))
         if not critic_warms_up:
             raise UsageError(
@@ -122,7 +122,8 @@ class StepWatcher:
         self._calls += 1
         role = self._role(optimizer, weights)
         if optimizer not in self.given:
-            if self._steps < 2 or weights in self._taking_turns:
+            is_early = self._steps < 2 and not weights > self._given_weights()
+            if is_early or weights in self._taking_turns:
                 self._taking_turns.add(weights)
                 return
             self._successors.add(optimizer)
@@ -148,6 +149,9 @@ class StepWatcher:
             if holds_it and not optimizer_hooks.inside_a_wrapper():
                 return wrapper
         return optimizer
+
+    def _given_weights(self) -> Weights:
+        return frozenset().union(*map(_weights, self.given))
 
     def _role(self, optimizer: Any, weights: Weights) -> Role:
         return self.given.index(optimizer) if optimizer in self.given else weights

@@ -107,6 +107,16 @@ def test_a_target_network_may_be_loaded():
     assert loop.train(1).bema.progress.origin == 0
 
 
+def test_a_sibling_runs_weights_start_the_average_again():
+    loop, sibling = Loop().attach(POWER).train(40), Loop()
+    for _ in range(40):
+        sibling.model.zero_grad()
+        (sibling.model(torch.randn(8, 4)) + 1).square().mean().backward()
+        sibling.optimizer.step()
+    overwrite(loop.model, sibling.model.state_dict())
+    assert_starts_again(loop, "the weights were overwritten")
+
+
 def test_foreign_weights_start_the_average_again():
     loop = Loop().attach(POWER).train(5)
     overwrite(loop.model, Loop(seed=1).model.state_dict())

@@ -113,6 +113,11 @@ def test_a_replacement_at_the_very_start_is_named(before):
         pass
 
 
+def test_an_optimizer_with_more_weights_takes_over_at_once():
+    loop = Loop(optimizer=lambda parameters: adam([*parameters][2:])).attach()
+    loop.train(5, adam(loop.model.parameters())).assert_averaged()  # as after unfreezing
+
+
 def test_a_critic_may_warm_up_before_the_first_step():
     loop = Loop(optimizer=lambda parameters: adam([*parameters][:2])).attach()
     loop.train(5, sgd(loop.model[2].parameters()))
