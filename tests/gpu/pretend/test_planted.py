@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 
+from scale_bema import ScaleBemaError
 from scale_bema.averaging import kernels, placement
 from scale_bema.averaging.host_copy import HostCopy
 from scale_bema.engines import optimizer_steps
@@ -27,9 +28,12 @@ def steps_with_state_on_the_host():
     job.check({"update_freq": 1})
 
 
+AFTER_STEP = optimizer_steps.StepWatcher.after
+
+
 def read_the_flag(watcher, optimizer, *_):
-    if not optimizer.found_inf:
-        watcher._count(full_step=None)
+    bool(getattr(optimizer, "found_inf", False))
+    AFTER_STEP(watcher, optimizer)
 
 
 def pageable(tensor, dtype):
@@ -53,7 +57,7 @@ def test_the_check_passes_without_a_bug():
 def test_a_bug_in_a_step_is_caught(bug, monkeypatch):
     *plant, message = PLANTS[bug]
     monkeypatch.setattr(*plant)
-    with pytest.raises((RuntimeError, AssertionError), match=message):
+    with pytest.raises((RuntimeError, AssertionError, ScaleBemaError), match=message):
         steps_with_state_on_the_host()
 
 
