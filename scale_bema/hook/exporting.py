@@ -99,7 +99,8 @@ def pieces(
     blend, swap = average.blend(choice), listener.swap
     averaged = average.adapter.as_exported(average.pieces(blend, swap.live_masters()))
     others = {piece.shard: piece for piece in live.unaveraged_shards(average.adapter)}
-    if blend != swap.in_model:  # else the model's own count, which the block may have recomputed
+    # A model that holds these weights has their statistics, and the user may have recomputed them.
+    if blend != swap.in_model:
         for place, values in average.blended_statistics(blend, swap.live_statistics()).items():
             for shard in average.statistics.shards[place]:
                 others[shard] = LazyShard.of(shard, values, others[shard].dtype)

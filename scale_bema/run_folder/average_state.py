@@ -140,14 +140,14 @@ class PendingState:
                     f"The BEMA settings differ from those saved in {folder}: {'; '.join(changes)}. "
                     f"Use the saved ones to go on with that average."
                 )
-            average.follow_model({key for keys in saved.tensors.values() for key in keys})
+            self._keys = {key for keys in saved.tensors.values() for key in keys}
+            average.follow_model(self._keys)
         origins, kept = self._progress.origins, [m.key for m in average.averages.methods]
         self._progress.origins = {key: origins[key] for key in kept if key in origins}
         if self._progress.origins != origins:
             self._progress.fit = None  # it may mix in an average that this run drops
         self.engine_step = Record(**saved.meta).engine_step
         self._average, self._restore = average, PendingLoad(saved)
-        self._keys = {key for keys in saved.tensors.values() for key in keys}
         self._names = average.averages.started(self._progress)
         targets = groups(average, self._names, average.adapter.masters())
         for name in self._names:
