@@ -26,7 +26,7 @@ def attached(flags: list[str]) -> BEMA:
     config = parse_config(["--bema", *flags])
     model_config = model.model_config(config.model)
     config, _ = resolve.resolve(config, ranks.world_size(), model_config)
-    backend, averages = run.build_backend(config, model_config), config.bema.averages()
+    backend, averages = run.build_backend(config, model_config, 2), config.bema.averages()
     return run.attach_averages(backend, averages, config)
 
 

@@ -1,14 +1,14 @@
 """A run's tokenised examples, and what is known about them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from scale_bema.batches import Example
 from scale_bema.data.config import DataConfig
 from scale_bema.data.mixture import Mixture, whole_numbers
 from scale_bema.data.order import Order
 from scale_bema.data.sources import EMBEDDED
+from scale_bema.data.store import Examples
 from scale_bema.errors import InputError
 
 ENCODING = 2
@@ -21,8 +21,8 @@ WEIGHTED = ", weights "
 class Data:
     """A run's examples."""
 
-    train: Sequence[Example]
-    eval: Sequence[Example]
+    train: Examples
+    eval: Examples
 
     notes: list[str]
     """What was read, truncated and dropped, for one rank to print as plain text."""

@@ -24,7 +24,19 @@ class Array(Protocol):
     def __getitem__(self, index: Any, /) -> Any: ...
 
 
-class ExampleStore(Sequence[Example]):
+class Examples(Sequence[Example]):
+    def take(self, rows: Iterable[int]) -> list[Example]:
+        return [self[int(row)] for row in rows]
+
+    def lengths(self, rows: Iterable[int]) -> np.ndarray:
+        return np.array([len(example.tokens) for example in self.take(rows)], np.int64)
+
+    def loss_tokens(self, rows: Iterable[int]) -> np.ndarray:
+        masks = (np.asarray(example.loss_mask) for example in self.take(rows))
+        return np.array([np.count_nonzero(mask) for mask in masks], np.int64)
+
+
+class ExampleStore(Examples):
     """A read-only sequence of examples. Selections share its bytes."""
 
     def __init__(self, packed: Array, entries: Array) -> None:

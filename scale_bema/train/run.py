@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import transformers
 import yaml
 
@@ -115,7 +116,8 @@ def _prepare(
         display.say(line)
 
     display.say("Loading the model.")
-    backend = build_backend(config, model_config)
+    longest = data.eval.lengths(np.arange(len(data.eval))).max(initial=data.longest)
+    backend = build_backend(config, model_config, int(longest))
     ranks.set_timeout_on_all_groups(timedelta(minutes=config.distributed_timeout_minutes))
     for line in backend.notes:
         display.say(line)
@@ -166,10 +168,10 @@ def attach_averages(backend: TrainBackend, averages: AverageSet, config: Resolve
     return BEMA(backend.adapter, averages.main, extra=averages.extra, offload=config.bema.offload)
 
 
-def build_backend(config: ResolvedConfig, model_config: Any) -> TrainBackend:
+def build_backend(config: ResolvedConfig, model_config: Any, longest: int) -> TrainBackend:
     with model.pretrained(config.model, config.seed) as source:
         try:
-            return config.backend.build(config, source, model_config)
+            return config.backend.build(config, source, model_config, longest)
         except ModuleNotFoundError as error:
             if error.name != config.engine:
                 raise

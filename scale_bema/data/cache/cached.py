@@ -1,7 +1,7 @@
 """A run's data, read from the cache as it is needed."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from multiprocessing import Pipe
@@ -17,7 +17,7 @@ from scale_bema.data.cache.processes import forked
 from scale_bema.data.config import DataConfig
 from scale_bema.data.examples import Data
 from scale_bema.data.loader import Loader
-from scale_bema.data.store import ENTRY, ExampleStore
+from scale_bema.data.store import ENTRY, Examples, ExampleStore
 from scale_bema.errors import InputError, ScaleBemaError
 
 T = TypeVar("T")
@@ -135,7 +135,7 @@ class _Healing:
         return data
 
 
-class _Examples(Sequence[Example]):
+class _Examples(Examples):
     def __init__(self, healing: _Healing, role: str, indices: range) -> None:
         self._healing, self._role, self._indices = healing, role, indices
 

@@ -44,8 +44,13 @@ class BackendSettings(ABC):
         """Whether the engine's ranks ever hold this tensor of a batch."""
 
     @abstractmethod
-    def build(self, settings: ResolvedSettings, source: str, model_config: Any) -> TrainBackend:
-        """Import the engine and load the pretrained model `source`. Every rank calls it."""
+    def build(
+        self, settings: ResolvedSettings, source: str, model_config: Any, longest: int
+    ) -> TrainBackend:
+        """Import the engine and load the pretrained model `source`. Every rank calls it.
+
+        `longest` is the tokens of the run's longest example, trained on or held out.
+        """
 
     def with_defaults(self, counters: dict[str, Any] | None, *, one_gpu: bool) -> Self:
         """Choose what the user left open. `counters` are those of a run that is being resumed."""

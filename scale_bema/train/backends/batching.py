@@ -80,16 +80,16 @@ class Batching:
         multiple = math.lcm(self.layout.seq_multiple, self.width_multiple)
         return self.max_tokens or round_up(padded, multiple)
 
-    def notes(self, settings: ResolvedSettings) -> list[str]:
+    def notes(self, longest: int) -> list[str]:
         if self.obstacle:
             return [
                 f"This model runs unpacked, in padded micro-batches of {self.micro_batch_size} "
                 f"examples, because {self.obstacle}."
             ]
-        if self.max_tokens and self.max_tokens < settings.data.max_length:
+        if self.max_tokens and self.max_tokens < longest:
             return [
                 f"An example of more than max_tokens_per_micro_batch={self.max_tokens} tokens is "
-                f"not cut, but runs alone. data.max_length allows {settings.data.max_length}."
+                f"not cut, but runs alone. The longest has {longest}."
             ]
         return []
 

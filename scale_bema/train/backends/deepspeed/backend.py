@@ -118,7 +118,12 @@ def _split_layers(model: Any, settings: ResolvedSettings, autotp: dict[str, Any]
 
 class DeepSpeedBackend:
     def __init__(
-        self, settings: ResolvedSettings, ds: DeepSpeedSettings, source: str, model_config: Any
+        self,
+        settings: ResolvedSettings,
+        ds: DeepSpeedSettings,
+        source: str,
+        model_config: Any,
+        longest: int,
     ) -> None:
         self.notes: list[str] = []
         engine = build_engine(settings, ds, source, model_config, self.notes)
@@ -136,9 +141,9 @@ class DeepSpeedBackend:
             self._forward = probes.with_chunked_logits(plain, self.notes)
             obstacle = None
             if settings.packing:
-                obstacle = probes.packing_obstacle(plain, settings.data.max_length)
+                obstacle = probes.packing_obstacle(plain, longest)
         self.batching = Batching.of(settings, self.data_rank, obstacle)
-        self.notes += self.batching.notes(settings)
+        self.notes += self.batching.notes(longest)
 
     def train_step(self, batch: MicroBatches, loss_tokens: float, lr: float) -> StepResult:
         engine, router = self._engine, self._router

@@ -30,11 +30,11 @@ def probe_batch(forward: Forward) -> MicroBatch:
     return MicroBatch.concatenate([batch])
 
 
-def packing_obstacle(forward: Forward, max_length: int) -> str | None:
+def packing_obstacle(forward: Forward, longest: int) -> str | None:
     """Why the model cannot be packed, if it cannot. If it can, its attention is set up for that."""
     model, batch = causal_lm(forward.engine.module), probe_batch(forward)
     kernel = model.config._attn_implementation
-    if obstacle := _obstacle_in_long_rows(model.config.get_text_config(), max_length):
+    if obstacle := _obstacle_in_long_rows(model.config.get_text_config(), longest):
         return obstacle
     padded = forward.outputs(batch).logits
     if not attend_per_example(model, forward.engine.device):
@@ -55,13 +55,13 @@ def packing_obstacle(forward: Forward, max_length: int) -> str | None:
     return obstacle
 
 
-def _obstacle_in_long_rows(config: Any, max_length: int) -> str | None:
+def _obstacle_in_long_rows(config: Any, longest: int) -> str | None:
     """These would show only in a probe of thousands of tokens."""
     if getattr(config, "attn_temperature_tuning", False):
         return "its attention's temperature follows the place in a row"
     rope = getattr(config, "rope_parameters", None) or {}
     original = rope.get("original_max_position_embeddings", 0)
-    if rope.get("rope_type") == "longrope" and max_length > original:
+    if rope.get("rope_type") == "longrope" and longest > original:
         return f"a long example, of more than {original} tokens, would rescale RoPE in all its row"
     return None
 

@@ -100,10 +100,12 @@ class DeepSpeedSettings(BackendSettings):
     def batch_layout(self, layout: Layout) -> Layout:
         return Layout(layout.data)  # AutoTP gives every tensor rank the whole vocabulary
 
-    def build(self, settings: ResolvedSettings, source: str, model_config: Any) -> TrainBackend:
+    def build(
+        self, settings: ResolvedSettings, source: str, model_config: Any, longest: int
+    ) -> TrainBackend:
         from scale_bema.train.backends.deepspeed.backend import DeepSpeedBackend
 
-        return DeepSpeedBackend(settings, self, source, model_config)
+        return DeepSpeedBackend(settings, self, source, model_config, longest)
 
     def resolved(self) -> dict[str, Any]:
         return super().resolved() | {"zero_stage": self.stage}

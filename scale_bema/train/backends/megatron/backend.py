@@ -47,7 +47,12 @@ _IGNORED_WARNINGS = (
 
 class MegatronBackend:
     def __init__(
-        self, settings: ResolvedSettings, megatron: MegatronSettings, source: str, model_config: Any
+        self,
+        settings: ResolvedSettings,
+        megatron: MegatronSettings,
+        source: str,
+        model_config: Any,
+        longest: int,
     ) -> None:
         warnings.filterwarnings("ignore", "|".join(_IGNORED_WARNINGS))
         cpu.patch_if_no_gpu()
@@ -67,7 +72,7 @@ class MegatronBackend:
         # The interleaved schedule takes one micro-batch for each stage at a time.
         count_multiple = self._layout.pipeline if len(chunks) > 1 else 1
         self.batching = Batching.of(settings, self.data_rank, obstacle, count_multiple)
-        self.notes = self.batching.notes(settings)
+        self.notes = self.batching.notes(longest)
         hf_model = HuggingFaceModel(model_config)
         self.adapter = MegatronAdapter(self._chunks, self._optimizer, hf_model)
         action = f"Loading {source}"

@@ -110,10 +110,12 @@ class MegatronSettings(BackendSettings):
         unused = ("ScoredBatch",) if layout.pipeline > 1 else ("ScoredBatch", "StageActivation")
         return field.cls not in unused
 
-    def build(self, settings: ResolvedSettings, source: str, model_config: Any) -> TrainBackend:
+    def build(
+        self, settings: ResolvedSettings, source: str, model_config: Any, longest: int
+    ) -> TrainBackend:
         from scale_bema.train.backends.megatron.backend import MegatronBackend
 
-        return MegatronBackend(settings, self, source, model_config)
+        return MegatronBackend(settings, self, source, model_config, longest)
 
     def padded_vocab_size(self, vocab_size: int) -> int:
         multiple = self.make_vocab_size_divisible_by * self.tensor_model_parallel_size
