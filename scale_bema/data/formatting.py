@@ -18,14 +18,44 @@ PAIR_ROLES = ("user", "assistant")
 
 
 class RowFormatter:
-    """Turns the rows of one source into text. `rows` reads that source from its start."""
+    """Turns the rows of one source into text. It can be pickled, if `rows` can."""
 
-    def __init__(self, schema: Schema, tokenizer: Any, rows: Callable[[], Iterable[Row]]) -> None:
+    def __init__(
+        self,
+        schema: Schema,
+        tokenizer: Any,
+        rows: Callable[[], Iterable[Row]],
+        max_length: int | None,
+    ) -> None:
+        """`rows` reads the source from its start. Turns beyond `max_length` may be skipped."""
         self._schema, self._tokenizer, self._rows = schema, tokenizer, rows
-        self.chats: dict[bool, ConversationFormat] = {}
-        """The templates used so far: a tokenizer may have a second one for rows with tools."""
+        self._max_length = max_length
+        # A tokenizer may have a second template for rows with tools.
+        self._chats: dict[bool, ConversationFormat] = {}
 
-    def format(self, row: Row) -> RowText:
+    @property
+    def stop_tokens(self) -> list[str]:
+        """The tokens that end a turn, under the templates used so far."""
+        return list(
+            dict.fromkeys(t for chat in self._chats.values() for t in chat.ends.stop_tokens)
+        )
+
+    @property
+    def used_fallback_template(self) -> bool:
+        return any(chat.is_fallback for chat in self._chats.values())
+
+    def needs_normal_form(self, row: Row) -> bool:
+        """Whether formatting `row` reads `normal_form`. False for a row that cannot be read."""
+        with suppress(InputError, RecursionError):
+            if self._schema.kind != "text" and any(self._lists(row)):
+                return bool(row.values.get("tools")) or _has_calls(self._turns(row))
+        return False
+
+    def format(self, row: Row) -> list[RowText]:
+        """A text for each of the row's examples. There is at least one, which may have no loss."""
+        return [self._format(row)]
+
+    def _format(self, row: Row) -> RowText:
         keys = self._schema.keys
         values = [required_value(row, key) for key in keys]
         if self._schema.kind == "text":
@@ -62,16 +92,16 @@ class RowFormatter:
 
     def _conversation(self, row: Row) -> RowText:
         columns, tools = self._turns(row), read_tools(row.values.get("tools"), row.where)
-        if tools or any("tool_calls" in turn for turns in columns for turn in turns):
-            normal = self._normal_form.rewrite(_nested_values(columns, tools))
+        if tools or _has_calls(columns):
+            normal = self.normal_form.rewrite(_nested_values(columns, tools))
             tools = normal["tools"]
             for column, turns in enumerate(columns):
                 for turn, calls in zip(turns, normal[str(column)], strict=True):
                     turn.update({"tool_calls": calls} if calls else {})
-        if bool(tools) not in self.chats:
-            self.chats[bool(tools)] = ConversationFormat(self._tokenizer, bool(tools))
+        if bool(tools) not in self._chats:
+            self._chats[bool(tools)] = ConversationFormat(self._tokenizer, bool(tools))
         context = columns[0] if len(columns) == 2 else []
-        chat = self.chats[bool(tools)]
+        chat = self._chats[bool(tools)]
         return chat.format(row.where, context + columns[-1], tools or None, len(context))
 
     def _turns(self, row: Row, read: Callable = read_messages) -> list[list[Message]]:
@@ -86,13 +116,18 @@ class RowFormatter:
         return columns
 
     @cached_property
-    def _normal_form(self) -> NormalForm:
+    def normal_form(self) -> NormalForm:
+        """Takes a pass over all rows, the first time that it is read."""
         form = NormalForm()
         for row in self._rows():
             with suppress(InputError, RecursionError):  # Reported when that row's turn comes.
                 tools = read_tools(row.values.get("tools"), row.where)
                 form.see(_nested_values(self._turns(row), tools))
         return form
+
+
+def _has_calls(columns: list[list[Message]]) -> bool:
+    return any("tool_calls" in turn for turns in columns for turn in turns)
 
 
 def _nested_values(columns: list[list[Message]], tools: list[Any]) -> dict[str, Any]:

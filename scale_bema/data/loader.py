@@ -15,7 +15,7 @@ from scale_bema.data.readers.source import Reader
 from scale_bema.data.rows import Row
 from scale_bema.data.sources import Source, open_reader, within_memory
 from scale_bema.data.store import Encoded, ExampleStore, join
-from scale_bema.data.tokenization import RowTokenizer
+from scale_bema.data.tokenization import RowText, RowTokenizer
 from scale_bema.data.truncation import LengthLimiter
 from scale_bema.errors import InputError
 
@@ -68,7 +68,7 @@ class Loader:
         # All are opened first, so that a typo in data.eval does not wait for all of data.train.
         self._sources = {
             role: [
-                Source(role, reader(role, n) if n else None, config, tokenizer, pulse)
+                Source(role, reader(role, n) if n else None, config, tokenizer, self._limit, pulse)
                 for n in names
             ]
             for role, names in config.sources().items()
@@ -92,15 +92,14 @@ class Loader:
         with within_memory(source.name):
             rows = source.rows(part_number * PART_ROWS, PART_ROWS)
             examples = ExampleStore.pack(self._examples(source, rows, limiter))
-        chats = source.formatter.chats.values()
         return Part(
             examples,
             limiter.rows,
             limiter.lost_tokens,
             limiter.places,
             reader_notes=list(dict.fromkeys(source.notes)),
-            stop_tokens=[token for chat in chats for token in chat.ends.stop_tokens],
-            used_fallback_template=any(chat.is_fallback for chat in chats),
+            stop_tokens=source.formatter.stop_tokens,
+            used_fallback_template=source.formatter.used_fallback_template,
         )
 
     def examples(
@@ -179,7 +178,13 @@ class Loader:
         self, source: Source, rows: Iterator[Row], limiter: LengthLimiter
     ) -> Iterator[tuple[Encoded, Encoded]]:
         """Each example as it is now, and as it was when the run began."""
-        for text, encoded in self._encoder.encode(map(source.formatter.format, rows)):
+
+        def texts() -> Iterator[RowText]:
+            for row in rows:
+                limiter.rows += 1
+                yield from source.formatter.format(row)
+
+        for text, encoded in self._encoder.encode(texts()):
             yield from ((example, example) for example in limiter.fit(text, encoded))
 
     def _changes(self, places: dict[str, list[str]]) -> list[str]:

@@ -42,6 +42,7 @@ class Source:
         reader: Reader | None,
         config: DataConfig,
         tokenizer: Any,
+        max_length: int | None,
         pulse: Callable[[], None],
     ) -> None:
         self.name = name = reader.source if reader else None
@@ -55,7 +56,7 @@ class Source:
             raise InputError(f"{name} (data.{role}) holds no rows.")
         self.schema = require_schema(first, self._config)
         self.description = f"{name}: {self.schema.describe(first.values)}" if name else EMBEDDED
-        self.formatter = RowFormatter(self.schema, tokenizer, self._read)
+        self.formatter = RowFormatter(self.schema, tokenizer, self._read, max_length)
         self._rest: Iterator[Row] = chain([first], rows)
         self._position: int | None = 0
 

@@ -35,6 +35,9 @@ class RowText(NamedTuple):
     remarks: tuple[str, ...] = ()
     """What the user is told about this row, as keys of `truncation.REMARKS`."""
 
+    skipped: bool = False
+    """Turns with a loss follow, but were not rendered: they lie beyond the length limit."""
+
 
 def stop_tokens(tokenizer: Any) -> dict[str, int]:
     """The tokens that can end a turn. Many are added tokens that are not listed as special."""

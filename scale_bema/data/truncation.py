@@ -27,13 +27,12 @@ class LengthLimiter:
     def fit(self, row: RowText, encoded: Encoded) -> list[Encoded]:
         """The examples that one row makes."""
         ids, mask = encoded
-        self.rows += 1
         kept = mask.rfind(1, 0, self._limit) + 1
         for remark in row.remarks if kept else ():
             self.places[remark].append(row.where)
         if 1 not in mask:
             outcome, examples = "empty", []
-        elif len(ids) <= self._limit:
+        elif len(ids) <= self._limit and not row.skipped:
             return [encoded]
         elif row.split:
             outcome, examples = "split", list(self._windows(ids))

@@ -11,7 +11,6 @@ from scale_bema import file_names
 from scale_bema.data import Data
 from scale_bema.data.cache.cached import CacheUnusable, load_cached
 from scale_bema.data.loader import Loader
-from scale_bema.data.resume import ResumingLoader
 from scale_bema.errors import InputError
 from scale_bema.parallel import ranks
 from scale_bema.run_folder import claim
@@ -49,13 +48,7 @@ def read_data(
         return _on_all_ranks(lambda pulse: kind(*given, pulse=pulse).load(), signals)
 
     try:
-        data = None
-        if start.saved and start.saved.run.encoding == 1:
-            with suppress(InputError):  # The first encoding cannot read it, so no run began on it.
-                data = load(ResumingLoader).weighted(config.data)
-            if data and not start.own and not data.matches(start.saved.run.data):
-                data = None  # --resume_from may go on with other data, which is then read afresh
-        data = data or load(Loader).weighted(config.data)
+        data = load(Loader).weighted(config.data)
     except Interrupted:
         _mark_stopped(output_dir(config))
         say("Stopped while reading the data. The same command goes on from here.")

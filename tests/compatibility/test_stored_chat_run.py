@@ -6,7 +6,6 @@ has the N of the examples that the run trained on and held out.
 """
 
 import json
-import re
 import shutil
 from contextlib import redirect_stdout
 from io import StringIO
@@ -15,41 +14,11 @@ import pytest
 from transformers import AutoTokenizer
 
 from scale_bema.cli.main import main
-from scale_bema.data import DataConfig
-from scale_bema.data.resume import ResumingLoader
 from tests import SAMPLES
-from tests.data.helpers import marked
 from tests.engines.deepspeed.launch import on_ranks
 from tests.train.runs import curve, launch, run
 
 SAMPLE = SAMPLES / "chat-run-v1"
-
-
-@pytest.mark.slow
-def test_it_keeps_its_examples_with_their_new_tokens():
-    tokenizer = AutoTokenizer.from_pretrained(SAMPLE / "model")
-    config = DataConfig(train=str(SAMPLE / "train.jsonl"))
-    data = ResumingLoader(config, tokenizer, None).load()
-    texts = {
-        part: [marked(e, tokenizer) for e in getattr(data, part)] for part in ("train", "eval")
-    }
-    rows = {part: [int(re.search(r"Row (\d+)", t)[1]) for t in texts[part]] for part in texts}
-    assert rows == json.loads((SAMPLE / "rows.json").read_text())
-    assert texts["train"][1:6] == [
-        '<|user|>Row 1?<|assistant|>«f {"n": 1}</call><|tool|>»ok<|assistant|>«Yes.$»',
-        '<|user|>Row 2?<|assistant|>«f {"n": 2}</call><|tool|>»',
-        "<|system|>Be brief.<|user|>Row 3?<|assistant|>«Yes.$»",
-        "<|system|>Be kind.<|user|>Row 3?<|assistant|>«Yes.$»",
-        "<|user|>Row 5?<|assistant|>«Yes.$»",
-    ]
-    notes = "\n".join(data.notes)
-    for change in (
-        "5 rows now have a loss",
-        "15 rows now have other",
-        "5 rows stay",
-        "5 rows keep",
-    ):
-        assert f"train: {change}" in notes
 
 
 def said_by(argv, cwd):

@@ -11,11 +11,9 @@ import pytest
 
 from scale_bema.data import DataConfig, Order, load_data
 from scale_bema.data.cache import build, keys, once
-from scale_bema.data.cache.cached import load_cached
 from scale_bema.data.cache.checked_file import BLOCK, CheckedFile, Damaged
 from scale_bema.data.loader import PART_ROWS, Loader
 from scale_bema.data.readers import stamp
-from scale_bema.data.resume import ResumingLoader
 from scale_bema.errors import InputError
 from tests.data.helpers import BYTES, contents, marked, tokenizer_with, write_jsonl, write_pairs
 
@@ -145,10 +143,6 @@ def test_several_sources_with_tool_calls_whose_form_depends_on_a_later_part(conf
     tokenizer = tokenizer_with(TEMPLATE, ["<end>"])
     assert '{"a": 1.0}' in marked(load_data(config, tokenizer).train[0], tokenizer)
     assert cached(config, tokenizer) == uncached(config, tokenizer)
-    first = load_cached(ResumingLoader, config, tokenizer, None)
-    assert first.encoding == 1 and contents(first) == contents(
-        ResumingLoader(config, tokenizer, None).load()
-    )
 
 
 def test_several_cores_make_each_part_once(config, made, monkeypatch):

@@ -4,8 +4,6 @@ import json
 
 import pytest
 
-from scale_bema.data import DataConfig
-from scale_bema.data.resume import ResumingLoader
 from scale_bema.errors import InputError
 from tests.data.helpers import (
     load,
@@ -220,15 +218,6 @@ def test_joining_calls_leaves_the_loss_on_the_completion_alone(tmp_path):
     row = {"prompt": [ASK, TEXT, LONE_CALL, RESULT, TEXT], "completion": [LONE_CALL, LONE_CALL]}
     (text,) = read(write_jsonl(tmp_path / "a.jsonl", [row]), tokenizer_with(CLOSED, ADDED))
     assert trained_parts(text) == [WRITTEN * 2 + "<end>"]
-
-
-def test_a_run_from_before_calls_were_joined_resumes_with_them_joined(tmp_path):
-    template = CLOSED.replace("'tool'", "'tool', 'tool_call'")
-    tokenizer = tokenizer_with(template, ADDED)
-    path = str(write_jsonl(tmp_path / "a.jsonl", [{"messages": [ASK, TEXT, LONE_CALL]}]))
-    data = ResumingLoader(DataConfig(train=path, eval=path), tokenizer, None).load()
-    assert trained_parts(marked(data.train[0], tokenizer)) == [f"T{WRITTEN}<end>"]
-    assert "train: 1 rows now have other tokens" in "\n".join(data.notes)
 
 
 def test_a_turn_of_reasoning_alone_is_learned_or_reported(encode):
