@@ -90,8 +90,8 @@ def of_trainer(flags: list[str], folder: Path, rounds: int) -> dict:
     flags = [f"--model={folder / 'source'}", f"--output_dir={folder}", "--bema", *flags]
     config = parse_config(["--keep_checkpoints=1", "--data.max_length=16", *flags])
     job = run._prepare(config, model.model_config(config.model), [], StopSignals(), Display())
-    whole, share = job.batch([job.data.train[row] for row in range(job.config.global_batch_size)])
-    job.backend.train_step(share, whole.loss_tokens, 1e-4)
+    batch = job.batch(job.data.train, range(job.config.global_batch_size))
+    job.backend.train_step(batch.share, batch.loss_tokens, 1e-4)
     moments = [state[name] for state in job.backend.optimizer_states() for name in state]
     state = [*job.backend.adapter.masters(), *moments, *averages(job.bema)]
     with Checkpointer(job) as checkpointer:

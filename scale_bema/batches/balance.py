@@ -1,52 +1,102 @@
-"""Which data-parallel rank, and which packed micro-batch, takes which rows."""
+"""Which data-parallel rank, and which packed micro-batch, takes which rows.
+
+Every rank works this out for the whole step, so a large step has no Python loop over its rows.
+"""
 
 import heapq
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
 from functools import cache
 
+import numpy as np
+from numpy.typing import ArrayLike
 
-def balance_rows(lengths: Sequence[int], ranks: int) -> list[list[int]]:
-    """Each rank's row indices, longest row first.
+FEW_ROWS = 512
+"""Up to here a heap is quick enough. A change reorders bins of equal tokens, and so moves bits."""
+
+
+def stable_argsort(values: np.ndarray) -> np.ndarray:
+    """Of small integers. NumPy's own stable sort lacks the vector instructions of its plain one."""
+    bits = len(values).bit_length()
+    return np.sort((values << bits) + np.arange(len(values))) & ((1 << bits) - 1)
+
+
+def balance_rows(lengths: ArrayLike, ranks: int, rank: int) -> list[int]:
+    """The row indices of `rank`, longest row first.
 
     In each round every rank gets one row, and the longest goes to the rank with the fewest tokens.
     Token counts then differ by at most one row's length. Every rank's n-th micro-batch is also
     about as wide, which matters where each forward pass has collectives, as under ZeRO-3.
     """
-    longest_first = sorted(range(len(lengths)), key=lambda row: -lengths[row])
-    shares: list[list[int]] = [[] for _ in range(ranks)]
-    tokens = [0] * ranks
+    lengths = np.asarray(lengths, np.int64)
+    longest_first = stable_argsort(-lengths)
+    tokens, mine = np.zeros(ranks, np.int64), []
     for start in range(0, len(lengths), ranks):
-        lightest_first = sorted(range(ranks), key=tokens.__getitem__)
-        for rank, row in zip(lightest_first, longest_first[start : start + ranks], strict=False):
-            shares[rank].append(row)
-            tokens[rank] += lengths[row]
-    return shares
+        rows = longest_first[start : start + ranks]
+        lightest_first = stable_argsort(tokens)[: len(rows)]
+        tokens[lightest_first] += lengths[rows]
+        mine += rows[lightest_first == rank].tolist()
+    return mine
 
 
-def pack_rows(lengths: Sequence[int], budget: int, multiple: int = 1) -> list[list[int]]:
+def pack_rows(
+    lengths: ArrayLike, budget: int, multiple: int = 1, wanted: slice = slice(None)
+) -> list[list[int]]:
     """Row indices in bins of about equal tokens, at most `budget` each, fullest bin first.
 
     The number of bins is a multiple of `multiple`, so some may be empty. A row that is longer than
     the budget has a bin to itself. If the budget holds n of the longest row, there are never more
-    bins than taking n rows at a time would need.
+    bins than taking n rows at a time would need. Only the `wanted` bins are returned.
     """
-    longest_first = sorted(range(len(lengths)), key=lambda row: -lengths[row])
+    lengths = np.asarray(lengths, np.int64)
+    longest_first = stable_argsort(-lengths)
+    descending = lengths[longest_first]
+    deal = _deal if len(lengths) <= FEW_ROWS else _deal_vectorized
 
     @cache
-    def dealt(rounds: int) -> list[tuple[int, int, list[int]]]:
-        bins: list[tuple[int, int, list[int]]] = [(0, n, []) for n in range(rounds * multiple)]
-        for row in longest_first:
-            tokens, index, rows = bins[0]
-            rows.append(row)
-            heapq.heapreplace(bins, (tokens + lengths[row], index, rows))
-        return bins
+    def dealt(rounds: int) -> tuple[np.ndarray, np.ndarray]:
+        return deal(descending, rounds * multiple)
 
     def fits(rounds: int) -> bool:
-        return all(tokens <= budget or len(rows) == 1 for tokens, _, rows in dealt(rounds))
+        bin_of_row, tokens = dealt(rounds)
+        rows = np.bincount(bin_of_row, minlength=len(tokens))
+        return bool(((tokens <= budget) | (rows == 1)).all())
 
-    fewest = max(1, math.ceil(sum(min(n, budget) for n in lengths) / (budget * multiple)))
+    fewest = max(1, math.ceil(np.minimum(lengths, budget).sum() / (budget * multiple)))
     most = math.ceil(len(lengths) / multiple)
     rounds = fewest if fits(fewest) else bisect_left(range(most), True, lo=fewest, key=fits)
-    return [rows for _, _, rows in sorted(dealt(rounds), key=lambda entry: -entry[0])]
+    bin_of_row, tokens = dealt(rounds)
+    fullest_first = stable_argsort(-tokens)
+    return [longest_first[bin_of_row == index].tolist() for index in fullest_first[wanted]]
+
+
+def _deal(lengths: np.ndarray, bins: int) -> tuple[np.ndarray, np.ndarray]:
+    """Put each row in turn into the emptiest bin. Returns each row's bin, and each bin's tokens."""
+    heap, chosen = [(0, index) for index in range(bins)], []
+    for length in lengths.tolist():
+        tokens, index = heap[0]
+        chosen.append(index)
+        heapq.heapreplace(heap, (tokens + length, index))
+    totals, indices = np.array(heap).T
+    return np.argsort(indices)[chosen], totals
+
+
+def _deal_vectorized(lengths: np.ndarray, bins: int) -> tuple[np.ndarray, np.ndarray]:
+    """The same bins as `_deal`, though in another order, filled many at a time."""
+    # A bin's key has its tokens above its index, so that the first bin wins a tie.
+    bits = bins.bit_length()
+    keys, sizes = np.arange(bins), lengths << bits
+    chosen, done = np.empty_like(lengths), 0
+    while done < len(lengths):
+        keys.sort()
+        count = min(bins, len(lengths) - done)
+        filled = keys[:count] + sizes[done : done + count]
+        # The next rows go to the bins in this order, until one that has just got a row is emptier.
+        count = int(np.count_nonzero(keys[:count] <= np.minimum.accumulate(filled)))
+        chosen[done : done + count] = keys[:count]
+        keys[:count] = filled[:count]
+        done += count
+    index_bits = (1 << bits) - 1
+    tokens = np.empty_like(keys)
+    tokens[keys & index_bits] = keys >> bits
+    return chosen & index_bits, tokens

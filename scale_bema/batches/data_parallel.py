@@ -23,7 +23,7 @@ from scale_bema.parallel.layout import Layout
 
 @dataclass(frozen=True, eq=False)
 class GlobalBatch(PaddedBatch):
-    """Every row of one optimizer step. Each rank builds the same one, so none is sent."""
+    """Every row of one optimizer step."""
 
     @classmethod
     def collate(cls, examples: Sequence[Example], pad_id: int, **fields: Any) -> Self:
@@ -77,7 +77,7 @@ class GlobalBatch(PaddedBatch):
         would leave the others waiting in a collective.
         """
         require_rank("data_rank", data_rank, layout.data)
-        local = self[balance_rows(self._real_lengths().tolist(), layout.data)[data_rank]]
+        local = self[balance_rows(self._real_lengths().tolist(), layout.data, data_rank)]
         local = local._resized(*local._min_widths())
         return local._as(RankBatch).pad_rows(rows_per_rank(len(self), layout, micro_batch_size))
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Self
 
+import numpy as np
 import torch
 from jaxtyping import Float, Float32, Int32, Int64
 from torch import Tensor
@@ -126,19 +127,32 @@ def pack(
     Every rank gets equally many, a multiple of `count_multiple`. An example that is longer than
     the budget has a row to itself. In a pipeline, all of a rank's rows are equally wide.
     """
+    lengths = np.array(batch._real_lengths().tolist(), np.int64)
+    plan = plan_packing(lengths, layout, data_rank, max_tokens, count_multiple, width_multiple)
+    return [PackedBatch.of(batch[rows], layout, width) for rows, width in plan]
+
+
+def plan_packing(
+    lengths: np.ndarray,
+    layout: Layout,
+    data_rank: int,
+    max_tokens: int,
+    count_multiple: int,
+    width_multiple: int,
+) -> list[tuple[list[int], int]]:
+    """The examples and the width of each micro-batch that `pack` makes, from the lengths alone."""
     require_rank("data_rank", data_rank, layout.data)
     require_positive("count_multiple", count_multiple)
     require_positive("width_multiple", width_multiple)
     multiple = math.lcm(layout.seq_multiple, width_multiple)
-    lengths = [round_up(n, example_multiple(layout)) for n in batch._real_lengths().tolist()]
-    budget = usable_tokens(max_tokens, multiple)
-    mine = pack_rows(lengths, budget, layout.data * count_multiple)[data_rank :: layout.data]
-    widths = [round_up(max(FILLER_LEN, sum(lengths[n] for n in rows)), multiple) for rows in mine]
+    if layout.context > 1:
+        lengths = lengths + -lengths % example_multiple(layout)
+    budget, wanted = usable_tokens(max_tokens, multiple), slice(data_rank, None, layout.data)
+    mine = pack_rows(lengths, budget, layout.data * count_multiple, wanted)
+    widths = [round_up(max(FILLER_LEN, int(lengths[rows].sum())), multiple) for rows in mine]
     if layout.pipeline > 1:  # stages size their receive buffers once for all micro-batches
         widths = [max(widths)] * len(widths)
-    return [
-        PackedBatch.of(batch[rows], layout, width) for rows, width in zip(mine, widths, strict=True)
-    ]
+    return list(zip(mine, widths, strict=True))
 
 
 @dataclass(frozen=True, eq=False)

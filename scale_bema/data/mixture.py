@@ -1,10 +1,11 @@
 """Drawing from several sources in fixed shares, whatever their sizes."""
 
-import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
-from itertools import accumulate, count, islice, repeat
+from itertools import accumulate
+
+import numpy as np
 
 from scale_bema.data.order import Order, require_range
 
@@ -33,20 +34,34 @@ class Mixture:
     def take(self, start: int, count: int) -> list[int]:
         """The `count` indices from position `start` on."""
         require_range(start, count)
-        return [
-            self._offsets[source] + self._orders[source].take(turn, 1)[0]
-            for _, source, turn in islice(self._turns_from(start), count)
-        ]
+        earlier, sources = self._schedule(start, count)
+        taken = np.empty(count, np.int64)
+        for source, order in enumerate(self._orders):
+            (places,) = np.nonzero(sources == source)
+            taken[places] = order.take(earlier[source], len(places))
+            taken[places] += self._offsets[source]
+        return taken.tolist()
 
-    def _turns_from(self, start: int) -> Iterator[tuple[int, int, int]]:
-        """The time of each turn, its source, and how many that source has had before."""
-        total, period = sum(self._weights), math.lcm(*self._weights)
-        # By the time t/total a source has had t*w/total turns, rounded. Each rounding adds at most
-        # a half, so this t is sure not to be past `start`, and is only a few turns before it.
-        t = max(0, start - len(self._weights))
-        past = [(2 * t * weight + total) // (2 * total) for weight in self._weights]
-        sources = []
-        for source, (weight, turn) in enumerate(zip(self._weights, past, strict=True)):
-            half = period // weight  # Times are whole numbers, so that no machine rounds them.
-            sources.append(zip(count((2 * turn + 1) * half, 2 * half), repeat(source), count(turn)))
-        return islice(heapq.merge(*sources), start - sum(past), None)
+    def _schedule(self, start: int, count: int) -> tuple[list[int], np.ndarray]:
+        """The turns that each source has had before `start`, and whose the next `count` are."""
+        # Each rounding in `_turns_by` is off by at most a half, so these enclose the wanted turns.
+        margin = len(self._weights)
+        first, last = self._turns_by(max(0, start - margin)), self._turns_by(start + count + margin)
+        # Floats keep two times apart while a turn's number times a weight is well below 2**53.
+        is_exact = max(last) * max(self._weights) < 2**50
+        times = [
+            np.arange(2 * a + 1, 2 * b, 2) / weight
+            if is_exact
+            else np.array([Fraction(2 * turn + 1, weight) for turn in range(a, b)], object)
+            for a, b, weight in zip(first, last, self._weights, strict=True)
+        ]
+        sources = np.repeat(np.arange(len(times)), [len(each) for each in times])
+        sources = sources[np.argsort(np.concatenate(times), kind="stable")]
+        skipped = start - sum(first)
+        before = np.bincount(sources[:skipped], minlength=len(times)).tolist()
+        return [a + b for a, b in zip(first, before, strict=True)], sources[skipped:][:count]
+
+    def _turns_by(self, position: int) -> list[int]:
+        """Each source's share of so many turns, rounded."""
+        total = sum(self._weights)
+        return [(2 * position * weight + total) // (2 * total) for weight in self._weights]

@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 
+import numpy as np
+
 from scale_bema.averaging.choice import Choice
-from scale_bema.batches import Example
+from scale_bema.batches.balance import stable_argsort
 from scale_bema.errors import InputError
 from scale_bema.hook.console import Advance
 from scale_bema.hook.held_out import HeldOut, Score, mean
@@ -33,47 +35,44 @@ class Evaluator:
         self._job, self._signals = job, signals
         self.by_step: dict[int, dict[str, float]] = {}
         """The scores of this launch's evaluations."""
-        self.examples = self._scorable(job.data.eval)
+        self.rows = np.arange(len(job.data.eval))
+        """An index for each held-out example that can be scored."""
 
     def score(self, choice: Choice, advance: Advance) -> float:
         """The mean on all held-out examples. `advance` gets the number in each batch."""
         scores = []
         with self._job.bema.swapped(choice) if self._job.bema else nullcontext():
-            for count, score in self._batch_scores(self.examples):
+            for count, score in self._batch_scores(self.rows):
                 scores.append(score)
                 advance(count)
         return mean(scores)
 
     def for_tuning(self) -> HeldOut:
         def score(rows: Sequence[int]) -> Score:
-            scores = [s for _, s in self._batch_scores([self.examples[row] for row in rows])]
+            scores = [s for _, s in self._batch_scores(self.rows[list(rows)])]
             return Score(mean(scores), sum(score.weight for score in scores))
 
         return HeldOut(
-            len(self.examples),
+            len(self.rows),
             score,
             metric=self.metric,
             maximize=self.maximize,
             selection_examples=self._job.config.bema.tune_examples,
         )
 
-    def _scorable(self, examples: Sequence[Example]) -> Sequence[Example]:
-        return examples
-
-    def _batch_scores(self, examples: Sequence[Example]) -> Iterator[tuple[int, Score]]:
+    def _batch_scores(self, rows: np.ndarray) -> Iterator[tuple[int, Score]]:
         """Each batch's number of examples, and its loss under the weights that the model holds.
 
         Every example counts once: a short last batch is filled with rows that have no loss.
         """
         job, size = self._job, self._job.config.global_batch_size
         # Rows of like length waste the least on padding.
-        order = sorted(range(len(examples)), key=lambda index: len(examples[index].tokens))
-        for start in range(0, len(order), size):
-            batch = [examples[index] for index in order[start : start + size]]
-            whole, share = job.batch(batch)
+        by_length = rows[stable_argsort(job.data.eval.lengths(rows))]
+        for start in range(0, len(rows), size):
+            batch = job.batch(job.data.eval, by_length[start : start + size])
             total, stop = ranks.all_reduce_sum(
-                [job.backend.evaluate(share), self._signals.received]
+                [job.backend.evaluate(batch.share), self._signals.received]
             )
             if stop:
                 raise Interrupted
-            yield len(batch), Score(total / (whole.loss_tokens or 1), whole.loss_tokens)
+            yield len(batch.lengths), Score(total / (batch.loss_tokens or 1), batch.loss_tokens)

@@ -4,25 +4,27 @@ Only matrix products count, at two FLOPs for each multiply-add. Work that could 
 not: padding, recomputation, masked attention scores, and logits where there is no loss.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
+from numpy.typing import ArrayLike
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 _TOP_K_NAMES = ("num_experts_per_tok", "moe_top_k", "moe_topk", "top_k_experts")
 
 
-def causal_pairs(length: int, window: int | None = None) -> int:
+def causal_pairs(length: np.ndarray, window: int | None = None) -> np.ndarray:
     """The queries and keys that meet, if a query sees `window` tokens up to and with itself."""
-    width = min(length, window or length)
+    width = np.minimum(length, window) if window else length
     return width * (width + 1) // 2 + (length - width) * width
 
 
-def chunked_pairs(length: int, size: int) -> int:
-    return length // size * causal_pairs(size) + causal_pairs(length % size)
+def chunked_pairs(length: np.ndarray, size: int) -> np.ndarray:
+    return length // size * (size * (size + 1) // 2) + causal_pairs(length % size)
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,8 @@ class Flops:
     per_loss_token: int
     per_pair: dict[str, int]
     """For a query and a key that meet, summed over the attention layers of each kind."""
-    pairs: dict[str, Callable[[int], int]]
-    """For each kind, how many meet in an example of some length."""
+    pairs: dict[str, Callable[[np.ndarray], np.ndarray]]
+    """For each kind, how many meet in each example, from their lengths."""
 
     @classmethod
     def of(cls, model: Any) -> Self:
@@ -49,10 +51,13 @@ class Flops:
         pairs = {kind: _pairs(kind, config) for kind in per_pair}
         return cls(per_token, _product_flops(head.weight), per_pair, pairs)
 
-    def step(self, lengths: Sequence[int], loss_positions: int) -> int:
+    def step(self, lengths: ArrayLike, loss_positions: int) -> int:
         """For examples of these lengths, in which so many positions have a loss."""
-        attention = sum(n * sum(map(self.pairs[k], lengths)) for k, n in self.per_pair.items())
-        return self.per_token * sum(lengths) + self.per_loss_token * loss_positions + attention
+        lengths = np.asarray(lengths)
+        attention = sum(n * int(self.pairs[k](lengths).sum()) for k, n in self.per_pair.items())
+        return (
+            self.per_token * int(lengths.sum()) + self.per_loss_token * loss_positions + attention
+        )
 
 
 def _product_flops(weight: nn.Parameter) -> int:
@@ -85,7 +90,7 @@ def _kind(index: int | None, config: Any) -> str:
     return "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
 
 
-def _pairs(kind: str, config: Any) -> Callable[[int], int]:
+def _pairs(kind: str, config: Any) -> Callable[[np.ndarray], np.ndarray]:
     if "chunked" in kind:
         return partial(chunked_pairs, size=config.attention_chunk_size)
     return partial(causal_pairs, window=config.sliding_window if "sliding" in kind else None)

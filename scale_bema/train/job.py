@@ -1,18 +1,34 @@
 """What one rank of a running job holds."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from scale_bema.batches import Example, GlobalBatch
+import numpy as np
+from numpy.typing import ArrayLike
+
+from scale_bema.batches import GlobalBatch
 from scale_bema.data import Data
+from scale_bema.data.store import Examples
 from scale_bema.export.model_format import ModelFormat
 from scale_bema.hook import BEMA
 from scale_bema.run_folder.frozen_base import LoRARecord
 from scale_bema.train.backends.base import TrainBackend
 from scale_bema.train.backends.batching import MicroBatches
 from scale_bema.train.config import ResolvedConfig
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What a rank has of a global batch: its own share, and the sizes of the whole."""
+
+    share: MicroBatches
+    lengths: np.ndarray
+    loss_tokens: int
+
+    @property
+    def real_tokens(self) -> int:
+        return int(self.lengths.sum())
 
 
 @dataclass
@@ -35,7 +51,13 @@ class Job:
     resumed_from: list[str] = field(default_factory=list)
     """Every `--resume_from` that the run has obeyed."""
 
-    def batch(self, examples: Sequence[Example]) -> tuple[GlobalBatch, MicroBatches]:
-        """The whole batch and this rank's micro-batches, worked out alike on every rank."""
-        whole = GlobalBatch.collate(examples, self.tokenizer.eos_token_id or 0)
-        return whole, self.backend.batching.micro_batches(whole, self.data.longest)
+    def batch(self, examples: Examples, rows: ArrayLike) -> Batch:
+        """The batch of these `rows`. This rank reads the tokens of its own share only."""
+        rows, pad_id = np.asarray(rows), self.tokenizer.eos_token_id or 0
+
+        def collate(places: list[int]) -> GlobalBatch:
+            return GlobalBatch.collate(examples.take(rows[places]), pad_id)
+
+        lengths = examples.lengths(rows)
+        share = self.backend.batching.micro_batches(lengths, collate, self.data.longest)
+        return Batch(share, lengths, int(examples.loss_tokens(rows).sum()))

@@ -75,13 +75,13 @@ class Loop:
         job, config = self._job, self._job.config
         self._meter.start()
         rows = self._order.take(job.examples, config.global_batch_size)
-        whole, share = job.batch([job.data.train[row] for row in rows])
+        batch = job.batch(job.data.train, rows)
         job.step += 1
         job.examples += len(rows)
 
         job.backend.reseed(schedule.step_seed(config.seed, job.step))
         lr = schedule.learning_rate(config, job.step)
-        result = job.backend.train_step(share, whole.loss_tokens, lr)
+        result = job.backend.train_step(batch.share, batch.loss_tokens, lr)
 
         saver = self._checkpointer.saver
         loss_sum, router_loss, signalled, save_failed = ranks.all_reduce_sum(
@@ -89,8 +89,8 @@ class Loop:
         )
         if save_failed:
             saver.wait()  # raises its error, on all ranks at this step
-        loss = loss_sum / whole.loss_tokens
-        values = self._meter.read(whole, loss, result)
+        loss = loss_sum / batch.loss_tokens
+        values = self._meter.read(batch, loss, result)
         if result.router_aux_loss is not None:
             values["train/router_aux_loss"] = router_loss
         self._metrics.log(job.step, values)
@@ -117,7 +117,7 @@ class Loop:
             return
         step, choices = self._job.step, reported(self._job.bema)
         for evaluator in self.evaluators:
-            work = len(choices) * len(evaluator.examples)
+            work = len(choices) * len(evaluator.rows)
             with self._display.progress("Evaluating", work) as advance:
                 scores = {name: evaluator.score(each, advance) for name, each in choices.items()}
             evaluator.by_step[step] = scores

@@ -29,7 +29,7 @@ def check(job: Job) -> None:
 def write(job: Job, loop: Loop, display: Display) -> None:
     """Under LoRA the folder to ship is `merged/`, since an adapter cannot say where a turn ends."""
     for evaluator in loop.evaluators:
-        display.scores(evaluator.by_step, evaluator.metric, f"{len(evaluator.examples)} examples")
+        display.scores(evaluator.by_step, evaluator.metric, f"{len(evaluator.rows)} examples")
     display.say("Writing the models.")
     _export_live(job, LIVE_MODEL, job.model_format)
     if job.bema is None:

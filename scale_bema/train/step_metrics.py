@@ -7,14 +7,13 @@ import warnings
 import torch
 from transformers import AutoModelForCausalLM
 
-from scale_bema.batches import GlobalBatch
 from scale_bema.hook import measurements
 from scale_bema.metrics import mfu
 from scale_bema.parallel import ranks
 from scale_bema.train import lora
 from scale_bema.train.backends.base import StepResult
 from scale_bema.train.flops import Flops
-from scale_bema.train.job import Job
+from scale_bema.train.job import Batch, Job
 
 
 class StepMeter:
@@ -30,7 +29,7 @@ class StepMeter:
         self._started = time.perf_counter()
         self._bema_before = self._bema_seconds()
 
-    def read(self, batch: GlobalBatch, loss: float, result: StepResult) -> dict[str, float]:
+    def read(self, batch: Batch, loss: float, result: StepResult) -> dict[str, float]:
         """The metrics of the step since `start`. Time and memory are the worst rank's."""
         seconds = time.perf_counter() - self._started
         in_hook = self._bema_seconds() - self._bema_before
@@ -45,9 +44,8 @@ class StepMeter:
             "perf/peak_memory_gib": memory / 2**30,
         }
         if self._flops:
-            lengths, with_loss = batch.attention_mask.sum(1), batch.loss_mask.count_nonzero()
             flops = (
-                self._flops.step(lengths.tolist(), int(with_loss)) / seconds / ranks.world_size()
+                self._flops.step(batch.lengths, batch.loss_tokens) / seconds / ranks.world_size()
             )
             values["perf/tflops_per_rank"] = flops / 1e12
             values["perf/mfu"] = mfu(flops, self._device, self._job.config.precision)

@@ -1,3 +1,4 @@
+import random
 from dataclasses import replace
 from itertools import pairwise
 
@@ -64,6 +65,19 @@ def test_packing_needs_no_more_micro_batches_than_padding(lengths, size, ranks):
     bins = pack_rows(lengths, size * max(lengths), ranks)
     assert len(bins) // ranks <= -(-len(lengths) // (size * ranks))
     assert all(sum(lengths[row] for row in rows) <= size * max(lengths) for rows in bins)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_large_step_is_packed_as_by_hand(seed):
+    rng = random.Random(seed)
+    lengths = [rng.randint(2, rng.choice([5, 40, 300])) for _ in range(600)]
+    bins = pack_rows(lengths, rng.randint(200, 900), rng.randint(1, 40))
+    by_hand, tokens = [[] for _ in bins], [0] * len(bins)
+    for row in sorted(range(600), key=lambda row: -lengths[row]):
+        emptiest = tokens.index(min(tokens))
+        by_hand[emptiest].append(row)
+        tokens[emptiest] += lengths[row]
+    assert sorted(bins) == sorted(by_hand)
 
 
 def test_short_examples_share_a_row():

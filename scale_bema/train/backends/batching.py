@@ -1,17 +1,24 @@
-"""Dividing a global batch into this rank's micro-batches, packed or padded."""
+"""Dividing a step into this rank's micro-batches, packed or padded."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import torch
 
-from scale_bema.batches import GlobalBatch, MicroBatch, PackedBatch, pack
+from scale_bema.batches import GlobalBatch, MicroBatch, PackedBatch, RankBatch
+from scale_bema.batches.balance import balance_rows
+from scale_bema.batches.data_parallel import rows_per_rank
+from scale_bema.batches.packed import plan_packing
 from scale_bema.batches.rows import round_up
 from scale_bema.parallel.layout import Layout
 from scale_bema.train.settings import ResolvedSettings
 
 MicroBatches = list[MicroBatch] | list[PackedBatch]
+Collate = Callable[[list[int]], GlobalBatch]
+"""Reads and pads the examples at some places in a step."""
 
 GPU_WIDTH_MULTIPLE = 128
 """With few distinct widths, kernels are not planned anew for each micro-batch."""
@@ -49,25 +56,36 @@ class Batching:
             obstacle if settings.packing else None,
         )
 
-    def micro_batches(self, batch: GlobalBatch, longest: int) -> MicroBatches:
-        """All ranks get equally many, so that none is left waiting in a collective.
+    def micro_batches(self, lengths: np.ndarray, collate: Collate, longest: int) -> MicroBatches:
+        """This rank's part of a step whose examples have `lengths`. Only that part is collated.
 
-        `longest` is the length of the longest training example.
+        All ranks get equally many, so that none is left waiting in a collective. `longest` is the
+        length of the longest training example.
         """
+        longest = int(lengths.max(initial=longest))
+        divide = self._packed if self.packing else self._padded
+        return divide(lengths, collate, longest)
+
+    def _packed(self, lengths: np.ndarray, collate: Collate, longest: int) -> list[PackedBatch]:
+        layout, budget = self.layout, self.budget(longest)
+        plan = plan_packing(
+            lengths, layout, self.data_rank, budget, self.count_multiple, self.width_multiple
+        )
+        # The padding at a row's end is cut into pieces as long as the step's longest example.
+        mine = collate([row for rows, _ in plan for row in rows]).pad_width(int(lengths.max()))
+        places = torch.arange(len(mine)).split([len(rows) for rows, _ in plan])
+        return [
+            PackedBatch.of(mine[rows], layout, width)
+            for rows, (_, width) in zip(places, plan, strict=True)
+        ]
+
+    def _padded(self, lengths: np.ndarray, collate: Collate, longest: int) -> list[MicroBatch]:
         layout, size = self.layout, self.micro_batch_size
-        if self.packing:
-            return pack(
-                batch,
-                layout,
-                self.data_rank,
-                self.budget(max(longest, batch.seq_len)),
-                count_multiple=self.count_multiple,
-                width_multiple=self.width_multiple,
-            )
-        share = batch.share(layout, self.data_rank, size)
-        share = share.pad_rows(round_up(len(share), size * self.count_multiple))
+        mine = collate(balance_rows(lengths, layout.data, self.data_rank))
+        rows = rows_per_rank(len(lengths), layout, size * self.count_multiple)
+        share = RankBatch.concatenate([mine]).pad_rows(rows)
         # Wider than the longest example, a row could have positions that the model lacks.
-        widest = round_up(max(longest, batch.seq_len), layout.seq_multiple)
+        widest = round_up(longest, layout.seq_multiple)
         multiple = math.lcm(layout.seq_multiple, self.width_multiple)
         return [
             micro.pad_width(min(round_up(micro.seq_len, multiple), widest))

@@ -1,12 +1,12 @@
 """The share of held-out prompts that the live and averaged weights answer exactly."""
 
 import math
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from scale_bema.batches import Example
+import numpy as np
+
 from scale_bema.data import Data
 from scale_bema.errors import InputError
 from scale_bema.hook.held_out import Score
@@ -15,6 +15,8 @@ from scale_bema.train import model
 from scale_bema.train.evaluation import Evaluator
 from scale_bema.train.exact_match.answers import AnswerReader, Question
 from scale_bema.train.exact_match.generation import greedy
+from scale_bema.train.job import Job
+from scale_bema.train.preemption import StopSignals
 from scale_bema.train.settings import ResolvedSettings
 
 DEFAULT_BATCH_SIZE = 16
@@ -55,12 +57,17 @@ class ExactMatch(Evaluator):
 
     metric, maximize = "exact_match", True
 
-    def _scorable(self, examples: Sequence[Example]) -> Sequence[Example]:
-        return [example for example in examples if self._reader.questions([example])]
+    def __init__(self, job: Job, signals: StopSignals) -> None:
+        super().__init__(job, signals)
+        marker = job.config.exact_match.answer_after
+        self._reader = AnswerReader(job.tokenizer, job.data.stop_ids, marker)
+        self._questions = self._reader.questions(job.data.eval)
+        self._max_new_tokens = _max_new_tokens(job.config, self._questions)
+        self.rows = np.arange(len(self._questions))
 
-    def _batch_scores(self, examples: Sequence[Example]) -> Iterator[tuple[int, Score]]:
+    def _batch_scores(self, rows: np.ndarray) -> Iterator[tuple[int, Score]]:
         job, reader = self._job, self._reader
-        layout, questions = job.config.layout, reader.questions(examples)
+        layout, questions = job.config.layout, [self._questions[row] for row in rows]
         for limit, batch in self._batches(questions):
             mine = batch[job.backend.data_rank :: layout.data]
             prompts = [question.prompt for question in mine]
@@ -84,12 +91,3 @@ class ExactMatch(Evaluator):
     @property
     def _model(self) -> Any:
         return self._job.backend.adapter.exported_model
-
-    @cached_property
-    def _reader(self) -> AnswerReader:
-        job = self._job
-        return AnswerReader(job.tokenizer, job.data.stop_ids, job.config.exact_match.answer_after)
-
-    @cached_property
-    def _max_new_tokens(self) -> int:
-        return _max_new_tokens(self._job.config, self._reader.questions(self._job.data.eval))
