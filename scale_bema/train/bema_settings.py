@@ -46,11 +46,11 @@ class BEMASettings:
     offload: Literal["theta0", "all"] | None = None
     """The part of the state to keep in pinned host memory."""
     tune: bool | None = None
-    """At the end, fit the weights to ship on the held-out examples. It is on whenever averaging
-    is."""
+    """At the end, fit the weights to ship on the held-out examples. By default on whenever
+    averaging is. False turns it off, whatever else is set."""
     tune_examples: int | None = None
     """How many held-out examples that fit takes; the others test its result. By default a
-    quarter, and at most 256. Setting it turns tuning on."""
+    quarter, and at most 256."""
 
     def __post_init__(self) -> None:
         if self.tune_examples is not None and self.tune_examples < 1:
@@ -66,7 +66,7 @@ class BEMASettings:
     @property
     def tunes(self) -> bool:
         """Whether a run that averages also tunes."""
-        return self.tune is not False or self.tune_examples is not None
+        return self.tune is not False
 
     def given(self) -> dict[str, Any]:
         """The settings that shape the averages, as far as they are set."""

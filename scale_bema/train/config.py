@@ -3,10 +3,10 @@
 import contextlib
 import json
 import re
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
+from types import NoneType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import yaml
@@ -17,12 +17,16 @@ from scale_bema.train import config_file, rivals
 from scale_bema.train.backends.base import BackendSettings
 from scale_bema.train.backends.deepspeed.settings import DeepSpeedSettings
 from scale_bema.train.backends.megatron.settings import MegatronSettings
+from scale_bema.train.config_file import EMPTY
 from scale_bema.train.help import format_help
 from scale_bema.train.settings import ResolvedSettings, Settings
 from scale_bema.train.suggestions import is_foreign_spelling, suggestion
 
 BACKENDS = {"deepspeed": DeepSpeedSettings, "megatron": MegatronSettings}
 _MAX_SIZE = 2**20
+_NULL = ("null", "Null", "NULL", "~")
+_EXPECTED = {bool: "true or false", int: "a whole number", float: "a number"}
+_OFF_BY_DEFAULT = ("bema", "lora", "exact_match", "profile")
 _MEGATRON_HINT = (
     " Megatron's own flags, such as --num-layers and --data-path, go to launch/pretrain_gpt.py, "
     "which takes all of them: see configs/megatron/tiny.sh."
@@ -34,6 +38,12 @@ class RunConfig(Settings):
     """What the user asked for."""
 
     backend: BackendSettings
+    given: frozenset[str]
+    """The dotted names of the settings that have their value from a flag or a file."""
+    listed: frozenset[str]
+    """Those of them from a run's own config.yaml, which also lists what that run did not use."""
+    last_eval_flag: str | None
+    """The value of the last `--data.eval`, if that flag was repeated."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -67,67 +77,115 @@ class ResolvedConfig(ResolvedSettings):
 def parse_config(argv: Sequence[str]) -> RunConfig:
     """Flags override files, and a later `--config` overrides an earlier one."""
     files, flags = _split_argv(argv)
-    if flags in (["-h"], ["--help"]):
+    if "help" in flags:
         print(format_help(BACKENDS.values()), end="")
         raise SystemExit(0)
     parser = ArgumentParser(exit_on_error=False, allow_abbrev=False)
     for kind in (Settings, *BACKENDS.values()):
         parser.add_class_arguments(kind)
     values = parser.get_defaults()
-    flagged = dict(flag[2:].split("=", 1) for flag in flags)
-    named = set(flagged)
+    named: set[str] = set()
+    listed: set[str] = set()
     try:
         for path in files:
-            source = str(path)
-            named.update(entries := _dotted_settings(path))
+            source, entries = str(path), _dotted_settings(path)
             values = parser.parse_object(entries, namespace=values)
-            _reset_rivals(entries, values)
+            _check_source(entries, values)
+            named |= entries.keys()
+            listed = listed | entries.keys() if _is_listing(entries) else listed - entries.keys()
         source = "the command line"
-        values = parser.parse_args(flags, namespace=values)
-        _keep_comments(flagged, values)
-        _reset_rivals(flagged, values)
+        texts = {name: _flag_text(name, typed) for name, typed in flags.items()}
+        values = parser.parse_args([f"--{n}={text}" for n, text in texts.items()], namespace=values)
+        _correct_nulls(texts, values)
+        _check_source(flags, values)
+        named |= flags.keys()
+        listed -= flags.keys()
     except InputError:
         raise
     except (ArgumentError, ValueError, OverflowError, RecursionError) as error:
         raise InputError(f"In {source}: {_reason(error)}") from None
-    for name in named:
-        config_file.refuse_huge_integers(values[name], name)
-    given = values.as_dict()
-    given |= {name: kind(**given[name]) for name, kind in _GROUPS.items()}
-    return RunConfig(**_fields_of(Settings, given), backend=_backend_settings(given))
+
+    given = {name for name in named if values[name] is not None}
+    if "profile.first_step" not in named and given & {"profile.steps", "profile.ranks"}:
+        raise InputError("Profiling has settings, but is off without profile.first_step.")
+    nested = values.as_dict()
+    nested |= {name: kind(**nested[name]) for name, kind in _GROUPS.items()}
+    held_out = flags.get("data.eval", [])
+    return RunConfig(
+        **_fields_of(Settings, nested),
+        backend=_backend_settings(nested, given, listed),
+        given=frozenset(given),
+        listed=frozenset(listed),
+        last_eval_flag=held_out[-1] if held_out[1:] and values["data.eval"] else None,
+    )
 
 
-def _keep_comments(typed: dict[str, str], values: Any) -> None:
-    """jsonargparse reads `#1` as a YAML comment, and so as None wherever that is allowed."""
-    for name, text in typed.items():
-        if values[name] is None and text.lstrip().startswith("#"):
+def _flag_text(name: str, typed: list[str]) -> str:
+    """A repeated source of data adds to the others. Any other flag replaces its earlier value."""
+    last = typed[-1]
+    if name in ("data.train", "data.eval") and len(typed) > 1 and last not in _NULL:
+        return json.dumps([each for text in typed for each in _sources(text)], ensure_ascii=False)
+    return {"0": "false", "1": "true"}.get(last, last) if _is_switch(name) else last
+
+
+def _sources(text: str) -> list[str]:
+    """One flag may hold a list, such as `[a, b]`."""
+    with contextlib.suppress(yaml.YAMLError):
+        if isinstance(sources := yaml.load(text, yaml.BaseLoader), list):
+            return sources
+    return [text]
+
+
+def _correct_nulls(texts: dict[str, str], values: Any) -> None:
+    """jsonargparse reads a flag as YAML, in which a blank and a comment such as `#1` are null."""
+    for name, text in texts.items():
+        if values[name] is not None:
+            continue
+        if text.strip() not in _NULL:
             if str not in get_args(_TYPES[name]):
                 raise ValueError(f"{name} cannot be {text!r:.80}.")
             values[name] = text
+        elif name.endswith(".enabled"):
+            values[name] = False
 
 
-def _reset_rivals(given: Iterable[str], values: Any) -> None:
-    for name in rivals.overridden({name: values[name] for name in given}):
+def _check_source(names: Collection[str], values: Any) -> None:
+    """Check what one file or the flags have just set, and unset the rivals that they replace."""
+    for name in names:
+        config_file.refuse_huge_integers(values[name], name)
+        if values[name] is None and not _is_optional(name):
+            raise ValueError(f"{name} cannot be null. Give it a value, or leave it out.")
+    for name in rivals.overridden({name: values[name] for name in names}):
         values[name] = getattr(Settings, name)
 
 
-def _backend_settings(given: dict[str, Any]) -> BackendSettings:
+def _is_switch(name: str) -> bool:
+    return bool in (_TYPES.get(name), *get_args(_TYPES.get(name)))
+
+
+def _is_optional(name: str) -> bool:
+    return NoneType in get_args(_TYPES[name])
+
+
+def _backend_settings(values: dict[str, Any], given: set[str], listed: set[str]) -> BackendSettings:
     """The chosen engine's settings. Those of another would have no effect, and are refused."""
     for engine, kind in BACKENDS.items():
-        for name, value in _fields_of(kind, given).items():
-            if engine != given["engine"] and value != getattr(kind, name):
+        for name, value in _fields_of(kind, values).items():
+            # A run's config.yaml lists the other engine's defaults, and may have been edited.
+            only_listed = name in listed and value == getattr(kind, name)
+            if engine != values["engine"] and name in given and not only_listed:
                 raise InputError(
                     f"{name} is a setting of --engine {engine}, and this run's engine is "
-                    f"{given['engine']}."
+                    f"{values['engine']}."
                 )
             if isinstance(value, int) and value > _MAX_SIZE:
                 raise InputError(f"{name} must be at most {_MAX_SIZE:,}, not {value}.")
-    kind = BACKENDS[given["engine"]]
-    return kind(**_fields_of(kind, given))
+    kind = BACKENDS[values["engine"]]
+    return kind(**_fields_of(kind, values))
 
 
-def _fields_of(kind: type, given: dict[str, Any]) -> dict[str, Any]:
-    return {field.name: given[field.name] for field in fields(kind)}
+def _fields_of(kind: type, values: dict[str, Any]) -> dict[str, Any]:
+    return {field.name: values[field.name] for field in fields(kind)}
 
 
 def _dotted_types(cls: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -162,15 +220,15 @@ def _may_be_megatrons(word: str) -> bool:
     return name not in {*_TYPES, *_GROUPS, "config", "local_rank"} and not is_foreign_spelling(name)
 
 
-def _split_argv(argv: Sequence[str]) -> tuple[list[Path], list[str]]:
-    """The config files, and the other flags as `--name=value`."""
-    files, flags, rest = [], [], list(argv)
-    sources: dict[str, list[str]] = {"data.train": [], "data.eval": []}
+def _split_argv(argv: Sequence[str]) -> tuple[list[Path], dict[str, list[str]]]:
+    """The config files, and for each other flag the values that it was given."""
+    files, rest = [], list(argv)
+    flags: dict[str, list[str]] = {}
     among_megatrons = any(map(_may_be_megatrons, argv))
     while rest:
         word = rest.pop(0)
         if word in ("-h", "--help"):
-            return [], [word]
+            return [], {"help": []}
         if not word.startswith("--"):
             raise InputError(f"Expected a flag such as --steps, but found {word!r}.")
         name, equals, value = word[2:].partition("=")
@@ -179,7 +237,7 @@ def _split_argv(argv: Sequence[str]) -> tuple[list[Path], list[str]]:
         if not equals:
             if rest and not rest[0].startswith("--"):
                 value = rest.pop(0)
-            elif bool in (_TYPES.get(name), *get_args(_TYPES.get(name))):
+            elif _is_switch(name):
                 value = "true"
             else:
                 raise InputError(f"{word} needs a value.")
@@ -189,16 +247,7 @@ def _split_argv(argv: Sequence[str]) -> tuple[list[Path], list[str]]:
             files.append(Path(value))
         elif name in _TYPES:
             _check_text(name, value)
-            flags.append(f"--{name}={value}")
-            sources.get(name, []).append(value)
-    # A repeated training source adds to the others. Any other flag replaces its earlier value.
-    if len(sources["data.train"]) > 1:
-        flags.append(f"--data.train={json.dumps(sources['data.train'], ensure_ascii=False)}")
-    if len(set(sources["data.eval"])) > 1:
-        warnings.warn(
-            "Only the last --data.eval is used. For several, give a list in a config file.",
-            stacklevel=2,
-        )
+            flags.setdefault(name, []).append(value)
     return files, flags
 
 
@@ -213,7 +262,7 @@ def _check_text(name: str, value: object) -> None:
 
 
 def _reason(error: Exception) -> str:
-    """jsonargparse's message, unless it would list a setting's choices in the terms of `typing`."""
+    """jsonargparse's message, unless it would describe a simple type in the terms of `typing`."""
     message = config_file.one_line(error)
     key = re.match(r'Parser key "(.*?)"', message)
     kind = _TYPES.get(key[1]) if key else None
@@ -221,30 +270,76 @@ def _reason(error: Exception) -> str:
         if key and get_origin(option) is Literal:
             *others, last = map(str, get_args(option))
             return f"{key[1]} must be {', '.join(others)} or {last}."
+        if key and option in _EXPECTED:
+            return f"{key[1]} must be {_EXPECTED[option]}."
     return message
-
-
-def _is_version_1(path: Path) -> bool:
-    header = b"# The resolved settings of a scale_bema run. Format version 1."
-    return path.is_file() and path.read_bytes().startswith(header)
 
 
 def _dotted_settings(path: Path) -> dict[str, Any]:
     """A config file's settings, under their dotted names."""
-    if not isinstance(content := config_file.read_config(path, "YAML") or {}, dict):
+    if not isinstance(content := config_file.read_config(path, "YAML"), dict):
         raise InputError(f"{path} must map the names of settings to their values.")
     flat = {}
-    for name, value in content.items():
-        entries = value.items() if name in _GROUPS and isinstance(value, dict) else [(None, value)]
-        for inner, entry in entries:
-            key = _setting_name(f"{name}.{inner}" if inner else str(name), str(path))
-            levels = 2 if key == "bema.extra" else int(isinstance(entry, list))
-            if config_file.is_deeper(entry, levels):
-                raise InputError(f"In {path}: the value of {key} is nested too deeply.")
-            config_file.refuse_huge_integers(entry, f"In {path}: {key}")
-            _check_text(key, entry)
-            flat[key] = entry
-    # In a run's config.yaml of version 1, these two stood for what is now "auto".
-    if flat.get("bema.method") == "bema" and flat.get("bema.tune") and _is_version_1(path):
-        flat["bema.method"] = "auto"
+    for name, value in _entries(content, path):
+        if (key := _setting_name(name, str(path))) in flat:
+            raise InputError(f"In {path}: {key} is given twice.")
+        if value != EMPTY:
+            levels = 2 if key == "bema.extra" else int(isinstance(value, list))
+            if config_file.is_deeper(value, levels):
+                raise InputError(f"In {path}: {key} is nested too deeply, or has an empty entry.")
+            config_file.refuse_huge_integers(value, f"In {path}: {key}")
+            _check_text(key, value)
+        flat[key] = bool(value) if _is_switch(key) and value in (0, 1) else value
+    return _upgraded(_without_empty_values(flat, path), path)
+
+
+def _entries(content: dict[Any, Any], path: Path) -> Iterator[tuple[str, Any]]:
+    for key, value in content.items():
+        name = str(key).replace("-", "_")
+        if name not in _GROUPS:
+            yield str(key), value
+        elif value == EMPTY and name in _OFF_BY_DEFAULT:
+            raise _empty_section(name, path)
+        elif isinstance(value, dict):
+            yield from ((f"{name}.{inner}", entry) for inner, entry in value.items())
+        elif value is not None:
+            yield name, value
+        elif f"{name}.enabled" in _TYPES:
+            yield name, False
+        elif name == "profile":
+            yield "profile.first_step", None
+
+
+def _without_empty_values(flat: dict[str, Any], path: Path) -> dict[str, Any]:
+    """An empty value is the default, unless it leaves open whether a feature is on."""
+    filled = {name: value for name, value in flat.items() if value != EMPTY or name == "bema.extra"}
+    sections = {name.partition(".")[0] for name, value in flat.items() if value != EMPTY}
+    for name in (name for name, value in flat.items() if value == EMPTY):
+        if (section := name.partition(".")[0]) in _OFF_BY_DEFAULT and section not in sections:
+            raise _empty_section(section, path)
+        if _is_switch(name):
+            raise InputError(f"In {path}: {name} is empty. Write true or false.")
+        if _is_optional(name):
+            filled[name] = None
+    return filled
+
+
+def _empty_section(name: str, path: Path) -> InputError:
+    switch = "first_step a value" if name == "profile" else "it a setting, write true or false"
+    return InputError(f"In {path}: the section {name} is empty. Give {switch}, or remove it.")
+
+
+def _is_listing(entries: dict[str, Any]) -> bool:
+    """Whether they are a run's config.yaml, or a copy: only that has both engines' settings."""
+    return entries.keys() >= {"deepspeed_config", "zero_stage", "transformer_impl"}
+
+
+def _upgraded(flat: dict[str, Any], path: Path) -> dict[str, Any]:
+    """In a run's config.yaml of version 1, the settings of tuning had other meanings."""
+    header = b"# The resolved settings of a scale_bema run. Format version 1."
+    if path.is_file() and path.read_bytes().startswith(header):
+        if flat.get("bema.tune_examples"):
+            flat["bema.tune"] = True
+        if flat.get("bema.method") == "bema" and flat.get("bema.tune"):
+            flat["bema.method"] = "auto"
     return flat

@@ -3,7 +3,6 @@
 A repeated key is refused: both parsers would silently keep its last value.
 """
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -14,11 +13,14 @@ import yaml
 from scale_bema.errors import InputError
 from scale_bema.text import printable
 
-MAX_BYTES = 1 << 20
+MAX_CHARACTERS = 1 << 20
 MAX_DEPTH = 16
 MAX_VALUES = 20_000
 MAX_DIGITS = 100
 """Longer numbers are not even converted, which could take minutes."""
+
+EMPTY: dict[str, Any] = {}
+"""What a YAML key with nothing after it is read as. Only a written `null` is None."""
 
 _TOO_DEEP = f"is nested too deeply: a config may be {MAX_DEPTH} levels deep"
 
@@ -52,20 +54,23 @@ def one_line(error: Exception) -> str:
 def read_config(path: Path, language: Literal["YAML", "JSON"]) -> Any:
     """JSON is read as DeepSpeed reads it: as Hjson, which has comments and trailing commas."""
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_CHARACTERS + 1)
     except OSError as error:
         raise InputError(f"Cannot read the config {path}: {error.strerror}.") from None
-    if len(data) > MAX_BYTES:
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    if len(text) > MAX_CHARACTERS:
         raise InputError(f"{path} is larger than the limit of 1 MiB for a config.")
     try:
         if language == "YAML":
-            check_yaml_size(data, str(path))
-            return yaml.load(data, _Loader)
-        text = data.decode(json.detect_encoding(data))
-        if not text.strip():  # Hjson would take a copy that failed for a config of defaults.
+            check_yaml_size(text, str(path))
+            content = yaml.load(text, _Loader)
+        else:
+            content = hjson.loads(text, object_pairs_hook=_without_repeats)
+        # Both parsers would take a copy that failed for a config of defaults.
+        if content is None or not text.strip():
             raise ValueError("it is empty")
-        content = hjson.loads(text, object_pairs_hook=_without_repeats)
     except InputError:
         raise
     except RecursionError:
@@ -81,7 +86,7 @@ def read_config(path: Path, language: Literal["YAML", "JSON"]) -> Any:
     return content
 
 
-def check_yaml_size(text: str | bytes, name: str) -> None:
+def check_yaml_size(text: str, name: str) -> None:
     """Measure YAML before it is built: aliases of aliases make billions of values from a page."""
     total = 0
     unfinished: list[tuple[str | None, int]] = []  # Each open collection's anchor and start.
@@ -131,3 +136,4 @@ class _Loader(yaml.SafeLoader):
 
 # No setting is a date, so a run that is named 2026-03-14 or 2026-02-30 keeps that name.
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+_Loader.add_constructor("tag:yaml.org,2002:null", lambda _, node: None if node.value else {})

@@ -12,12 +12,12 @@ from scale_bema.train.settings import Settings
 DEFAULT_MICRO_BATCH_SIZE = 2
 
 
-def relative(settings: Settings) -> dict[str, float]:
+def relative(settings: Settings, json_accumulation: int | None = None) -> dict[str, float]:
     """While these stay the same, a resumed run keeps the warm-up and batch that they first gave."""
     found = {"warmup_ratio": settings.warmup_ratio}
-    if settings.gradient_accumulation_steps and not settings.global_batch_size:
-        micro = settings.micro_batch_size or DEFAULT_MICRO_BATCH_SIZE
-        found["rank_batch_size"] = micro * settings.gradient_accumulation_steps
+    count = settings.gradient_accumulation_steps or json_accumulation
+    if count and not settings.global_batch_size:
+        found["rank_batch_size"] = (settings.micro_batch_size or DEFAULT_MICRO_BATCH_SIZE) * count
     return {name: value for name, value in found.items() if value}
 
 
@@ -34,23 +34,52 @@ def accumulated_batch(
             f"gradient_accumulation_steps is {count}, but {config.backend.config_file()} makes it "
             f'{stated}. Leave the setting out, or write "auto" in the file.'
         )
-    micro = settings.micro_batch_size or DEFAULT_MICRO_BATCH_SIZE
-    batch = count * micro * data_ranks
-    product = (
-        f"gradient_accumulation_steps={count} × micro_batch_size={micro} × {data_ranks} "
-        f"data-parallel rank(s) is {batch}"
-    )
+    batch, product = _product(count, settings, data_ranks)
     if settings.global_batch_size not in (None, batch):
         raise InputError(
             f"{product}, but global_batch_size is {settings.global_batch_size}. Give one of them."
         )
     if earlier and (before := earlier.settings["global_batch_size"]) != batch:
-        unchanged = earlier.relative.get("rank_batch_size") == count * micro
+        unchanged = earlier.relative.get("rank_batch_size") == batch // data_ranks
         if unchanged and not settings.global_batch_size:
             notes.append(f"{product}, but the run keeps its global batch of {before}.")
             return before
         notes.append(f"{product}, where the checkpoint's global batch was {before}.")
     return batch
+
+
+def batch_from_json(
+    config: RunConfig,
+    settings: Settings,
+    data_ranks: int,
+    earlier: RunRecord | None,
+    notes: list[str],
+    *,
+    resumes: bool,
+) -> int:
+    """The global batch where only the engine's config file states the accumulation."""
+    batch, product = _product(config.backend.accumulation_steps() or 1, settings, data_ranks)
+    product = f"In {config.backend.config_file()}, {product}"
+    asked = settings.global_batch_size
+    if not resumes and asked not in (None, batch):
+        raise InputError(
+            f'{product}, but global_batch_size is {asked}. Leave that out, or write "auto".'
+        )
+    if resumes and earlier and (before := earlier.settings["global_batch_size"]) != batch:
+        share = batch // data_ranks
+        if earlier.relative.get("rank_batch_size", share) == share:  # only the ranks have changed
+            notes.append(f"{product}, but the run keeps its global batch of {before}.")
+            return asked or before
+    return asked or batch
+
+
+def _product(count: int, settings: Settings, data_ranks: int) -> tuple[int, str]:
+    micro = settings.micro_batch_size or DEFAULT_MICRO_BATCH_SIZE
+    batch = count * micro * data_ranks
+    return batch, (
+        f"gradient_accumulation_steps={count} × micro_batch_size={micro} × {data_ranks} "
+        f"data-parallel rank(s) is {batch}"
+    )
 
 
 def length(

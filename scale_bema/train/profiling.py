@@ -26,10 +26,7 @@ class ProfileConfig:
     """The global ranks that trace, such as `[0,8]`. Each writes a file of its own."""
 
     def __post_init__(self) -> None:
-        if self.first_step is None:
-            if (self.steps, self.ranks) != (ProfileConfig.steps, [0]):
-                raise InputError("Profiling has settings, but is off without profile.first_step.")
-        elif self.first_step < 1:
+        if self.first_step is not None and self.first_step < 1:
             raise InputError(f"profile.first_step counts from 1, and cannot be {self.first_step}.")
         if not 1 <= self.steps <= MAX_STEPS:
             raise InputError(f"profile.steps must be from 1 to {MAX_STEPS}, not {self.steps}.")

@@ -1,7 +1,7 @@
 """Filling in what the user left open, from the engine's config, the checkpoint and the hardware."""
 
 import hashlib
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,8 @@ def output_dir(config: RunConfig) -> Path:
     # Only what is set counts, so that a later release with more settings finds the same folder.
     data = {k: v for k, v in asdict(config.data).items() if v != getattr(DataConfig, k)}
     data = {k: v for k, v in data.items() if k not in CACHE_SETTINGS}
+    if config.last_eval_flag:  # which alone names the folders that earlier releases made
+        data["eval"] = config.last_eval_flag
     bema = config.bema.averages() and config.bema.given()
     named = [getattr(config, name) for name in IDENTITY]
     named += [config.backend.config_file(), config.resume_from]
@@ -50,21 +52,25 @@ def resolve(
     model_config: Any,
     earlier: RunRecord | None = None,
     epoch_size: int | None = None,
+    *,
+    resumes: bool = False,
 ) -> tuple[ResolvedConfig, list[str]]:
     """The complete settings, and notes on what was chosen.
 
     `earlier` is the record of the checkpoint that the run resumes from. Its choices stand, even
     if the present world size would suggest others. Without `epoch_size`, the number of training
-    examples, `epochs` stays unresolved.
+    examples, `epochs` stays unresolved. `resumes` says that the run has a checkpoint of its own.
     """
     notes: list[str] = []
-    settings = config.backend.complete(config, notes)
+    settings = config.backend.complete(config, config.given, notes)
+    if not resumes:  # a run that has begun must keep its settings, used or not
+        config.backend.refuse_unused(settings, config.given - config.listed)
     layout = config.backend.layout(world_size, model_config)
     micro = settings.micro_batch_size or derived.DEFAULT_MICRO_BATCH_SIZE
     accumulation = config.backend.accumulation_steps()
     defaults = {
         "micro_batch_size": micro,
-        "global_batch_size": micro * layout.data * (accumulation or 1),
+        "global_batch_size": micro * layout.data,
         "precision": _best_precision(),
         "lr": 1e-4 if settings.model else 3e-3,
         "output_dir": str(output_dir(config)),
@@ -72,28 +78,29 @@ def resolve(
     }
     if earlier:
         defaults |= {name: earlier.settings[name] for name in ("global_batch_size", "precision")}
-    values: dict[str, Any] = vars(settings) | {
-        k: v for k, v in defaults.items() if getattr(settings, k) is None
-    }
+    values = {field.name: getattr(settings, field.name) for field in fields(Settings)}
+    values |= {name: value for name, value in defaults.items() if values[name] is None}
     if settings.gradient_accumulation_steps:
         values["global_batch_size"] = derived.accumulated_batch(
             config, settings, layout.data, earlier, notes
         )
-    elif accumulation and values["global_batch_size"] != micro * layout.data * accumulation:
-        notes.append(
-            f"gradient_accumulation_steps={accumulation} in {config.backend.config_file()} gives "
-            f"way to the global batch of {values['global_batch_size']}."
+    elif accumulation:
+        values["global_batch_size"] = derived.batch_from_json(
+            config, settings, layout.data, earlier, notes, resumes=resumes
         )
     values |= derived.length(settings, values["global_batch_size"], epoch_size, earlier, notes)
     if adapters := settings.lora.adapters():
         if layout.tensor > 1:
             raise UnsupportedError("--lora does not work with tensor_parallel.autotp_size.")
         values["lora"] = replace(settings.lora, enabled=True, **adapters)
-    values["backend"] = config.backend.with_defaults(
+    backend = config.backend.with_defaults(
         earlier.counters if earlier else None, one_gpu=world_size == 1 and torch.cuda.is_available()
     )
+    saved = earlier.optimization if earlier and resumes else None
+    values["backend"] = backend.for_model(model_config, saved, notes)
     values["bema"] = _bema(settings.bema, values["steps"], earlier, notes)
-    return ResolvedConfig(**values, layout=layout, relative=derived.relative(settings)), notes
+    relative = derived.relative(settings, accumulation)
+    return ResolvedConfig(**values, layout=layout, relative=relative), notes
 
 
 def _batching(settings: Settings, earlier: RunRecord | None, notes: list[str]) -> dict[str, Any]:
@@ -138,4 +145,6 @@ def _bema(
                 f"{f'the average {name}' if name else 'bema/'} will hold the live weights. "
                 f"Lower update_freq or update_after."
             )
+    if not bema.tunes:
+        bema = replace(bema, tune_examples=None)
     return replace(bema, enabled=True, tune=bema.tunes, **averages.as_json())

@@ -12,20 +12,18 @@ RIVALS = {
 }
 
 
-def refuse_rivals(given: Mapping[str, Any]) -> None:
-    """Raise if both of a pair are given. A batch's two may agree, which `resolve` checks."""
+def overridden(given: Mapping[str, Any]) -> list[str]:
+    """The settings of earlier config files that `given`, one file or the flags, replaces.
+
+    Raises if it has both of a pair. A batch's two may agree, which `resolve` checks.
+    """
     for relative, what in (("epochs", "length"), ("warmup_ratio", "warm-up")):
-        if given.get(relative) and given.get(direct := RIVALS[relative]):
+        both = given.get(relative), given.get(direct := RIVALS[relative])
+        if None not in both and any(both):
             raise InputError(
                 f"{relative} is {given[relative]} and {direct} is {given[direct]}, but both set "
                 f"the run's {what}. Give one of them."
             )
-
-
-def overridden(given: Mapping[str, Any]) -> list[str]:
-    """The settings of earlier config files that `given`, one file or the flags, replaces."""
-    refuse_rivals(given)
     pairs = RIVALS | {direct: relative for relative, direct in RIVALS.items()}
-    return [
-        rival for name, rival in pairs.items() if given.get(name) is not None and rival not in given
-    ]
+    names = [name for name in pairs if given.get(name) is not None]
+    return [pairs[name] for name in names if given.get(pairs[name]) is None]

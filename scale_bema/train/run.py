@@ -20,7 +20,7 @@ from scale_bema.hook import BEMA
 from scale_bema.metrics import MetricLogger
 from scale_bema.parallel import launch, ranks
 from scale_bema.provenance import redact, take_snapshot
-from scale_bema.run_folder import claim
+from scale_bema.run_folder import claim, steps
 from scale_bema.run_folder.earlier_outputs import withdraw_verdict
 from scale_bema.text import first_few
 from scale_bema.train import lora, model, resolve, results, resume
@@ -45,7 +45,8 @@ def train(config: RunConfig, signals: StopSignals | None = None) -> dict[str, fl
     with ranks.raise_on_all_ranks(InputError, "Reading the model's config"):
         model_config = model.model_config(config.model)
         # A layout that cannot work is refused before a folder is made for it.
-        resolve.resolve(config, ranks.world_size(), model_config)
+        resumes = bool(steps.checkpoints(path / file_names.CHECKPOINTS))
+        resolve.resolve(config, ranks.world_size(), model_config, resumes=resumes)
 
     with claim.claimed(path) as checkpoints, hub_kernels.restricted(config.backend.may_fetch):
         config, signals = replace(config, output_dir=str(path)), signals or StopSignals()
@@ -98,7 +99,7 @@ def _prepare(
     earlier = start.saved.run if start.saved else None
     display.say("Reading the data.")
     tokenizer, data = read_data(asked, model_config, start, signals, display.say)
-    complete = partial(resolve.resolve, asked, ranks.world_size(), model_config)
+    complete = partial(resolve.resolve, asked, ranks.world_size(), model_config, resumes=start.own)
     config, notes = complete(earlier, len(data.train))
     check_tune_examples(config.bema, len(data.eval))  # refused now, not after training
     notes += exact_match.check(config, tokenizer, data)

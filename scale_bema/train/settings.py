@@ -13,7 +13,6 @@ from scale_bema.train.bema_settings import BEMASettings
 from scale_bema.train.exact_match.settings import ExactMatchSettings
 from scale_bema.train.lora_settings import LoRASettings
 from scale_bema.train.profiling import ProfileConfig
-from scale_bema.train.rivals import refuse_rivals
 
 Precision = Literal["fp32", "bf16", "fp16"]
 DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -109,7 +108,6 @@ class Settings:
             raise InputError("max_tokens_per_micro_batch needs packing, which is turned off.")
         if self.lr is not None and self.min_lr > self.lr:
             raise InputError(f"min_lr {self.min_lr} is above lr {self.lr}.")
-        refuse_rivals(vars(self) | {"steps": self.steps != Settings.steps and self.steps})
         if self.lr_decay_style == "WSD":  # Megatron's spelling
             self.lr_decay_style = "wsd"
         if self.lr_wsd_decay_iters and self.lr_decay_style != "wsd":

@@ -1,9 +1,12 @@
 """Flags, YAML and DeepSpeed JSON."""
 
 import json
+import random
+import shutil
 from types import SimpleNamespace
 
 import pytest
+import yaml
 
 from scale_bema import BEMAConfig
 from scale_bema.errors import InputError, ScaleBemaError
@@ -11,6 +14,12 @@ from scale_bema.run_folder.claim import CONFIG_HEADER
 from scale_bema.train.backends.deepspeed.engine_config import engine_config
 from scale_bema.train.config import parse_config
 from scale_bema.train.resolve import output_dir, resolve
+from tests import SAMPLES
+
+ASKS = {"output_router_logits": True}
+WARMUP = {
+    "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.1, "warmup_num_steps": 3}}
+}
 
 
 def from_yaml(tmp_path, text, *flags):
@@ -98,6 +107,10 @@ def test_text_stays_text(text):
         ("--bema.update_freq 2.5", "update_freq"),
         ("--precision fp8", "precision"),
         ("--tensor-model-parallel-size 2", "setting of --engine megatron"),
+        ("--make_vocab_size_divisible_by 128", "setting of --engine megatron"),
+        ("--profile.steps 3", "off without profile.first_step"),
+        ("--bema.decay 0.9 --bema.ema_power 0.5", "decay replaces the schedule"),
+        ("--bema=", "bema.enabled must be true or false"),
         ("--engine megatron --zero_stage 2", "setting of --engine deepspeed"),
         ("--config missing.yaml", "Cannot read the config missing.yaml"),
         ("train.jsonl", "Expected a flag"),
@@ -113,6 +126,17 @@ def test_bad_flags_are_named(flags, message):
     [
         ("stepz: 3", "no setting 'stepz'"),
         ("steps: 3\nsteps: 4", "line 2 repeats 'steps'"),
+        ("data.eval: a\ndata: {eval: b}", "data.eval is given twice"),
+        ("", "it is empty"),
+        ("# steps: 3", "it is empty"),
+        ("bema:\n  # lag: 3", "the section bema is empty"),
+        ("lora: {}", "the section lora is empty"),
+        ("exact_match:\n  batch_size:", "the section exact_match is empty"),
+        ("profile.first_step:", "the section profile is empty"),
+        ("bema: {lag: 3, tune: }", "bema.tune is empty. Write true or false"),
+        ("bema: {extra: {slow: {lag: }}}", "has an empty entry"),
+        ("data:\n  train:\n    - a\n    -", "has an empty entry"),
+        ("clip_grad: null", "clip_grad cannot be null"),
         ("steps: [", "not valid YAML"),
         ("- steps", "must map"),
         ("steps: &a [*a]", "nested too deeply"),
@@ -217,11 +241,12 @@ def test_one_cuda_connection_where_megatron_overlaps_by_order(layout, connection
 
 
 def test_auto_values_follow_the_settings(tmp_path):
+    schedule = {"total_num_steps": "auto", "warmup_max_lr": "auto"}
     users = {
         "fp16": {"enabled": "auto", "loss_scale_window": 1000},
         "bf16": {"enabled": "auto"},
         "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": "auto", "eps": 1e-6}},
-        "scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto"}},
+        "scheduler": {"type": "WarmupDecayLR", "params": schedule},
         "zero_optimization": {"stage": 2, "reduce_bucket_size": "auto", "sub_group_size": "auto"},
         "gradient_accumulation_steps": 4,
         "train_batch_size": "auto",
@@ -237,7 +262,7 @@ def test_auto_values_follow_the_settings(tmp_path):
         "eps": 1e-6,
         "weight_decay": 0,
     }
-    assert filled["scheduler"]["params"] == {"total_num_steps": 9}
+    assert filled["scheduler"]["params"] == {"total_num_steps": 9, "warmup_max_lr": 0.5}
     assert filled["zero_optimization"] == {"stage": 2, "reduce_bucket_size": 100}
     assert filled["fp16"] == {"enabled": True, "loss_scale_window": 1000}
     assert filled["bf16"] == {"enabled": False}
@@ -269,6 +294,20 @@ def test_a_setting_that_the_json_leaves_out_still_applies(tmp_path):
     [
         ({"optimizer": {"params": {"lr": 0.1}}}, ["--lr=0.2"], "lr is 0.2, but .* makes it 0.1"),
         ({"bf16": {"enabled": True}}, ["--precision=fp16"], "makes it bf16"),
+        ({"gradient_accumulation_steps": 2}, ["--global_batch_size=4"], "is 8, but global_batch"),
+        ({"gradient_accumulation_steps": 2, "train_batch_size": 4}, [], "is 8, but global_batch"),
+        ({"gradient_accumulation_steps": 0}, [], "from 1 up to"),
+        (WARMUP, ["--lr_decay_style=constant"], "lr_decay_style is set, but would have no effect"),
+        (WARMUP, ["--lr_warmup_iters=0"], "lr_warmup_iters is set, but"),
+        (WARMUP, ["--warmup_ratio=0.1"], "warmup_ratio is set, but"),
+        (WARMUP, ["--lr=0.2"], "lr is set, but"),
+        ({"optimizer": {"type": "SGD"}}, ["--adam_beta1=0.9"], "adam_beta1 is set, but"),
+        ({"optimizer": {"params": {"adam_w_mode": False}}}, [], 'needs the type "Adam"'),
+        ({"optimizer": {"params": {"amsgrad": "no"}}}, [], "amsgrad .* must be true or false"),
+        ({"optimizer": {"params": {"max_grad_norm": 1}}}, [], "gradient_clipping"),
+        ({"optimizer": {"params": {"betas": [0.9]}}}, [], "two numbers"),
+        ({"optimizer": {"lr": 0.1}}, [], "belongs in"),
+        ({"scheduler": {"params": {}}}, [], 'needs a "type"'),
         ({"train_batch_size": "8"}, [], 'must be a number or "auto"'),
         ({"train_batch_size": 0}, [], "global_batch_size must be"),
         ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, [], "NVMe offload"),
@@ -277,7 +316,7 @@ def test_a_setting_that_the_json_leaves_out_still_applies(tmp_path):
         ('{"a": 1 /* open', [], "has no end"),
         ("\n", [], "it is empty"),
         ('{"a": 1e999}', [], "not valid JSON"),
-        ('{"bf16": {\n"enabled": False,\n}}', [], "bf16.enabled .* must be true, false"),
+        ('{"bf16": {\n"enabled": False,\n}}', [], "bf16.enabled .* must be true or false"),
         ({"gradient_clipping": 10**400}, [], "gradient_clipping' is too large"),
         ({"zero_optimization": {"stage": 4}}, [], "stage .* up to 3"),
         ({"gradient_accumulation_steps": 2**40}, [], "gradient_accumulation_steps .* up to"),
@@ -324,9 +363,118 @@ def test_repeated_sources_add_up_and_together_replace_a_files(tmp_path):
         assert (data.train, data.eval) == (sources if sources[1:] else sources[0], "c")
 
 
-def test_a_later_held_out_source_replaces_an_earlier_one_and_says_so():
-    with pytest.warns(UserWarning, match="Only the last --data.eval"):
-        assert parse_config(["--data.eval=a", "--data.eval=b"]).data.eval == "b"
+def test_repeated_held_out_sources_add_up_in_the_folder_that_they_always_had():
+    config = parse_config(["--data.eval=[a, b]", "--data.eval", "[cd]*.csv"])
+    assert config.data.eval == ["a", "b", "[cd]*.csv"]
+    assert output_dir(config) == output_dir(parse_config(["--data.eval", "[cd]*.csv"]))
+    assert parse_config(["--data.eval=a", "--data.eval=null"]).data.eval is None
+
+
+def test_a_config_must_be_utf_8(tmp_path):
+    (tmp_path / "run.yaml").write_bytes("output_dir: café".encode("cp1252"))
+    with pytest.raises(InputError, match="is not UTF-8"):
+        parse_config(["--config", str(tmp_path / "run.yaml")])
+
+
+def test_an_empty_value_is_the_default_or_is_refused_by_name(tmp_path):
+    defaults = resolve(parse_config([]), 1, None)[0].as_settings()
+    names = [*defaults]
+    names += [
+        f"{s}.{key}" for s in defaults if isinstance(defaults[s], dict) for key in defaults[s]
+    ]
+    refused = set()
+    for name in ["steps", "data", "async_save", "lora", *random.Random(0).sample(names, 20)]:
+        try:
+            config = from_yaml(tmp_path, name.replace(".", ":\n  ") + ":")
+        except InputError as error:
+            assert name.partition(".")[0] in str(error)
+            refused.add(name)
+        else:
+            assert resolve(config, 1, None)[0].as_settings() == defaults and not config.given
+    assert refused >= {"async_save", "lora"} and not refused & {"steps", "data"}
+
+
+@pytest.mark.parametrize("off", ["false", "0", "null"])
+def test_a_feature_that_is_turned_off_is_off_whatever_else_is_set(off, tmp_path):
+    text = "bema: {tune_examples: 3}\nlora: {r: 4}\nexact_match: {batch_size: 2}"
+    (tmp_path / "on.yaml").write_text(text)
+    on, names = ["--config", str(tmp_path / "on.yaml")], ("bema", "lora", "exact_match")
+    by_flags = parse_config([*on, *(f"--{name}={off}" for name in names)])
+    by_file = from_yaml(tmp_path, "".join(f"{name}: {off}\n" for name in names), *on)
+    for config in (by_flags, by_file):
+        assert not (config.bema.averages() or config.lora.adapters() or config.exact_match.on)
+    bema = resolve(parse_config([*on, f"--bema.tune={off}"]), 1, None)[0].bema
+    assert bema.enabled and bema.tunes == (off == "null")  # a setting that is null has its default
+
+
+@pytest.mark.parametrize(
+    ("name", "default", "users"),
+    [
+        ("clip_grad", 1.0, {"gradient_clipping": 0.5}),
+        ("weight_decay", 0.0, {"optimizer": {"params": {"weight_decay": 0.1}}}),
+        ("adam_eps", 1e-8, {"optimizer": {"params": {"eps": 0.1}}}),
+        ("adam_beta2", 0.999, {"optimizer": {"params": {"betas": [0.9, 0.5]}}}),
+    ],
+)
+def test_a_given_default_does_not_lose_to_the_json(name, default, users, tmp_path):
+    (tmp_path / "a.yaml").write_text(yaml.safe_dump({name: default}))
+    listing = resolve(parse_config(["--zero_stage=0"]), 2, None)[0].as_settings()
+    (tmp_path / "b.yaml").write_text(yaml.safe_dump(listing))
+    for given in (f"--{name}={default}", *(f"--config={tmp_path}/{n}.yaml" for n in "ab")):
+        with pytest.raises(InputError, match=f"{name} is {default}, but"):
+            resolved(tmp_path, users, given)
+    assert getattr(resolved(tmp_path, users)[0], name) != default
+
+
+def test_a_runs_own_config_may_list_what_the_run_does_not_use(tmp_path):
+    first, _ = resolved(tmp_path, WARMUP | {"optimizer": {"type": "SGD"}})
+    text = yaml.safe_dump(first.as_settings())
+    assert resolve(from_yaml(tmp_path, text), 2, None)[0].as_settings() == first.as_settings()
+    with pytest.raises(InputError, match="min_lr is set, but"):
+        resolve(from_yaml(tmp_path, text, "--min_lr=0"), 2, None)
+    with pytest.raises(InputError, match="setting of --engine megatron"):
+        from_yaml(tmp_path, text.replace("context_parallel_size: 1", "context_parallel_size: 2"))
+    # A run that an earlier release began with such a flag could not resume without it.
+    assert resolve(from_yaml(tmp_path, text, "--min_lr=0"), 2, None, resumes=True)
+
+
+def test_in_the_first_releases_config_tune_examples_turned_tuning_on(tmp_path):
+    path = shutil.copy(SAMPLES / "run-v1/run/config.yaml", tmp_path / "config.yaml")
+    path.write_text(path.read_text().replace("tune_examples: null", "tune_examples: 2"))
+    assert parse_config(["--config", str(path)]).bema.tunes
+
+
+def test_a_null_in_the_json_counts_as_left_out_and_false_does_not(tmp_path):
+    users = {"optimizer": {"type": None, "params": {"lr": None}}, "bf16": {"enabled": False}}
+    config, _ = resolved(tmp_path, users, "--lr=0.5")
+    assert (
+        engine_config(config, config.backend, 10, on_cpu=True)["optimizer"]["params"]["lr"] == 0.5
+    )
+    config, _ = resolved(tmp_path, users | {"fp16": {"enabled": "auto"}}, "--precision=bf16")
+    with pytest.raises(InputError, match=r"precision is bf16, but .* turns that off"):
+        engine_config(config, config.backend, 10, on_cpu=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "flags", "saved", "coef"),
+    [
+        ("mixtral", {"router_aux_loss_coef": 0.02}, "", None, 0.02),
+        ("mixtral", {"output_router_logits": False}, "", None, None),
+        ("mixtral", {}, "--router_aux_loss_coef=0", None, 0),
+        ("mixtral", {}, "--router_aux_loss_coef=0.5", None, 0.5),
+        ("mixtral", {}, "", {}, 0),  # a run that began without it
+        ("mixtral", {}, "", {"router_aux_loss_coef": 0.001}, 0.001),
+        ("jetmoe", {"aux_loss_coef": 0.03}, "", None, 0.03),
+        ("dbrx", {"ffn_config": {"moe_loss_weight": 0.04}}, "", None, 0.04),
+        ("llama4", {"output_router_logits": False, "text_config": ASKS}, "", None, 0.001),
+    ],
+)
+def test_the_routers_loss_comes_from_the_models_config(kind, options, flags, saved, coef):
+    from transformers import AutoConfig
+
+    model = AutoConfig.for_model(kind, **ASKS | options)
+    backend = parse_config(flags.split()).backend
+    assert backend.for_model(model, saved, []).router_aux_loss_coef == coef
 
 
 def test_a_value_that_looks_like_a_comment_stays_text():

@@ -28,6 +28,7 @@ def record(config, step):
         relative=config.relative,
         batching={"packing": config.packing},
         counters={},
+        optimization={},
         bema=None,
     )
 
@@ -38,7 +39,7 @@ def record(config, step):
         ("--epochs 3 --gradient_accumulation_steps 4 --warmup_ratio 0.1", 16, 19, 2),
         ("--epochs 0.07 --global_batch_size 1", 1, 7, 0),
         ("--epochs 1e-9 --warmup_ratio 1", 4, 1, 1),
-        ("--warmup_ratio 0.07 --lr_warmup_iters 0", 4, 100, 7),
+        ("--warmup_ratio 0.07", 4, 100, 7),
         ("--gradient_accumulation_steps 3 --global_batch_size 12", 12, 100, 0),
         ("--epochs 9 --lr_decay_style WSD --lr_wsd_decay_iters 200", 4, 225, 0),
     ],
@@ -54,7 +55,7 @@ def test_what_the_settings_come_to(flags, batch, steps, warmup, tmp_path):
     ("flags", "message"),
     [
         ("--epochs 2 --steps 100", "epochs is 2.0 and steps is 100"),
-        ("--warmup_ratio 0.1 --lr_warmup_iters 3", "warmup_ratio is 0.1 and lr_warmup_iters is 3"),
+        ("--warmup_ratio 0.1 --lr_warmup_iters 0", "warmup_ratio is 0.1 and lr_warmup_iters is 0"),
         ("--gradient_accumulation_steps 3 --global_batch_size 8", "is 12, but global_batch_size"),
         ("--lr_wsd_decay_iters 3", "lr_decay_style is constant"),
         ("--lr_decay_style wsd --lr_wsd_decay_iters 20 --epochs 1 --warmup_ratio .5", "not fit"),
@@ -87,6 +88,17 @@ def test_accumulation_must_agree_with_a_deepspeed_file(tmp_path):
         assert config.global_batch_size == 12
     with pytest.raises(InputError, match=r"is 3, but .*ds\.json makes it 4"):
         resolved(tmp_path, {"gradient_accumulation_steps": 4}, flag)
+
+
+def test_a_deepspeed_files_accumulation_gives_way_only_to_a_change_of_ranks(tmp_path):
+    earlier = record(resolved(tmp_path, {"gradient_accumulation_steps": 3})[0], step=1)
+
+    def batch(count, world_size, *, resumes=True):
+        (path := tmp_path / "ds.json").write_text(f"{{gradient_accumulation_steps: {count}}}")
+        config = parse_config([f"--deepspeed_config={path}"])
+        return resolve(config, world_size, None, earlier, resumes=resumes)[0].global_batch_size
+
+    assert (batch(3, 2), batch(3, 5), batch(4, 2), batch(3, 5, resumes=False)) == (12, 12, 16, 30)
 
 
 def test_the_default_folder_follows_each_setting():

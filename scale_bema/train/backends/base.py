@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Set
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
@@ -24,8 +25,15 @@ class BackendSettings(ABC):
         """The engine's name in messages, such as "DeepSpeed ZeRO-3"."""
 
     @abstractmethod
-    def complete(self, settings: Settings, notes: list[str]) -> Settings:
-        """Check `settings` against the engine's own, and add those that its config file states."""
+    def complete(self, settings: Settings, given: Set[str], notes: list[str]) -> Settings:
+        """Check `settings` against the engine's own, and add those that its config file states.
+
+        `given` names the settings that have their value from a flag or a file.
+        """
+
+    @abstractmethod
+    def refuse_unused(self, settings: Settings, given: Set[str]) -> None:
+        """Raise if the engine's own settings would leave a given one without effect."""
 
     @abstractmethod
     def model_ranks(self) -> int:
@@ -54,6 +62,10 @@ class BackendSettings(ABC):
 
     def with_defaults(self, counters: dict[str, Any] | None, *, one_gpu: bool) -> Self:
         """Choose what the user left open. `counters` are those of a run that is being resumed."""
+        return self
+
+    def for_model(self, model_config: Any, saved: dict[str, Any] | None, notes: list[str]) -> Self:
+        """Add what the model's config asks for. `saved` is a resumed run's `optimization()`."""
         return self
 
     def environment(self) -> dict[str, str]:

@@ -4,8 +4,9 @@ import copy
 from typing import Any
 
 from scale_bema.errors import InputError
+from scale_bema.train.backends.deepspeed import adam
 from scale_bema.train.backends.deepspeed.settings import DeepSpeedSettings
-from scale_bema.train.backends.deepspeed.user_json import SYNONYMS
+from scale_bema.train.backends.deepspeed.user_json import SYNONYMS, lookup, optimizer_type
 from scale_bema.train.settings import ResolvedSettings
 
 
@@ -24,6 +25,11 @@ def engine_config(
     config.setdefault("zero_optimization", {})["stage"] = ds.stage
     if on_cpu:  # where ZeRO-1 and 2 before late 0.19 reduce only contiguous gradients
         config["zero_optimization"].pop("contiguous_gradients", None)
+    if lookup(config, f"{settings.precision}.enabled") is False:
+        raise InputError(
+            f"precision is {settings.precision}, but {ds.deepspeed_config} turns that off. Give "
+            f'another --precision, or write "auto" in the file.'
+        )
     for precision in ("bf16", "fp16"):
         config.setdefault(precision, {})["enabled"] = settings.precision == precision
     # DeepSpeed needs whole micro-batches on every rank, so a batch is padded with masked rows.
@@ -44,17 +50,17 @@ def engine_config(
 
 def _choose_optimizer(config: dict[str, Any], *, on_cpu: bool, offloaded: bool) -> None:
     """AdamW unless the JSON names another; torch's own where DeepSpeed's would need compiling."""
+    is_named = lookup(config, "optimizer.type") is not None
     optimizer = config.setdefault("optimizer", {})
+    optimizer["type"] = optimizer_type(config)
     params = optimizer.setdefault("params", {})
-    if "type" not in optimizer and (on_cpu or not offloaded):
-        params.update(torch_adam=True, fused=True)
     params.setdefault("lr", "auto")
     params.setdefault("weight_decay", "auto")
-    if str(optimizer.setdefault("type", "AdamW")).lower() in ("adam", "adamw"):
+    if optimizer["type"] in ("Adam", "AdamW"):
         params.setdefault("betas", "auto")
         params.setdefault("eps", "auto")
-        if on_cpu:
-            params.setdefault("torch_adam", True)
+        prefer_torch = on_cpu or not (is_named or offloaded)
+        adam.choose(config, prefer_torch=prefer_torch, fused=not is_named, offloaded=offloaded)
     config.setdefault("zero_allow_untested_optimizer", True)
 
 

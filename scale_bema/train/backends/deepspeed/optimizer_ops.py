@@ -1,48 +1,80 @@
 """DeepSpeed's compiled optimizers, and torch's Adam in their place where they cannot be built."""
 
+import inspect
 from typing import Any
 
+import torch
+from deepspeed import ops
 from deepspeed.ops import op_builder
+from deepspeed.runtime import lr_schedules
 
-from scale_bema.errors import UnsupportedError
+from scale_bema.errors import InputError, UnsupportedError
 from scale_bema.parallel import ranks
-from scale_bema.train.backends.deepspeed.user_json import lookup
+from scale_bema.train.backends.deepspeed import adam
 from scale_bema.train.config_file import one_line
 
 # The op of each optimizer: on the device, and with the masters offloaded to the host.
 _OPS = {
-    "adam": ("FusedAdam", "CPUAdam"),
-    "adamw": ("FusedAdam", "CPUAdam"),
-    "adagrad": (None, "CPUAdagrad"),
-    "lamb": ("FusedLamb", "FusedLamb"),
-    "lion": ("FusedLion", "CPULion"),
+    "Adam": ("FusedAdam", "CPUAdam"),
+    "AdamW": ("FusedAdam", "CPUAdam"),
+    "Adagrad": (None, "CPUAdagrad"),
+    "Lamb": ("FusedLamb", "FusedLamb"),
+    "Lion": ("FusedLion", "CPULion"),
 }
-# Entries that torch's Adam cannot honour, unless they have this default.
-_NEED_THE_OP = {
-    "optimizer.params.bias_correction": True,
-    "optimizer.params.fp32_optimizer_states": True,
-    "zero_optimization.offload_optimizer.ratio": 1,
-    "zero_optimization.offload_optimizer.super_offload": False,
-    "fp16.fp16_master_weights_and_grads": False,
+_CLASSES = {
+    "FusedAdam": ops.adam.FusedAdam,
+    "CPUAdam": ops.adam.DeepSpeedCPUAdam,
+    "CPUAdagrad": ops.adagrad.DeepSpeedCPUAdagrad,
+    "FusedLamb": ops.lamb.FusedLamb,
+    "FusedLion": ops.lion.FusedLion,
+    "CPULion": ops.lion.DeepSpeedCPULion,
 }
-_UNKNOWN_TO_TORCH = ("bias_correction", "fp32_optimizer_states", "set_grad_none")
 
 
 def build_or_replace(config: dict[str, Any], notes: list[str], *, offloaded: bool) -> None:
     """Build the op that `config` needs. If any rank cannot, all change `config` to torch's Adam."""
-    kind, params = config["optimizer"]["type"].lower(), config["optimizer"]["params"]
-    op = _OPS.get(kind, (None, None))[offloaded]
-    if op is None or params.get("torch_adam") or not (failure := _build_failure(op)):
+    kind, params = config["optimizer"]["type"], config["optimizer"]["params"]
+    is_torch = kind.startswith("Adam") and params.get("torch_adam")
+    op = None if is_torch else _OPS.get(kind, (None, None))[offloaded]
+    _check_optimizer(kind, op, params)
+    if scheduler := config.get("scheduler"):
+        _check_scheduler(str(scheduler["type"]), scheduler.setdefault("params", {}))
+    if op is None or not (failure := _build_failure(op)):
         return
     if not op.endswith("Adam"):
         raise UnsupportedError(f"{failure} Only Adam and AdamW can do without their op.")
-    for entry, default in _NEED_THE_OP.items():
-        if lookup(config, entry) not in (None, default):
-            raise UnsupportedError(f"{failure} {entry} in the DeepSpeed config needs it.")
-    for name in _UNKNOWN_TO_TORCH:
-        params.pop(name, None)
-    params.update(torch_adam=True, fused=True)
+    if entry := adam.entry_for_the_op(config):
+        raise UnsupportedError(f"{failure} {entry} in the DeepSpeed config needs it.")
+    adam.use_torch(params, fused=True)
     notes.append(f"{failure} torch's fused Adam takes its place, with the same settings.")
+
+
+def _check_optimizer(kind: str, op: str | None, params: dict[str, Any]) -> None:
+    """DeepSpeed hands the entries to the optimizer's class, where a wrong one is a traceback."""
+    entries, name = dict(params), kind
+    if kind.startswith("Adam"):  # the engine reads these two itself
+        entries.pop("torch_adam", None)
+        name = "AdamW" if entries.pop("adam_w_mode", True) else kind
+    try:
+        if op:  # only its signature, since its constructor compiles
+            inspect.signature(_CLASSES[op]).bind([], **entries)
+        else:
+            weight = torch.zeros(1, requires_grad=True)
+            weight.grad = torch.zeros(1)
+            getattr(torch.optim, name)([weight], **entries).step()
+    except (TypeError, ValueError, RuntimeError, AssertionError) as error:
+        raise InputError(f"The DeepSpeed config's {kind} is wrong: {one_line(error)}") from None
+
+
+def _check_scheduler(kind: str, params: dict[str, Any]) -> None:
+    if not (
+        scheduler := getattr(lr_schedules, kind, getattr(torch.optim.lr_scheduler, kind, None))
+    ):
+        raise InputError(f"Neither DeepSpeed nor torch has the scheduler {kind!r:.80}.")
+    try:
+        inspect.signature(scheduler).bind(None, **params)
+    except TypeError as error:
+        raise InputError(f"The DeepSpeed config's {kind} is wrong: {one_line(error)}") from None
 
 
 def _build_failure(op: str) -> str | None:

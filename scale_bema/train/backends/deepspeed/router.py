@@ -75,18 +75,16 @@ class RouterLoss:
 def router_loss_for(forward: Forward, coef: float | None, notes: list[str]) -> RouterLoss | None:
     """The loss that `router_aux_loss_coef` asks for. A collective."""
     config = causal_lm(forward.engine.module).config.get_text_config()
-    has_experts = any(hasattr(config, n) for n in ("router_aux_loss_coef", "num_experts_per_tok"))
-    if coef is None and has_experts:
-        usual = getattr(config, "router_aux_loss_coef", None)
+    if coef is None and getattr(config, "router_aux_loss_coef", None):
         notes.append(
-            "This mixture of experts trains without its router's load-balancing loss, since "
-            f"--router_aux_loss_coef is not given{f' (its config has {usual})' if usual else ''}."
+            "This mixture of experts trains without its router's load-balancing loss, which "
+            "neither its config's output_router_logits nor --router_aux_loss_coef asks for."
         )
     if not coef:
         return None
     if loss := RouterLoss.of(forward):
         return loss
     raise UnsupportedError(
-        f"router_aux_loss_coef is set, but this {config.model_type} model does not report "
-        f"Transformers' load-balancing loss. Leave the setting out."
+        f"router_aux_loss_coef is {coef}, but this {config.model_type} model does not report "
+        f"Transformers' load-balancing loss. Give --router_aux_loss_coef 0."
     )

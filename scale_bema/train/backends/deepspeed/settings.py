@@ -1,6 +1,7 @@
 """The trainer's DeepSpeed settings. Reading them imports neither DeepSpeed nor torch."""
 
 import re
+from collections.abc import Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -28,7 +29,8 @@ class DeepSpeedSettings(BackendSettings):
     use_kernels: bool = False
     """Let Transformers download compiled kernels from the Hugging Face Hub, and run them."""
     router_aux_loss_coef: float | None = None
-    """The weight of a mixture of experts' load-balancing loss. By default it is left off."""
+    """The weight of a mixture of experts' load-balancing loss. By default the model's own,
+    if its config has `output_router_logits`, and else 0."""
 
     @cached_property
     def json(self) -> dict[str, Any]:
@@ -43,27 +45,33 @@ class DeepSpeedSettings(BackendSettings):
     def __str__(self) -> str:
         return f"DeepSpeed ZeRO-{self.stage}"
 
-    def complete(self, settings: Settings, notes: list[str]) -> Settings:
+    def complete(self, settings: Settings, given: Set[str], notes: list[str]) -> Settings:
         if not 0 <= (coef := self.router_aux_loss_coef or 0) <= 1e30:
             raise InputError(f"router_aux_loss_coef must be from 0 to 1e30, not {coef}.")
         if self.attn_implementation is not None and not self.attn_implementation.strip():
             raise InputError("attn_implementation is empty. Name a kernel, such as sdpa.")
         stated, file = user_json.stated_settings(self.json), self.deepspeed_config
         for name, value in stated.items():
-            owner = self if name == "zero_stage" else settings
-            if (given := getattr(owner, name)) not in (value, getattr(type(owner), name)):
+            asked = getattr(self if name == "zero_stage" else settings, name)
+            if name in given and asked != value:
                 raise InputError(
-                    f"{name} is {given}, but {file} makes it {value}. "
+                    f"{name} is {asked}, but {file} makes it {value}. "
                     f'Leave the setting out, or write "auto" in the file.'
                 )
         if stated:
             notes.append(f"From {file}: {', '.join(f'{k}={v}' for k, v in stated.items())}.")
-        if "scheduler" in self.json:
-            if settings.lr_decay_style != Settings.lr_decay_style:
-                raise InputError(f"lr_decay_style is set, but {file} has a scheduler of its own.")
+        if self.json.get("scheduler"):
             notes.append(f"The learning rate follows the scheduler in {file}.")
         stated.pop("zero_stage", None)
         return replace(settings, **stated)
+
+    def refuse_unused(self, settings: Settings, given: Set[str]) -> None:
+        file, optimizer = self.deepspeed_config, user_json.optimizer_type(self.json)
+        if optimizer == "AdamW" and user_json.lookup(self.json, user_json.ADAM_W_MODE) is False:
+            raise InputError(f'adam_w_mode in {file} is false, which needs the type "Adam".')
+        for name, reason in user_json.unused_settings(self.json, settings).items():
+            if name in given:
+                raise InputError(f"{name} is set, but would have no effect: in {file}, {reason}.")
 
     def with_defaults(self, counters: dict[str, Any] | None, *, one_gpu: bool) -> Self:
         if self.zero_stage is not None or self.deepspeed_config:
@@ -72,6 +80,15 @@ class DeepSpeedSettings(BackendSettings):
             return replace(self, zero_stage=counters.get("zero_stage", 3))
         # One rank has nothing to partition, and ZeRO-3's gathers around each layer only cost time.
         return replace(self, zero_stage=2 if one_gpu else 3)
+
+    def for_model(self, model_config: Any, saved: dict[str, Any] | None, notes: list[str]) -> Self:
+        if self.router_aux_loss_coef is not None or not (coef := _router_coef(model_config)):
+            return self
+        if saved is not None and "router_aux_loss_coef" not in saved:
+            notes.append("The run goes on without its router's load-balancing loss, as before.")
+            return replace(self, router_aux_loss_coef=0.0)
+        notes.append(f"From the model's config: router_aux_loss_coef={coef}.")
+        return replace(self, router_aux_loss_coef=coef)
 
     def may_fetch(self, repo: str) -> bool:
         return self.use_kernels or repo == re.split("[@:]", self.attn_implementation or "")[0]
@@ -125,3 +142,14 @@ class DeepSpeedSettings(BackendSettings):
 
     def masters_on_host(self) -> bool:
         return user_json.lookup(self.json, "zero_optimization.offload_optimizer.device") == "cpu"
+
+
+def _router_coef(model_config: Any) -> float | None:
+    """The weight with which Transformers would add the routers' loss to the model's."""
+    if not hasattr(model_config, "get_text_config"):
+        return None
+    if not getattr(config := model_config.get_text_config(), "output_router_logits", False):
+        return None
+    values = config.to_dict()
+    names = ("router_aux_loss_coef", "aux_loss_coef", "ffn_config.moe_loss_weight")  # JetMoE, DBRX
+    return next((coef for name in names if (coef := user_json.lookup(values, name))), None)

@@ -5,6 +5,7 @@ from typing import Any
 
 from scale_bema.errors import InputError, UnsupportedError
 from scale_bema.train.config_file import read_config, refuse_huge_integers
+from scale_bema.train.settings import Settings
 
 # Entries of the JSON that mean the same as one of the trainer's settings.
 SYNONYMS = {
@@ -17,45 +18,68 @@ SYNONYMS = {
     "optimizer.params.weight_decay": "weight_decay",
 }
 
+ADAM_W_MODE = "optimizer.params.adam_w_mode"
+
 # These optimizers' state is element-wise, so a checkpoint of it can be resharded.
 _OPTIMIZERS = ("Adam", "AdamW", "Adagrad", "Lamb", "Lion", "RMSprop", "SGD")
 
-_LARGEST = {
-    "zero_optimization.stage": 3,
-    "gradient_accumulation_steps": 2**16,
-    "tensor_parallel.autotp_size": 2**20,
+_COUNTS = {
+    "zero_optimization.stage": (0, 3),
+    "gradient_accumulation_steps": (1, 2**16),
+    "tensor_parallel.autotp_size": (0, 2**20),
 }
+_ADAM_SWITCHES = (
+    "adam_w_mode torch_adam bias_correction amsgrad set_grad_none fp32_optimizer_states "
+    "maximize foreach fused"
+)
+_SWITCHES = ["bf16.enabled", "fp16.enabled"]
+_SWITCHES += [f"optimizer.params.{name}" for name in _ADAM_SWITCHES.split()]
 
 
 def lookup(config: Any, path: str) -> Any:
     """The entry at a dotted path, or None if it is absent or "auto"."""
+    entry = _entry(config, path)
+    return None if entry == "auto" else entry
+
+
+def _entry(config: Any, path: str) -> Any:
     for key in path.split("."):
         config = config.get(key) if isinstance(config, dict) else None
-    return None if config == "auto" else config
+    return config
 
 
 def read(path: Path) -> dict[str, Any]:
     """The config, checked for what the trainer cannot run."""
     if not isinstance(config := read_config(path, "JSON"), dict):
         raise InputError(f"{path} must hold a JSON object.")
-    if "bfloat16" in config:  # DeepSpeed's older spelling
-        config["bf16"] = config.pop("bfloat16")
+    _rename(config, "bfloat16", "bf16", path)  # DeepSpeed's older spelling
     for key, entry in config.items():
         refuse_huge_integers(entry, f"In {path}: {key!r:.80}")
+    _check_sections(config, path)
+    config = _without_nulls(config)
+    params = lookup(config, "optimizer.params") or {}
+    _rename(params, "adamw_mode", "adam_w_mode", path)  # DeepSpeedCPUAdam's spelling
     _check_supported(config, path)
     _check_counts(config, path)
     _read_switches(config, path)
-    if (betas := lookup(config, "optimizer.params.betas")) is not None:
-        if not isinstance(betas, list) or not all(isinstance(b, int | float) for b in betas):
-            raise InputError(f'betas in {path} must be numbers or "auto", not {betas!r:.80}.')
+    if (betas := lookup(params, "betas")) is not None:
+        is_pair = isinstance(betas, list) and len(betas) == 2
+        if not is_pair or not all(isinstance(beta, int | float) for beta in betas):
+            raise InputError(f'betas in {path} must be two numbers or "auto", not {betas!r:.80}.')
         betas[:] = map(float, betas)  # Hjson makes 0.0 an int, which torch's Adam refuses.
     return config
+
+
+def optimizer_type(config: dict[str, Any]) -> str:
+    """As torch and DeepSpeed name its class."""
+    name = str(lookup(config, "optimizer.type") or "AdamW")
+    return next((known for known in _OPTIMIZERS if known.lower() == name.lower()), name)
 
 
 def stated_settings(config: dict[str, Any]) -> dict[str, Any]:
     """The trainer's settings for which the JSON has a value of its own."""
     stated = {name: lookup(config, path) for path, name in SYNONYMS.items()}
-    if isinstance(betas := lookup(config, "optimizer.params.betas"), list) and len(betas) == 2:
+    if betas := lookup(config, "optimizer.params.betas"):
         stated["adam_beta1"], stated["adam_beta2"] = betas
     if config and "zero_optimization" not in config:
         stated["zero_stage"] = 0
@@ -70,9 +94,29 @@ def stated_settings(config: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in stated.items() if value is not None}
 
 
+def unused_settings(config: dict[str, Any], settings: Settings) -> dict[str, str]:
+    """The trainer's settings that the JSON's optimizer and scheduler would not see, and why."""
+    unused = {}
+    if (optimizer := optimizer_type(config)) not in ("Adam", "AdamW"):
+        for name, key in (("adam_beta1", "betas"), ("adam_beta2", "betas"), ("adam_eps", "eps")):
+            if _entry(config, f"optimizer.params.{key}") is None:
+                unused[name] = f'the optimizer {optimizer} has no "{key}": "auto"'
+    if not (scheduler := lookup(config, "scheduler.type")):
+        return unused
+    for name in ("lr_decay_style", "lr_wsd_decay_iters", "min_lr"):
+        unused[name] = f"the scheduler {scheduler} sets the learning rate"
+    keys = {"lr_warmup_iters": "warmup_num_steps", "warmup_ratio": "warmup_num_steps"}
+    if scheduler != "WarmupCosineLR":  # which scales the optimizer's own rate
+        keys["lr"] = "warmup_max_lr"
+    for name, key in keys.items():
+        if _entry(config, f"scheduler.params.{key}") not in ("auto", getattr(settings, name) or 0):
+            unused[name] = f'the scheduler {scheduler} has no "{key}": "auto"'
+    return unused
+
+
 def optimization(config: dict[str, Any]) -> dict[str, Any]:
     """The JSON's optimizer and scheduler entries that no setting of the trainer covers."""
-    found = {"optimizer.type": str(lookup(config, "optimizer.type") or "AdamW").lower()}
+    found = {"optimizer.type": optimizer_type(config).lower()}
     found["scheduler.type"] = lookup(config, "scheduler.type")
     for section in ("optimizer.params", "scheduler.params"):
         parameters = lookup(config, section)
@@ -87,37 +131,63 @@ def optimization(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _without_nulls(section: dict[str, Any]) -> dict[str, Any]:
+    """An entry that is null counts as left out."""
+    entries = ((key, value) for key, value in section.items() if value is not None)
+    return {key: _without_nulls(v) if isinstance(v, dict) else v for key, v in entries}
+
+
+def _rename(section: dict[str, Any], other: str, usual: str, path: Path) -> None:
+    if other not in section:
+        return
+    value = section.pop(other)
+    if section.setdefault(usual, value) != value:
+        raise InputError(f"{other} and {usual} in {path} mean the same, and differ.")
+
+
 def _check_counts(config: dict[str, Any], path: Path) -> None:
-    for entry, largest in _LARGEST.items():
-        value = lookup(config, entry) or 0
-        if not isinstance(value, int) or not 0 <= value <= largest:
-            raise InputError(f"{entry} in {path} must be a whole number up to {largest:,}.")
+    for entry, (least, most) in _COUNTS.items():
+        value = lookup(config, entry)
+        if value is not None and not (isinstance(value, int) and least <= value <= most):
+            raise InputError(
+                f"{entry} in {path} must be a whole number from {least} up to {most:,}."
+            )
 
 
 def _read_switches(config: dict[str, Any], path: Path) -> None:
     """Hjson reads an unknown word such as Python's `False` as text, which would count as on."""
-    for precision in ("bf16", "fp16"):
-        if isinstance(switch := lookup(config, f"{precision}.enabled"), str):
-            if switch.lower() not in ("true", "false"):
-                raise InputError(
-                    f'{precision}.enabled in {path} must be true, false or "auto", '
-                    f"not {switch!r:.80}."
-                )
-            config[precision]["enabled"] = switch.lower() == "true"
+    for entry in _SWITCHES:
+        if (switch := lookup(config, entry)) is not None:
+            if (word := str(switch).lower()) not in ("true", "false", "1", "0"):
+                raise InputError(f"{entry} in {path} must be true or false, not {switch!r:.80}.")
+            section, _, key = entry.rpartition(".")
+            lookup(config, section)[key] = word in ("true", "1")
 
 
-def _check_supported(config: dict[str, Any], path: Path) -> None:
+def _check_sections(config: dict[str, Any], path: Path) -> None:
     for section in ("bf16", "fp16", "optimizer", "scheduler", "zero_optimization"):
         if not isinstance(config.get(section, {}), dict):
             raise InputError(f'"{section}" in {path} must be an object.')
+    for section in ("optimizer", "scheduler"):
+        if not isinstance(_entry(config, f"{section}.params"), dict | None):
+            raise InputError(f'"{section}.params" in {path} must be an object.')
+        # DeepSpeed would pass over them without a word.
+        if strays := config.get(section, {}).keys() - {"type", "params", "legacy_fusion"}:
+            raise InputError(f'{min(strays)!r:.80} in {path} belongs in "{section}.params".')
+    if config.get("scheduler") and not lookup(config, "scheduler.type"):
+        raise InputError(f'The scheduler in {path} needs a "type".')
+
+
+def _check_supported(config: dict[str, Any], path: Path) -> None:
     for entry in (*SYNONYMS, "gradient_accumulation_steps", "tensor_parallel.autotp_size"):
         if not isinstance(value := lookup(config, entry), int | float | None):
             raise InputError(f'{entry} in {path} must be a number or "auto", not {value!r:.80}.')
     for kind in ("offload_optimizer", "offload_param"):
         if lookup(config, f"zero_optimization.{kind}.device") == "nvme":
             raise UnsupportedError(f'NVMe offload ({kind} in {path}) is not supported. Use "cpu".')
-    optimizer = lookup(config, "optimizer.type")
-    if optimizer is not None and str(optimizer).lower() not in map(str.lower, _OPTIMIZERS):
+    if lookup(config, "optimizer.params.max_grad_norm") is not None:
+        raise InputError(f'DeepSpeed refuses max_grad_norm in {path}. Use "gradient_clipping".')
+    if (optimizer := optimizer_type(config)) not in _OPTIMIZERS:
         raise UnsupportedError(
             f"The trainer cannot checkpoint the optimizer {optimizer} in {path}. It takes "
             f"{', '.join(_OPTIMIZERS)}; the hook works with others in a loop of your own."

@@ -1,6 +1,7 @@
 """The trainer's Megatron settings, and the layout that they ask for. Needs no torch."""
 
 import math
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -45,7 +46,7 @@ class MegatronSettings(BackendSettings):
     def chunks_per_rank(self) -> int:
         return self.virtual_pipeline_model_parallel_size or 1
 
-    def complete(self, settings: Settings, notes: list[str]) -> Settings:
+    def complete(self, settings: Settings, given: Set[str], notes: list[str]) -> Settings:
         for name in (*_PARALLEL_SIZES, "make_vocab_size_divisible_by"):
             if (size := getattr(self, name)) is not None and size < 1:
                 raise InputError(f"{name} must be at least 1, not {size}.")
@@ -61,6 +62,14 @@ class MegatronSettings(BackendSettings):
                 "selective only attention. Set one of them."
             )
         return settings
+
+    def refuse_unused(self, settings: Settings, given: Set[str]) -> None:
+        turned_off = "activation_checkpointing" in given and not settings.activation_checkpointing
+        if turned_off and self.recompute_granularity == "full":
+            raise InputError(
+                "activation_checkpointing is false, but recompute_granularity=full turns it on. "
+                "Set one of them."
+            )
 
     def environment(self) -> dict[str, str]:
         # Kernels then start in the order of their calls, so a collective overlaps the next product.

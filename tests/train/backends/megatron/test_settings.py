@@ -37,7 +37,7 @@ def llama(layers=30, heads=9, kv_heads=3, inner=1536, kind="llama", **options):
 
 
 def plan_layout(wanted, world_size, model, **shared):
-    wanted.complete(Settings(**shared), [])
+    wanted.complete(Settings(**shared), shared.keys(), [])
     return wanted.layout(world_size, model)
 
 
