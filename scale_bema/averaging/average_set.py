@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from scale_bema.averaging.blend import LIVE, THETA0, Blend, Update, mixed
 from scale_bema.averaging.choice import Choice
-from scale_bema.averaging.config import BEMAConfig
+from scale_bema.averaging.config import SCHEDULE_OF_BETA, BEMAConfig
 from scale_bema.averaging.methods import METHODS
 from scale_bema.averaging.methods.base import Clock, Method
 from scale_bema.averaging.methods.ema import EMA
@@ -73,7 +73,7 @@ class AverageSet:
                     f"{self.main.update_after}, not {config.update_after}."
                 )
         single = {
-            name: _single(config, has_gamma=config.gamma != BEMAConfig.gamma)
+            name: _single(config, has_gamma="gamma" in config.given())
             for name, config in self.extra.items()
         }
         object.__setattr__(self, "extra", single)
@@ -84,8 +84,10 @@ class AverageSet:
         main = {name: value for name, value in settings.items() if name != "extra"}
         config, extra = BEMAConfig(**main), {}
         for name, own in settings.get("extra", {}).items():
+            replaced = SCHEDULE_OF_BETA if own.get("decay") is not None else ()
+            inherited = {key: value for key, value in main.items() if key not in replaced}
             try:
-                extra[name] = _single(BEMAConfig(**main | own), has_gamma="gamma" in own)
+                extra[name] = _single(BEMAConfig(**inherited | own), has_gamma="gamma" in own)
             except InputError as error:
                 raise InputError(f"In the average {name}: {error}") from None
         return cls(config, extra, for_adapter)
@@ -246,7 +248,7 @@ class AverageSet:
         return [
             f"{prefix}{setting} was {value} and is now {getattr(now, setting)}"
             for prefix, before, now in pairs
-            for setting, value in vars(before).items()
+            for setting, value in asdict(before).items()
             if value != getattr(now, setting) and _must_match(setting, before, now)
         ]
 

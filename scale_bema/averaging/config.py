@@ -1,14 +1,47 @@
 """BEMA's settings and the two schedules that follow from them."""
 
+import functools
+import inspect
 import math
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, fields
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 from scale_bema.averaging.methods import METHODS
 from scale_bema.errors import InputError
 
+SCHEDULE_OF_BETA = ("ema_power", "min_ema_multiplier")
+"""The settings that `decay` takes the place of."""
 
+_Class = TypeVar("_Class", bound=type)
+
+
+def remembers_arguments(cls: _Class) -> _Class:
+    """Have `arguments_of` tell an argument that equals its default from one that was left out."""
+    init = vars(cls)["__init__"]
+    signature = inspect.signature(init)
+
+    @functools.wraps(init)
+    def remembering(self: object, *args: Any, **kwargs: Any) -> None:
+        vars(self)["_arguments"] = frozenset(signature.bind(self, *args, **kwargs).arguments)
+        init(self, *args, **kwargs)
+
+    type.__setattr__(cls, "__init__", remembering)
+    return cls
+
+
+def arguments_of(instance: object) -> frozenset[str]:
+    return vars(instance).get("_arguments", frozenset())
+
+
+def refuse_schedule_beside_decay(given: Collection[str]) -> None:
+    for name in SCHEDULE_OF_BETA:
+        if name in given:
+            raise InputError(f"decay replaces the schedule that {name} shapes. Set only one.")
+
+
+@remembers_arguments
 @dataclass(frozen=True)
 class BEMAConfig:
     """Settings of an average. The first seven are TRL's, with its defaults."""
@@ -57,14 +90,23 @@ class BEMAConfig:
         """Whether the setting has an effect under this `method`."""
         return any(setting not in kind.ignores for kind in METHODS[self.method])
 
+    def given(self) -> set[str]:
+        """The names of the settings that the caller chose.
+
+        A copy, made by `replace` or from a saved state, is passed them all. Only their values then
+        tell which were chosen.
+        """
+        names = {field.name for field in fields(self)}
+        changed = {name for name in names if getattr(self, name) != getattr(BEMAConfig, name)}
+        is_copy = arguments_of(self) >= names - {"gamma"}  # `as_json` may leave γ out
+        return changed if is_copy else changed | (names & arguments_of(self))
+
     def _check_decay(self) -> None:
         if self.decay is None:
             return
         if self.decay >= 1:
             raise InputError(f"decay must be below 1 for the average to move, not {self.decay}.")
-        for name in ("ema_power", "min_ema_multiplier"):
-            if getattr(self, name) != getattr(BEMAConfig, name):
-                raise InputError(f"decay replaces the schedule that {name} shapes. Set only one.")
+        refuse_schedule_beside_decay(self.given())
 
     def _check_first_update(self) -> None:
         """Both schedules only fall, so the first update is the worst case."""

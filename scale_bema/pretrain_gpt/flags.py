@@ -1,7 +1,6 @@
 """The `--bema` flags, spelled as Megatron spells its own."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any, get_args
@@ -14,7 +13,6 @@ from scale_bema.averaging.methods import METHODS, WEIGHTS
 from scale_bema.averaging.placement import Offload
 from scale_bema.errors import InputError
 from scale_bema.provenance import SnapshotConfig
-from scale_bema.provenance.launch import global_rank
 
 _TYPES = {
     field.name: field.type if field.type in (int, str) else float for field in fields(BEMAConfig)
@@ -73,8 +71,9 @@ def callback_options(argv: Sequence[str]) -> dict[str, Any] | None:
     namespace, _ = parser.parse_known_args(argv)
     given = {name.removeprefix("bema_"): value for name, value in vars(namespace).items()}
     if not given.pop("bema", False):
-        if given and global_rank() == 0:
-            print("Without --bema, the other --bema flags do nothing.", file=sys.stderr)
+        # A flag such as --no-bema-tune only turns off what is off already.
+        if unused := [name for name, value in given.items() if value is not False]:
+            raise InputError(f"--bema-{unused[0].replace('_', '-')} needs --bema.")
         return None
     update_freq = given.pop("update_freq", "auto")
     settings = {name: given.pop(name) for name in _TYPES if name in given}

@@ -1,6 +1,8 @@
 """Other methods, several averages in one run, and reading them at any α."""
 
 import json
+import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scale_bema import BEMAConfig
+from scale_bema.averaging.average_set import AverageSet
 from scale_bema.errors import CheckpointError, InputError
 from tests import oracle
 from tests.averaging.scripted import read, scripted
@@ -111,6 +114,7 @@ def test_a_load_names_a_changed_extra_average(extra, message, tmp_path):
         ({"method": "swa"}, "not 'swa'"),
         ({"decay": 1}, "decay must be below 1"),
         ({"decay": float("nan")}, "decay must be a finite number"),
+        ({"decay": 0.9, "ema_power": 0.5}, "schedule that ema_power shapes"),
         ({"decay": 0.9, "ema_power": 0.3}, "schedule that ema_power shapes"),
         ({"method": "ouema", "bias_power": 0}, "divides by 1 − α"),
         ({"offload": "cpu"}, "offload is None"),
@@ -141,3 +145,12 @@ def test_weights_that_the_run_does_not_hold_are_named(method, choice, message):
     model, _, bema = scripted([1.0], method=method)
     with pytest.raises(InputError, match=message):
         read(model, bema, **choice)
+
+
+def test_a_setting_counts_as_given_even_at_its_default():
+    given, left_out = BEMAConfig(gamma=17), BEMAConfig()
+    extra = {"a": given, "b": pickle.loads(pickle.dumps(given)), "c": replace(left_out, lag=3)}
+    methods = [config.method for config in AverageSet(left_out, extra).extra.values()]
+    assert methods == ["power", "power", "bema"]
+    saved = AverageSet.from_json({"ema_power": 0.4, "extra": {"a": {"decay": 0.9}}})
+    assert AverageSet.from_json(saved.as_json()) == saved

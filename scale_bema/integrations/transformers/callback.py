@@ -8,7 +8,12 @@ import torch
 from transformers import TrainerCallback
 
 from scale_bema.averaging.average_set import AverageSet
-from scale_bema.averaging.config import BEMAConfig
+from scale_bema.averaging.config import (
+    BEMAConfig,
+    arguments_of,
+    refuse_schedule_beside_decay,
+    remembers_arguments,
+)
 from scale_bema.averaging.placement import Offload, StatePlacement, state_device
 from scale_bema.errors import InputError, UsageError
 from scale_bema.hook import BEMA
@@ -17,6 +22,7 @@ from scale_bema.integrations.transformers.reference import SyncSchedule, add_ref
 from scale_bema.integrations.transformers.run import TrainerHook
 
 
+@remembers_arguments
 class BEMACallback(TrainerCallback):
     """Averages the weights while a Trainer runs, and writes those to ship to `<output_dir>/bema`.
 
@@ -67,6 +73,8 @@ class BEMACallback(TrainerCallback):
             raise InputError(f'update_freq is a number of steps or "auto", not {update_freq!r}.')
         if not isinstance(tune, bool):
             raise InputError(f"tune is True or False, not {tune!r}.")
+        if decay is not None:
+            refuse_schedule_beside_decay(arguments_of(self))
         steps = BEMAConfig.update_freq if isinstance(update_freq, str) else update_freq
         schedules = ema_power, bias_power, lag, update_after, multiplier, min_ema_multiplier
         self.config = BEMAConfig(steps, *schedules, method=method, decay=decay, gamma=gamma)

@@ -15,11 +15,10 @@ def options(text):
     return callback_options(f"--num-layers 2 --data-path 0.5 a 0.5 b {text} --bf16".split())
 
 
-def test_without_bema_there_is_no_callback(capsys):
-    assert options("") is None
-    assert not capsys.readouterr().err
-    assert options("--bema-method power") is None
-    assert "Without --bema" in capsys.readouterr().err
+def test_without_bema_there_is_no_callback():
+    assert options("") is options("--no-bema-tune") is None
+    with pytest.raises(InputError, match="--bema-update-after needs --bema"):
+        options("--bema-update-after 0")
 
 
 def test_the_defaults_are_the_trainers():

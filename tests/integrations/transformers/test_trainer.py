@@ -76,6 +76,8 @@ def test_a_last_step_between_updates_counts(tmp_path):
 
 def test_another_method_with_a_constant_decay(tmp_path):
     record, settings = Recorder(), {"method": "dema", "decay": 0.6}
+    with pytest.raises(ValueError, match="decay replaces the schedule that ema_power"):
+        BEMACallback(400, 0.5, **settings)
     trainer(tmp_path, [standard(**settings), record]).train()
     expected = record.average(**settings)
     assert_model_has(AutoModelForCausalLM.from_pretrained(tmp_path / "bema"), expected)
