@@ -3,18 +3,36 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
-from scale_bema.data.conversation import ConversationFormat
-from scale_bema.data.messages import Message, spells_messages
-from scale_bema.data.normal_form import NormalForm
-from scale_bema.data.rows import Row
-from scale_bema.data.schema import Schema, as_text, optional_value, required_value
+from scale_bema.data.chat import ConversationFormat
+from scale_bema.data.chat.messages import (
+    Message,
+    masked,
+    read_history,
+    read_messages,
+    spells_messages,
+    with_marks,
+)
+from scale_bema.data.chat.nested import as_object
+from scale_bema.data.chat.normal_form import NormalForm
+from scale_bema.data.chat.tool_calls import read_tools
+from scale_bema.data.rows import Row, show
+from scale_bema.data.schema import (
+    TURN_LABELS,
+    Extras,
+    Schema,
+    as_text,
+    optional_value,
+    required_value,
+)
 from scale_bema.data.tokenization import RowText
-from scale_bema.data.tool_calls import read_messages, read_tools
 from scale_bema.errors import InputError
 
-PAIR_ROLES = ("user", "assistant")
+# A system prompt or history among a source's first rows makes conversations of all its rows.
+FIRST_ROWS = 1000
+MAX_FORMATS = 64
 
 
 class RowFormatter:
@@ -30,56 +48,51 @@ class RowFormatter:
         """`rows` reads the source from its start. Turns beyond `max_length` may be skipped."""
         self._schema, self._tokenizer, self._rows = schema, tokenizer, rows
         self._max_length = max_length
-        # A tokenizer may have a second template for rows with tools.
-        self._chats: dict[bool, ConversationFormat] = {}
-
-    @property
-    def stop_tokens(self) -> list[str]:
+        self._formats: dict[str, ConversationFormat] = {}
+        self.stop_tokens: list[str] = []
         """The tokens that end a turn, under the templates used so far."""
-        return list(
-            dict.fromkeys(t for chat in self._chats.values() for t in chat.ends.stop_tokens)
-        )
+        self.used_fallback_template = False
 
-    @property
-    def used_fallback_template(self) -> bool:
-        return any(chat.is_fallback for chat in self._chats.values())
+    def format(self, row: Row) -> list[RowText]:
+        """A text for each of the row's examples. There is at least one, which may have no loss."""
+        if self._schema.kind == "text":
+            (key,) = self._schema.keys
+            text = as_text(required_value(row, key), key, row.where)
+            return [RowText(row.where, text, [(0, len(text))] if text.strip() else [], split=True)]
+        if not self._is_conversation(row):
+            return [self._pair(row)]
+        try:
+            return self._conversation(row)
+        except RecursionError:
+            raise InputError(f"{row.where}: the JSON is nested too deeply to read.") from None
 
     def needs_normal_form(self, row: Row) -> bool:
         """Whether formatting `row` reads `normal_form`. False for a row that cannot be read."""
         with suppress(InputError, RecursionError):
-            if self._schema.kind != "text" and any(self._lists(row)):
-                return bool(row.values.get("tools")) or _has_calls(self._turns(row))
+            if self._schema.kind != "text" and self._is_conversation(row):
+                return bool(self._tools(row)) or _has_calls(self._columns(row))
         return False
 
-    def format(self, row: Row) -> list[RowText]:
-        """A text for each of the row's examples. There is at least one, which may have no loss."""
-        return [self._format(row)]
+    @cached_property
+    def normal_form(self) -> NormalForm:
+        """Takes a pass over all rows, the first time that it is read."""
+        form = NormalForm()
+        for row in self._rows():
+            with suppress(InputError, RecursionError):  # Reported when that row's turn comes.
+                form.see(_nested_values(self._columns(row), self._tools(row)))
+        return form
 
-    def _format(self, row: Row) -> RowText:
-        keys = self._schema.keys
-        values = [required_value(row, key) for key in keys]
-        if self._schema.kind == "text":
-            text = as_text(values[0], keys[0], row.where)
-            return RowText(row.where, text, [(0, len(text))] if text.strip() else [], split=True)
-        if any(self._lists(row)):
-            try:
-                return self._conversation(row)
-            except RecursionError:
-                raise InputError(f"{row.where}: the JSON is nested too deeply to read.") from None
-        return self._pair(row, *values)
+    def _is_conversation(self, row: Row) -> bool:
+        return any(self._lists(row)) or self._adds_turns(row) or self._first_rows_add_turns
 
-    def _pair(self, row: Row, raw_prompt: Any, raw_response: Any) -> RowText:
-        prompt = as_text(raw_prompt, self._schema.keys[0], row.where)
-        response = as_text(raw_response, self._schema.keys[1], row.where)
-        key = self._schema.context_key
-        if key and (context := optional_value(row, key)) not in (None, ""):
-            prompt += "\n\n" + as_text(context, key, row.where)
-        if prompt and not prompt[-1].isspace() and not response[:1].isspace():
-            prompt += "\n"
-        text = prompt + response
-        spans = [(len(prompt), len(text))] if response.strip() else []
-        remarks = () if prompt.strip() else ("no prompt",)
-        return RowText(row.where, text, spans, remarks=remarks)
+    def _adds_turns(self, row: Row) -> bool:
+        return not TURN_LABELS.isdisjoint(self._schema.extras(row))
+
+    @cached_property
+    def _first_rows_add_turns(self) -> bool:
+        with suppress(InputError):  # Reported when that row's turn comes.
+            return any(map(self._adds_turns, islice(self._rows(), FIRST_ROWS)))
+        return False
 
     def _lists(self, row: Row) -> list[bool]:
         """Whether each of the schema's keys holds a list of messages."""
@@ -90,40 +103,88 @@ class RowFormatter:
             return [True, str(response).startswith(("[{", "['{"))]
         return [isinstance(prompt, list), isinstance(response, list)]
 
-    def _conversation(self, row: Row) -> RowText:
-        columns, tools = self._turns(row), read_tools(row.values.get("tools"), row.where)
+    def _text(self, row: Row, key: str) -> str:
+        """A response, or a prompt with its second part."""
+        text, second = as_text(required_value(row, key), key, row.where), self._schema.context_key
+        if second and key == self._schema.keys[0]:
+            context = optional_value(row, second)
+            text += "" if context in (None, "") else "\n\n" + as_text(context, second, row.where)
+        return text
+
+    def _pair(self, row: Row) -> RowText:
+        prompt, response = (self._text(row, key) for key in self._schema.keys)
+        if prompt and not prompt[-1].isspace() and not response[:1].isspace():
+            prompt += "\n"
+        text = prompt + response
+        spans = [(len(prompt), len(text))] if response.strip() else []
+        remarks = () if prompt.strip() else ("no prompt",)
+        return RowText(row.where, text, spans, remarks=remarks)
+
+    def _conversation(self, row: Row) -> list[RowText]:
+        columns, tools, extras = self._columns(row), self._tools(row), self._schema.extras(row)
         if tools or _has_calls(columns):
             normal = self.normal_form.rewrite(_nested_values(columns, tools))
             tools = normal["tools"]
             for column, turns in enumerate(columns):
                 for turn, calls in zip(turns, normal[str(column)], strict=True):
                     turn.update({"tool_calls": calls} if calls else {})
-        if bool(tools) not in self._chats:
-            self._chats[bool(tools)] = ConversationFormat(self._tokenizer, bool(tools))
-        context = columns[0] if len(columns) == 2 else []
-        chat = self._chats[bool(tools)]
-        return chat.format(row.where, context + columns[-1], tools or None, len(context))
+        messages = [*map(masked, columns[0] if len(columns) == 2 else []), *columns[-1]]
+        if "loss marks" in extras:
+            messages = with_marks(messages, *extras["loss marks"], row.where)
+        messages = _with_earlier_turns(messages, extras, row.where)
+        chat = self._format_for(bool(tools), _variables(extras, row.where), row.where)
+        return chat.format(row.where, messages, tools or None, self._max_length)
 
-    def _turns(self, row: Row, read: Callable = read_messages) -> list[list[Message]]:
+    def _columns(self, row: Row) -> list[list[Message]]:
         """The messages under each of the schema's keys."""
-        columns, lists = [], self._lists(row)
-        for key, is_list, role in zip(self._schema.keys, lists, PAIR_ROLES, strict=False):
-            value = required_value(row, key)
+        columns, roles = [], ("user", "assistant")
+        for key, is_list, role in zip(self._schema.keys, self._lists(row), roles, strict=False):
             if is_list:
-                columns.append(read(value, key, row.where))
+                columns.append(read_messages(required_value(row, key), key, row.where))
             else:
-                columns.append([{"role": role, "content": as_text(value, key, row.where)}])
+                columns.append([{"role": role, "content": self._text(row, key)}])
         return columns
 
-    @cached_property
-    def normal_form(self) -> NormalForm:
-        """Takes a pass over all rows, the first time that it is read."""
-        form = NormalForm()
-        for row in self._rows():
-            with suppress(InputError, RecursionError):  # Reported when that row's turn comes.
-                tools = read_tools(row.values.get("tools"), row.where)
-                form.see(_nested_values(self._turns(row), tools))
-        return form
+    def _tools(self, row: Row) -> list[Any]:
+        tools = self._schema.extras(row).get("tools")
+        return read_tools(tools[1], row.where) if tools else []
+
+    def _format_for(
+        self, with_tools: bool, variables: dict[str, Any], where: str
+    ) -> ConversationFormat:
+        """A tokenizer may have a second template for tools, and variables change its ways."""
+        key = repr((with_tools, variables))
+        if key not in self._formats:
+            if len(self._formats) == MAX_FORMATS:  # Each row may have other variables.
+                self._formats.clear()
+            try:
+                self._formats[key] = chat = ConversationFormat(
+                    self._tokenizer, with_tools, variables
+                )
+            except InputError as error:
+                raise InputError(f"{where}: {error}") from error
+            self.stop_tokens = list(dict.fromkeys(self.stop_tokens + chat.stop_tokens))
+            self.used_fallback_template = not self._tokenizer.chat_template
+        return self._formats[key]
+
+
+def _with_earlier_turns(messages: list[Message], extras: Extras, where: str) -> list[Message]:
+    """Adds `system` and `history`. As in LLaMA-Factory, a system message overrides the column."""
+    has_system = bool(messages) and messages[0]["role"] in ("system", "developer")
+    system, rest = messages[:has_system], messages[has_system:]
+    history = read_history(*extras["history"], where) if "history" in extras else []
+    if "system prompt" in extras and not has_system:
+        key, value = extras["system prompt"]
+        system = [{"role": "system", "content": as_text(value, key, where)}]
+    return system + history + rest
+
+
+def _variables(extras: Extras, where: str) -> dict[str, Any]:
+    key, value = extras.get("template variables", ("", {}))
+    if not isinstance(variables := as_object(value), dict):
+        raise InputError(f"{where}: {show(key)} must be an object, not {show(value)}.")
+    # Arrow fills in other rows' variables as nulls, which a template would take for values.
+    return {name: value for name, value in variables.items() if value is not None}
 
 
 def _has_calls(columns: list[list[Message]]) -> bool:

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 from scale_bema.data.config import KEY_SETTINGS, DataConfig
@@ -17,6 +18,17 @@ RESPONSE_KEYS = ("response", "completion", "output", "solution", "answer", "targ
 TEXT_KEYS = ("text", "content")
 # In the Alpaca and Dolly layouts an instruction means nothing without this second part.
 CONTEXT_KEYS = ("input", "context")
+# What any row may have beside a conversation, or beside a prompt and response.
+EXTRA_KEYS = {
+    "system prompt": ("system", "system_prompt", "system_message"),
+    "history": ("history",),
+    "tools": ("tools",),
+    "template variables": ("chat_template_kwargs",),
+    "loss marks": ("loss_mask", "step_loss_mask"),
+}
+TURN_LABELS = {"system prompt", "history"}
+"""Those that add turns, and so make a conversation of a prompt and response."""
+Extras = dict[str, tuple[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -33,9 +45,35 @@ class Schema:
         parts = [f"{label} from {show(key)}" for label, key in named]
         if self.context_key:
             parts[0] += f" and {show(self.context_key)}"
-        used = {*self.keys, self.context_key, "tools" if self.kind == "chat" else None}
-        unused = [key for key in found if key not in used]
+        extras = _extra_keys(self, tuple(found))
+        for label, key in extras.items():
+            only_in_chats = self.kind == "pair" and label not in TURN_LABELS
+            parts.append(f"{label} from {show(key)}" + " in conversations" * only_in_chats)
+        unused = [
+            key for key in found if key not in (*self.keys, self.context_key, *extras.values())
+        ]
         return ", ".join(parts) + (f"; not used: {show_keys(unused)}" if unused else "")
+
+    def extras(self, row: Row) -> Extras:
+        """The key and the value of each of `EXTRA_KEYS` that is not empty in a row."""
+        keys = _extra_keys(self, tuple(row.values))
+        return {
+            label: (k, row.values[k]) for label, k in keys.items() if not _is_empty(row.values[k])
+        }
+
+
+@lru_cache
+def _extra_keys(schema: Schema, found: tuple[str, ...]) -> dict[str, str]:
+    others = [key for key in found if key not in schema.keys and schema.kind != "text"]
+    return {
+        label: key for label, usual in EXTRA_KEYS.items() if (key := _find(others, None, usual))
+    }
+
+
+def _is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.strip() in ("", "[]", "{}", "null")
+    return value in (None, [], {}) or value != value  # pandas writes a missing value as NaN.
 
 
 def find_schema(keys: Collection[str], config: DataConfig) -> Schema | None:

@@ -52,6 +52,18 @@ def common_prefix_len(part: Sequence[Any], whole: Sequence[Any]) -> int:
     return bisect_left(range(len(part)), True, key=lambda i: part[: i + 1] != whole[: i + 1])
 
 
+def count_tokens(tokenizer: Any, text: str, up_to: int) -> int:
+    """At most the number of tokens in `text`. The count stops once it is beyond `up_to`."""
+    count, size = 0, min(WINDOW, 8 * up_to + MARGIN)
+    for start in range(0, len(text), size):
+        piece = text[start : start + size].encode(errors="replace").decode()
+        # Near its edges, a piece may have more tokens than the whole has there.
+        count += len(tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]) - 32
+        if count > up_to:
+            break
+    return count
+
+
 class RowTokenizer:
     """Tokenises a row's parts together, so that its tokens are those the model sees in use."""
 
@@ -84,7 +96,9 @@ class RowTokenizer:
         while True:
             is_last = origin + WINDOW >= len(row.text)
             last = len(window) if is_last else _token_from(window, WINDOW - MARGIN)
-            spans = [(start - origin, end - origin) for start, end in row.spans]
+            spans = [
+                (a - origin, b - origin) for a, b in row.spans if origin < b and a < origin + WINDOW
+            ]
             ids.fromlist(window.ids[first:last])
             mask += _mask(len(window), _spans_by_offset(window, spans))[first:last]
             if is_last:

@@ -105,10 +105,10 @@ def _stop_at_end_of_turn(folder: Path) -> None:
     """A base model's `eos_token_id` lacks the tokens with which its chat template ends a turn."""
     from transformers import AutoTokenizer
 
-    from scale_bema.data.conversation import ConversationFormat
+    from scale_bema.data.chat import ConversationFormat
 
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    stops = dict.fromkeys(ConversationFormat(tokenizer, with_tools=False).ends.stop_tokens)
+    stops = dict.fromkeys(ConversationFormat(tokenizer, with_tools=False, variables={}).stop_tokens)
     file = folder / "generation_config.json"
     with edited(file if file.exists() else folder / "config.json") as settings:
         known = token_ids(settings.get("eos_token_id"))

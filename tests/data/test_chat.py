@@ -34,7 +34,7 @@ TOOL_CHAT = [
 def render(tmp_path):
     def render(row, template=PLAIN, added=("<end>",), wraps=None, **settings):
         path = write_jsonl(tmp_path / "a.jsonl", [row if type(row) is dict else {"messages": row}])
-        return read(path, tokenizer_with(template, added, wraps), **settings)[0]
+        return " | ".join(read(path, tokenizer_with(template, added, wraps), **settings))
 
     return render
 
@@ -63,6 +63,7 @@ class TestWithAndWithoutTags:
 def test_without_a_template_the_stated_fallback_is_used(render, tmp_path):
     expected = "<s>User: say a\nAssistant:« a$»\nUser: b?\nAssistant:« b$»"
     assert render(CHAT, None, wraps="<s> $A") == expected
+    assert render({"messages": CHAT, "tools": [{"name": "f"}]}, None).startswith('Tools: [{"name')
     assert any("no chat template" in note for note in load(tmp_path / "a.jsonl").notes)
 
 
@@ -82,7 +83,8 @@ def test_eos_after_a_closing_marker_gets_loss_too(render):
 def test_a_template_that_rewrites_earlier_turns(render):
     template = PLAIN.replace("m.content", "m.content if loop.last else m.content.split('|')[-1]")
     chat = turns("say a", "why|a", "b?", "because|b")
-    assert render(chat, template) == USUAL.replace("«b", "«because|b")
+    last = USUAL.replace("«a<end>»", "a<end>").replace("«b", "«because|b")
+    assert render(chat, template) == "[user]say a<end>\n[assistant]«why|a<end>» | " + last
 
 
 def test_what_the_model_must_write_after_the_generation_prompt_gets_loss(render):
@@ -124,13 +126,12 @@ def test_other_spellings_of_a_conversation(render, row):
         (["hello"], PLAIN, "message 1: expected an object"),
         ([*CHAT, {"role": "user"}], PLAIN, "message 5: there is no 'content'. Keys found: 'role'"),
         (turns([{"type": "image"}], "a"), PLAIN, "only text can be trained on"),
-        (CHAT * 501, PLAIN, "the limit is 2,000"),
         (turns("hello"), PLAIN, "no assistant turn"),
         (CHAT, "{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
-        (CHAT, "{{ messages[0].content }}", "leaves out the content of message 2"),
+        (CHAT, "{{ messages[0].content }}", "leaves out the content of the assistant"),
         (CHAT, TAGGED.replace("  {{ m.content }}", "."), "content of the assistant's turns"),
         (CHAT, PLAIN.replace("m.content", "m.content if loop.index is even"), "the user's turns"),
-        (TOOL_CHAT, PLAIN, "leaves out the call of the tool 'get_time'"),
+        (TOOL_CHAT, PLAIN, "leaves out a call of the tool 'get_time'"),
     ],
 )
 def test_a_conversation_that_cannot_be_used_is_refused(render, messages, template, message):

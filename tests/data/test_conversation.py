@@ -43,11 +43,12 @@ CHAT = [ASK, calling(FUNCTION), RESULT, ANSWER]
 @pytest.fixture
 def encode(tmp_path):
     def encode(messages, template=CLOSED, added=ADDED, **row):
-        """The marked text, the tokens that stop generation, and the notes."""
+        """The marked examples, the tokens that stop generation, and the notes."""
         tokenizer = tokenizer_with(template, added)
         data = load(write_jsonl(tmp_path / "a.jsonl", [{"messages": messages, **row}]), tokenizer)
         stops = tokenizer.convert_ids_to_tokens(data.stop_ids[1:])
-        return marked(data.train[0], tokenizer), stops, "\n".join(data.notes)
+        text = " | ".join(marked(example, tokenizer) for example in data.train)
+        return text, stops, "\n".join(data.notes)
 
     return encode
 
@@ -148,25 +149,30 @@ def test_a_turn_or_call_that_would_vanish_is_refused(encode, messages, template,
     ids=["inline", "beside"],
 )
 def test_the_last_answers_reasoning_gets_loss(encode, name, answer):
-    text, _, notes = encode([ASK, answer], published(name))
+    text, _, _ = encode([ASK, answer], published(name))
     assert "WHY\n</think>\n\nA" in trained_parts(text)[0]
-    assert text.count("</think>") == 1 and "lose" not in notes
-
-
-THOUGHT = turn("assistant", "<think>WHY</think>A")
+    assert text.count("</think>") == 1
 
 
 @pytest.mark.parametrize(
     ("messages", "name", "row", "lost"),
     [
-        ([ASK, THOUGHT, ASK, THOUGHT], "qwen3", {}, "reasoning"),
-        ([ASK, ANSWER | {"reasoning_content": "WHY"}], "llama3", {}, "reasoning"),
-        ([ASK, ANSWER, turn("system", "S"), ASK, ANSWER], "gptoss", {}, "a system message"),
-        ([ASK, ANSWER], "llama3", {"tools": [{"name": "f"}]}, "their list of tools"),
+        ([ASK, ANSWER | {"reasoning_content": "WHY"}], "llama3", {}, "the reasoning of message 2"),
+        ([ASK, calling(FUNCTION) | {"content": "TEXT"}], "llama3_1", {}, "the text beside"),
+        ([ASK, ANSWER, turn("system", "S"), ASK, ANSWER], "gptoss", {}, "message 3, whose role"),
+        ([ASK, ANSWER], "llama3", {"tools": [{"name": "dim"}]}, "the 'tools'"),
     ],
 )
-def test_what_a_template_leaves_out_is_reported(encode, messages, name, row, lost):
-    assert f"train: 1 of 1 rows lose {lost}" in encode(messages, published(name), **row)[2]
+def test_what_no_example_could_hold_is_refused(encode, messages, name, row, lost):
+    with pytest.raises(InputError, match=f"line 1: the chat template leaves out {lost}"):
+        encode(messages, published(name), **row)
+
+
+def test_what_the_model_does_not_miss_may_be_left_out(encode):
+    unlearned = ANSWER | {"reasoning_content": "WHY", "weight": 0}
+    chat = [turn("system", "You can call dim."), ASK, unlearned, ASK, ANSWER]
+    text, _, _ = encode(chat, published("llama3"), ["<|eot_id|>"], tools=[{"name": "dim"}])
+    assert trained_parts(text) == ["A<|eot_id|>"]
 
 
 def harmony(name, thought=""):
@@ -177,14 +183,13 @@ def harmony(name, thought=""):
 
 
 @pytest.mark.parametrize(("name", "key"), [("get_weather", "thinking"), ("message", "content")])
-def test_gpt_oss_learns_each_call_whether_or_not_it_keeps_the_reasoning(encode, name, key):
+def test_gpt_oss_learns_each_call_with_its_reasoning(encode, name, key):
     step = [calling({"name": name, "arguments": {"x": 1}}) | {key: "WHY"}, RESULT]
     chat = [ASK, *step, *step, ANSWER, ASK, *step, *step]
     added = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"]
-    text, _, notes = encode(chat, published("gptoss"), added)
-    answer = "<|channel|>final<|message|>A<|end|>"
-    assert trained_parts(text) == [*[harmony(name)] * 2, answer, *[harmony(name, "WHY")] * 2]
-    assert "lose reasoning" in notes
+    text, _, _ = encode(chat, published("gptoss"), added)
+    calls, answer = [harmony(name, "WHY")] * 2, "<|channel|>final<|message|>A<|return|>"
+    assert list(map(trained_parts, text.split(" | "))) == [[*calls, answer], calls]
 
 
 def test_a_lost_call_is_refused_even_if_its_name_is_in_the_text(encode):
@@ -194,10 +199,9 @@ def test_a_lost_call_is_refused_even_if_its_name_is_in_the_text(encode):
 
 def test_text_that_gemma_4_writes_after_the_result_gets_loss(encode):
     chat = [ASK, calling(FUNCTION) | {"content": "TEXT"}, RESULT, ASK, ANSWER]
-    text, _, notes = encode(chat, published("gemma4"), ["<turn|>", "<|tool_response>"])
+    text, _, _ = encode(chat, published("gemma4"), ["<turn|>", "<|tool_response>"])
     call, *others = trained_parts(text)
     assert call.endswith("<|tool_response>") and others == ["TEXT<turn|>", "A<turn|>"]
-    assert "lose" not in notes
 
 
 TEXT, LONE_CALL = turn("assistant", "T"), turn("tool_call", json.dumps(FUNCTION))
@@ -220,12 +224,12 @@ def test_joining_calls_leaves_the_loss_on_the_completion_alone(tmp_path):
     assert trained_parts(text) == [WRITTEN * 2 + "<end>"]
 
 
-def test_a_turn_of_reasoning_alone_is_learned_or_reported(encode):
+def test_a_turn_of_reasoning_alone_is_learned_or_refused(encode):
     chat = [ASK, ANSWER, ASK, turn("assistant", reasoning_content="WHY")]
-    text, _, notes = encode(chat, published("qwen3"), ["<|im_end|>"])
-    assert trained_parts(text)[-1] == "<think>\nWHY\n</think>\n\n<|im_end|>" and "lose" not in notes
-    text, _, notes = encode(chat)
-    assert trained_parts(text) == ["A<end>"] and "lose reasoning" in notes
+    text, _, _ = encode(chat, published("qwen3"), ["<|im_end|>"])
+    assert trained_parts(text)[-1] == "<think>\nWHY\n</think>\n\n<|im_end|>"
+    with pytest.raises(InputError, match="the reasoning of message 4"):
+        encode(chat)
 
 
 @pytest.mark.parametrize("arguments", ['{"room": ', "print(1)"])

@@ -5,13 +5,10 @@ import re
 from itertools import product
 from typing import Any, NamedTuple
 
-from scale_bema.data.chat import ChatFormat
-from scale_bema.data.messages import Message
-from scale_bema.data.samples import ANSWER, ARGUMENTS, CALL, MARK, QUESTION
-from scale_bema.data.tool_calls import arguments_of, function_of, read_calls
+from scale_bema.data.chat.messages import CALL_ROLES, Message, is_masked
+from scale_bema.data.chat.template import ANSWER, ARGUMENTS, CALL, MARK, QUESTION, ChatTemplate
+from scale_bema.data.chat.tool_calls import arguments_of, function_of, read_calls
 
-CALL_ROLES = ("function_call", "tool_call")
-"""ShareGPT's roles for an assistant's turn whose content is a call, or a list of calls."""
 RESULT_ROLES = "observation function function_response tool_response tool_result ipython"
 STANDARD_ROLES = {"developer": "system"} | dict.fromkeys(RESULT_ROLES.split(), "tool")
 
@@ -46,10 +43,10 @@ class CallStyle(NamedTuple):
 
 
 class Dialect:
-    def __init__(self, chat: ChatFormat) -> None:
-        self._chat = chat
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
         # Templates spell 'function' as a key of calls, not as a role.
-        spelled = set(re.findall(r"""["'](\w+)["']""", chat.template)) - {"function"}
+        spelled = set(re.findall(r"""["'](\w+)["']""", template.source)) - {"function"}
         self._roles = {role: to for role, to in STANDARD_ROLES.items() if role not in spelled}
 
         turn = ANSWER | {"content": "", "tool_calls": [CALL]}
@@ -62,35 +59,48 @@ class Dialect:
         self._reasoning_key = next(keys, None)
         text = self._sample(ANSWER | {"content": f"{THINK}{MARK}{END_THINK}{ANSWER['content']}"})
         _, _, answer = text.partition(QUESTION["content"])
-        self._strips_reasoning = bool(answer) and MARK not in answer and END_THINK not in answer
+        strips = bool(answer) and MARK not in answer and END_THINK not in answer
+        opens = template.try_render([QUESTION], prompted=True).rstrip().endswith(THINK)
+        opens = opens and END_THINK not in self._sample(ANSWER)
+        self._reasons_in_content = (strips or opens) and not self._reasoning_key
         self._adds_own_reasoning = answer.count(END_THINK) > 1
 
-    def translate(self, where: str, messages: list[Message], context: int) -> dict[int, Message]:
-        """The turns, by the index of the first message of each.
+    def translate(self, where: str, messages: list[Message]) -> dict[int, Message]:
+        """The turns, by the number of the first message of each.
 
         A call that is a message of its own joins the assistant's turn before it, unless only one
-        of them is to get a loss. `HIDDEN_END_THINK` may appear in the turns' rendering.
+        of them is to get a loss.
         """
         turns: dict[int, Message] = {}
         last = 0
-        for index, message in enumerate(messages):
-            turn = self._with_known_role(message, f"{where}, message {index + 1}")
-            if (
-                message["role"] in CALL_ROLES
-                and index not in (0, context)
-                and _continues(turns[last], turn)
-            ):
+        for number, message in enumerate(messages, 1):
+            turn = self._with_known_role(message, f"{where}, message {number}")
+            if message["role"] in CALL_ROLES and last and _continues(turns[last], turn):
                 turns[last] = _joined(turns[last], turn)
             else:
-                last, turns[index] = index, turn
-        last_question = max((i for i, m in turns.items() if m["role"] == "user"), default=-1)
-        for index, turn in turns.items():
+                last, turns[number] = number, turn
+        for number, turn in turns.items():
             if turn["role"] == "assistant":
-                turns[index] = self._with_calls(self._with_reasoning(turn, index > last_question))
+                turns[number] = self._with_calls(self._with_reasoning(turn))
         return turns
 
+    def with_reasoning_kept(self, answer: Message) -> Message:
+        """An example's last answer, for a template that strips even that one's reasoning.
+
+        Its rendering may hold `HIDDEN_END_THINK`. Earlier answers are left to the template: in
+        use, the model sees them stripped.
+        """
+        reasoning, content = separate_reasoning(answer), answer["content"] or ""
+        if not (self._reasons_in_content and (reasoning or END_THINK in content)):
+            return answer
+        if END_THINK not in content:
+            content = f"{THINK}\n{reasoning}\n{END_THINK}\n\n{content}"
+        elif THINK not in content:  # The generation prompt had it.
+            content = f"{THINK}\n{content}"
+        return answer | {"content": content.replace(END_THINK, HIDDEN_END_THINK)}
+
     def _sample(self, answer: Message) -> str:
-        return self._chat.try_render([QUESTION, answer])
+        return self._template.try_render([QUESTION, answer])
 
     def _writes_as_json(self, turn: Message) -> bool:
         """False too for a template that expects text, and prints an object as Python does."""
@@ -114,26 +124,18 @@ class Dialect:
         as_given = best._replace(nested="function" in turn["tool_calls"][0])
         return (as_given if as_given in self._styles else best).write(turn)
 
-    def _with_reasoning(self, turn: Message, is_current: bool) -> Message:
-        """Earlier turns' reasoning is left to the template: in use, the model sees it stripped."""
-        reasoning, content = separate_reasoning(turn), turn["content"]
-        if self._reasoning_key:
-            if self._adds_own_reasoning and END_THINK in content and not reasoning:
-                thought, _, answer = content.partition(END_THINK)
-                reasoning, content = thought.replace(THINK, "", 1).strip(), answer.lstrip("\n")
-            beside = {self._reasoning_key: reasoning} if reasoning else {}
-            return turn | {"content": content} | beside
-        if not (self._strips_reasoning and is_current):
+    def _with_reasoning(self, turn: Message) -> Message:
+        if not self._reasoning_key:
             return turn
-        if reasoning and END_THINK not in content:
-            content = f"{THINK}\n{reasoning}\n{END_THINK}\n\n{content}"
-        elif END_THINK in content and THINK not in content:  # The generation prompt had it.
-            content = f"{THINK}\n{content}"
-        return turn | {"content": content.replace(END_THINK, HIDDEN_END_THINK)}
+        reasoning, content = separate_reasoning(turn), turn["content"]
+        if self._adds_own_reasoning and END_THINK in content and not reasoning:
+            thought, _, answer = content.partition(END_THINK)
+            reasoning, content = thought.replace(THINK, "", 1).strip(), answer.lstrip("\n")
+        return turn | {"content": content} | ({self._reasoning_key: reasoning} if reasoning else {})
 
 
 def _continues(turn: Message, call: Message) -> bool:
-    return turn["role"] == "assistant" and (turn.get("weight") == 0) == (call.get("weight") == 0)
+    return turn["role"] == "assistant" and is_masked(turn) == is_masked(call)
 
 
 def _joined(first: Message, second: Message) -> Message:
