@@ -120,6 +120,9 @@ def _prepare(
     longest = data.eval.lengths(np.arange(len(data.eval))).max(initial=data.longest)
     backend = build_backend(config, model_config, int(longest))
     ranks.set_timeout_on_all_groups(timedelta(minutes=config.distributed_timeout_minutes))
+    # A resumed run goes on unpacked: its config.yaml may say `packing: true` though nobody asked.
+    if (asked.packing or asked.max_tokens_per_micro_batch) and not start.saved:
+        backend.batching.require_packing()
     for line in backend.notes:
         display.say(line)
     if added := model.add_stop_ids(backend.adapter.exported_model, data.stop_ids):
@@ -140,6 +143,7 @@ def _prepare(
         resume.check_resumable(start.saved, job.config, data, own=True)
     for line in (*start.finish(), *notes):
         display.say(line)
+    job.config = replace(job.config, **backend.batching.as_settings())
     results.check(job)
     if job.step < job.config.steps:
         withdraw_verdict(path / file_names.BEMA_MODEL)

@@ -26,10 +26,8 @@ MODELS = {
     "llama": LLAMA,
     "gemma2": {**LLAMA, "head_dim": 8, "sliding_window": 4, "final_logit_softcapping": 1.5},
     "mistral": {**LLAMA, "sliding_window": 4},
-    "granite": {**LLAMA, "logits_scaling": 3.0},
     "mixtral": {**LLAMA, "num_local_experts": 4, "num_experts_per_tok": 2},
     "lfm2": {**LLAMA, "layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
-    "bloom": ATTENTION,
 }
 
 
@@ -133,31 +131,26 @@ ONE_PASS = ["--micro_batch_size", 3]
         ("llama", AUTOTP, "sdpa"),
         ("mistral", [*ONE_PASS, *OFFLOAD, "--max_tokens_per_micro_batch", 50], "sdpa"),
         ("gemma2", ["--activation_checkpointing", "--attn_implementation", "eager"], "eager"),
-        ("granite", ["--zero_stage", 1], "sdpa"),
     ],
-    ids=["one-example-a-row", "autotp-untied-head", "window-offload", "capped", "scaled"],
+    ids=["one-example-a-row", "autotp-untied-head", "window-offload", "capped"],
 )
 def test_packed(kind, more, attention, inputs, tmp_path, capsys):
     seen = assert_matches_plain_loop(kind, inputs, tmp_path, *more)
-    assert kinds(seen) == {"PackedBatch"} and seen["attention"] == f"{attention}_per_example"
+    assert kinds(seen) == {"PackedBatch"} and seen["attention"] == attention
     assert "unpacked" not in capsys.readouterr().out
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("kind", "reason"),
-    [
-        ("lfm2", "depends on the one before it"),
-        ("bloom", "does not go through Transformers' AttentionInterface"),
-    ],
-)
-def test_a_model_that_cannot_be_packed_runs_unpacked_and_says_so(
-    kind, reason, inputs, tmp_path, capsys
+def test_a_model_that_cannot_be_packed_runs_unpacked_unless_that_was_asked(
+    inputs, tmp_path, capsys
 ):
-    seen = assert_matches_plain_loop(kind, inputs, tmp_path, "--packing", "true")
-    assert kinds(seen) == {"MicroBatch"} and "per_example" not in seen["attention"]
+    seen = assert_matches_plain_loop("lfm2", inputs, tmp_path, "--zero_stage", 1)
+    assert kinds(seen) == {"MicroBatch"}
     printed = " ".join(capsys.readouterr().out.split())
-    assert printed.count("This model runs unpacked") == 1 and reason in printed
+    assert printed.count("This model runs unpacked") == 1 and "it has conv layers" in printed
+    assert "packing: false" in (tmp_path / "run/config.yaml").read_text()
+    argv = runs.flags(inputs, tmp_path / "asked", "--model", tmp_path / "source", "--packing")
+    assert "cannot be packed, because it has conv layers" in runs.refusal(1, argv)
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from scale_bema.batches.balance import balance_rows
 from scale_bema.batches.data_parallel import rows_per_rank
 from scale_bema.batches.packed import plan_packing
 from scale_bema.batches.rows import round_up
+from scale_bema.errors import InputError
 from scale_bema.parallel.layout import Layout
 from scale_bema.train.settings import ResolvedSettings
 
@@ -97,6 +98,13 @@ class Batching:
         padded = self.micro_batch_size * round_up(longest, self.layout.seq_multiple)
         multiple = math.lcm(self.layout.seq_multiple, self.width_multiple)
         return self.max_tokens or round_up(padded, multiple)
+
+    def require_packing(self) -> None:
+        if self.obstacle:
+            raise InputError(
+                f"This model cannot be packed, because {self.obstacle}. Leave out packing and "
+                f"max_tokens_per_micro_batch."
+            )
 
     def notes(self, longest: int) -> list[str]:
         if self.obstacle:

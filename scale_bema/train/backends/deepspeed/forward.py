@@ -59,7 +59,13 @@ class Forward:
     def outputs(self, micro: MicroBatch | PackedBatch, **options: Any) -> Any:
         # Padding is on the right, where a causal model never looks, so it needs no mask.
         given = {"input_ids": micro.tokens, "use_cache": False, "return_dict": True, **options}
-        given |= packed_arguments(micro) if isinstance(micro, PackedBatch) else {}
+        if not isinstance(micro, PackedBatch):
+            return self._call(given)
+        kernel = causal_lm(self.engine.module).config.get_text_config()._attn_implementation
+        with packed_arguments(micro, kernel) as arguments:
+            return self._call(given | arguments)
+
+    def _call(self, given: dict[str, Any]) -> Any:
         device = self.engine.device
         return self.engine(
             **{k: v.to(device) if torch.is_tensor(v) else v for k, v in given.items()}

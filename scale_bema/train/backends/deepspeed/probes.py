@@ -5,6 +5,7 @@ Every rank calls every function, and all get the same answer.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ from torch import Tensor
 from scale_bema.batches import Example, GlobalBatch, MicroBatch, PackedBatch
 from scale_bema.parallel import ranks
 from scale_bema.parallel.layout import Layout
-from scale_bema.train.backends.deepspeed.attention import attend_per_example
 from scale_bema.train.backends.deepspeed.forward import Forward, LogitTransform, causal_lm
 
-EXAMPLE_LEN = 8
+EXAMPLE_LEN = 7
+"""Odd, so that a model which works on blocks of positions has blocks that span two examples."""
+PACKABLE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 # What rounding may change, relative to the logits' spread. A row in another order has the same
 # shapes, so its kernels round alike. A padded batch does not, which shows in 16 bits.
 SAME_SHAPES, OTHER_SHAPES_FP32, OTHER_SHAPES_16_BITS = 1e-5, 1e-4, 0.1
@@ -31,38 +33,42 @@ def probe_batch(forward: Forward) -> MicroBatch:
 
 
 def packing_obstacle(forward: Forward, longest: int) -> str | None:
-    """Why the model cannot be packed, if it cannot. If it can, its attention is set up for that."""
+    """Why the model cannot be packed with examples of up to `longest` tokens, if it cannot."""
     model, batch = causal_lm(forward.engine.module), probe_batch(forward)
-    kernel = model.config._attn_implementation
-    if obstacle := _obstacle_in_long_rows(model.config.get_text_config(), longest):
+    if obstacle := _obstacle_in_config(model.config.get_text_config(), longest):
         return obstacle
-    padded = forward.outputs(batch).logits
-    if not attend_per_example(model, forward.engine.device):
+    if not model._can_set_attn_implementation():
         return "its attention does not go through Transformers' AttentionInterface"
 
-    def packed(order: list[int]) -> Tensor:
-        logits = forward.outputs(PackedBatch.of(batch[order], Layout())).logits
+    @cache
+    def packed(*order: int) -> Tensor:
+        logits = forward.outputs(PackedBatch.of(batch[[*order]], Layout())).logits
         return logits[0].unflatten(0, batch.tokens.shape)
 
+    if not _holds(lambda: packed(0, 1, 2) is not None):
+        return "its layers choose or weigh keys outside the attention kernel"
+    if not _holds(lambda: _close(packed(0, 1, 2)[1], packed(2, 1, 0)[1], SAME_SHAPES)):
+        return "an example in a packed row depends on the one before it"
     rounding = OTHER_SHAPES_FP32 if model.dtype == torch.float32 else OTHER_SHAPES_16_BITS
-    if not _holds(lambda: _close(packed([0, 1, 2])[1], packed([2, 1, 0])[1], SAME_SHAPES)):
-        obstacle = "an example in a packed row depends on the one before it"
-    elif not _holds(lambda: _close(packed([0, 1, 2]), padded, rounding)):
-        obstacle = "an example's logits depend on its place in a packed row"
-    else:
-        return None
-    model.set_attn_implementation(kernel)
-    return obstacle
+    if not _holds(lambda: _close(packed(0, 1, 2), forward.outputs(batch).logits, rounding)):
+        return "an example's logits depend on its place in a packed row"
+    return None
 
 
-def _obstacle_in_long_rows(config: Any, longest: int) -> str | None:
-    """These would show only in a probe of thousands of tokens."""
+def _obstacle_in_config(config: Any, longest: int) -> str | None:
+    """These may show only in a row of thousands of tokens."""
+    if others := set(getattr(config, "layer_types", None) or ()) - PACKABLE_LAYERS:
+        return f"it has {min(others)} layers"
     if getattr(config, "attn_temperature_tuning", False):
         return "its attention's temperature follows the place in a row"
-    rope = getattr(config, "rope_parameters", None) or {}
-    original = rope.get("original_max_position_embeddings", 0)
-    if rope.get("rope_type") == "longrope" and longest > original:
-        return f"a long example, of more than {original} tokens, would rescale RoPE in all its row"
+    ropes = getattr(config, "rope_parameters", None) or {}
+    for rope in (ropes, *ropes.values()):  # one for all layers, or one for each kind
+        if isinstance(rope, dict) and rope.get("rope_type") in ("longrope", "dynamic"):
+            limit = config.max_position_embeddings
+            if rope["rope_type"] == "longrope":
+                limit = rope.get("original_max_position_embeddings", 0)
+            if longest > limit:
+                return f"a long example, of more than {limit} tokens, would rescale RoPE in its row"
     return None
 
 
