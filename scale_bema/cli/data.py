@@ -34,8 +34,9 @@ def main(argv: list[str]) -> int:
 
     lines = [*_examples(data.train, args.examples, tokenizer)]
     lines += [*_length_table({"train": data.train, "eval": data.eval}), ""]
+    counted = data.places()
     for note in data.notes:
-        places = data.places.get(note, [])
+        places = counted.get(note, [])
         lines += [note, *(f"  {place}" for place in places[: args.rows])]
         if len(places) > args.rows:
             lines.append(f"  and {len(places) - args.rows:,} more (--rows)")

@@ -10,14 +10,17 @@ from transformers import LlamaConfig
 
 from scale_bema.batches import FieldShape, describe_shapes
 from scale_bema.cli.flags import Parser
+from scale_bema.data.truncation import LengthLimit
 from scale_bema.errors import InputError
 from scale_bema.train.backends.batching import Batching
 from scale_bema.train.backends.log_probs import chunk_len
 from scale_bema.train.config import RunConfig, parse_config
-from scale_bema.train.model import model_config
+from scale_bema.train.model import max_positions, model_config
 from scale_bema.train.resolve import resolve
 from scale_bema.train.settings import DTYPE_NAMES
 
+UNKNOWN_LENGTH = 1024
+"""Shown if neither the settings nor the model give a length."""
 _FROM_THE_MODEL = ("hidden_size", "local_vocab", "chunk_len")
 
 
@@ -29,8 +32,8 @@ def main(argv: list[str]) -> int:
     world_size = asked.backend.model_ranks() if args.world_size is None else args.world_size
     config, _ = resolve(asked, world_size, model)
     text = model.get_text_config()
-    positions = getattr(text, "max_position_embeddings", None) or config.data.max_length
-    seq_len = min(config.data.max_length, positions) if args.seq_len is None else args.seq_len
+    limit = LengthLimit(config.data.max_length, max_positions(model)).tokens or UNKNOWN_LENGTH
+    seq_len = limit if args.seq_len is None else args.seq_len
     response_len = seq_len // 2 if args.response_len is None else args.response_len
     batching = Batching.of(config, data_rank=0, obstacle=None)
     max_tokens = batching.budget(seq_len) if config.packing else None
@@ -83,7 +86,7 @@ def _smallest_model_config(config: RunConfig) -> Any:
         num_attention_heads=heads,
         hidden_size=2 * heads,
         intermediate_size=heads,
-        max_position_embeddings=config.data.max_length,
+        max_position_embeddings=config.data.max_length or UNKNOWN_LENGTH,
     )
 
 
@@ -108,7 +111,7 @@ def _parser() -> Parser:
     )
     for name, meaning in (
         ("world_size", "ranks in the job (default: those of one copy of the model)"),
-        ("seq_len", "tokens in the longest row (default: data.max_length)"),
+        ("seq_len", "tokens in the longest row (default: data.max_length, or the model's)"),
         ("response_len", "tokens in the longest response (default: half of seq_len)"),
     ):
         parser.add_argument(f"--{name}", metavar="N", type=int, help=meaning)

@@ -35,8 +35,12 @@ class DataConfig:
     text_key: str | None = None
     """The key or column of plain text. The loss falls on all of it."""
 
-    max_length: int = 1024
-    """The most tokens in one example. Longer plain text is split; anything else is cut."""
+    encoding: str | None = None
+    """That of the text files, such as `cp1252` or `utf-16`. By default UTF-8."""
+
+    max_length: int | None = None
+    """Cut rows to this many tokens. Without it, a row that is longer than the model's positions
+    stops the run. Plain text is split instead, in both cases."""
 
     max_eval_examples: int | None = None
     """Evaluate on only this many held-out examples, the first ones."""
@@ -53,16 +57,19 @@ class DataConfig:
     Without it the sources are pooled, so that a share follows its source's size."""
 
     def __post_init__(self) -> None:
-        for name in ("train", "eval", *KEY_SETTINGS, "cache_dir"):
+        for name in ("train", "eval", *KEY_SETTINGS, "encoding", "cache_dir"):
             value = getattr(self, name)
             texts = value if name in ("train", "eval") and isinstance(value, list) else [value]
             if value is not None and not (texts and all(map(_is_text, texts))):
                 raise InputError(f"data.{name} must be a non-empty string, not {value!r}.")
-        _require_count("max_length", self.max_length, least=2)
+        if self.encoding is not None:
+            _require_encoding(self.encoding)
+        if self.max_length is not None:
+            _require_count("max_length", self.max_length, least=2)
         if self.max_eval_examples is not None:
             _require_count("max_eval_examples", self.max_eval_examples, least=1)
         if self.weights is not None:  # One form, so that each spelling names the same run.
-            weights = _parse_weights(self.weights, len(self.sources()["train"]))
+            weights = _parse_weights(self.weights, len(self.sources()["train"]) or 1)
             object.__setattr__(self, "weights", weights)
         pair = "prompt_key" if self.prompt_key else "response_key"
         given = [f"data.{key}" for key in (pair, "messages_key", "text_key") if getattr(self, key)]
@@ -83,9 +90,9 @@ class DataConfig:
         """The embedded text is too short to gain from it."""
         return self.cache and self.train is not None
 
-    def sources(self) -> dict[str, list[str | None]]:
-        """Those of "train" and, if it is set, of "eval". None is the embedded text."""
-        given = {"train": self.train} | ({"eval": self.eval} if self.eval else {})
+    def sources(self) -> dict[str, list[str]]:
+        """Those of "train" and, if it is set, of "eval"."""
+        given = {"train": self.train or []} | ({"eval": self.eval} if self.eval else {})
         return {role: [*s] if isinstance(s, list) else [s] for role, s in given.items()}
 
 
@@ -109,6 +116,16 @@ def _parse_weights(given: object, sources: int) -> list[float]:
 
 def _is_text(value: object) -> bool:
     return isinstance(value, str) and bool(value.strip())
+
+
+def _require_encoding(name: str) -> None:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise InputError(
+            f"data.encoding is {name!r:.80}, which is no text encoding. Usual ones are utf-8, "
+            "utf-16 and cp1252."
+        ) from None
 
 
 def _require_count(name: str, value: object, least: int) -> None:

@@ -12,6 +12,7 @@ PASSAGE_CHARACTERS = 127
 # Typographic quotes and dashes become ASCII, in which each character is one token.
 TO_ASCII = str.maketrans("‘’“”–—", "''\"\"--")
 
+EMBEDDED = "Python's help topics"
 EOS, PAD = "<|endoftext|>", "<|pad|>"
 
 

@@ -1,18 +1,16 @@
 """A run's tokenised examples, and what is known about them."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Self
 
 from scale_bema.data.config import DataConfig
+from scale_bema.data.embedded import EMBEDDED
 from scale_bema.data.mixture import Mixture, whole_numbers
 from scale_bema.data.order import Order
-from scale_bema.data.sources import EMBEDDED
 from scale_bema.data.store import Examples
 from scale_bema.errors import InputError
 
-ENCODING = 2
-"""The version of how rows become tokens. `resume` takes up runs that began with the first."""
 WEIGHTED = ", weights "
 """In a fingerprint, between the hash and the weights, if there are any."""
 
@@ -30,32 +28,26 @@ class Data:
     fingerprint: str
     """A hash of `train`: its tokens, loss masks and order. A resumed run must find the same."""
 
-    stop_ids: list[int] = field(default_factory=list)
+    eval_fingerprint: str
+    """The same of `eval`."""
+
+    stop_ids: list[int]
     """The tokens with which `train` teaches the model to end a response."""
 
-    places: Mapping[str, list[str]] = field(default_factory=dict)
-    """For each note that counts rows, where all of them are."""
+    source_sizes: list[int]
+    """How many examples of `train` are from each source. They lie in the sources' order."""
 
-    encoding: int = ENCODING
-    """The encoding that decided which rows are trained on and which are held out."""
+    longest: int
+    """The tokens of the longest example in `train`."""
 
-    first_fingerprint: str | None = None
-    """What the first encoding makes of `train`, if a run that began with it is resumed."""
+    places: Callable[[], dict[str, list[str]]]
+    """Gives, for each note that counts rows, where all of them are."""
 
     make_order: Callable[[int, int], Order] = Order
     """Makes `Order(size, seed)`. With a token cache, each epoch's shuffle is kept there too."""
 
-    eval_fingerprint: str = ""
-    """The same hash of `eval` as `fingerprint` is of `train`."""
-
-    source_sizes: list[int] = field(default_factory=list)
-    """How many examples of `train` are from each source. They lie in the sources' order."""
-
     weights: list[int] | None = None
     """The ratio in which the sources are drawn from. None if they are pooled."""
-
-    longest: int = 0
-    """The tokens of the longest example in `train`."""
 
     @property
     def identity(self) -> tuple[str, str]:
@@ -74,26 +66,20 @@ class Data:
         if not isinstance(config.weights, list):
             return self
         weights, notes = whole_numbers(config.weights), list(self.notes)
-        names = config.sources()["train"]
+        names = config.sources()["train"] or [EMBEDDED]
         for name, size, weight in zip(names, self.source_sizes, weights, strict=True):
             if not size:
                 raise InputError(
                     f"All examples of {name} are held out, so it cannot have a weight. Give "
-                    "data.eval, and none will be."
+                    "a data.eval that has other examples."
                 )
             share = weight / sum(weights)
             notes.append(
-                f"train: {name or EMBEDDED} gives {100 * share:.4g}% of the examples, so an epoch "
+                f"train: {name} gives {100 * share:.4g}% of the examples, so an epoch "
                 f"goes {share * len(self.train) / size:,.2f} times through its {size:,}."
             )
         suffix = f"{WEIGHTED}{weights} on {self.source_sizes} examples"
-        return replace(
-            self,
-            weights=weights,
-            notes=notes,
-            fingerprint=self.fingerprint + suffix,
-            first_fingerprint=self.first_fingerprint and self.first_fingerprint + suffix,
-        )
+        return replace(self, weights=weights, notes=notes, fingerprint=self.fingerprint + suffix)
 
     def change_since(self, stored: str) -> str:
         """Why it does not match the `stored` fingerprint."""
@@ -101,7 +87,3 @@ class Data:
         if before == now:
             return "the tokenised training data differs"
         return f"data.weights was {before or 'not set'} and is now {now or 'not set'}"
-
-    def matches(self, stored: str) -> bool:
-        """Whether a checkpoint with the `stored` fingerprint was trained on this data."""
-        return stored in (self.fingerprint, self.first_fingerprint)

@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from scale_bema.data.cache.cached import CacheUnusable, load_cached
+from scale_bema.data.cache.load import CacheUnusable, load_cached
 from scale_bema.data.config import DataConfig
 from scale_bema.data.examples import Data
 from scale_bema.data.loader import Loader
@@ -15,9 +15,10 @@ def load_data(config: DataConfig, tokenizer: Any, *, max_positions: int | None =
     `max_positions` is the longest sequence that the model takes, if it has such a limit. The token
     cache is used only if `config.cache_dir` is set.
     """
+    loader = Loader(config, tokenizer, max_positions)
     if config.cache_dir and config.uses_cache:
         try:
-            return load_cached(Loader, config, tokenizer, max_positions).weighted(config)
+            return load_cached(loader).weighted(config)
         except CacheUnusable as error:
             warnings.warn(str(error), stacklevel=2)
-    return Loader(config, tokenizer, max_positions).load().weighted(config)
+    return loader.load_in_memory().weighted(config)

@@ -6,7 +6,6 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from scale_bema.data.store import Array
 from scale_bema.errors import InputError
 
 
@@ -40,11 +39,11 @@ class Order:
             self._latest[epoch] = self._shuffle(epoch)
         return self._latest[epoch][positions]
 
-    def _shuffle(self, epoch: int) -> Array:
+    def _shuffle(self, epoch: int) -> np.ndarray:
         return shuffle(self.size, self.seed, epoch)
 
     @cached_property
-    def _latest(self) -> dict[int, Array]:
+    def _latest(self) -> dict[int, np.ndarray]:
         """The shuffle in use, by its epoch. A run may draw from many orders in turn."""
         return {}
 

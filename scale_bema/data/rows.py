@@ -17,8 +17,6 @@ class Row(NamedTuple):
     """The start of any message about it, such as `train.jsonl, line 12`."""
 
     values: dict[str, Any]
-    stored: dict[str, Any] | None = None
-    """The values of an Arrow table before its JSON and dates were decoded."""
 
 
 def too_long(where: str) -> InputError:

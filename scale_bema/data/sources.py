@@ -1,29 +1,41 @@
-"""The sources of `data.train` or `data.eval`, each with its own keys."""
+"""One source of `data.train` or `data.eval`, and how its rows become examples."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain, islice
-from typing import Any
+from itertools import chain, islice, tee
+from typing import Any, TypedDict
 
 from scale_bema.data.config import DataConfig
-from scale_bema.data.embedded import embedded_texts
+from scale_bema.data.embedded import EMBEDDED, embedded_texts
 from scale_bema.data.formatting import RowFormatter
 from scale_bema.data.readers.source import Reader
 from scale_bema.data.rows import Row
 from scale_bema.data.schema import find_schema, require_schema
+from scale_bema.data.store import Encoded, pack
+from scale_bema.data.tokenization import RowText, RowTokenizer
+from scale_bema.data.truncation import LengthLimit
 from scale_bema.errors import InputError
 
 SPLITS = {"train": ("train",), "eval": ("validation", "test")}
-EMBEDDED = "Python's help topics"
 
 
-def open_reader(role: str, name: str) -> Reader:
+class EncodedRow(TypedDict):
+    where: str
+    examples: list[bytes]
+    remarks: list[str]
+    """What the user is told about it, as keys of `summary.REMARKS`."""
+    lost_tokens: int
+    stop_tokens: list[str]
+    """Those that end a turn under the chat templates used so far."""
+
+
+def open_reader(role: str, name: str, config: DataConfig) -> Reader:
     with within_memory(name):
-        return Reader(name, SPLITS[role])
+        return Reader(name, SPLITS[role], config.encoding)
 
 
 @contextmanager
-def within_memory(name: str | None) -> Iterator[None]:
+def within_memory(name: str) -> Iterator[None]:
     try:
         yield
     except MemoryError:
@@ -34,7 +46,7 @@ def within_memory(name: str | None) -> Iterator[None]:
 
 
 class Source:
-    """A file, glob or dataset whose first row has been found usable. None is the embedded text."""
+    """A file, glob or dataset whose first row is usable. With no reader, the embedded text."""
 
     def __init__(
         self,
@@ -42,39 +54,50 @@ class Source:
         reader: Reader | None,
         config: DataConfig,
         tokenizer: Any,
-        max_length: int | None,
-        pulse: Callable[[], None],
+        limit: LengthLimit,
     ) -> None:
-        self.name = name = reader.source if reader else None
+        self.name = reader.source if reader else EMBEDDED
         self.notes: list[str] = []
-        self._reader, self._pulse = reader, pulse
-        self._config = config if name else DataConfig()
-        rows = self._read()
-        with within_memory(name):
-            first = next(rows, None)
+        """What the reader has had to assume so far."""
+        self._reader, self._limit = reader, limit
+        self._config = config if reader else DataConfig()
+        with within_memory(self.name):
+            first = next(self.rows(), None)
         if first is None:
-            raise InputError(f"{name} (data.{role}) holds no rows.")
-        self.schema = require_schema(first, self._config)
-        self.description = f"{name}: {self.schema.describe(first.values)}" if name else EMBEDDED
-        self.formatter = RowFormatter(self.schema, tokenizer, self._read, max_length)
-        self._rest: Iterator[Row] = chain([first], rows)
-        self._position: int | None = 0
+            raise InputError(f"{self.name} (data.{role}) holds no rows.")
+        schema = require_schema(first, self._config)
+        self.description = f"{self.name}: {schema.describe(first.values)}" if reader else EMBEDDED
+        self.formatter = RowFormatter(schema, tokenizer, self.rows, limit.tokens)
+        self._tokenizer = RowTokenizer(tokenizer)
 
-    def rows(self, start: int, count: int) -> Iterator[Row]:
-        """Up to `count` rows. Going back, or going on after an error, starts the reading anew."""
-        if self._position is None or start < self._position:
-            self._rest, self._position = self._read(), 0
-        skip, self._position = start - self._position, None
-        yield from islice(self._rest, skip, skip + count)
-        self._position = start + count
-
-    def _read(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[Row]:
         if self._reader is None:
-            yield from (Row(EMBEDDED, {"text": text}) for text in embedded_texts())
-            return
-        for row in self._reader.rows(self._is_header, self.notes):
-            self._pulse()
-            yield row
+            return (Row(EMBEDDED, {"text": text}) for text in embedded_texts())
+        return self._reader.rows(lambda keys: bool(find_schema(keys, self._config)), self.notes)
 
-    def _is_header(self, keys: list[str]) -> bool:
-        return bool(find_schema(keys, self._config))
+    def encode(self, rows: Iterable[Row]) -> Iterator[EncodedRow]:
+        # A row may give several texts, and the tokenizer takes the texts of many rows at once.
+        formatted, read_ahead = tee(map(self.formatter.format, rows))
+        tokenised = self._tokenizer.encode(chain.from_iterable(read_ahead))
+        for texts in formatted:
+            yield self._fit(list(islice(tokenised, len(texts))))
+
+    def _fit(self, texts: list[tuple[RowText, Encoded]]) -> EncodedRow:
+        examples: list[bytes] = []
+        remarks: set[str] = set()
+        lost_tokens = 0
+        for text, encoded in texts:
+            fitted = self._limit.fit(text, encoded, self._tokenizer.bos)
+            examples += map(pack, fitted.examples)
+            lost_tokens += fitted.lost_tokens
+            if fitted.remark:
+                remarks.add(fitted.remark)
+            if fitted.examples:
+                remarks.update(text.remarks)
+        return EncodedRow(
+            where=text.where,
+            examples=examples,
+            remarks=sorted(remarks),
+            lost_tokens=lost_tokens,
+            stop_tokens=self.formatter.stop_tokens,
+        )

@@ -1,9 +1,9 @@
-"""Tokenised examples in flat arrays: 5 bytes a token, and no Python object for each row."""
+"""Tokenised examples: their bytes, and an index that describes them without reading those."""
 
 import hashlib
 from array import array
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol, Self, overload
+from collections.abc import Callable, Sequence
+from typing import Any, Self, overload
 
 import numpy as np
 
@@ -11,104 +11,62 @@ from scale_bema.batches import Example
 
 # Token ids, and a byte for each that is 1 where the loss falls on it.
 Encoded = tuple[array, bytes]
+Rows = Sequence[int] | np.ndarray
 
 TOKEN_BYTES = 5
-ENTRY = np.dtype([("start", "<i8"), ("end", "<i8"), ("digest", "<u8"), ("first_digest", "<u8")])
-"""Where an example's bytes are, and its hashes."""
+ENTRY = np.dtype([("number", "<i8"), ("length", "<i4"), ("loss_tokens", "<i4"), ("digest", "<u8")])
+"""An example's number among all that its sources gave, and what `describe` says of it."""
 
 
-class Array(Protocol):
-    """A NumPy array, or one that is read from a file a slice at a time."""
-
-    def __len__(self) -> int: ...
-    def __getitem__(self, index: Any, /) -> Any: ...
-
-
-class Examples(Sequence[Example]):
-    def take(self, rows: Iterable[int]) -> list[Example]:
-        return [self[int(row)] for row in rows]
-
-    def lengths(self, rows: Iterable[int]) -> np.ndarray:
-        return np.array([len(example.tokens) for example in self.take(rows)], np.int64)
-
-    def loss_tokens(self, rows: Iterable[int]) -> np.ndarray:
-        masks = (np.asarray(example.loss_mask) for example in self.take(rows))
-        return np.array([np.count_nonzero(mask) for mask in masks], np.int64)
-
-
-class ExampleStore(Examples):
-    """A read-only sequence of examples. Selections share its bytes."""
-
-    def __init__(self, packed: Array, entries: Array) -> None:
-        """`packed` has each example's ids as little-endian int32, and then its loss mask."""
-        self.packed, self.entries = packed, entries
-
-    @classmethod
-    def pack(cls, examples: Iterable[tuple[Encoded, Encoded]]) -> Self:
-        """From each example as it is now, and as it was when the run began."""
-        packed, entries = bytearray(), []
-        for now, first in examples:
-            data = _as_bytes(now)
-            digest = _digest(data)
-            first_digest = digest if first is now else _digest(_as_bytes(first))
-            entries.append((len(packed), len(packed) + len(data), digest, first_digest))
-            packed += data
-        return cls(np.frombuffer(packed, np.uint8), np.array(entries, ENTRY))
-
-    def __len__(self) -> int:
-        return len(self.entries)
-
-    @overload
-    def __getitem__(self, index: int) -> Example: ...
-    @overload
-    def __getitem__(self, index: slice | np.ndarray) -> Self: ...
-    def __getitem__(self, index: int | slice | np.ndarray) -> Example | Self:
-        if isinstance(index, slice) or (isinstance(index, np.ndarray) and index.ndim):
-            return type(self)(self.packed, self.entries[:][index])
-        entry = self.entries[index]
-        data = self.packed[entry["start"] : entry["end"]]
-        length = len(data) // TOKEN_BYTES
-        tokens, trained = data[:-length].view("<i4").astype(np.int64), data[-length:]
-        prompt_len = int(trained.argmax())
-        return Example(tokens, prompt_len, trained[prompt_len:].astype(np.float32))
-
-    @property
-    def token_count(self) -> int:
-        entries = self.entries[:]
-        return int((entries["end"] - entries["start"]).sum()) // TOKEN_BYTES
-
-    @property
-    def longest(self) -> int:
-        """The tokens of the longest example."""
-        entries = self.entries[:]
-        return int((entries["end"] - entries["start"]).max(initial=0)) // TOKEN_BYTES
-
-    def digests(self) -> np.ndarray:
-        """A 64-bit hash of each example's tokens and loss mask, the same on any machine."""
-        return self.entries[:]["digest"]
-
-    def first_digests(self) -> np.ndarray:
-        """The same under the encoding with which the run began."""
-        return self.entries[:]["first_digest"]
-
-
-def join(stores: Iterable[ExampleStore], write: Callable[[memoryview], object]) -> np.ndarray:
-    """Hand the stores' bytes to `write`, one store at a time. Returns the entries of the whole."""
-    joined, offset = [], 0
-    for store in stores:
-        entries = store.entries[:].copy()
-        entries["start"] += offset
-        entries["end"] += offset
-        joined.append(entries)
-        write(store.packed[:].data)
-        offset += len(store.packed)
-    return np.concatenate(joined)
-
-
-def _as_bytes(example: Encoded) -> bytes:
+def pack(example: Encoded) -> bytes:
+    """The ids as little-endian int32, and then the loss mask."""
     ids, mask = example
     return np.asarray(ids, "<i4").tobytes() + mask
 
 
-def _digest(data: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(data).digest()[:8], "little")
+def unpack(packed: bytes) -> Example:
+    length = len(packed) // TOKEN_BYTES
+    tokens = np.frombuffer(packed, "<i4", length).astype(np.int64)
+    mask = np.frombuffer(packed[-length:], np.uint8)
+    prompt_len = int(mask.argmax())
+    return Example(tokens, prompt_len, mask[prompt_len:].astype(np.float32))
+
+
+def describe(packed: bytes) -> tuple[int, int, int]:
+    """An example's tokens, those with a loss, and a hash that is the same on any machine."""
+    length = len(packed) // TOKEN_BYTES
+    digest = int.from_bytes(hashlib.sha256(packed).digest()[:8], "little")
+    return length, packed[-length:].count(1), digest
+
+
+class Examples(Sequence[Example]):
+    """A read-only sequence of examples."""
+
+    def __init__(self, index: np.ndarray, read: Callable[[np.ndarray], list[bytes]]) -> None:
+        """`read` gives the packed examples for some entries of `index`."""
+        self._index, self._read = index, read
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    @overload
+    def __getitem__(self, row: int) -> Example: ...
+    @overload
+    def __getitem__(self, row: slice) -> Self: ...
+    def __getitem__(self, row: Any) -> Example | Self:
+        if isinstance(row, slice):
+            return type(self)(self._index[row], self._read)
+        return self.take([row])[0]
+
+    def take(self, rows: Rows) -> list[Example]:
+        """Several examples. From a disk, that is quicker than one at a time."""
+        return [unpack(packed) for packed in self._read(self._entries(rows))]
+
+    def lengths(self, rows: Rows) -> np.ndarray:
+        return self._entries(rows)["length"].astype(np.int64)
+
+    def loss_tokens(self, rows: Rows) -> np.ndarray:
+        return self._entries(rows)["loss_tokens"].astype(np.int64)
+
+    def _entries(self, rows: Rows) -> np.ndarray:
+        return self._index.take(np.asarray(rows, np.int64))

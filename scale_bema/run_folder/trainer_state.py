@@ -42,8 +42,8 @@ class RunRecord:
     """The settings of the averages, if the run has any."""
     counters: dict[str, Any]
     """The engine's remaining state, such as the loss scale."""
-    encoding: int = 1
-    """The version of the data's encoding that chose the run's examples and held-out split."""
+    max_length: int | None = 1024
+    """The length to which rows are cut. The default is that of the releases that recorded none."""
     resume_from: list[str] | None = None
     """Every `--resume_from` that the run has obeyed. None if the record is too old to say."""
     relative: dict[str, float] = field(default_factory=dict)
@@ -74,7 +74,9 @@ class TrainerCheckpoint:
     @classmethod
     def open(cls, path: Path) -> "TrainerCheckpoint":
         state = store.Store(path / TRAINER_STATE, KIND)
-        return cls(path, state, **state.meta | {"run": RunRecord(**state.meta["run"])})
+        # `encoding` was stored by one release. The data's fingerprint says all that it did.
+        run = {name: value for name, value in state.meta["run"].items() if name != "encoding"}
+        return cls(path, state, **state.meta | {"run": RunRecord(**run)})
 
     def average_folder(self) -> Path:
         """Raises if it holds another checkpoint's average, as after a copy that was cut off."""

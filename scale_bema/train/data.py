@@ -1,16 +1,19 @@
 """A launch's tokenizer and data, read by all ranks together."""
 
+import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from scale_bema import file_names
-from scale_bema.data import Data
-from scale_bema.data.cache.cached import CacheUnusable, load_cached
-from scale_bema.data.loader import Loader
+from scale_bema.data import Data, DataConfig
+from scale_bema.data.cache.load import CacheUnusable, load_cached
+from scale_bema.data.examples import WEIGHTED
+from scale_bema.data.loader import Loader, Pulse
 from scale_bema.errors import InputError
 from scale_bema.parallel import ranks
 from scale_bema.run_folder import claim
@@ -21,6 +24,7 @@ from scale_bema.train.preemption import StopSignals
 from scale_bema.train.resolve import output_dir
 from scale_bema.train.resume import Resume
 
+T = TypeVar("T")
 PULSE_SECONDS = 0.5
 
 
@@ -30,25 +34,22 @@ def read_data(
     start: Resume,
     signals: StopSignals,
     say: Callable[[str], None],
-) -> tuple[Any, Data]:
-    """The tokenizer and the data of a run that goes on from `start`. Every rank calls it.
+) -> tuple[Any, Data, DataConfig]:
+    """The tokenizer, data and data settings of a run that goes on from `start`. A collective.
 
     After a stop signal it marks the run's folder as stopped, and raises `Interrupted`.
     """
     with ranks.raise_on_all_ranks(InputError, "Reading the tokenizer"):
         tokenizer = model.model_tokenizer(config.model)
-    given = config.data, tokenizer, model.max_positions(model_config)
+    positions = model.max_positions(model_config)
 
-    def load(kind: type[Loader]) -> Data:
-        if config.data.uses_cache:
-            try:
-                return _on_all_ranks(partial(load_cached, kind, *given, say=say), signals)
-            except CacheUnusable as error:
-                say(str(error))
-        return _on_all_ranks(lambda pulse: kind(*given, pulse=pulse).load(), signals)
+    def load(settings: DataConfig, trained_on: str | None = None) -> Data:
+        loader = Loader(settings, tokenizer, positions, trained_on)
+        return _load(loader, signals, say).weighted(settings)
 
     try:
-        data = load(Loader).weighted(config.data)
+        settings = config.data
+        data, settings = _as_before(load, settings, start) or (load(settings), settings)
     except Interrupted:
         _mark_stopped(output_dir(config))
         say("Stopped while reading the data. The same command goes on from here.")
@@ -57,7 +58,41 @@ def read_data(
     with ranks.raise_on_all_ranks():
         if data.identity != first:
             raise InputError(f"Rank {ranks.rank()} has read other data than rank 0.")
-    return tokenizer, data
+    return tokenizer, data, settings
+
+
+def _as_before(
+    load: Callable[..., Data], settings: DataConfig, start: Resume
+) -> tuple[Data, DataConfig] | None:
+    """The data at the checkpoint's length. None for a new run, or `--resume_from` on other data."""
+    if not start.saved:
+        return None
+    record = start.saved.run
+    settings = replace(settings, max_length=settings.max_length or record.max_length)
+    data = load(settings)
+    if data.fingerprint != record.data:  # It may have trained on what is now held out.
+        data = load(settings, trained_on=record.data.partition(WEIGHTED)[0])
+    return (data, settings) if start.own or data.fingerprint == record.data else None
+
+
+def _load(loader: Loader, signals: StopSignals, say: Callable[[str], None]) -> Data:
+    """Rank 0 fills the cache, then one rank on each host that does not see it. Then all read."""
+    loaded: list[Data] = []
+
+    def from_cache(my_turn: bool, pulse: Pulse) -> None:
+        if my_turn and not loaded:
+            loaded.append(load_cached(loader, pulse, say))
+
+    if loader.config.uses_cache:
+        hosts = ranks.broadcast_object(ranks.gather_object(socket.gethostname()))
+        leads_host = hosts.index(hosts[ranks.rank()]) == ranks.rank()
+        try:
+            for my_turn in (ranks.rank() == 0, leads_host, True):
+                _on_all_ranks(partial(from_cache, my_turn), signals)
+            return loaded[0]
+        except CacheUnusable as error:
+            say(str(error))
+    return _on_all_ranks(loader.load_in_memory, signals)
 
 
 def _mark_stopped(folder: Path) -> None:
@@ -71,8 +106,8 @@ class _RankFailed(Exception):
     pass
 
 
-def _on_all_ranks(load: Callable[..., Data], signals: StopSignals) -> Data:
-    """Run `load(pulse=...)`, which may take hours on one rank and no time on another.
+def _on_all_ranks(load: Callable[[Pulse], T], signals: StopSignals) -> T:
+    """Run `load(pulse)`, which may take hours on one rank and no time on another.
 
     The ranks meet twice a second until all are done. So no collective runs into its timeout, and
     an error or a signal on one rank soon ends the work of all.
@@ -96,7 +131,7 @@ def _on_all_ranks(load: Callable[..., Data], signals: StopSignals) -> Data:
     error = None
     with suppress(_RankFailed):
         try:
-            data = load(pulse=pulse)
+            data = load(pulse)
         except (Interrupted, _RankFailed):
             raise
         except Exception as raised:

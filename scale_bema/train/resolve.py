@@ -33,7 +33,9 @@ def output_dir(config: RunConfig) -> Path:
         return Path(config.output_dir)
     # Only what is set counts, so that a later release with more settings finds the same folder.
     data = {k: v for k, v in asdict(config.data).items() if v != getattr(DataConfig, k)}
-    data = {k: v for k, v in data.items() if k not in CACHE_SETTINGS}
+    data = {k: v for k, v in data.items() if k not in (*CACHE_SETTINGS, "encoding")}
+    if config.data.max_length == RunRecord.max_length:  # Stored runs were named without it.
+        del data["max_length"]
     if config.last_eval_flag:  # which alone names the folders that earlier releases made
         data["eval"] = config.last_eval_flag
     bema = config.bema.averages() and config.bema.given()

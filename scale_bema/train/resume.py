@@ -140,8 +140,6 @@ def check_resumable(
         for name in before | now
         if before.get(name) != now.get(name) and (own or name == "optimizer.type")
     ]
-    if own and not data.matches(record.data):
-        changes.append(data.change_since(record.data))
     if own and record.bema and not config.bema.enabled:
         changes.append("it had --bema, whose average would be lost")
     if record.bema and (averages := config.bema.averages()):
@@ -150,6 +148,11 @@ def check_resumable(
         raise InputError(
             f"{saved.path} belongs to a run with other settings: {'; '.join(changes)}. Use those "
             f"settings to go on with it, or another --output_dir for a new run."
+        )
+    if own and data.fingerprint != record.data:
+        raise InputError(
+            f"{saved.path} belongs to a run on other examples: {data.change_since(record.data)}. "
+            f"To go on with these, give --resume_from {saved.path} and another --output_dir."
         )
     if record.step > config.steps:
         raise InputError(f"{saved.path} is past the end of this run of {config.steps} steps.")

@@ -98,7 +98,8 @@ def _prepare(
     start.obeyed()  # refused now, not after the model is loaded
     earlier = start.saved.run if start.saved else None
     display.say("Reading the data.")
-    tokenizer, data = read_data(asked, model_config, start, signals, display.say)
+    tokenizer, data, data_settings = read_data(asked, model_config, start, signals, display.say)
+    asked = replace(asked, data=data_settings)
     complete = partial(resolve.resolve, asked, ranks.world_size(), model_config, resumes=start.own)
     config, notes = complete(earlier, len(data.train))
     check_tune_examples(config.bema, len(data.eval))  # refused now, not after training

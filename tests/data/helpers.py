@@ -16,9 +16,10 @@ def write_jsonl(path, rows):
     return path
 
 
-def load(source, tokenizer=BYTES, **settings):
+def load(source, tokenizer=BYTES, max_positions=None, **settings):
     """All of `source` as the training set."""
-    return load_data(DataConfig(train=str(source), eval=str(source), **settings), tokenizer)
+    config = DataConfig(train=str(source), eval=str(source), **settings)
+    return load_data(config, tokenizer, max_positions=max_positions)
 
 
 def marked(example, tokenizer=BYTES):
@@ -76,4 +77,4 @@ def contents(data):
         role: [(e.tokens.tolist(), e.prompt_len, e.loss_mask.tolist()) for e in getattr(data, role)]
         for role in ("train", "eval")
     }
-    return vars(data) | examples | {"places": dict(data.places), "make_order": None}
+    return vars(data) | examples | {"places": data.places(), "make_order": None}

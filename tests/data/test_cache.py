@@ -1,20 +1,26 @@
 """The token cache in one job. tests/train/test_data.py has it on several ranks."""
 
 import errno
+import fcntl
+import json
+import multiprocessing
 import os
+import random
 import shutil
-import warnings
+import signal
+import time
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
 
 from scale_bema.data import DataConfig, Order, load_data
-from scale_bema.data.cache import build, keys, once
-from scale_bema.data.cache.checked_file import BLOCK, CheckedFile, Damaged
-from scale_bema.data.loader import PART_ROWS, Loader
-from scale_bema.data.readers import stamp
-from scale_bema.errors import InputError
+from scale_bema.data.cache import keys, mapping
+from scale_bema.data.order import shuffle
+from scale_bema.data.readers import source, stamp
+from scale_bema.data.sources import Source
+from scale_bema.errors import InputError, ScaleBemaError
 from tests.data.helpers import BYTES, contents, marked, tokenizer_with, write_jsonl, write_pairs
 
 pytestmark = [
@@ -37,7 +43,7 @@ def settled(monkeypatch):
 
 @pytest.fixture
 def config(tmp_path):
-    file = write_pairs(tmp_path / "train.jsonl", 2 * PART_ROWS + 100)
+    file = write_pairs(tmp_path / "train.jsonl", 1124)
     return DataConfig(train=str(file), max_length=24, cache_dir=str(tmp_path / "tokens"))
 
 
@@ -47,23 +53,31 @@ def small(config, tmp_path):
 
 
 @pytest.fixture
-def made(tmp_path, monkeypatch):
-    """Returns the parts that were tokenised since it was last called, in whichever process."""
-    log, encode = tmp_path / "made", Loader.encode
+def workers(monkeypatch):
+    """Several parts, each shared among processes."""
+    monkeypatch.setattr(mapping, "FIRST_PART_BYTES", 20_000)
+    monkeypatch.setattr(mapping, "BYTES_PER_WORKER", 10_000)
+    monkeypatch.setattr(mapping, "RECORD_BATCH_BYTES", 20_000)
+    monkeypatch.setattr(mapping, "_cores", lambda: 3)
 
-    def logged(self, role, source, number):
-        part = encode(self, role, source, number)
+
+@pytest.fixture
+def made(tmp_path, monkeypatch):
+    """Returns how many rows were tokenised into the cache since it was last called."""
+    log, encode = tmp_path / "made", mapping._encode
+
+    def logged(numbers):
         with log.open("a") as file:
-            file.write(f"{role}{number} " if part.rows else "")
-        return part
+            file.write("." * len(numbers))
+        return encode(numbers)
 
     def since():
         log.touch()
-        parts = sorted(log.read_text().split())
+        count = log.stat().st_size
         log.unlink()
-        return parts
+        return count
 
-    monkeypatch.setattr(Loader, "encode", logged)
+    monkeypatch.setattr(mapping, "_encode", logged)
     return since
 
 
@@ -76,7 +90,7 @@ def cached(config, tokenizer=BYTES):
 
 
 def stored(config, pattern):
-    (path,) = (Path(config.cache_dir) / "tokens-v1").glob(pattern)
+    (path,) = (Path(config.cache_dir) / "tokens-v2").glob(pattern)
     return path
 
 
@@ -94,7 +108,7 @@ def edit_unnoticeably(path, old, new):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-def test_the_data_is_what_it_was_before_there_was_a_cache(config):
+def test_the_data_is_what_it_was_before_there_was_a_cache(config, workers):
     data = load_data(config, BYTES)
     assert data.fingerprint == "1-f116bbfd168ac2cf185894e58c500712"  # from the first release
     cut = next(note for note in data.notes if "truncated" in note)
@@ -107,9 +121,9 @@ def test_the_data_is_what_it_was_before_there_was_a_cache(config):
 
 def test_a_relaunch_reads_no_row_and_hashes_no_data(config, made, monkeypatch):
     first = cached(config)
-    assert made() == ["train0", "train1", "train2"]
+    assert made() == 1124
     hash_files = keys._hash_files
-    monkeypatch.setattr(Loader, "__init__", lambda *args, **kwargs: pytest.fail("rows were read"))
+    monkeypatch.setattr(Source, "__init__", lambda *args, **kwargs: pytest.fail("rows were read"))
     monkeypatch.setattr(
         keys,
         "_hash_files",
@@ -125,40 +139,92 @@ def test_other_held_out_data_and_a_fresh_copy_reuse_the_training_tokens(config, 
     shutil.move(f"{config.train}.copy", config.train)
     other = replace(config, eval=small.train, max_eval_examples=3)
     found = cached(other)
-    assert made() == ["eval0"] and found == uncached(other)
+    assert made() == 9 and found == uncached(other)
 
 
-def test_several_sources_with_tool_calls_whose_form_depends_on_a_later_part(config, tmp_path):
+def test_several_sources_with_tool_calls_whose_form_depends_on_a_later_part(
+    config, tmp_path, workers
+):
     def chat(arguments):
         call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
         answer = {"role": "assistant", "content": "", "tool_calls": [call]}
         return {"messages": [{"role": "user", "content": "?"}, answer]}
 
-    rows = [chat({"a": 1}), *[{"messages": []}] * PART_ROWS, chat({"a": 2.0})]
+    rows = [chat({"a": 1}), *[{"messages": []}] * 500, chat({"a": 2.0})]
     (tmp_path / "b.csv").write_bytes(
-        "A title\nquestion;answer\ncafé au lait;oui\n".encode("utf-16")
+        "A title\nquestion;answer\ncafé au lait;oui\n".encode("cp1252")
     )
     sources = [str(write_jsonl(tmp_path / "a.jsonl", rows)), str(tmp_path / "b.csv")]
-    config = replace(config, train=sources, eval=sources[::-1], max_length=200)
+    config = replace(config, train=sources, eval=sources[::-1], max_length=200, encoding="cp1252")
     tokenizer = tokenizer_with(TEMPLATE, ["<end>"])
     assert '{"a": 1.0}' in marked(load_data(config, tokenizer).train[0], tokenizer)
     assert cached(config, tokenizer) == uncached(config, tokenizer)
 
 
-def test_several_cores_make_each_part_once(config, made, monkeypatch):
-    monkeypatch.setattr(build, "cores_of_this_rank", lambda: 3)
-    monkeypatch.setattr(build, "BYTES_PER_WORKER", 1)
-    found = cached(config)
-    assert made() == ["train0", "train1", "train2"] and found == uncached(config)
-
-
-def test_the_first_bad_row_is_named(config, monkeypatch):
-    monkeypatch.setattr(build, "cores_of_this_rank", lambda: 3)
-    monkeypatch.setattr(build, "BYTES_PER_WORKER", 1)
+def test_the_first_bad_row_is_named(config, workers):
     lines = Path(config.train).read_text().splitlines()
-    lines[2 * PART_ROWS - 1], lines[2 * PART_ROWS] = '{"prompt": "a"}', "not JSON"
+    lines[400:] = ['{"prompt": "a"}'] * 700
     Path(config.train).write_text("\n".join(lines))
-    with pytest.raises(InputError, match=f"line {2 * PART_ROWS}: there is no key 'response'"):
+    with pytest.raises(InputError, match="line 401: there is no key 'response'"):
+        cached(config)
+
+
+def test_each_shard_is_opened_once(config, tmp_path, workers, monkeypatch):
+    for shard in range(9):
+        write_pairs(tmp_path / f"shard{shard}.jsonl", 100)
+    open_text = source.open_text
+
+    def logged(path, encoding):
+        with (tmp_path / "opened").open("a") as log:
+            log.write(path.stem[-1])
+        return open_text(path, encoding)
+
+    monkeypatch.setattr(source, "open_text", logged)
+    cached(replace(config, train=f"{tmp_path}/shard*.jsonl"))
+    assert (tmp_path / "opened").read_text() == "0" + "012345678"  # First, to find the keys.
+
+
+@pytest.fixture
+def stuck_job(config, workers, made, tmp_path, monkeypatch):
+    """Another job, whose workers have stopped in the second part until the file `go` exists."""
+    encode = mapping._encode
+
+    def stuck(numbers):
+        while "line 1'" not in repr(mapping._part[1][0]) and not (tmp_path / "go").exists():
+            (tmp_path / "stuck").touch()
+            time.sleep(0.02)
+        return encode(numbers)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(mapping, "_encode", stuck)
+        job = multiprocessing.get_context("fork").Process(target=cached, args=[config])
+        job.start()
+    while job.is_alive() and not (tmp_path / "stuck").exists():
+        time.sleep(0.02)
+    yield job
+    job.kill()
+
+
+def test_a_suspended_job_holds_up_no_other_and_ends_well(config, stuck_job, tmp_path, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", lambda *args: pytest.fail("a lock was taken"))
+    assert cached(config) == uncached(config)
+    (tmp_path / "go").touch()
+    stuck_job.join(60)
+    assert stuck_job.exitcode == 0 and not list(Path(config.cache_dir).glob("*/*.partial"))
+
+
+def test_a_kill_leaves_no_process_and_loses_only_one_part(config, made, stuck_job):
+    first_part, descendants = made(), psutil.Process(stuck_job.pid).children(recursive=True)
+    stuck_job.kill()
+    _, left = psutil.wait_procs(descendants, timeout=1)
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in left)
+    assert cached(config) == uncached(config)
+    assert first_part > 0 and made() == 1124 - first_part
+
+
+def test_the_end_of_the_tokenising_process_is_an_error(config, workers, monkeypatch):
+    monkeypatch.setattr(mapping, "_encode", lambda numbers: os.kill(os.getpgid(0), signal.SIGKILL))
+    with pytest.raises(ScaleBemaError, match="was killed"):
         cached(config)
 
 
@@ -180,7 +246,7 @@ def test_a_file_added_to_a_glob_is_seen(small, tmp_path):
 def test_changes_in_a_dataset_folder_are_seen(small, tmp_path, datasets):
     (tmp_path / "set").mkdir()
     file = write_pairs(tmp_path / "set/train-0.jsonl", 9)
-    config = replace(small, train=str(tmp_path / "set"), eval=small.train)
+    config = replace(small, train=str(tmp_path / "set"), eval=str(tmp_path / "set"))
     assert len(load_data(config, BYTES).train) == 8
     edit_unnoticeably(file, b"Say 0", b"Say x")
     assert marked(load_data(config, BYTES).train[0]).startswith("Say x")
@@ -190,8 +256,9 @@ def test_changes_in_a_dataset_folder_are_seen(small, tmp_path, datasets):
 
 def test_other_settings_tokenizers_templates_and_libraries_are_seen(small, tmp_path, monkeypatch):
     turns = [{"role": "user", "content": "ab"}, {"role": "assistant", "content": "cd"}]
-    rows = [{"messages": turns, "text": "efg"}]
-    chats = str(write_jsonl(tmp_path / "chats.jsonl", rows))
+    rows = [{"messages": turns, "text": "éfg"}]
+    chats = str(tmp_path / "chats.jsonl")
+    Path(chats).write_text(json.dumps(rows[0], ensure_ascii=False), encoding="utf-8")
     config = replace(small, train=chats, eval=chats)
     cases = [
         (config, tokenizer_with(TEMPLATE)),
@@ -199,6 +266,7 @@ def test_other_settings_tokenizers_templates_and_libraries_are_seen(small, tmp_p
         (config, tokenizer_with(TEMPLATE.replace(":", "="))),
         (replace(config, max_length=25), tokenizer_with(TEMPLATE)),
         (replace(config, text_key="text"), tokenizer_with(TEMPLATE)),
+        (replace(config, text_key="text", encoding="cp1251"), tokenizer_with(TEMPLATE)),
         (replace(config, text_key="text"), tokenizer_with(TEMPLATE, wraps="<s> $A")),
     ]
     found = [cached(*case) for case in cases]
@@ -218,38 +286,34 @@ def test_a_template_is_cached_only_if_its_date_is_fixed(small):
         cached(small, tokenizer_with("{% set f = '%d' %}{{ strftime_now(f) }}" + TEMPLATE))
 
 
+def test_tokens_that_were_cut_on_request_are_not_served_without_one(config):
+    load_data(config, BYTES, max_positions=24)
+    with pytest.raises(InputError, match="longer than the model's 24 positions"):
+        load_data(replace(config, max_length=None), BYTES, max_positions=24)
+
+
 def test_data_that_changes_while_it_is_read_is_not_stored(small, monkeypatch):
-    encode, original = Loader.encode, cached(replace(small, cache=False))
+    encode, original = mapping.Mapper.encode, uncached(small)
 
-    def edit_first(self, *args):
-        file = Path(small.train)
-        file.write_text(file.read_text().replace("Say 3", "Say x"))
-        return encode(Loader(small, BYTES, None), *args)
+    def edit_first(self, source):
+        edit_unnoticeably(Path(small.train), b"Say 3", b"Say x")
+        return encode(self, source)
 
-    parent = os.getpid()
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="changed while"):
-        patch.setattr(
-            Loader, "encode", lambda *a: (encode if os.getpid() == parent else edit_first)(*a)
-        )
+        patch.setattr(mapping.Mapper, "encode", edit_first)
         cached(small)
     edit_unnoticeably(Path(small.train), b"Say x", b"Say 3")
     assert cached(small) == original
 
 
 def test_a_full_disk_gives_a_note_and_its_room_back(config, monkeypatch):
-    write_whole = once._write_whole
+    def fill_up(self, path):
+        raise OSError(errno.ENOSPC, "No space left on device")
 
-    def fill_up(path, write):
-        def fail(writer):
-            write(writer)
-            raise OSError(errno.ENOSPC, "No space left on device")
-
-        write_whole(path, fail if path.name.startswith("train-") else write)
-
-    monkeypatch.setattr(once, "_write_whole", fill_up)
+    monkeypatch.setattr(mapping.Mapper, "join", fill_up)
     with pytest.warns(UserWarning, match="is not used.*No space left"):
         assert cached(config) == uncached(config)
-    assert not list(Path(config.cache_dir).glob("*/train-*.part*"))
+    assert not list(Path(config.cache_dir).rglob("*.arrow"))
 
 
 def test_nothing_is_written_unless_a_folder_is_given(small, tmp_path, monkeypatch):
@@ -259,49 +323,28 @@ def test_nothing_is_written_unless_a_folder_is_given(small, tmp_path, monkeypatc
     assert not (tmp_path / "tokens").exists()
 
 
-@pytest.mark.parametrize("name", ["train-*", "split-*", "stamp-*"])
-@pytest.mark.parametrize("damage", ["flipped", "truncated"])
-def test_a_damaged_file_is_made_again(config, name, damage):
-    expected = cached(config)
-    path = stored(config, name)
-    intact = path.read_bytes()
-    if damage == "flipped":
-        flip(path, len(intact) // 3)
-    else:
-        path.write_bytes(intact[:-100])
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*is damaged, and is made again")
-        assert cached(config) == expected
-    assert path.read_bytes() == intact
+def test_a_file_that_is_cut_short_or_purged_is_made_again(small):
+    expected = cached(small)
+    for pattern in ("train-*/tokens.arrow", "split-*/train", "stamp-*/entry.json"):
+        os.truncate(stored(small, pattern), 9)
+        assert cached(small) == expected
+        stored(small, pattern).unlink()
+        assert cached(small) == expected
 
 
-def test_damage_under_a_run_whose_data_has_changed_is_an_error(config):
-    data = load_data(config, BYTES)
-    flip(stored(config, "train-*"), 0)
-    edit_unnoticeably(Path(config.train), b"Say 3", b"Say x")
-    with pytest.warns(UserWarning, match="damaged"), pytest.raises(InputError, match="has changed"):
-        contents(data)
-
-
-def test_no_flipped_byte_and_no_other_file_goes_unnoticed(tmp_path):
-    def write(writer):
-        writer.add("bytes", b"\0" * (BLOCK + 5))
-        writer.add_json("value", [1, 2])
-
-    def read(path):
-        file = CheckedFile(path)
-        return file.array("bytes", "u1")[:].tobytes(), file.json("value")
-
-    path = tmp_path / "file"
-    once.make(path, write)
-    assert read(path) == (b"\0" * (BLOCK + 5), [1, 2])
-    for position in (0, *range(BLOCK - 1, path.stat().st_size)):
-        flip(path, position)
-        with pytest.raises(Damaged):
-            read(path)
-        flip(path, position)
-    with pytest.raises(Damaged):
-        read(path.rename(tmp_path / "other"))
+@pytest.mark.filterwarnings("ignore:The token cache")
+@pytest.mark.parametrize("pattern", ["train-*/tokens.arrow", "split-*/train"])
+def test_a_flipped_bit_is_never_trained_on(small, pattern):
+    expected, rng, refused = cached(small), random.Random(0), 0
+    for _ in range(8):
+        path = stored(small, pattern)
+        flip(path, rng.randrange(path.stat().st_size))
+        try:
+            assert cached(small) == expected
+        except InputError as error:
+            refused += "is damaged. The next launch makes it again" in str(error)
+        assert cached(small) == expected
+    assert refused
 
 
 def test_the_stored_order_is_the_order_even_if_damaged_or_not_writable(small, monkeypatch):
@@ -309,10 +352,11 @@ def test_the_stored_order_is_the_order_even_if_damaged_or_not_writable(small, mo
     expected = Order(size, 7).take(10, size)
     assert order(size, 7).take(10, size) == expected
     with monkeypatch.context() as patch:
+        shuffle.cache_clear()
         patch.setattr("numpy.argsort", lambda *args, **kwargs: pytest.fail("sorted again"))
         assert order(size, 7).take(10, size) == expected
-    flip(stored(small, "order-*-0"), 100)
-    with pytest.warns(UserWarning, match="damaged"):
-        assert order(size, 7).take(10, size) == expected
+    flip(stored(small, "order-*-0/order"), 1000)
+    assert order(size, 7).take(10, size) == expected
     shutil.rmtree(small.cache_dir)
+    Path(small.cache_dir).touch()
     assert order(size, 8).take(0, 9) == Order(size, 8).take(0, 9)

@@ -58,6 +58,15 @@ def test_a_choice_that_is_missing_or_wrong_is_named(folder, options, message):
         load(f"{folder}{options}")
 
 
+def test_the_encoding_applies_to_a_folders_files(tmp_path):
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set/train.csv").write_bytes("text\nun café\n".encode("cp1252"))
+    with pytest.raises(InputError, match=r"--data\.encoding"):
+        load(tmp_path / "set")
+    assert read(tmp_path / "set", encoding="cp1252") == ["u«n café$»"]
+    assert read(tmp_path / "set", encoding="cp1251") == ["u«n cafй$»"]
+
+
 def test_folders_written_by_save_to_disk(tmp_path, datasets):
     turns = [{"role": "user", "content": "a", "name": "x"}, {"role": "assistant", "content": "b"}]
     rows = datasets.Dataset.from_list([{"messages": turns}])

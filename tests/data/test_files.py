@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scale_bema.data.readers import decoding
 from scale_bema.data.rows import MAX_ROW_CHARACTERS
 from scale_bema.errors import InputError
 from tests.data.helpers import load, read, write_jsonl
@@ -19,59 +18,42 @@ CELL = '"Oui, ""thé"";\nnon"'
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 ARRAY = json.dumps(ROWS, indent=2, ensure_ascii=False)
 TABLE = f"question,answer\nCafé?,{CELL}\nBond,007\n"
+OTHERS = ["utf-16", "utf-16-le", "cp1252"]
 CLEAN = {"a.jsonl": LINES, "a.json": ARRAY, "a.csv": TABLE}
 
 
 @pytest.mark.parametrize("name", CLEAN)
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
-def test_encodings_and_line_endings_change_nothing(tmp_path, name, newline, encoding):
-    (tmp_path / name).write_text(CLEAN[name], encoding=encoding, newline=newline)
-    assert read(tmp_path / name) == EXPECTED
-    named = [note for note in load(tmp_path / name).notes if "is read as" in note]
-    assert len(named) == (0 if encoding.startswith("utf-8") else 1)
-    assert all(f"{name} is read as {encoding.replace('-', '_')}." in note for note in named)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
-@pytest.mark.parametrize("sample_bytes", range(400, 460, 4))
-def test_the_sample_may_end_inside_a_character(tmp_path, monkeypatch, encoding, sample_bytes):
-    monkeypatch.setattr(decoding, "SAMPLE_BYTES", sample_bytes)
-    (tmp_path / "a.txt").write_text("a 漢字の文章です😀\n" * 40, encoding=encoding)
-    assert read(tmp_path / "a.txt") == ["a« 漢字の文章です😀$»"] * 40
-
-
-def test_a_stray_byte_past_the_sample_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "SAMPLE_BYTES", 400)
-    (tmp_path / "a.txt").write_bytes(b"plain words\n" * 2000 + b"caf\xe9\n")
-    with pytest.raises(InputError, match=r"a\.txt is only partly utf_8 .*0xe9"):
-        load(tmp_path / "a.txt")
-
-
-def test_utf8_with_a_stray_byte_is_taken_for_cp1252_and_the_run_says_so(tmp_path):
-    (tmp_path / "a.txt").write_bytes(b"plain words\n" * 20 + "thé\n".encode() + b"caf\xe9\n")
-    assert read(tmp_path / "a.txt")[-2:] == ["t«hÃ©$»", "c«afé$»"]
-    assert "a.txt is read as cp1252" in load(tmp_path / "a.txt").notes[0]
-
-
-@given(
-    st.lists(
-        st.sampled_from(["86×66=", "9÷3", "x²", "ää", "£5 – “é”", "20°", "½", "\n"]), min_size=1
-    ),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+@pytest.mark.parametrize(
+    ("saved", "given"),
+    [("utf-8", None), ("utf-8-sig", None), ("utf-8-sig", "UTF8"), *[(e, e) for e in OTHERS]],
 )
-def test_text_that_is_no_prose_is_read_as_it_was_written(tmp_path_factory, parts, encoding):
-    path, text = tmp_path_factory.getbasetemp() / "any.txt", " ".join(parts) * 30
-    path.write_text(text, encoding=encoding)
-    with decoding.open_text(path, []) as file:
-        assert file.read() == text
+def test_encodings_and_line_endings_change_nothing(tmp_path, name, newline, saved, given):
+    (tmp_path / name).write_text(CLEAN[name], encoding=saved, newline=newline)
+    assert read(tmp_path / name, encoding=given) == EXPECTED
 
 
-def test_cp1252_may_be_dense_with_accents(tmp_path):
-    text = "Mitä kuuluu?,Hyvää päivää\nMissä järvi on?,Se on täällä lähellä.\n" * 20
-    (tmp_path / "a.csv").write_text(text, encoding="cp1252")
-    with decoding.open_text(tmp_path / "a.csv", []) as file:
-        assert file.read() == text
+@pytest.mark.parametrize("name", CLEAN)
+@pytest.mark.parametrize("encoding", OTHERS)
+def test_another_encoding_must_be_named(tmp_path, name, encoding):
+    (tmp_path / name).write_text(CLEAN[name], encoding=encoding)
+    with pytest.raises(InputError, match=rf"{name}, line \d: .*--data.encoding"):
+        load(tmp_path / name)
+
+
+@pytest.mark.parametrize(("suffix", "packed"), [("", bytes), (".gz", gzip.compress)])
+@pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"])
+def test_a_stray_byte_is_refused_with_its_line(tmp_path, suffix, packed, newline):
+    lines = ["thé \ufffd".encode()] * 2000 + [b"caf\xe9", b"end"]
+    (tmp_path / f"a.txt{suffix}").write_bytes(packed(newline.join(lines)))
+    with pytest.raises(InputError, match="line 2001: the byte 0xe9 is not utf-8"):
+        load(tmp_path / f"a.txt{suffix}")
+
+
+def test_a_named_encoding_is_as_strict(tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"caf\xe9\nno\x81")
+    with pytest.raises(InputError, match="line 2: the byte 0x81 is not cp1252"):
+        load(tmp_path / "a.txt", encoding="cp1252")
 
 
 def test_a_row_that_mentions_an_encoding_does_not_choose_the_files(tmp_path):
@@ -143,11 +125,9 @@ def test_a_glob_is_read_in_order_and_a_name_with_brackets_is_no_glob(tmp_path):
     assert read(tmp_path / "a[1].jsonl") == EXPECTED[:1]
 
 
-def test_guesses_about_a_file_are_reported(tmp_path):
-    (tmp_path / "a.csv").write_text("A title\n" + TABLE, encoding="cp1252")
-    notes = "\n".join(load(tmp_path / "a.csv").notes)
-    assert "a.csv is read as cp1252" in notes
-    assert "line 2 is the header" in notes
+def test_a_skipped_title_is_reported(tmp_path):
+    (tmp_path / "a.csv").write_text("A title\n" + TABLE, encoding="utf-8")
+    assert "line 2 is the header" in "\n".join(load(tmp_path / "a.csv").notes)
 
 
 def test_a_cell_may_be_longer_than_the_csv_modules_default_limit(tmp_path):
@@ -195,9 +175,7 @@ BROKEN = {
     "empty.jsonl": ("", "holds no rows"),
     "empty.json": ("[]", "holds no rows"),
     "blank.jsonl": ('{"text": " "}', "no usable row: 1 of 1 rows dropped"),
-    "mixed.txt": ("é\n".encode() + b"caf\xe9\x81\n", "is not UTF-8"),
-    "cyrillic.txt": ("a\nпривет, как у вас дела сегодня\n".encode("cp1251"), "is not UTF-8"),
-    "unmarked.txt": ("text".encode("utf-16-le"), "UTF-16 with no byte order mark"),
+    "cyrillic.txt": ("a\nпривет, как у вас дела\n".encode("cp1251"), "line 2: the byte 0xef"),
     "pointer.jsonl": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     "not.parquet": (TABLE, "cannot be read as Parquet"),
     "sheet.xlsx": ("PK", "Save a spreadsheet as CSV"),

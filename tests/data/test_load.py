@@ -95,10 +95,30 @@ def test_long_text_has_each_token_predicted_once(tmp_path_factory, tokenizer, te
         assert {piece.tokens[0] for piece in pieces} == {tokenizer.bos_token_id}
 
 
-def test_the_models_positions_limit_the_length(file):
-    data = load_data(DataConfig(train=file({"text": "abcdefghij"})), BYTES, max_positions=4)
-    assert max(len(example.tokens) for example in data.train) == 4
-    assert "lowered from 1,024 to the model's 4 positions" in data.notes[0]
+LONG = {"prompt": "a", "response": "b" * 2000}
+LONG_CHAT = {"messages": [{"role": role, "content": "abc"} for role in ("user", "assistant") * 99]}
+
+
+@pytest.mark.parametrize("positions", [None, 2003])
+def test_by_default_a_row_is_as_long_as_the_model_allows(file, positions):
+    (example,) = load(file(LONG), max_positions=positions).train
+    assert marked(example) == f"a\n«{'b' * 2000}$»"
+
+
+@pytest.mark.parametrize("row", [LONG, LONG_CHAT, {"prompt": "a" * 2003, "response": "b"}])
+def test_a_longer_row_is_cut_only_on_request(file, row):
+    path = file(row)
+    with pytest.raises(InputError, match=r"line 1: .* 2,002 positions.*--data.max_length 2002"):
+        load(path, max_positions=2002)
+    if row in (LONG, LONG_CHAT):
+        data = load(path, max_positions=2002, max_length=4096)
+        assert 1900 < data.longest <= 2002 and "1 of 1 rows truncated" in data.notes[2]
+        assert "lowered from 4,096 to the model's 2,002 positions" in data.notes[0]
+
+
+def test_plain_text_is_split_at_the_models_positions(file):
+    data = load(file({"text": "abcdefg"}), max_positions=4)
+    assert list(map(marked, data.train)) == ["a«bcd»", "d«efg»", "g«$»"]
 
 
 def test_held_out_examples_and_their_copies_leave_the_training_set(file):
@@ -128,8 +148,37 @@ def test_one_example_cannot_be_both_trained_on_and_held_out(file):
         load_data(DataConfig(train=file({"text": "ab"}, {"text": "ab"})), BYTES)
 
 
-def test_an_eval_file_that_repeats_training_rows_is_reported(file):
-    assert "eval: 1 of 1 examples are also in the training set." in load(file({"text": "a"})).notes
+def texts(examples):
+    return {marked(example) for example in examples}
+
+
+@given(*[st.lists(st.integers(0, 9), min_size=1, max_size=8)] * 2)
+def test_no_example_of_data_eval_is_trained_on(tmp_path_factory, trained, held):
+    files = {}
+    for role, numbers in (("train", trained), ("eval", held)):
+        path = tmp_path_factory.getbasetemp() / f"{role}.jsonl"
+        files[role] = str(write_jsonl(path, [{"text": f"n{n}"} for n in numbers]))
+    if set(trained) == set(held):
+        with pytest.raises(InputError, match="also in the training set"):
+            load_data(DataConfig(**files), BYTES)
+        return
+    data = load_data(DataConfig(**files), BYTES)
+    trained = [n for n in trained if n not in held] or trained
+    assert list(map(marked, data.train)) == [f"n«{n}$»" for n in trained]
+    assert list(map(marked, data.eval)) == [f"n«{n}$»" for n in held if n not in trained]
+
+
+def test_a_glob_may_take_in_the_eval_file(tmp_path):
+    for name in ("train", "test"):
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"text": name}])
+    data = load_data(DataConfig(f"{tmp_path}/*.jsonl", f"{tmp_path}/test.jsonl"), BYTES)
+    assert (texts(data.train), texts(data.eval)) == ({"t«rain$»"}, {"t«est$»"})
+
+
+def test_the_same_file_for_both_is_a_request_to_score_the_training_data(file, tmp_path):
+    data = load_data(DataConfig(file({"text": "ab"}), f"{tmp_path}/./a.jsonl"), BYTES)
+    assert texts(data.train) == texts(data.eval) == {"a«b$»"}
+    assert "eval: data.eval is data.train, so nothing is held out." in data.notes
 
 
 def test_a_bad_eval_file_is_found_before_the_training_set_is_read(file, tmp_path):
@@ -199,6 +248,8 @@ def test_another_process_gets_the_same_data_and_imports_only_what_it_needs():
     [
         ({"max_length": 1}, "data.max_length must be a whole number of at least 2"),
         ({"max_length": 8.5}, "data.max_length"),
+        ({"encoding": "utf-9"}, "data.encoding is 'utf-9', which is no text encoding"),
+        ({"encoding": "rot13"}, "no text encoding"),
         ({"max_eval_examples": 0}, "data.max_eval_examples"),
         ({"max_eval_examples": True}, "data.max_eval_examples"),
         ({"train": ""}, "data.train must be a non-empty string"),

@@ -1,8 +1,10 @@
 """A run's data on several ranks: shared work, signals, kills, unusable caches and weights."""
 
 import os
+import re
 import signal
 import time
+from itertools import pairwise
 
 import pytest
 import torch
@@ -15,30 +17,33 @@ from tests.train import plain, runs
 
 pytestmark = pytest.mark.slow
 
-ALL_PARTS = ["eval0", "eval1", *(f"train{number}" for number in range(6))]
+ALL_PARTS = ["test1", "test4", "train1", "train4", "train10", "train22"]
 
 
 def launch(argv, log, send=None):
-    """Logs each part of 4 rows that is made. On reaching the fourth it may `send` a signal to its
-    rank, and then takes far longer than any test may.
+    """Logs the first line of each part that is made. On reaching the third it may `send` a signal
+    to its rank, and then takes far longer than any test may.
     """
-    from scale_bema.data import loader
-    from scale_bema.data.cache import build
+    from scale_bema.data.cache import mapping
 
-    rank, encode = os.getpid(), loader.Loader.encode
-    loader.PART_ROWS = build.PART_ROWS = 4
+    rank, encode = os.getpid(), mapping._encode
 
-    def logged(self, role, source, number):
-        if send and (role, number) == ("train", 3):
+    def parts(source):
+        rows = list(source.rows())
+        for start, end in pairwise([0, 3, 9, 21, 99]):
+            if rows[start:end]:
+                yield rows[start:end], f"part{start}", 0
+
+    def logged(numbers):
+        part = re.sub(r".*/(\w+)\.jsonl, line ", r"\1", mapping._part[1][0].where)
+        if send and part == "train10":
             os.kill(rank, send)
-        if send and number >= 3:
             time.sleep(1000)
-        part = encode(self, role, source, number)
         with log.open("a") as file:
-            file.write(f"{role}{number} " if part.rows else "")
-        return part
+            file.write(f"{part} ")
+        return encode(numbers)
 
-    loader.Loader.encode = logged
+    mapping._parts, mapping._encode = parts, logged
     return runs.launch([str(word).replace("<rank>", os.environ["RANK"]) for word in argv])
 
 
@@ -54,11 +59,11 @@ def test_no_part_is_made_twice_through_a_stop_a_kill_and_a_relaunch(inputs, whol
     argv = runs.flags(inputs, folder, *runs.BEMA, "--data.cache_dir", tmp_path / "cache")
     with pytest.raises(RankFailed):
         on_ranks(1, launch, argv, log, signal.SIGKILL)
-    assert log.read_text().split() == ["train0", "train1", "train2"]
+    assert log.read_text().split() == ["train1", "train4"]
     assert on_ranks(2, launch, argv, log, signal.SIGTERM) == [None, None]
     assert (folder / "stopped").exists()
     on_ranks(2, launch, [*argv, "--exit_after_steps", 3], log)
-    assert made(log) == ALL_PARTS
+    assert made(log) == sorted(ALL_PARTS)
     on_ranks(2, launch, argv, log)
     assert made(log) == []
     runs.assert_same_run(folder, whole)
@@ -89,6 +94,27 @@ def test_a_bad_row_or_other_data_on_one_host_ends_all_ranks(inputs, tmp_path):
         file.write('{"question": "?"}\n')
     errors = on_ranks(2, launch, argv, tmp_path / "log")
     assert all("1.jsonl, line 10: there is no key 'answer'" in str(error) for error in errors)
+
+
+def test_a_resumed_run_keeps_its_length_and_evaluates_nothing_that_it_trained_on(
+    inputs, tmp_path, capsys
+):
+    argv = runs.flags(inputs, tmp_path / "run", "--exit_after_steps", 2)
+    runs.run(1, [*argv, "--data.max_length", 20])
+    overlapping = tmp_path / "overlapping.jsonl"
+    runs.write_sums(overlapping, 7, start=20)
+    argv[argv.index("--data.eval") + 1] = overlapping
+    capsys.readouterr()
+    runs.run(1, argv)
+    said = capsys.readouterr().out
+    assert "Resuming after step 2" in said and "truncated to 20 tokens" in said
+    assert "train: 23 examples" in said and "eval: 4 examples" in said
+    assert "give --resume_from" in runs.refusal(1, [*argv, "--data.max_length", 21])
+
+    # On other data, nobody has asked for a cut.
+    argv[argv.index("--data.train") + 1] = inputs / "test.jsonl"
+    runs.run(1, [*argv, "--resume_from", tmp_path / "run", "--output_dir", tmp_path / "next"])
+    assert "truncated" not in capsys.readouterr().out.rpartition("Reading the data")[2]
 
 
 def plain_losses(folder, batches):

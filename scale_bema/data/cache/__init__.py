@@ -1,1 +1,1 @@
-"""The token cache: data is tokenised once, by many processes, and then memory-mapped."""
+"""The token cache: `Dataset.map` tokenises the data once, and each launch maps its Arrow file."""

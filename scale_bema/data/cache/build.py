@@ -1,38 +1,23 @@
-"""Fills the cache. Every rank runs the same steps, and file locks share out the work.
+"""Fills the cache with an entry for the tokens of each role, and one for their split."""
 
-Each process tokenises the parts that no other has taken. Then one joins them in order. So it is
-always the first bad row that is reported, and a part that a killed process left is made again.
-"""
-
+import json
 import os
-import shutil
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
-from dataclasses import fields
-from functools import cache, cached_property, partial
-from itertools import count
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from scale_bema.data.cache import keys
-from scale_bema.data.cache.checked_file import CheckedFile, Writer
-from scale_bema.data.cache.once import make, read_if_intact, read_or_make, try_lock
-from scale_bema.data.cache.processes import cores_of_this_rank, forked
+from scale_bema.data.cache import entries, keys
 from scale_bema.data.chat import prints_the_date
 from scale_bema.data.config import KEY_SETTINGS, DataConfig
-from scale_bema.data.examples import Data
-from scale_bema.data.loader import PART_ROWS, Loader, Part, Summary, length_limit
-from scale_bema.data.sources import open_reader
-from scale_bema.data.store import ENTRY, ExampleStore, join
-from scale_bema.errors import InputError
+from scale_bema.data.loader import Loader
+from scale_bema.data.store import ENTRY
+from scale_bema.data.summary import Summary, summarise
 
-VERSION = 1
-MAX_WORKERS = 32
-"""Among all ranks. Each reads past the others' rows, which soon takes longer than its own share."""
-BYTES_PER_WORKER = 1 << 18
-"""Less data than this is not worth another process."""
+VERSION = 2
+TOKENS, PLACES = "tokens.arrow", "places.json"
 
 
 def cache_dir(config: DataConfig) -> str:
@@ -40,137 +25,57 @@ def cache_dir(config: DataConfig) -> str:
     return config.cache_dir or os.environ.get("SCALE_BEMA_CACHE_DIR") or str(default)
 
 
-class Builder:
-    def __init__(
-        self, kind: type[Loader], config: DataConfig, tokenizer: Any, max_positions: int | None
-    ) -> None:
-        self._root = root = Path(cache_dir(config), f"tokens-v{VERSION}").expanduser().absolute()
-        reader = cache(open_reader)  # The rows must come from the very files that were hashed.
-        self._open_loader = partial(kind, config, tokenizer, max_positions, reader=reader)
-        try:
-            self._readers = {
-                role: [reader(role, str(name)) for name in names]
-                for role, names in config.sources().items()
-            }
-        except InputError:
-            self._open_loader()  # An earlier source may have an error of its own.
-            raise
-        if prints_the_date(tokenizer):
-            raise ValueError("the chat template may print today's date")
-        with suppress(OSError):  # A read-only cache can still be read.
-            root.mkdir(parents=True, exist_ok=True)
-            with (root / ".gitignore").open("x") as file:
-                file.write("*\n")
+def build(loader: Loader, say: Callable[[str], None]) -> dict[str, Path]:
+    """The entries "train", "split" and perhaps "eval". Only what is missing is made."""
+    config, roles = loader.config, list(loader.readers)
+    if prints_the_date(loader.tokenizer):
+        raise ValueError("the chat template may print today's date")
+    root = Path(cache_dir(config), f"tokens-v{VERSION}").expanduser().absolute()
+    with suppress(OSError):  # A read-only cache can still be read.
+        root.mkdir(parents=True, exist_ok=True)
+        with (root / ".gitignore").open("x") as file:
+            file.write("*\n")
 
-        limit = length_limit(config, max_positions, notes=[])
-        settings = [kind.__name__, limit, *(getattr(config, name) for name in KEY_SETTINGS)]
-        method = keys.key_of(keys.software_key(), keys.tokenizer_key(tokenizer), settings)
-        self._contents, self._tokens = {}, {}
-        for role, readers in self._readers.items():
-            self._contents[role] = [keys.content_key(r.files, root) for r in readers]
-            key = keys.key_of(method, self._contents[role], [(r.source, r.label) for r in readers])
-            self._tokens[role] = root / f"{role}-{key}"
-        names = [path.name for path in self._tokens.values()]
-        key = keys.key_of(names, config.max_length, config.max_eval_examples)
-        self._split = root / f"split-{key}"
-
-    def build(self, say: Callable[[str], None]) -> list[Path]:
-        """The file of the split, and then those of the tokens. Only what is missing is made."""
-        try:
-            if roles := [r for r, path in self._tokens.items() if not read_if_intact(path, bool)]:
-                say(f"Tokenising {' and '.join(f'data.{r}' for r in roles)} into {self._root}.")
-                self._tokenise(roles)
-            read_or_make(self._split, self._write_split, lambda file: file.json("data"))
-        except OSError:  # The checkpoints may need the room.
-            self._remove_parts()
-            raise
-        self._remove_parts()
-        return [self._split, *self._tokens.values()]
-
-    @cached_property
-    def _loader(self) -> Loader:
-        return self._open_loader()
-
-    def _tokenise(self, roles: list[str]) -> None:
-        size = sum(f.stat().st_size for role in roles for r in self._readers[role] for f in r.files)
-        workers = min(cores_of_this_rank(), MAX_WORKERS, size // BYTES_PER_WORKER)
-        with ExitStack() as children:
-            for _ in range(workers - 1):  # Before a source is opened: they would share its offset.
-                children.enter_context(forked(self._work))
-            self._work()
-            for role in roles:
-                read_or_make(self._tokens[role], partial(self._write_tokens, role), bool)
-
-    def _work(self) -> None:
-        """Make parts until none is left to take. Errors come up again when the parts are joined."""
-        with suppress(InputError, OSError):
-            for slot in range(MAX_WORKERS):
-                with try_lock(self._parts_folder("train") / f"worker-{slot}") as mine:
-                    if mine:
-                        for role, readers in self._readers.items():
-                            for source in range(len(readers)):
-                                self._make_parts(role, source)
-                        return
-
-    def _make_parts(self, role: str, source: int) -> None:
-        for number in count():
-            if self._tokens[role].exists():
-                return
-            path = self._parts_folder(role) / f"{source}-{number}"
-            if make(path, partial(self._write_part, role, source, number)):
-                part = read_if_intact(path, lambda file: file.json("part"))
-                if part and part["rows"] < PART_ROWS:
-                    return
-
-    def _parts_folder(self, role: str) -> Path:
-        folder = self._tokens[role].with_suffix(".parts")
-        folder.mkdir(exist_ok=True)
-        return folder
-
-    def _write_part(self, role: str, source: int, number: int, writer: Writer) -> None:
-        part = self._loader.encode(role, source, number)._asdict()
-        files = self._readers[role][source].files
-        if keys.content_key(files, self._root) != self._contents[role][source]:
-            raise OSError("the data changed while it was being read")
-        _write_examples(writer, [part.pop("examples")])
-        writer.add_json("part", part)
-
-    def _part(self, role: str, source: int, number: int) -> Part:
-        write = partial(self._write_part, role, source, number)
-        return read_or_make(self._parts_folder(role) / f"{source}-{number}", write, _read_part)
-
-    def _write_tokens(self, role: str, writer: Writer) -> None:
-        summary = Summary()
-        _write_examples(writer, self._loader.examples(role, self._part, summary))
-        writer.add_json("summary", vars(summary))
-
-    def _write_split(self, writer: Writer) -> None:
-        files = map(CheckedFile, self._tokens.values())
-        data = self._loader.split(
-            [(stored_examples(f), Summary(**f.json("summary"))) for f in files]
-        )
-        values = {field.name: getattr(data, field.name) for field in fields(Data)}
-        del values["make_order"]
-        for role in ("train", "eval"):
-            writer.add(role, values.pop(role).entries[:].tobytes())
-        writer.add_json("places", values.pop("places"))
-        writer.add_json("data", values)
-
-    def _remove_parts(self) -> None:
-        for path in self._tokens.values():
-            shutil.rmtree(path.with_suffix(".parts"), ignore_errors=True)
+    tokens = {role: root / _tokens_name(loader, role, root) for role in roles}
+    for role, entry in tokens.items():
+        if entries.read(entry) is None:
+            say(f"Tokenising data.{role} into {root}.")
+            entries.read_or_make(entry, partial(_write_tokens, loader, role, entry))
+    settings = config.max_length, config.max_eval_examples, loader.same_sources, loader.trained_on
+    split = root / f"split-{keys.key_of([entry.name for entry in tokens.values()], settings)}"
+    entries.read_or_make(split, partial(_write_split, loader, tokens))
+    return tokens | {"split": split}
 
 
-def stored_examples(file: CheckedFile) -> ExampleStore:
-    return ExampleStore(file.array("packed", np.uint8), file.array("entries", ENTRY))
+def _tokens_name(loader: Loader, role: str, root: Path) -> str:
+    settings = [getattr(loader.config, name) for name in (*KEY_SETTINGS, "encoding")]
+    method = keys.software_key(), keys.tokenizer_key(loader.tokenizer), settings, vars(loader.limit)
+    sources = [(r.source, r.label, keys.content_key(r.files, root)) for r in loader.readers[role]]
+    return f"{role}-{keys.key_of(method, sources)}"
 
 
-def _write_examples(writer: Writer, stores: Iterable[ExampleStore]) -> None:
-    entries = join(stores, writer.write)
-    writer.add("packed")
-    writer.add("entries", entries.tobytes())
+def _write_tokens(loader: Loader, role: str, entry: Path, folder: Path) -> entries.Facts:
+    from scale_bema.data.cache.mapping import Mapper  # `datasets` takes a second to import.
+
+    mapper = Mapper(work=folder.parent)
+    summary, places = summarise(role, loader.sources[role], mapper.encode, loader.limit.tokens)
+    if _tokens_name(loader, role, entry.parent) != entry.name:
+        raise OSError("the data changed while it was being read")
+    mapper.join(folder / TOKENS)
+    (folder / PLACES).write_text(json.dumps(places))
+    summary.index.tofile(folder / "index")
+    summary.chats.tofile(folder / "chats")
+    return {"sizes": summary.sizes, "notes": summary.notes, "stop_tokens": summary.stop_tokens}
 
 
-def _read_part(file: CheckedFile) -> Part:
-    stored = stored_examples(file)
-    return Part(ExampleStore(stored.packed[:], stored.entries[:]), **file.json("part"))
+def _read_summary(entry: Path) -> Summary:
+    facts = entries.read(entry) or {}
+    index, chats = np.fromfile(entry / "index", ENTRY), np.fromfile(entry / "chats", np.int64)
+    return Summary(index, chats, **facts)
+
+
+def _write_split(loader: Loader, tokens: dict[str, Path], folder: Path) -> entries.Facts:
+    split, facts = loader.split({role: _read_summary(entry) for role, entry in tokens.items()})
+    split.train.tofile(folder / "train")
+    split.eval.tofile(folder / "eval")
+    return facts

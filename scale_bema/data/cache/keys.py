@@ -1,4 +1,4 @@
-"""Hashes of everything that the tokens depend on. They name the cache's files."""
+"""Hashes of everything that the tokens depend on. They name the cache's entries."""
 
 import hashlib
 import json
@@ -9,14 +9,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from scale_bema.data.cache.checked_file import Writer
-from scale_bema.data.cache.once import read_or_make
+from scale_bema.data.cache import entries
 from scale_bema.data.readers.stamp import stamp
 
 # Those that read rows, render templates or tokenise, if they are installed.
 LIBRARIES = (
-    *("charset-normalizer", "datasets", "pandas", "pyarrow", "jinja2", "transformers"),
-    *("tokenizers", "sentencepiece", "tiktoken", "mistral-common", "sacremoses", "regex", "ftfy"),
+    *("datasets", "pandas", "pyarrow", "jinja2", "transformers", "tokenizers"),
+    *("sentencepiece", "tiktoken", "mistral-common", "sacremoses", "regex", "ftfy"),
 )
 
 
@@ -45,14 +44,15 @@ def content_key(files: list[Path], root: Path) -> str:
     """A hash of the files' bytes, which is looked up in `root` while they remain untouched."""
     before = stamp(files)
 
-    def write(writer: Writer) -> None:
-        writer.add_json("key", _hash_files(files))
+    def write(_: Path) -> entries.Facts:
+        key = _hash_files(files)
         if stamp(files).digest != before.digest:
             raise OSError("the data changed while it was being read")
+        return {"key": key}
 
     if before.settled:
         try:
-            return read_or_make(root / f"stamp-{before.digest}", write, lambda f: f.json("key"))
+            return entries.read_or_make(root / f"stamp-{before.digest}", write)["key"]
         except OSError:
             pass  # A cache that is read-only may still hold these files' tokens.
     return _hash_files(files)

@@ -1,4 +1,4 @@
-"""The data order, with each epoch's shuffle sorted by one process and memory-mapped by all."""
+"""The data order, with each epoch's shuffle stored, so that a relaunch need not sort it again."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from scale_bema.data.cache.checked_file import Damaged, Writer
-from scale_bema.data.cache.once import read_or_make
+from scale_bema.data.cache import entries
 from scale_bema.data.order import Order, shuffle
-from scale_bema.data.store import Array
+from scale_bema.errors import CheckpointError
+from scale_bema.provenance.launch import global_rank
 
 MIN_STORED = 2048
 """Fewer examples are sorted in no time, and may be run for thousands of epochs."""
@@ -17,23 +17,33 @@ MIN_STORED = 2048
 
 @dataclass(frozen=True)
 class StoredOrder(Order):
-    folder: Path
+    """Each index is stored beside its complement, by which damage shows."""
+
+    root: Path
 
     def _slice(self, epoch: int, positions: slice) -> np.ndarray:
-        try:
-            return super()._slice(epoch, positions)
-        except Damaged as damage:
-            with suppress(OSError):
-                damage.discard()
-            self._latest[epoch] = super()._shuffle(epoch)
-            return super()._slice(epoch, positions)
+        indices, complements = super()._slice(epoch, positions).T
+        if (indices == ~complements).all():
+            return indices
+        entries.discard(self._entry(epoch))
+        return shuffle(self.size, self.seed, epoch)[positions]
 
-    def _shuffle(self, epoch: int) -> Array:
-        def write(writer: Writer) -> None:
-            writer.add("order", shuffle(self.size, self.seed, epoch).astype("<i8").tobytes())
+    def _shuffle(self, epoch: int) -> np.ndarray:
+        def pairs() -> np.ndarray:
+            indices = shuffle(self.size, self.seed, epoch).astype("<i8")
+            return np.stack([indices, ~indices], axis=1)
 
-        if self.size >= MIN_STORED:
-            path = self.folder / f"order-{self.size}-{self.seed}-{epoch}"
-            with suppress(OSError, Damaged):  # A folder that cannot take it costs only time.
-                return read_or_make(path, write, lambda file: file.array("order", "<i8"))
-        return super()._shuffle(epoch)
+        def write(folder: Path) -> entries.Facts:
+            pairs().tofile(folder / "order")
+            return {}
+
+        entry = self._entry(epoch)
+        with suppress(OSError, CheckpointError):  # A cache that cannot take it costs only time.
+            if self.size >= MIN_STORED and global_rank() == 0:
+                entries.read_or_make(entry, write)
+            if entries.read(entry) is not None:
+                return entries.mapped(entry / "order", "<i8").reshape(-1, 2)
+        return pairs()
+
+    def _entry(self, epoch: int) -> Path:
+        return self.root / f"order-{self.size}-{self.seed}-{epoch}"

@@ -28,7 +28,7 @@ def arrow_rows(batches: Iterable[Any], name: str) -> Iterator[Row]:
         for stored in batch.to_pylist():
             number += 1
             decoded = {key: _decode(stored[key], kind) for key, kind in encoded.items()}
-            yield Row(f"{name}, row {number}", stored | decoded, stored)
+            yield Row(f"{name}, row {number}", stored | decoded)
 
 
 def _is_encoded(kind: Any) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from scale_bema.data.readers.arrow import arrow_rows
+from scale_bema.data.readers.decoding import ENCODING_ADVICE
 from scale_bema.data.readers.expansion import ARROW_BATCH_ROWS, check_expansion
 from scale_bema.data.readers.stamp import stamp
 from scale_bema.data.rows import Row, show, show_keys
@@ -19,9 +20,11 @@ OPTIONS = {"subset": "name", "split": "split", "revision": "revision"}
 class Split:
     """One split of a dataset. `options` are such as `split=test`."""
 
-    def __init__(self, name: str, options: list[str], splits: tuple[str, ...]) -> None:
+    def __init__(
+        self, name: str, options: list[str], splits: tuple[str, ...], encoding: str | None
+    ) -> None:
         arguments = _parse_options(name, options)
-        loaded = _load(name, arguments)
+        loaded = _load(name, arguments, encoding)
         split, self._notes = arguments.get("split"), []
         if isinstance(loaded, dict):
             if split is None:
@@ -54,7 +57,7 @@ def _parse_options(name: str, options: list[str]) -> dict[str, str]:
     return arguments
 
 
-def _load(name: str, arguments: dict[str, str]) -> Any:
+def _load(name: str, arguments: dict[str, str], encoding: str | None) -> Any:
     import datasets
 
     folder = Path(name)
@@ -69,36 +72,42 @@ def _load(name: str, arguments: dict[str, str]) -> Any:
     try:
         if is_saved:
             return datasets.load_from_disk(name, keep_in_memory=False)
-        cache_dir = _conversion_folder(name, arguments.get("name")) if folder.is_dir() else None
-        return datasets.load_dataset(name, cache_dir=cache_dir, keep_in_memory=False, **arguments)
+        if folder.is_dir():
+            arguments = arguments | _folder_arguments(name, arguments.get("name"), encoding)
+        return datasets.load_dataset(name, keep_in_memory=False, **arguments)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # The library, the hub client and Arrow share no error class.
         what = "the dataset folder" if folder.is_dir() else "a file, a folder or a hub dataset"
         cause = f"{error} ({error.__cause__})" if error.__cause__ else str(error)
+        advice = f"A subset and a split are given as {name},subset=SUBSET,split=SPLIT."
+        if isinstance(error.__cause__ or error, UnicodeError):
+            advice = ENCODING_ADVICE
         raise InputError(
-            f"Cannot load {name} as {what}: {' '.join(cause.split())} "
-            f"A subset and a split are given as {name},subset=SUBSET,split=SPLIT."
+            f"Cannot load {name} as {what}: {' '.join(cause.split())} {advice}"
         ) from error
     finally:
         if hide_bars:
             datasets.enable_progress_bars()
 
 
-def _conversion_folder(name: str, subset: str | None) -> str:
-    """Where `datasets` is to keep a folder's rows as Arrow.
+def _folder_arguments(name: str, subset: str | None, encoding: str | None) -> dict[str, str]:
+    """The encoding of a folder's text files, and where `datasets` is to keep their rows as Arrow.
 
     Left to itself it goes by modification times alone, and so can serve a file's earlier rows.
     """
     import datasets
 
-    splits = datasets.load_dataset_builder(name, subset).config.data_files
-    files = [path for path in map(Path, chain.from_iterable(splits.values())) if path.is_file()]
+    config = datasets.load_dataset_builder(name, subset).config
+    paths = map(Path, chain.from_iterable(config.data_files.values()))
+    files = [path for path in paths if path.is_file()]
     folder = Path(datasets.config.HF_DATASETS_CACHE, "scale_bema", stamp(files).digest)
     if not folder.exists():  # Otherwise these very files have passed.
         for file in files:
             check_expansion(file)
-    return str(folder)
+    if encoding and hasattr(config, "encoding"):
+        return {"cache_dir": str(folder), "encoding": encoding}
+    return {"cache_dir": str(folder)}
 
 
 def _choose_split(name: str, found: list[str], wanted: tuple[str, ...]) -> str:

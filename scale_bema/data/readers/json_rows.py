@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, TextIO
 
-from scale_bema.data.readers.decoding import numbered_lines
+from scale_bema.data.readers.decoding import BOM, numbered_lines
 from scale_bema.data.rows import MAX_ROW_CHARACTERS, Row, show
 from scale_bema.errors import InputError
 
@@ -26,7 +26,7 @@ NOT_SPACE = re.compile(r"\S")
 
 def read_json(file: TextIO, name: str, by_line: bool) -> Iterator[Row]:
     """The objects in a file. `by_line` says that its suffix promises one on each line."""
-    head = file.read(MAX_ROW_CHARACTERS).lstrip()
+    head = file.read(MAX_ROW_CHARACTERS).removeprefix(BOM).lstrip()
     file.seek(0)
     first, _, rest = head.partition("\n")
     first = first.strip()
@@ -55,7 +55,7 @@ def _read_lines(file: TextIO, name: str) -> Iterator[Row]:
 def _read_document(file: TextIO, name: str) -> Iterator[Row]:
     # In blocks, since `read` allocates all that it is asked for.
     blocks = iter(lambda: file.read(BLOCK), "")
-    text = "".join(islice(blocks, MAX_DOCUMENT_CHARACTERS // BLOCK + 1))
+    text = "".join(islice(blocks, MAX_DOCUMENT_CHARACTERS // BLOCK + 1)).removeprefix(BOM)
     if len(text) > MAX_DOCUMENT_CHARACTERS:
         raise InputError(
             f"{name} is longer than the limit of {MAX_DOCUMENT_CHARACTERS:,} characters for one "

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from scale_bema.data.readers.arrow import read_parquet
 from scale_bema.data.readers.dataset import Split
-from scale_bema.data.readers.decoding import numbered_lines, open_text
+from scale_bema.data.readers.decoding import ENCODING_ADVICE, numbered_lines, open_text
 from scale_bema.data.readers.expansion import COMPRESSIONS
 from scale_bema.data.readers.json_rows import read_json
 from scale_bema.data.readers.tables import HeaderTest, read_csv
@@ -30,13 +30,13 @@ class Reader:
     `splits` are those to look for in a dataset, best first, when `source` names none.
     """
 
-    def __init__(self, source: str, splits: tuple[str, ...]) -> None:
-        self.source, self._split = source, None
+    def __init__(self, source: str, splits: tuple[str, ...], encoding: str | None) -> None:
+        self.source, self._split, self._encoding = source, None, encoding or "utf-8"
         with self._explained():
             self.files = _find_files(source)
             if not self.files:
                 name, *options = DATASET_OPTION.split(source)
-                self._split = Split(_dataset_name(name), options, splits)
+                self._split = Split(_dataset_name(name), options, splits, encoding)
                 self.files = self._split.files
         self.label = self._split.label if self._split else list(map(str, self.files))
         """All that the rows and their places depend on, besides the bytes of `files`."""
@@ -47,7 +47,7 @@ class Reader:
                 yield from self._split.rows(notes)
             else:
                 for path in self.files:
-                    yield from _read_file(path, is_header, notes)
+                    yield from _read_file(path, self._encoding, is_header, notes)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -88,7 +88,7 @@ def _suffix(path: Path) -> str:
     return Path(path.stem if compressed else path.name).suffix.lower()
 
 
-def _read_file(path: Path, is_header: HeaderTest, notes: list[str]) -> Iterator[Row]:
+def _read_file(path: Path, encoding: str, is_header: HeaderTest, notes: list[str]) -> Iterator[Row]:
     if (suffix := _suffix(path)) not in FORMATS:
         raise InputError(
             f"{path}: the name must end in one of {', '.join(FORMATS)}, which tells its format. "
@@ -97,15 +97,13 @@ def _read_file(path: Path, is_header: HeaderTest, notes: list[str]) -> Iterator[
     if suffix == ".parquet":
         yield from read_parquet(path)
         return
-    with open_text(path, notes) as file:
+    with open_text(path, encoding) as file:
         head = file.read(1024)
         file.seek(0)
         if head.startswith("version https://git-lfs"):
             raise InputError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
         if head.count("\0") > len(head) // 10:  # Valid UTF-8, but nothing to train on.
-            raise InputError(
-                f"{path} is binary, or UTF-16 with no byte order mark. Save it as UTF-8."
-            )
+            raise InputError(f"{path}, line 1: this is binary, or UTF-16. {ENCODING_ADVICE}")
         if suffix in CSV:
             yield from read_csv(file, str(path), is_header, notes)
         elif suffix in TEXT:
