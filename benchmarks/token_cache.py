@@ -8,6 +8,7 @@ tokenizer, and ends when it holds a first batch.
 import argparse
 import json
 import multiprocessing
+import os
 import resource
 import signal
 import statistics
@@ -15,9 +16,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
+from typing import Any
 
 from benchmarks.hook.report import Table
 from scale_bema.data import DataConfig, load_data
@@ -47,15 +50,25 @@ def launch(config: DataConfig, model: str) -> dict[str, float]:
     tokenizer = model_tokenizer(model)
     (cpu_before, peak_before), began = usage(), time.perf_counter()
     data = load_data(config, tokenizer)
-    batch = [data.train[index] for index in data.order(seed=0).take(0, BATCH)]
-    assert len(batch) == BATCH
+    assert len(data.train.take(data.order(seed=0).take(0, BATCH))) == BATCH
     seconds, (cpu, peak) = time.perf_counter() - began, usage()
     return {"s": seconds, "CPU s": cpu - cpu_before, "Peak MB": peak, "Rise": peak - peak_before}
 
 
-def trial(config: DataConfig, model: str) -> dict[str, float]:
+def cold_faults(config: DataConfig, model: str) -> int:
+    """The page faults that wait for the disk in a first batch, when none of the cache is in RAM."""
+    for path in filter(Path.is_file, Path(str(config.cache_dir)).glob("tokens-*/**/*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    data = load_data(config, model_tokenizer(model))
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+    data.train.take(data.order(seed=0).take(0, BATCH))
+    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt - before
+
+
+def trial(config: DataConfig, model: str, measure: Callable = launch) -> Any:
     with multiprocessing.get_context("fork").Pool(1) as pool:
-        return pool.apply(launch, (config, model))
+        return pool.apply(measure, (config, model))
 
 
 def seconds_to_stop(config: DataConfig, model: str, folder: Path) -> float:
@@ -101,6 +114,9 @@ def main() -> None:
         print(table.markdown())
         ratios = (f"{key}: {large[key] / small[key]:.2f}" for key in ("s", "CPU s", "Peak MB"))
         print("\nA relaunch with ten times the data, as a ratio.", *ratios, sep="  ")
+        print(
+            f"A cold batch takes {trial(configs[sizes[1]], args.model, cold_faults)} page faults."
+        )
         stop = seconds_to_stop(configs[sizes[1]], args.model, Path(scratch))
         print(f"SIGTERM while tokenising stops the trainer in {stop:.2f} s.")
 

@@ -22,7 +22,7 @@ from scale_bema.train.config import RunConfig
 from scale_bema.train.evaluation import Interrupted
 from scale_bema.train.preemption import StopSignals
 from scale_bema.train.resolve import output_dir
-from scale_bema.train.resume import Resume
+from scale_bema.train.resume import Resume, how_to_change_data
 
 T = TypeVar("T")
 PULSE_SECONDS = 0.5
@@ -69,9 +69,14 @@ def _as_before(
         return None
     record = start.saved.run
     settings = replace(settings, max_length=settings.max_length or record.max_length)
-    data = load(settings)
-    if data.fingerprint != record.data:  # It may have trained on what is now held out.
-        data = load(settings, trained_on=record.data.partition(WEIGHTED)[0])
+    try:
+        data = load(settings)
+        if data.fingerprint != record.data:  # It may have trained on what is now held out.
+            data = load(settings, trained_on=record.data.partition(WEIGHTED)[0])
+    except InputError as error:
+        if not start.own:
+            return None
+        raise InputError(f"{error} {how_to_change_data(start.saved)}") from error
     return (data, settings) if start.own or data.fingerprint == record.data else None
 
 

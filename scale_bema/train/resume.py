@@ -152,10 +152,17 @@ def check_resumable(
     if own and data.fingerprint != record.data:
         raise InputError(
             f"{saved.path} belongs to a run on other examples: {data.change_since(record.data)}. "
-            f"To go on with these, give --resume_from {saved.path} and another --output_dir."
+            f"{how_to_change_data(saved)}"
         )
     if record.step > config.steps:
         raise InputError(f"{saved.path} is past the end of this run of {config.steps} steps.")
+
+
+def how_to_change_data(saved: TrainerCheckpoint) -> str:
+    return (
+        f"To go on with other training examples, give --resume_from {saved.path} and another "
+        "--output_dir."
+    )
 
 
 def restore_training(job: Job, saved: TrainerCheckpoint) -> None:

@@ -18,7 +18,7 @@ SAMPLE = SAMPLES / "chat-run-v1"
 def test_it_is_told_how_to_go_on_does_so_and_its_exports_stop(tmp_path):
     copy = shutil.copytree(SAMPLE, tmp_path / "copy")
     flags, rows = ["--config", "run/config.yaml"], copy / "train.jsonl"
-    # Every sixth row has a role that the template leaves out, for which it is now refused.
+    # Every seventh row has a role that the template leaves out, for which it is now refused.
     lines = rows.read_text().splitlines(keepends=True)
     assert "--resume_from" in str(on_ranks(1, launch, flags, copy)[0])
     rows.write_text("".join(line for number, line in enumerate(lines) if number % 7 != 6))

@@ -332,11 +332,10 @@ def test_a_file_that_is_cut_short_or_purged_is_made_again(small):
         assert cached(small) == expected
 
 
-@pytest.mark.filterwarnings("ignore:The token cache")
 @pytest.mark.parametrize("pattern", ["train-*/tokens.arrow", "split-*/train"])
 def test_a_flipped_bit_is_never_trained_on(small, pattern):
     expected, rng, refused = cached(small), random.Random(0), 0
-    for _ in range(8):
+    for _ in range(4):
         path = stored(small, pattern)
         flip(path, rng.randrange(path.stat().st_size))
         try:

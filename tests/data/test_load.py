@@ -112,7 +112,7 @@ def test_a_longer_row_is_cut_only_on_request(file, row):
         load(path, max_positions=2002)
     if row in (LONG, LONG_CHAT):
         data = load(path, max_positions=2002, max_length=4096)
-        assert 1900 < data.longest <= 2002 and "1 of 1 rows truncated" in data.notes[2]
+        assert 1900 < data.longest <= 2002 and "1 of 1 rows truncated" in " ".join(data.notes)
         assert "lowered from 4,096 to the model's 2,002 positions" in data.notes[0]
 
 

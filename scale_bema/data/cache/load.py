@@ -31,7 +31,7 @@ def load_cached(loader: Loader, pulse: Pulse = lambda: None, say: Say = lambda t
         raise built
     try:
         return _open(built.pop("split"), built)
-    except (OSError, ValueError) as error:
+    except OSError as error:
         raise _unusable(error) from error
 
 
