@@ -2,8 +2,9 @@
 
 import json
 import mmap
+import os
+import weakref
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -76,8 +77,9 @@ class TokenFile:
         import pyarrow.ipc  # `datasets` would add 60 MB to every rank.
 
         self._entries = entry, split
-        with (entry / TOKENS).open("rb") as file:
-            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._descriptor = os.open(entry / TOKENS, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._map = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
         self._buffer = pyarrow.py_buffer(self._map)
         try:
             self._column = pyarrow.ipc.open_stream(self._buffer).read_all()["packed"]
@@ -85,24 +87,26 @@ class TokenFile:
             raise self._damaged() from None
 
     def read(self, index: np.ndarray) -> list[bytes]:
-        if not ((index["number"] >= 0) & (index["number"] < len(self._column))).all():
-            raise self._damaged()
         spans = [self._span(number) for number in index["number"].tolist()]
-        for start, end in spans:  # The kernel then fetches all at once, not a page fault at a time.
+        for start, end in spans:  # The kernel then fetches all at once.
             page = start - start % mmap.PAGESIZE
-            with suppress(ValueError, OverflowError):  # Damage is found below.
-                self._map.madvise(mmap.MADV_WILLNEED, page, end - page)
-        examples = [self._map[start:end] for start, end in spans]
+            self._map.madvise(mmap.MADV_WILLNEED, page, end - page)
+        # Read through the map, each example could add 2 MB of its neighbours to this process.
+        examples = [os.pread(self._descriptor, end - start, start) for start, end in spans]
         if list(map(describe, examples)) != index[["length", "loss_tokens", "digest"]].tolist():
             raise self._damaged()
         return examples
 
-    def _span(self, number: int) -> list[int]:
+    def _span(self, number: int) -> tuple[int, int]:
         """Where in the file an example starts and ends."""
-        cell = self._column.slice(number, 1).chunk(0)
-        _, offsets, values = cell.buffers()
-        within = np.frombuffer(offsets, np.int64, 2, 8 * cell.offset)
-        return (within + (values.address - self._buffer.address)).tolist()
+        if 0 <= number < len(self._column):
+            cell = self._column.slice(number, 1).chunk(0)
+            _, offsets, values = cell.buffers()
+            start, end = np.frombuffer(offsets, np.int64, 2, 8 * cell.offset).tolist()
+            if 0 <= start < end <= values.size:
+                position = values.address - self._buffer.address
+                return position + start, position + end
+        raise self._damaged()
 
     def _damaged(self) -> InputError:
         for entry in self._entries:
