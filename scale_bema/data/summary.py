@@ -16,9 +16,6 @@ LIMIT = "{limit:,} tokens (data.max_length)"
 REMARKS = {
     "empty": "dropped for an empty text or response, or no assistant turn",
     "no prompt": "kept although the prompt is empty",  # Often the wrong column was chosen.
-    "lost text": "lose reasoning or other text of an answer: the chat template leaves it out",
-    "lost system": "lose a system message: the chat template leaves it out",
-    "lost tools": "lose their list of tools: the chat template leaves it out",
     "text arguments": "kept although a tool call's arguments are not JSON, and are learned as text",
     "split": f"split into examples of at most {LIMIT}, losing nothing",
     "cut": f"truncated to {LIMIT}, losing {{lost_tokens:,}} response tokens",

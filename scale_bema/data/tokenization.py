@@ -33,7 +33,7 @@ class RowText(NamedTuple):
     """Written by the tokenizer's chat template, which places BOS and ends turns itself."""
 
     remarks: tuple[str, ...] = ()
-    """What the user is told about this row, as keys of `truncation.REMARKS`."""
+    """What the user is told about this row, as keys of `summary.REMARKS`."""
 
     skipped: bool = False
     """Turns with a loss follow, but were not rendered: they lie beyond the length limit."""
