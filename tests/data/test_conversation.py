@@ -142,7 +142,9 @@ def test_a_turn_or_call_that_would_vanish_is_refused(encode, messages, template,
         encode(messages, template)
 
 
-@pytest.mark.parametrize("name", ["deepseek_r1_distill", "qwen3", "qwen3_8"])
+@pytest.mark.parametrize(
+    "name", ["deepseek_r1_distill", "qwen3", "qwen3_8", "qwen3_5_nothink_training"]
+)
 @pytest.mark.parametrize(
     "answer",
     [turn("assistant", "<think>\nWHY\n</think>\n\nA"), turn("assistant", "A", thinking="WHY")],

@@ -41,9 +41,13 @@ class Rendering:
         self.text, self._tagged = template.render_tagged(messages, tools, prompted)
 
     def find(self, turn: int, prompt: str) -> list[Span]:
-        """The parts of the text that the model writes in a turn. None, if the turn is left out."""
+        """The parts of the text that the model writes in a turn. Empty if the turn is left out."""
         if self._template.has_tags:
-            return _merged(self._ends.whole_turn(self.text, s) for s in self._tagged_parts(turn))
+            parts = [self._ends.whole_turn(self.text, s) for s in self._tagged_parts(turn)]
+            if parts and _switch(prompt)["off"] and _reasons(self.messages[turn]):
+                # The tags leave out what this prompt fills in, and here that is the reasoning.
+                parts[0] = min(parts[0][0], common_prefix_len(prompt, self.text)), parts[0][1]
+            return _merged(parts)
         if not (span := self._changed_part(turn)):
             return []
         (start, end), calls = span, "tool_calls" in self.messages[turn]
@@ -182,8 +186,11 @@ def without_switch(prompt: str) -> str:
 
 def is_prompted_not_to_think(prompt: str, answer: Message) -> bool:
     """Whether the prompt turns reasoning off, for an answer that indeed has none."""
-    reasons = separate_reasoning(answer) or END_THINK in (answer["content"] or "")
-    return bool(_switch(prompt)["off"]) and not reasons
+    return bool(_switch(prompt)["off"]) and not _reasons(answer)
+
+
+def _reasons(answer: Message) -> bool:
+    return bool(separate_reasoning(answer)) or END_THINK in (answer["content"] or "")
 
 
 def _switch(prompt: str) -> re.Match[str]:

@@ -160,7 +160,8 @@ class ConversationFormat:
         self, messages: list[Message], numbers: list[int], tools: Tools, start: int
     ) -> None:
         """The prompt needs each message from `start` on, or the model learns to make it up."""
-        marks, needs_results = {}, True
+        marks: dict[int, str] = {}
+        needs_results = True
         for turn in reversed(range(start, len(messages))):
             role = messages[turn]["role"]
             if role == "assistant":  # Old results may go, if their answer is only context.
