@@ -11,7 +11,6 @@ EXPORT_RECORD = "scale_bema.json"
 CONFIG = "config.yaml"
 STOPPED = "stopped"
 LOCK = ".lock"
-OWNER = ".owner"
 CODE = "code"
 PROFILES = "profiles"
 

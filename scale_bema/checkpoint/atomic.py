@@ -6,7 +6,6 @@ that rename one folder only one succeeds, so what one job deletes, no other can 
 
 import ctypes
 import errno
-import fcntl
 import os
 import re
 import secrets
@@ -14,24 +13,23 @@ import shutil
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from scale_bema.errors import CheckpointError
-from scale_bema.parallel import ranks
+from scale_bema.parallel import lock, ranks
 
 VISIBILITY_SECONDS = 60.0
 """How long a network file system may take to show one rank a folder that another has made."""
 
-guards: list[Callable[[], None]] = []
-"""Called before a folder is replaced or deleted. One raises if this job has lost that right."""
-
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_LOCK_SUFFIX = ".partial-lock"
 
 # Earlier releases wrote no stamp, and put a number after a folder that they could not delete.
 _HIDDEN = re.compile(
-    r"\.(?P<target>.+?)(?P<stamp>\.[0-9a-f]{24})?\.(?P<kind>(partial|previous)(-[0-9a-f]{8})?)"
+    r"\.(?P<target>.+?)(?P<stamp>\.[0-9a-f]{24})?"
+    r"\.(?P<kind>(partial|previous)(-[0-9a-f]{8}|-lock)?)"
 )
 
 
@@ -43,30 +41,30 @@ def staged(target: Path, *, shared: bool = True) -> Iterator[Path]:
     all ranks or on none, which `ranks.raise_on_all_ranks` sees to.
     """
     first = ranks.rank() == 0
-    target = target.resolve()
+    given, target = target, target.resolve()
     staging = target.with_name(ranks.broadcast_object(_hidden(target, "partial").name))
     action = f"Writing {target}"
     with ExitStack() as held:
         with ranks.raise_on_all_ranks(CheckpointError, action):
             if first:
+                lock.check_folders_of(given)
                 recover(target)
-                staging.mkdir(parents=True)
+                # It keeps other jobs from taking `staging` for what a killed write has left.
+                in_use = held.enter_context(lock.Lock(staging.with_suffix(_LOCK_SUFFIX)))
+                staging.mkdir()
                 held.callback(_discard, staging, target)
-                descriptor = held.enter_context(_in_use(staging))
-        try:
-            if shared:
-                check_shared(staging)
-            yield staging
-        except CheckpointError as error:
-            if first and not staging.exists():
-                error.add_note(_taken(target))
-            raise
+        if shared:
+            check_shared(staging)
+        yield staging
         with ranks.raise_on_all_ranks(CheckpointError, action), held:
             if first:
-                _check_not_taken(staging, descriptor, target)
+                in_use.check()  # else a writer's `mkdir` may have made a folder of the later files
                 for path in (*staging.rglob("*"), staging):
                     _fsync(path)
-                _replace(staging, target)
+                lock.check_folders_of(given)
+                if not _exchange(staging, target):
+                    _replace_by_renames(staging, target)
+                _fsync(target.parent)
 
 
 def readable(target: Path) -> Path:
@@ -83,12 +81,12 @@ def unfinished(folder: Path) -> set[Path]:
 
 def recover(target: Path) -> None:
     """Tidy up after writes to `target` that were killed."""
-    check_guards()
+    lock.check_folders_of(target)
     _settle(target)
     for name in _hidden_names(target.parent):
         if name["target"] == target.name and name["kind"] != "previous":
             leftover = target.with_name(name.string)
-            if not _is_in_use(leftover):
+            if not lock.live_holder(leftover.with_suffix(_LOCK_SUFFIX)):
                 _discard(leftover, target)
 
 
@@ -104,11 +102,6 @@ def promote(complete: Path, target: Path) -> None:
     # An exchange would leave the old contents under the name that stands for the new ones.
     _replace_by_renames(complete, target)
     _fsync(target.parent)
-
-
-def check_guards() -> None:
-    for guard in guards:
-        guard()
 
 
 def check_renames(folder: Path) -> None:
@@ -164,7 +157,8 @@ def _fsync(path: Path) -> None:
 def _hidden(target: Path, kind: str) -> Path:
     """A name that is used only once, and that sorts by time.
 
-    A "partial" folder counts for nothing. A "previous" one is a whole `target`, moved aside.
+    A "partial" folder counts for nothing, and has a lock beside it while it is being written.
+    A "previous" one is a whole `target`, moved aside.
     """
     return target.with_name(f".{target.name}.{time.time_ns():016x}{secrets.token_hex(4)}.{kind}")
 
@@ -202,51 +196,6 @@ def _discard(folder: Path, target: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
     if os.path.lexists(folder):
         warnings.warn(f"{folder} is not needed, but could not be deleted.", stacklevel=2)
-
-
-@contextmanager
-def _in_use(staging: Path) -> Iterator[int]:
-    """Ask other jobs not to take `staging` for a leftover, and yield its descriptor.
-
-    A job that cannot see this lock makes the write fail, and does no other harm.
-    """
-    with ExitStack() as held:
-        descriptor = os.open(staging, os.O_RDONLY)
-        held.callback(os.close, descriptor)
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # for forked workers too
-        yield descriptor
-
-
-def _is_in_use(staging: Path) -> bool:
-    try:
-        descriptor = os.open(staging, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
-
-
-def _check_not_taken(staging: Path, descriptor: int, target: Path) -> None:
-    """A writer's `mkdir` may have made a new folder of this name, with only the later files."""
-    os.scandir(staging.parent).close()  # makes NFS drop what it has cached of the parent
-    if not staging.exists() or not os.path.samestat(staging.stat(), os.fstat(descriptor)):
-        raise CheckpointError(_taken(target))
-
-
-def _taken(target: Path) -> str:
-    return f"Another job is writing {target} too, and has deleted what this one wrote."
-
-
-def _replace(staging: Path, target: Path) -> None:
-    check_guards()
-    if not _exchange(staging, target):
-        _replace_by_renames(staging, target)
-    _fsync(target.parent)
 
 
 def _replace_by_renames(complete: Path, target: Path) -> None:

@@ -1,5 +1,6 @@
 """Hands Megatron's own parser, builders and loss to its `pretrain`."""
 
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from megatron.training.datasets.providers import build_gpt_datasets
 from megatron.training.losses import build_loss_func
 
 from scale_bema.integrations.megatron_lm import MegatronBEMACallback
-from scale_bema.pretrain_gpt import cpu, flags, repairs
+from scale_bema.pretrain_gpt import cpu, flags, repairs, start
 from scale_bema.pretrain_gpt.forward import forward_step
 
 
@@ -35,15 +36,17 @@ def run(callback_options: dict[str, Any] | None) -> None:
     )
     global_vars.set_run_config(config)
     pretrain, store = inprocess_restart.maybe_wrap_for_inprocess_restart(training.pretrain)
-    pretrain(
-        config,
-        _datasets,
-        ModelType.encoder_or_decoder,
-        partial(forward_step, build_loss_func(config)),
-        get_embedding_ranks=_embedding_ranks,
-        store=store,
-        callbacks=callbacks,
-    )
+    with ExitStack() as held:
+        start.lock_at_start(held)
+        pretrain(
+            config,
+            _datasets,
+            ModelType.encoder_or_decoder,
+            partial(forward_step, build_loss_func(config)),
+            get_embedding_ranks=_embedding_ranks,
+            store=store,
+            callbacks=callbacks,
+        )
 
 
 def _datasets(sizes: Any, vp_stage: int | None = None) -> Any:

@@ -22,12 +22,13 @@ def without_folder_renames(patch):
 
 
 def without_locks(patch):
-    """As some Lustre mounts, and as two hosts are to each other on GPFS."""
+    """As some Lustre mounts."""
 
     def unsupported(*args):
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
 
     patch.setattr(fcntl, "flock", unsupported)
+    patch.setattr(fcntl, "lockf", unsupported)
 
 
 def without_exchange(patch):

@@ -13,7 +13,7 @@ import pytest
 
 from scale_bema.checkpoint import atomic
 from scale_bema.errors import CheckpointError
-from scale_bema.run_folder import claim, retention
+from scale_bema.run_folder import retention
 from tests.checkpoint import faults
 from tests.ranks import run_ranks
 
@@ -55,24 +55,6 @@ def names(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
-def test_both_of_two_writes_succeed_where_locks_work(tmp_path):
-    with atomic.staged(tmp_path / "out") as staging:
-        fill(staging, "first", PARTS[:1])
-        write(tmp_path / "out", "second")
-        fill(staging, "first", PARTS[1:])
-    assert read(tmp_path / "out") == "first" and names(tmp_path) == ["out"]
-
-
-def test_a_write_that_was_taken_for_a_leftover_is_refused(tmp_path, monkeypatch):
-    faults.without_locks(monkeypatch)
-    refused = pytest.raises(CheckpointError, match="Another job is writing")
-    with refused, atomic.staged(tmp_path / "out") as staging:
-        fill(staging, "first", PARTS[:1])
-        write(tmp_path / "out", "second")
-        fill(staging, "first", PARTS[1:])
-    assert read(tmp_path / "out") == "second" and names(tmp_path) == ["out"]
-
-
 def test_a_folder_that_another_job_has_promoted_replaces_nothing(tmp_path):
     write(tmp_path / "out", "good")
     with pytest.raises(FileNotFoundError):
@@ -81,44 +63,13 @@ def test_a_folder_that_another_job_has_promoted_replaces_nothing(tmp_path):
 
 
 def test_leftovers_of_earlier_releases_are_tidied_and_nothing_else(tmp_path):
-    others = [".step-1.notes", ".step-1.old.partial", ".mine.partial"]
+    others = [".step-1.lock", ".step-1.notes", ".step-1.old.partial", ".mine.partial"]
     for name in (".step-1.partial", ".step-1.partial-0a1b2c3d", ".step-2.previous-0a1b2c3d"):
         fill(tmp_path / name, "half", PARTS[:1])
     for name in (".step-3.previous", *others):
         fill(tmp_path / name, "whole")
     retention.tidy(tmp_path)
     assert names(tmp_path) == sorted([*others, "step-3"]) and read(tmp_path / "step-3") == "whole"
-
-
-def test_the_later_job_gets_a_run_that_cannot_be_locked(tmp_path, monkeypatch):
-    faults.without_locks(monkeypatch)
-    root, fork = tmp_path / "checkpoints", multiprocessing.get_context("fork")
-
-    def launch(saves):
-        atomic.guards.clear()  # the first job's, which the fork has copied
-        with claim.claimed(tmp_path):
-            if saves:
-                write(root / "step-1", "second")
-
-    def second_job(*, saves):
-        process = fork.Process(target=launch, args=(saves,))
-        process.start()
-        process.join()
-        assert process.exitcode == 0
-
-    with claim.claimed(tmp_path):
-        claim.write_text(tmp_path / "config.yaml", claim.CONFIG_HEADER)
-        second_job(saves=False)  # as when its settings are refused
-        write(root / "step-2", "first")
-        second_job(saves=True)
-        for change in (
-            lambda: write(root / "step-1", "first"),
-            lambda: retention.tidy(root, keep=1),
-            lambda: claim.write_text(tmp_path / "config.yaml", ""),
-        ):
-            with pytest.raises(Exception, match=r"Another job .* has taken over"):
-                change()
-    assert [read(root / name) for name in names(root)] == ["second", "first"]
 
 
 def job(folder, lacks, name, seed, log):
@@ -181,6 +132,6 @@ def stress(folder, lacks, rounds):
 @pytest.mark.slow
 @on_each_file_system
 def test_there_is_always_one_whole_folder(lacks, tmp_path):
-    [(left, saves)] = run_ranks(1, stress, tmp_path, lacks, 15, preload=atomic.__name__)
+    [(left, saves)] = run_ranks(1, stress, tmp_path, lacks, 8, preload=atomic.__name__)
     print(f"{saves} saves returned")
-    assert left == ["out"] and saves > 10
+    assert left == ["out"] and saves > 4

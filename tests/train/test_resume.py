@@ -5,13 +5,13 @@ import json
 import os
 import resource
 import signal
-import subprocess
 import sys
 
 import pytest
 import torch.distributed as dist
 
 from scale_bema.cli.main import main as cli
+from scale_bema.run_folder import claim
 from tests.engines.deepspeed.launch import on_ranks
 from tests.ranks import RankFailed
 from tests.train import runs
@@ -147,18 +147,10 @@ def test_a_folder_with_other_results_is_refused(name, inputs, whole, tmp_path):
     runs.assert_same_weights(tmp_path / name, whole / "bema")
 
 
-def test_a_second_job_is_refused_until_the_first_is_killed(inputs, tmp_path):
-    holder = (
-        "import fcntl, sys; lock = open(sys.argv[1], 'w'); fcntl.flock(lock, fcntl.LOCK_EX); "
-        "print(flush=True); input()"
-    )
-    argv = runs.flags(inputs, tmp_path, "--steps", 1)
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", holder, tmp_path / ".lock"], **pipes) as first:
-        first.stdout.readline()
-        assert "Another job" in runs.refusal(2, argv)
-        first.kill()
-    assert runs.run(2, argv)
+def test_a_second_job_is_refused_on_all_ranks(inputs, tmp_path):
+    with claim.locked(tmp_path):
+        assert "Another job" in runs.refusal(2, runs.flags(inputs, tmp_path))
+    assert not [*tmp_path.iterdir()]
 
 
 def test_averaging_can_start_on_resume(inputs, whole, tmp_path, capsys):

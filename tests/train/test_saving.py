@@ -78,7 +78,7 @@ def launch_on(argv, file_system):
 def test_a_bucket_mount_is_refused_before_the_first_step(inputs, tmp_path):
     errors = on_ranks(2, launch_on, runs.flags(inputs, tmp_path), faults.without_folder_renames)
     assert all("cannot rename a folder" in str(error) for error in errors)
-    assert [path.name for path in tmp_path.iterdir()] == [".lock"]
+    assert not [*tmp_path.iterdir()]
 
 
 def test_a_checkpoint_that_cannot_be_deleted_is_a_warning(inputs, whole, tmp_path, capsys):

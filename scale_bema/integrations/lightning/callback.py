@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -30,6 +30,7 @@ from scale_bema.hook.held_out import HeldOut
 from scale_bema.integrations.lightning.held_out import Metric, held_out_of, named_metric
 from scale_bema.integrations.lightning.hook import ModuleHook, close_hooks_of
 from scale_bema.parallel import ranks
+from scale_bema.run_folder.claim import locked
 
 _REWRAPPING_STRATEGIES = ("deepspeed", "fsdp")
 """These partition the module anew for each call of the Trainer, and without masters outside fit."""
@@ -165,7 +166,8 @@ class BEMACallback(Callback):
     def _run_stage(self, trainer: Trainer) -> Any:
         """Surround the loop of `fit`, `validate`, `test` or `predict`."""
         del trainer._run_stage
-        with _among_ranks_of(trainer):
+        folder = self._folder if trainer.state.fn == "fit" else None
+        with _among_ranks_of(trainer), locked(folder) if folder else nullcontext():
             return self._run_with_hook(trainer)
 
     def _run_with_hook(self, trainer: Trainer) -> Any:

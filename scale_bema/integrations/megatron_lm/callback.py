@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -18,7 +19,7 @@ from scale_bema.engines.dispatch import adapter_for
 from scale_bema.errors import InputError, UnsupportedError
 from scale_bema.hook import BEMA, exporting
 from scale_bema.hook.console import say
-from scale_bema.integrations.megatron_lm import hf_export, loop, saved_state
+from scale_bema.integrations.megatron_lm import hf_export, loop, records, saved_state
 from scale_bema.integrations.megatron_lm.run import PretrainRun
 from scale_bema.parallel import ranks
 from scale_bema.provenance import SnapshotConfig
@@ -75,9 +76,14 @@ class MegatronBEMACallback(Callback):
         # Bad settings are refused before the slow start.
         self._averages(self._config.update_freq).blend(Choice(evaluate), Progress(0))
         StatePlacement(offload)
+        self._lock = ExitStack()
         self._run: PretrainRun | None = None
         self.bema: BEMA | None = None
         """The hook, once Megatron has built the model."""
+
+    def on_setup_start(self, context: CallbackContext) -> None:
+        """Before the checkpoint is loaded, since a job that still runs would save newer ones."""
+        self._lock = records.lock_save_folder()
 
     def on_data_init_start(self, context: CallbackContext) -> None:
         """The first event after Megatron has loaded its checkpoint."""
@@ -98,6 +104,7 @@ class MegatronBEMACallback(Callback):
         self._run = PretrainRun(
             self.bema,
             context,
+            lock=self._lock,
             evaluate=self._evaluate,
             export_to=self._export_to,
             snapshot=self._snapshot,

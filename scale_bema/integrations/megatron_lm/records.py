@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,15 @@ from scale_bema.metrics import MetricLogger, MetricsConfig
 from scale_bema.parallel import ranks
 from scale_bema.provenance import SnapshotConfig, take_snapshot
 from scale_bema.run_folder import claim
+
+
+def lock_save_folder() -> ExitStack:
+    """Lock `--save` until the result is closed. A job that only evaluates writes nothing there."""
+    settings = global_vars.get_run_config()
+    root = settings.checkpoint.save
+    if not root or "://" in str(root) or settings.validation.skip_train:
+        return ExitStack()
+    return claim.locked(Path(root))
 
 
 def has_another_logger(folder: Path) -> bool:
@@ -53,7 +63,6 @@ class Records:
         self._folder, self._bema, self._iteration = folder, bema, iteration
         with ranks.raise_on_all_ranks(InputError, f"Opening {folder}"):
             if ranks.rank() == 0:
-                folder.mkdir(parents=True, exist_ok=True)
                 (folder / file_names.STOPPED).unlink(missing_ok=True)
         atomic.check_shared(folder)
         plan = {"version": 1, "steps": global_vars.get_run_config().train.train_iters}

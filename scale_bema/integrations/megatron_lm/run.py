@@ -26,6 +26,7 @@ class PretrainRun:
         bema: BEMA,
         context: Any,
         *,
+        lock: ExitStack,
         evaluate: str,
         export_to: Path | None,
         snapshot: SnapshotConfig | None,
@@ -35,6 +36,7 @@ class PretrainRun:
         self._bema, self._context, self._evaluated = bema, context, Choice(evaluate)
         self._iteration = loop.counters(context).iteration
         self._swap, self._tune, self._tune_examples = ExitStack(), tune, tune_examples
+        self._lock = lock
         self._closing_lines: list[str] = []
         self._sets: list[ValidationBatches] = []
         self._losses: list[float] = []
@@ -115,6 +117,7 @@ class PretrainRun:
         finalize(*args, **kwargs)
         if self._trained and kwargs.get("terminate"):
             self._finish()
+            self._lock.close()
             say(*self._closing_lines)
 
     def _validate(self, validate: Callable, *args: Any, **kwargs: Any) -> None:

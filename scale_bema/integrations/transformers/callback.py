@@ -19,7 +19,8 @@ from scale_bema.errors import InputError, UsageError
 from scale_bema.hook import BEMA
 from scale_bema.integrations.transformers.caller import train_call
 from scale_bema.integrations.transformers.reference import SyncSchedule, add_reference_adapter
-from scale_bema.integrations.transformers.run import TrainerHook
+from scale_bema.integrations.transformers.run import TrainerHook, unlock_on_error
+from scale_bema.run_folder.claim import locked
 
 
 @remembers_arguments
@@ -103,8 +104,9 @@ class BEMACallback(TrainerCallback):
             add_reference_adapter(kwargs["model"])
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        averages = replace(self._averages, main=self.config)
-        self._run = TrainerHook(train_call(state), averages, **self._options)
+        call, averages = train_call(state), replace(self._averages, main=self.config)
+        lock = locked(call.output_dir)
+        self._run = unlock_on_error(lock, TrainerHook, call, averages, lock, **self._options)
         self.config = self._run.bema.config
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

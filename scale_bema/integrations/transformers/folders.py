@@ -11,14 +11,6 @@ from scale_bema.parallel import ranks
 from scale_bema.run_folder import average_state
 
 
-def check_shared(output_dir: Path) -> None:
-    """Raise now, and not at the first checkpoint, unless all ranks can write the state there."""
-    with ranks.raise_on_all_ranks(CheckpointError, f"Creating {output_dir}"):
-        if ranks.rank() == 0:
-            output_dir.mkdir(parents=True, exist_ok=True)
-    atomic.check_shared(output_dir)
-
-
 def save_into(checkpoint: Path, savers: Mapping[str, Callable[[Path], object]]) -> None:
     """Write the callback's folders, by name, out of sight, then move them into `checkpoint`.
 
@@ -40,7 +32,7 @@ def save_into(checkpoint: Path, savers: Mapping[str, Callable[[Path], object]]) 
                     atomic.promote(hidden / f"{checkpoint.name}.{name}", checkpoint / name)
                 else:  # from an earlier run to the same step
                     atomic.remove(checkpoint / name)
-            with suppress(OSError):  # another job may be using it
+            with suppress(OSError):  # it is not there if nothing was saved
                 hidden.rmdir()
 
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from scale_bema import file_names
 from scale_bema.averaging.average_set import AverageSet
 from scale_bema.averaging.config import BEMAConfig, suited_update_freq
 from scale_bema.averaging.placement import Offload
+from scale_bema.checkpoint import atomic
 from scale_bema.engines.dispatch import adapter_for
 from scale_bema.engines.torch import flat_parameters
 from scale_bema.errors import ScaleBemaError, UsageError
@@ -46,6 +47,7 @@ class TrainerHook:
         self,
         call: TrainCall,
         averages: AverageSet,
+        lock: ExitStack,
         *,
         auto_update_freq: bool,
         device: str | torch.device | None,
@@ -56,12 +58,12 @@ class TrainerHook:
         **options: Any,
     ) -> None:
         trainer = self._trainer = call.trainer
-        self._state, self._output_dir = trainer.state, call.output_dir
+        self._state, self._output_dir, self._lock = trainer.state, call.output_dir, lock
         _refuse_second_callback(trainer)
         settings = trainer.args
         self._saves_state = not settings.save_only_model or settings.load_best_model_at_end
         if self._saves_state and settings.save_strategy != "no":
-            folders.check_shared(self._output_dir)
+            atomic.check_shared(self._output_dir)
         self._adapter = adapter_for(trainer.model_wrapped, trainer.optimizer, **options)
         self._close_earlier_runs()
         exporting.check(
@@ -93,6 +95,10 @@ class TrainerHook:
         self._intercept(trainer, "_save_checkpoint", self._save_checkpoint)
         self._intercept(trainer, "_load_best_model", self._load_best_model)
         self._adapter.intercept(trainer.callback_handler, "on_train_end", self._on_train_end)
+        # No event follows an error. A Trainer without these methods stays locked until `close`.
+        for name in ("_run_epoch", "_finalize_training"):
+            if hasattr(trainer, name):
+                self._adapter.intercept(trainer, name, partial(unlock_on_error, lock))
         evaluation = self._evaluation = Evaluation(trainer, self.bema)
         if evaluate:
             self._intercept(trainer, "evaluate", evaluation.evaluate)
@@ -131,6 +137,7 @@ class TrainerHook:
 
     def close(self) -> None:
         self.bema.detach()
+        self._lock.close()
         _open.discard(self)
 
     def _suited(self, config: BEMAConfig, saved: Path | None) -> BEMAConfig:
@@ -209,12 +216,22 @@ class TrainerHook:
     def _on_train_end(self, event: Callable, *args: Any, **kwargs: Any) -> Any:
         """Print the verdict after all callbacks, so that the progress bar does not bury it."""
         control = event(*args, **kwargs)
+        self._lock.close()
         self._print_closing_lines()
         return control
 
     def _print_closing_lines(self) -> None:
         say(*self._closing_lines)
         self._closing_lines = []
+
+
+def unlock_on_error(lock: ExitStack, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    """A notebook lives on after an interrupted `train()`, and must not keep other jobs out."""
+    try:
+        return function(*args, **kwargs)
+    except BaseException:
+        lock.close()
+        raise
 
 
 def _needs_merging(model: Any) -> bool:

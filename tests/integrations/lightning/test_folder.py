@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
-from scale_bema.errors import CheckpointError
+from scale_bema.errors import CheckpointError, InputError
 from scale_bema.integrations.lightning import BEMACallback
 from tests import SAMPLES, oracle
 from tests.integrations.lightning.runs import (
@@ -20,6 +20,7 @@ from tests.integrations.lightning.runs import (
     fit,
     no_warning_of_ours,
 )
+from tests.parallel.other_job import is_locked, other_job
 
 pytestmark = pytest.mark.slow
 
@@ -43,7 +44,7 @@ def test_only_bema_is_written_and_the_last_lines_name_it(tmp_path, capsys):
 
 def test_a_failed_write_raises(tmp_path, capsys):
     def replace_by_a_file(*_):
-        (tmp_path / "out").rmdir()
+        shutil.rmtree(tmp_path / "out")
         (tmp_path / "out").touch()
 
     spoiler = LambdaCallback(on_train_end=replace_by_a_file)
@@ -113,3 +114,15 @@ def test_a_power_average_that_the_earlier_release_lacked_starts_at_the_resume(tm
     assert_close(exported(tmp_path / "bema"), oracle.power(module.trajectory, 17))
     callback.bema.export(tmp_path / "standard", "standard")
     assert_average(exported(tmp_path / "standard"), sample_trajectory() + module.trajectory[1:])
+
+
+def test_the_folder_is_locked_during_a_fit(tmp_path):
+    with other_job(tmp_path), pytest.raises(InputError, match="Another job"):
+        fit(tmp_path, Module(), BEMACallback())
+
+    def crash(*_):
+        raise ZeroDivisionError(is_locked(tmp_path))
+
+    with pytest.raises(ZeroDivisionError, match="True"):
+        fit(tmp_path, Module(), BEMACallback(), LambdaCallback(on_train_batch_end=crash))
+    assert names(tmp_path) == []

@@ -14,6 +14,7 @@ from tests.contract.suite import assert_same
 from tests.engines.megatron.launch import launch
 from tests.integrations.megatron_lm import NVRX, runs
 from tests.integrations.megatron_lm.runs import BEMA, NO_DROPOUT, STEPS, pretrain, weights
+from tests.parallel.other_job import other_job
 from tests.ranks import RankFailed, run_ranks
 
 pytestmark = [pytest.mark.slow, runs.needs_entry]
@@ -198,4 +199,25 @@ def _on_a_bucket_mount(folder, flags):
 def test_a_folder_that_cannot_be_renamed_is_refused_before_the_first_step(data, tmp_path):
     with pytest.raises(RankFailed, match=r"error: The file system of .* cannot rename a folder"):
         launch(2, _on_a_bucket_mount, tmp_path, f"{data} {BEMA}")
+    assert not [*tmp_path.iterdir()]
+
+
+def refused(folder, flags):
+    """The exit status of one rank's program."""
+
+    def leave(status):
+        raise InterruptedError(status)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(InterruptedError) as ended:
+        patch.setattr(os, "_exit", leave)
+        patch.setattr("scale_bema.pretrain_gpt.entry.global_rank", lambda: 0)  # others linger
+        runs.entry(folder, flags)
+    return ended.value.args[0]
+
+
+def test_a_second_job_is_refused_before_megatron_opens_its_logs(data, tmp_path, capsys):
+    flags = f"{data} --tensorboard-dir {tmp_path}/events --log-progress"
+    with other_job(tmp_path):
+        assert launch(2, refused, tmp_path, flags) == [2, 2]
+    assert capsys.readouterr().out.count("error: Another job") == 2
     assert not [*tmp_path.iterdir()]

@@ -3,7 +3,7 @@
 import pytest
 from transformers import TrainerCallback
 
-from scale_bema.errors import CheckpointError
+from scale_bema.errors import CheckpointError, InputError
 from tests import oracle
 from tests.contract.suite import SETTINGS, assert_close, assert_same
 from tests.integrations.transformers.trainers import (
@@ -18,6 +18,7 @@ from tests.integrations.transformers.trainers import (
     trainer,
     weights_in,
 )
+from tests.parallel.other_job import is_locked, other_job
 
 pytestmark = pytest.mark.slow
 
@@ -132,3 +133,17 @@ def test_a_run_killed_while_tuning_is_finished_by_a_resume(tmp_path):
         trainer(tmp_path, [callback()], **settings).train(resume_from_checkpoint=True)
         assert names_in(tmp_path) == ["bema", "checkpoint-32"]
         assert_tuned(tmp_path, record)
+
+
+def test_the_folder_is_locked_while_the_trainer_trains(tmp_path):
+    seen = []
+
+    class Probe(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            seen.append(is_locked(tmp_path))
+
+    short = trainer(tmp_path, [callback(), Probe()], max_steps=1)
+    with other_job(tmp_path), pytest.raises(InputError, match="Another job"):
+        short.train()
+    short.train()
+    assert seen == [True] and not is_locked(tmp_path)
