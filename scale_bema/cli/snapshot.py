@@ -35,6 +35,7 @@ def main(argv: list[str]) -> int:
             launch,
             label=args.name,
             reuse=args.reuse,
+            unaltered=bool(command),
             exclude=args.exclude,
         )
     except OSError as error:

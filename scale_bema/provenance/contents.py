@@ -10,9 +10,9 @@ from pathlib import Path
 from scale_bema.provenance.config import SnapshotConfig
 from scale_bema.provenance.detection import PRIVATE_KEY, find_secrets_in_all
 from scale_bema.provenance.listing import Listing
-from scale_bema.provenance.manifest import Secret
+from scale_bema.provenance.manifest import SECRET, Secret
 from scale_bema.provenance.redaction import replace_secrets
-from scale_bema.provenance.rules import SECRET, is_code, is_private_env, syntax_of
+from scale_bema.provenance.rules import is_code, is_private_env, syntax_of
 from scale_bema.provenance.store import File, read_file
 
 MB = 1_000_000

@@ -1,7 +1,7 @@
 """Finds the secrets in a file's bytes.
 
-Kingfisher's rules know several hundred providers' keys by their form. Our own rules add what it
-lacks: a secret of no known form, which only the name or the command beside it gives away.
+Kingfisher's rules know several hundred providers' keys by their form. Our own two rules add any
+other long random value, and passwords.
 """
 
 import re
@@ -11,10 +11,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import TYPE_CHECKING
 
-from scale_bema.provenance.credentials import is_stand_in, looks_random
-from scale_bema.provenance.named_secrets import find_among_secrets, find_by_name
+from scale_bema.provenance.passwords import find_passwords, is_stand_in
 from scale_bema.provenance.patterns import Span, Syntax
-from scale_bema.provenance.placed_secrets import find_by_place
+from scale_bema.provenance.random_values import find_random_values
+from scale_bema.provenance.randomness import has_random_part
 
 if TYPE_CHECKING:
     from kingfisher_sdk import Scanner
@@ -35,7 +35,7 @@ def find_secrets_in_all(files: Sequence[tuple[bytes, Syntax]]) -> list[list[Span
     ours = _in_batches(files, _by_context)
     theirs = _in_batches(files, lambda data, _: list(_by_form(data)))
     return [
-        _merged(data, ours.get(index, []) + theirs.get(index, []))
+        _merged(data, theirs.get(index, []) + ours.get(index, []))
         for index, (data, _) in enumerate(files)
     ]
 
@@ -52,8 +52,8 @@ def _in_batches(
     for syntax, indices in small.items():
         for start in range(0, len(indices), _FILES_PER_BATCH):
             batch = indices[start : start + _FILES_PER_BATCH]
-            # The `#` keeps a name at the end of one file from taking a value from the next.
-            if find(b"\n#\n".join(files[index][0] for index in batch), syntax):
+            # The `#-` keeps the end of one file from saying anything about the start of the next.
+            if find(b"\n#-\n".join(files[index][0] for index in batch), syntax):
                 single += batch
     return {index: find(*files[index]) for index in single}
 
@@ -96,7 +96,7 @@ def _by_form(data: bytes) -> Iterator[Span]:
         else:
             # Embedded data, such as a notebook's picture, matches a short prefix by chance.
             is_embedded = start > 60 and _BASE64.match(data, start - 60, start)
-            found = not is_embedded and (looks_random(value) or not is_stand_in(value))
+            found = not is_embedded and (has_random_part(value) or not is_stand_in(value))
         # An invisible finding, such as an account's name, only supports another one. The one for
         # curl covers the quotes and the user too, so our own rule stands in for it.
         if found and finding.visible and rule != "curl-auth-user":
@@ -104,10 +104,5 @@ def _by_form(data: bytes) -> Iterator[Span]:
 
 
 def _by_context(data: bytes, syntax: Syntax) -> list[Span]:
-    # Latin-1 keeps each byte's offset, whatever the file's encoding.
-    text, lower = data.decode("latin-1"), data.lower().decode("latin-1")
-    return [
-        *find_by_name(text, lower, syntax),
-        *find_among_secrets(text, lower, syntax),
-        *find_by_place(text, lower),
-    ]
+    random_values = () if syntax == "data" else find_random_values(data)
+    return [*find_passwords(data, syntax), *random_values]

@@ -13,6 +13,7 @@ from scale_bema.text import first_few
 FORMAT_VERSION = 2
 RECORDS = ".provenance"  # Not ".snapshot", which many NFS servers reserve.
 MANIFEST = f"{RECORDS}/manifest.json"
+SECRET = "secret"  # A reason in `skipped`.
 
 FileEntry = dict[str, str | bool]
 """A file's `sha256` and whether it is `executable`, or the target of a `link`."""
@@ -57,6 +58,11 @@ class Manifest:
     @property
     def commit(self) -> str | None:
         return self.git.commit if self.git else None
+
+    @property
+    def altered(self) -> list[str]:
+        """The files that were redacted, or left out as secret. A job would not read the same."""
+        return sorted([*self.redacted, *(p for p, why in self.skipped.items() if why == SECRET)])
 
     def to_json(self) -> dict[str, Any]:
         # `asdict` would spend a second on copying the entries of a large project.

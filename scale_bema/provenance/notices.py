@@ -1,8 +1,11 @@
 """Says at each launch how a snapshot differs from the project that it was taken of."""
 
 import logging
+import shlex
 from collections import defaultdict
+from pathlib import Path
 
+from scale_bema.errors import InputError
 from scale_bema.provenance.contents import CAPS
 from scale_bema.provenance.manifest import MANIFEST, Manifest
 from scale_bema.provenance.rules import NEVER_CODE
@@ -11,6 +14,23 @@ from scale_bema.text import first_few, printable
 MAX_NAMED = 50
 
 logger = logging.getLogger(__name__)
+
+
+def refuse_if_altered(manifest: Manifest, stored_in: Path | None) -> None:
+    """`stored_in` is an existing snapshot in which the files are already altered."""
+    if not (paths := manifest.altered):
+        return
+    lines = {secret.path: f"{secret.path}:{secret.line}" for secret in reversed(manifest.secrets)}
+    remedy = (
+        f"Copy each as it is (--allow {printable(shlex.quote(paths[0]))}), leave it out if the job "
+        "does not read it (--exclude), or move the secret into the environment."
+    )
+    if stored_in:
+        remedy = f"Take it again from the project, under another name than {stored_in}. {remedy}"
+    raise InputError(
+        "The command was not started: it would run without what looks secret in "
+        f"{first_few([lines.get(path, path) for path in paths], MAX_NAMED)}. {remedy}"
+    )
 
 
 def report_differences(manifest: Manifest) -> None:

@@ -1,19 +1,20 @@
-"""What our own secret rules have in common.
+"""What the rules for secrets have in common."""
 
-They read a file in lower case, and each starts with a literal, which `re` finds many times faster
-than a choice of words. Repeats are bounded or possessive, so time grows linearly with a line.
-"""
-
+import re
 from typing import Literal, NamedTuple
 
-Syntax = Literal["code", "settings", "env"]
-"""A bare word is a variable in code, and a value in settings (YAML, shell) and in env files."""
+Syntax = Literal["code", "settings", "data"]
+"""A bare word is a variable in code, and a value in settings. Data looks random by nature."""
 
-QUOTE = r"""\\?["']"""  # Escaped in a notebook's cells, and in JSON on a command line.
-RANDOM = r"(?P<value>[\w+/][\w+/~%.-]{11,4000}+=*+)"
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 
 class Span(NamedTuple):
     start: int
     end: int
     rule: str
+
+
+def words_of(name: str) -> str:
+    """`hubToken2` and `HUB_TOKEN` both give "hub token"."""
+    return " ".join(_WORD.findall(name)).lower()

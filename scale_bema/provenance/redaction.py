@@ -7,9 +7,10 @@ from enum import Enum
 from typing import Any
 
 from scale_bema.errors import InputError
-from scale_bema.provenance.credentials import Name, is_no_value, judge_name, looks_random
 from scale_bema.provenance.detection import PRIVATE_KEY, find_secrets
+from scale_bema.provenance.passwords import NO_VALUE, is_password_name, is_secret_name
 from scale_bema.provenance.patterns import Span
+from scale_bema.provenance.randomness import has_random_part
 
 REDACTED = "REDACTED"  # A bare word is valid wherever a string was: YAML, shell, a URL.
 MAX_DEPTH = 100
@@ -17,7 +18,7 @@ MAX_DEPTH = 100
 
 def redact(obj: Any) -> Any:
     """A copy of `obj` made of JSON's types, with each secret replaced by "REDACTED"."""
-    return _redact(obj, name="", secret=False, depth=0)
+    return _redact(obj, section="", name="", secret=False, depth=0)
 
 
 def replace_secrets(data: bytes, spans: Sequence[Span]) -> bytes:
@@ -32,8 +33,8 @@ def replace_secrets(data: bytes, spans: Sequence[Span]) -> bytes:
     return b"".join([*parts, data[position:]])
 
 
-def _redact(obj: Any, name: str, secret: bool, depth: int) -> Any:
-    """`name` is that of the setting that holds `obj`. Below a `secret` one, any text is hidden."""
+def _redact(obj: Any, section: str, name: str, secret: bool, depth: int) -> Any:
+    """`obj` is the setting `name` in `section`. Below a `secret` setting, any text is hidden."""
     if depth > MAX_DEPTH:
         raise InputError(f"The config is nested more than {MAX_DEPTH} deep, or contains itself.")
     if isinstance(obj, Enum):
@@ -43,36 +44,39 @@ def _redact(obj: Any, name: str, secret: bool, depth: int) -> Any:
     elif type(obj).__name__.endswith("Namespace"):
         obj = vars(obj)
     if isinstance(obj, Mapping):
+        settings = {str(key): value for key, value in obj.items()}
         return {
-            str(key): _redact(value, str(key), secret or _is_secret(str(key), name), depth + 1)
-            for key, value in obj.items()
+            _redact_string(key, "", name) if has_random_part(key) else key: _redact(
+                value, name, key, secret or _is_secret(key, name), depth + 1
+            )
+            for key, value in settings.items()
         }
     if isinstance(obj, set | frozenset):
         obj = sorted(obj, key=str)
     if isinstance(obj, Sequence) and not isinstance(obj, str | bytes):
         flags = [_flag_of(before, item) for before, item in zip([None, *obj], obj, strict=False)]
         return [
-            _redact(item, flag or name, secret or _is_secret(flag), depth + 1)
+            _redact(item, section, flag or name, secret or _is_secret(flag), depth + 1)
             for flag, item in zip(flags, obj, strict=True)
         ]
-    if type(obj) is int and judge_name(name) is Name.PASSWORD:
+    if type(obj) is int and is_password_name(name):
         return REDACTED
     if obj is None or isinstance(obj, bool | int | float):
         return obj
-    return _redact_string(str(obj), name, secret)
-
-
-def _redact_string(text: str, name: str, secret: bool) -> str:
-    if secret and not is_no_value(text):
+    if secret and not NO_VALUE.fullmatch(str(obj)):
         return REDACTED
+    return _redact_string(str(obj), section, name)
+
+
+def _redact_string(text: str, section: str, name: str) -> str:
     option = re.fullmatch(r"(?s)([\w.+-]+)=(.*)", text)
-    if option and _is_secret(option[1]) and not is_no_value(option[2]):
+    if option and _is_secret(option[1]) and not NO_VALUE.fullmatch(option[2]):
         return f"{option[1]}={REDACTED}"
-    label = f"{name}: ".encode(errors="replace") if judge_name(name) else b""
+    label = f"{section}:\n {name}: ".encode(errors="replace")
     data = label + text.encode(errors="surrogatepass")
     # Every rank redacts its config, and most configs are not worth loading Kingfisher's rules for.
-    has_random_word = any(map(looks_random, re.findall(r"[A-Za-z\d]{12,}", text)))
-    spans = find_secrets(data, "settings", scanner=has_random_word)
+    spans = find_secrets(data, "settings", scanner=has_random_part(text))
+    spans = [span for span in spans if span.end > len(label)]
     if any(span.rule == PRIVATE_KEY or span.start < len(label) for span in spans):
         return REDACTED
     return replace_secrets(data, spans)[len(label) :].decode(errors="surrogatepass")
@@ -88,4 +92,4 @@ def _is_secret(name: str, section: str = "") -> bool:
     """Whether any value under this name is hidden. A record need not run, so it can be strict."""
     if name.lstrip("-").lower() in ("token", "secrets"):
         return True
-    return bool(name) and judge_name(f"{section}.{name}") >= Name.KEY
+    return bool(name) and is_secret_name(f"{section}.{name}")

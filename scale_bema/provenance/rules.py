@@ -7,11 +7,11 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 
 from scale_bema import file_names
-from scale_bema.provenance.manifest import MANIFEST, RECORDS
+from scale_bema.provenance.manifest import MANIFEST, RECORDS, SECRET
 from scale_bema.provenance.patterns import Syntax
 from scale_bema.provenance.store import STAGING_PREFIX
 
-SECRET, BEHIND_LINK = "secret", "behind a link"
+BEHIND_LINK = "behind a link"
 CACHE, ENVIRONMENT, SNAPSHOT = NEVER_CODE = ("cache", "virtual environment", "earlier snapshot")
 
 _SHELL = re.compile(r"(?i).*\.(sh|bash|zsh|slurm|sbatch|sub|pbs|mk)|(docker|make|just)file(\..*)?")
@@ -27,6 +27,10 @@ _CONFIG = re.compile(
 _ENV = re.compile(
     r"(?i)(?P<private>\.env(rc)?|\.env[._-](?!example$|sample$|template$).*|\.deepspeed_env"
     r"|\.?(.*[._-])?(secrets?|credentials?|api[_-]?keys?)\.(sh|env))|.*\.env"
+)
+_DATA = re.compile(
+    r"(?i).*\.(png|jpe?g|gif|webp|ico|svg|pdf|ttf|otf|woff2?|wav|mp[34]|tiktoken|model|spm)"
+    r"|(.*[._-])?(vocab\.(json|txt|bpe)|merges\.txt|(tokenizer|tekken)\.json|ignore-revs)"
 )
 _PROJECT_TEXT = re.compile(r"(?i).*\.(md|rst|txt|in|lock|typed)|\.git(ignore|modules)|hostfile")
 _SECRET = re.compile(
@@ -60,10 +64,10 @@ def syntax_of(path: str, data: bytes) -> Syntax:
     name = path.rpartition("/")[2]
     if _CODE.fullmatch(name):
         return "code"
-    if _ENV.fullmatch(name):
-        return "env"
+    if _DATA.fullmatch(name):
+        return "data"
     is_shell = _SHELL.fullmatch(name) or re.match(rb"#!.{0,40}sh\b", data)
-    return "settings" if is_shell or _CONFIG.fullmatch(name) else "code"
+    return "settings" if is_shell or _CONFIG.fullmatch(name) or _ENV.fullmatch(name) else "code"
 
 
 def is_environment(folder: Path) -> bool:
@@ -103,10 +107,10 @@ class PathFilter:
         folder, _, name = path.rpartition("/")
         if skipped := self._skipped_folder(folder):
             return (path, skipped[1]) if tracked else skipped
-        if _SECRET.fullmatch(name) or (not tracked and is_private_env(name)):
-            return path, SECRET
         if path in self._exclude:
             return path, "output"
+        if _SECRET.fullmatch(name) or (not tracked and is_private_env(name)):
+            return path, SECRET
         if tracked or is_code(path):
             return None
         if outputs := self._output_folder(folder):

@@ -20,12 +20,13 @@ from scale_bema.provenance.launch import Launch, describe_launch, global_rank, p
 from scale_bema.provenance.listing import Listing, list_project
 from scale_bema.provenance.manifest import (
     MANIFEST,
+    SECRET,
     GitState,
     Manifest,
     describe_changes,
     read_manifest,
 )
-from scale_bema.provenance.notices import report_differences
+from scale_bema.provenance.notices import refuse_if_altered, report_differences
 from scale_bema.provenance.project import Project, find_project
 from scale_bema.provenance.rules import PathFilter
 from scale_bema.provenance.store import File, Snapshot, write_named_snapshot, write_snapshot
@@ -72,11 +73,13 @@ def create_snapshot(
     *,
     label: str | None = None,
     reuse: bool = False,
+    unaltered: bool = False,
     exclude: Sequence[Path] = (),
 ) -> Snapshot:
     """Like `take_snapshot`, but works on any rank and raises on failure.
 
     With `reuse`, `label` is the whole name, and a snapshot of that name is never taken again.
+    With `unaltered`, it also raises if a file has to be changed or left out for a secret.
     """
     if label is not None and not re.fullmatch(r"\w[\w.+=@,-]{0,99}", label):
         raise InputError(
@@ -106,6 +109,8 @@ def create_snapshot(
     if outer:
         redacted |= files.keys() & outer.redacted
         listing.secrets += [secret for secret in outer.secrets if secret.path in redacted]
+        for left_out in set(outer.altered) - {*outer.redacted, *files}:
+            listing.skip(left_out, SECRET)
         git, diffs = inherit_history(project.root, entries)
     else:
         git, diffs = read_history(listing, files, config)
@@ -122,8 +127,12 @@ def create_snapshot(
         secrets=sorted(set(listing.secrets), key=astuple),
         allowed=sorted(listing.allowed & files.keys()),
     )
+    if unaltered and not reused:  # Before the name is taken, so that the remedy works.
+        refuse_if_altered(manifest, stored_in=project.root if outer else None)
     if named:
         snapshot = write_named_snapshot(named, files | diffs, manifest)
+        if unaltered:
+            refuse_if_altered(snapshot.record, stored_in=named)
         allowed = contents.with_parent_folders(snapshot.record.allowed)
         if reused and (late := [path for path in config.allow if str(Path(path)) not in allowed]):
             logger.warning(

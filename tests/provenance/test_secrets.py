@@ -43,7 +43,7 @@ def test_secret_names(name):
 
 @pytest.mark.parametrize("name", PLAIN_NAMES)
 def test_plain_names(name):
-    untouched = {name: HEX_FAKE, "args": [f"--{name}", HEX_FAKE, f"{name}={HEX_FAKE}"]}
+    untouched = {name: "text_v2", "args": [f"--{name}", "text_v2", f"{name}=text_v2"]}
     assert redact(untouched) == untouched
 
 

@@ -1,0 +1,149 @@
+"""A long random value is a secret, unless what stands beside it shows it to be a hash or an id."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterator
+from functools import cached_property
+
+from scale_bema.provenance.patterns import Span, words_of
+from scale_bema.provenance.randomness import hex_runs, looks_random, suspicious_words
+
+RULE = "random value"
+_SHORTEST_KEY, _LONGEST_KEY = 16, 4096
+_REACH = 400  # How far from a value its name is looked for. The limit keeps the time linear.
+
+# These are matched against the words of a name. The first overrules the others.
+_SECRET = re.compile(
+    r"(?<!cache )(?<!public )(key|token|secret|password|hook)s?\b"
+    r"|\b(auth|authorization|bearer|cookie|credentials?|hmac|login|pass|salt|session)\b"
+)
+_HASH = re.compile(
+    r"\b(sha|md|blake|hash|checksum|digest|fingerprint|etag|integrity|commit|revision)(e?s)?\b"
+    r"|\b((uu|gu|o)?ids?|(cache|public) key|widgets|authorship tag)$"
+)
+_HEX_NAME = re.compile(
+    r"\b(rev|ref|checkout|version|tag|sum|snapshot|name|model|run|dir|path|file)s?$"
+)
+# What may stand between a name and its value: `REVISION: Final[str] = "…"`.
+_FILLER = re.compile(r"(?i)str|final|optional|none|type|default|value|hard|or|is|at|[bfr]")
+
+_ESCAPE = re.compile(rb"\\(?:u[\da-fA-F]{4}|x[\da-fA-F]{2}|[a-z\\])")
+_PUBLIC_DATA = [
+    re.compile(rb"""image/[a-z]++\\?"\s*+:\s*+\[?(?:\s*+"(?:[\w+/=]|\\n)*+",?(?!:))++"""),
+    re.compile(rb";base64,[\w+/=\\]++"),
+    re.compile(rb"-----BEGIN (?:CERTIFICATE|[A-Z ]{0,9}PUBLIC KEY[A-Z ]{0,9})-----[^-]*+-----END"),
+    re.compile(rb" AAAA[BCE][23][NV][zj][\w+/]++"),  # An SSH public key.
+    re.compile(rb" h1:[\w+/]{43}="),  # go.sum
+]
+_UUID = re.compile(r"(?i)[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}")
+_PLAIN_START = re.compile(
+    r"(?:-p|[-+])?(?://|[~.]*/(?=[a-z]{2}))?(?:(?:[a-z_-]{2,15}\d{0,2}|v\d|d|[A-Z]?\d{4,})[./])*+"
+)
+_PLAIN_END = re.compile(r"(?:[./][a-z_-]{2,15})*[./]?$")
+_FILE_PATH = re.compile(r"(?:[~.]*/[a-z_.-]{2,}|[a-z_-]{4,}|(?:s3|gs|hf|file):/)/")
+_URL = re.compile(r"(?i)(http|ws)s?://|url|\bapi\b|\.com/|/v\d/")
+_REPOSITORY = re.compile(r"git|hugging|/(blob|tree|commits?|raw|resolve)/")
+_FILE_NAME = re.compile(r"[\w/+.-]*\.[a-z][a-z\d]{1,10}(?![\w./@-])")
+# A git command, `action@…` and `package.tgz#…`.
+_BEFORE_HASH = re.compile(r"\bgit [^;&|:#]*$|\w[@#]$")
+# A file's own name, the output of `sha256sum`, and the key of a record.
+_AFTER_HASH = re.compile(rf'{_FILE_NAME.pattern}| [ *][\w-]*[./][\w./-]+\r?(\n|$)|": \{{')
+
+
+def find_random_values(data: bytes) -> Iterator[Span]:
+    for pattern in (*_PUBLIC_DATA, _ESCAPE):
+        data = pattern.sub(lambda match: b";" * len(match[0]), data)
+    text, rest = _Text(data.decode("latin-1")), bytearray(data)
+    for start, end in hex_runs(data):
+        rest[start:end] = b" " * (end - start)
+        if not text.shows_hash_or_id(start, end, is_hex=True):
+            yield Span(start, end, RULE)
+    for word in suspicious_words(bytes(rest)):
+        start, end = _without_plain_ends(text.text, *word)
+        is_random = end - start >= _SHORTEST_KEY and looks_random(
+            text.text[start:end][:_LONGEST_KEY]
+        )
+        if is_random and not text.shows_hash_or_id(start, end, is_hex=False):
+            yield Span(start, end, RULE)
+
+
+def _without_plain_ends(text: str, start: int, end: int) -> tuple[int, int]:
+    """The host and the folders of a URL stay, and so do a full stop and a diff's sign."""
+    head = _PLAIN_START.match(text, start, end)
+    tail = _PLAIN_END.search(text, max(start, end - 100), end)
+    assert head and tail
+    start, end = head.end(), tail.start()
+    padding = re.match(r"==?(?![\w\"'])|==?(?=[\"']\W)", text[end : end + 4] + " ")
+    return start, end + (len(padding[0]) if padding else 0)
+
+
+def _last_name(before: str) -> tuple[str, str]:
+    """The name that a value after `before` is given to, and what stands between the two."""
+    for name in reversed(list(re.finditer(r"-*+[A-Za-z][\w.-]*", before))):
+        if not _FILLER.fullmatch(name[0]):
+            return name[0], before[name.end() :]
+    return "", before
+
+
+class _Text:
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def shows_hash_or_id(self, start: int, end: int, *, is_hex: bool) -> bool:
+        before = self.text[max(start - _REACH, 0) : start].rpartition("\n")[2]
+        after = self.text[end : end + _REACH]
+        # `prefix` is the start of the value's own word: `run-`, or the first part of a path.
+        prefix = re.split(r"""[\s"'`=,;(\[<>]|:(?!//|\d+/)""", before)[-1]
+        name, gap = _last_name(before.removesuffix(prefix))
+        own, section = words_of(name), words_of(self._section(start, before))
+        if "/" in prefix and _is_in_path(prefix, after, is_hex):
+            return True
+        if _SECRET.search(f"{own} {words_of(prefix)}"):
+            return False
+        # After a comma comes the next argument, unless the name is a flag or a variable in quotes.
+        is_set_by_next = gap[:1] in "\"'" and (name.isupper() or name[:1] == "-" or is_hex)
+        if re.search(r"[;&#)]", gap) or ("," in gap and not is_set_by_next):
+            own = ""
+        names = [own, words_of(prefix[-12:]) if prefix[-1:] in ("-", "_") else ""]
+        if any(_HASH.search(n) or (is_hex and _HEX_NAME.search(n)) for n in names):
+            return True
+        if _SECRET.search(section):
+            return False
+        if _HASH.search(section) or _UUID.fullmatch(self.text, start, end):
+            return True
+        if is_hex:
+            return bool(_BEFORE_HASH.search(before) or _AFTER_HASH.match(after))
+        return end - start > _LONGEST_KEY
+
+    def _section(self, position: int, before: str) -> str:
+        """The name of the list or the mapping around a position."""
+        opened = max(map(before.rfind, "[{"))
+        if opened > max(map(before.rfind, "]}")):
+            return _last_name(before[:opened])[0]
+        starts, sections = self._lines
+        return sections[bisect_right(starts, position) - 1]
+
+    @cached_property
+    def _lines(self) -> tuple[list[int], list[str]]:
+        """Where each line starts, and the name of the section that it is indented under."""
+        starts, sections = [], []
+        outer = [(-1, "")]
+        for line in re.finditer(r"(?m)^([ \t-]*+)(.+)", self.text):
+            while outer[-1][0] >= len(line[1]):
+                outer.pop()
+            starts.append(line.start())
+            sections.append(outer[-1][1])
+            header = re.match(r"""["']?([\w.-]++)["']?(?:\s*+[:=].*[\[({]|:)\s*+$""", line[2])
+            outer.append((len(line[1]), header[1] if header else ""))
+        return starts, sections
+
+
+def _is_in_path(prefix: str, after: str, is_hex: bool) -> bool:
+    """A file's path names things. A URL may as well hold a key, so it has to show more."""
+    if after.startswith("@") or re.search(r"hook|/bot|\?|(key|token)/$", prefix):
+        return False
+    if _FILE_PATH.match(prefix) or prefix.endswith(("/d/", "/drive/", "/folders/")):
+        return True
+    return is_hex and bool(
+        not _URL.search(prefix) or _REPOSITORY.search(prefix) or _FILE_NAME.match(after)
+    )
