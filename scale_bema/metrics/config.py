@@ -28,12 +28,15 @@ class MetricsConfig:
     wandb_mode: Literal["online", "offline"] | None = None
     """`offline` writes files for `wandb sync`. Default: $WANDB_MODE, or else online."""
 
+    wandb_save_code: bool | None = None
+    """Upload the code snapshot and its diffs to W&B. Default: W&B's `save_code`, or else no."""
+
     def __post_init__(self) -> None:
         if self.console_every < 0:
             raise InputError(f"console_every must be 0 or more, not {self.console_every}.")
         if self.wandb_mode not in (None, "online", "offline"):
             raise InputError(f"wandb_mode must be online or offline, not {self.wandb_mode!r}.")
-        for name in ("wandb_entity", "wandb_name", "wandb_mode"):
+        for name in ("wandb_entity", "wandb_name", "wandb_mode", "wandb_save_code"):
             if getattr(self, name) and not self.wandb_project:
                 raise InputError(f"{name} is set, but W&B stays off without a wandb_project.")
         team = (self.wandb_project or "").rpartition("/")[0]

@@ -60,6 +60,16 @@ def start(arguments: Mapping[str, Any]) -> Any:
     return wandb.init(id=uuid.uuid4().hex[:12], **arguments)
 
 
+def is_code_wanted(save_code: bool | None) -> bool:
+    """`save_code` is our own setting. Without it, W&B's counts, or that of the script's own run."""
+    import wandb
+
+    settings = [wandb.setup().settings, *([wandb.run.settings] if wandb.run else [])]
+    if any(each.disable_code for each in settings):
+        return False
+    return any(each.save_code for each in settings) if save_code is None else save_code
+
+
 def upload_code(run: Any, snapshot: Snapshot) -> None:
     """Exactly the snapshot's files, its diffs and its manifest."""
     names = {*snapshot.record.files, *snapshot.record.diffs, MANIFEST}
