@@ -15,6 +15,11 @@ def first_few(names: Iterable[str], count: int = 10) -> str:
     return ", ".join(listed[:count]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
+def shortened(text: str, length: int) -> str:
+    """Keeps the end too, where long names and paths often differ."""
+    return text if len(text) <= length else f"{text[: length // 2 - 1]}…{text[-length // 2 :]}"
+
+
 def against(value: float, other: float) -> str:
     """Two figures with enough digits to tell them apart, as in "0.7741 against 0.7850"."""
     digits = next((n for n in range(4, 10) if f"{value:.{n}f}" != f"{other:.{n}f}"), 4)

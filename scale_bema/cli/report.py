@@ -1,4 +1,4 @@
-"""`scale-bema report`: runs' losses as a PNG and an HTML page, and their verdicts."""
+"""`scale-bema report`: runs' losses as a PNG and an HTML page, their verdicts and differences."""
 
 import os
 from pathlib import Path
@@ -15,7 +15,8 @@ MAX_RUNS = 32
 def main(argv: list[str]) -> int:
     parser = Parser(
         prog="scale-bema report",
-        description="Write report.png and report.html, and print each run's verdict.",
+        description="Write report.png and report.html, and print each run's verdict. Several runs "
+        "share each plot, and their settings and code are compared.",
     )
     parser.add_argument("runs", metavar="RUN", nargs="+", type=Path, help="a run's output folder")
     parser.add_argument(
@@ -28,21 +29,37 @@ def main(argv: list[str]) -> int:
     folders = list({os.path.realpath(folder): folder for folder in args.runs}.values())
     if len(folders) > MAX_RUNS:
         raise InputError(f"A report holds at most {MAX_RUNS} runs, not {len(folders)}.")
-    distinct = len({folder.resolve().name for folder in folders}) == len(folders)
-    runs = [read_run(path, path.resolve().name if distinct else str(path)) for path in folders]
+    named = _by_name(folders)
+    runs = [read_run(folder, name) for name, folder in named.items()]
 
     # After reading, so that help and mistakes do not wait for matplotlib.
-    from scale_bema.report import page, picture
+    from scale_bema.report import differences, page, picture
 
     target = args.output_dir or (folders[0] if len(folders) == 1 else Path())
     png, html = target / "report.png", target / "report.html"
-    sections = [picture.section(run) for run in runs]
-    contents = {png: picture.png(picture.sheet(sections)), html: page.page(sections).encode()}
+    plots, compared = picture.plots(runs), differences.compare(named) if runs[1:] else None
+    contents = {
+        png: picture.png(picture.sheet(runs, plots)),
+        html: page.page(runs, plots, compared).encode(),
+    }
     _write(contents, picture.MAKER.encode())
     for run in runs:
         print(*map(printable, [f"{run.name}: {run.status}", *run.lines]), sep="\n")
+    if compared:
+        print(*map(printable, compared.lines()), sep="\n")
     print(printable(f"Wrote {png} and {html}"))
     return 0
+
+
+def _by_name(folders: list[Path]) -> dict[str, Path]:
+    """A run's name is the shortest end of its path that no other run's path has."""
+    paths, named = [folder.resolve().parts for folder in folders], {}
+    for folder, parts in zip(folders, paths, strict=True):
+        length = 1
+        while sum(other[-length:] == parts[-length:] for other in paths) > 1:
+            length += 1
+        named[str(Path(*parts[-length:]))] = folder
+    return named
 
 
 def _write(contents: dict[Path, bytes], mark: bytes) -> None:

@@ -60,6 +60,13 @@ class Log:
         return int(self.steps[0]) if self.steps else 1
 
     @property
+    def average(self) -> Weights | None:
+        """The main average, among those that were evaluated."""
+        logged = dict.fromkeys(weights for row in self.held_out.values() for weights in row)
+        main = [w for w in logged if not w.average and w not in (LIVE, TUNED)]
+        return min(main, key=lambda weights: weights.kind != "bema", default=None)
+
+    @property
     def applied_steps(self) -> int:
         """The last step as an average counts it."""
         return self.last_step - len(self.skipped)

@@ -2,15 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogFormatter, MaxNLocator
 
 from scale_bema.report.log import LIVE, TUNED, Log, Weights
-from scale_bema.text import printable
+from scale_bema.text import printable, shortened
 
 MAX_POINTS = 1000
 """A longer training curve is drawn as this many means, over the range of what each stands for."""
@@ -24,23 +24,40 @@ _FAINT, _ALARM = "#BBBBBB", "#C00000"
 _MAX_ROWS = 18
 
 
+class Thinned(NamedTuple):
+    """A training curve in groups of `width` steps."""
+
+    width: int
+    steps: np.ndarray
+    means: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    not_finite: np.ndarray
+    """The `steps` of the groups that hold such a loss."""
+
+
+def thinned(log: Log, points: int) -> Thinned:
+    steps, losses = np.asarray(log.steps), np.asarray(log.losses)
+    starts = np.arange(0, len(steps), width := math.ceil(len(steps) / points))
+    counts = np.add.reduceat(~np.isnan(losses), starts, dtype=int)
+    sizes = np.diff([*starts, len(steps)])
+    at = np.add.reduceat(steps, starts) / sizes
+    means = np.add.reduceat(np.nan_to_num(losses), starts) / np.where(counts, counts, np.nan)
+    low, high = np.fmin.reduceat(losses, starts), np.fmax.reduceat(losses, starts)
+    return Thinned(width, at, means, low, high, at[counts < sizes])
+
+
 def training(axes: Axes, log: Log) -> bool:
     if not log.steps:
         return False
-    steps, losses = np.asarray(log.steps), np.asarray(log.losses)
-    starts = np.arange(0, len(steps), width := math.ceil(len(steps) / MAX_POINTS))
-    finite = ~np.isnan(losses)
-    counts, sizes = np.add.reduceat(finite, starts, dtype=int), np.diff([*starts, len(steps)])
-    at = np.add.reduceat(steps, starts) / sizes
-    means = np.add.reduceat(np.nan_to_num(losses), starts) / np.where(counts, counts, np.nan)
+    width, at, means, low, high, not_finite = thinned(log, MAX_POINTS)
     label = f"mean and range of {width:,} steps" if width > 1 else None
-    marker = "." if len(steps) < 50 else ""
+    marker = "." if len(at) < 50 else ""
     axes.plot(at, means, color=_COLOURS["live"], linewidth=1, marker=marker, label=label)
     if width > 1:
-        low, high = np.fmin.reduceat(losses, starts), np.fmax.reduceat(losses, starts)
         axes.fill_between(at, low, high, color=_FAINT, linewidth=0.8)  # a spike is all edge
-    _mark_not_finite(axes, at[counts < sizes])
-    _over_steps(axes, log, "Training loss", losses[finite])
+    _mark_not_finite(axes, not_finite)
+    over_steps(axes, "Training loss", np.asarray(log.losses), log.resumes)
     return True
 
 
@@ -63,13 +80,14 @@ def held_out(axes: Axes, log: Log) -> bool:
         if weights == TUNED:
             style = {"marker": "*", "markersize": 11, "linestyle": "", "zorder": 3}
         style.setdefault("zorder", 2 if weights in extra else 2.5)
-        label = _short(str(weights))
+        label = short(str(weights))
         if colour == _FAINT:
             style["zorder"], label, others = 1, others, ""
         axes.plot([*curve], [*curve.values()], color=colour, label=label, **style)
     failed = [step for step, row in log.held_out.items() if any(map(math.isnan, row.values()))]
     _mark_not_finite(axes, failed)
-    _over_steps(axes, log, "Held-out loss", (v for c in curves.values() for v in c.values()))
+    values = (loss for curve in curves.values() for loss in curve.values())
+    over_steps(axes, "Held-out loss", values, log.resumes)
     return True
 
 
@@ -81,7 +99,7 @@ def _one_evaluation(axes: Axes, step: int, losses: dict[Weights, float]) -> None
         axes.plot(losses[weights], row, "o", color=_COLOURS[weights.kind])
     if LIVE in losses:
         axes.axvline(losses[LIVE], color=_COLOURS["live"], linestyle="--", linewidth=1)
-    labels = [_short(str(w)) + " (not finite)" * math.isnan(losses[w]) for w in shown]
+    labels = [short(str(w)) + " (not finite)" * math.isnan(losses[w]) for w in shown]
     axes.set_yticks(range(len(shown)), labels, parse_math=False, fontsize=8)
     axes.set_ylim(len(shown) - 0.5, -0.5)
     which = f", best {_MAX_ROWS} of {len(ranked)}" if len(shown) < len(ranked) else ""
@@ -94,11 +112,14 @@ def _best_first(losses: dict[Any, float]) -> list[Any]:
     return sorted(losses, key=lambda key: math.inf if math.isnan(losses[key]) else losses[key])
 
 
-def _over_steps(axes: Axes, log: Log, title: str, losses: Iterable[float]) -> None:
-    if log.resumes:
+def over_steps(
+    axes: Axes, title: str, losses: Iterable[float], resumes: Sequence[int] = ()
+) -> None:
+    """Finish a plot of `losses` against the step: its scale, labels and legend."""
+    if resumes:
         style: dict[str, Any] = {"colors": "#777777", "linestyles": ":", "linewidth": 1}
         across = axes.get_xaxis_transform()
-        axes.vlines(log.resumes, 0, 1, label="resumed", transform=across, **style)
+        axes.vlines(resumes, 0, 1, label="resumed", transform=across, **style)
     axes.set(title=title, xlabel="step", ylabel="loss")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 2.5, 5, 10]))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda step, _: f"{step:,.0f}"))
@@ -139,7 +160,5 @@ def _legend(axes: Axes) -> None:
             break
 
 
-def _short(label: str) -> str:
-    """Names that differ often do so at their end."""
-    label = printable(label)
-    return label if len(label) <= 22 else f"{label[:13]}…{label[-8:]}"
+def short(label: str, length: int = 22) -> str:
+    return shortened(printable(label), length)

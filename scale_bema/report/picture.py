@@ -1,18 +1,18 @@
-"""The plots as images, and the PNG that has a row of them for each run."""
+"""The plots as images, and the PNG that has them below each run's verdict."""
 
 import io
 import textwrap
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from functools import partial
 
 import matplotlib.style
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image, PngImagePlugin
 
-from scale_bema.report import panels
+from scale_bema.report import overlay, panels
 from scale_bema.report.run import Run
 from scale_bema.text import printable
 
@@ -32,26 +32,26 @@ _STYLE = {
 }
 
 
-class Section(NamedTuple):
-    run: Run
-    plots: dict[str, Image.Image]
-    """By title."""
-
-
-def section(run: Run) -> Section:
-    plots = {}
-    for draw in (panels.training, panels.held_out):
+def plots(runs: Sequence[Run]) -> dict[str, Image.Image]:
+    """By title. Several runs share each plot."""
+    drawings = [partial(panels.training, log=runs[0]), partial(panels.held_out, log=runs[0])]
+    if len(runs) > 1:
+        drawings = [partial(overlay.training, runs=runs), partial(overlay.held_out, runs=runs)]
+    width, height = _PANEL_INCHES
+    height += len(runs) // 2 * _LINE_INCHES  # for the legend
+    images = {}
+    for draw in drawings:
         with _drawing():
-            figure = Figure(_PANEL_INCHES, _DPI, layout="constrained")
-            if draw(axes := figure.add_subplot(), run):
-                plots[axes.get_title()] = _image(figure)
-    return Section(run, plots)
+            figure = Figure((width, height), _DPI, layout="constrained")
+            if draw(axes := figure.add_subplot()):
+                images[axes.get_title()] = _image(figure)
+    return images
 
 
-def sheet(sections: Sequence[Section]) -> Image.Image:
-    """Each run's name and verdict, above its plots."""
+def sheet(runs: Sequence[Run], images: Mapping[str, Image.Image]) -> Image.Image:
+    """Each run's name and verdict, above the plots."""
     inches = 2 * _PANEL_INCHES[0]
-    rows = [row for each in sections for row in ([_heading(each, inches)], [*each.plots.values()])]
+    rows = [*([_heading(run, inches)] for run in runs), [*images.values()]]
     rows = [row for row in rows if row]
     whole = Image.new("RGB", (rows[0][0].width, sum(row[0].height for row in rows)), "white")
     top = 0
@@ -69,13 +69,13 @@ def png(image: Image.Image) -> bytes:
     return data.getvalue()
 
 
-def _heading(part: Section, inches: float) -> Image.Image:
+def _heading(run: Run, inches: float) -> Image.Image:
     def wrapped(text: str, room: float) -> list[str]:
         width = int(room * _CHARACTERS_PER_INCH)
         return textwrap.wrap(printable(text), width, break_on_hyphens=False)
 
-    lines = [(line, "bold") for line in wrapped(part.run.name, 0.8 * inches)]
-    for text in (part.run.status, *part.run.lines):
+    lines = [(line, "bold") for line in wrapped(run.name, 0.8 * inches)]
+    for text in (run.status, *run.lines):
         lines += [(line, "normal") for line in wrapped(text, inches)]
     with _drawing():
         figure = Figure((inches, (len(lines) + 1.5) * _LINE_INCHES), _DPI)

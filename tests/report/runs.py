@@ -2,12 +2,28 @@
 
 import json
 from dataclasses import asdict
+from html.parser import HTMLParser
 
 from scale_bema.metrics.attempts import next_attempt, record_attempt
 from scale_bema.report.run import read_run
 from scale_bema.run_folder.verdict import Comparison, Verdict
 
 MIX = {"weights": "mix", "mix": {"power": 0.75, "live": 0.25}}
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.images, self.text = set(), {}, []
+        self.feed(path.read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        if tag == "img":
+            self.images[dict(attributes)["alt"]] = dict(attributes)["src"]
+
+    def handle_data(self, data):
+        self.text.append(data)
 
 
 def verdict(step=30, **changes):

@@ -5,38 +5,21 @@ import shlex
 import subprocess
 import sys
 from array import array
-from html.parser import HTMLParser
 
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
-from PIL import Image
 
 from scale_bema.cli.main import main
 from scale_bema.report import panels, picture
 from scale_bema.report.log import Log
 from scale_bema.report.run import read_run
 from tests import SAMPLES
-from tests.report.runs import make_run, shipped, write_exports
+from tests.report.runs import Page, make_run, shipped, write_exports
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:scale_bema", "error::RuntimeWarning")
 
 LOSSES = {"live": 2, "ema": 3, "bema": 1}
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.images, self.text = set(), {}, []
-        self.feed(path.read_text("utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        if tag == "img":
-            self.images[dict(attributes)["alt"]] = dict(attributes)["src"]
-
-    def handle_data(self, data):
-        self.text.append(data)
 
 
 def drawn(panel, run):
@@ -55,11 +38,15 @@ def test_the_panels_show_the_runs_numbers(tmp_path):
     assert axes.collections[0].get_segments()[0][0, 0] == 20
 
 
-@pytest.mark.parametrize("names", [[], ["slow"], ["W" * 40 + str(n) for n in range(9)]])
+@pytest.mark.parametrize("names", [[], ["W" * 40 + str(n) for n in range(9)]])
 def test_the_legend_is_not_cut_off(names, tmp_path):
     losses = LOSSES | {"power": math.nan, "tuned": 1} | {f"{name}/bema": 2 for name in names}
     folder = make_run(tmp_path / "run", {10: losses, 30: losses}, resumes=[20])
-    for image in picture.section(read_run(folder, "run")).plots.values():
+    run = read_run(folder, "run" + "".join(names))
+    for image in [
+        *picture.plots([run]).values(),
+        *picture.plots([run] * len(names or "ab")).values(),
+    ]:
         pixels = np.asarray(image)
         assert (pixels[:, [0, 1, -2, -1]] == 255).all() and (pixels[[0, 1, -2, -1]] == 255).all()
 
@@ -93,7 +80,7 @@ def test_names_stay_text(tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_odd_runs_side_by_side_without_torch(tmp_path):
+def test_odd_runs_together_without_torch(tmp_path):
     nan = dict.fromkeys(LOSSES, math.nan)
     many = LOSSES | {f"a{n}/bema": 10.0**n for n in range(31)} | {r"$\x{$/ema": 0.5}
     all_nan = {n: {"train/loss": math.nan} for n in range(31)}
@@ -113,9 +100,8 @@ def test_odd_runs_side_by_side_without_torch(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, "Warning" in done.stderr) == (0, False), done.stderr
     assert done.stdout.count("\nShip ") == len(runs) - 1
-    assert set(map(str, runs)) <= set(Page(tmp_path / "report.html").text)
-    with Image.open(tmp_path / "report.png") as image:
-        assert image.height > 4 * 500
+    page = Page(tmp_path / "report.html")
+    assert {"a/run", "b/run", "no log", "new"} <= set(page.text) and len(page.images) == 2
 
 
 def test_only_an_earlier_report_is_replaced(tmp_path, capsys):
