@@ -164,7 +164,7 @@ def test_snapshots_of_both_earlier_releases(tmp_path):
         (path / "provenance").rename(path / ".provenance")
     found = differences(tmp_path / "v1", tmp_path / "v2")
     assert found.code[0][2].paths["added"] == ["notes.bin"] and not found.notes
-    assert differences(SAMPLES / "run-v1/run", SAMPLES / "run-v2/run").settings.rows
+    assert compare({name: SAMPLES / name / "run" for name in ("run-v1", "run-v2")}).settings.rows
 
 
 def test_megatrons_settings_are_its_flags(tmp_path):
