@@ -1,6 +1,6 @@
 """Text for messages: users' own made safe and short, and figures."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 def printable(text: str) -> str:
@@ -18,6 +18,22 @@ def first_few(names: Iterable[str], count: int = 10) -> str:
 def shortened(text: str, length: int) -> str:
     """Keeps the end too, where long names and paths often differ."""
     return text if len(text) <= length else f"{text[: length // 2 - 1]}…{text[-length // 2 :]}"
+
+
+def shortened_apart(texts: Sequence[str], length: int) -> list[str]:
+    """Like `shortened`, but what all of the texts begin or end with goes first."""
+    if max(map(len, texts)) > length:
+        context = length // 4
+        if (head := _common_length(texts) - context) > 1:
+            texts = [f"…{text[head:]}" for text in texts]
+        if (tail := _common_length([text[::-1] for text in texts]) - context) > 1:
+            texts = [f"{text[:-tail]}…" for text in texts]
+    return [shortened(text, length) for text in texts]
+
+
+def _common_length(texts: Sequence[str]) -> int:
+    differing = (n for n, chars in enumerate(zip(*texts, strict=False)) if len(set(chars)) > 1)
+    return next(differing, min(map(len, texts)))
 
 
 def against(value: float, other: float) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from scale_bema.provenance.redaction import REDACTED
 from scale_bema.report.code_changes import CodeChanges, compare_code
 from scale_bema.report.origin import read_origin
-from scale_bema.text import first_few, shortened
+from scale_bema.text import first_few, shortened, shortened_apart
 
 MAX_PRINTED = 10
 """Rows of a table in the terminal."""
@@ -28,11 +28,9 @@ class Table:
             return []
         if not self.rows:
             return [f"{self.title}: the same in {first_few(self.runs)}."]
-        lines = [f"{self.title} that differ ({' | '.join(self.runs)}):"]
+        lines = [f"{self.title} that differ ({' | '.join(shortened_apart(self.runs, 30))}):"]
         for key, values in [*self.rows.items()][:MAX_PRINTED]:
-            lines.append(
-                f"  {shortened(key, 60)}: {' | '.join(shortened(value, 40) for value in values)}"
-            )
+            lines.append(f"  {shortened(key, 60)}: {' | '.join(shortened_apart(values, 30))}")
         rest = len(self.rows) - MAX_PRINTED
         return lines + [f"  and {rest:,} more"] * (rest > 0)
 

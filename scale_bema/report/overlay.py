@@ -1,6 +1,6 @@
 """The two plots of several runs. Each draws on one `Axes`, or returns False if it has no data."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from matplotlib.colors import to_hex
 from scale_bema.report import panels
 from scale_bema.report.log import LIVE
 from scale_bema.report.run import Run
+from scale_bema.text import printable, shortened_apart
 
 MAX_POINTS = 100
 """Noisier training curves would hide one another."""
@@ -21,6 +22,7 @@ COLOURS = (
     *(to_hex(colormaps["tab20b"](n)) for n in range(20)),
     *(to_hex(colormaps["Set2"](n)) for n in range(4)),
 )
+_NEUTRAL, _NOT_FINITE = "#777777", "not finite"
 _LIVE_STYLE: dict[str, Any] = {"linestyle": "--", "linewidth": 1.1, "markerfacecolor": "white"}
 _AVERAGE_STYLE: dict[str, Any] = {"linestyle": "-", "linewidth": 1.8}
 
@@ -36,7 +38,7 @@ def training(axes: Axes, runs: Sequence[Run]) -> bool:
         _mark_not_finite(axes, curve.not_finite, number)
     width = max(curve.width for _, curve in curves)
     title = "Training loss" + (f", in means of up to {width:,} steps" if width > 1 else "")
-    panels.over_steps(axes, title, np.concatenate([curve.means for _, curve in curves]))
+    _finish(axes, title, np.concatenate([curve.means for _, curve in curves]))
     return True
 
 
@@ -47,26 +49,37 @@ def held_out(axes: Axes, runs: Sequence[Run]) -> bool:
         kinds = (LIVE, "live weights", _LIVE_STYLE), (run.average, "average", _AVERAGE_STYLE)
         for weights, kind, style in kinds:
             if curve := {s: row[weights] for s, row in run.held_out.items() if weights in row}:
-                marks = {"marker": "o" if len(curve) < 20 else "", "markersize": 4}
-                axes.plot([*curve], [*curve.values()], color=COLOURS[number], **style | marks)
+                line: dict[str, Any] = {
+                    "markersize": 4,
+                    "color": COLOURS[number],
+                    "marker": "o" if len(curve) < 20 else "",
+                }
+                axes.plot([*curve], [*curve.values()], **style, **line)
                 _mark_not_finite(axes, [s for s in curve if np.isnan(curve[s])], number)
                 losses += curve.values()
                 drawn[kind] = style
         if run.held_out:
             axes.plot([], [], color=COLOURS[number], linewidth=3, label=_label(number, runs))
     for kind, style in drawn.items():
-        axes.plot([], [], color="#777777", marker="o", markersize=4, label=kind, **style)
+        axes.plot([], [], color=_NEUTRAL, marker="o", markersize=4, label=kind, **style)
     if drawn:
-        panels.over_steps(axes, "Held-out loss", losses)
+        _finish(axes, "Held-out loss", losses)
     return bool(drawn)
 
 
 def _label(number: int, runs: Sequence[Run]) -> str:
-    """The number tells apart names that are alike once shortened."""
-    return f"{number + 1}  {panels.short(runs[number].name, 32)}"
+    """The number is the one that the page's tables have."""
+    return f"{number + 1}  {shortened_apart([printable(run.name) for run in runs], 32)[number]}"
 
 
 def _mark_not_finite(axes: Axes, steps: Any, number: int) -> None:
-    heights, across = [0.97 - 0.03 * (number % 8)] * len(steps), axes.get_xaxis_transform()
-    if heights:
-        axes.plot(steps, heights, "x", color=COLOURS[number], transform=across)
+    """On the top edge, where it cannot be read as a loss."""
+    if len(steps):
+        style: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+        axes.plot(steps, [1] * len(steps), "x", color=COLOURS[number], gid=_NOT_FINITE, **style)
+
+
+def _finish(axes: Axes, title: str, losses: Iterable[float]) -> None:
+    if any(line.get_gid() == _NOT_FINITE for line in axes.lines):
+        axes.plot([], [], "x", color=_NEUTRAL, label=_NOT_FINITE)
+    panels.over_steps(axes, title, losses)

@@ -12,7 +12,7 @@ from scale_bema.report import overlay, picture
 from scale_bema.report.differences import Differences
 from scale_bema.report.log import LIVE, Log, Weights
 from scale_bema.report.run import Run
-from scale_bema.text import printable, shortened
+from scale_bema.text import printable, shortened, shortened_apart
 
 MAX_EVALUATIONS = 6
 """Columns in a run's table."""
@@ -37,6 +37,7 @@ def page(
         "base64": lambda image: base64.b64encode(picture.png(image)).decode(),
         "count": "{:,}".format,
         "cut": shortened,
+        "cut_apart": shortened_apart,
         "score": _score,
     }
     template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))

@@ -80,7 +80,7 @@ def held_out(axes: Axes, log: Log) -> bool:
         if weights == TUNED:
             style = {"marker": "*", "markersize": 11, "linestyle": "", "zorder": 3}
         style.setdefault("zorder", 2 if weights in extra else 2.5)
-        label = short(str(weights))
+        label = _short(str(weights))
         if colour == _FAINT:
             style["zorder"], label, others = 1, others, ""
         axes.plot([*curve], [*curve.values()], color=colour, label=label, **style)
@@ -99,7 +99,7 @@ def _one_evaluation(axes: Axes, step: int, losses: dict[Weights, float]) -> None
         axes.plot(losses[weights], row, "o", color=_COLOURS[weights.kind])
     if LIVE in losses:
         axes.axvline(losses[LIVE], color=_COLOURS["live"], linestyle="--", linewidth=1)
-    labels = [short(str(w)) + " (not finite)" * math.isnan(losses[w]) for w in shown]
+    labels = [_short(str(w)) + " (not finite)" * math.isnan(losses[w]) for w in shown]
     axes.set_yticks(range(len(shown)), labels, parse_math=False, fontsize=8)
     axes.set_ylim(len(shown) - 0.5, -0.5)
     which = f", best {_MAX_ROWS} of {len(ranked)}" if len(shown) < len(ranked) else ""
@@ -160,5 +160,5 @@ def _legend(axes: Axes) -> None:
             break
 
 
-def short(label: str, length: int = 22) -> str:
-    return shortened(printable(label), length)
+def _short(label: str) -> str:
+    return shortened(printable(label), 22)

@@ -62,7 +62,9 @@ def test_each_run_has_one_colour_and_its_own_numbers(tmp_path):
     for n in range(8):
         held_out = {10: {"live": n + 2, "bema": n + 1}, 30: {"live": math.nan, "x/bema": 9}}
         rows = {1: {"train/loss": n}}
-        runs.append(read_run(make_run(tmp_path / str(n), held_out, rows=rows), f"_{n}"))
+        runs.append(
+            read_run(make_run(tmp_path / str(n), held_out, rows=rows), f"{'_' * 30}{n}{'x' * 30}")
+        )
     training, held_out = Figure().add_subplot(), Figure().add_subplot()
     assert overlay.training(training, runs) and overlay.held_out(held_out, runs)
     colours = {line.get_color(): line.get_ydata()[0] for line in training.lines}
@@ -76,7 +78,12 @@ def test_each_run_has_one_colour_and_its_own_numbers(tmp_path):
             30,
         )
     legend = [text.get_text() for text in held_out.figure.legends[0].get_texts()]
-    assert legend == [*(f"{n + 1}  _{n}" for n in range(8)), "live weights", "average"]
+    assert legend == [
+        *(f"{n + 1}  …________{n}xxxxxxxx…" for n in range(8)),
+        "live weights",
+        "average",
+        "not finite",
+    ]
 
 
 def test_the_page_and_the_terminal_show_what_differs_as_text(tmp_path, capsys):
