@@ -25,7 +25,8 @@ def flags(inputs, folder, zero=OFFLOAD, kind="AdamW", **params):
     params = {"torch_adam": False, **params} if kind.startswith("Adam") else params
     config = {"optimizer": {"type": kind, "params": params}, "zero_optimization": zero}
     (path := folder.with_suffix(".json")).write_text(json.dumps(config))
-    return runs.flags(inputs, folder, *runs.BEMA, "--deepspeed_config", path, "--weight_decay", 0.1)
+    more = [*runs.BEMA, "--deepspeed_config", path, "--weight_decay", 0.1]
+    return runs.flags(inputs, folder, *more, adam=kind != "Lion")
 
 
 def _launch(builds, without_compiler, argv):
@@ -160,6 +161,5 @@ def test_adams_entries_are_obeyed_or_refused(builds, tmp_path):
 )
 def test_what_torch_cannot_stand_in_for_is_refused(options, message, inputs, tmp_path):
     argv = flags(inputs, tmp_path / "run", **options)
-    del argv[argv.index("--adam_eps") : argv.index("--adam_eps") + 2]  # which Lion lacks
     refusal = runs.refusal(2, argv, partial(_launch, tmp_path, [0, 1]))
     assert refusal.startswith("Building DeepSpeed's CPU") and message in refusal

@@ -191,7 +191,7 @@ def test_another_optimizer_in_the_deepspeed_json_is_refused(inputs, tmp_path):
     def command(folder, optimizer, *more):
         (tmp_path / "ds.json").write_text(json.dumps({"optimizer": optimizer}))
         return runs.flags(
-            inputs, tmp_path / folder, "--deepspeed_config", tmp_path / "ds.json", *more
+            inputs, tmp_path / folder, "--deepspeed_config", tmp_path / "ds.json", *more, adam=False
         )
 
     sgd = {"type": "SGD", "params": {"momentum": 0.9}}

@@ -198,9 +198,10 @@ def test_a_deepspeed_scheduler_and_optimizer_are_followed_across_a_resume(inputs
         )
     )
     more = ["--deepspeed_config", config, "--lr_warmup_iters", 4]
-    runs.run(2, runs.flags(inputs, tmp_path / "whole", *more))
-    runs.run(2, runs.flags(inputs, tmp_path / "cut", *more, "--exit_after_steps", 3))
-    runs.run(2, runs.flags(inputs, tmp_path / "cut", *more))
+    whole, cut = (runs.flags(inputs, tmp_path / n, *more, adam=False) for n in ("whole", "cut"))
+    runs.run(2, whole)
+    runs.run(2, [*cut, "--exit_after_steps", 3])
+    runs.run(2, cut)
     rates = list(runs.curve(tmp_path / "cut", "train/lr").values())
     assert rates == pytest.approx([0, 0, 0.0025, 0.005, 0.0075, 0.01])
     runs.assert_same_weights(tmp_path / "cut/model", tmp_path / "whole/model")

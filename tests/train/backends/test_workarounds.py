@@ -67,7 +67,7 @@ def test_every_micro_batch_counts_once(name, inputs, expected, tmp_path):
     (tmp_path / "ds.json").write_text(json.dumps(config | {"optimizer": {"type": "SGD"}}))
     more = ["--steps", STEPS, "--global_batch_size", BATCH, "--micro_batch_size", 1, "--lr", LR]
     more += ["--deepspeed_config", tmp_path / "ds.json", *runs.STANDARD]
-    argv = runs.flags(inputs, tmp_path / "run", *more)
+    argv = runs.flags(inputs, tmp_path / "run", *more, adam=False)
     if name == "zero1-fp32-gradients" and (0, 18, 5) <= RELEASE < (0, 19):
         assert f"DeepSpeed {version('deepspeed')} " in runs.refusal(2, argv)
         return
