@@ -112,7 +112,7 @@ class DeepSpeedSettings(BackendSettings):
         return -(-sum(sizes) // (layout.data if self.stage else 1))
 
     def uses_batch_field(self, field: Any, layout: Layout) -> bool:
-        return field.group in ("global", "data", "tensor")  # each rank scores whole micro-batches
+        return field.group in ("data", "tensor")  # each rank scores whole micro-batches
 
     def batch_layout(self, layout: Layout) -> Layout:
         return Layout(layout.data)  # AutoTP gives every tensor rank the whole vocabulary

@@ -117,7 +117,7 @@ class MegatronSettings(BackendSettings):
     def uses_batch_field(self, field: Any, layout: Layout) -> bool:
         # A Megatron rank computes the loss of its slice of a micro-batch, never of a whole one.
         unused = ("ScoredBatch",) if layout.pipeline > 1 else ("ScoredBatch", "StageActivation")
-        return field.cls not in unused
+        return field.group != "global" and field.cls not in unused
 
     def build(
         self, settings: ResolvedSettings, source: str, model_config: Any, longest: int

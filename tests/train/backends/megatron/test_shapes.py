@@ -34,13 +34,12 @@ def _watch_a_run(argv):
             dtype = str(tensor.dtype).removeprefix("torch.")
             seen[f"{type(batch).__name__}.{name}"] = (list(tensor.shape), dtype)
 
-    def divide_and_record(batching, whole, longest):
+    def divide_and_record(batching, *step):
         seen.clear()  # of the checks of the model
-        mine = divide(batching, whole, longest)
-        record(whole)  # dividing has built smaller ones
-        if batching.packing:  # and padded ones on the way
-            for name in [name for name in seen if name.startswith("MicroBatch.")]:
-                del seen[name]
+        mine = divide(batching, *step)
+        on_the_way = ("GlobalBatch.", "MicroBatch.") if batching.packing else "GlobalBatch."
+        for name in [name for name in seen if name.startswith(on_the_way)]:
+            del seen[name]
         return mine
 
     Checked.__post_init__, Batching.micro_batches = record, divide_and_record
