@@ -3,7 +3,6 @@
 import functools
 import json
 import re
-import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,15 +13,13 @@ from scale_bema.checkpoint import tensor_file
 from scale_bema.checkpoint.tensor_file import DTYPES
 from scale_bema.errors import CheckpointError, InputError
 from scale_bema.export.model_format import ADAPTER, DIFFUSERS, MODEL, STEMS
-from scale_bema.export.source_files import HUB_PATTERNS
+from scale_bema.export.source_files import HUB_PATTERNS, copy_model_files
 from scale_bema.export.tensors import Tensors, spec_of
 from scale_bema.sharding.shard import LazyShard, Shard, TensorSpec
 
 TRAINER_STATE = "trainer_state.json"
 """The last file that the Trainer writes to a checkpoint."""
 
-_TENSOR_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|pkl|distcp)(\.index\.json)?")
-_TRAINING_FILES = (TRAINER_STATE, "latest", "zero_to_fp32.py")
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.*")
 _HUB_FILES = ["config.json", "adapter_config.json", *(f"{stem}*.safetensors*" for stem in STEMS)]
 
@@ -89,15 +86,7 @@ class ModelFolder:
         return LazyShard(Shard.whole(key, spec.shape), spec.dtype, read)
 
     def copy_extras(self, target: Path) -> None:
-        """Copy the config, tokenizer and model code: everything but weights and training state."""
-        for path in self.folder.iterdir():
-            name = path.name
-            if name.startswith(".") or name in _TRAINING_FILES or _TENSOR_FILE.fullmatch(name):
-                continue
-            if path.is_file():
-                shutil.copyfile(path, target / name)
-            elif not any(_TENSOR_FILE.fullmatch(inner.name) for inner in path.rglob("*")):
-                shutil.copytree(path, target / name, copy_function=shutil.copyfile)
+        copy_model_files(self.folder, target)
 
     def _open(self, stem: str) -> dict[Path, Mapping[str, _Entry]]:
         single = self.folder / f"{stem}.safetensors"

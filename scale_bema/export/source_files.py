@@ -2,36 +2,49 @@
 
 Transformers 5 saves fewer files than a published model has, and converters, slow tokenizers and
 processors read the others. None is copied in a form that contradicts the exported tokenizer.
+The patterns are narrow, because the owner's notes and scripts may lie in the same folder.
 """
 
+import filecmp
 import shutil
+import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from scale_bema.export import version4
+from scale_bema.export import model_code, version4
 from scale_bema.export.json_files import edited, settings_in
+from scale_bema.file_names import EXPORT_RECORD
+from scale_bema.provenance.detection import find_secrets
 
 TEMPLATE_FOLDER = "additional_chat_templates"
 
 # Patterns for names in lower case.
 _SAVED = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", TEMPLATE_FOLDER)
 _VOCABULARY = (
-    *("tokenizer*", "vocab*", "*vocab.json", "merges.txt", "*.model", "*.spm", "*.tiktoken"),
+    *("tokenizer.model.v*[0-9]", "tokenizer.*.json", "vocab.txt", "vocab.bpe", "vocab-???.json"),
+    *("*vocab.json", "merges.txt", "*.model", "*.spm", "*.tiktoken", "*.tokenizer"),
     *("tekken.json", "bpe.codes", "dict.txt", "normalizer.json", "added_tokens.json"),
-    *("special_tokens_map.json", "*.tokenizer", "emoji.json", "byte_maps.json"),
+    *("special_tokens_map.json", "emoji.json", "byte_maps.json"),
     *("word_shape.json", "word_pronunciation.json"),
 )
-_OTHERS = (
-    *("*processor*.json", "chat_template*", "*.jinja", "*.py"),
+_PROCESSOR = ("*processor_config.json", "chat_template.json", "*chat_template*.jinja")
+_LICENCES = (
     *("licen[cs]e*", "*[-_.]licen[cs]e*", "notice*", "copying*"),
     *("*use[-_]policy*", "*usage[-_]policy*"),
 )
-_NEVER = ("zero_to_fp32.py", "*.safetensors", "*.bin", "*.pt", "*.pth", ".*")
+_DOCUMENTS = (".txt", ".md", ".rst", ".pdf", ".html", ".docx")
+_CONFIGS = (
+    *("config.json", "generation_config.json", "adapter_config.json", "quant*_config.json"),
+    # Sentence Transformers
+    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
+    "[0-9]_*/config.json",
+)
 
-HUB_PATTERNS = [case(p) for p in _SAVED + _VOCABULARY + _OTHERS for case in (str.lower, str.upper)]
+_FETCHED = (*_SAVED, *_VOCABULARY, *_PROCESSOR, *_LICENCES, "*.py")
+HUB_PATTERNS = [case(pattern) for pattern in _FETCHED for case in (str.lower, str.upper)]
 
 
 def write_for(model: Any, tokenizer: Any, folder: Path) -> None:
@@ -48,12 +61,24 @@ def write_for(model: Any, tokenizer: Any, folder: Path) -> None:
     complete(folder, source, is_origin=origin == source)
 
 
+def copy_model_files(source: Path, folder: Path) -> None:
+    """Copy all that belongs to the model in `source` but its weights, over what `folder` has."""
+    configs = [path for pattern in _CONFIGS for path in source.glob(pattern)]
+    for path in (*configs, *tokenizer_files(source), *_others(source)):
+        _copy(path, folder / path.relative_to(source))
+    for name in model_code.needed(source):
+        _copy(source / name, folder / name)
+    _drop_strays(source, folder)
+
+
 def complete(folder: Path, source: Path | None, *, is_origin: bool = False) -> None:
     """Finish a folder that Transformers 5 wrote: add what it lacks, and what version 4 reads."""
     if source is not None:
         copy_tokenizer(source, folder, is_origin=is_origin)
-        _copy_missing((p for p in _matching(source, _OTHERS) if p.name not in _SAVED), folder)
+        _copy_missing((path for path in _others(source) if path.name not in _SAVED), folder)
         _update_processor(source, folder)
+        _drop_strays(source, folder)
+    model_code.copy(source, folder)
     version4.amend(folder)
 
 
@@ -98,6 +123,30 @@ def copy_tokenizer(source: Path, folder: Path, *, is_origin: bool = False) -> No
                 tokens[role] = saved[role]
 
 
+def _others(source: Path) -> list[Path]:
+    """A processor's files and the licences. A product's licence key may have a licence's name."""
+    licences = []
+    for path in _matching(source, _LICENCES):
+        if path.suffix.islower() and path.suffix not in _DOCUMENTS:  # `LICENSE.MIT` passes.
+            continue
+        if path.suffix.lower() in (".pdf", ".docx") or not find_secrets(path.read_bytes(), "code"):
+            licences.append(path)
+        else:
+            warnings.warn(f"{path} is not exported: it seems to hold a secret.", stacklevel=2)
+    return [*_matching(source, _PROCESSOR), *licences]
+
+
+def _drop_strays(source: Path, folder: Path) -> None:
+    """An export keeps the files of the one that it replaces, which may have every script."""
+    if (source / EXPORT_RECORD).exists():  # It may be the one that is replaced.
+        return
+    needed = {*model_code.needed(folder, source), *(p.name for p in tokenizer_files(source))}
+    for path in _matching(source, ("*.py", "tokenizer*", "vocab*")):
+        copy = folder / path.name
+        if path.name not in needed and copy.is_file() and filecmp.cmp(path, copy, shallow=False):
+            copy.unlink()
+
+
 def _update_processor(source: Path, folder: Path) -> None:
     """Older loaders prefer these files to the ones that were saved, so they must agree."""
     parts = settings_in(folder / "processor_config.json")
@@ -133,20 +182,23 @@ def _vocabulary(folder: Path) -> dict[str, int]:
     return vocabulary
 
 
-def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
-    def matches(path: Path, some: Iterable[str]) -> bool:
-        return any(fnmatch(path.name.lower(), pattern) for pattern in some)
-
-    found = [p for p in sorted(folder.iterdir()) if matches(p, patterns) and not matches(p, _NEVER)]
+def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    visible = (path for path in sorted(folder.iterdir()) if not path.name.startswith("."))
+    found = [p for p in visible if any(fnmatch(p.name.lower(), each) for each in patterns)]
     return [path for path in found if path.is_file() or path.name == TEMPLATE_FOLDER]
 
 
 def _copy_missing(paths: Iterable[Path], folder: Path) -> None:
-    """The copies are real and writable files, where a cache has read-only links."""
     for path in paths:
-        if (target := folder / path.name).exists():
-            continue
-        if path.is_dir():
-            shutil.copytree(path, target, copy_function=shutil.copyfile)
-        else:
-            shutil.copyfile(path, target)
+        if not (folder / path.name).exists():
+            _copy(path, folder / path.name)
+
+
+def _copy(path: Path, target: Path) -> None:
+    """The copies are real and writable files, where a cache has read-only links."""
+    if path.is_dir():
+        for template in path.glob("*.jinja"):
+            _copy(template, target / template.name)
+    else:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, target)

@@ -14,7 +14,7 @@ import torch
 
 from scale_bema.checkpoint import atomic, tensor_file
 from scale_bema.errors import CheckpointError, InputError
-from scale_bema.export import source_files, tensors, weight_files
+from scale_bema.export import model_code, source_files, tensors, weight_files
 from scale_bema.export.adapter_files import DIFFUSERS_LORA, copy_for_diffusers
 from scale_bema.export.json_files import settings_in
 from scale_bema.export.model_format import ADAPTER, STEMS, ModelFormat
@@ -87,9 +87,13 @@ def foreign_entry(folder: Path) -> Path | None:
     """
     ours = (folder / EXPORT_RECORD).exists()
     tokenizer = source_files.tokenizer_files(folder)
+    our_folders = {
+        source_files.TEMPLATE_FOLDER,
+        *(n.split("/")[0] for n in model_code.needed(folder)),
+    }
     for entry in sorted(folder.iterdir()):
         is_our_weights = entry.name == DIFFUSERS_LORA or _OUR_WEIGHTS.fullmatch(entry.name)
-        if ours and (is_our_weights or entry.name == source_files.TEMPLATE_FOLDER):
+        if ours and (is_our_weights or entry.name in our_folders):
             continue
         if entry.is_dir() or (entry not in tokenizer and _may_be_weights(entry)):
             return entry
@@ -137,8 +141,9 @@ def _write_extras(
     if ours and (f"{ADAPTER}.safetensors" in old) != (model_format.stem == ADAPTER):
         superseded |= {"config.json", "generation_config.json", "adapter_config.json"}
     for name, path in old.items():
-        if name not in {*superseded, DIFFUSERS_LORA} and not _OUR_WEIGHTS.fullmatch(name):
-            shutil.copyfile(path, staging / name)
+        if name in {*superseded, DIFFUSERS_LORA} or _OUR_WEIGHTS.fullmatch(name):
+            continue
+        (shutil.copytree if path.is_dir() else shutil.copyfile)(path, staging / name)
     model_format.write_extras(staging, dtype)
     if ours:
         before, now = (settings_in(each / "tokenizer_config.json") for each in (target, staging))

@@ -1,6 +1,5 @@
 """Exporting a model from a trainer checkpoint, in one process and a block at a time."""
 
-import shutil
 import warnings
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,7 @@ from scale_bema.export.json_files import edited, settings_in, token_ids
 from scale_bema.export.libraries import meta_model
 from scale_bema.export.model_format import ADAPTER, MODEL, ModelFormat
 from scale_bema.export.record import ExportRecord, read_record
-from scale_bema.export.source_files import complete, local_folder
+from scale_bema.export.source_files import complete, copy_model_files, local_folder
 from scale_bema.export.tensors import Tensors
 from scale_bema.export.writer import MAX_FILE_BYTES, export
 from scale_bema.posthoc.lora import base_to_merge
@@ -74,7 +73,7 @@ def export_checkpoint(
     pieces += [_whole(state, "unaveraged", key) for key in state.tensors["unaveraged"]]
 
     def copy_files(folder: Path, _: object) -> None:
-        shutil.copytree(files, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+        copy_model_files(files, folder)
         # For a checkpoint that has only the files that Transformers saves.
         complete(folder, local_folder(saved.run.settings.get("model")), is_origin=True)
         # Only newer checkpoints have this key, and their trainer has added the tokens itself.

@@ -11,7 +11,7 @@ from scale_bema.errors import CheckpointError, InputError, UnsupportedError
 from scale_bema.export.json_files import settings_in
 from scale_bema.export.model_format import ADAPTER, MODEL
 from scale_bema.export.reader import ModelFolder
-from scale_bema.export.source_files import complete
+from scale_bema.export.source_files import complete, copy_model_files
 from scale_bema.export.tensors import Tensors, lazy, spec_of
 from scale_bema.file_names import BEMA_MODEL, MODEL_FILES
 from scale_bema.posthoc.formats.contents import Contents
@@ -58,8 +58,7 @@ class ShardedCheckpoint:
     def copy_extras(self, target: Path) -> None:
         """The config, and the tokenizer and model code that are beside it."""
         if self.is_adapter:
-            files = self.folder / MODEL_FILES
-            shutil.copytree(files, target, dirs_exist_ok=True, copy_function=shutil.copyfile)
+            copy_model_files(self.folder / MODEL_FILES, target)
         if self.config_file is None:
             return
         source = self.config_file.parent

@@ -10,9 +10,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 from scale_bema.checkpoint import checksummed_json
 from scale_bema.cli.main import main
+from scale_bema.errors import ScaleBemaError
 from tests.contract.suite import exported
 from tests.export.models import EXPERTS, assert_equal, build, fine_tune, publish
 from tests.posthoc.folders import average
+from tests.provenance.repo import HEX_FAKE, write
 from tests.train.runs import flags, refusal, run, write_sums
 
 pytestmark = pytest.mark.slow
@@ -26,9 +28,19 @@ OTHERS = {
     "ACCEPTABLE_USE_POLICY.txt": "more rules",
     "preprocessor_config.json": '{"size": 3}',
     "chat_template.json": '{"chat_template": "for the processor"}',
-    "modeling_mine.py": "pass",
 }
 LEFT_BEHIND = ["README.md", "optimizer.pt", "trainer_state.json", "zero_to_fp32.py", "hf_token.txt"]
+LEFT_BEHIND += ["upload.py", "tokenizer_notes.txt", "vocab_build.sh", "license.key", "judge.jinja"]
+CODE = {
+    "modeling_mine.py": (
+        "from transformers import LlamaForCausalLM\nfrom .layers import WIDTH\n"
+        "class Mine(LlamaForCausalLM):\n    width = WIDTH\n"
+    ),
+    "layers.py": "from .sizes import (\n    WIDTH,\n)\n",
+    "sizes.py": "WIDTH = 7\n",
+    "custom_generate/generate.py": "from .text import TEXT\ndef generate(model): return TEXT\n",
+    "custom_generate/text.py": "TEXT = 'own'\n",
+}
 SAVED = {
     *("config.json", "generation_config.json", "model.safetensors", "scale_bema.json"),
     *("tokenizer.json", "tokenizer_config.json"),
@@ -48,13 +60,35 @@ def others_in(folder):
     return {path.name: path.read_text() for path in folder.iterdir() if path.name not in SAVED}
 
 
-@pytest.mark.parametrize("given", [False, True])
-def test_the_sources_files_come_along_unchanged(given, tmp_path):
+def test_the_sources_files_come_along_unchanged(tmp_path):
     model, files = source_in(tmp_path / "source")
-    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "source") if given else None
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "source")
     fine_tune(model).export(tmp_path / "out", tokenizer=tokenizer)
     assert others_in(tmp_path / "out") == files
     assert len(AutoTokenizer.from_pretrained(tmp_path / "out")) == 258
+
+
+def test_only_the_code_that_the_model_needs_comes_along(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "m"))
+    monkeypatch.syspath_prepend(tmp_path / "m")
+    source, out = tmp_path / "source", tmp_path / "out"
+    model, _ = source_in(source)
+    model.config.auto_map = {"AutoModelForCausalLM": "modeling_mine.Mine"}
+    write(source, CODE | {"custom_generate/try.py": "", "license_key.txt": HEX_FAKE})
+    bema = fine_tune(model)
+    for _ in range(2):  # The second replaces an export that has every script.
+        with pytest.warns(UserWarning, match="license_key.txt is not exported"):
+            bema.export(out)
+        assert {str(path.relative_to(out)) for path in out.rglob("*.py")} == CODE.keys()
+        shutil.copy(source / "upload.py", out)
+    assert not (out / "license_key.txt").exists()
+    loaded = AutoModelForCausalLM.from_pretrained(out, trust_remote_code=True)
+    assert (loaded.width, loaded.generate()) == (7, "own")
+
+    write(source, {"sizes.py": f"WIDTH = 7\nlogin('{HEX_FAKE}')\n", "license_key.txt": ""})
+    with pytest.raises(ScaleBemaError, match=r"sizes\.py .* secret in line 2"):
+        bema.export(tmp_path / "refused")
+    assert not (tmp_path / "refused").exists()
 
 
 def test_a_model_from_the_hubs_cache(tmp_path, monkeypatch):
@@ -114,6 +148,7 @@ def test_a_processors_older_file_gets_its_new_settings(tmp_path):
 def test_an_average_takes_them_from_its_initial_model(tmp_path):
     model, files = source_in(tmp_path / "source")
     model.save_pretrained(tmp_path / "run/checkpoint-1")
+    write(tmp_path / "run/checkpoint-1", {"upload.py": "", "notes/keys.txt": ""})
     average(tmp_path / "run", tmp_path / "out", initial=tmp_path / "source")
     assert others_in(tmp_path / "out") == files
     assert json.loads((tmp_path / "out/config.json").read_text())["rope_theta"] == 10000
@@ -121,8 +156,8 @@ def test_an_average_takes_them_from_its_initial_model(tmp_path):
 
 def test_the_trainer_and_a_checkpoint_without_these_files_give_the_same_folder(tmp_path):
     _, files = source_in(tmp_path / "model", model_type="mixtral", **EXPERTS)
-    for name in ("train.jsonl", "test.jsonl"):
-        write_sums(tmp_path / name, 6)
+    write_sums(tmp_path / "train.jsonl", 6)
+    write_sums(tmp_path / "test.jsonl", 6, start=6)
     folder = tmp_path / "run"
     argv = flags(tmp_path, folder, "--steps", 2, "--bema", "--bema.update_freq", 1)
     run(1, argv)
@@ -138,6 +173,7 @@ def test_the_trainer_and_a_checkpoint_without_these_files_give_the_same_folder(t
     AutoModelForCausalLM.from_pretrained(tmp_path / "model").save_pretrained(stored)
     AutoTokenizer.from_pretrained(tmp_path / "model").save_pretrained(stored)
     (stored / "model.safetensors").unlink()
+    write(stored, {"upload.py": "", "tokenizer_notes.txt": ""})  # As version 2 could have.
     assert main(["export", str(folder), "--output_dir", str(tmp_path / "out")]) == 0
     assert others_in(tmp_path / "out") == files
     assert_equal(exported(tmp_path / "out"), exported(folder / "bema"))
