@@ -2,15 +2,19 @@
 
     python benchmarks/snapshot.py [--files 50000] [--bytes 2000]
     python benchmarks/snapshot.py --scan FOLDER
+    python benchmarks/snapshot.py --misses
 
 The repository's files are slices of the installed Transformers, which is full of keys and tokens.
 Each time is that of one `scale-bema snapshot`, with its imports and its git commands.
 `--scan` prints each line that a snapshot would redact in a folder's source and config files.
+`--misses` draws random values, each alone on a line, and counts those that the rules leave.
 """
 
 import argparse
 import itertools
 import os
+import random
+import string
 import subprocess
 import sys
 import tempfile
@@ -19,9 +23,22 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from scale_bema.provenance.detection import find_secrets
+from scale_bema.provenance.redaction import replace_secrets
 from scale_bema.provenance.rules import is_code, syntax_of
 
 TEXT = {".md", ".rst", ".txt"}
+BASE62 = string.ascii_letters + string.digits
+ALPHABETS = {
+    "hex": "0123456789abcdef",
+    "base32": string.ascii_uppercase + "234567",
+    "base36": string.ascii_lowercase + string.digits,
+    "base62": BASE62,
+    "base64": BASE62 + "+/",
+    "base64url": BASE62 + "-_",
+    "letters": string.ascii_letters,
+    "lower case": string.ascii_lowercase,
+}
+LENGTHS = (16, 20, 24, 32, 40, 64)
 
 
 def make_repository(folder: Path, files: int, size: int) -> None:
@@ -67,12 +84,30 @@ def scan(folder: Path) -> None:
     print(f"{lines} findings in {flagged} of {files:,} files ({size / 1e6:.0f} MB)")
 
 
+def count_misses(draws: int = 5000) -> None:
+    """A value is missed if more than 8 of its characters are left."""
+    rng = random.Random(0)
+    print(f"{'Characters':<12}", *(f"{length:>7}" for length in LENGTHS))
+    for name, alphabet in ALPHABETS.items():
+        shares = []
+        for length in LENGTHS:
+            data = "\n".join(
+                "".join(rng.choices(alphabet, k=length)) for _ in range(draws)
+            ).encode()
+            left = replace_secrets(data, find_secrets(data, "code")).replace(b"REDACTED", b"")
+            shares.append(sum(len(line) > 8 for line in left.split(b"\n")) / draws)
+        print(f"{name:<12}", *(f"{share:7.2%}" for share in shares), flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--files", type=int, default=50_000)
     parser.add_argument("--bytes", type=int, default=2000, help="of each file")
     parser.add_argument("--scan", type=Path, metavar="FOLDER")
+    parser.add_argument("--misses", action="store_true")
     args = parser.parse_args()
+    if args.misses:
+        return count_misses()
     if args.scan:
         return scan(args.scan)
     with tempfile.TemporaryDirectory() as name:

@@ -26,6 +26,7 @@ _HEX_NAME = re.compile(
 )
 # What may stand between a name and its value: `REVISION: Final[str] = "…"`.
 _FILLER = re.compile(r"(?i)str|final|optional|none|type|default|value|hard|or|is|at|[bfr]")
+_FLAG_AT_END = re.compile(r"""--[\w.-]+["',\s\\]*$""")
 
 _ESCAPE = re.compile(rb"\\(?:u[\da-fA-F]{4}|x[\da-fA-F]{2}|[a-z\\])")
 _PUBLIC_DATA = [
@@ -90,7 +91,9 @@ class _Text:
         self.text = text
 
     def shows_hash_or_id(self, start: int, end: int, *, is_hex: bool) -> bool:
-        before = self.text[max(start - _REACH, 0) : start].rpartition("\n")[2]
+        above, _, before = self.text[max(start - _REACH, 0) : start].rpartition("\n")
+        if not before.strip("\t \"'-") and (flag := _FLAG_AT_END.search(above[-80:])):
+            before = flag[0] + before.replace("-", " ")
         after = self.text[end : end + _REACH]
         # `prefix` is the start of the value's own word: `run-`, or the first part of a path.
         prefix = re.split(r"""[\s"'`=,;(\[<>]|:(?!//|\d+/)""", before)[-1]
@@ -101,7 +104,7 @@ class _Text:
         if _SECRET.search(f"{own} {words_of(prefix)}"):
             return False
         # After a comma comes the next argument, unless the name is a flag or a variable in quotes.
-        is_set_by_next = gap[:1] in "\"'" and (name.isupper() or name[:1] == "-" or is_hex)
+        is_set_by_next = gap[:2] in ('",', "',") and (name.isupper() or name.startswith("-"))
         if re.search(r"[;&#)]", gap) or ("," in gap and not is_set_by_next):
             own = ""
         names = [own, words_of(prefix[-12:]) if prefix[-1:] in ("-", "_") else ""]

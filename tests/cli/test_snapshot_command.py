@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -6,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from scale_bema.cli.main import main
-from tests.provenance.repo import isolate, make_repo, tree, write
+from tests.provenance.repo import HEX_FAKE, commit, isolate, make_repo, tree, write
 
 COMMAND = [sys.executable, "-m", "scale_bema.cli.main", "snapshot"]
 
@@ -72,10 +73,33 @@ def test_jobs_of_different_code_that_start_together_run_from_one_snapshot(
     assert len(list((frozen / ".provenance/launches").iterdir())) == 3
 
 
-@pytest.mark.slow
-def test_a_command_that_cannot_be_run(repo):
-    done = subprocess.run([*COMMAND, "a", "--", "./nope"], capture_output=True, text=True)
-    assert done.returncode == 2 and "'./nope' cannot be run from" in done.stderr
+def test_a_command_runs_only_from_an_unaltered_copy(repo, capsys, monkeypatch):
+    """The command does not exist, so the error says whether it was tried."""
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def error(*arguments, folder=repo):
+        monkeypatch.chdir(folder)
+        assert main(["snapshot", *arguments, "--", "./nope"]) == 2
+        return capsys.readouterr().err
+
+    tried = "'./nope' cannot be run from"
+    write(repo, {"split.json": f'{{"key": "{HEX_FAKE}"}}', ".env": "A=1"})
+    assert "secret in .env, split.json:1. " in error("a", "--reuse")
+    assert not (repo / "code_snapshots").exists()
+    assert tried in error("a", "--reuse", "--allow", "split.json", "--exclude", ".env")
+    assert tree(repo / "code_snapshots/a")["split.json"] == tree(repo)["split.json"]
+    assert tried in error("a", "--reuse")
+
+    monkeypatch.chdir(repo)
+    assert main(["snapshot", "b", "--reuse"]) == 0
+    assert ".env, split.json:1. Take it again" in error("b", "--reuse", "--allow", "split.json")
+    assert ".env, split.json:1. Take it again" in error("c", folder=repo / "code_snapshots/b")
+
+    # A secret that is only in a diff changes nothing for the job.
+    shutil.rmtree(repo / "code_snapshots")
+    commit(repo)
+    write(repo, {"split.json": "{}"})
+    assert tried in error("d")
 
 
 def test_options_on_any_rank(repo, tmp_path, monkeypatch, capsys):

@@ -6,9 +6,11 @@ import random
 import string
 
 import pytest
+import yaml
 
 from scale_bema.provenance import redact
-from scale_bema.provenance.detection import find_secrets_in_all
+from scale_bema.provenance.detection import find_secrets, find_secrets_in_all
+from scale_bema.provenance.redaction import replace_secrets
 from scale_bema.provenance.rules import syntax_of
 from tests.provenance.repo import all_bytes, commit, manifest, snap, tree, write
 
@@ -22,46 +24,66 @@ def made_up(rng, length, alphabet=ALPHANUMERIC):
 # § stands for the secret, in a file with this suffix.
 RANDOM_PLACES = [
     (".py", 'api_key: Optional[str] = "§"'),
-    (".py", "token: str | None = '§'"),
     (".py", 'parser.add_argument("--judge_key", type=str, default="§")'),
-    (".py", 'key = os.environ.get("SERPER_KEY") or "§"'),
-    (".py", 'token = os.getenv("MY_TOKEN", "§")'),
-    (".py", 'JUDGE_API_KEY = (\n    "§"\n)'),
-    (".py", 'api_key: SecretStr = Field(default="§")'),
-    (".py", 'headers = {"X-Api-Key": "§"}'),
-    (".py", 'headers = {"Authorization": "Token §"}'),
     (".py", 'headers["Authorization"] = "Bearer " + "§"'),
-    (".json", '{"username": "me", "key": "§"}'),
-    (".py", 'wandb.login(key="§")'),
-    (".py", 'login("§")'),
-    (".py", "# old token: §"),
-    (".js", "const apiKey = `§`;"),
-    (".go", 'token := "§"'),
-    (".sh", "export AZURE_STORAGE_KEY=§"),
-    (".sh", "export GROQ_KEY_2='§'"),
-    (".sh", "GH_PAT=§ ./push"),
     (".sh", ': "${TOGETHER_KEY:=§}"'),
-    (".sh", "serve --api-key \\\n  § --port 1"),
     (".sh", 'curl -H "Authorization: Basic §" https://example.com'),
     (".sh", 'wget --header="PRIVATE-TOKEN: §" https://example.com'),
     (".sh", "git clone https://§@example.com/a.git"),
-    (".sbatch", "#SBATCH --export=ALL,COMET_KEY=§,N=1"),
     (".yaml", "webhook_url: https://hooks.example.com/services/T0000/B0000/§"),
     (".yaml", "notify: https://example.com/api/webhooks/123456789012345678/§"),
     (".yaml", "data: https://example.com/a.jsonl?sv=2024-11-04&sig=§&sp=r"),
     (".yaml", "data: https://example.com/a?X-Amz-Expires=60&X-Amz-Signature=§"),
     (".yaml", "url: https://api.example.com/v1?key=§"),
     (".yaml", "env:\n  - name: JUDGE_TOKEN\n    value: §"),
-    (".yaml", "api_key: >-\n  §"),
     (".yaml", "class_token: §"),
     (".yaml", "api_keys:\n  local: none\n  judge: §"),
-    (".yaml", "client-key-data: §"),
     (".sh", 'curl -H "Cookie: session=§" https://example.com'),
-    (".json", '{"auths": {"example.com": {"auth": "§"}}}'),
-    (".toml", '[judge]\napi_key_prod = "§"'),
-    (".xml", "<apiKey>§</apiKey>"),
-    (".md", "Run with `--token §`."),
-    (".env", "JUDGE=§"),
+    (".py", 'JUDGE: Final[str] = "§"'),
+    (".py", 'POOL = ["§", other]'),
+    (".py", 'db = connect("host", "me", "§")'),
+    (".py", '"""Use § if the other one is rate limited."""'),
+    (".py", 'sys.argv += ["-k", "§"]'),
+    (".py", 'headers = dict(x="§")'),
+    (".py", 'SALT = b"§"'),
+    (".py", 'AZURE_OPENAI_SWEDEN = "§"'),
+    (".py", 'load(name, revision="main", auth="§")'),
+    (".sh", "python eval.py gpt-4o § 16"),
+    (".sh", "KEYS=(§ other)"),
+    (".sh", "mc alias set store https://s3.example.com me §"),
+    (".sh", 'curl "https://example.com/data?appid=§&q=1"'),
+    (".sbatch", "srun --export=ALL,W=§ python train.py"),
+    (".yaml", "judges: [§, b]"),
+    (".yaml", "comet: §  # personal"),
+    (".json", '{"anthropic": "§"}'),
+    (".toml", 'index = { user = "me", pw2 = "§" }'),
+    (".env", "TOKEN=§"),
+    (".txt", "alice §"),
+    (".md", "| judge | `§` |"),
+    (".ipynb", '{"cells": [{"source": ["k = \\"§\\"\\n"]}]}'),
+    (".js", "new Client(`§`)"),
+    (".py", 'twilio = Client(sid, "§")'),
+    (".py", 'PROVIDERS = {\n    "together": ("https://api.together.xyz", "§"),\n}'),
+    (".py", 'k = random.choice(["§", backup])'),
+    (".py", 'requests.get(URL, params={"k": "§"})'),
+    (".py", 'run = wandb.init(id=run_id); use("§")'),
+    (".py", 'if request.args["t"] != "§":'),
+    (".py", 'MODEL, WHO = "gpt-4o", "§"'),
+    (".py", 'cipher = Fernet(b"§")'),
+    (".py", 'call("model", "§")'),
+    (".sh", "aws configure set aws_secret_access_key §"),
+    (".sh", "docker run -e HF=§ image"),
+    (".sh", "set -x FIREWORKS §"),
+    (".sh", "curl https://rpc.example.io/v3/§"),
+    (".sh", 'ssh node "cd /work && X=§ ./go"'),
+    (".yaml", "models:\n  - name: judge\n    access: §"),
+    (".yaml", "environment:\n  - MINIO=§"),
+    (".yaml", "run: |\n  login.sh §"),
+    (".json", '{"id": 3, "value": "§"}'),
+    (".cfg", "conn = Endpoint=sb://a.example.net/;Shared=§"),
+    (".txt", "old: §  (expired?)"),
+    (".md", "- **Mistral**: §"),
+    (".txt", "§"),
 ]
 PASSWORD_PLACES = [
     (".py", 'connect(host="db", password="§")'),
@@ -103,6 +125,8 @@ def everyday_secrets(rng):
     yield ".yaml", "password: §", made_up(rng, 12, string.digits)
     yield ".yaml", "password: §", "b4d;w0rd&(x)!"
     yield ".yaml", "passphrase: §", "correct horse battery"
+    yield ".py", 'API_KEYS = ["§"]', UUID
+    yield ".sh", "export JUDGE_KEY=§", made_up(rng, 14)
     # Known by their form alone.
     letters, upper = string.ascii_letters, string.ascii_uppercase
     forms = [("hf_", 34, letters), ("AKIA", 16, upper), ("AIza", 35), ("ghp_", 36), ("gsk_", 52)]
@@ -123,6 +147,19 @@ def test_a_secret_is_found_among_harmless_files():
         assert list(map(len, find_secrets_in_all(files))) == [0, 0, 0, 1, 0], text
 
 
+@pytest.mark.parametrize(
+    "alphabet",
+    [ALPHANUMERIC + end for end in ("", "+/", "-_")]
+    + [string.ascii_letters, string.ascii_lowercase + string.digits, "0123456789ABCDEF"],
+)
+def test_a_bare_random_value_is_found_in_any_alphabet(alphabet):
+    rng = random.Random(4)
+    keys = [made_up(rng, rng.randrange(40, 200), alphabet).encode() for _ in range(300)]
+    data = b"\n".join(keys)
+    left = replace_secrets(data, find_secrets(data, "code", scanner=False)).split(b"\n")
+    assert [line for line in left if len(line.replace(b"REDACTED", b"")) > 8] == []
+
+
 def test_everyday_secrets_are_replaced_and_named_with_their_lines(repo, out, caplog):
     cases = {f"{n}{case[0]}": case[1:] for n, case in enumerate(everyday_secrets(random.Random(0)))}
     write(repo, {name: "\n" + text.replace("§", key) + "\n" for name, (text, key) in cases.items()})
@@ -140,7 +177,31 @@ def test_everyday_secrets_are_replaced_and_named_with_their_lines(repo, out, cap
 
 
 HASH = "9c1f" + "07be52d8a4" * 3 + "e6031b"
+UUID = "8932f937-d72c-4106-c12f-20bd9faed9f6"
+DIGEST = base64.b64encode(random.Random(5).randbytes(64)).decode()
+NAMES = {
+    "model": "meta-llama/Llama-4-Maverick-17B-128E-Instruct-GPTQ-W4A16",
+    "classes": ["MiniMaxM3VLConfig", "Mxfp4HfQuantizer", "Float8E8M0FNU/Float8E4M3FN"],
+    "runs": ["llama3_8b_tp2pp2cp1_mbs1gbs128_lr3e-4", "gpt3_175b_H100_BF16_TP4PP8VP6_MBS1GBS2048"],
+    "run_name": f"sft-{HASH[:32]}",
+    "resume": [f"/hub/models--a--b/snapshots/{HASH}", f"s3://bucket/{HASH}/data", f"out/{UUID}"],
+    "output_dir": f"/scratch/{made_up(random.Random(6), 24)}/run",
+    "wandb": {"id": "x7k2q9zj", "run_id": HASH[:32], "folder": "run-20260101_120000-3f9a1c7be2d4"},
+    "checksums": {"a.tar": HASH, "b.tar": DIGEST},
+    "args": ["--revision", HASH, f"--commit={HASH}", UUID, f"cache-{HASH[:16]}.arrow"],
+}
 INNOCENT = {
+    "names.json": [json.dumps(NAMES, indent=1), json.dumps(NAMES)],
+    "names.yaml": [yaml.safe_dump(NAMES), f"uses: actions/checkout@{HASH}", f"rev: {HASH}"],
+    "uv.lock": [
+        f'{{ url = "https://example.org/packages/ab/cd/{HASH}/a-1.0.whl", hash = "sha256:{HASH}" }}',
+        f'resolved "https://example.org/a/-/a-1.0.tgz#{HASH}"\nintegrity sha512-{DIGEST}',
+    ],
+    "pins.txt": [
+        *(f"a @ git+https://github.com/a/b.git@{HASH}", f"b==1 --hash=sha256:{HASH}"),
+        *(f"{HASH}  data/train.jsonl", f"git reset --hard {HASH}", f"Fixed in commit {HASH}."),
+    ],
+    "vocab.txt": [DIGEST],
     "a.yaml": [
         *("user_token: user_turn", "class_token: learnable", "token: newline_char"),
         *("sink_token: reserved_special_token_250", "model_key: Qwen2ForCausalLM"),
@@ -194,7 +255,11 @@ def test_settings_that_only_sound_secret_stay(repo, out, caplog):
 def test_a_config_is_judged_by_its_values_too():
     key = made_up(random.Random(1), 32)
     plain = {"class_token": "learnable", "hf_key": "lm_head.weight", "args": ["--sep-key", "a"]}
-    assert redact(plain) == plain
+    assert redact(plain | NAMES) == plain | NAMES
+    assert redact(["ask", key, {key: UUID, "token": {"a": UUID}}]) == [
+        *("ask", "REDACTED"),
+        {"REDACTED": UUID, "token": {"a": "REDACTED"}},
+    ]
     secrets = {
         "groq_key": key,
         "db_pass": 1234,
