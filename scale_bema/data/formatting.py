@@ -36,7 +36,7 @@ MAX_FORMATS = 64
 
 
 class RowFormatter:
-    """Turns the rows of one source into text. It can be pickled, if `rows` can."""
+    """Turns the rows of one source into text."""
 
     def __init__(
         self,
@@ -51,7 +51,6 @@ class RowFormatter:
         self._formats: dict[str, ConversationFormat] = {}
         self.stop_tokens: list[str] = []
         """The tokens that end a turn, under the templates used so far."""
-        self.used_fallback_template = False
 
     def format(self, row: Row) -> list[RowText]:
         """A text for each of the row's examples. There is at least one, which may have no loss."""
@@ -164,7 +163,6 @@ class RowFormatter:
             except InputError as error:
                 raise InputError(f"{where}: {error}") from error
             self.stop_tokens = list(dict.fromkeys(self.stop_tokens + chat.stop_tokens))
-            self.used_fallback_template = not self._tokenizer.chat_template
         return self._formats[key]
 
 

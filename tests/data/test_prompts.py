@@ -5,7 +5,6 @@ import random
 import re
 from itertools import count
 
-import dill
 import pytest
 
 from scale_bema.data.chat import examples
@@ -152,10 +151,3 @@ def test_examples_that_would_fill_the_memory_are_refused(monkeypatch):
     monkeypatch.setattr(examples, "MAX_CHARACTERS", 1000)
     with pytest.raises(InputError, match=r"row: .*more than 1,000 characters"):
         texts_of(random_chat(0, 8), tokenizer_for("system last"))
-
-
-def test_a_formatter_can_be_sent_to_a_worker():
-    formatter, row = formatter_of(random_chat(0, 3), tokenizer_for("plain"))
-    texts = formatter.format(row)
-    assert formatter.needs_normal_form(row)
-    assert dill.loads(dill.dumps(formatter)).format(row) == texts

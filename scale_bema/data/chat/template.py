@@ -74,10 +74,13 @@ class ChatTemplate:
         # Templates of models that also take images loop over a content's parts, and render a plain
         # string as nothing.
         self._as_parts = False
-        dropped = self._dropped_roles()
-        self._as_parts = dropped != []
-        self._as_parts = self._as_parts and self._dropped_roles() == []
-        self.dropped_roles = [] if self._as_parts else dropped
+        self.dropped_roles = self._dropped_roles()
+        if self.dropped_roles != []:
+            self._as_parts = True
+            if self._dropped_roles() == []:
+                self.dropped_roles = []
+            else:
+                self._as_parts = False
 
         before, _, after = self.try_render([QUESTION, ANSWER]).partition(ANSWER["content"])
         self.answer_ending = after.rstrip()
@@ -127,9 +130,8 @@ class ChatTemplate:
             )
         except Exception as error:  # A template is a program, and can raise anything.
             if prompted:  # One that was written only for training may demand an answer.
-                return self._apply([*messages, ANSWER], tools, False).rpartition(ANSWER["content"])[
-                    0
-                ]
+                answered = self._apply([*messages, ANSWER], tools, prompted=False)
+                return answered.rpartition(ANSWER["content"])[0]
             raise InputError(f"the chat template cannot take this row: {error}") from error
 
     def _dropped_roles(self) -> list[str] | None:
