@@ -62,9 +62,7 @@ def staged(target: Path, *, shared: bool = True) -> Iterator[Path]:
                 for path in (*staging.rglob("*"), staging):
                     _fsync(path)
                 lock.check_folders_of(given)
-                if not _exchange(staging, target):
-                    _replace_by_renames(staging, target)
-                _fsync(target.parent)
+                _replace(staging, target)
 
 
 def readable(target: Path) -> Path:
@@ -196,6 +194,12 @@ def _discard(folder: Path, target: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
     if os.path.lexists(folder):
         warnings.warn(f"{folder} is not needed, but could not be deleted.", stacklevel=2)
+
+
+def _replace(staging: Path, target: Path) -> None:
+    if not _exchange(staging, target):
+        _replace_by_renames(staging, target)
+    _fsync(target.parent)
 
 
 def _replace_by_renames(complete: Path, target: Path) -> None:

@@ -103,7 +103,8 @@ class _LockFile:
         return _is_at(self._path, self._descriptor)
 
     def check(self) -> None:
-        if not self.is_in_place():
+        # A folder that was moved or deleted has nothing left to damage.
+        if not self.is_in_place() and self._path.parent.exists():
             raise CheckpointError(
                 f"This job has lost its lock {self._path}: the file was deleted, or another job "
                 f"took over while this one stood still. This job stops, so as to damage nothing."

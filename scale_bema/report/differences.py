@@ -14,6 +14,8 @@ from scale_bema.text import first_few, shortened, shortened_apart
 MAX_PRINTED = 10
 """Rows of a table in the terminal."""
 
+_NOT_SET = "(not set)"
+
 
 @dataclass(frozen=True)
 class Table:
@@ -70,13 +72,13 @@ def _table(title: str, by_run: Mapping[str, Mapping[str, Any]]) -> Table:
     by_run = {name: values for name, values in by_run.items() if values}
     rows = {}
     for key in dict.fromkeys(key for values in by_run.values() for key in values):
-        row = [_text(values[key]) if key in values else "(not set)" for values in by_run.values()]
+        row = [_text(values[key]) if key in values else _NOT_SET for values in by_run.values()]
         if REDACTED in row:  # a value in the same place is a secret too
-            row = [text if text in ("(not set)", "null") else REDACTED for text in row]
+            row = [text if text in (_NOT_SET, "null") else REDACTED for text in row]
         if len(set(row)) > 1:
             rows[key] = row
-    # Keys that all runs have come first: the others mostly tell of another release or program.
-    in_order = sorted(rows, key=lambda key: "(not set)" in rows[key])
+    # A key that differs only by its absence mostly tells of another release or program.
+    in_order = sorted(rows, key=lambda key: len(set(rows[key]) - {_NOT_SET}) < 2)
     return Table(title, [*by_run], {key: rows[key] for key in in_order})
 
 

@@ -49,7 +49,7 @@ def read_origin(folder: Path) -> Origin:
         notes.append(f"Its launches ran {count} versions of the code. The last is compared.")
     versions = dict(_flat(launch.get("packages") or {}))
     if snapshot:
-        versions = {"commit": snapshot.record.commit} | versions
+        versions = {"commit": f"{snapshot.record.commit or 'none'!s:.12}"} | versions
     return Origin(settings, versions, snapshot, notes)
 
 
