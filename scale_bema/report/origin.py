@@ -1,4 +1,4 @@
-"""The settings, code and packages of a run's last launch. What is lost or damaged is left empty."""
+"""The settings, code and packages of the last launch that trained a run, as far as they are stored."""
 
 import pickle
 import re
@@ -12,7 +12,7 @@ from typing import Any
 from scale_bema import file_names
 from scale_bema.errors import InputError
 from scale_bema.export.record import read_record
-from scale_bema.metrics.attempts import Attempt, recorded_attempts
+from scale_bema.metrics.attempts import Attempt, read_attempts, recorded_attempts
 from scale_bema.metrics.log_history import find_trainer_state
 from scale_bema.provenance import Snapshot, redact
 from scale_bema.provenance.manifest import MANIFEST, RECORDS, read_manifest
@@ -35,7 +35,8 @@ class Origin:
 
 
 def read_origin(folder: Path) -> Origin:
-    attempts, notes = recorded_attempts(folder), []
+    attempts, notes = recorded_attempts(folder) and read_attempts(folder), []
+    attempts = [attempt for attempt in attempts if attempt.steps] or attempts  # no evaluations
     last = attempts[-1] if attempts else None
     try:
         snapshot = _snapshot(folder, last)

@@ -165,6 +165,13 @@ def test_commits_and_packages(tmp_path):
     assert rows == {"commit": ["aaaaaaa", "bbbbbbb"], "torch": ["a", "b"]}
 
 
+def test_a_later_evaluation_is_not_the_launch_that_is_compared(tmp_path):
+    runs = [run_of(tmp_path / name, {name: ""}) for name in "ab"]
+    (runs[0] / "metrics.jsonl").write_text('{"step": 5, "train/loss": 1}\n')
+    record_attempt(runs[0], next_attempt(runs[0], None, 5, store(tmp_path / "other", {})))
+    assert differences(*runs).code[0][2].paths == {"added": ["b"], "removed": ["a"]}
+
+
 def test_snapshots_of_both_earlier_releases(tmp_path):
     for version in ("v1", "v2"):
         path = shutil.copytree(SAMPLES / f"snapshot-{version}", tmp_path / version / "code/0123")
