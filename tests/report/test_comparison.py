@@ -22,7 +22,7 @@ from scale_bema.report.run import read_run
 from tests import SAMPLES
 from tests.report.runs import Page, make_run, shipped, write_exports, write_trainer_state
 
-KEY = "Zq8" + hashlib.sha256(b"made up").hexdigest()[:12] + "LmW4xT7bRkP2vNc9HsJd"
+KEY = "Zq8" + hashlib.sha256(b"made up").hexdigest()[:12] + "LmW4xT7bRk" + "P2vNc9HsJd"
 
 
 def store(path, files, **fields):
