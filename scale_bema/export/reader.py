@@ -20,6 +20,8 @@ from scale_bema.sharding.shard import LazyShard, Shard, TensorSpec
 TRAINER_STATE = "trainer_state.json"
 """The last file that the Trainer writes to a checkpoint."""
 
+_TENSOR_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|pkl|distcp)(\.index\.json)?")
+_TRAINING_FILES = (TRAINER_STATE, "latest")
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.*")
 _HUB_FILES = ["config.json", "adapter_config.json", *(f"{stem}*.safetensors*" for stem in STEMS)]
 
@@ -86,7 +88,14 @@ class ModelFolder:
         return LazyShard(Shard.whole(key, spec.shape), spec.dtype, read)
 
     def copy_extras(self, target: Path) -> None:
-        copy_model_files(self.folder, target)
+        """Copy the model's files, and the others too: a class of one's own may read any of them."""
+        others = []
+        for entry in self.folder.iterdir():
+            files = [path for path in (entry, *entry.rglob("*")) if path.is_file()]
+            is_weights = any(_TENSOR_FILE.fullmatch(path.name) for path in files)
+            if not (is_weights or entry.name.startswith(".") or entry.name in _TRAINING_FILES):
+                others += files
+        copy_model_files(self.folder, target, others)
 
     def _open(self, stem: str) -> dict[Path, Mapping[str, _Entry]]:
         single = self.folder / f"{stem}.safetensors"

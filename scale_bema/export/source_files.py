@@ -18,6 +18,7 @@ from scale_bema.export import model_code, version4
 from scale_bema.export.json_files import edited, settings_in
 from scale_bema.file_names import EXPORT_RECORD
 from scale_bema.provenance.detection import find_secrets
+from scale_bema.provenance.rules import is_code, syntax_of
 
 TEMPLATE_FOLDER = "additional_chat_templates"
 
@@ -36,12 +37,7 @@ _LICENCES = (
     *("*use[-_]policy*", "*usage[-_]policy*"),
 )
 _DOCUMENTS = (".txt", ".md", ".rst", ".pdf", ".html", ".docx")
-_CONFIGS = (
-    *("config.json", "generation_config.json", "adapter_config.json", "quant*_config.json"),
-    # Sentence Transformers
-    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
-    "[0-9]_*/config.json",
-)
+_CONFIGS = ("config.json", "generation_config.json", "adapter_config.json")
 
 _FETCHED = (*_SAVED, *_VOCABULARY, *_PROCESSOR, *_LICENCES, "*.py")
 HUB_PATTERNS = [case(pattern) for pattern in _FETCHED for case in (str.lower, str.upper)]
@@ -61,13 +57,16 @@ def write_for(model: Any, tokenizer: Any, folder: Path) -> None:
     complete(folder, source, is_origin=origin == source)
 
 
-def copy_model_files(source: Path, folder: Path) -> None:
-    """Copy all that belongs to the model in `source` but its weights, over what `folder` has."""
-    configs = [path for pattern in _CONFIGS for path in source.glob(pattern)]
-    for path in (*configs, *tokenizer_files(source), *_others(source)):
+def copy_model_files(source: Path, folder: Path, extras: Iterable[Path] = ()) -> None:
+    """Copy what belongs to the model in `source` but its weights, over what `folder` has.
+
+    Of the `extras`, which are other files in `source`, scripts and secrets stay behind.
+    """
+    own = [*_matching(source, _CONFIGS), *tokenizer_files(source), *_others(source)]
+    own += model_code.needed(source).values()
+    harmless = [p for p in extras if p not in own and not is_code(p.name) and _has_no_secret(p)]
+    for path in (*own, *harmless):
         _copy(path, folder / path.relative_to(source))
-    for name in model_code.needed(source):
-        _copy(source / name, folder / name)
     _drop_strays(source, folder)
 
 
@@ -125,15 +124,17 @@ def copy_tokenizer(source: Path, folder: Path, *, is_origin: bool = False) -> No
 
 def _others(source: Path) -> list[Path]:
     """A processor's files and the licences. A product's licence key may have a licence's name."""
-    licences = []
-    for path in _matching(source, _LICENCES):
-        if path.suffix.islower() and path.suffix not in _DOCUMENTS:  # `LICENSE.MIT` passes.
-            continue
-        if path.suffix.lower() in (".pdf", ".docx") or not find_secrets(path.read_bytes(), "code"):
-            licences.append(path)
-        else:
-            warnings.warn(f"{path} is not exported: it seems to hold a secret.", stacklevel=2)
-    return [*_matching(source, _PROCESSOR), *licences]
+    named = _matching(source, _LICENCES)
+    # `LICENSE.MIT` and `LICENSE-2.0` have no real suffix.
+    documents = [path for path in named if path.suffix in _DOCUMENTS or not path.suffix.islower()]
+    return [*_matching(source, _PROCESSOR), *filter(_has_no_secret, documents)]
+
+
+def _has_no_secret(path: Path) -> bool:
+    data = path.read_bytes()
+    if found := find_secrets(data, syntax_of(path.name, data)):
+        warnings.warn(f"{path} is not exported: it seems to hold a secret.", stacklevel=2)
+    return not found
 
 
 def _drop_strays(source: Path, folder: Path) -> None:

@@ -22,7 +22,7 @@ _HASH = re.compile(
     r"|\b((uu|gu|o)?ids?|(cache|public) key|widgets|authorship tag)$"
 )
 _HEX_NAME = re.compile(
-    r"\b(rev|ref|checkout|version|tag|sum|snapshot|name|model|run|dir|path|file)s?$"
+    r"\b(rev|ref|checkout|merge base|version|tag|sum|snapshot|name|model|run|dir|path|file)s?$"
 )
 # What may stand between a name and its value: `REVISION: Final[str] = "…"`.
 _FILLER = re.compile(r"(?i)str|final|optional|none|type|default|value|hard|or|is|at|[bfr]")
@@ -38,15 +38,15 @@ _PUBLIC_DATA = [
 ]
 _UUID = re.compile(r"(?i)[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}")
 _PLAIN_START = re.compile(
-    r"(?:-p|[-+])?(?://|[~.]*/(?=[a-z]{2}))?(?:(?:[a-z_-]{2,15}\d{0,2}|v\d|d|[A-Z]?\d{4,})[./])*+"
+    r"(?:-p|[-+])?(?://|[~.]*/(?=[a-z]{2}))?(?:(?:[a-z_-]{2,20}\d{0,2}|v\d|d|[A-Z]?\d{4,})[./])*+"
 )
 _PLAIN_END = re.compile(r"(?:[./][a-z_-]{2,15})*[./]?$")
 _FILE_PATH = re.compile(r"(?:[~.]*/[a-z_.-]{2,}|[a-z_-]{4,}|(?:s3|gs|hf|file):/)/")
 _URL = re.compile(r"(?i)(http|ws)s?://|url|\bapi\b|\.com/|/v\d/")
 _REPOSITORY = re.compile(r"git|hugging|/(blob|tree|commits?|raw|resolve)/")
 _FILE_NAME = re.compile(r"[\w/+.-]*\.[a-z][a-z\d]{1,10}(?![\w./@-])")
-# A git command, `action@…` and `package.tgz#…`.
-_BEFORE_HASH = re.compile(r"\bgit [^;&|:#]*$|\w[@#]$")
+# A git command, a patch's header, `action@…`, `package.tgz#…`, and a hash's version, as in "1-…".
+_BEFORE_HASH = re.compile(r'(\bgit [^;&|:#]*|^index (\w+\.\.)?|\w[@#]|"\d-)$')
 # A file's own name, the output of `sha256sum`, and the key of a record.
 _AFTER_HASH = re.compile(rf'{_FILE_NAME.pattern}| [ *][\w-]*[./][\w./-]+\r?(\n|$)|": \{{')
 
@@ -137,7 +137,8 @@ class _Text:
             starts.append(line.start())
             sections.append(outer[-1][1])
             header = re.match(r"""["']?([\w.-]++)["']?(?:\s*+[:=].*[\[({]|:)\s*+$""", line[2])
-            outer.append((len(line[1]), header[1] if header else ""))
+            unnamed = outer[-1][1] if line[2].strip() in ("{", "[") else ""  # An item of a list.
+            outer.append((len(line[1]), header[1] if header else unnamed))
         return starts, sections
 
 
@@ -147,6 +148,7 @@ def _is_in_path(prefix: str, after: str, is_hex: bool) -> bool:
         return False
     if _FILE_PATH.match(prefix) or prefix.endswith(("/d/", "/drive/", "/folders/")):
         return True
-    return is_hex and bool(
-        not _URL.search(prefix) or _REPOSITORY.search(prefix) or _FILE_NAME.match(after)
-    )
+    in_repository, names_file = _REPOSITORY.search(prefix), _FILE_NAME.match(after)
+    if is_hex:
+        return bool(in_repository or names_file or not _URL.search(prefix))
+    return bool(in_repository and names_file)

@@ -46,9 +46,11 @@ _FOLLOWERS = {
     "z": ("e", "ai"),
 }
 _HEX = re.compile(rb"(?i)[\da-f]{20,}|[\da-f]{4,}+(?:-[\da-f]{4,}+){3,}")
-# What would pass for random: a short hash or a constant, a parallel layout, an FP8 type, and DNA.
+# What would pass for random: a short hash or a constant, a citation's key, a parallel layout,
+# an FP8 type, and DNA.
 _JARGON = re.compile(
     r"(?<![A-Za-z\d])(0x)?([\da-f]{7,}+|[\dA-F]{7,}+)[ULul]*(?![A-Za-z\d])"
+    r"|^[a-z]+20[0-3]\d[a-z]+$"
     r"|(?i:([cdeptv]p\d\d?){2,}|e\dm\d(fnu?z?)?|[acgt]{12,})"
 )
 

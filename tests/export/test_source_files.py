@@ -148,8 +148,9 @@ def test_a_processors_older_file_gets_its_new_settings(tmp_path):
 def test_an_average_takes_them_from_its_initial_model(tmp_path):
     model, files = source_in(tmp_path / "source")
     model.save_pretrained(tmp_path / "run/checkpoint-1")
-    write(tmp_path / "run/checkpoint-1", {"upload.py": "", "notes/keys.txt": ""})
-    average(tmp_path / "run", tmp_path / "out", initial=tmp_path / "source")
+    write(tmp_path / "run/checkpoint-1", {"upload.py": "", "notes/mine.txt": HEX_FAKE})
+    with pytest.warns(UserWarning, match="mine.txt is not exported"):
+        average(tmp_path / "run", tmp_path / "out", initial=tmp_path / "source")
     assert others_in(tmp_path / "out") == files
     assert json.loads((tmp_path / "out/config.json").read_text())["rope_theta"] == 10000
 

@@ -194,7 +194,7 @@ INNOCENT = {
     "names.json": [json.dumps(NAMES, indent=1), json.dumps(NAMES)],
     "names.yaml": [yaml.safe_dump(NAMES), f"uses: actions/checkout@{HASH}", f"rev: {HASH}"],
     "uv.lock": [
-        f'{{ url = "https://example.org/packages/ab/cd/{HASH}/a-1.0.whl", hash = "sha256:{HASH}" }}',
+        f'{{ url = "https://example.org/ab/cd/{HASH}/a-1.0.whl", hash = "sha256:{HASH}" }}',
         f'resolved "https://example.org/a/-/a-1.0.tgz#{HASH}"\nintegrity sha512-{DIGEST}',
     ],
     "pins.txt": [
