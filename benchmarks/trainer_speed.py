@@ -21,11 +21,12 @@ from pathlib import Path
 
 CASES = {
     "gsm8k": ("HuggingFaceTB/SmolLM2-135M", 8),
+    "one-batch": ("HuggingFaceTB/SmolLM2-135M", 8),
     "chats": ("HuggingFaceTB/SmolLM2-135M-Instruct", 4),
 }
-"""The model, and the examples in a step."""
+"""The model, and the examples in a step. `one-batch` repeats the first 8 problems."""
 MAX_LENGTH = 1024
-"""The default of both trainers."""
+"""The default of TRL."""
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Run:
     batch: int
     steps: int
     data: Path
+    held_out: Path | None
     flags: list[str]
     marks: list[tuple[float, float, int, int]] = field(default_factory=list)
 
@@ -83,7 +85,8 @@ def ours(run: Run, folder: str, *flags: str) -> None:
     StepMeter.read = read_and_mark
     settings = {"model": run.model, "data.train": run.data, "global_batch_size": run.batch}
     settings |= {"steps": run.steps + 1, "output_dir": folder, "snapshot.enabled": "false"}
-    given = [f"--{name}={value}" for name, value in settings.items()]
+    settings |= {"data.max_length": MAX_LENGTH, "data.eval": run.held_out}
+    given = [f"--{name}={value}" for name, value in settings.items() if value]
     train(parse_config([*given, "--bema", *flags, *run.flags]))
 
 
@@ -94,7 +97,9 @@ def trl(run: Run, folder: str, packing: bool = False) -> None:
 
     from scale_bema.data import DataConfig, Order, load_data
 
-    data = load_data(DataConfig(train=str(run.data)), AutoTokenizer.from_pretrained(run.model))
+    held_out = run.held_out and str(run.held_out)
+    files = DataConfig(train=str(run.data), eval=held_out, max_length=MAX_LENGTH)
+    data = load_data(files, AutoTokenizer.from_pretrained(run.model))
     order = Order(len(data.train), 0).take(0, 2 * run.batch * (run.steps + 1))
     rows = [tokens_and_mask(data.train[row]) for row in order]
     # TRL's packed rows are MAX_LENGTH wide. Take as many as hold about one step's tokens.
@@ -162,11 +167,19 @@ def main() -> None:
     print("| Case | Trainer | Tokens a second | Tokens a CPU second | Peak GiB |")
     print("|---|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        data = {"gsm8k": args.problems, "chats": Path(folder, "chats.jsonl")}
-        write_chats(args.problems, data["chats"])
+        chats, first, second = (Path(folder, f"{name}.jsonl") for name in ("chats", "1", "2"))
+        write_chats(args.problems, chats)
+        problems = args.problems.read_text().splitlines(keepends=True)
+        first.write_text("".join(problems[:8]))
+        second.write_text("".join(problems[8:16]))
+        data = {
+            "gsm8k": (args.problems, None),
+            "one-batch": (first, second),
+            "chats": (chats, None),
+        }
         for case in args.cases:
             for side in args.sides:
-                run = Run(*CASES[case], args.steps, data[case], flags)
+                run = Run(*CASES[case], args.steps, *data[case], flags)
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                     rate, cpu_rate, peak = process.submit(measure, side, run).result()
                 print(f"| {case} | {side} | {rate:.1f} | {cpu_rate:.1f} | {peak:.2f} |", flush=True)

@@ -2,8 +2,6 @@
 
 import math
 
-import torch
-
 from scale_bema.errors import NonFiniteError
 from scale_bema.hook.measurements import reported
 from scale_bema.metrics import MetricLogger
@@ -39,8 +37,8 @@ class Loop:
         """Train to the last step. When asked to stop sooner, save and raise `Interrupted`."""
         job, config = self._job, self._job.config
         leave_at = job.step + (config.exit_after_steps or math.inf)
-        if not torch.cuda.is_available():
-            malloc.keep_freed_memory()
+        malloc.empty_cache()
+        malloc.keep_freed_memory()
         with self._checkpointer:
             try:
                 # A checkpoint comes before its step's evaluation, so a resumed run may lack that.
@@ -115,6 +113,7 @@ class Loop:
         """Score the live and averaged weights on the held-out examples, and log that."""
         if not self._due(self._job.config.eval_every):
             return
+        malloc.empty_cache()
         step, choices = self._job.step, reported(self._job.bema)
         for evaluator in self.evaluators:
             work = len(choices) * len(evaluator.rows)

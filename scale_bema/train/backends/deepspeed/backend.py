@@ -19,7 +19,7 @@ from scale_bema.engines.deepspeed import cpu, forward_state
 from scale_bema.engines.deepspeed.adapter import build_adapter
 from scale_bema.errors import InputError
 from scale_bema.parallel import ranks
-from scale_bema.train import lora
+from scale_bema.train import lora, malloc
 from scale_bema.train.backends.base import StepResult
 from scale_bema.train.backends.batching import Batching, MicroBatches
 from scale_bema.train.backends.deepspeed import optimizer_ops, probes, workarounds
@@ -47,6 +47,9 @@ def build_engine(
     deepspeed.init_distributed(verbose=False)
     hidden_size = getattr(model_config.get_text_config(), "hidden_size", None)
     config = engine_config(settings, ds, hidden_size, on_cpu=cpu.on_cpu())
+    if cpu.on_cpu() and not ds.json:
+        # ZeRO-3's step copies this many gradients at once, by default into memory of their own.
+        config["zero_optimization"]["sub_group_size"] = 2**22
     optimizer_ops.build_or_replace(config, notes, offloaded=ds.masters_on_host())
     try:
         model = _load_model(settings, ds, source, config)
@@ -169,8 +172,12 @@ class DeepSpeedBackend:
                 router_losses.append(router_loss.detach())
             # DeepSpeed averages gradients over data ranks, where a sum is wanted.
             engine.backward(loss * self._layout.data, scale_wrt_gas=False)
+            if micro is batch[-1] and engine.global_steps == 0:
+                malloc.empty_cache()  # the optimizer is about to make its state
             engine.step()
             loss_sums.append(loss_sum.detach())
+            # The graph's nodes lie between the freed activations, and would keep those apart.
+            del log_probs, router_logits, loss_sum, loss
         norm = engine.get_global_grad_norm()
         return StepResult(
             self._local_sum(loss_sums),
