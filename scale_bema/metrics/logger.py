@@ -5,82 +5,110 @@ import itertools
 import logging
 import operator
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from types import ModuleType
+from typing import Any, NamedTuple, Self
 
 from scale_bema import file_names
 from scale_bema.errors import InputError
 from scale_bema.metrics import attempts
 from scale_bema.metrics.attempts import Attempt
 from scale_bema.metrics.config import MetricsConfig
+from scale_bema.metrics.rollbacks import Curves, Rollback
 from scale_bema.metrics.sinks import Sink, jsonl
 from scale_bema.metrics.sinks.console import ConsoleSink
 from scale_bema.metrics.sinks.wandb import WandbSink
+from scale_bema.parallel.lock import Lock
 from scale_bema.provenance import Snapshot
 from scale_bema.provenance.launch import global_rank
 
+_TENSORBOARD, _WANDB = "TensorBoard", "W&B"
+_LATE_CALLS_KEPT = 1000
+
 logger = logging.getLogger(__name__)
+
+
+class _Call(NamedTuple):
+    number: int
+    step: int
+    values: dict[str, float]
 
 
 class MetricLogger:
     """Records a launch of the run in `folder` as an attempt, and writes its metrics.
 
-    Steps up to `resume_step` are kept, and later ones are removed from every sink.
+    With `resume_step`, the later steps leave every sink at once, and 0 starts over. Without it,
+    all stays until the steps are logged again. What leaves is kept in `abandoned/`.
     Make one on every rank: it makes no collective call and does nothing off global rank 0.
     A sink that fails is reported through `logging`, and training goes on.
     """
+
+    _attempt: Attempt
+    _last_row: dict[str, Any]
+    """That of the highest step."""
 
     def __init__(
         self,
         folder: Path,
         config: MetricsConfig | None = None,
         *,
-        resume_step: int = 0,
+        resume_step: int | None = None,
         snapshot: Snapshot | None = None,
         run_config: Mapping[str, Any] | None = None,
         echo: Callable[[str], None] = print,
     ) -> None:
-        self._folder = Path(folder).absolute()
+        self._folder, self._config = Path(folder).absolute(), config or MetricsConfig()
+        self._snapshot, self._run_config, self._echo = snapshot, run_config, echo
         self._sinks: dict[str, Sink] = {}
         self._warned: set[str] = set()
-        self._step = _as_step(resume_step)  # The highest so far.
-        self._tags: dict[int, frozenset[str]] = {}  # Those that each step already has.
-        self._tag_sets: dict[frozenset[str], frozenset[str]] = {}  # Most steps share one.
+        self._held = contextlib.ExitStack()
+        self._needs_tidying = self._wandb_has_old_value = False
+        self._late_calls: deque[_Call] = deque(maxlen=_LATE_CALLS_KEPT)
+        rollback = None
+        if resume_step is not None:
+            # A start from scratch also drops what an earlier one logged before its first step.
+            rollback = Rollback(_as_step(resume_step) + 1 if resume_step != 0 else 0)
         if global_rank() != 0:
             return
-        config = config or MetricsConfig()
-        attempt = self._begin_attempt(snapshot, echo)
-        # A start from scratch also drops what an earlier one logged before its first step.
-        first_abandoned = self._step + 1 if self._step else 0
-        with self._warn_on_error(file_names.METRICS):
-            self._open_jsonl(attempt, first_abandoned)
-        with self._warn_on_error("TensorBoard"):
-            self._open_tensorboard(attempt, first_abandoned, config.tensorboard)
-        if config.wandb_project:
-            with self._warn_on_error("W&B"):
-                rows = self._earlier_rows()
-                sink = WandbSink(self._folder, config, attempt, run_config, snapshot, rows)
-                self._sinks["W&B"] = sink
-        if config.console_every:
-            self._sinks["The console"] = ConsoleSink(config.console_every, echo)
+        with contextlib.suppress(OSError):  # The sinks report a folder that cannot be written.
+            self._held.enter_context(Lock(self._folder / file_names.LOCK))
+        self._begin_attempt(rollback)
+        if self._config.wandb_project:
+            with self._warn_on_error(_WANDB):
+                about = (self._config, self._attempt, run_config, snapshot)
+                self._sinks[_WANDB] = WandbSink(self._folder, *about, self._rows_so_far())
+        if self._config.console_every:
+            self._sinks["The console"] = ConsoleSink(self._config.console_every, echo)
+        if resume_step:
+            self._warn_of_gap(range(self._last_row.get("step", 0) + 1, resume_step + 1))
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
-        """A call for this or an earlier step adds its new tags. Those already logged are kept."""
+        """A step may be an earlier one, and a tag's latest value for a step counts.
+
+        Going over the run's steps again is a rollback: it begins a new attempt from there.
+        """
         step = _as_step(step)
-        if not self._sinks:
+        if not self._sinks or not (floats := self._as_floats(values)):
             return
-        logged = self._tags.get(step, frozenset())
-        if step < self._step and not logged.isdisjoint(values):
-            problem = f"A tag of step {step} came again, after step {self._step}."
-            self._warn_dropped("order", problem)
-        self._step = max(self._step, step)
-        new = self._as_floats({tag: v for tag, v in values.items() if tag not in logged})
-        if not new:
+        last_step = self._last_row.get("step", -1)
+        if step <= last_step:
+            self._late_calls.append(_Call(self._curves.calls, step, floats))
+        repeats = self._curves.add(step, floats)
+        if rollback := self._curves.rollback(floats):
+            self._roll_back(rollback)
             return
-        self._remember(step, logged.union(new))
-        now = time.time()
-        self._for_each_sink(lambda sink: sink.write(step, new, now))
+        if step > last_step:
+            self._last_row = {"step": step}
+        if step >= last_step:  # A resumed run may evaluate its checkpoint's step again.
+            floats = {tag: v for tag, v in floats.items() if self._last_row.get(tag) != v}
+            self._last_row |= floats
+        if floats:
+            self._needs_tidying |= repeats or step < last_step
+            self._wandb_has_old_value |= repeats and step < last_step
+            now = time.time()
+            self._for_each_sink(lambda sink: sink.write(step, floats, now))
 
     def flush(self) -> None:
         """Put all that was logged on disk. Call it before saving a checkpoint."""
@@ -88,69 +116,113 @@ class MetricLogger:
 
     def close(self) -> None:
         try:
-            self._for_each_sink(lambda sink: sink.close())
+            if self._sinks:
+                self._close_files()
+                if self._needs_tidying:
+                    self._tidy(self._attempt.number + 1, None)
+                if self._wandb_has_old_value:
+                    self._restart_wandb()
+                self._for_each_sink(lambda sink: sink.close())
         finally:
             self._sinks = {}
+            self._held.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if kind is not None and isinstance(wandb := self._sinks.get("W&B"), WandbSink):
+        if kind is not None and isinstance(wandb := self._sinks.get(_WANDB), WandbSink):
             wandb.exit_code = 1
         self.close()
-
-    def _remember(self, step: int, tags: frozenset[str]) -> None:
-        self._tags[step] = self._tag_sets.setdefault(tags, tags)
 
     def _for_each_sink(self, call: Callable[[Sink], None]) -> None:
         for name, sink in self._sinks.items():
             with self._warn_on_error(name):
                 call(sink)
 
-    def _begin_attempt(self, snapshot: Snapshot | None, echo: Callable[[str], None]) -> Attempt:
+    def _begin_attempt(self, rollback: Rollback | None) -> None:
         earlier: list[Attempt] = []
         with self._warn_on_error(file_names.ATTEMPTS):
             earlier = attempts.recorded_attempts(self._folder)
         previous = earlier[-1] if earlier else None
-        attempt = attempts.next_attempt(self._folder, previous, self._step, snapshot)
+        number = previous.number + 1 if previous else 1
+        latest_event = self._tidy(number, rollback)
+        self._read_curves()
+        resume_step = self._last_row.get("step", 0)
+        if rollback and rollback.tags is None:
+            resume_step = max(rollback.step - 1, 0)
+        self._attempt = attempts.next_attempt(self._folder, previous, resume_step, self._snapshot)
         with self._warn_on_error(file_names.ATTEMPTS):
-            attempts.record_attempt(self._folder, attempt)
+            attempts.record_attempt(self._folder, self._attempt)
         with_code = [other for other in earlier if other.snapshot]
-        if snapshot and with_code:
+        if self._snapshot and with_code:
             with self._warn_on_error("The notice of changed code"):
-                for line in attempts.change_notice(self._folder, with_code[-1], snapshot):
-                    echo(line)
-        return attempt
+                for line in attempts.change_notice(self._folder, with_code[-1], self._snapshot):
+                    self._echo(line)
+        with self._warn_on_error(file_names.METRICS):
+            self._sinks[file_names.METRICS] = jsonl.JsonlSink(self._folder, number, self._last_row)
+        if self._config.tensorboard:
+            with self._warn_on_error(_TENSORBOARD):
+                sink = _tensorboard().TensorBoardSink(self._folder, number, rollback, latest_event)
+                self._sinks[_TENSORBOARD] = sink
 
-    def _open_jsonl(self, attempt: Attempt, first_abandoned: int) -> None:
-        jsonl.truncate_rows(self._folder, first_abandoned, attempt.number)
-        for row in jsonl.read_rows(self._folder / file_names.METRICS):
-            self._remember(row["step"], frozenset(jsonl.values_of(row)))
-        last_step = max(self._tags, default=None)
-        self._sinks[file_names.METRICS] = jsonl.JsonlSink(self._folder, attempt.number, last_step)
-        gap = range((last_step or 0) + 1, self._step + 1)
-        if jsonl.were_abandoned(self._folder, gap):
-            logger.warning(
-                f"The metrics lack steps {gap[0]} to {gap[-1]}: an earlier launch went back to "
-                f"before this checkpoint, and moved them to {self._folder / file_names.ABANDONED}."
+    def _roll_back(self, rollback: Rollback) -> None:
+        """It shows only at its second step or later, so the calls since it are made again."""
+        calls = [call for call in self._late_calls if call.number >= rollback.since]
+        self._late_calls.clear()
+        self._close_files()
+        self._begin_attempt(rollback)
+        self._restart_wandb()
+        for _, step, values in calls:
+            is_last = values is calls[-1].values  # which no sink has yet
+            self.log(
+                step, {t: v for t, v in values.items() if is_last or rollback.abandons(t, step)}
             )
 
-    def _earlier_rows(self) -> Iterator[dict[str, Any]]:
-        """The rows that the resume kept, read lazily."""
-        rows = itertools.islice(jsonl.read_rows(self._folder / file_names.METRICS), len(self._tags))
-        # Reading one opens the file, so it does not matter that `close` may replace it.
+    def _tidy(self, next_attempt: int, rollback: Rollback | None) -> float:
+        """Leave one value for each tag and step in the files. Gives the last event's time."""
+        self._needs_tidying = False
+        with self._warn_on_error(file_names.METRICS):
+            jsonl.tidy_rows(self._folder, next_attempt, rollback)
+        # Earlier attempts may have written events even if this one does not.
+        with self._warn_on_error(_TENSORBOARD):
+            return _tensorboard().tidy_events(self._folder, rollback)
+        return 0.0
+
+    def _read_curves(self) -> None:
+        self._curves = Curves()
+        self._last_row = {}
+        with self._warn_on_error(file_names.METRICS):
+            for row in jsonl.read_rows(self._folder / file_names.METRICS):
+                self._curves.add(row["step"], jsonl.values_of(row))
+                self._last_row = row
+
+    def _close_files(self) -> None:
+        for name in self._sinks.keys() & {file_names.METRICS, _TENSORBOARD}:
+            with self._warn_on_error(name):
+                self._sinks.pop(name).close()
+
+    def _restart_wandb(self) -> None:
+        self._wandb_has_old_value = False
+        if isinstance(wandb := self._sinks.get(_WANDB), WandbSink):
+            with self._warn_on_error(_WANDB):
+                wandb.restart(self._attempt, self._rows_so_far())
+
+    def _rows_so_far(self) -> Iterator[dict[str, Any]]:
+        """Those of the tidy file, read lazily."""
+        path = self._folder / file_names.METRICS
+        rows = itertools.islice(jsonl.read_rows(path), sum(1 for _ in jsonl.read_rows(path)))
+        # Reading one opens the file, so it does not matter that tidying may replace it.
         return itertools.chain(list(itertools.islice(rows, 1)), rows)
 
-    def _open_tensorboard(self, attempt: Attempt, first_abandoned: int, enabled: bool) -> None:
-        # Imported here, since protobuf and numpy would slow down every command that starts.
-        from scale_bema.metrics.sinks.tensorboard import TensorBoardSink, truncate_events
-
-        # Earlier attempts may have written events even if this one does not.
-        latest = truncate_events(self._folder, first_abandoned)
-        if enabled:
-            sink = TensorBoardSink(self._folder, attempt.number, first_abandoned, after=latest)
-            self._sinks["TensorBoard"] = sink
+    def _warn_of_gap(self, gap: range) -> None:
+        aside = self._folder / file_names.ABANDONED
+        with self._warn_on_error(file_names.ABANDONED):
+            if jsonl.were_abandoned(self._folder, gap):
+                logger.warning(
+                    f"The metrics lack steps {gap[0]} to {gap[-1]}: an earlier launch went back to "
+                    f"before this checkpoint, and moved them to {aside}."
+                )
 
     def _as_floats(self, values: Mapping[str, float]) -> dict[str, float]:
         floats = {}
@@ -181,8 +253,15 @@ class MetricLogger:
                 logger.warning("%s failed, and training goes on. %s: %s", name, kind, error)
 
 
+def _tensorboard() -> ModuleType:
+    # Imported here, since protobuf and numpy would slow down every command that starts.
+    from scale_bema.metrics.sinks import tensorboard
+
+    return tensorboard
+
+
 def _as_step(step: int) -> int:
     with contextlib.suppress(TypeError):
-        if (number := operator.index(step)) >= 0:
+        if 0 <= (number := operator.index(step)) < 2**62:
             return number
     raise InputError(f"A step is a whole number from 0 up, not {step!r}.")

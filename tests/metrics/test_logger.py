@@ -2,17 +2,14 @@
 
 import json
 import math
+import random
 import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
-from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 
 from scale_bema.errors import InputError
@@ -38,20 +35,47 @@ def assert_every_sink_shows(folder, expected):
     assert {t: [(int(s), v) for s, v in steps.items()] for t, steps in dumped.items()} == expected
 
 
-@pytest.mark.slow
-@settings(max_examples=25)
-@given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 6)), min_size=1, max_size=6))
-def test_any_history_of_resumes(launches):
-    made_by = []  # The oracle: for each step that stands, the attempt that made it.
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name) / "run"
-        for number, (steps_lost, steps_made) in enumerate(launches, start=1):
-            resume_step = max(len(made_by) - steps_lost, 0)
-            attempt(folder, resume_step, resume_step + steps_made, number)
-            made_by[resume_step:] = [number] * steps_made
-        expected = list(enumerate(made_by, start=1))
-        assert_every_sink_shows(folder, {"loss": expected} if made_by else {})
-        assert [(step, a.number) for a in read_attempts(folder) for step in a.steps] == expected
+@pytest.mark.parametrize("seed", range(12))
+def test_any_history_of_resumes_rollbacks_and_late_scores(tmp_path, seed):
+    rng, folder = random.Random(seed), tmp_path / "run"
+    truth, ever_logged, step = {}, set(), 0  # The oracle: what each step of the kept run logged.
+    metrics = MetricLogger(folder, QUIET)
+
+    def log(step, **values):
+        metrics.log(step, values)
+        truth.update({(tag, step): value for tag, value in values.items()})
+        ever_logged.update((tag, step, value) for tag, value in values.items())
+
+    for value in range(1, 12, 2):
+        way = rng.choice(["resume_step", "opened", "same process"])
+        step = rng.randint(0, step)
+        truth = {key: old for key, old in truth.items() if key[1] <= step}
+        if way != "same process":
+            metrics.close()
+            metrics = MetricLogger(folder, QUIET, resume_step=step if way != "opened" else None)
+        for _ in range(rng.randint(4, 9)):
+            step += 1
+            log(step, loss=value)
+            log(step, lr=value)
+            if step % 3 == 0:
+                log(step, score=value)
+        if rng.random() < 0.5:  # As an evaluation script would.
+            metrics.close()
+            metrics = MetricLogger(folder, QUIET)
+        for late in rng.sample(range(1, step + 1), rng.randint(0, 3)):
+            log(late, score=value + 1)
+    metrics.close()
+
+    expected = {}
+    for (tag, step), value in sorted(truth.items()):
+        expected.setdefault(tag, []).append((step, value))
+    assert_every_sink_shows(folder, expected)
+    text = "".join(path.read_text() for path in folder.rglob("*.jsonl"))
+    rows = [json.loads(line) for line in text.splitlines()]
+    stored = {(t, row["step"], row[t]) for row in rows for t in expected if t in row}
+    assert stored == ever_logged
+    made = [step for attempt in read_attempts(folder) for step in attempt.steps]
+    assert made == [step for step, _ in expected["loss"]]
 
 
 @pytest.mark.slow
@@ -60,8 +84,10 @@ def test_the_server_behind_tensorboards_pages_shows_no_abandoned_point(tmp_path)
         for step in range(1, 6):
             metrics.log(step, {"loss": 1} | ({"eval": 1} if step == 4 else {}))
     attempt(tmp_path / "run", 2, 3, value=2)
+    with MetricLogger(tmp_path / "run", QUIET) as metrics:
+        metrics.log(1, {"loss": 3})  # In a later file, it would hide steps 2 and 3.
     shown = readers.read_data_server(tmp_path / "run/tensorboard", tmp_path)
-    assert shown == {"loss": [(1, 1), (2, 1), (3, 2)]}
+    assert shown == {"loss": [(1, 3), (2, 1), (3, 2)]}
 
 
 @pytest.mark.parametrize(
@@ -79,35 +105,52 @@ def test_a_reader_that_has_already_loaded_the_abandoned_points(tmp_path, module,
     assert read(tmp_path, live) == {"loss": [(1, 1), (2, 1), (3, 2)]}
 
 
-def test_a_second_call_for_a_step_adds_only_new_tags(tmp_path):
+def test_a_tags_latest_value_for_a_step_counts(tmp_path):
     folder = tmp_path / "run"
     with MetricLogger(folder, QUIET) as metrics:
-        metrics.log(1, {"loss": 1})
-        metrics.log(1, {"loss": 9, "early": 2})
-    for value in (3, 9):
-        with MetricLogger(folder, QUIET, resume_step=1) as metrics:
-            metrics.log(1, {"early": 9, "final": value})
+        metrics.log(1, {"loss": 9})
+        metrics.log(1, {"loss": 1, "early": 2})
+    with MetricLogger(folder, QUIET, resume_step=1) as metrics:
+        metrics.log(1, {"early": 2, "final": 3})
+        assert len((folder / "metrics.jsonl").read_text().splitlines()) == 1
     assert_every_sink_shows(folder, {"loss": [(1, 1)], "early": [(1, 2)], "final": [(1, 3)]})
-    assert len((folder / "metrics.jsonl").read_text().splitlines()) == 1
 
 
-def test_late_values_join_their_steps_in_any_order_and_replace_none(tmp_path, caplog):
+def test_scoring_many_checkpoints_again_leaves_the_training_curve(tmp_path):
+    folder, scores = tmp_path / "run", ["a", "b", "c", "d"]
+    with MetricLogger(folder, QUIET) as metrics:
+        for step in range(1, 37):
+            metrics.log(step, {"loss": 1} | dict.fromkeys(scores if step % 3 == 0 else [], 1))
+    with MetricLogger(folder, QUIET) as metrics:
+        for step in range(3, 34, 3):
+            metrics.log(step, dict.fromkeys(scores, 2))
+    expected = {tag: [(step, 2) for step in range(3, 34, 3)] for tag in scores}
+    assert_every_sink_shows(folder, expected | {"loss": [(step, 1) for step in range(1, 37)]})
+
+
+def test_a_second_logger_while_the_first_is_open(tmp_path):
     folder = tmp_path / "run"
-    attempt(folder, 0, 2, value=1)
-    with MetricLogger(folder, QUIET, resume_step=2) as metrics:
-        for step in (3, 4, 5):
-            metrics.log(step, {"loss": 2})
-        metrics.log(1, {"eval": 1})
-        for step in (4, 3):
-            metrics.log(step, {"eval": step})
-        metrics.log(5, {"eval": 5})
-        assert not caplog.text
-        metrics.log(2, {"loss": 9})
-        metrics.log(4, {"eval": 9})
-    assert "step 2 came again" in caplog.text
-    losses = [(1, 1), (2, 1), (3, 2), (4, 2), (5, 2)]
-    assert_every_sink_shows(folder, {"loss": losses, "eval": [(n, n) for n in (1, 3, 4, 5)]})
-    assert len((folder / "metrics.jsonl").read_text().splitlines()) == 5
+    script = "import sys, scale_bema.metrics as m; m.MetricLogger(sys.argv[1], resume_step=0)"
+    with MetricLogger(folder, QUIET) as metrics:
+        for step in (1, 2):
+            metrics.log(step, {"loss": 1})
+        with MetricLogger(folder, QUIET) as evaluator:
+            evaluator.log(1, {"score": 2})
+        other = subprocess.run([sys.executable, "-c", script, folder], capture_output=True)
+        assert b"Another job" in other.stderr
+        metrics.log(3, {"loss": 1})
+    assert_every_sink_shows(folder, {"loss": [(1, 1), (2, 1), (3, 1)], "score": [(1, 2)]})
+
+
+@pytest.mark.parametrize("sample", ["run-v1/run", "metrics-v2"])
+def test_opening_an_earlier_releases_run_loses_nothing(tmp_path, sample):
+    folder = tmp_path / "run"
+    shutil.copytree(SAMPLES / sample, folder, ignore=shutil.ignore_patterns("checkpoints"))
+    before = {tag: sorted(points) for tag, points in readers.read_jsonl(folder).items()}
+    with MetricLogger(folder, QUIET) as metrics:
+        metrics.log(2, {"score": 1})
+    assert readers.read_jsonl(folder) == before | {"score": [(2, 1)]}
+    assert not (folder / "abandoned").exists()
 
 
 def test_a_resume_keeps_the_late_values_of_the_steps_that_it_keeps(tmp_path):
@@ -136,10 +179,10 @@ def test_a_log_that_an_editor_saved(tmp_path, ending):
 def test_a_start_from_scratch_sets_the_old_lines_aside(tmp_path):
     folder = tmp_path / "run"
     for value in (1, 2):
-        with MetricLogger(folder, QUIET) as metrics:
-            metrics.log(0, {"baseline": value})
-    assert_every_sink_shows(folder, {"baseline": [(0, 2)]})
-    assert json.loads((folder / "abandoned/before-attempt-2.jsonl").read_text())["baseline"] == 1
+        with MetricLogger(folder, QUIET, resume_step=0) as metrics:
+            metrics.log(0, {f"tag{value}": value})
+    assert_every_sink_shows(folder, {"tag2": [(0, 2)]})
+    assert json.loads((folder / "abandoned/before-attempt-2.jsonl").read_text())["tag1"] == 1
 
 
 KILLED = """

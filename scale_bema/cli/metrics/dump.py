@@ -38,7 +38,7 @@ def main(argv: list[str]) -> int:
         write_tensorboard(merged.curves, args.tensorboard_dir)
     if not args.output_path:
         _print_curves(merged)
-    points = sum(len(curve.steps) for curve in merged.curves.values())
+    points = sum(len(curve) for curve in merged.curves.values())
     _report(
         f"{points:,} point(s) of {len(merged.curves):,} tag(s) from {len(merged.files):,} file(s); "
         f"{merged.abandoned:,} abandoned at restarts; {merged.conflicts:,} conflict(s)."
@@ -95,7 +95,7 @@ def _check_output_paths(log_dir: Path, output: Path | None, folder: Path | None)
 def _print_curves(merged: MergedLogs) -> None:
     rows = []
     for tag, curve in list(merged.curves.items())[:_TAGS_SHOWN]:
-        steps, values = curve.steps, curve.values
+        steps, values = curve["step"], curve["value"]
         numbers = (f"{value:.6g}" for value in (values.min(), values.max(), values[-1]))
         rows.append((tag, f"{len(steps):,}", f"{steps[0]}-{steps[-1]}", *numbers))
     print_table(("Tag", "Points", "Steps", "Min", "Max", "Last"), rows)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 class Sink:
     def write(self, step: int, values: Mapping[str, float], wall_time: float) -> None:
-        """No tag comes twice for a step. A late evaluation comes after later steps."""
+        """A late value comes after later steps. If its tag has that step already, it counts."""
         raise NotImplementedError
 
     def flush(self) -> None:

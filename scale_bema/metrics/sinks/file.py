@@ -1,5 +1,6 @@
 """The base of the sinks that write a file: a log that survives a kill and a full disk."""
 
+import contextlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -19,9 +20,18 @@ class FileSink(Sink):
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         self.path = path
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
-        self._end = os.fstat(self._descriptor).st_size
         self._backlog = bytearray()
+        self._open()
+
+    def follow_file(self) -> bool:
+        """Go to the file's end if another logger of this process has changed it. True if so."""
+        with contextlib.suppress(OSError):  # Such as a folder that was moved.
+            status, stale = self.path.stat(), self._descriptor
+            if not self._backlog and (status.st_ino, status.st_size) != (self._inode, self._end):
+                self._open()
+                os.close(stale)
+                return True
+        return False
 
     def append(self, data: bytes, *, replacing: int = 0) -> None:
         """Add `data`, in place of the last `replacing` bytes."""
@@ -46,6 +56,11 @@ class FileSink(Sink):
         finally:
             os.close(self._descriptor)
 
+    def _open(self) -> None:
+        self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666)
+        status = os.fstat(self._descriptor)
+        self._inode, self._end = status.st_ino, status.st_size
+
     def _drain(self) -> None:
         while self._backlog:
             written = os.pwrite(self._descriptor, self._backlog, self._end)
@@ -54,8 +69,10 @@ class FileSink(Sink):
 
 
 def rewrite(path: Path, records: Iterable[bytes]) -> None:
-    """Replace a log, so that a kill or a crash leaves either the old or the new one."""
+    """Replace a log if it differs, so that a kill or a crash leaves the old or the new one."""
+    if (content := b"".join(records)) == path.read_bytes():
+        return
     with atomic_write(path) as partial, partial.open("wb") as file:
-        file.writelines(records)
+        file.write(content)
         file.flush()
         os.fsync(file.fileno())

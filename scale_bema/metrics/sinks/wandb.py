@@ -12,10 +12,12 @@ import atexit
 import itertools
 import logging
 import threading
+from collections import deque
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 from scale_bema.metrics.attempts import Attempt
 from scale_bema.metrics.config import MetricsConfig
@@ -28,6 +30,16 @@ _START_WAIT = 5
 _LONGEST_PAUSE = 300
 
 logger = logging.getLogger(__name__)
+
+
+_Queue = SimpleQueue[tuple[int, Mapping[str, float]] | None]
+
+
+class _Run(NamedTuple):
+    arguments: dict[str, Any]
+    earlier: Iterable[Mapping[str, Any]]
+    queue: _Queue
+    """The new points. None ends the run."""
 
 
 class WandbSink(Sink):
@@ -45,10 +57,12 @@ class WandbSink(Sink):
         earlier: Iterable[Mapping[str, Any]],
     ) -> None:
         """`earlier` has the rows of earlier attempts. The thread reads it."""
-        self._arguments = wandb_run.init_arguments(folder, config, attempt, run_config)
-        self._snapshot = snapshot
-        self._earlier = earlier
-        self._queue: SimpleQueue[tuple[int, Mapping[str, float]] | None] = SimpleQueue()
+        self._arguments_for = partial(
+            wandb_run.init_arguments, folder, config, run_config=run_config
+        )
+        self._snapshot, self._save_code = snapshot, config.wandb_save_code
+        self._runs: deque[_Run] = deque()
+        self._add_run(attempt, earlier)
         self._tried, self._settled, self._closing = (threading.Event() for _ in range(3))
         self._thread = threading.Thread(target=self._work, name="wandb", daemon=True)
         self._close_at_exit()
@@ -57,6 +71,12 @@ class WandbSink(Sink):
 
     def write(self, step: int, values: Mapping[str, float], wall_time: float) -> None:
         self._queue.put((step, values))
+
+    def restart(self, attempt: Attempt, earlier: Iterable[Mapping[str, Any]]) -> None:
+        """Go on in a new W&B run, without waiting for the present one to end."""
+        present = self._queue
+        self._add_run(attempt, earlier)
+        present.put(None)
 
     def close(self) -> None:
         self._closing.set()
@@ -72,25 +92,32 @@ class WandbSink(Sink):
         atexit.unregister(self.close)
         atexit.register(self.close)
 
+    def _add_run(self, attempt: Attempt, earlier: Iterable[Mapping[str, Any]]) -> None:
+        arguments = self._arguments_for(attempt)
+        self._queue: _Queue = SimpleQueue()
+        self._runs.append(_Run(arguments, earlier, self._queue))
+
     def _work(self) -> None:
         try:
-            run = self._start()
-            self._settled.set()
-            try:
-                self._upload_code(run)
-                self._log(run)
-            finally:
-                run.finish(exit_code=self.exit_code)
+            while self._runs:
+                arguments, earlier, queue = self._runs.popleft()
+                run = self._start(arguments)
+                self._settled.set()
+                try:
+                    self._upload_code(run)
+                    self._log(run, earlier, queue)
+                finally:
+                    run.finish(exit_code=self.exit_code)
         except Exception as error:
             logger.warning("W&B failed, and lacks metrics that metrics.jsonl has: %r", error)
         finally:
             self._settled.set()
 
-    def _start(self) -> Any:
+    def _start(self, arguments: dict[str, Any]) -> Any:
         """Try for as long as the launch lasts. The points wait in the queue."""
         for number in itertools.count():
             try:
-                return wandb_run.start(self._arguments)
+                return wandb_run.start(arguments)
             except Exception as error:
                 if not number:
                     logger.warning("W&B did not start. Training goes on, and retries: %r", error)
@@ -101,22 +128,22 @@ class WandbSink(Sink):
             if self._closing.is_set():
                 break
             self._closing.wait(min(2**number, _LONGEST_PAUSE))
-        run = wandb_run.start(self._arguments | {"mode": "offline"})
+        run = wandb_run.start(arguments | {"mode": "offline"})
         logger.warning("W&B never started. Upload the run: wandb sync %s", Path(run.dir).parent)
         return run
 
     def _upload_code(self, run: Any) -> None:
         try:
-            if self._snapshot:
+            if self._snapshot and wandb_run.is_code_wanted(self._save_code):
                 wandb_run.upload_code(run, self._snapshot)
         except Exception as error:
             logger.warning("The upload of the code to W&B failed: %r", error)
 
-    def _log(self, run: Any) -> None:
+    def _log(self, run: Any, earlier: Iterable[Mapping[str, Any]], queue: _Queue) -> None:
         history = wandb_run.History(run)
         # A failed job should exit soon. The next attempt replays everything anyway.
-        for row in itertools.takewhile(lambda _: not self.exit_code, self._earlier):
+        for row in itertools.takewhile(lambda _: not self.exit_code, earlier):
             history.log(row["step"], values_of(row))
-        for step, values in iter(self._queue.get, None):
+        for step, values in iter(queue.get, None):
             history.log(step, values)
         history.log_waiting()

@@ -8,32 +8,28 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
+
 from scale_bema.errors import InputError
 from scale_bema.files import atomic_write
 from scale_bema.metrics.tfevents.events import scalars_record, version_record
-from scale_bema.metrics.tfevents.merge import Curve
-
-_POINTS_PER_WRITE = 50_000
 
 
-def write_json(curves: Mapping[str, Curve], path: Path) -> None:
-    """`{tag: {"step": value}}`, as `json.dump(..., indent=2)` would, without holding it all."""
+def write_json(curves: Mapping[str, np.ndarray], path: Path) -> None:
+    """`{tag: {"step": value}}`, as `json.dump(..., indent=2)` would, but one tag at a time."""
     with _open_output(path) as file:
         file.write(b"{")
         for index, (tag, curve) in enumerate(curves.items()):
-            file.write(f"{',' if index else ''}\n  {json.dumps(tag)}: {{".encode())
-            for start in range(0, len(curve.steps), _POINTS_PER_WRITE):
-                part = slice(start, start + _POINTS_PER_WRITE)
-                pairs = zip(curve.steps[part].tolist(), curve.values[part].tolist(), strict=True)
-                lines = json.dumps(dict(pairs), separators=(",\n    ", ": "))[1:-1]
-                file.write(f"{',' if start else ''}\n    {lines}".encode())
-            file.write(b"\n  }")
+            points = dict(curve[["step", "value"]].tolist())
+            lines = json.dumps(points, separators=(",\n    ", ": "))[1:-1]
+            comma = "," if index else ""
+            file.write(f"{comma}\n  {json.dumps(tag)}: {{\n    {lines}\n  }}".encode())
         file.write(b"\n}\n")
 
 
-def write_tensorboard(curves: Mapping[str, Curve], folder: Path) -> None:
+def write_tensorboard(curves: Mapping[str, np.ndarray], folder: Path) -> None:
     """One event file in the order of steps. Each point keeps the time at which it was logged."""
-    start = min((float(curve.times.min()) for curve in curves.values()), default=0.0)
+    start = min((float(curve["time"].min()) for curve in curves.values()), default=0.0)
     points = heapq.merge(*(_points(tag, curve) for tag, curve in curves.items()))
     with _open_output(folder / f"events.out.tfevents.{start:010.0f}.merged") as file:
         file.write(version_record(start))
@@ -41,8 +37,8 @@ def write_tensorboard(curves: Mapping[str, Curve], folder: Path) -> None:
             file.write(scalars_record(step, {tag: value for _, _, tag, value in group}, time))
 
 
-def _points(tag: str, curve: Curve) -> Iterator[tuple[int, float, str, float]]:
-    for step, time, value in zip(curve.steps, curve.times, curve.values, strict=True):
+def _points(tag: str, curve: np.ndarray) -> Iterator[tuple[int, float, str, float]]:
+    for step, time, value in curve[["step", "time", "value"]]:
         yield int(step), float(time), tag, float(value)
 
 

@@ -7,7 +7,7 @@ stops silently at a damaged record, and does not give a record's offset in the f
 import functools
 import os
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,21 @@ def scalars_record(step: int, values: Mapping[str, float], wall_time: float) -> 
     return _record(event)
 
 
+def without_tags(record: bytes, tags: Collection[str]) -> bytes:
+    """The record of a summary without these tags. Empty if it has no other."""
+    event = parse_record(record)
+    kept = [value for value in event.summary.value if value.tag not in tags]
+    if len(kept) == len(event.summary.value):
+        return record
+    if not kept:
+        return b""
+    return _record(Event(wall_time=event.wall_time, step=event.step, summary={"value": kept}))
+
+
+def parse_record(record: bytes) -> Any:
+    return Event.FromString(record[_HEADER.size : -_FOOTER.size])
+
+
 def is_restart(event: Any) -> bool:
     return event.HasField("session_log") and event.session_log.status == SessionLog.START
 
@@ -49,7 +64,8 @@ class EventReader:
     def __init__(self, path: Path, *, check_data: bool = True) -> None:
         self.path = path
         self.end = 0
-        """The offset just past the record that was read last."""
+        self.record = b""
+        """The record that was read last, as it is in the file. `end` is the offset past it."""
         self.problems: list[str] = []
         self._check_data = check_data
 
@@ -84,7 +100,7 @@ class EventReader:
                 end = self.end + _HEADER.size + length + _FOOTER.size
                 if end > size or len(body := file.read(length + _FOOTER.size)) <= length + 3:
                     break
-                self.end = end
+                self.end, self.record = end, header + body
                 yield body[:length], _FOOTER.unpack_from(body, length)[0]
         if self.end < size:
             self.problems.append(f"is cut off at byte {self.end:,}; the records before it are read")

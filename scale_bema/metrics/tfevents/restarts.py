@@ -1,125 +1,120 @@
-"""Which points of a run a restart abandons.
+"""A later attempt that logs a tag again supersedes that tag's earlier points from that step on.
 
-Several jobs may log into one folder, such as a trainer and its evaluator, and an event file does
-not name its job. The tags tell: a job that restarts logs what it logged before.
+An event file does not name its job or its launch. So a writer is a later attempt if it comes after
+another, and has a restart marker or goes over that one's curves again.
 """
 
+from collections import Counter
 from collections.abc import Sequence
-from string import digits
 
 import numpy as np
 
-from scale_bema.metrics.tfevents.scalars import RESTART, EventFile
+from scale_bema.errors import InputError
+from scale_bema.metrics.rollbacks import are_main_curves, first_superseded, frequent_tags
+from scale_bema.metrics.tfevents.writers import Writer
 
-_NEVER = np.iinfo(np.int64).max
-
-
-class Writer:
-    """One event file, and what later restarts have made of its events."""
-
-    def __init__(self, file: EventFile) -> None:
-        self.file = file
-        self.is_point = file.tag != RESTART
-        cuts = np.where(self.is_point, _NEVER, file.step)
-        self.kept = file.step < np.minimum.accumulate(cuts[::-1])[::-1]
-        """Points that no restart marker abandons. The file's own markers are applied here."""
-        self.stale = np.zeros_like(self.kept)
-        """Points within the steps that a later attempt went over again without a marker."""
-        self.last_step = file.step.max()
-        tags, counts = np.unique(file.tag[self.is_point], return_counts=True)
-        self.tags = set(tags.tolist())
-        self._usual_tags = set(tags[2 * counts > counts.max(initial=0)].tolist())
-
-    def is_same_job(self, later_tags: set[int]) -> bool:
-        """Most, not any: different jobs may share a tag such as `epoch`."""
-        return 2 * len(self._usual_tags & later_tags) > len(self._usual_tags)
+SUPERSEDED, PURGED = 1, 2
+"""The fate of a point that an attempt abandons, without a marker and with one."""
 
 
-def apply_restarts(writers: Sequence[Writer]) -> list[str]:
-    """Updates `kept` and `stale` of one run's writers, given oldest first. Returns warnings."""
-    warnings = []
-    tag_count = 1 + max(writer.file.tag.max(initial=0) for writer in writers)
-    began = _first_steps(writers, np.full(tag_count, -1))
-    for number, writer in enumerate(writers):
-        earlier, file = writers[:number], writer.file
-        if writer.is_point.all():
-            _apply_rewind(writer, earlier, began)
-        for marker in np.flatnonzero(~writer.is_point):
-            step, time = file.step[marker], file.time[marker]
-            reached = [old for old in earlier if old.last_step >= step and old.tags]
-            tags = writer.tags or _tags_of_only_job(writer, reached)
-            if tags is None:
-                warnings.append(
-                    f"{file.path} restarts at step {step} and has no scalar that tells which job "
-                    f"it belongs to, so nothing is dropped for it."
+def supersede(writers: Sequence[Writer]) -> None:
+    """Set the fate of each point. The writers are given oldest first."""
+    lengths: Counter[int] = Counter()
+    for number, new in enumerate(writers):
+        earlier = [old for old in writers[:number] if old.curves and _comes_after(new, old)]
+        for other in writers[:number]:
+            if other.folder != new.folder and other not in earlier:
+                _refuse_two_runs(other, new)
+        if new.marker is not None:
+            _apply_marker(new, new.marker, earlier, is_last=new is writers[-1])
+        _apply_repeats(new, earlier, main=are_main_curves(new.curves, lengths))
+        lengths.update(new.lengths)
+
+
+def _comes_after(new: Writer, old: Writer) -> bool:
+    """Writers that overlap in time are ranks or different jobs, unless one takes over.
+
+    A replaced job may take a while to die, and its node's clock may be ahead.
+    """
+    takes_over = old.end < new.end and _same_job(old, new)
+    shared = frequent_tags(old.lengths) & new.curves.keys()
+    return old.end <= new.start or (takes_over and any(_resumes(new, old, t) for t in shared))
+
+
+def _resumes(new: Writer, old: Writer, tag: int) -> bool:
+    """Otherwise the curve starts over, as a monitor's does whose steps are seconds."""
+    return new.steps(tag)[0] > old.steps(tag)[:2].max()
+
+
+def _same_job(a: Writer, b: Writer) -> bool:
+    return are_main_curves(a.curves, b.lengths) and are_main_curves(b.curves, a.lengths)
+
+
+def _refuse_two_runs(a: Writer, b: Writer) -> None:
+    for tag in frequent_tags(a.lengths) & b.curves.keys() if _same_job(a, b) else ():
+        _, in_a, in_b = np.intersect1d(a.steps(tag), b.steps(tag), return_indices=True)
+        values = a.curves[tag]["value"][in_a], b.curves[tag]["value"][in_b]
+        if len(in_a) > 1 and not np.array_equal(*values, equal_nan=True):
+            raise InputError(
+                f"{a.folder} and {b.folder} hold different runs: they logged the same tags at the "
+                f"same time, with different values. Dump each alone."
+            )
+
+
+def _apply_marker(new: Writer, step: int, earlier: Sequence[Writer], *, is_last: bool) -> None:
+    if not new.curves:  # No tag tells its job. One that starts from scratch elsewhere is new.
+        earlier = [old for old in earlier if step > 1 or old.folder == new.folder]
+        earlier = [old for old in earlier if any(old.steps(t).max() >= step for t in old.curves)]
+        if not all(_same_job(old, earlier[0]) for old in earlier):
+            if is_last:
+                raise InputError(
+                    f"{new.path} restarts one of several jobs at step {step}, and has no scalar "
+                    f"that tells which. Dump again once it has logged, or move it away."
                 )
-                continue
-            for old in reached:
-                _apply_marker(old, tags, step, _NEVER if _lingered(old, writer, step) else time)
-    return warnings
+            return
+    for old in earlier:
+        # The marker counts the steps of the curve that goes on nearest to it, or else the lowest.
+        steps = {tag: old.steps(tag)[-1] for tag in frequent_tags(old.lengths) if not new.curves}
+        steps |= {t: abs(new.steps(t)[0] - step) for t in old.curves.keys() & new.curves.keys()}
+        if steps:
+            tag = min(steps, key=lambda tag: (steps[tag], -old.lengths[tag]))
+            _abandon(old, new, tag, step, PURGED)
 
 
-def _apply_marker(old: Writer, tags: set[int], step: int, time: float) -> None:
-    abandoned = (old.file.step >= step) & (old.file.time <= time)
-    if not old.is_same_job(tags):
-        abandoned &= np.isin(old.file.tag, list(tags))
-    old.kept &= ~abandoned
+def _apply_repeats(new: Writer, earlier: Sequence[Writer], *, main: bool) -> None:
+    cuts = {}  # Most tags have the same steps, and one of those is enough.
+    main_tags = frequent_tags(new.lengths) if main else set()
+    for tag in new.curves:
+        if olds := [old for old in earlier if tag in old.curves]:
+            points, steps = np.concatenate([old.curves[tag] for old in olds]), new.steps(tag)
+            standing = np.unique(points["step"][points["fate"] == 0])
+            rising = np.unique(steps[np.logical_and.accumulate(np.diff(steps, prepend=0) >= 0)])
+            if (cut := first_superseded(standing, rising, main=tag in main_tags)) is not None:
+                cuts[cut, standing[-1], len(olds)] = tag, olds
+    for (cut, *_), (tag, olds) in cuts.items():
+        for old in olds:
+            _abandon(old, new, tag, cut, SUPERSEDED)
 
 
-def _lingered(old: Writer, new: Writer, step: int) -> bool:
-    """Whether points that `old` logged after the marker are abandoned too.
+def _abandon(old: Writer, new: Writer, clock: int, cut: int, fate: int) -> None:
+    """`new` takes up the curve `clock` at step `cut`, and each other tag at its own next step.
 
-    A replaced job may take a while to die, and its node's clock may be ahead. But a writer that
-    outlasts the new one was not replaced, and one that restarted there too is another rank.
+    If it is the same job, the rest of what `old` logged for those steps goes too. A tag that ran
+    ahead of the clock counts something else, such as samples, so `cut` says nothing of it.
     """
-    restarted_too = (old.file.step[~old.is_point] >= step).any()
-    ended_first = old.file.time[-1] < new.file.time[-1]
-    return ended_first and old.is_same_job(new.tags) and not restarted_too
-
-
-def _tags_of_only_job(new: Writer, earlier: Sequence[Writer]) -> set[int] | None:
-    """The tags of the job that `new` restarts before it has logged any. None if several could."""
-    ended = [old for old in earlier if old.file.time[-1] <= new.file.time[0]]
-    ended = [old for old in ended if _name_suffix(old) == _name_suffix(new)] or ended
-    if not ended:
-        return set()
-    tags = ended[-1].tags
-    return tags if all(old.is_same_job(tags) for old in ended) else None
-
-
-def _name_suffix(writer: Writer) -> str:
-    """What `filename_suffix=` added after the counter that ends a file's name."""
-    return writer.file.path.suffix.lstrip("." + digits)
-
-
-def _apply_rewind(new: Writer, earlier: Sequence[Writer], began: np.ndarray) -> None:
-    """A restart without a marker shows as a curve that begins with two steps logged before.
-
-    One repeated step is not enough: that is also how a checkpoint is evaluated again. Points
-    beyond the new curve's end stay, since without a marker nothing says that it will get there.
-    `began` has the first step of each tag in the whole run.
-    """
-    first = _first_steps([new], np.full(len(began), -1))
-    second = _first_steps([new], first)
-    last = np.full(len(began), -1)
-    np.maximum.at(last, new.file.tag[new.is_point], new.file.step[new.is_point])
-    lowest, start = second.min(), new.file.time[0]
-    for old in (old for old in earlier if old.last_step >= lowest and old.file.time[-1] <= start):
-        tag, step = old.file.tag, old.file.step
-        repeats = (tag[old.is_point & (step == steps[tag])] for steps in (first, second))
-        rewound = np.intersect1d(*repeats)
-        old.stale |= np.isin(tag, rewound) & (step > first[tag]) & (step <= last[tag])
-        # Some tags, such as a monitor's, start over at each launch and say nothing of the others.
-        resumed = rewound[first[rewound] > began[rewound]]
-        if len(resumed) and old.is_same_job(new.tags):
-            old.stale |= (step > first[resumed].max()) & (step <= last[resumed].max())
-
-
-def _first_steps(writers: Sequence[Writer], after: np.ndarray) -> np.ndarray:
-    """For each tag's number, its lowest step above that tag's entry in `after`."""
-    lowest = np.full(len(after), _NEVER)
-    for writer in writers:
-        tag, step = writer.file.tag, writer.file.step
-        chosen = writer.is_point & (step > after[tag])
-        np.minimum.at(lowest, tag[chosen], step[chosen])
-    return lowest
+    same_job = not new.curves or are_main_curves(new.curves, old.lengths)
+    resumes = fate == PURGED or _resumes(new, old, clock)
+    times, steps = old.curves[clock]["time"], old.steps(clock)
+    bounds = np.concatenate([[0], steps, [steps[-1] + np.diff(steps, prepend=0).max()]])
+    passed_cut = times[steps >= cut].min(initial=np.inf)
+    for tag, curve in old.curves.items():
+        ahead = curve["step"] > bounds[np.searchsorted(times, curve["time"], "right") + 1]
+        behind = curve["step"] < bounds[np.searchsorted(times, curve["time"], "left")]
+        counts_steps = not ahead.any() and (resumes or not behind.any())
+        if tag == clock or (same_job and counts_steps):
+            gone = curve["step"] >= cut
+        elif tag in new.curves:  # What `new` logs before `cut` is a late evaluation.
+            gone = curve["step"] >= new.steps(tag)[new.steps(tag) >= cut].min(initial=2**62)
+        else:
+            gone = (same_job and resumes) & (curve["step"] >= cut) & (curve["time"] >= passed_cut)
+        curve["fate"][gone] = np.maximum(curve["fate"][gone], fate)

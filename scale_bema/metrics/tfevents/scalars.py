@@ -3,8 +3,8 @@
 import math
 import os
 import struct
-from array import array
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +20,19 @@ RESTART = -1
 """In place of a tag's number: a marker that abandons what came before it, from its step on."""
 
 
-@dataclass(frozen=True)
-class EventFile:
-    """A file's points and markers as columns, in the order in which they were written."""
+POINT = np.dtype([("tag", "i4"), ("step", "i8"), ("value", "f8"), ("time", "f8"), ("fate", "i1")])
+"""`time` never decreases in a file, whatever the clock did. `fate` is 0 while a point stands."""
 
+
+@dataclass
+class EventFile:
     path: Path
-    problems: list[str]
-    names: set[str]
+    problems: list[str] = field(default_factory=list)
+    names: set[str] = field(default_factory=set)
     """The tags of all kinds: those of images, histograms and text too."""
-    tag: np.ndarray
-    step: np.ndarray
-    value: np.ndarray
-    time: np.ndarray
-    """Never decreases: within a file the order is known, whatever the clock did."""
+    opened: float = 0.0
+    points: np.ndarray = field(init=False)
+    """With its markers, in the order in which they were written."""
 
 
 def find_event_files(log_dir: Path) -> tuple[list[Path], list[str]]:
@@ -68,38 +68,40 @@ def find_event_files(log_dir: Path) -> tuple[list[Path], list[str]]:
 
 def read_scalars(path: Path, tag_numbers: dict[str, int]) -> EventFile:
     """`tag_numbers` is shared between files, and grows by this one's new tags."""
-    if path.suffix.lower() == ".json":
-        return _read_trainer_state(path, tag_numbers)
-    names: set[str] = set()
-    tags, steps, values, times = array("i"), array("q"), array("d"), array("d")
+    file = EventFile(path)
+    read = _read_trainer_state if path.suffix.lower() == ".json" else _read_events
+    points = (
+        (RESTART if name is None else tag_numbers.setdefault(name, len(tag_numbers)), *rest, 0)
+        for name, *rest in read(file)
+    )
+    file.points = np.fromiter(points, POINT)
+    file.points["time"] = np.maximum.accumulate(file.points["time"])
+    return file
+
+
+def _read_events(file: EventFile) -> Iterator[tuple[str | None, int, float, float]]:
     plugins: dict[str, str] = {}
-    latest = 0.0
-    reader = EventReader(path)
+    reader = EventReader(file.path)
     try:
         for event in reader:
-            points = [(RESTART, 0.0)] if is_restart(event) else []
+            file.opened = file.opened or event.wall_time
+            if is_restart(event):
+                yield None, event.step, 0.0, event.wall_time
             for entry in event.summary.value:
-                names.add(entry.tag)
+                file.names.add(entry.tag)
                 if (number := _scalar(entry, plugins)) is not None:
-                    points.append((tag_numbers.setdefault(entry.tag, len(tag_numbers)), number))
-            for tag, number in points:
-                latest = max(latest, event.wall_time)
-                tags.append(tag)
-                steps.append(event.step)
-                values.append(number)
-                times.append(latest)
+                    yield entry.tag, event.step, number, event.wall_time
     except OSError as error:
         reader.problems.append(f"cannot be read: {error.strerror}")
-    problems = [f"{path} {problem}" for problem in reader.problems]
-    return EventFile(path, problems, names, *map(np.asarray, (tags, steps, values, times)))
+    file.problems = [f"{file.path} {problem}" for problem in reader.problems]
 
 
-def _read_trainer_state(path: Path, tag_numbers: dict[str, int]) -> EventFile:
-    points = [(name, step, v) for step, values in read_history(path) for name, v in values.items()]
-    tag = np.array([tag_numbers.setdefault(name, len(tag_numbers)) for name, _, _ in points])
-    step, value = (np.array([point[column] for point in points]) for column in (1, 2))
-    time = np.full(len(points), path.stat().st_mtime)  # The history has no times of its own.
-    return EventFile(path, [], {name for name, _, _ in points}, tag, step, value, time)
+def _read_trainer_state(file: EventFile) -> Iterator[tuple[str | None, int, float, float]]:
+    history = read_history(file.path)
+    time = file.path.stat().st_mtime  # The history has no times of its own.
+    for step, values in history:
+        file.names.update(values)
+        yield from ((name, step, value, time) for name, value in values.items())
 
 
 def _is_event_file(name: str) -> bool:

@@ -20,7 +20,7 @@ from scale_bema.metrics import MetricLogger, MetricsConfig
 from scale_bema.provenance import take_snapshot
 
 run = Path("run")
-config = MetricsConfig(wandb_project="team/tests", wandb_mode="offline")
+config = MetricsConfig(wandb_project="team/tests", wandb_mode="offline", wandb_save_code=True)
 settings = {"lr": 0.5, "hub_token": sys.argv[2]}
 
 def launch(resume_step):
@@ -35,7 +35,7 @@ try:
 except MemoryError:
     Path("a.yaml").write_text("lr: 2\\n")
 with launch(500) as metrics:
-    metrics.log(500, {"loss": 9, "eval": 2})
+    metrics.log(500, {"loss": 1, "eval": 2})
     metrics.log(501, {"loss": 2})
 assert "torch" not in sys.modules
 """
@@ -136,6 +136,29 @@ def test_a_start_is_retried_and_neither_earlier_nor_late_points_are_lost(tmp_pat
     on_own_axis = {dict(curves["eval_step"])[row]: value for row, value in curves["eval"]}
     assert on_own_axis == {1: 10, 2: 20, 4: 40}
     assert ("eval", "eval_step") in {(r.metric.name, r.metric.step_metric) for r in records}
+
+
+GOES_BACK = """
+from scale_bema.metrics import MetricLogger, MetricsConfig
+with MetricLogger("run") as metrics:
+    for step in range(1, 7):
+        metrics.log(step, {"loss": 9})
+with MetricLogger("run", MetricsConfig(wandb_project="tests", wandb_mode="offline")) as metrics:
+    for step in (7, 4, 5, 6):
+        metrics.log(step, {"loss": 1})
+    metrics.log(2, {"loss": 2})
+"""
+
+
+@pytest.mark.slow
+def test_a_rollback_and_a_replaced_value_each_lead_to_a_run_with_the_clean_curve(tmp_path):
+    run_script(["-c", GOES_BACK], tmp_path, tmp_path)
+    runs = [wandb_records(run) for run in (tmp_path / "run/wandb").glob("offline-run-*")]
+    runs.sort(key=lambda records: max(r.run.start_time.ToNanoseconds() for r in records))
+    opened, rolled_back, newest = (read_wandb(records)["loss"] for records in runs)
+    assert opened[:6] == [(step, 9) for step in range(1, 7)]
+    assert rolled_back[:5] == [(1, 9), (2, 9), (3, 9), (4, 1), (5, 1)]
+    assert newest == [(1, 9), (2, 2), (3, 9), (4, 1), (5, 1), (6, 1)]
 
 
 NOT_LOGGED_IN = """
