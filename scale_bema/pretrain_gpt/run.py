@@ -14,12 +14,15 @@ from megatron.training.datasets.providers import build_gpt_datasets
 from megatron.training.losses import build_loss_func
 
 from scale_bema.integrations.megatron_lm import MegatronBEMACallback
+from scale_bema.integrations.megatron_lm.tensorboard_log import TensorBoardCleaner
 from scale_bema.pretrain_gpt import cpu, flags, repairs, start
 from scale_bema.pretrain_gpt.forward import forward_step
 
 
 def run(callback_options: dict[str, Any] | None) -> None:
-    callbacks = [] if callback_options is None else [MegatronBEMACallback(**callback_options)]
+    callback = TensorBoardCleaner()  # which the BEMA callback is too
+    if callback_options is not None:
+        callback = MegatronBEMACallback(**callback_options)
     if not torch.cuda.is_available():
         cpu.patch_pretrain()
     repairs.apply()
@@ -45,7 +48,7 @@ def run(callback_options: dict[str, Any] | None) -> None:
             partial(forward_step, build_loss_func(config)),
             get_embedding_ranks=_embedding_ranks,
             store=store,
-            callbacks=callbacks,
+            callbacks=[callback],
         )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from megatron.training import global_vars
-from megatron.training.callbacks import Callback, CallbackContext
+from megatron.training.callbacks import CallbackContext
 
 from scale_bema.averaging.average_set import AverageSet, Progress
 from scale_bema.averaging.choice import Choice
@@ -21,11 +21,12 @@ from scale_bema.hook import BEMA, exporting
 from scale_bema.hook.console import say
 from scale_bema.integrations.megatron_lm import hf_export, loop, records, saved_state
 from scale_bema.integrations.megatron_lm.run import PretrainRun
+from scale_bema.integrations.megatron_lm.tensorboard_log import TensorBoardCleaner
 from scale_bema.parallel import ranks
 from scale_bema.provenance import SnapshotConfig
 
 
-class MegatronBEMACallback(Callback):
+class MegatronBEMACallback(TensorBoardCleaner):
     """Averages the weights, validates them beside the live ones, and writes them under `--save`.
 
     Args:

@@ -14,6 +14,8 @@ from tests.contract.suite import assert_same
 from tests.engines.megatron.launch import launch
 from tests.integrations.megatron_lm import NVRX, runs
 from tests.integrations.megatron_lm.runs import BEMA, NO_DROPOUT, STEPS, pretrain, weights
+from tests.metrics.logs import dump
+from tests.metrics.readers import read_accumulator
 from tests.parallel.other_job import other_job
 from tests.ranks import RankFailed, run_ranks
 
@@ -46,13 +48,27 @@ def tracker(folder):
 def test_a_kill_changes_no_bit(ranks, layout, data, tmp_path):
     whole, killed = tmp_path / "whole", tmp_path / "killed"
     flags = f"{data} {layout} {BEMA} --save-interval 3"
-    pretrain(whole, flags, ranks)
+    pretrain(whole, f"{flags} --tensorboard-dir {whole}.logs", ranks)
+    flags += f" --tensorboard-dir {killed}.logs"
+    logs = Path(f"{killed}.logs")
     with pytest.raises(RankFailed):
         pretrain(killed, flags, ranks, kill_at=6)
     assert (tracker(killed), runs.rows(killed)[-1]["step"]) == (3, 5)
+    assert read_accumulator(logs)["lm loss"][-1][0] > 3
+    uncut = shutil.copytree(logs, tmp_path / "uncut")
     pretrain(killed, flags, ranks)
     assert_same_results(killed, whole)
     assert [row["attempt"] for row in runs.rows(killed)] == [1] * 3 + [2] * 5
+
+    # TensorBoard's own reader shows Megatron's curves as if nothing had happened.
+    expected, shown = read_accumulator(Path(f"{whole}.logs")), read_accumulator(logs)
+    tags = ["lm loss", "lm loss vs samples", "lm loss validation vs samples", "eval/bema/loss"]
+    assert [shown[tag] for tag in tags] == [expected[tag] for tag in tags]
+    assert b"lm loss" in next((logs / "abandoned").iterdir()).read_bytes()
+    # The dump finds the same in files that nobody has cut.
+    shutil.copy(max(logs.glob("*tfevents*")), uncut)
+    for dumped in (dump(logs), dump(uncut)):
+        assert all(dumped[tag] == {str(s): v for s, v in expected[tag]} for tag in tags)
 
 
 def test_rows_wait_for_megatrons_log_interval_or_a_checkpoint(data, tmp_path):
