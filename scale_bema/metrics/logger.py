@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import math
 import operator
 import time
 from collections import deque
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple, Self
 
 from scale_bema import file_names
 from scale_bema.errors import InputError
-from scale_bema.metrics import attempts
+from scale_bema.metrics import attempts, inbox
 from scale_bema.metrics.attempts import Attempt
 from scale_bema.metrics.config import MetricsConfig
 from scale_bema.metrics.rollbacks import Curves, Rollback
@@ -63,7 +64,8 @@ class MetricLogger:
         self._snapshot, self._run_config, self._echo = snapshot, run_config, echo
         self._sinks: dict[str, Sink] = {}
         self._warned: set[str] = set()
-        self._held = contextlib.ExitStack()
+        self._lock: Lock | None = None
+        self._is_guest = False  # Another process holds the folder, and takes in what is logged.
         self._needs_tidying = self._wandb_has_old_value = False
         self._late_calls: deque[_Call] = deque(maxlen=_LATE_CALLS_KEPT)
         rollback = None
@@ -72,8 +74,14 @@ class MetricLogger:
             rollback = Rollback(_as_step(resume_step) + 1 if resume_step != 0 else 0)
         if global_rank() != 0:
             return
-        with contextlib.suppress(OSError):  # The sinks report a folder that cannot be written.
-            self._held.enter_context(Lock(self._folder / file_names.LOCK))
+        try:
+            with contextlib.suppress(OSError):  # The sinks report a folder that cannot be written.
+                self._lock = Lock(self._folder / file_names.LOCK)
+        except InputError:
+            if rollback:
+                raise
+            self._is_guest = True
+            return
         self._begin_attempt(rollback)
         if self._config.wandb_project:
             with self._warn_on_error(_WANDB):
@@ -90,8 +98,13 @@ class MetricLogger:
         Going over the run's steps again is a rollback: it begins a new attempt from there.
         """
         step = _as_step(step)
+        if self._is_guest and (floats := self._as_floats(values)):
+            inbox.check_new(self._folder, step, floats)
+            with self._warn_on_error(file_names.INCOMING):
+                inbox.post(self._folder, step, floats)
         if not self._sinks or not (floats := self._as_floats(values)):
             return
+        self._check_lock()
         last_step = self._last_row.get("step", -1)
         if step <= last_step:
             self._late_calls.append(_Call(self._curves.calls, step, floats))
@@ -112,11 +125,18 @@ class MetricLogger:
 
     def flush(self) -> None:
         """Put all that was logged on disk. Call it before saving a checkpoint."""
+        if self._sinks:
+            self._take_incoming(up_to=self._last_row.get("step", 0))
         self._for_each_sink(lambda sink: sink.flush())
 
     def close(self) -> None:
+        if self._is_guest:  # The other job may have ended since.
+            self._is_guest = False
+            with contextlib.suppress(InputError, OSError), Lock(self._folder / file_names.LOCK):
+                MetricLogger(self._folder, self._config, echo=self._echo).close()
         try:
             if self._sinks:
+                self._take_incoming(up_to=math.inf)
                 self._close_files()
                 if self._needs_tidying:
                     self._tidy(self._attempt.number + 1, None)
@@ -125,7 +145,8 @@ class MetricLogger:
                 self._for_each_sink(lambda sink: sink.close())
         finally:
             self._sinks = {}
-            self._held.close()
+            if self._lock:
+                self._lock.release()
 
     def __enter__(self) -> Self:
         return self
@@ -134,6 +155,17 @@ class MetricLogger:
         if kind is not None and isinstance(wandb := self._sinks.get(_WANDB), WandbSink):
             wandb.exit_code = 1
         self.close()
+
+    def _check_lock(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._lock:
+                self._lock.check()
+
+    def _take_incoming(self, up_to: float) -> None:
+        self._check_lock()
+        with self._warn_on_error(file_names.INCOMING):
+            for step, values in inbox.collect(self._folder, up_to):
+                self.log(step, values)
 
     def _for_each_sink(self, call: Callable[[Sink], None]) -> None:
         for name, sink in self._sinks.items():
@@ -147,6 +179,9 @@ class MetricLogger:
         previous = earlier[-1] if earlier else None
         number = previous.number + 1 if previous else 1
         latest_event = self._tidy(number, rollback)
+        if rollback and rollback.tags is None:
+            with self._warn_on_error(file_names.INCOMING):
+                inbox.abandon(self._folder, rollback.step)
         self._read_curves()
         resume_step = self._last_row.get("step", 0)
         if rollback and rollback.tags is None:

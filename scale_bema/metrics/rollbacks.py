@@ -19,7 +19,7 @@ Tag = TypeVar("Tag", str, int)
 # How many repeated points show that a run has gone back.
 _SUCCESSIVE_OF_A_MAIN_CURVE = 2
 _SUCCESSIVE_OF_ANOTHER_CURVE = 10
-_SCATTERED_OF_A_MAIN_CURVE = 6  # As when a restart logs at a longer interval.
+SCATTERED_OF_A_MAIN_CURVE = 6  # As when a restart logs at a longer interval.
 _STEPS_COMPARED = 100  # It shows within so many points, or not at all.
 
 
@@ -47,7 +47,7 @@ def first_superseded(old: _Steps, new: _Steps, *, main: bool) -> int | None:
     for first, last in zip(repeated, repeated[needed - 1 :], strict=False):
         if last - first == needed - 1:
             return next(step for step in new if not first or step > old[first - 1])
-    if main and len(repeated) >= _SCATTERED_OF_A_MAIN_CURVE:
+    if main and len(repeated) >= SCATTERED_OF_A_MAIN_CURVE:
         interval = new[1] - new[0]
         return max(new[0] - interval + 1, 0)
     return None

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from scale_bema.errors import InputError
+from scale_bema.metrics import rollbacks
 from scale_bema.metrics.rollbacks import are_main_curves, first_superseded, frequent_tags
 from scale_bema.metrics.tfevents.writers import Writer
 
@@ -91,9 +92,19 @@ def _apply_repeats(new: Writer, earlier: Sequence[Writer], *, main: bool) -> Non
             rising = np.unique(steps[np.logical_and.accumulate(np.diff(steps, prepend=0) >= 0)])
             if (cut := first_superseded(standing, rising, main=tag in main_tags)) is not None:
                 cuts[cut, standing[-1], len(olds)] = tag, olds
+            elif tag in main_tags and _are_interleaved(standing, rising):
+                raise InputError(
+                    f"{new.path} logs between the steps of {olds[-1].path}, so it may be another "
+                    f"run, a restart without a marker or a late evaluation. Dump each alone."
+                )
     for (cut, *_), (tag, olds) in cuts.items():
         for old in olds:
             _abandon(old, new, tag, cut, SUPERSEDED)
+
+
+def _are_interleaved(old: np.ndarray, new: np.ndarray) -> bool:
+    among = (new > old.min(initial=2**62)) & (new < old.max(initial=0))
+    return among.sum() >= rollbacks.SCATTERED_OF_A_MAIN_CURVE
 
 
 def _abandon(old: Writer, new: Writer, clock: int, cut: int, fate: int) -> None:

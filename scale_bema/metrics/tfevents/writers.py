@@ -55,7 +55,7 @@ def _restarts(points: np.ndarray) -> Iterator[int]:
             step = points["step"][place]
             while place > previous and points["step"][place - 1] == step and not rises[place - 1]:
                 place -= 1  # A rare tag may come first in its step.
-            yield (latest := place)
+            yield (latest := int(place))
 
 
 def _with_their_series(files: Sequence[EventFile]) -> dict[Path, list[np.ndarray]]:

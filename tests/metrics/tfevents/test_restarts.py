@@ -97,6 +97,13 @@ def test_runs_at_the_same_time_are_refused_and_ranks_are_not(logs, capsys):
     assert dump(logs) == {"loss": curve(([1, 2, 3], 2), ([4, 5], 1))}
 
 
+def test_a_curve_between_anothers_steps_is_refused(logs, capsys):
+    write_events(logs / "monday", points(100, range(10, 101, 10), 1))
+    write_events(logs / "tuesday", points(200, range(7, 61, 7), 2))
+    assert main(["metrics", "dump", str(logs)]) == 2
+    assert "may be another run" in capsys.readouterr().err
+
+
 def test_one_shared_tag_does_not_make_two_jobs_one(logs):
     write_events(logs, job(100, [1, 2, 3], 1, "loss", "epoch"))
     write_events(logs, [restart(200, 2), *job(201, [2], 1, "accuracy", "epoch")], name="2")
