@@ -17,6 +17,7 @@ PROFILES = "profiles"
 METRICS = "metrics.jsonl"
 ATTEMPTS = "attempts.jsonl"
 ABANDONED = "abandoned"
+INCOMING = "incoming"
 TENSORBOARD = "tensorboard"
 
 # The trainer's checkpoints, and the folders in each.
