@@ -15,6 +15,7 @@ from scale_bema.provenance.launch import global_rank
 
 
 def main() -> None:
+    not_ours = set(multiprocessing.active_children())  # a fork inherits its parent's list
     try:
         check_megatron()
         set_connections(sys.argv[1:])  # before CUDA starts, which an import may cause
@@ -31,8 +32,8 @@ def main() -> None:
             time.sleep(5)  # rank 0 usually has the same error, and the launcher then ends this one
         print(f"error: {error}", file=sys.stderr, flush=True)
         sys.stdout.flush()
-        for worker in multiprocessing.active_children():  # those of --async-save would stay behind
-            worker.kill()
+        for worker in set(multiprocessing.active_children()) - not_ours:
+            worker.kill()  # those of --async-save would stay behind
         os._exit(2)  # a clean exit could wait for ranks that are inside a collective
     except Exception as error:
         # Python would keep the traceback, and with it the data loaders. It then waits for ever on

@@ -1,4 +1,4 @@
-"""The settings, code and packages of the last launch that trained a run, as far as they are stored."""
+"""The settings, code and packages of the last launch that trained a run."""
 
 import pickle
 import re
