@@ -31,6 +31,9 @@ class Data:
     eval_fingerprint: str
     """The same of `eval`."""
 
+    held_out_rows: list[int]
+    """Hashes of the rows that were taken from `data.train` for `eval`."""
+
     stop_ids: list[int]
     """The tokens with which `train` teaches the model to end a response."""
 

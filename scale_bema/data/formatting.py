@@ -8,7 +8,9 @@ from typing import Any
 
 from scale_bema.data.chat import ConversationFormat
 from scale_bema.data.chat.messages import (
+    MARK_VALUES,
     Message,
+    is_masked,
     masked,
     read_history,
     read_messages,
@@ -24,7 +26,6 @@ from scale_bema.data.schema import (
     Extras,
     Schema,
     as_text,
-    optional_value,
     required_value,
 )
 from scale_bema.data.tokenization import RowText
@@ -104,10 +105,10 @@ class RowFormatter:
 
     def _text(self, row: Row, key: str) -> str:
         """A response, or a prompt with its second part."""
-        text, second = as_text(required_value(row, key), key, row.where), self._schema.context_key
-        if second and key == self._schema.keys[0]:
-            context = optional_value(row, second)
-            text += "" if context in (None, "") else "\n\n" + as_text(context, second, row.where)
+        text = as_text(required_value(row, key), key, row.where)
+        second = self._schema.extra_keys(row.values).get("context")
+        if second and key == self._schema.keys[0] and row.values[second] not in (None, ""):
+            text += "\n\n" + as_text(row.values[second], second, row.where)
         return text
 
     def _pair(self, row: Row) -> RowText:
@@ -115,7 +116,10 @@ class RowFormatter:
         if prompt and not prompt[-1].isspace() and not response[:1].isspace():
             prompt += "\n"
         text = prompt + response
-        spans = [(len(prompt), len(text))] if response.strip() else []
+        answer = {"role": "assistant"}
+        if marks := self._schema.extras(row).get("loss marks"):
+            _, answer = with_marks([{"role": "user"}, answer], *marks, row.where)
+        spans = [(len(prompt), len(text))] if response.strip() and not is_masked(answer) else []
         remarks = () if prompt.strip() else ("no prompt",)
         return RowText(row.where, text, spans, remarks=remarks)
 
@@ -128,9 +132,7 @@ class RowFormatter:
                 for turn, calls in zip(turns, normal[str(column)], strict=True):
                     turn.update({"tool_calls": calls} if calls else {})
         messages = [*map(masked, columns[0] if len(columns) == 2 else []), *columns[-1]]
-        if "loss marks" in extras:
-            messages = with_marks(messages, *extras["loss marks"], row.where)
-        messages = _with_earlier_turns(messages, extras, row.where)
+        messages = _with_extras(messages, extras, row.where)
         chat = self._format_for(bool(tools), _variables(extras, row.where), row.where)
         return chat.format(row.where, messages, tools or None, self._max_length)
 
@@ -166,21 +168,33 @@ class RowFormatter:
         return self._formats[key]
 
 
-def _with_earlier_turns(messages: list[Message], extras: Extras, where: str) -> list[Message]:
-    """Adds `system` and `history`. As in LLaMA-Factory, a system message overrides the column."""
+def _with_extras(messages: list[Message], extras: Extras, where: str) -> list[Message]:
+    """Adds the history, the loss marks and the system prompt of a row's other columns."""
     has_system = bool(messages) and messages[0]["role"] in ("system", "developer")
-    system, rest = messages[:has_system], messages[has_system:]
-    history = read_history(*extras["history"], where) if "history" in extras else []
-    if "system prompt" in extras and not has_system:
+    if "history" in extras:
+        history = read_history(*extras["history"], where)
+        messages = messages[:has_system] + history + messages[has_system:]
+    if "loss marks" in extras:
+        messages = with_marks(messages, *extras["loss marks"], where)
+    # As in LLaMA-Factory, a system message overrides the column.
+    if "system prompt" in extras and not (has_system and messages[0]["content"].strip()):
         key, value = extras["system prompt"]
-        system = [{"role": "system", "content": as_text(value, key, where)}]
-    return system + history + rest
+        messages = [
+            {"role": "system", "content": as_text(value, key, where)},
+            *messages[has_system:],
+        ]
+    return messages
 
 
 def _variables(extras: Extras, where: str) -> dict[str, Any]:
     key, value = extras.get("template variables", ("", {}))
     if not isinstance(variables := as_object(value), dict):
         raise InputError(f"{where}: {show(key)} must be an object, not {show(value)}.")
+    if "enable_thinking" in extras:  # verl's own column
+        key, value = extras["enable_thinking"]
+        if (thinks := MARK_VALUES.get(str(value).strip().lower())) is None:
+            raise InputError(f"{where}: {show(key)} must be true or false, not {show(value)}.")
+        variables = {"enable_thinking": thinks} | variables
     # Arrow fills in other rows' variables as nulls, which a template would take for values.
     return {name: value for name, value in variables.items() if value is not None}
 

@@ -26,8 +26,7 @@ class Loader:
     config: DataConfig
     tokenizer: Any
     max_positions: int | None
-    trained_on: str | None = None
-    """The fingerprint of the examples that a resumed run has been training on."""
+    earlier: held_out.Earlier | None = None
 
     @cached_property
     def limit(self) -> LengthLimit:
@@ -88,15 +87,9 @@ class Loader:
     def split(self, summaries: dict[str, Summary]) -> tuple[held_out.Split, dict[str, Any]]:
         """The index of each side, and the fields of `Data` that are plain values."""
         whole = summaries["train"]
-        if "eval" in summaries:
-            split = held_out.separate(
-                whole.index,
-                summaries["eval"].index,
-                same_sources=self.same_sources,
-                trained_on=self.trained_on,
-            )
-        else:
-            split = held_out.hold_out(whole)
+        split = held_out.split(
+            whole, summaries.get("eval"), self.earlier, same_sources=self.same_sources
+        )
         notes = [note for summary in summaries.values() for note in summary.notes] + split.notes
         available = len(split.eval)
         split = split._replace(eval=split.eval[: self.config.max_eval_examples])
@@ -113,6 +106,7 @@ class Loader:
             "notes": list(dict.fromkeys(self._notes(summaries) + notes)),
             "fingerprint": held_out.fingerprint(split.train),
             "eval_fingerprint": held_out.fingerprint(split.eval),
+            "held_out_rows": split.held_out_rows,
             "stop_ids": self.tokenizer.convert_tokens_to_ids(stops),
             "source_sizes": np.diff(source_starts).tolist(),
             "longest": int(split.train["length"].max()),

@@ -16,18 +16,19 @@ MESSAGES_KEYS = ("messages", "conversations", "conversation")
 PROMPT_KEYS = ("prompt", "question", "instruction", "problem", "query", "input")
 RESPONSE_KEYS = ("response", "completion", "output", "solution", "answer", "target")
 TEXT_KEYS = ("text", "content")
-# In the Alpaca and Dolly layouts an instruction means nothing without this second part.
-CONTEXT_KEYS = ("input", "context")
 # What any row may have beside a conversation, or beside a prompt and response.
 EXTRA_KEYS = {
+    "context": ("input", "context"),  # The second part of an instruction, as in Alpaca and Dolly.
     "system prompt": ("system", "system_prompt", "system_message"),
     "history": ("history",),
-    "tools": ("tools",),
+    "tools": ("tools", "functions"),
     "template variables": ("chat_template_kwargs",),
-    "loss marks": ("loss_mask", "step_loss_mask"),
+    "enable_thinking": ("enable_thinking",),
+    "loss marks": ("loss_mask", "step_loss_mask", "kto_tag"),
 }
 TURN_LABELS = {"system prompt", "history"}
 """Those that add turns, and so make a conversation of a prompt and response."""
+TEMPLATE_LABELS = {"tools", "template variables", "enable_thinking"}
 Extras = dict[str, tuple[str, Any]]
 
 
@@ -37,26 +38,25 @@ class Schema:
 
     kind: Literal["pair", "chat", "text"]
     keys: tuple[str, ...]
-    context_key: str | None = None
 
     def describe(self, found: Collection[str]) -> str:
         labels = {"pair": ("prompt", "response"), "chat": ("messages",), "text": ("text",)}
         named = zip(labels[self.kind], self.keys, strict=True)
         parts = [f"{label} from {show(key)}" for label, key in named]
-        if self.context_key:
-            parts[0] += f" and {show(self.context_key)}"
-        extras = _extra_keys(self, tuple(found))
+        extras = self.extra_keys(found)
         for label, key in extras.items():
-            only_in_chats = self.kind == "pair" and label not in TURN_LABELS
+            only_in_chats = self.kind == "pair" and label in TEMPLATE_LABELS
             parts.append(f"{label} from {show(key)}" + " in conversations" * only_in_chats)
-        unused = [
-            key for key in found if key not in (*self.keys, self.context_key, *extras.values())
-        ]
+        unused = [key for key in found if key not in (*self.keys, *extras.values())]
         return ", ".join(parts) + (f"; not used: {show_keys(unused)}" if unused else "")
+
+    def extra_keys(self, found: Collection[str]) -> dict[str, str]:
+        """Which of `EXTRA_KEYS` a row has, and how it spells them."""
+        return _extra_keys(self, tuple(found))
 
     def extras(self, row: Row) -> Extras:
         """The key and the value of each of `EXTRA_KEYS` that is not empty in a row."""
-        keys = _extra_keys(self, tuple(row.values))
+        keys = self.extra_keys(row.values)
         return {
             label: (k, row.values[k]) for label, k in keys.items() if not _is_empty(row.values[k])
         }
@@ -65,9 +65,12 @@ class Schema:
 @lru_cache
 def _extra_keys(schema: Schema, found: tuple[str, ...]) -> dict[str, str]:
     others = [key for key in found if key not in schema.keys and schema.kind != "text"]
-    return {
+    keys = {
         label: key for label, usual in EXTRA_KEYS.items() if (key := _find(others, None, usual))
     }
+    if normalize_key(schema.keys[0]) != "instruction":
+        keys.pop("context", None)
+    return keys
 
 
 def _is_empty(value: Any) -> bool:
@@ -119,11 +122,7 @@ def _find_pair(keys: Collection[str], config: DataConfig) -> Schema | None:
     given_response = _find(keys, config.response_key, ())
     prompt = _find([key for key in keys if key != given_response], config.prompt_key, PROMPT_KEYS)
     response = _find([key for key in keys if key != prompt], config.response_key, RESPONSE_KEYS)
-    if not (prompt and response):
-        return None
-    others = [key for key in keys if key != response]
-    context = _find(others, None, CONTEXT_KEYS) if normalize_key(prompt) == "instruction" else None
-    return Schema("pair", (prompt, response), context)
+    return Schema("pair", (prompt, response)) if prompt and response else None
 
 
 def _find(keys: Collection[str], given: str | None, usual: tuple[str, ...]) -> str | None:
@@ -137,13 +136,10 @@ def _find(keys: Collection[str], given: str | None, usual: tuple[str, ...]) -> s
     return None
 
 
-def optional_value(row: Row, key: str) -> Any:
-    return row.values.get(_find(row.values, key, ()) or key)
-
-
 def required_value(row: Row, key: str) -> Any:
-    if (value := optional_value(row, key)) is None:
-        problem = "a null for" if _find(row.values, key, ()) else "no key"
+    spelled = _find(row.values, key, ())
+    if (value := row.values.get(spelled or key)) is None:
+        problem = "a null for" if spelled else "no key"
         raise InputError(
             f"{row.where}: there is {problem} {show(key)}. Keys found: {show_keys(row.values)}."
         )

@@ -1,5 +1,6 @@
 """One source of `data.train` or `data.eval`, and how its rows become examples."""
 
+import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice, tee
@@ -11,7 +12,7 @@ from scale_bema.data.formatting import RowFormatter
 from scale_bema.data.readers.source import Reader
 from scale_bema.data.rows import Row
 from scale_bema.data.schema import find_schema, require_schema
-from scale_bema.data.store import Encoded, pack
+from scale_bema.data.store import Encoded, as_number, pack
 from scale_bema.data.tokenization import RowText, RowTokenizer
 from scale_bema.data.truncation import LengthLimit
 from scale_bema.errors import InputError
@@ -22,6 +23,8 @@ SPLITS = {"train": ("train",), "eval": ("validation", "test")}
 class EncodedRow(TypedDict):
     where: str
     examples: list[bytes]
+    text_digest: int
+    """A hash of its text, by which it is recognised at another length."""
     remarks: list[str]
     """What the user is told about it, as keys of `summary.REMARKS`."""
     lost_tokens: int
@@ -97,6 +100,7 @@ class Source:
         return EncodedRow(
             where=text.where,
             examples=examples,
+            text_digest=as_number(hashlib.sha256(text.text.encode())) >> 1,  # To fit an int64.
             remarks=sorted(remarks),
             lost_tokens=lost_tokens,
             stop_tokens=self.formatter.stop_tokens,

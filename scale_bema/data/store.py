@@ -1,6 +1,7 @@
 """Tokenised examples: their bytes, and an index that describes them without reading those."""
 
 import hashlib
+import re
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, Self, overload
@@ -35,8 +36,22 @@ def unpack(packed: bytes) -> Example:
 def describe(packed: bytes) -> tuple[int, int, int]:
     """An example's tokens, those with a loss, and a hash that is the same on any machine."""
     length = len(packed) // TOKEN_BYTES
-    digest = int.from_bytes(hashlib.sha256(packed).digest()[:8], "little")
-    return length, packed[-length:].count(1), digest
+    return length, packed[-length:].count(1), as_number(hashlib.sha256(packed))
+
+
+def answer_digests(packed: bytes) -> list[int]:
+    """For each run of tokens with a loss, a hash of all tokens up to its end."""
+    length = len(packed) // TOKEN_BYTES
+    digests, tokens, start = [], hashlib.sha256(), 0
+    for answer in re.finditer(b"\1+", packed[-length:]):
+        tokens.update(packed[4 * start : 4 * answer.end()])
+        digests.append(as_number(tokens))
+        start = answer.end()
+    return digests
+
+
+def as_number(digest: Any) -> int:
+    return int.from_bytes(digest.digest()[:8], "little")
 
 
 class Examples(Sequence[Example]):

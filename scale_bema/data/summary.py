@@ -9,7 +9,7 @@ from itertools import chain
 import numpy as np
 
 from scale_bema.data.sources import EncodedRow, Source, within_memory
-from scale_bema.data.store import ENTRY, describe
+from scale_bema.data.store import ENTRY, answer_digests, describe
 from scale_bema.errors import InputError
 
 LIMIT = "{limit:,} tokens (data.max_length)"
@@ -24,14 +24,20 @@ REMARKS = {
 }
 Places = dict[str, list[str]]
 
+ORIGIN = np.dtype([("row", "<u8"), ("text_digest", "<u8")])
+"""An example's row, by the number of its first example. A piece of plain text counts as a row."""
+ANSWER = np.dtype([("number", "<u8"), ("digest", "<u8")])
+"""An example's number, and one of its `answer_digests`."""
+ARRAYS = {"index": ENTRY, "origins": ORIGIN, "answers": ANSWER}
+
 
 @dataclass
 class Summary:
     """What was found in the sources of `data.train`, or in those of `data.eval`."""
 
     index: np.ndarray
-    chats: np.ndarray
-    """For each example, the number of the first example of its conversation, or else its own."""
+    origins: np.ndarray
+    answers: np.ndarray
     sizes: list[int] = field(default_factory=list)
     """The examples of each source."""
     notes: list[str] = field(default_factory=list)
@@ -45,7 +51,7 @@ def summarise(
     limit: int | None,
 ) -> tuple[Summary, Places]:
     """Also returns, for each note that counts rows, where all of them are."""
-    summary = Summary(np.empty(0, ENTRY), np.empty(0, np.int64))
+    summary = Summary(np.empty(0, ENTRY), np.empty(0, ORIGIN), np.empty(0, ANSWER))
     places: Places = {}
     for source in sources:
         tally = _Tally(first_number=len(summary.index))
@@ -57,7 +63,8 @@ def summarise(
         counted = {f"{role}: {line}": rows for line, rows in report.items()}
         places |= counted
         summary.index = np.concatenate([summary.index, index])
-        summary.chats = np.concatenate([summary.chats, tally.chats])
+        summary.origins = np.concatenate([summary.origins, np.frombuffer(tally.origins, ORIGIN)])
+        summary.answers = np.concatenate([summary.answers, np.frombuffer(tally.answers, ANSWER)])
         summary.sizes.append(len(index))
         summary.notes += [f"{role}: {source.description}.", *dict.fromkeys(source.notes), *counted]
         summary.stop_tokens += tally.stop_tokens
@@ -68,9 +75,9 @@ class _Tally:
     """Counts what happened to the rows of one source."""
 
     def __init__(self, first_number: int) -> None:
-        self._first_number = first_number
+        self._next_number = first_number
         self._rows = self._lost_tokens = 0
-        self.chats = array("q")
+        self.origins, self.answers = array("Q"), array("Q")
         self.places: Places = defaultdict(list)
         self.stop_tokens: dict[str, None] = {}
 
@@ -81,10 +88,16 @@ class _Tally:
         self.stop_tokens |= dict.fromkeys(row["stop_tokens"])
         for remark in row["remarks"]:
             self.places[remark].append(row["where"])
-        first = self._first_number + len(self.chats)
-        numbers = range(first, first + len(row["examples"]))
-        self.chats.extend(numbers if "split" in row["remarks"] else [first] * len(numbers))
-        return [(n, *describe(packed)) for n, packed in zip(numbers, row["examples"], strict=True)]
+        entries, first = [], self._next_number
+        for number, packed in enumerate(row["examples"], first):
+            length, loss_tokens, digest = describe(packed)
+            entries.append((number, length, loss_tokens, digest))
+            is_piece = "split" in row["remarks"]
+            self.origins.extend((number, digest) if is_piece else (first, row["text_digest"]))
+            for answer in answer_digests(packed):
+                self.answers.extend((number, answer))
+        self._next_number += len(entries)
+        return entries
 
     def report(self, limit: int) -> Places:
         """A sentence for each thing that happened to rows, with the places of those rows."""

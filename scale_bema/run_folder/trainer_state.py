@@ -42,8 +42,10 @@ class RunRecord:
     """The settings of the averages, if the run has any."""
     counters: dict[str, Any]
     """The engine's remaining state, such as the loss scale."""
-    max_length: int | None = 1024
-    """The length to which rows are cut. The default is that of the releases that recorded none."""
+    max_length: int | None = 0
+    """The length to which rows are cut, if they are. 0 if the record is too old to say."""
+    held_out_rows: list[int] = field(default_factory=list)
+    """Hashes of the rows that the run has chosen to hold out."""
     resume_from: list[str] | None = None
     """Every `--resume_from` that the run has obeyed. None if the record is too old to say."""
     relative: dict[str, float] = field(default_factory=dict)

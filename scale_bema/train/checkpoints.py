@@ -73,6 +73,7 @@ class Checkpointer:
             optimization=job.config.backend.optimization(),
             bema=job.bema.averages.as_json() if job.bema else None,
             counters=copy.deepcopy(job.backend.counters()),  # a scheduler goes on changing its own
+            held_out_rows=job.data.held_out_rows,
             max_length=job.config.data.max_length,
             resume_from=job.resumed_from,
             relative=job.config.relative,

@@ -13,6 +13,7 @@ from scale_bema import file_names
 from scale_bema.data import Data, DataConfig
 from scale_bema.data.cache.load import CacheUnusable, load_cached
 from scale_bema.data.examples import WEIGHTED
+from scale_bema.data.held_out import Earlier
 from scale_bema.data.loader import Loader, Pulse
 from scale_bema.errors import InputError
 from scale_bema.parallel import ranks
@@ -43,17 +44,18 @@ def read_data(
         tokenizer = model.model_tokenizer(config.model)
     positions = model.max_positions(model_config)
 
-    def load(settings: DataConfig, trained_on: str | None = None) -> Data:
-        loader = Loader(settings, tokenizer, positions, trained_on)
+    def load(settings: DataConfig, earlier: Earlier | None = None) -> Data:
+        loader = Loader(settings, tokenizer, positions, earlier)
         return _load(loader, signals, say).weighted(settings)
 
     try:
-        settings = config.data
-        data, settings = _as_before(load, settings, start) or (load(settings), settings)
+        data, settings = _continuing(start, config.data, load)
     except Interrupted:
         _mark_stopped(output_dir(config))
         say("Stopped while reading the data. The same command goes on from here.")
         raise
+    if settings != config.data:
+        say(f"data.max_length stays {settings.max_length:,}, as in the checkpoint's run.")
     first = ranks.broadcast_object(data.identity)
     with ranks.raise_on_all_ranks():
         if data.identity != first:
@@ -61,23 +63,25 @@ def read_data(
     return tokenizer, data, settings
 
 
-def _as_before(
-    load: Callable[..., Data], settings: DataConfig, start: Resume
-) -> tuple[Data, DataConfig] | None:
-    """The data at the checkpoint's length. None for a new run, or `--resume_from` on other data."""
+def _continuing(
+    start: Resume, given: DataConfig, load: Callable[..., Data]
+) -> tuple[Data, DataConfig]:
+    """The same data keeps the checkpoint's length. Any data keeps what it held out, if it can."""
     if not start.saved:
-        return None
+        return load(given), given
     record = start.saved.run
-    settings = replace(settings, max_length=settings.max_length or record.max_length)
+    earlier = Earlier(record.data.partition(WEIGHTED)[0], record.held_out_rows)
+    as_before = replace(given, max_length=given.max_length or start.max_length())
     try:
-        data = load(settings)
-        if data.fingerprint != record.data:  # It may have trained on what is now held out.
-            data = load(settings, trained_on=record.data.partition(WEIGHTED)[0])
+        data = load(as_before)  # A run that never changed its data finds its split in the cache.
+        if data.fingerprint != record.data:
+            data = load(as_before, earlier)
+        if start.own or data.fingerprint == record.data:
+            return data, as_before
     except InputError as error:
-        if not start.own:
-            return None
-        raise InputError(f"{error} {how_to_change_data(start.saved)}") from error
-    return (data, settings) if start.own or data.fingerprint == record.data else None
+        if start.own:
+            raise InputError(f"{error} {how_to_change_data(start.saved)}") from error
+    return load(given, earlier), given
 
 
 def _load(loader: Loader, signals: StopSignals, say: Callable[[str], None]) -> Data:

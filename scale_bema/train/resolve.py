@@ -25,17 +25,25 @@ IDENTITY = (
 """The settings that make a run what it is. Layout, length and reporting may change on resume."""
 LATER_IDENTITY = ("lr_wsd_decay_iters",)
 """More of them, which count towards the default folder's name only where they are set."""
+EARLIER_MAX_LENGTH = 1024
+"""The default of `data.max_length` in earlier releases, which was no part of a folder's name."""
 
 
 def output_dir(config: RunConfig) -> Path:
     """By default named after the settings, so that only the same command resumes it."""
     if config.output_dir is not None:
         return Path(config.output_dir)
+    folder = _named_folder(config)
+    if config.data.max_length == EARLIER_MAX_LENGTH and not folder.exists():
+        earlier = _named_folder(replace(config, data=replace(config.data, max_length=None)))
+        return earlier if earlier.exists() else folder
+    return folder
+
+
+def _named_folder(config: RunConfig) -> Path:
     # Only what is set counts, so that a later release with more settings finds the same folder.
     data = {k: v for k, v in asdict(config.data).items() if v != getattr(DataConfig, k)}
     data = {k: v for k, v in data.items() if k not in (*CACHE_SETTINGS, "encoding")}
-    if config.data.max_length == RunRecord.max_length:  # Stored runs were named without it.
-        del data["max_length"]
     if config.last_eval_flag:  # which alone names the folders that earlier releases made
         data["eval"] = config.last_eval_flag
     bema = config.bema.averages() and config.bema.given()

@@ -15,6 +15,7 @@ from scale_bema.run_folder.trainer_state import TrainerCheckpoint
 from scale_bema.train import config_file
 from scale_bema.train.config import ResolvedConfig
 from scale_bema.train.job import Job
+from scale_bema.train.resolve import EARLIER_MAX_LENGTH
 
 
 class Resume:
@@ -51,6 +52,17 @@ class Resume:
             if self.own and self.saved:
                 self._refuse_other(self._asked, self.saved.path)
             return [*obeyed, *sorted(_spellings(self._asked))]
+
+    def max_length(self) -> int | None:
+        """The `data.max_length` of the checkpoint's run."""
+        assert self.saved
+        if self.saved.run.max_length != 0:
+            return self.saved.run.max_length
+        # Earlier releases kept the value only in the run's config.
+        with suppress(InputError, KeyError, TypeError, ValueError):
+            stored = config_file.read_config(self.saved.path.parent.parent / CONFIG, "YAML")
+            return int(stored["data"]["max_length"] or EARLIER_MAX_LENGTH)
+        return EARLIER_MAX_LENGTH
 
     def finish(self) -> list[str]:
         """Set the damaged checkpoints aside, now that a good one is loaded. Returns notes."""

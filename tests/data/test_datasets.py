@@ -61,10 +61,16 @@ def test_a_choice_that_is_missing_or_wrong_is_named(folder, options, message):
 def test_the_encoding_applies_to_a_folders_files(tmp_path):
     (tmp_path / "set").mkdir()
     (tmp_path / "set/train.csv").write_bytes("text\nun café\n".encode("cp1252"))
-    with pytest.raises(InputError, match=r"--data\.encoding"):
+    with pytest.raises(InputError, match=r"train.csv, line 2: .*--data\.encoding"):
         load(tmp_path / "set")
     assert read(tmp_path / "set", encoding="cp1252") == ["u«n café$»"]
     assert read(tmp_path / "set", encoding="cp1251") == ["u«n cafй$»"]
+
+
+def test_a_byte_order_mark_in_a_folders_text_is_not_trained_on(tmp_path):
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set/train.txt").write_text("café\n", encoding="utf-8-sig")
+    assert read(tmp_path / "set") == ["c«afé$»"]
 
 
 def test_folders_written_by_save_to_disk(tmp_path, datasets):

@@ -1,6 +1,8 @@
 import os
+import re
 import subprocess
 import sys
+from itertools import cycle
 
 import pytest
 from hypothesis import given
@@ -8,8 +10,10 @@ from hypothesis import strategies as st
 
 from scale_bema.data import DataConfig, load_data
 from scale_bema.data.embedded import EOS, embedded_texts, embedded_tokenizer
+from scale_bema.data.held_out import Earlier
+from scale_bema.data.loader import Loader
 from scale_bema.errors import InputError
-from tests.data.helpers import BYTES, load, marked, read, tokenizer_with, write_jsonl
+from tests.data.helpers import BYTES, load, marked, read, tokenizer_with, trained_parts, write_jsonl
 
 WITH_BOS = tokenizer_with(wraps="<s> $A")
 
@@ -36,6 +40,12 @@ def file(tmp_path):
 )
 def test_keys_and_joining(file, row, settings, expected):
     assert read(file(row), **settings) == [expected]
+
+
+def test_each_row_has_its_own_optional_columns(file):
+    row = {"instruction": "a", "output": "c"}
+    rows = row, row | {"input": "b"}, row | {"loss_mask": 0}, row | {"loss_mask": "[0 1]"}
+    assert read(file(*rows)) == ["a\n«c$»", "a\n\nb\n«c$»", "a\n«c$»"]
 
 
 def test_a_key_that_was_given_is_never_replaced_by_a_guess(file):
@@ -166,6 +176,45 @@ def test_no_example_of_data_eval_is_trained_on(tmp_path_factory, trained, held):
     trained = [n for n in trained if n not in held] or trained
     assert list(map(marked, data.train)) == [f"n«{n}$»" for n in trained]
     assert list(map(marked, data.eval)) == [f"n«{n}$»" for n in held if n not in trained]
+
+
+def chat(*contents):
+    roles = cycle(["user", "assistant"])
+    return [{"role": role, "content": text} for role, text in zip(roles, contents, strict=False)]
+
+
+def test_an_answer_that_is_learned_within_another_example_is_not_evaluated(file, tmp_path):
+    held = [chat("q", "a"), chat("q", "a", "r", "b"), chat("q", "a", "r", "NEW")]
+    rows = [{"prompt": turns[:-1], "completion": turns[-1:]} for turns in held]
+    train, held_out = file({"messages": held[1]}), write_jsonl(tmp_path / "eval.jsonl", rows)
+    data = load_data(DataConfig(train, str(held_out)), BYTES)
+    assert len(data.train) == 1 and [trained_parts(text) for text in texts(data.eval)] == [
+        [" NEW$"]
+    ]
+
+
+def test_the_same_chats_are_held_out_whether_or_not_each_makes_several_examples(file):
+    path = file(*({"messages": chat(f"<{n}>", "a", "r", "b")} for n in range(60)))
+    turns = "{% for m in messages %}{{ m.content }}$,{% endfor %}".replace("$", EOS)
+    marks_last = turns.replace("$,", "").replace("{{ m.c", "{{ '!' * loop.last }}{{ m.c")
+    found = []
+    for template in (turns, marks_last):
+        data = load_data(DataConfig(path), tokenizer_with(template))
+        train, held = (
+            set(re.findall(r"<\d+>", str(texts(part)))) for part in (data.train, data.eval)
+        )
+        assert not train & held
+        found.append((len(data.eval), held))
+    assert found == [(3, found[0][1]), (6, found[0][1])]
+
+
+def test_a_run_that_goes_on_with_changed_rows_holds_out_the_same(file):
+    rows = [{"prompt": f"q{n}", "response": "answer"} for n in range(200)]
+    before = load_data(DataConfig(file(*rows), max_length=8), BYTES)
+    earlier = Earlier(before.fingerprint, before.held_out_rows)
+    after = Loader(DataConfig(file(LONG, *rows)), BYTES, None, earlier).load_in_memory()
+    prompts = [{text.split()[0] for text in texts(data.eval)} for data in (before, after)]
+    assert len(prompts[0]) == 10 and prompts[0] == prompts[1]
 
 
 def test_a_glob_may_take_in_the_eval_file(tmp_path):

@@ -13,8 +13,7 @@ from scale_bema.data.cache import entries, keys
 from scale_bema.data.chat import prints_the_date
 from scale_bema.data.config import KEY_SETTINGS, DataConfig
 from scale_bema.data.loader import Loader
-from scale_bema.data.store import ENTRY
-from scale_bema.data.summary import Summary, summarise
+from scale_bema.data.summary import ARRAYS, Summary, summarise
 
 VERSION = 2
 TOKENS, PLACES = "tokens.arrow", "places.json"
@@ -41,7 +40,7 @@ def build(loader: Loader, say: Callable[[str], None]) -> dict[str, Path]:
         if entries.read(entry) is None:
             say(f"Tokenising data.{role} into {root}.")
             entries.read_or_make(entry, partial(_write_tokens, loader, role, entry))
-    settings = config.max_length, config.max_eval_examples, loader.same_sources, loader.trained_on
+    settings = config.max_length, config.max_eval_examples, loader.same_sources, loader.earlier
     split = root / f"split-{keys.key_of([entry.name for entry in tokens.values()], settings)}"
     entries.read_or_make(split, partial(_write_split, loader, tokens))
     return tokens | {"split": split}
@@ -63,15 +62,15 @@ def _write_tokens(loader: Loader, role: str, entry: Path, folder: Path) -> entri
         raise OSError("the data changed while it was being read")
     mapper.join(folder / TOKENS)
     (folder / PLACES).write_text(json.dumps(places))
-    summary.index.tofile(folder / "index")
-    summary.chats.tofile(folder / "chats")
+    for name in ARRAYS:
+        getattr(summary, name).tofile(folder / name)
     return {"sizes": summary.sizes, "notes": summary.notes, "stop_tokens": summary.stop_tokens}
 
 
 def _read_summary(entry: Path) -> Summary:
-    facts = entries.read(entry) or {}
-    index, chats = np.fromfile(entry / "index", ENTRY), np.fromfile(entry / "chats", np.int64)
-    return Summary(index, chats, **facts)
+    arrays = {name: np.fromfile(entry / name, dtype) for name, dtype in ARRAYS.items()}
+    fields: entries.Facts = {**arrays, **(entries.read(entry) or {})}
+    return Summary(**fields)
 
 
 def _write_split(loader: Loader, tokens: dict[str, Path], folder: Path) -> entries.Facts:

@@ -24,6 +24,7 @@ _STRINGS = datasets.List(datasets.Value("string"))
 FEATURES = datasets.Features(
     where=datasets.Value("large_binary"),  # A file's name need not be valid UTF-8.
     examples=datasets.List(datasets.Value("large_binary")),
+    text_digest=datasets.Value("int64"),
     remarks=_STRINGS,
     lost_tokens=datasets.Value("int64"),
     stop_tokens=_STRINGS,

@@ -20,7 +20,7 @@ ASKING_ROLE = re.compile(r"""["'](role|from)["']: ?["'](user|human)["']""")
 
 # How trainers say that a turn is to be learned. Only torchtune's `masked` says that it is not.
 MARK_NAMES = "weight loss loss_mask step_loss_mask loss_weight loss_scale train training trainable"
-MARK_KEYS = {*map(normalize_key, MARK_NAMES.split()), "masked"}
+MARK_KEYS = {*map(normalize_key, MARK_NAMES.split()), "ktotag", "masked"}
 MARK_VALUES = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 # In axolotl and LLaMA-Factory these put a loss on a turn of any role. The rest only take one away.
 ADDING_KEYS = ("train", "training", "lossweight")

@@ -1,12 +1,13 @@
 """Hub datasets and dataset folders, through the `datasets` library."""
 
+import codecs
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from scale_bema.data.readers.arrow import arrow_rows
-from scale_bema.data.readers.decoding import ENCODING_ADVICE
+from scale_bema.data.readers.decoding import TEXT_FORMATS, check_text, format_of
 from scale_bema.data.readers.expansion import ARROW_BATCH_ROWS, check_expansion
 from scale_bema.data.readers.stamp import stamp
 from scale_bema.data.rows import Row, show, show_keys
@@ -80,11 +81,9 @@ def _load(name: str, arguments: dict[str, str], encoding: str | None) -> Any:
     except Exception as error:  # The library, the hub client and Arrow share no error class.
         what = "the dataset folder" if folder.is_dir() else "a file, a folder or a hub dataset"
         cause = f"{error} ({error.__cause__})" if error.__cause__ else str(error)
-        advice = f"A subset and a split are given as {name},subset=SUBSET,split=SPLIT."
-        if isinstance(error.__cause__ or error, UnicodeError):
-            advice = ENCODING_ADVICE
         raise InputError(
-            f"Cannot load {name} as {what}: {' '.join(cause.split())} {advice}"
+            f"Cannot load {name} as {what}: {' '.join(cause.split())} "
+            f"A subset and a split are given as {name},subset=SUBSET,split=SPLIT."
         ) from error
     finally:
         if hide_bars:
@@ -102,12 +101,20 @@ def _folder_arguments(name: str, subset: str | None, encoding: str | None) -> di
     paths = map(Path, chain.from_iterable(config.data_files.values()))
     files = [path for path in paths if path.is_file()]
     folder = Path(datasets.config.HF_DATASETS_CACHE, "scale_bema", stamp(files).digest)
-    if not folder.exists():  # Otherwise these very files have passed.
+    encoding = codecs.lookup(encoding or "utf-8").name
+    is_text = hasattr(config, "encoding")
+    if not (folder / encoding).exists():  # Otherwise these very files have passed.
         for file in files:
-            check_expansion(file)
-    if encoding and hasattr(config, "encoding"):
-        return {"cache_dir": str(folder), "encoding": encoding}
-    return {"cache_dir": str(folder)}
+            if is_text and format_of(file) in TEXT_FORMATS:
+                check_text(file, encoding)  # The library's own error names no line.
+            else:
+                check_expansion(file)
+    arguments = {"cache_dir": str(folder / encoding)}
+    if is_text and encoding != "utf-8":
+        arguments["encoding"] = encoding
+    elif hasattr(config, "sample_by"):  # Its reader of plain text would keep a byte order mark.
+        arguments["encoding"] = "utf-8-sig"
+    return arguments
 
 
 def _choose_split(name: str, found: list[str], wanted: tuple[str, ...]) -> str:

@@ -10,6 +10,8 @@ from scale_bema.data.readers.expansion import COMPRESSIONS, check_expansion
 from scale_bema.data.rows import MAX_ROW_CHARACTERS, too_long
 from scale_bema.errors import InputError
 
+JSON_LINES, CSV, TEXT = (".jsonl", ".ndjson"), (".csv", ".tsv"), (".txt", ".text")
+TEXT_FORMATS = (*JSON_LINES, ".json", *CSV, *TEXT)
 BOM = "\ufeff"
 ENCODING_ADVICE = "Save it as UTF-8, or name its encoding, as in --data.encoding cp1252 or utf-16."
 
@@ -17,6 +19,18 @@ ENCODING_ADVICE = "Save it as UTF-8, or name its encoding, as in --data.encoding
 # character, which no decoder gives.
 UNDECODABLE = "\ud800"
 codecs.register_error("scale_bema.mark", lambda error: (UNDECODABLE, getattr(error, "end", 0)))
+
+
+def format_of(path: Path) -> str:
+    """The suffix, or the one before that of a compression."""
+    compressed = path.suffix.lower() in COMPRESSIONS
+    return Path(path.stem if compressed else path.name).suffix.lower()
+
+
+def check_text(path: Path, encoding: str) -> None:
+    with open_text(path, encoding) as file:
+        while file.read(1 << 20):
+            pass
 
 
 @contextmanager

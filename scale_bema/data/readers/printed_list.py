@@ -13,8 +13,8 @@ NOT_JSON = re.compile(
       (?P<string> '(?:[^'\\]++|\\.)*+'? | "(?:[^"\\]++|\\.)*+"? )
     | (?P<word> None | True | False | nan )
     | (?P<cut> \.\.\. )
-    | (?P<gap> (?<=[\]}'"]) \s++ (?=[\[{'"]) )   # NumPy puts no commas between items
-    | (?P<point> (?<=\d) \. (?!\d) )             # and writes 2.0 as 2.
+    | (?P<gap> (?<=[\]})'"\de]) \s++ (?=[\[{'"\daTF]) )  # NumPy puts no commas between items
+    | (?P<point> (?<=\d) \. (?!\d) )  # and writes 2.0 as 2.
     | datetime\.datetime\( (?P<date> [\d, ]++ ) \)
     | array\( | (?: ,\s*+dtype=\w++ )? \)
     """,

@@ -11,15 +11,22 @@ from pathlib import Path
 
 from scale_bema.data.readers.arrow import read_parquet
 from scale_bema.data.readers.dataset import Split
-from scale_bema.data.readers.decoding import ENCODING_ADVICE, numbered_lines, open_text
-from scale_bema.data.readers.expansion import COMPRESSIONS
+from scale_bema.data.readers.decoding import (
+    CSV,
+    ENCODING_ADVICE,
+    JSON_LINES,
+    TEXT,
+    TEXT_FORMATS,
+    format_of,
+    numbered_lines,
+    open_text,
+)
 from scale_bema.data.readers.json_rows import read_json
 from scale_bema.data.readers.tables import HeaderTest, read_csv
 from scale_bema.data.rows import Row
 from scale_bema.errors import InputError
 
-JSON_LINES, CSV, TEXT = (".jsonl", ".ndjson"), (".csv", ".tsv"), (".txt", ".text")
-FORMATS = (*JSON_LINES, ".json", *CSV, ".parquet", *TEXT)
+FORMATS = (*TEXT_FORMATS, ".parquet")
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 DATASET_OPTION = re.compile(r",\s*(?=\w+=)")
 
@@ -75,7 +82,7 @@ def _dataset_name(name: str) -> str:
         raise InputError(f"{name} is a file. Only a dataset has a subset, split or revision.")
     if path.exists():
         raise InputError(f"{name} is not a regular file. Every rank must be able to read it.")
-    if HUB_NAME.fullmatch(name) and _suffix(path) not in FORMATS:
+    if HUB_NAME.fullmatch(name) and format_of(path) not in FORMATS:
         return name
     nearby = sorted(entry.name for entry in path.parent.iterdir()) if path.parent.is_dir() else []
     close = difflib.get_close_matches(path.name, nearby, n=1)
@@ -83,13 +90,8 @@ def _dataset_name(name: str) -> str:
     raise InputError(f"There is no file or folder {name} (seen from {Path.cwd()}).{hint}")
 
 
-def _suffix(path: Path) -> str:
-    compressed = path.suffix.lower() in COMPRESSIONS
-    return Path(path.stem if compressed else path.name).suffix.lower()
-
-
 def _read_file(path: Path, encoding: str, is_header: HeaderTest, notes: list[str]) -> Iterator[Row]:
-    if (suffix := _suffix(path)) not in FORMATS:
+    if (suffix := format_of(path)) not in FORMATS:
         raise InputError(
             f"{path}: the name must end in one of {', '.join(FORMATS)}, which tells its format. "
             "Save a spreadsheet as CSV."
