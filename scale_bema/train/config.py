@@ -319,6 +319,8 @@ def _without_empty_values(flat: dict[str, Any], path: Path) -> dict[str, Any]:
             raise _empty_section(section, path)
         if _is_switch(name):
             raise InputError(f"In {path}: {name} is empty. Write true or false.")
+        if name == "data.train":
+            raise InputError(f"In {path}: data.train is empty. Name the data, or remove it.")
         if _is_optional(name):
             filled[name] = None
     return filled

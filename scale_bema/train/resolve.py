@@ -11,7 +11,7 @@ from scale_bema.averaging.average_set import AverageSet
 from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.config import suited_update_freq
 from scale_bema.data.config import CACHE_SETTINGS, DataConfig
-from scale_bema.errors import UnsupportedError
+from scale_bema.errors import InputError, UnsupportedError
 from scale_bema.run_folder.trainer_state import RunRecord
 from scale_bema.train import derived
 from scale_bema.train.bema_settings import BEMASettings
@@ -26,26 +26,26 @@ IDENTITY = (
 LATER_IDENTITY = ("lr_wsd_decay_iters",)
 """More of them, which count towards the default folder's name only where they are set."""
 EARLIER_MAX_LENGTH = 1024
-"""The default of `data.max_length` in earlier releases, which was no part of a folder's name."""
+"""The default of `data.max_length` in earlier releases."""
 
 
 def output_dir(config: RunConfig) -> Path:
     """By default named after the settings, so that only the same command resumes it."""
     if config.output_dir is not None:
         return Path(config.output_dir)
-    folder = _named_folder(config)
-    if config.data.max_length == EARLIER_MAX_LENGTH and not folder.exists():
-        earlier = _named_folder(replace(config, data=replace(config.data, max_length=None)))
-        return earlier if earlier.exists() else folder
-    return folder
+    # A run that has begun keeps its folder. Earlier releases named it after only the last
+    # --data.eval, and without their default length.
+    data = replace(config.data, eval=config.last_eval_flag or config.data.eval)
+    if data.max_length == EARLIER_MAX_LENGTH:
+        data = replace(data, max_length=None)
+    folder, earlier = _named_folder(config, config.data), _named_folder(config, data)
+    return earlier if earlier.exists() and not folder.exists() else folder
 
 
-def _named_folder(config: RunConfig) -> Path:
+def _named_folder(config: RunConfig, data_config: DataConfig) -> Path:
     # Only what is set counts, so that a later release with more settings finds the same folder.
-    data = {k: v for k, v in asdict(config.data).items() if v != getattr(DataConfig, k)}
+    data = {k: v for k, v in asdict(data_config).items() if v != getattr(DataConfig, k)}
     data = {k: v for k, v in data.items() if k not in (*CACHE_SETTINGS, "encoding")}
-    if config.last_eval_flag:  # which alone names the folders that earlier releases made
-        data["eval"] = config.last_eval_flag
     bema = config.bema.averages() and config.bema.given()
     named = [getattr(config, name) for name in IDENTITY]
     named += [config.backend.config_file(), config.resume_from]
@@ -74,7 +74,10 @@ def resolve(
     notes: list[str] = []
     settings = config.backend.complete(config, config.given, notes)
     if not resumes:  # a run that has begun must keep its settings, used or not
-        config.backend.refuse_unused(settings, config.given - config.listed)
+        chosen = config.given - config.listed
+        config.backend.refuse_unused(settings, chosen)
+        if "min_lr" in chosen and settings.min_lr and settings.lr_decay_style == "constant":
+            raise InputError("min_lr is set, but would have no effect: lr_decay_style is constant.")
     layout = config.backend.layout(world_size, model_config)
     micro = settings.micro_batch_size or derived.DEFAULT_MICRO_BATCH_SIZE
     accumulation = config.backend.accumulation_steps()

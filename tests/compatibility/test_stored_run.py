@@ -50,7 +50,10 @@ def test_its_checkpoint_exports(tmp_path):
 def test_by_its_command_it_gains_a_power_average_and_is_tuned(trajectory, tmp_path):
     copy = shutil.copytree(SAMPLE, tmp_path / "copy")
     more = ["--bema.update_freq", 2, "--bema.extra", "{twice: {method: dema}}", "--steps", 6]
+    config = copy / "run/config.yaml"
+    config.write_text(config.read_text().replace("max_length: 1024", "max_length: 999"))
     run(1, [*COMMAND, *more], cwd=copy)
+    assert "max_length: 999" in config.read_text()  # Its checkpoint does not have the length.
     assert list(curve(copy / "run", "train/loss")) == [1, 2, 3, 4, 5, 6]
     out = export(copy / "run", tmp_path / "out", "--weights=standard")
     assert_same_weights(out, SAMPLE / "bema-at-6", tolerance=1e-5)

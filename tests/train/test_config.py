@@ -80,6 +80,20 @@ def test_the_default_folder_is_the_one_that_the_first_release_chose():
         assert str(output_dir(parse_config(["--bema", *more]))) == "runs/tiny-0f1ae4b4"
 
 
+@pytest.mark.parametrize("more", ["--data.max_length=1024", "--data.eval=a"])
+def test_a_folder_that_an_earlier_release_named_is_kept(more, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config, earlier = (
+        parse_config([more, "--data.eval=b"]),
+        output_dir(parse_config(["--data.eval=b"])),
+    )
+    own = output_dir(config)
+    earlier.mkdir(parents=True)
+    assert output_dir(config) == earlier != own
+    own.mkdir()
+    assert output_dir(config) == own
+
+
 def test_the_ways_to_switch_averaging(tmp_path):
     assert parse_config([]).bema.averages() is None
     assert parse_config(["--bema", "--steps", "3"]).bema.averages()
@@ -136,6 +150,7 @@ def test_bad_flags_are_named(flags, message):
         ("bema: {lag: 3, tune: }", "bema.tune is empty. Write true or false"),
         ("bema: {extra: {slow: {lag: }}}", "has an empty entry"),
         ("data:\n  train:\n    - a\n    -", "has an empty entry"),
+        ("data:\n  train:", "data.train is empty"),
         ("clip_grad: null", "clip_grad cannot be null"),
         ("steps: [", "not valid YAML"),
         ("- steps", "must map"),
@@ -301,6 +316,8 @@ def test_a_setting_that_the_json_leaves_out_still_applies(tmp_path):
         (WARMUP, ["--lr_warmup_iters=0"], "lr_warmup_iters is set, but"),
         (WARMUP, ["--warmup_ratio=0.1"], "warmup_ratio is set, but"),
         (WARMUP, ["--lr=0.2"], "lr is set, but"),
+        ({}, ["--min_lr=1e-6"], "min_lr is set, but"),
+        ({"torch_autocast": {"enabled": True}}, ["--precision=fp32"], "precision is set, but"),
         ({"optimizer": {"type": "SGD"}}, ["--adam_beta1=0.9"], "adam_beta1 is set, but"),
         ({"optimizer": {"params": {"adam_w_mode": False}}}, [], 'needs the type "Adam"'),
         ({"optimizer": {"params": {"amsgrad": "no"}}}, [], "amsgrad .* must be true or false"),
@@ -363,10 +380,9 @@ def test_repeated_sources_add_up_and_together_replace_a_files(tmp_path):
         assert (data.train, data.eval) == (sources if sources[1:] else sources[0], "c")
 
 
-def test_repeated_held_out_sources_add_up_in_the_folder_that_they_always_had():
+def test_repeated_held_out_sources_add_up():
     config = parse_config(["--data.eval=[a, b]", "--data.eval", "[cd]*.csv"])
     assert config.data.eval == ["a", "b", "[cd]*.csv"]
-    assert output_dir(config) == output_dir(parse_config(["--data.eval", "[cd]*.csv"]))
     assert parse_config(["--data.eval=a", "--data.eval=null"]).data.eval is None
 
 

@@ -97,6 +97,8 @@ def stated_settings(config: dict[str, Any]) -> dict[str, Any]:
 def unused_settings(config: dict[str, Any], settings: Settings) -> dict[str, str]:
     """The trainer's settings that the JSON's optimizer and scheduler would not see, and why."""
     unused = {}
+    if settings.precision == "fp32" and lookup(config, "torch_autocast.enabled"):
+        unused["precision"] = "torch_autocast computes in half precision"
     if (optimizer := optimizer_type(config)) not in ("Adam", "AdamW"):
         for name, key in (("adam_beta1", "betas"), ("adam_beta2", "betas"), ("adam_eps", "eps")):
             if _entry(config, f"optimizer.params.{key}") is None:
