@@ -169,7 +169,7 @@ def test_the_first_bad_row_is_named(config, workers):
         cached(config)
 
 
-def test_each_shard_is_opened_once(config, tmp_path, workers, monkeypatch):
+def test_each_shard_is_opened_a_fixed_number_of_times(config, tmp_path, workers, monkeypatch):
     for shard in range(9):
         write_pairs(tmp_path / f"shard{shard}.jsonl", 100)
     open_text = source.open_text
@@ -181,7 +181,8 @@ def test_each_shard_is_opened_once(config, tmp_path, workers, monkeypatch):
 
     monkeypatch.setattr(source, "open_text", logged)
     cached(replace(config, train=f"{tmp_path}/shard*.jsonl"))
-    assert (tmp_path / "opened").read_text() == "0" + "012345678"  # First, to find the keys.
+    # The first row gives the keys, and the first thousand say whether there are system prompts.
+    assert sorted((tmp_path / "opened").read_text()) == sorted("0" + 2 * "012345678")
 
 
 @pytest.fixture
