@@ -57,7 +57,8 @@ def flags(inputs, folder, *more, adam=True):
     """Another optimizer would refuse Adam's setting."""
     return [
         *("--model", inputs / "model", "--output_dir", folder, "--snapshot.enabled", "false"),
-        *("--data.train", inputs / "train.jsonl", "--data.eval", inputs / "test.jsonl"),
+        *("--data.train", inputs / "train.jsonl"),
+        *(() if "--data.eval" in more else ("--data.eval", inputs / "test.jsonl")),  # they add up
         *("--steps", 6, "--global_batch_size", 5, "--lr", 1e-2),
         *(("--adam_eps", 1e-4) if adam else ()),
         *more,
