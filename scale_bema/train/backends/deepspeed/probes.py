@@ -6,6 +6,7 @@ Every rank calls every function, and all get the same answer.
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from inspect import signature
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ def probe_batch(forward: Forward) -> MicroBatch:
 def packing_obstacle(forward: Forward, longest: int) -> str | None:
     """Why the model cannot be packed with examples of up to `longest` tokens, if it cannot."""
     model, batch = causal_lm(forward.engine.module), probe_batch(forward)
-    if obstacle := _obstacle_in_config(model.config.get_text_config(), longest):
+    if obstacle := _obstacle_in_config(model, longest):
         return obstacle
     if not model._can_set_attn_implementation():
         return "its attention does not go through Transformers' AttentionInterface"
@@ -55,13 +56,17 @@ def packing_obstacle(forward: Forward, longest: int) -> str | None:
     return None
 
 
-def _obstacle_in_config(config: Any, longest: int) -> str | None:
+def _obstacle_in_config(model: Any, longest: int) -> str | None:
     """These may show only in a row of thousands of tokens."""
+    config = model.config.get_text_config()
+    ropes = getattr(config, "rope_parameters", None) or {}
     if others := set(getattr(config, "layer_types", None) or ()) - PACKABLE_LAYERS:
         return f"it has {min(others)} layers"
-    if getattr(config, "attn_temperature_tuning", False):
+    # Early Transformers 5 scales queries by `cache_position`, which counts through the whole row.
+    counts_row = "cache_position" in signature(model.forward).parameters
+    scales_by_row = counts_row and "llama_4_scaling_beta" in ropes
+    if scales_by_row or getattr(config, "attn_temperature_tuning", False):
         return "its attention's temperature follows the place in a row"
-    ropes = getattr(config, "rope_parameters", None) or {}
     for rope in (ropes, *ropes.values()):  # one for all layers, or one for each kind
         if isinstance(rope, dict) and rope.get("rope_type") in ("longrope", "dynamic"):
             limit = config.max_position_embeddings
