@@ -6,23 +6,32 @@ That job amends and replaces its logs, so nobody else may write to them.
 import json
 import time
 import uuid
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from scale_bema import file_names
 from scale_bema.errors import InputError
 from scale_bema.files import atomic_write
+from scale_bema.metrics.rollbacks import are_main_curves, frequent_tags
 from scale_bema.metrics.sinks import jsonl
 
 
 def check_new(folder: Path, step: int, values: Mapping[str, float]) -> None:
-    """A process that logs the run's own points again is a second job, and not an evaluation."""
+    """A process that logs the run's own points or main curves is a second job."""
+    points, taken, last_step = Counter[str](), set[str](), -1
     for row in jsonl.read_rows(folder / file_names.METRICS):
-        if row["step"] == step and (tags := row.keys() & values):
-            raise InputError(
-                f"Another job is running in {folder}, which has {min(tags)} at step {step} "
-                f"already. Until that job ends, only new points can be added."
-            )
+        points.update(jsonl.values_of(row).keys())
+        last_step = max(last_step, row["step"])
+        if row["step"] == step:
+            taken.update(row)
+    if step > last_step or are_main_curves(values, points):
+        taken |= frequent_tags(points)
+    if tags := taken.intersection(values):
+        raise InputError(
+            f"Another job is running in {folder}, and logs {min(tags)} itself. Until that job "
+            f"ends, only an evaluation's new points can be added."
+        )
 
 
 def post(folder: Path, step: int, values: Mapping[str, float]) -> None:
@@ -32,8 +41,8 @@ def post(folder: Path, step: int, values: Mapping[str, float]) -> None:
 
 
 def collect(folder: Path, up_to: float) -> Iterator[tuple[int, dict[str, float]]]:
-    """Yield the points up to a step, oldest first. Each is deleted once the caller has taken it."""
-    for path, step, values in _waiting(folder):
+    """Yield the points up to a step, newest first. Each is deleted once the caller has taken it."""
+    for path, step, values in reversed(_waiting(folder)):
         if step <= up_to:
             yield step, values
             path.unlink()

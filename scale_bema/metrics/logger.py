@@ -105,23 +105,15 @@ class MetricLogger:
         if not self._sinks or not (floats := self._as_floats(values)):
             return
         self._check_lock()
-        last_step = self._last_row.get("step", -1)
-        if step <= last_step:
+        if step <= self._last_row.get("step", -1):
             self._late_calls.append(_Call(self._curves.calls, step, floats))
+        else:
+            self._curves.has_trained = True
         repeats = self._curves.add(step, floats)
         if rollback := self._curves.rollback(floats):
             self._roll_back(rollback)
-            return
-        if step > last_step:
-            self._last_row = {"step": step}
-        if step >= last_step:  # A resumed run may evaluate its checkpoint's step again.
-            floats = {tag: v for tag, v in floats.items() if self._last_row.get(tag) != v}
-            self._last_row |= floats
-        if floats:
-            self._needs_tidying |= repeats or step < last_step
-            self._wandb_has_old_value |= repeats and step < last_step
-            now = time.time()
-            self._for_each_sink(lambda sink: sink.write(step, floats, now))
+        else:
+            self._write(step, floats, repeats=repeats)
 
     def flush(self) -> None:
         """Put all that was logged on disk. Call it before saving a checkpoint."""
@@ -156,6 +148,19 @@ class MetricLogger:
             wandb.exit_code = 1
         self.close()
 
+    def _write(self, step: int, floats: dict[str, float], *, repeats: bool = False) -> None:
+        last_step = self._last_row.get("step", -1)
+        if step > last_step:
+            self._last_row = {"step": step}
+        if step >= last_step:  # A resumed run may evaluate its checkpoint's step again.
+            floats = {tag: v for tag, v in floats.items() if self._last_row.get(tag) != v}
+            self._last_row |= floats
+        if floats:
+            self._needs_tidying |= repeats or step < last_step
+            self._wandb_has_old_value |= repeats and step < last_step
+            now = time.time()
+            self._for_each_sink(lambda sink: sink.write(step, floats, now))
+
     def _check_lock(self) -> None:
         with contextlib.suppress(OSError):
             if self._lock:
@@ -165,7 +170,8 @@ class MetricLogger:
         self._check_lock()
         with self._warn_on_error(file_names.INCOMING):
             for step, values in inbox.collect(self._folder, up_to):
-                self.log(step, values)
+                if new := {tag: v for tag, v in values.items() if self._curves.insert(step, tag)}:
+                    self._write(step, new)
 
     def _for_each_sink(self, call: Callable[[Sink], None]) -> None:
         for name, sink in self._sinks.items():

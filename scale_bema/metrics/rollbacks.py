@@ -10,6 +10,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
+from scale_bema.errors import InputError
+
 if TYPE_CHECKING:
     import numpy as np
 
@@ -19,7 +21,7 @@ Tag = TypeVar("Tag", str, int)
 # How many repeated points show that a run has gone back.
 _SUCCESSIVE_OF_A_MAIN_CURVE = 2
 _SUCCESSIVE_OF_ANOTHER_CURVE = 10
-SCATTERED_OF_A_MAIN_CURVE = 6  # As when a restart logs at a longer interval.
+_PASSED_OF_A_MAIN_CURVE = 4  # When it logs at other steps than before.
 _STEPS_COMPARED = 100  # It shows within so many points, or not at all.
 
 
@@ -30,9 +32,8 @@ def frequent_tags(points: Mapping[Tag, int]) -> set[Tag]:
 
 
 def are_main_curves(tags: Collection[Tag], points: Mapping[Tag, int]) -> bool:
-    """Most of the frequent tags, and not any: different jobs may share one such as `epoch`."""
-    frequent = frequent_tags(points)
-    return 2 * len(frequent.intersection(tags)) > len(frequent)
+    """All of the frequent tags: an evaluation may log most of them, but not the training loss."""
+    return bool(points) and frequent_tags(points).issubset(tags)
 
 
 def first_superseded(old: _Steps, new: _Steps, *, main: bool) -> int | None:
@@ -47,9 +48,6 @@ def first_superseded(old: _Steps, new: _Steps, *, main: bool) -> int | None:
     for first, last in zip(repeated, repeated[needed - 1 :], strict=False):
         if last - first == needed - 1:
             return next(step for step in new if not first or step > old[first - 1])
-    if main and len(repeated) >= SCATTERED_OF_A_MAIN_CURVE:
-        interval = new[1] - new[0]
-        return max(new[0] - interval + 1, 0)
     return None
 
 
@@ -75,6 +73,8 @@ class Curves:
         self._behind: dict[str, list[int]] = {}
         """A tag's latest steps, while they rise within its curve. They are not yet in `_steps`."""
         self._behind_since: dict[str, int] = {}
+        self.has_trained = False
+        """Whether this logger has added to the end of the run, and has not only opened it."""
 
     def add(self, step: int, tags: Iterable[str]) -> bool:
         """Returns whether one of the tags had this step already."""
@@ -111,14 +111,33 @@ class Curves:
             latest = self._behind[tag][-_STEPS_COMPARED:]
             if (step := first_superseded(self._steps[tag], latest, main=main)) is not None:
                 found[tag] = step
+            elif main and self._passes_its_points(tag, latest):
+                found[tag] = latest[0]
         if not found:
             return None
         since = min(self._behind_since[tag] for tag in witnesses)
         return Rollback(min(found.values()), None if main else frozenset(found), since)
 
-    def _settle(self, tag: str) -> None:
+    def insert(self, step: int, tag: str) -> bool:
+        """Add a point that is no sign of going back. Returns whether it is a new one."""
         steps = self._steps[tag]
+        place = bisect.bisect_left(steps, step)
+        if step in steps[place : place + 1] or step in self._behind.get(tag, ()):
+            return False
+        steps.insert(place, step)
+        return True
+
+    def _passes_its_points(self, tag: str, new: Sequence[int]) -> bool:
+        if len({bisect.bisect_left(self._steps[tag], s) for s in new}) < _PASSED_OF_A_MAIN_CURVE:
+            return False
+        if self.has_trained:
+            return True
+        raise InputError(
+            f"{tag} is logged among the run's own points from step {new[0]} on. For a restart, "
+            f"give MetricLogger its resume_step. For an evaluation, use another tag."
+        )
+
+    def _settle(self, tag: str) -> None:
         self._behind_since.pop(tag, None)
         for step in self._behind.pop(tag, []):
-            if steps[place := bisect.bisect_left(steps, step)] != step:
-                steps.insert(place, step)
+            self.insert(step, tag)

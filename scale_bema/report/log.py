@@ -90,7 +90,8 @@ def read_log(folder: Path) -> Log | None:
             log.last_step = max(log.last_step, int(saved[1]))
     for attempt in attempts:  # going back to an earlier step abandons the resumes after it
         log.resumes = [step for step in log.resumes if step < attempt.resume_step]
-        log.resumes += [attempt.resume_step] if attempt.resume_step else []
+        if 0 < attempt.resume_step < log.last_step:  # else it only opened the run, to evaluate
+            log.resumes.append(attempt.resume_step)
     return log
 
 
@@ -111,19 +112,17 @@ def _read_rows(log: Log, rows: Iterable[dict[str, Any]], path: Path) -> None:
     evaluations: dict[str, Weights] = {}
     for row in rows:
         step = row["step"]
-        place = bisect.bisect_right(log.steps, step)
-        # A late line adds to an earlier step. A second training loss there is another run's.
-        repeated = "train/loss" in row and place and log.steps[place - 1] == step
-        if not 0 <= step < 2**53 or (step < log.last_step and repeated):
-            raise InputError(f"{path} has step {step} after {log.last_step}: it is not one run's.")
+        if not 0 <= step < 2**53:
+            raise InputError(f"{path} has step {step}, which no run can have.")
         log.last_step = max(log.last_step, step)
         if not known.issuperset(row):
             known.update(row)
             matches = filter(None, map(_EVALUATION.fullmatch, row))
             evaluations |= {match[0]: Weights(match[2], match[1]) for match in matches}
-        if "train/loss" in row:
-            log.steps.insert(place, step)
-            log.losses.insert(place, _finite_or_nan(row["train/loss"]))
+        if "train/loss" in row:  # a late line adds to an earlier step, or replaces its loss
+            place = slice(bisect.bisect_left(log.steps, step), bisect.bisect_right(log.steps, step))
+            log.steps[place] = array("d", [step])
+            log.losses[place] = array("d", [_finite_or_nan(row["train/loss"])])
         if "train/skipped" in row:
             log.skipped.add(step)
         for tag, weights in evaluations.items():

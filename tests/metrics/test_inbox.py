@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from scale_bema.errors import CheckpointError
+from scale_bema.errors import CheckpointError, InputError
 from scale_bema.metrics import MetricLogger
 from tests.metrics.test_logger import QUIET, assert_every_sink_shows, attempt
 from tests.parallel.other_job import other_job
@@ -29,10 +29,29 @@ def test_an_evaluation_adds_its_points_while_the_run_goes_on(tmp_path):
             metrics.log(step, {"loss": 1})
             if step == 3:
                 assert not in_another_process(folder, *((n, {"score": n}) for n in (2, 5, 9)))
-                assert "Another job" in in_another_process(folder, (1, {"loss": 2}))
             metrics.flush()
     losses = [(step, 1) for step in range(1, 7)]
     assert_every_sink_shows(folder, {"loss": losses, "score": [(2, 2), (5, 5), (9, 9)]})
+
+
+@pytest.mark.parametrize("step", [2, 3, 11])
+def test_a_second_job_is_refused_at_its_first_point(tmp_path, step):
+    with MetricLogger(tmp_path, QUIET) as metrics:
+        for logged in (2, 4):
+            metrics.log(logged, {"loss": 1})
+    with other_job(tmp_path), pytest.raises(InputError, match=r"Another job .* logs loss"):
+        MetricLogger(tmp_path, QUIET).log(step, {"loss": 9})
+    assert not (tmp_path / "incoming").exists()
+
+
+def test_waiting_points_never_displace_those_of_the_run(tmp_path, caplog):
+    with MetricLogger(folder := tmp_path / "run", QUIET) as metrics:
+        calls = [(step, {"loss": 9}) for step in (2, 3, 4)]  # No curve shows a second job yet.
+        assert not in_another_process(folder, *calls, (2, {"score": 1}), (2, {"score": 2}))
+        for step in range(1, 7):
+            metrics.log(step, {"loss": 1})
+    assert_every_sink_shows(folder, {"loss": [(n, 1) for n in range(1, 7)], "score": [(2, 2)]})
+    assert "failed" not in caplog.text
 
 
 @pytest.mark.parametrize("resumed", [False, True])

@@ -128,6 +128,31 @@ def test_scoring_many_checkpoints_again_leaves_the_training_curve(tmp_path):
     assert_every_sink_shows(folder, expected | {"loss": [(step, 1) for step in range(1, 37)]})
 
 
+def test_scoring_two_epochs_again_replaces_only_those_values(tmp_path):
+    folder, epochs = tmp_path / "run", range(1, 21)
+    with MetricLogger(folder, QUIET) as metrics:
+        for step in epochs:
+            metrics.log(step, {"loss": 1, "val/loss": 1, "val/acc": 1})
+    with MetricLogger(folder, QUIET) as metrics:
+        for step in (5, 6):
+            metrics.log(step, {"val/loss": 2, "val/acc": 2})
+    old, new = [(n, 1) for n in epochs], [(n, 2 if n in (5, 6) else 1) for n in epochs]
+    assert_every_sink_shows(folder, {"loss": old, "val/loss": new, "val/acc": new})
+
+
+@pytest.mark.parametrize("steps", [range(65, 96, 10), range(70, 180, 30), range(61, 84, 3)])
+def test_a_rollback_onto_other_steps_and_a_script_that_might_be_one(tmp_path, steps):
+    old, new = [(step, 1) for step in range(10, 201, 10)], [(step, 2) for step in [*steps, 181]]
+    with MetricLogger(folder := tmp_path / "run", QUIET) as metrics:
+        for step, loss in old + new:
+            metrics.log(step, {"loss": loss})
+    assert_every_sink_shows(folder, {"loss": old[:6] + new})
+    with pytest.raises(InputError, match="resume_step"), MetricLogger(folder, QUIET) as metrics:
+        for step in (5, 25, 45, 55):
+            metrics.log(step, {"loss": 3})
+    assert set(readers.read_jsonl(folder)["loss"]) >= {*old[:6], *new}
+
+
 def test_a_second_logger_while_the_first_is_open(tmp_path):
     folder = tmp_path / "run"
     script = "import sys, scale_bema.metrics as m; m.MetricLogger(sys.argv[1], resume_step=0)"

@@ -7,6 +7,7 @@ import shlex
 import pytest
 
 from scale_bema.errors import InputError
+from scale_bema.report.log import read_log
 from scale_bema.report.run import read_run
 from tests.report.runs import (
     MIX,
@@ -106,8 +107,15 @@ def test_the_command_exports_the_newest_checkpoint(how, flags, tmp_path):
     ]
 
 
+def test_a_later_line_replaces_a_steps_loss(tmp_path):
+    with (make_run(tmp_path / "run", steps=3) / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 2, "train/loss": 9}\n')
+    log = read_log(tmp_path / "run")
+    assert (list(log.steps), list(log.losses)) == ([1, 2, 3], [4, 9, 2])
+
+
 def test_status_and_resumes(tmp_path):
-    folder = make_run(tmp_path / "run", planned=50, resumes=[5, 20, 10, 10, 25])
+    folder = make_run(tmp_path / "run", planned=50, resumes=[5, 20, 10, 10, 25, 30])
     assert read_run(folder, "").resumes == [5, 10, 25]
     assert said(folder)[0] == "Not finished: logged up to step 30 of 50."
     with (folder / "metrics.jsonl").open("a") as log:

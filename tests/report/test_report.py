@@ -119,7 +119,7 @@ def test_only_an_earlier_report_is_replaced(tmp_path, capsys):
         (None, "is not the folder of a run"),
         ("step,loss\n1,2\n", "has no line with a whole-number step"),
         ('{"step": 2, "eval/live/loss": "1.5"}\n', "eval/live/loss at step 2"),
-        ("".join(f'{{"step": {n}, "train/loss": 1}}\n' for n in (1, 2, 1)), "has step 1 after 2"),
+        ('{"step": -1, "train/loss": 1}\n', "has step -1"),
     ],
 )
 def test_folders_that_are_no_run(log, message, tmp_path, capsys):

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from scale_bema.errors import InputError
-from scale_bema.metrics import rollbacks
 from scale_bema.metrics.rollbacks import are_main_curves, first_superseded, frequent_tags
 from scale_bema.metrics.tfevents.writers import Writer
 
 SUPERSEDED, PURGED = 1, 2
 """The fate of a point that an attempt abandons, without a marker and with one."""
+_TOO_MANY_FOR_AN_EVALUATION = 6
 
 
 def supersede(writers: Sequence[Writer]) -> None:
@@ -48,7 +48,10 @@ def _resumes(new: Writer, old: Writer, tag: int) -> bool:
 
 
 def _same_job(a: Writer, b: Writer) -> bool:
-    return are_main_curves(a.curves, b.lengths) and are_main_curves(b.curves, a.lengths)
+    """They share most of their frequent tags, and not just one such as `epoch`."""
+    shared = a.curves.keys() & b.curves.keys()
+    frequent = frequent_tags(a.lengths), frequent_tags(b.lengths)
+    return all(2 * len(tags & shared) > len(tags) for tags in frequent)
 
 
 def _refuse_two_runs(a: Writer, b: Writer) -> None:
@@ -94,7 +97,7 @@ def _apply_repeats(new: Writer, earlier: Sequence[Writer], *, main: bool) -> Non
                 cuts[cut, standing[-1], len(olds)] = tag, olds
             elif tag in main_tags and _are_interleaved(standing, rising):
                 raise InputError(
-                    f"{new.path} logs between the steps of {olds[-1].path}, so it may be another "
+                    f"{new.path} logs among the steps of {olds[-1].path}, so it may be another "
                     f"run, a restart without a marker or a late evaluation. Dump each alone."
                 )
     for (cut, *_), (tag, olds) in cuts.items():
@@ -104,7 +107,7 @@ def _apply_repeats(new: Writer, earlier: Sequence[Writer], *, main: bool) -> Non
 
 def _are_interleaved(old: np.ndarray, new: np.ndarray) -> bool:
     among = (new > old.min(initial=2**62)) & (new < old.max(initial=0))
-    return among.sum() >= rollbacks.SCATTERED_OF_A_MAIN_CURVE
+    return among.sum() >= _TOO_MANY_FOR_AN_EVALUATION
 
 
 def _abandon(old: Writer, new: Writer, clock: int, cut: int, fate: int) -> None:
@@ -128,4 +131,7 @@ def _abandon(old: Writer, new: Writer, clock: int, cut: int, fate: int) -> None:
             gone = curve["step"] >= new.steps(tag)[new.steps(tag) >= cut].min(initial=2**62)
         else:
             gone = (same_job and resumes) & (curve["step"] >= cut) & (curve["time"] >= passed_cut)
+        if same_job and resumes and tag in new.curves:  # Its steps may count epochs.
+            again = np.isin(curve["step"], new.steps(tag)) & (curve["time"] >= passed_cut)
+            gone |= curve["step"] >= curve["step"][again].min(initial=2**62)
         curve["fate"][gone] = np.maximum(curve["fate"][gone], fate)

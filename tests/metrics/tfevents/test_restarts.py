@@ -79,9 +79,8 @@ def test_points_that_a_marker_drops_are_no_conflicts(logs, capsys):
     assert "4 abandoned" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("steps", [range(1, 4), range(5, 31, 5)])
-def test_a_second_run_leaves_nothing_of_the_first(logs, steps):
-    first = points(100, range(1, 41), 1)
+def test_a_second_run_leaves_nothing_of_the_first(logs):
+    steps, first = range(1, 4), points(100, range(1, 41), 1)
     first.insert(2, point(101.5, 2, 1, "eval"))
     write_events(logs / "monday", first)
     write_events(logs / "tuesday", points(200, steps, 2))
@@ -97,11 +96,28 @@ def test_runs_at_the_same_time_are_refused_and_ranks_are_not(logs, capsys):
     assert dump(logs) == {"loss": curve(([1, 2, 3], 2), ([4, 5], 1))}
 
 
-def test_a_curve_between_anothers_steps_is_refused(logs, capsys):
-    write_events(logs / "monday", points(100, range(10, 101, 10), 1))
-    write_events(logs / "tuesday", points(200, range(7, 61, 7), 2))
+@pytest.mark.parametrize("steps", [range(7, 61, 7), range(20, 201, 20)])
+def test_a_curve_among_anothers_steps_is_refused(logs, steps, capsys):
+    write_events(logs / "train", points(100, range(10, 201, 10), 1))
+    write_events(logs / "val", points(200, steps, 2))
     assert main(["metrics", "dump", str(logs)]) == 2
     assert "may be another run" in capsys.readouterr().err
+
+
+def test_scoring_two_epochs_again_replaces_only_those_values(logs):
+    write_events(logs, job(100, range(1, 21), 1, "loss", "val/loss", "val/acc"))
+    write_events(logs, job(200, [5, 6], 2, "val/loss", "val/acc"), name="2")
+    old = curve((range(1, 21), 1))
+    new = old | curve(([5, 6], 2))
+    assert dump(logs) == {"loss": old, "val/loss": new, "val/acc": new}
+
+
+def test_a_restart_cuts_a_curve_of_epochs_at_its_own_step(logs):
+    epochs = [point(100 + 4 * epoch, epoch, 1, "acc") for epoch in range(1, 6)]
+    write_events(logs, sorted(points(101, range(1, 21), 1) + epochs, key=lambda e: e.wall_time))
+    again = [restart(200, 9), *points(201, range(9, 13), 2), point(205, 3, 2, "acc")]
+    write_events(logs, again, name="2")
+    assert dump(logs)["acc"] == curve(([1, 2], 1), ([3], 2))
 
 
 def test_one_shared_tag_does_not_make_two_jobs_one(logs):
