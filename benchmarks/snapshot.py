@@ -35,6 +35,8 @@ ALPHABETS = {
     "base62": BASE62,
     "base64": BASE62 + "+/",
     "base64url": BASE62 + "-_",
+    "punctuated": BASE62 + "!@#$%^&*",
+    "Django": string.ascii_lowercase + string.digits + "!@#$%^&*(-_=+)",
     "letters": string.ascii_letters,
     "lower case": string.ascii_lowercase,
 }
@@ -94,7 +96,7 @@ def count_misses(draws: int = 5000) -> None:
             data = "\n".join(
                 "".join(rng.choices(alphabet, k=length)) for _ in range(draws)
             ).encode()
-            left = replace_secrets(data, find_secrets(data, "code")).replace(b"REDACTED", b"")
+            left = replace_secrets(data, find_secrets(data, "settings")).replace(b"REDACTED", b"")
             shares.append(sum(len(line) > 8 for line in left.split(b"\n")) / draws)
         print(f"{name:<12}", *(f"{share:7.2%}" for share in shares), flush=True)
 

@@ -104,5 +104,5 @@ def _by_form(data: bytes) -> Iterator[Span]:
 
 
 def _by_context(data: bytes, syntax: Syntax) -> list[Span]:
-    random_values = () if syntax == "data" else find_random_values(data)
+    random_values = () if syntax == "data" else find_random_values(data, in_code=syntax == "code")
     return [*find_passwords(data, syntax), *random_values]

@@ -15,7 +15,7 @@ from scale_bema.provenance.detection import find_secrets
 from scale_bema.provenance.listing import Listing
 from scale_bema.provenance.manifest import RECORDS, GitState, Secret, changed_files, read_manifest
 from scale_bema.provenance.redaction import REDACTED, redact, replace_secrets
-from scale_bema.provenance.rules import syntax_of
+from scale_bema.provenance.rules import is_private_env, syntax_of
 from scale_bema.provenance.store import File
 
 HEAD_DIFF = f"{RECORDS}/head.diff"
@@ -128,9 +128,11 @@ def _tracked_changes(
     parts = [(path, part) for path, part in parts if belongs_in_diff(path)]
     blobs = [found[1] if (found := _OLD_BLOB.search(part)) else None for _, part in parts]
     before = git.read_blobs(folder, [blob for blob in blobs if blob])
+    olds = [before[blob] if blob else b"" for blob in blobs]
     return [
-        (part, _without_secrets(part, path, before[blob] if blob else b"", files.get(path)))
-        for (path, part), blob in zip(parts, blobs, strict=True)
+        (part, _without_secrets(part, path, old, files.get(path)))
+        for (path, part), old in zip(parts, olds, strict=True)
+        if not (is_private_env(path) and find_secrets(old, "settings"))  # As a file, it goes whole.
     ]
 
 

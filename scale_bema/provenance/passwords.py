@@ -25,14 +25,16 @@ _KEY = re.compile(
 _QUOTE = r"""\\?["']"""  # Escaped in a notebook's cells, and in JSON on a command line.
 _ASSIGNMENT = rf"""(?P<name>(?:word|wd|phrase|d)?)
   (?P<sign>
-      (?:{_QUOTE})?\]? (?::[ ][\w\[\] |]{{3,20}}?(?=[ ]=))?      # An annotation
+      (?P<block>:[ ][>|][-+]?\r?\n[ ]++)                         # YAML, on the next line
+    | (?:{_QUOTE})?\]? (?::[ ][\w\[\] |]{{3,20}}?(?=[ ]=))?      # An annotation
         [ \t]*+ (?: :- | [?:]?[:=](?!=)[ \t]*+ )                 # YAML, Python, make, a default
     | ["']?\r?\n[ ]++value:[ ]                                   # Kubernetes
     | {_QUOTE},[ ]?(?={_QUOTE})                                  # The next argument
     | >(?=[^<>\s]{{1,200}}+</)                                   # XML
     | [ \t]++ )
   (?: (?P<quote>{_QUOTE})(?P<quoted>[^"'\n\\]{{4,200}}+)(?P=quote) | (?P<bare>
-      (?<=:[ ]) [^\s"'`{{\[|>][^\r\n"'`\\,{{}}]{{3,200}}?(?=[ \t]{{0,80}}+(?:(?<=\s)\#|[\r\n]|\Z))
+      (?(block)|(?<=:[ ])) [^\s"'`{{\[|>][^\r\n"'`\\,{{}}]{{3,200}}?
+        (?=[ \t]{{0,80}}+(?:(?<=\s)\#|[\r\n]|\Z))
     | [^\s"'`\\,;&(){{}}\[\]=|<>][^\s"'`\\,;&(){{}}\[\]<]{{3,200}}+(?![(\[]) ))"""
 _ASSIGNMENTS = [
     re.compile(word + _ASSIGNMENT, re.VERBOSE) for word in ("key", "token", "secret", "pass", "pw")
@@ -58,7 +60,7 @@ _PLACES = {
 NO_VALUE = re.compile(r"(?i)|true|false|yes|no|null|none|~|<.*>|\[.*\]|\$\{.*\}|\$[A-Z_]+")
 # A variable, a template or a path says where the secret is kept, and the code needs that.
 _REFERENCE = re.compile(
-    r"^[$<{%!*&?@]\W*[A-Za-z_]*\d?(\W|$)|^--[a-z]|^[~.]*/[a-z_.-]+(/|$)|\$[{(]|\{\w*\}"
+    r"^[$<{%!*&?@]\W*[A-Za-z_]*\d?([ ./:|)}>-]|\W*$)|^--[a-z]|^[~.]*/[a-z_.-]+(/|$)|\$[{(]|\{\w*\}"
     r"|^(\$\w+|[A-Z]+\d?(_[A-Z]*\d?)+|[\w/.-]+\.[a-z]{2,5}|[a-z_]+(\.[a-z_]+)+)$"
 )
 _PLACEHOLDER = re.compile(

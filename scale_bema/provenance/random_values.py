@@ -6,7 +6,12 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from scale_bema.provenance.patterns import Span, words_of
-from scale_bema.provenance.randomness import hex_runs, looks_random, suspicious_words
+from scale_bema.provenance.randomness import (
+    hex_runs,
+    looks_random,
+    punctuated_words,
+    suspicious_words,
+)
 
 RULE = "random value"
 _SHORTEST_KEY, _LONGEST_KEY = 16, 4096
@@ -15,11 +20,11 @@ _REACH = 400  # How far from a value its name is looked for. The limit keeps the
 # These are matched against the words of a name. The first overrules the others.
 _SECRET = re.compile(
     r"(?<!cache )(?<!public )(key|token|secret|password|hook)s?\b"
-    r"|\b(auth|authorization|bearer|cookie|credentials?|hmac|login|pass|salt|session)\b"
+    r"|\b(auth|authorization|bearer|cookie|credentials?|hmac|login|pass|salt|session)\b|\bapi ?$"
 )
 _HASH = re.compile(
     r"\b(sha|md|blake|hash|checksum|digest|fingerprint|etag|integrity|commit|revision)(e?s)?\b"
-    r"|\b((uu|gu|o)?ids?|(cache|public) key|widgets|authorship tag)$"
+    r"|\b((uu|gu|[oqu])?id[sx]?|(cache|public) key|widgets|authorship tag)$"
 )
 _HEX_NAME = re.compile(
     r"\b(rev|ref|checkout|merge base|version|tag|sum|snapshot|name|model|run|dir|path|file)s?$"
@@ -51,7 +56,7 @@ _BEFORE_HASH = re.compile(r'(\bgit [^;&|:#]*|^index (\w+\.\.)?|\w[@#]|"\d-)$')
 _AFTER_HASH = re.compile(rf'{_FILE_NAME.pattern}| [ *][\w-]*[./][\w./-]+\r?(\n|$)|": \{{')
 
 
-def find_random_values(data: bytes) -> Iterator[Span]:
+def find_random_values(data: bytes, *, in_code: bool) -> Iterator[Span]:
     for pattern in (*_PUBLIC_DATA, _ESCAPE):
         data = pattern.sub(lambda match: b";" * len(match[0]), data)
     text, rest = _Text(data.decode("latin-1")), bytearray(data)
@@ -59,23 +64,23 @@ def find_random_values(data: bytes) -> Iterator[Span]:
         rest[start:end] = b" " * (end - start)
         if not text.shows_hash_or_id(start, end, is_hex=True):
             yield Span(start, end, RULE)
-    for word in suspicious_words(bytes(rest)):
-        start, end = _without_plain_ends(text.text, *word)
-        is_random = end - start >= _SHORTEST_KEY and looks_random(
-            text.text[start:end][:_LONGEST_KEY]
-        )
-        if is_random and not text.shows_hash_or_id(start, end, is_hex=False):
+    data = bytes(rest)
+    for start, end in (*_random_words(data, text.text), *punctuated_words(data, in_code=in_code)):
+        if not text.shows_hash_or_id(start, end, is_hex=False):
             yield Span(start, end, RULE)
 
 
-def _without_plain_ends(text: str, start: int, end: int) -> tuple[int, int]:
+def _random_words(data: bytes, text: str) -> Iterator[tuple[int, int]]:
     """The host and the folders of a URL stay, and so do a full stop and a diff's sign."""
-    head = _PLAIN_START.match(text, start, end)
-    tail = _PLAIN_END.search(text, max(start, end - 100), end)
-    assert head and tail
-    start, end = head.end(), tail.start()
-    padding = re.match(r"==?(?![\w\"'])|==?(?=[\"']\W)", text[end : end + 4] + " ")
-    return start, end + (len(padding[0]) if padding else 0)
+    for start, end in suspicious_words(data):
+        head = _PLAIN_START.match(text, start, end)
+        tail = _PLAIN_END.search(text, max(start, end - 100), end)
+        assert head and tail
+        start, end = head.end(), tail.start()
+        padding = re.match(r"==?(?![\w\"'])|==?(?=[\"']\W)", text[end : end + 4] + " ")
+        end += len(padding[0]) if padding else 0
+        if end - start >= _SHORTEST_KEY and looks_random(text[start:end][:_LONGEST_KEY]):
+            yield start, end
 
 
 def _last_name(before: str) -> tuple[str, str]:
@@ -119,7 +124,9 @@ class _Text:
         return end - start > _LONGEST_KEY
 
     def _section(self, position: int, before: str) -> str:
-        """The name of the list or the mapping around a position."""
+        """The name of the list or the mapping around a position, or a flag in the plural."""
+        if flag := re.search(r"(--[\w-]+s)( [^\s;&|-]\S*+)++ $", before):
+            return flag[1]
         opened = max(map(before.rfind, "[{"))
         if opened > max(map(before.rfind, "]}")):
             return _last_name(before[:opened])[0]

@@ -46,11 +46,15 @@ _FOLLOWERS = {
     "z": ("e", "ai"),
 }
 _HEX = re.compile(rb"(?i)[\da-f]{20,}|[\da-f]{4,}+(?:-[\da-f]{4,}+){3,}")
+_PUNCTUATED = (
+    rb"""(?=[\w()=+-]*+[!@#$%^&*])(?:[A-Z_]{3,}=|--[\w-]+=)?+"""
+    rb"""([\w()=+!@#$%^&*-]{16,200}+)(?![^\s"'`\\])"""
+)
 # What would pass for random: a short hash or a constant, a citation's key, a parallel layout,
-# an FP8 type, and DNA.
+# an FP8 type, DNA and a protein.
 _JARGON = re.compile(
     r"(?<![A-Za-z\d])(0x)?([\da-f]{7,}+|[\dA-F]{7,}+)[ULul]*(?![A-Za-z\d])"
-    r"|^[a-z]+20[0-3]\d[a-z]+$"
+    r"|^[a-z]+20[0-3]\d[a-z]+$|^[AC-IK-NP-TVWY]{20,}$"
     r"|(?i:([cdeptv]p\d\d?){2,}|e\dm\d(fnu?z?)?|[acgt]{12,})"
 )
 
@@ -58,7 +62,7 @@ _JARGON = re.compile(
 @lru_cache(maxsize=4096)
 def looks_random(word: str) -> bool:
     """The less a word is spelled like a name, the fewer points it needs."""
-    points = int(_running_points(_JARGON.sub(" ", word).encode()).max())
+    points = int(_running_points(_JARGON.sub(" ", word).encode()).max(initial=0))
     if word.islower() and not re.search(r"[a-z\d]{14}", word):  # llama3_8b_lr3e-4
         return points >= 1.5 * _CERTAIN
     if re.search(r"[A-Z][a-z]{4}", word):  # Mxfp4HfQuantizer
@@ -94,6 +98,14 @@ def suspicious_words(data: bytes) -> Iterator[tuple[int, int]]:
         if position >= end:
             end = mask.find(b" ", position)
             yield mask.rfind(b" ", 0, position) + 1, end
+
+
+def punctuated_words(data: bytes, *, in_code: bool) -> Iterator[tuple[int, int]]:
+    """A generated password is random without its symbols. In code, a bare one is a formula."""
+    opening = rb"[\"'`]" if in_code else rb"[\"'`\s]"
+    for word in re.finditer(opening + _PUNCTUATED, b" " + data):
+        if looks_random(re.sub(r"[\W_]", "", word[1].decode())):
+            yield word.start(1) - 1, word.end(1) - 1
 
 
 def _running_points(data: bytes) -> np.ndarray:

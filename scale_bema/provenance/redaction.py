@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum
 from typing import Any
 
@@ -54,10 +54,9 @@ def _redact(obj: Any, section: str, name: str, secret: bool, depth: int) -> Any:
     if isinstance(obj, set | frozenset):
         obj = sorted(obj, key=str)
     if isinstance(obj, Sequence) and not isinstance(obj, str | bytes):
-        flags = [_flag_of(before, item) for before, item in zip([None, *obj], obj, strict=False)]
         return [
             _redact(item, section, flag or name, secret or _is_secret(flag), depth + 1)
-            for flag, item in zip(flags, obj, strict=True)
+            for flag, item in _with_flags(obj)
         ]
     if type(obj) is int and is_password_name(name):
         return REDACTED
@@ -82,10 +81,14 @@ def _redact_string(text: str, section: str, name: str) -> str:
     return replace_secrets(data, spans)[len(label) :].decode(errors="surrogatepass")
 
 
-def _flag_of(before: Any, item: Any) -> str:
-    """The flag whose value `item` is, if any."""
-    is_flag = isinstance(before, str) and re.fullmatch(r"--?[\w.-]+", before)
-    return before if is_flag and not str(item).startswith("--") else ""
+def _with_flags(items: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """Each item with the flag or variable whose value it is. One in the plural takes several."""
+    flag = ""
+    for item in items:
+        word = item if isinstance(item, str) else ""
+        yield "" if word.startswith("--") else flag, item
+        is_name = re.fullmatch(r"--?[\w.-]+|[A-Z]+(_[A-Z]+)+", word)
+        flag = word if is_name else flag if flag.endswith("s") else ""
 
 
 def _is_secret(name: str, section: str = "") -> bool:

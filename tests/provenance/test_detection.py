@@ -125,7 +125,14 @@ def everyday_secrets(rng):
     yield ".yaml", "password: §", made_up(rng, 12, string.digits)
     yield ".yaml", "password: §", "b4d;w0rd&(x)!"
     yield ".yaml", "passphrase: §", "correct horse battery"
+    yield ".yaml", "password: >-\n  §\nport: 1", made_up(rng, 12)
+    for start in "%$&*@!":  # As a reference starts.
+        yield ".sh", "export DB_PW='§'", f"{start}k#{made_up(rng, 6)}!"
+        for suffix, text in [(".py", 'connect("db", "me", "§")'), (".env", "SIGNING=§")]:
+            yield suffix, text, start + made_up(rng, 31, ALPHANUMERIC + "!@#$%^&*")
     yield ".py", 'API_KEYS = ["§"]', UUID
+    yield ".sh", "export EXA_API=§", UUID
+    yield ".sh", "serve --api-keys none §", UUID
     yield ".sh", "export JUDGE_KEY=§", made_up(rng, 14)
     # Known by their form alone.
     letters, upper = string.ascii_letters, string.ascii_uppercase
@@ -150,13 +157,14 @@ def test_a_secret_is_found_among_harmless_files():
 @pytest.mark.parametrize(
     "alphabet",
     [ALPHANUMERIC + end for end in ("", "+/", "-_")]
-    + [string.ascii_letters, string.ascii_lowercase + string.digits, "0123456789ABCDEF"],
+    + [string.ascii_letters, string.ascii_lowercase + string.digits, "0123456789ABCDEF"]
+    + [ALPHANUMERIC + "!@#$%^&*", string.ascii_lowercase + string.digits + "!@#$%^&*(-_=+)"],
 )
 def test_a_bare_random_value_is_found_in_any_alphabet(alphabet):
     rng = random.Random(4)
     keys = [made_up(rng, rng.randrange(40, 200), alphabet).encode() for _ in range(300)]
     data = b"\n".join(keys)
-    left = replace_secrets(data, find_secrets(data, "code", scanner=False)).split(b"\n")
+    left = replace_secrets(data, find_secrets(data, "settings", scanner=False)).split(b"\n")
     assert [line for line in left if len(line.replace(b"REDACTED", b"")) > 8] == []
 
 
@@ -187,6 +195,9 @@ NAMES = {
     "resume": [f"/hub/models--a--b/snapshots/{HASH}", f"s3://bucket/{HASH}/data", f"out/{UUID}"],
     "output_dir": f"/scratch/{made_up(random.Random(6), 24)}/run",
     "wandb": {"id": "x7k2q9zj", "run_id": HASH[:32], "folder": "run-20260101_120000-3f9a1c7be2d4"},
+    "row": {"uid": HASH, "qid": HASH[:24], "idx": HASH[:32]},
+    "protein": made_up(random.Random(7), 60, "ACDEFGHIKLMNPQRSTVWY"),
+    "marks": ["#" * 40, "$RUN_NAME-$SLURM_JOB_ID", "%Y-%m-%d_%H-%M-%S", "CC(=O)OC1=CC=CC=C1C#N"],
     "checksums": {"a.tar": HASH, "b.tar": DIGEST},
     "args": ["--revision", HASH, f"--commit={HASH}", UUID, f"cache-{HASH[:16]}.arrow"],
 }
@@ -228,6 +239,7 @@ INNOCENT = {
         'docker login -u me -p "$PASSWORD"; DB_PASS=$k8s_db; export PWD=/work/run1',
     ],
     "a.py": [
+        "norm = qw*qw+qx*qx-qy*qy-qz*qz",
         'hf_key = "base_model.model.layers.0.self_attn.q_proj.lora_B.weight"',
         f'load(token=token, revision="{HASH}")',
         'MIX_KEY = 0x9E3779B97F4A7C15\npassword = getpass2()\nFIELD_PASSWORD = "db_password"',
@@ -268,6 +280,10 @@ def test_a_config_is_judged_by_its_values_too():
     }
     hidden = dict.fromkeys(secrets, "REDACTED") | {"args": ["--judge-key", "REDACTED"]}
     assert redact(secrets) == hidden
+    assert redact([["WANDB_API_KEY", UUID], "--api-keys", UUID, UUID, "--key", f"r${key}&x"]) == [
+        ["WANDB_API_KEY", "REDACTED"],
+        *("--api-keys", "REDACTED", "REDACTED", "--key", "REDACTED"),
+    ]
 
 
 @pytest.mark.parametrize(

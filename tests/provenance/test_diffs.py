@@ -7,7 +7,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.provenance.repo import commit, git, make_repo, manifest, snap, tree, write
+from tests.provenance.repo import (
+    HEX_FAKE,
+    all_bytes,
+    commit,
+    git,
+    make_repo,
+    manifest,
+    snap,
+    tree,
+    write,
+)
 
 
 def rebuilt(repo, base, diff, into):
@@ -37,6 +47,13 @@ def test_both_diffs_lead_to_the_snapshot(repo, out, tmp_path):
     for base, name in ((head, "head"), (fork, "merge_base")):
         diff = snapshot.path / f".provenance/{name}.diff"
         assert rebuilt(repo, base, diff, tmp_path / name) == tree(snapshot.path)
+
+
+def test_an_env_file_that_held_a_secret_is_in_no_diff(repo, out):
+    commit(repo, dict.fromkeys([".env", ".env.local"], f"JUDGE={HEX_FAKE}\nDB=swordfish\n"))
+    git(repo, "rm", "--quiet", ".env")
+    snapshot = snap(write(repo, {".env.local": "A=1\n"}), out)
+    assert b"swordfish" not in all_bytes(snapshot.path) and ".env.local" in tree(snapshot.path)
 
 
 def test_the_default_branch_is_the_remotes(repo, out, tmp_path):
