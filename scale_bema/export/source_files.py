@@ -6,18 +6,23 @@ The patterns are narrow, because the owner's notes and scripts may lie in the sa
 """
 
 import filecmp
+import re
 import shutil
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from scale_bema.errors import InputError
 from scale_bema.export import model_code, version4
 from scale_bema.export.json_files import edited, settings_in
 from scale_bema.file_names import EXPORT_RECORD
 from scale_bema.provenance.detection import find_secrets
+from scale_bema.provenance.passwords import is_password_name
+from scale_bema.provenance.randomness import has_random_part
+from scale_bema.provenance.redaction import redact
 from scale_bema.provenance.rules import is_code, syntax_of
 
 TEMPLATE_FOLDER = "additional_chat_templates"
@@ -35,6 +40,10 @@ _PROCESSOR = ("*processor_config.json", "chat_template.json", "*chat_template*.j
 _LICENCES = (
     *("licen[cs]e*", "*[-_.]licen[cs]e*", "notice*", "copying*"),
     *("*use[-_]policy*", "*usage[-_]policy*"),
+)
+# The word ends the name or is in capitals: `license_server.txt` is about something else.
+_LICENCE_TITLE = re.compile(
+    r"(?i:licen[cs]es?|notices?|copying|policy)[\d_.v-]*$|LICEN|NOTICE|COPYING|POLICY"
 )
 _DOCUMENTS = (".txt", ".md", ".rst", ".pdf", ".html", ".docx")
 _CONFIGS = ("config.json", "generation_config.json", "adapter_config.json")
@@ -79,6 +88,32 @@ def complete(folder: Path, source: Path | None, *, is_origin: bool = False) -> N
         _drop_strays(source, folder)
     model_code.copy(source, folder)
     version4.amend(folder)
+    drop_credentials(folder)
+
+
+def drop_credentials(folder: Path) -> None:
+    """Transformers saves the arguments that it was loaded with, which may include a Hub token."""
+    for path in _matching(folder, (*_CONFIGS, "tokenizer_config.json", "*processor_config.json")):
+        with edited(path) as settings:
+            dropped = [*_pop_credentials(settings)]
+        # Transformers 5 makes a special token of any setting whose name ends in `_token`.
+        added = settings_in(folder / "tokenizer.json").get("added_tokens", ()) if dropped else ()
+        if any(_text(token) in dropped for token in added):
+            raise InputError(
+                "The tokenizer would be exported with a credential in its vocabulary. Remove "
+                "`use_auth_token` and its like from the original tokenizer_config.json."
+            )
+
+
+def _pop_credentials(settings: dict[str, Any]) -> Iterator[str]:
+    for name, value in [*settings.items()]:
+        if isinstance(value, dict):
+            yield from _pop_credentials(value)
+        elif isinstance(value, str):
+            # Special tokens have such names too, so the value must be random.
+            is_key = name.lower().endswith(("token", "key", "secret")) and has_random_part(value)
+            if (is_key or is_password_name(name)) and redact({name: value}) != {name: value}:
+                yield settings.pop(name)
 
 
 def local_folder(name: object, revision: str | None = None) -> Path | None:
@@ -124,7 +159,7 @@ def copy_tokenizer(source: Path, folder: Path, *, is_origin: bool = False) -> No
 
 def _others(source: Path) -> list[Path]:
     """A processor's files and the licences. A product's licence key may have a licence's name."""
-    named = _matching(source, _LICENCES)
+    named = [path for path in _matching(source, _LICENCES) if _LICENCE_TITLE.search(path.stem)]
     # `LICENSE.MIT` and `LICENSE-2.0` have no real suffix.
     documents = [path for path in named if path.suffix in _DOCUMENTS or not path.suffix.islower()]
     return [*_matching(source, _PROCESSOR), *filter(_has_no_secret, documents)]

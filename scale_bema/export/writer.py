@@ -148,6 +148,7 @@ def _write_extras(
     if ours:
         before, now = (settings_in(each / "tokenizer_config.json") for each in (target, staging))
         source_files.copy_tokenizer(target, staging, is_origin=before == now)
+    source_files.drop_credentials(staging)
 
 
 def _plan_files(specs: Specs, stem: str, limit: int) -> dict[str, Specs]:

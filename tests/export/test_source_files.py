@@ -5,6 +5,7 @@ import shutil
 import warnings
 
 import pytest
+from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
@@ -14,7 +15,7 @@ from scale_bema.errors import ScaleBemaError
 from tests.contract.suite import exported
 from tests.export.models import EXPERTS, assert_equal, build, fine_tune, publish
 from tests.posthoc.folders import average
-from tests.provenance.repo import HEX_FAKE, write
+from tests.provenance.repo import HEX_FAKE, all_bytes, write
 from tests.train.runs import flags, refusal, run, write_sums
 
 pytestmark = pytest.mark.slow
@@ -23,6 +24,7 @@ VOCABULARY = {"vocab.json": "{}", "merges.txt": "#version: 0.2\n", "tokenizer.mo
 VOCABULARY |= {"prophetnet.tokenizer": "words"}
 OTHERS = {
     "LICENSE": "terms",
+    "LICENSE-MODEL": "more terms",
     "NOTICE.md": "credits",
     "USAGE_POLICY": "rules",
     "ACCEPTABLE_USE_POLICY.txt": "more rules",
@@ -31,6 +33,7 @@ OTHERS = {
 }
 LEFT_BEHIND = ["README.md", "optimizer.pt", "trainer_state.json", "zero_to_fp32.py", "hf_token.txt"]
 LEFT_BEHIND += ["upload.py", "tokenizer_notes.txt", "vocab_build.sh", "license.key", "judge.jinja"]
+LEFT_BEHIND += ["notice_board.md", "license_server.txt"]
 CODE = {
     "modeling_mine.py": (
         "from transformers import LlamaForCausalLM\nfrom .layers import WIDTH\n"
@@ -68,24 +71,43 @@ def test_the_sources_files_come_along_unchanged(tmp_path):
     assert len(AutoTokenizer.from_pretrained(tmp_path / "out")) == 258
 
 
+@pytest.mark.parametrize("adapter", [False, True])
+def test_no_config_keeps_a_credential(adapter, tmp_path):
+    source, out = tmp_path / "source", tmp_path / "out"
+    source_in(source)
+    added = {"use_auth_token": HEX_FAKE, "hub": {"token": HEX_FAKE}, "bot_token": "Assistant:"}
+    for path in source.glob("*config.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | added))
+    model = AutoModelForCausalLM.from_pretrained(source)
+    if adapter:
+        model = get_peft_model(model, LoraConfig(target_modules=["q_proj"]))
+        model.peft_config["default"].loftq_config = {"token": HEX_FAKE}
+    bema = fine_tune(model)
+    with pytest.raises(ScaleBemaError, match="credential in its vocabulary"):
+        bema.export(out, tokenizer=AutoTokenizer.from_pretrained(source))
+    bema.export(out)
+    assert HEX_FAKE.encode() not in all_bytes(out)
+    assert AutoTokenizer.from_pretrained(out).bot_token == "Assistant:"
+
+
 def test_only_the_code_that_the_model_needs_comes_along(tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "m"))
     monkeypatch.syspath_prepend(tmp_path / "m")
     source, out = tmp_path / "source", tmp_path / "out"
     model, _ = source_in(source)
     model.config.auto_map = {"AutoModelForCausalLM": "modeling_mine.Mine"}
-    write(source, CODE | {"custom_generate/try.py": "", "license_key.txt": HEX_FAKE})
+    write(source, CODE | {"custom_generate/try.py": "", "my_license.txt": HEX_FAKE})
     bema = fine_tune(model)
     for _ in range(2):  # The second replaces an export that has every script.
-        with pytest.warns(UserWarning, match="license_key.txt is not exported"):
+        with pytest.warns(UserWarning, match="my_license.txt is not exported"):
             bema.export(out)
         assert {str(path.relative_to(out)) for path in out.rglob("*.py")} == CODE.keys()
         shutil.copy(source / "upload.py", out)
-    assert not (out / "license_key.txt").exists()
+    assert not (out / "my_license.txt").exists()
     loaded = AutoModelForCausalLM.from_pretrained(out, trust_remote_code=True)
     assert (loaded.width, loaded.generate()) == (7, "own")
 
-    write(source, {"sizes.py": f"WIDTH = 7\nlogin('{HEX_FAKE}')\n", "license_key.txt": ""})
+    write(source, {"sizes.py": f"WIDTH = 7\nlogin('{HEX_FAKE}')\n", "my_license.txt": ""})
     with pytest.raises(ScaleBemaError, match=r"sizes\.py .* secret in line 2"):
         bema.export(tmp_path / "refused")
     assert not (tmp_path / "refused").exists()
