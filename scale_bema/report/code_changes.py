@@ -31,6 +31,8 @@ class CodeChanges(NamedTuple):
     """All that differ, by kind of change."""
     files: list[FileChange]
     """The first `MAX_FILES` of them."""
+    hidden: list[str]
+    """Files that both snapshots redacted or left out as secret. They may differ there."""
 
     @property
     def unlisted(self) -> int:
@@ -38,7 +40,11 @@ class CodeChanges(NamedTuple):
 
     def summary(self) -> str:
         kinds = (f"{kind} {first_few(paths, 5)}" for kind, paths in self.paths.items())
-        return "; ".join(kinds) or "the same files"
+        return "; ".join(filter(None, [*kinds, not_compared(self.hidden)])) or "the same files"
+
+
+def not_compared(names: list[str]) -> str:
+    return f"redacted values could not be compared in {first_few(names, 5)}" if names else ""
 
 
 class _NotShown(Exception):
@@ -64,7 +70,7 @@ def compare_code(old: Snapshot, new: Snapshot) -> CodeChanges:
         if not diff:
             note = "No line differs, except in a secret or its ending. Its mode may differ."
         files.append(FileChange(path, kind, shown, note))
-    return CodeChanges(paths, files)
+    return CodeChanges(paths, files, sorted({*old.record.altered} & {*new.record.altered}))
 
 
 def _diff(old: list[str], new: list[str]) -> list[str]:

@@ -29,7 +29,7 @@ def store(path, files, **fields):
     """A snapshot as the last release stored it, whatever the files hold."""
     manifest = json.loads((SAMPLES / "snapshot-v2/provenance/manifest.json").read_text())
     (path / ".provenance").mkdir(parents=True)
-    manifest |= {"files": {}, "skipped": {}, "allowed": [], **fields}
+    manifest |= {"files": {}, "skipped": {}, "allowed": [], "redacted": [], **fields}
     for name, text in files.items():
         (path / name).write_text(text)
         manifest["files"][name] = {"sha256": hashlib.sha256(text.encode()).hexdigest()}
@@ -131,6 +131,18 @@ def test_no_secret_is_shown(tmp_path, capsys):
     everything = out + "".join(page.text)
     assert KEY not in everything and "swordfish" not in everything
     assert {"-x = 'REDACTED'", "allowed", "left-out", "edited.py", "marked.py"} <= set(page.text)
+
+
+@pytest.mark.parametrize("other", ["", "lr: 1"])
+def test_redacted_values_are_not_called_the_same(other, tmp_path, capsys):
+    runs, fields = [], {"redacted": ["a.py"], "skipped": {".env": "secret"}}
+    for name, config in {"a": f"split: {KEY}", "b": f"split: {KEY[::-1]}\n{other}"}.items():
+        snapshot = store(tmp_path / f"code-{name}", {"a.py": "x = 'REDACTED'\n"}, **fields)
+        runs.append(run_of(tmp_path / name, snapshot, config))
+    out, page = report(tmp_path, capsys, *runs)
+    for text in (out.lower(), "\n".join(page.text).lower()):
+        assert "compared in split" in text and "compared in .env, a.py" in text
+        assert text.count("the same") == 1  # The versions are.
 
 
 def test_diffs_are_limited(tmp_path):
