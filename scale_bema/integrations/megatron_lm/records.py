@@ -18,6 +18,7 @@ from scale_bema.errors import InputError
 from scale_bema.hook import BEMA, measurements
 from scale_bema.integrations.megatron_lm.validation import losses_on_all_ranks, reported_loss
 from scale_bema.metrics import MetricLogger, MetricsConfig
+from scale_bema.metrics.sinks import jsonl
 from scale_bema.parallel import ranks
 from scale_bema.provenance import SnapshotConfig, take_snapshot
 from scale_bema.run_folder import claim
@@ -74,6 +75,8 @@ class Records:
             resume_step=iteration,
             snapshot=take_snapshot(folder / file_names.CODE, snapshot, exclude=[folder]),
         )
+        rows = jsonl.read_rows(folder / file_names.METRICS) if ranks.rank() == 0 else ()
+        self._logged = {(iteration, tag) for row in rows if row["step"] == iteration for tag in row}
 
     def start_step(self, context: Any) -> None:
         self._started, self._hook_seconds = time.perf_counter(), self._bema.seconds
@@ -97,8 +100,10 @@ class Records:
             self._log_steps()
 
     def log(self, iteration: int, values: Mapping[str, float]) -> None:
+        """A resumed run validates its checkpoint on other batches, so an earlier value stays."""
         self._log_steps()
-        self._metrics.log(iteration, values)
+        new = {tag: v for tag, v in values.items() if (iteration, tag) not in self._logged}
+        self._metrics.log(iteration, new)
 
     def flush(self) -> None:
         self._log_steps()

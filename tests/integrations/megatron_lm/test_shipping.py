@@ -28,7 +28,9 @@ def outputs(folder):
         str(path.relative_to(folder)) for path in [*folder.iterdir(), *folder.glob("megatron/*")]
     }
     return {
-        name for name in names - RECORDS - {"megatron"} if not name.startswith(("iter_", "latest_"))
+        name
+        for name in names - RECORDS - {"megatron", ".lock"}
+        if not name.startswith(("iter_", "latest_"))
     }
 
 
