@@ -97,7 +97,8 @@ ROWS = [
     }
     for n in range(11)
 ]
-TAUGHT = [row | {"answer": row["answer"].removeprefix("so ")} for row in ROWS[:9]]
+# With a space more, since a copy of a held-out example is not trained on.
+TAUGHT = [row | {"answer": row["answer"].removeprefix("so ") + " "} for row in ROWS[:9]]
 STEPS = 40
 SCORING = ["--exact_match.max_new_tokens", 12, "--exact_match.batch_size", 2]
 
