@@ -67,8 +67,8 @@ def test_an_untrained_models_export_is_its_source(name, tmp_path):
 
 def test_the_trainer_and_its_checkpoints_keep_the_names(tmp_path):
     publish("weight and bias", tmp_path / "model")
-    for name in ("train.jsonl", "test.jsonl"):
-        runs.write_sums(tmp_path / name, 5)
+    runs.write_sums(tmp_path / "train.jsonl", 5)
+    runs.write_sums(tmp_path / "test.jsonl", 5, start=100)
     run = tmp_path / "run"
     runs.run(1, runs.flags(tmp_path, run, "--steps", 2, "--zero_stage", 3, *runs.STANDARD))
     for folder in (run / "model", run / "bema", runs.export(run, tmp_path / "again")):
