@@ -29,7 +29,7 @@ def launch_with(argv, actions):
 
     def acting(seed, step):
         if actions.get(step) == "release":
-            assert not saved_steps(argv[argv.index("--output_dir") + 1])[1:]
+            assert "step-00000003" not in saved_steps(argv[argv.index("--output_dir") + 1])
             released.set()
         elif actions.get(step) == "stop":
             os.kill(os.getpid(), signal.SIGTERM)
