@@ -17,7 +17,10 @@ from scale_bema.parallel import lock
 from scale_bema.run_folder import claim, retention
 from tests.checkpoint import faults
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning"),
+]
 FORK = multiprocessing.get_context("fork")
 
 

@@ -161,6 +161,7 @@ def test_bad_flags_are_named(flags, message):
         pytest.param("#" * (2**20 + 1), "limit of 1 MiB", id="large"),
     ],
 )
+@pytest.mark.slow
 def test_bad_yaml_is_named(text, message, tmp_path):
     with pytest.raises(InputError, match=message):
         from_yaml(tmp_path, text)
@@ -344,6 +345,7 @@ def test_a_setting_that_the_json_leaves_out_still_applies(tmp_path):
         pytest.param('{"a":' * 50 + "1" + "}" * 50, [], "16 levels", id="deep"),
     ],
 )
+@pytest.mark.slow
 def test_bad_deepspeed_json_is_named(content, flags, message, tmp_path):
     with pytest.raises(ScaleBemaError, match=message):
         resolved(tmp_path, content, *flags)
@@ -392,6 +394,7 @@ def test_a_config_must_be_utf_8(tmp_path):
         parse_config(["--config", str(tmp_path / "run.yaml")])
 
 
+@pytest.mark.slow
 def test_an_empty_value_is_the_default_or_is_refused_by_name(tmp_path):
     defaults = resolve(parse_config([]), 1, None)[0].as_settings()
     names = [*defaults]
@@ -411,6 +414,7 @@ def test_an_empty_value_is_the_default_or_is_refused_by_name(tmp_path):
 
 
 @pytest.mark.parametrize("off", ["false", "0", "null"])
+@pytest.mark.slow
 def test_a_feature_that_is_turned_off_is_off_whatever_else_is_set(off, tmp_path):
     text = "bema: {tune_examples: 3}\nlora: {r: 4}\nexact_match: {batch_size: 2}"
     (tmp_path / "on.yaml").write_text(text)
@@ -432,6 +436,7 @@ def test_a_feature_that_is_turned_off_is_off_whatever_else_is_set(off, tmp_path)
         ("adam_beta2", 0.999, {"optimizer": {"params": {"betas": [0.9, 0.5]}}}),
     ],
 )
+@pytest.mark.slow
 def test_a_given_default_does_not_lose_to_the_json(name, default, users, tmp_path):
     (tmp_path / "a.yaml").write_text(yaml.safe_dump({name: default}))
     listing = resolve(parse_config(["--zero_stage=0"]), 2, None)[0].as_settings()
