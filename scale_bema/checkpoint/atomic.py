@@ -60,7 +60,7 @@ def staged(target: Path, *, shared: bool = True) -> Iterator[Path]:
             if first:
                 in_use.check()  # else a writer's `mkdir` may have made a folder of the later files
                 for path in (*staging.rglob("*"), staging):
-                    _fsync(path)
+                    fsync(path)
                 lock.check_folders_of(given)
                 _replace(staging, target)
 
@@ -99,7 +99,7 @@ def promote(complete: Path, target: Path) -> None:
     recover(target)
     # An exchange would leave the old contents under the name that stands for the new ones.
     _replace_by_renames(complete, target)
-    _fsync(target.parent)
+    fsync(target.parent)
 
 
 def check_renames(folder: Path) -> None:
@@ -144,7 +144,7 @@ def check_shared(folder: Path) -> None:
         token.unlink(missing_ok=True)
 
 
-def _fsync(path: Path) -> None:
+def fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -199,7 +199,7 @@ def _discard(folder: Path, target: Path) -> None:
 def _replace(staging: Path, target: Path) -> None:
     if not _exchange(staging, target):
         _replace_by_renames(staging, target)
-    _fsync(target.parent)
+    fsync(target.parent)
 
 
 def _replace_by_renames(complete: Path, target: Path) -> None:

@@ -35,30 +35,38 @@ def build(loader: Loader, say: Callable[[str], None]) -> dict[str, Path]:
         with (root / ".gitignore").open("x") as file:
             file.write("*\n")
 
-    tokens = {role: root / _tokens_name(loader, role, root) for role in roles}
+    method = _method_key(loader)
+    tokens = {role: root / _tokens_name(loader, method, role, root) for role in roles}
     for role, entry in tokens.items():
         if entries.read(entry) is None:
             say(f"Tokenising data.{role} into {root}.")
-            entries.read_or_make(entry, partial(_write_tokens, loader, role, entry))
+            entries.read_or_make(entry, partial(_write_tokens, loader, method, role, entry))
     settings = config.max_length, config.max_eval_examples, loader.same_sources, loader.earlier
     split = root / f"split-{keys.key_of([entry.name for entry in tokens.values()], settings)}"
     entries.read_or_make(split, partial(_write_split, loader, tokens))
     return tokens | {"split": split}
 
 
-def _tokens_name(loader: Loader, role: str, root: Path) -> str:
+def _method_key(loader: Loader) -> str:
+    """Of all that the tokens depend on, besides the rows."""
     settings = [getattr(loader.config, name) for name in (*KEY_SETTINGS, "encoding")]
-    method = keys.software_key(), keys.tokenizer_key(loader.tokenizer), settings, vars(loader.limit)
+    tokenizer = keys.tokenizer_key(loader.tokenizer)
+    return keys.key_of(keys.software_key(), tokenizer, settings, vars(loader.limit))
+
+
+def _tokens_name(loader: Loader, method: str, role: str, root: Path) -> str:
     sources = [(r.source, r.label, keys.content_key(r.files, root)) for r in loader.readers[role]]
     return f"{role}-{keys.key_of(method, sources)}"
 
 
-def _write_tokens(loader: Loader, role: str, entry: Path, folder: Path) -> entries.Facts:
+def _write_tokens(
+    loader: Loader, method: str, role: str, entry: Path, folder: Path
+) -> entries.Facts:
     from scale_bema.data.cache.mapping import Mapper  # `datasets` takes a second to import.
 
     mapper = Mapper(work=folder.parent)
     summary, places = summarise(role, loader.sources[role], mapper.encode, loader.limit.tokens)
-    if _tokens_name(loader, role, entry.parent) != entry.name:
+    if _tokens_name(loader, method, role, entry.parent) != entry.name:
         raise OSError("the data changed while it was being read")
     mapper.join(folder / TOKENS)
     (folder / PLACES).write_text(json.dumps(places))

@@ -4,7 +4,6 @@ There is no lock, so no job waits for another and any file system will do. Two j
 same entry at once write the same bytes, and the first to finish wins.
 """
 
-import os
 import shutil
 import uuid
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from scale_bema.checkpoint import checksummed_json
+from scale_bema.checkpoint import atomic, checksummed_json
 from scale_bema.errors import DamagedCheckpointError
 
 Facts = dict[str, Any]
@@ -42,7 +41,9 @@ def read_or_make(entry: Path, write: Callable[[Path], Facts]) -> Facts:
     try:
         staging.mkdir(parents=True)
         facts = write(staging)
-        sizes = {file.name: _sync(file) for file in staging.iterdir()}
+        for file in staging.iterdir():
+            atomic.fsync(file)
+        sizes = {file.name: file.stat().st_size for file in staging.iterdir()}
         checksummed_json.write(staging / MANIFEST, {"facts": facts, "sizes": sizes})
         staging.rename(entry)
     except Exception:
@@ -62,10 +63,3 @@ def discard(folder: Path) -> None:
     """By a rename first, so that no other job finds half of it."""
     with suppress(OSError):
         shutil.rmtree(folder.rename(folder.with_name(f"deleted-{uuid.uuid4().hex}")))
-
-
-def _sync(path: Path) -> int:
-    """Returns the file's size."""
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-    return path.stat().st_size
