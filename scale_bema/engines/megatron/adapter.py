@@ -125,6 +125,7 @@ class MegatronAdapter(Adapter):
         shards += [shard for shard, _ in self.unaveraged()]
         try:
             with ranks.raise_on_all_ranks(InputError, "Deriving the Hugging Face config"):
+                hf_guard.check_class(models[0])
                 hf_guard.check_settings(models[0].config)
                 config = nearest_config(models[0], overrides)
                 hf_model.check_same_function(config, models[0])

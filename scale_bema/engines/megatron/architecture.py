@@ -6,6 +6,7 @@ from typing import Any, Self
 from scale_bema.errors import InputError, UnsupportedError
 
 DENSE_TYPES, MOE_TYPES = ("llama", "qwen2", "qwen3"), ("mixtral", "qwen3_moe")
+EXPORTED_TYPES = (*DENSE_TYPES, "mistral", *MOE_TYPES)
 # The other kinds of scaling depend on the sequence's length.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
@@ -24,7 +25,7 @@ class Experts:
 
 @dataclass(frozen=True)
 class Architecture:
-    """The sizes and options of a Llama, Qwen2, Qwen3, Mixtral or Qwen3-MoE."""
+    """The sizes and options of a Llama, Mistral, Qwen2, Qwen3, Mixtral or Qwen3-MoE."""
 
     model_type: str
     layers: int
@@ -52,7 +53,7 @@ class Architecture:
         kv_heads = config.num_key_value_heads or heads
         if heads % kv_heads:
             raise InputError(f"The model's {kv_heads} KV heads do not divide its {heads} heads.")
-        attention_bias = kind not in ("qwen2", "mixtral") and config.attention_bias
+        attention_bias = kind not in ("mistral", "qwen2", "mixtral") and config.attention_bias
         return cls(
             model_type=kind,
             layers=config.num_hidden_layers,
@@ -74,7 +75,7 @@ class Architecture:
 
 def unsupported_feature(
     config: Any,
-    model_types: tuple[str, ...] = DENSE_TYPES + MOE_TYPES,
+    model_types: tuple[str, ...] = EXPORTED_TYPES,
     rope_types: tuple[str, ...] = ROPE_TYPES,
 ) -> str | None:
     if config.model_type not in model_types:
@@ -93,7 +94,7 @@ def unsupported_feature(
 def _windows(config: Any) -> dict[int, int]:
     if config.model_type == "llama":
         return {}
-    if config.model_type in MOE_TYPES:  # these have one window for all layers, or none
+    if config.model_type in ("mistral", *MOE_TYPES):  # one window for all layers, or none
         layers = range(config.num_hidden_layers if config.sliding_window else 0)
         return dict.fromkeys(layers, config.sliding_window)
     kinds = enumerate(config.layer_types)

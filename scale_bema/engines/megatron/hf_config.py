@@ -7,13 +7,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from megatron.core.models.gpt import GPTModel
-
 from scale_bema.engines.megatron.hf_model import model_frequencies, sliding_windows
-from scale_bema.errors import InputError
 
 _CLASSES = {
     "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
     "mixtral": "MixtralForCausalLM",
@@ -27,8 +25,6 @@ def nearest_config(model: Any, overrides: Mapping[str, Any]) -> Any:
     """`overrides` are settings that the model cannot tell, such as the unpadded vocabulary."""
     from transformers import AutoConfig  # slow, and seldom needed
 
-    if not isinstance(model, GPTModel):
-        raise InputError(f"The model is a {type(model).__name__}, and not a GPTModel.")
     config = model.config
     kind, own = _moe(config) if config.num_moe_experts else _dense(config)
     settings = {
@@ -52,10 +48,13 @@ def nearest_config(model: Any, overrides: Mapping[str, Any]) -> Any:
 
 
 def _dense(config: Any) -> tuple[str, dict[str, Any]]:
+    windows = sliding_windows(config)
     if not config.qk_layernorm and (config.add_bias_linear or not config.add_qkv_bias):
+        if windows and not config.add_bias_linear:
+            return "mistral", {"sliding_window": max(windows.values())}
         return "llama", dict.fromkeys(("attention_bias", "mlp_bias"), config.add_bias_linear)
     settings: dict[str, Any] = {}
-    if windows := sliding_windows(config):
+    if windows:
         settings = {
             "use_sliding_window": True,
             "sliding_window": max(windows.values()),
@@ -76,17 +75,20 @@ def _moe(config: Any) -> tuple[str, dict[str, Any]]:
             "num_local_experts": config.num_moe_experts,
             "intermediate_size": config.moe_ffn_hidden_size,
         }
-    has_experts = config.moe_layer_freq
-    if isinstance(has_experts, int):
-        has_experts = [layer % has_experts == 0 for layer in range(config.num_layers)]
     return "qwen3_moe", settings | {
         "num_experts": config.num_moe_experts,
         "moe_intermediate_size": config.moe_ffn_hidden_size,
-        "mlp_only_layers": [layer for layer, sparse in enumerate(has_experts) if not sparse],
+        "mlp_only_layers": sorted(set(range(config.num_layers)) - expert_layers(config)),
         # A softmax over the chosen experts equals one over all experts, renormalised.
         "norm_topk_prob": not config.moe_router_pre_softmax,
         "use_sliding_window": window is not None,
     }
+
+
+def expert_layers(config: Any) -> set[int]:
+    if isinstance(config.moe_layer_freq, int):
+        return set(range(0, config.num_layers, config.moe_layer_freq))
+    return {layer for layer, has_experts in enumerate(config.moe_layer_freq) if has_experts}
 
 
 def _rope_scaling(model: Any) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from megatron.core import ModelParallelConfig
+from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention
 from torch import nn
@@ -65,6 +66,11 @@ _LAYERS = {
         MoELayer TopKRouter SequentialMLP TEGroupedMLP CudaGraphManager""",
 }
 _TRANSFORMER_ENGINE = ("transformer_engine.", "megatron.core.extensions.transformer_engine")
+
+
+def check_class(model: nn.Module) -> None:
+    if not isinstance(model, GPTModel):
+        raise InputError(f"The model is a {type(model).__name__}, and not a GPTModel.")
 
 
 def check_settings(config: Any) -> None:

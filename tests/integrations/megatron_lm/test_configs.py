@@ -38,6 +38,7 @@ def _validate(world_size, argv):
     from megatron.training import argument_utils, arguments
 
     from scale_bema.engines.megatron import hf_guard
+    from scale_bema.engines.megatron.hf_args import config_from_args
     from scale_bema.pretrain_gpt.entry import set_connections
 
     os.environ["WORLD_SIZE"] = str(world_size)
@@ -47,6 +48,8 @@ def _validate(world_size, argv):
     sys.argv = argv[: argv.index("--bema")]
     args = arguments.parse_and_validate_args()
     assert args.data_path == ["my data/text"]
+    args.padded_vocab_size = 256  # as in a checkpoint
+    assert config_from_args(args).model_type == ("qwen3_moe" if args.num_experts else "llama")
     args.apply_rope_fusion = args.moe_permute_fusion = False  # need Transformer Engine
     config = argument_utils.gpt_config_from_args(args).transformer
     hf_guard.check_settings(config)
