@@ -27,6 +27,11 @@ _SWITCHES = {
 def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     """Flags that are not given stay out of the namespace, which Megatron stores in checkpoints."""
     add = parser.add_argument_group("BEMA", argument_default=argparse.SUPPRESS).add_argument
+    add(
+        "--keep-pretrained-iteration",
+        action="store_true",
+        help="Go on at the iteration and data position of --pretrained-checkpoint, and not at 0.",
+    )
     add("--bema", action="store_true", help="Average the weights. The flags below need this one.")
     described = {p.arg_name: p.description for p in parse_from_object(BEMAConfig).params}
     special: dict[str, dict[str, Any]] = {
@@ -70,6 +75,7 @@ def callback_options(argv: Sequence[str]) -> dict[str, Any] | None:
     parser = add_flags(argparse.ArgumentParser(add_help=False, allow_abbrev=False))
     namespace, _ = parser.parse_known_args(argv)
     given = {name.removeprefix("bema_"): value for name, value in vars(namespace).items()}
+    given.pop("keep_pretrained_iteration", None)  # it is the entry's, and needs no --bema
     if not given.pop("bema", False):
         # A flag such as --no-bema-tune only turns off what is off already.
         if unused := [name for name, value in given.items() if value is not False]:

@@ -15,7 +15,7 @@ from megatron.training.losses import build_loss_func
 
 from scale_bema.integrations.megatron_lm import MegatronBEMACallback
 from scale_bema.integrations.megatron_lm.tensorboard_log import TensorBoardCleaner
-from scale_bema.pretrain_gpt import cpu, flags, repairs, start
+from scale_bema.pretrain_gpt import cpu, flags, keep_iteration, repairs, start
 from scale_bema.pretrain_gpt.forward import forward_step
 
 
@@ -32,6 +32,8 @@ def run(callback_options: dict[str, Any] | None) -> None:
             training.initialize_megatron, skip_dependency_compilation=True
         )
     args = arguments.parse_and_validate_args(extra_args_provider=flags.add_flags)
+    if "keep_pretrained_iteration" in args:
+        keep_iteration.apply(args)
     config = argument_utils.pretrain_cfg_container_from_args(
         args,
         argument_utils.gpt_config_from_args(args),

@@ -26,6 +26,9 @@ def _initialize(initialize: Callable[..., Any], held: ExitStack, *args: Any, **k
     finally:
         vars(global_vars).update(writers)
     held.enter_context(lock_save_folder())
-    for open_log in writers.values():
-        open_log(global_vars.get_args())
+    flags = global_vars.get_args()
+    # An evaluation logs only its flags, and these logs may be those of a run that is training.
+    if not (flags.skip_train and "bema" in flags):
+        for open_log in writers.values():
+            open_log(flags)
     return groups

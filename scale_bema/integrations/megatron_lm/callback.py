@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from megatron.training import global_vars
 from megatron.training.callbacks import CallbackContext
 
@@ -89,17 +90,19 @@ class MegatronBEMACallback(TensorBoardCleaner):
     def on_data_init_start(self, context: CallbackContext) -> None:
         """The first event after Megatron has loaded its checkpoint."""
         saved_state.check_settings()
-        if context.optimizer is None:
-            if self._evaluate != "live" or not global_vars.get_run_config().validation.skip_train:
-                raise UnsupportedError(
-                    "This run has no optimizer, whose master weights BEMA follows. To evaluate a "
-                    "run's average alone, --load its megatron/bema with --finetune."
-                )
-            say("This run has no optimizer, so only the checkpoint's own weights are evaluated.")
-            return
-        iteration = loop.counters(context).iteration
+        iteration, optimizer = loop.counters(context).iteration, context.optimizer
         saved = saved_state.find(iteration)
-        self.bema = self._attach(context, self._averages(self._update_freq(iteration, saved)))
+        if loop.skips_training():
+            # The hook learns from an optimizer which weights to follow. This one never steps.
+            weights = [weight for chunk in context.model for weight in chunk.parameters()]
+            optimizer = torch.optim.SGD([{"params": weights}])
+        elif optimizer is None:
+            raise UnsupportedError("This run has no optimizer, whose master weights BEMA follows.")
+        averages = self._averages(self._update_freq(iteration, saved))
+        has_own_settings = self._config != BEMAConfig() or self._extra
+        if saved and loop.skips_training() and not has_own_settings:
+            averages = saved_state.averages(saved)
+        self.bema = self._attach(context.model, optimizer, averages, iteration)
         if saved:
             saved_state.load(self.bema, saved)
         self._run = PretrainRun(
@@ -143,22 +146,25 @@ class MegatronBEMACallback(TensorBoardCleaner):
         if not self._auto:
             return self._config.update_freq
         if saved:
-            update_freq, why = saved_state.update_freq(saved), "as before"
+            update_freq, why = saved_state.averages(saved).main.update_freq, "as before"
         else:
             planned = global_vars.get_run_config().train.train_iters or 0
             steps = max(0, planned - max(self._config.update_after, iteration))
             update_freq, why = suited_update_freq(steps), f"chosen for {steps} steps"
-        if self._config.uses("update_freq"):
+        if self._config.uses("update_freq") and not loop.skips_training():
             say(f"BEMA updates every {update_freq} step(s), {why}.")
         return update_freq
 
-    def _attach(self, context: CallbackContext, averages: AverageSet) -> BEMA:
+    def _attach(self, model: Any, optimizer: Any, averages: AverageSet, iteration: int) -> BEMA:
         options = dict(self._options)
         if options.get("hf_config") == "auto":
             options = hf_export.attach_options() | options
         with ranks.among(options.pop("process_group", None)):
-            adapter = adapter_for(context.model, context.optimizer, **options)
-            bema = BEMA(adapter, averages.main, extra=averages.extra, offload=self._offload)
+            adapter = adapter_for(model, optimizer, **options)
+            step = adapter.applied_steps() or iteration  # a new optimizer may join a run midway
+            bema = BEMA(
+                adapter, averages.main, extra=averages.extra, offload=self._offload, step=step
+            )
             exporting.warn_if_unexportable(adapter)
         return bema
 

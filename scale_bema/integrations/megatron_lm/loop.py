@@ -22,6 +22,10 @@ def counters(context: Any) -> Any:
     return getattr(context, "train_state", None) or global_vars.get_args()
 
 
+def skips_training() -> bool:
+    return global_vars.get_run_config().validation.skip_train
+
+
 def running_iteration(context: Any) -> int:
     """The number, from 1, of the iteration whose step has just ended."""
     state = getattr(context, "train_state", None)

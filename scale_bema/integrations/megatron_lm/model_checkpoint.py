@@ -1,4 +1,4 @@
-"""Averaged weights as a Megatron checkpoint of the model alone, for `--load` with `--finetune`."""
+"""Averaged weights as a Megatron checkpoint of the model alone, for `--pretrained-checkpoint`."""
 
 import copy
 import json

@@ -19,7 +19,7 @@ class Results:
     def __init__(self, bema: BEMA, context: Any, folder: Path | None, target: Path) -> None:
         """Raises now what would fail after training. `folder` is `--save`, `target` the export."""
         self._bema, self._context, self._target = bema, context, target
-        self._tokenizer = hf_export.tokenizer()
+        self._tokenizer = hf_export.tokenizer(bema._average.adapter.exported_model)
         check_target(target)
         for written in filter(None, [folder, target.parent]):
             atomic.check_renames(written)
@@ -43,5 +43,8 @@ class Results:
             tokenizer=self._tokenizer,
             write_copies=partial(save, checkpoint) if checkpoint else None,
         )
-        go_on = f"To go on from {target.name}/ in Megatron: --load {checkpoint} --finetune"
+        go_on = (
+            f"To go on from {target.name}/ in Megatron: --pretrained-checkpoint {checkpoint}, with "
+            f"a new folder as both --save and --load"
+        )
         return ([go_on] if checkpoint else []) + verdict.lines(target.parent)

@@ -43,8 +43,7 @@ class PretrainRun:
         self._comparisons: deque[Comparison] = deque(maxlen=2)
         self._exits = self._validating = self._trained = self._stopped = self._finished = False
 
-        settings = global_vars.get_run_config()
-        trains, root = not settings.validation.skip_train, settings.checkpoint.save
+        trains, root = not loop.skips_training(), global_vars.get_run_config().checkpoint.save
         folder = Path(root) if root and trains else None
         target = export_to or (folder and folder / BEMA_MODEL)
         self._results = trains and target and Results(bema, context, folder, target)
@@ -160,7 +159,7 @@ class PretrainRun:
         values, choices = comparison.metrics(), comparison.choices
         losses = " | ".join(f"{name}: {comparison.loss(c):.6E}" for name, c in choices.items())
         say(f" BEMA validation loss at iteration {self._iteration} | {losses} |")
-        if not global_vars.get_run_config().validation.skip_train:
+        if not loop.skips_training():
             records.log_to_megatron(self._iteration, values)
         if self._records:
             self._records.log(self._iteration, values)

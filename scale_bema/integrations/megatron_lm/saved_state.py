@@ -8,10 +8,12 @@ from pathlib import Path
 
 from megatron.training import checkpointing, global_vars
 
+from scale_bema.averaging.average_set import AverageSet
 from scale_bema.checkpoint import atomic, store
 from scale_bema.errors import CheckpointError, UnsupportedError
 from scale_bema.file_names import CALLBACK_STATE
 from scale_bema.hook.bema import BEMA, lacks_saved_weights
+from scale_bema.integrations.megatron_lm import loop
 from scale_bema.parallel import ranks
 from scale_bema.run_folder import average_state
 
@@ -28,25 +30,30 @@ def check_settings() -> None:
 
 
 def find(iteration: int) -> Path | None:
-    """The state in the checkpoint that Megatron resumed from. Warns if that one has none."""
-    if not iteration:
-        return None
+    """The state in the checkpoint that Megatron resumed from. Only training can do without one."""
     root = global_vars.get_run_config().checkpoint.load
     folder = _folder(root or "", iteration)
-    if ranks.broadcast_object(root is not None and atomic.readable(folder).exists()):
+    if iteration and ranks.broadcast_object(root is not None and atomic.readable(folder).exists()):
         return folder
-    warnings.warn(
-        f"The checkpoint of iteration {iteration} has no BEMA state, so the average starts "
-        f"at its weights.",
-        stacklevel=2,
-    )
+    if loop.skips_training():
+        cause = f"there is no {folder}" if iteration else "Megatron resumed no run from --load"
+        raise CheckpointError(
+            f"--skip-train with BEMA evaluates the average in a run's checkpoint, and {cause}. To "
+            f"evaluate only the loaded weights, leave out --bema."
+        )
+    if iteration:
+        warnings.warn(
+            f"The checkpoint of iteration {iteration} has no BEMA state, so the average starts "
+            f"at its weights.",
+            stacklevel=2,
+        )
     return None
 
 
-def update_freq(folder: Path) -> int:
+def averages(folder: Path) -> AverageSet:
     with _advice(folder), ranks.raise_on_all_ranks(CheckpointError, f"Reading {folder}"):
         saved = store.Store(atomic.readable(folder), average_state.KIND)
-        return average_state.settings(saved)[0].main.update_freq
+        return average_state.settings(saved)[0]
 
 
 def load(bema: BEMA, folder: Path) -> None:
@@ -69,6 +76,8 @@ def _advice(folder: Path) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
+        if loop.skips_training():  # such a job must not move the run's files
+            raise
         raise type(error)(
             f"{error} To start the average again at this checkpoint, move {folder} away. To go "
             f"back to an earlier checkpoint, pass --ckpt-step."

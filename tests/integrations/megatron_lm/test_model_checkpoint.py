@@ -103,9 +103,9 @@ def _train(folder, flags, save_at):
 def _finetune(checkpoint, flags, export_to):
     def export(bema, context):
         assert context.train_state.iteration == 0
-        bema.export(export_to, "live")
+        bema.export(export_to, "live")  # which reads the masters
 
-    flags += f" --load {checkpoint} --finetune --exit-on-missing-checkpoint --train-iters 1"
+    flags += f" --pretrained-checkpoint {checkpoint} --train-iters 1"
     _pretrain(flags, on_train_start=export)
 
 

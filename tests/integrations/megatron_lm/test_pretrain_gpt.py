@@ -147,7 +147,7 @@ def test_megatron_alone_measures_the_same_losses_on_whole_validation_sets(data, 
     flags += " --seq-length 128 --max-position-embeddings 128"
     pretrain(tmp_path, f"{flags} {BEMA} --bema-method power --bema-gamma 1 --no-bema-tune", 1)
     capsys.readouterr()
-    flags += f" --load {tmp_path}/megatron/bema --finetune --skip-train"
+    flags += f" --pretrained-checkpoint {tmp_path}/megatron/bema --skip-train"
     pretrain(tmp_path / "unused", flags, 1)
     found = re.findall(r"validation-(\w+) loss .* lm loss value: (\S+)", capsys.readouterr().out)
     last = runs.rows(tmp_path)[-1]

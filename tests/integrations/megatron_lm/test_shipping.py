@@ -69,7 +69,7 @@ def test_the_default_method_ships_a_mix_in_two_forms_and_says_so_last(
         f"It holds {verdict['weights']} at step 8.",
     )
     assert f"a gain of {test['gain']:.4f} ± {test['standard_error']:.4f}" in gain
-    assert f"--load {tmp_path / 'megatron/bema'} --finetune" in log
+    assert f"--pretrained-checkpoint {tmp_path / 'megatron/bema'}, with" in log
 
     # The two splits are the batches of Megatron's own last validation.
     losses = dict(runs.megatrons_numbers(log)[1])
@@ -80,8 +80,8 @@ def test_the_default_method_ships_a_mix_in_two_forms_and_says_so_last(
 def test_megatrons_test_split_can_see_the_shipped_weights(finished, tmp_path, capsys):
     shutil.copytree(finished[0], tmp_path, dirs_exist_ok=True)
     pretrain(tmp_path, f"{finished[1]} --bema-evaluate bema", 1)
-    alone = f"--load {tmp_path}/megatron/bema --finetune --skip-train"
-    pretrain(tmp_path / "unused", f"{finished[1]} {alone}", 1)
+    alone = f"--pretrained-checkpoint {tmp_path}/megatron/bema --skip-train"
+    pretrain(tmp_path / "unused", f"{finished[1].replace(BEMA, '')} {alone}", 1)
     _, losses = runs.megatrons_numbers(capsys.readouterr().out)
     first, second = (loss for where, loss in losses if where.endswith("test set"))
     assert first == second and record(tmp_path / "bema")["weights"] == "mix"
