@@ -28,6 +28,7 @@ TRAINER_STATE, AVERAGE_STATE, MODEL_FILES = "state", "bema", "model_files"
 
 # What the callbacks add to another library's output folder and to its checkpoints.
 CALLBACK_STATE, CALLBACK_REFERENCE = "bema_state", "bema_reference"
+LIVE_WEIGHTS = "bema_live"
 PRETRAIN_PLAN = "bema_run.json"
 
 # What earlier releases wrote beside bema/.

@@ -147,12 +147,18 @@ class AverageSet:
         """What a mix is made of: each average that has been updated, θ, and θ₀ if it is kept."""
         has_theta0 = THETA0 in self.started(progress)
         averages = dict(
-            method.ingredient(clock, has_theta0=has_theta0)
+            method.ingredient(clock, has_theta0=self._began_at_theta0(clock, progress))
             for method in self.methods
             if (clock := self.clock(method, progress))
         )
         initial = {"initial": Blend(THETA0)} if averages and has_theta0 else {}
         return averages | {"live": LIVE} | initial
+
+    def _began_at_theta0(self, clock: Clock, progress: Progress) -> bool:
+        """An average that was added at a resume began at the weights of that step."""
+        keepers = (method.key for method in self.methods if THETA0 in method.state_names())
+        taken = (progress.origins[key] for key in keepers if key in progress.origins)
+        return clock.origin == min(taken, default=None)
 
     def resolve(self, choice: Choice, progress: Progress) -> Choice:
         """`choice` with "bema" replaced by the weights that it means at this step."""
@@ -184,7 +190,7 @@ class AverageSet:
             shares[method.key] * method.share_of_theta0(clock)
             for method in self.methods
             if isinstance(method, EMA) and method.key in shares
-            if (clock := self.clock(method, progress))
+            if (clock := self.clock(method, progress)) and self._began_at_theta0(clock, progress)
         )
         shares[THETA0] = max(wanted[THETA0], -inside_emas)
         total = sum(shares.values())
@@ -221,7 +227,7 @@ class AverageSet:
     def no_update_warning(self, choice: Choice, progress: Progress) -> str:
         method = self.method(choice)
         config, origin = method.config, progress.origins.get(method.key)
-        if origin is None and progress.origins:
+        if origin is None and progress.origins and not choice.average:
             return (
                 "The loaded state has no power average, so these are the live weights until the "
                 'next step starts one. Its standard BEMA can be read as "standard".'
@@ -241,10 +247,12 @@ class AverageSet:
 
     def changes_since(self, earlier: "AverageSet") -> list[str]:
         """The settings that differ in a way that keeps `earlier`'s state from being used."""
-        if earlier.extra.keys() != self.extra.keys():
+        if not earlier.extra.keys() <= self.extra.keys():
             return [f"extra was {sorted(earlier.extra)} and is now {sorted(self.extra)}"]
         pairs = [("", earlier.main, self.main)]
-        pairs += [(f"extra.{name}.", earlier.extra[name], now) for name, now in self.extra.items()]
+        pairs += [
+            (f"extra.{name}.", then, self.extra[name]) for name, then in earlier.extra.items()
+        ]
         return [
             f"{prefix}{setting} was {value} and is now {getattr(now, setting)}"
             for prefix, before, now in pairs

@@ -20,6 +20,10 @@ Place = tuple[nn.Module, str]
 """A layer and the name of its buffer, which moves and casts replace."""
 
 
+def is_statistic(key: str) -> bool:
+    return key.rpartition(".")[2] in _BUFFERS
+
+
 class NormStatistics:
     def __init__(self, adapter: Adapter, state_names: Sequence[str]) -> None:
         self._adapter, self._names = adapter, state_names

@@ -9,7 +9,7 @@ from rich.progress import Progress
 
 from scale_bema.averaging.config import BEMAConfig
 from scale_bema.averaging.methods import AVERAGES
-from scale_bema.cli.flags import Parser
+from scale_bema.cli.flags import Parser, add_checkpoint_flags
 from scale_bema.posthoc.merges import MERGES
 from scale_bema.text import printable
 
@@ -28,13 +28,19 @@ def main(argv: list[str]) -> int:
     settings = {name: value for name, value in vars(args).items() if value is not None}
 
     # After parsing, so that help and mistakes do not wait for torch.
+    import torch
+
+    from scale_bema.posthoc.output import Options
     from scale_bema.posthoc.replay import Request, average_checkpoints
-    from scale_bema.posthoc.sharded import ReadOptions
 
     def take(kind: Any) -> dict[str, Any]:
         return {f.name: settings.pop(f.name) for f in fields(kind) if f.name in settings}
 
-    request = Request(**take(Request), options=ReadOptions(**take(ReadOptions)), settings=settings)
+    settings.setdefault("format", "both")
+    if args.dtype:
+        settings["dtype"] = getattr(torch, args.dtype)
+    options = Options(**take(Options))
+    request = Request(**take(Request), options=options, settings=settings)
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
     progress = Progress(console=console, transient=True)
     task = progress.add_task("Averaging", total=1)
@@ -51,7 +57,7 @@ def main(argv: list[str]) -> int:
             progress.stop()
     weights = "standard BEMA" if record.weights == "standard" else record.weights
     alpha = f", with α = {record.alpha:.3g}," if record.alpha is not None else ""
-    step = f" of step {record.step}" if record.checkpoints else ""
+    step = f" of step {record.step}" if record.step else ""
     print(printable(f"Wrote the {weights} weights{step}{alpha} to {args.target}"))
     return 0
 
@@ -59,8 +65,8 @@ def main(argv: list[str]) -> int:
 def _parser() -> Parser:
     parser = Parser(
         prog="scale-bema average",
-        description="Average the checkpoints that Transformers, DeepSpeed, FSDP, Megatron or this "
-        "trainer has left. It needs no GPU.",
+        description="Average the checkpoints of a run, which need not have used scale_bema. If it "
+        "did, the default is the average that it kept. It needs no GPU.",
     )
     add = parser.add_argument
     inputs = "a run's folder, or several checkpoints or model folders, oldest first"
@@ -68,14 +74,15 @@ def _parser() -> Parser:
     add("--output_dir", dest="target", metavar="DIR", type=Path, required=True, help="a new folder")
     add("--initial", metavar="MODEL", help="θ₀ as a folder or a Hub name (checkpoint-0)")
     add("--last_step", metavar="N", type=int, help="leave out the checkpoints after this one")
-    add("--max_file_bytes", metavar="N", type=int, help="split the weights into such files (5 GB)")
     add("--dtype", choices=["float32", "bfloat16"], help="of the result (the model's own)")
-    add = parser.add_argument_group("sharded checkpoints").add_argument
-    add("--allow_pickle", action="store_true", help="read ZeRO and DCP files, which can run code")
-    add("--hf_config", metavar="MODEL", help="a config.json, its folder or a Hub name (looked for)")
+    add_checkpoint_flags(parser)
     add("--model_key", metavar="KEY", help="where the model is in the saved state (looked for)")
     add = parser.add_argument_group("the average").add_argument
-    add("--method", choices=[*AVERAGES, *MERGES], help="power, mean and wsm need no θ₀ (power)")
+    add(
+        "--method",
+        choices=[*AVERAGES, *MERGES],
+        help="merge the live weights (the stored average, or power)",
+    )
     add("--last", metavar="N", type=int, help="mean and wsm take the last N checkpoints (all)")
     add("--shrink", metavar="X", type=float, help="move power this share of the way to θ₀ (0)")
     add("--alpha", metavar="X", type=float, help="an α in place of the schedule's")

@@ -1,39 +1,49 @@
-"""`scale-bema export`: a Hugging Face model from a trainer checkpoint."""
+"""`scale-bema export`: the average that a checkpoint holds, as a model folder."""
 
+import sys
 from pathlib import Path
 
 from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.methods import WEIGHTS
-from scale_bema.cli.flags import Parser
-from scale_bema.run_folder.steps import find_checkpoint
+from scale_bema.cli.flags import Parser, add_checkpoint_flags
 from scale_bema.text import printable
 
 
 def main(argv: list[str]) -> int:
     parser = Parser(
         prog="scale-bema export",
-        description="Write the averaged or live model of a checkpoint. It needs no GPU.",
+        description="Write the average that any checkpoint holds. It needs no GPU.",
     )
     add = parser.add_argument
-    add("checkpoint", metavar="CHECKPOINT", type=Path, help="a step's folder, or a run: its newest")
+    add("path", metavar="RUN_OR_CHECKPOINT", type=Path, help="a run stands for its newest")
     add("--output_dir", metavar="DIR", type=Path, required=True, help="new, or an earlier export")
+    add("--step", metavar="N", type=int, help="the run's checkpoint of this step")
+    add("--gamma", metavar="G", type=float, help="another window, from the earlier checkpoints too")
     add("--weights", choices=WEIGHTS, default="bema", help="(bema: the weights to ship)")
     add("--alpha", metavar="X", type=float, help="standard BEMA with this α")
     add("--shrink", metavar="X", type=float, help="move a power average this far towards θ₀")
     add("--average", metavar="NAME", help="one of the run's extra averages")
     add("--merge_adapter", action="store_true", help="of a LoRA run, write the whole model")
-    add("--max_file_bytes", metavar="N", type=int, help="split the weights into such files (5 GB)")
+    add_checkpoint_flags(parser)
     args = parser.parse_args(argv)
     choice = Choice(args.weights, args.average, args.alpha, args.shrink)
 
     # After parsing, so that help and mistakes do not wait for torch.
-    from scale_bema.export.writer import MAX_FILE_BYTES
-    from scale_bema.posthoc.export import export_checkpoint
+    from scale_bema.posthoc.export import Wanted, export_checkpoint
+    from scale_bema.posthoc.inputs import find_checkpoint
+    from scale_bema.posthoc.output import Options
 
-    checkpoint = find_checkpoint(args.checkpoint)
-    limit = MAX_FILE_BYTES if args.max_file_bytes is None else args.max_file_bytes
-    written = export_checkpoint(
-        checkpoint, args.output_dir, choice, limit, merge_adapter=args.merge_adapter
-    )
-    print(printable(f"Wrote {written} of {checkpoint} to {args.output_dir}"))
+    def say(line: str) -> None:
+        print(printable(line), file=sys.stderr)
+
+    names = "allow_pickle", "format", "hf_config", "max_file_bytes"
+    options = Options(**{n: value for n in names if (value := getattr(args, n)) is not None})
+    checkpoint, notes = find_checkpoint(args.path, args.step, args.allow_pickle)
+    for note in notes:
+        say(note)
+    wanted = Wanted(choice, args.gamma, args.merge_adapter)
+    record = export_checkpoint(checkpoint, args.output_dir, wanted, options, say)
+    written = str(Choice.from_json(record.as_json()))
+    window = "" if args.gamma is None else f" at γ = {args.gamma:g}"
+    print(printable(f"Wrote {written}{window} of {checkpoint} to {args.output_dir}"))
     return 0

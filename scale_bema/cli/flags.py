@@ -35,3 +35,12 @@ def _int64(text: str) -> int:
     if abs(number := int(text)) >= 2**63:
         raise argparse.ArgumentTypeError("whole numbers must be below 2^63")
     return number
+
+
+def add_checkpoint_flags(parser: Parser) -> None:
+    """Those that `export` and `average` share."""
+    add = parser.add_argument
+    add("--allow_pickle", action="store_true", help="read pickled checkpoints, which can run code")
+    add("--format", choices=["hf", "megatron"], help="safetensors, or a checkpoint for Megatron")
+    add("--hf_config", metavar="MODEL", help="a config.json, its folder or a Hub name (looked for)")
+    add("--max_file_bytes", metavar="N", type=int, help="split the weights into such files (5 GB)")

@@ -15,7 +15,7 @@ COMMANDS = {
     "average": "average the checkpoints of a run that is over",
     "data": "show what the trainer would learn from the data, and what it would drop",
     "doctor": "say which engines, devices and kernels work here",
-    "export": "write the averaged or live model from a trainer checkpoint",
+    "export": "write the average that any checkpoint holds, also with another window",
     "metrics": "merge TensorBoard logs, check them, list a run's attempts",
     "plan": "project the average's memory and update time on each rank",
     "report": "plot runs' losses and print their verdicts",

@@ -1,12 +1,18 @@
-"""Which library a model comes from, told without importing any of them."""
+"""Which library a model comes from, told without importing any, and what it would load."""
 
 import copy
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
+from scale_bema.errors import UnsupportedError
 from scale_bema.export import hub_kernels
+from scale_bema.sharding.names import named_tensors, plain_name
+from scale_bema.text import first_few
+
+_PEFT_LEVELS = re.compile(r"\.(base_layer|original_module|token_adapter)\b")
 
 
 def is_transformers_model(model: Any) -> bool:
@@ -42,4 +48,45 @@ def meta_model(config: Mapping[str, Any]) -> Any:
         with torch.device("meta"), hub_kernels.restricted():
             return model_class(model_class.config_class.from_dict(copy.deepcopy(dict(config))))
     except Exception:  # custom code, a missing extra, a config from another release, …
+        return None
+
+
+def check_loadable(model: Any, trained: Collection[str]) -> None:
+    """Raise if the model's class, built from its config, lacks a tensor that has been trained."""
+    base = base_model(model)
+    if (fresh := _rebuilt(base)) is None:
+        return
+    adapters, trained = set(getattr(model, "peft_config", ())), set(map(plain_name, trained))
+    changed = {
+        id(t) for key, t in named_tensors(model).items() if t.requires_grad or key in trained
+    }
+    names = [
+        _PEFT_LEVELS.sub("", key)
+        for key, tensor in named_tensors(base).items()
+        if id(tensor) in changed and adapters.isdisjoint(key.split("."))
+    ]
+    check_known(names, fresh.state_dict().keys(), type(fresh).__name__)
+
+
+def check_known(trained: Collection[str], known: Collection[str], class_name: str) -> None:
+    if unknown := [name for name in trained if name not in known]:
+        raise UnsupportedError(
+            f"An export would load as another model: {class_name} does not know, and so would "
+            f"drop, {len(unknown)} trained tensor(s): {first_few(unknown, 2)}. Use PEFT's adapters "
+            f"or a subclass that builds these layers, or save the model your own way inside "
+            f"`with bema.swapped()`."
+        )
+
+
+def _rebuilt(model: Any) -> Any:
+    """The model as its library builds it before a load, without weights. None if that fails."""
+    model_class: Any = original_class(model)
+    try:
+        with torch.device("meta"), torch.random.fork_rng(devices=[]):
+            if is_diffusers_model(model):
+                return model_class.from_config(model.config)
+            if is_transformers_model(model):
+                with hub_kernels.restricted():
+                    return model_class(copy.deepcopy(model.config))
+    except Exception:  # a constructor that takes more than a config, or that needs values
         return None

@@ -15,6 +15,7 @@ from scale_bema.export.conversion import renames, to_disk_layout
 from scale_bema.export.json_files import edited
 from scale_bema.export.libraries import (
     base_model,
+    check_loadable,
     is_diffusers_model,
     is_transformers_model,
     original_class,
@@ -73,16 +74,21 @@ def format_for(
     dtype_of = partial(_dtype_in_file, base_model(model), dtype)
     if merge_adapter:
         own = _merged_format(Merge(model), dtype_of)
-    elif getattr(model, "peft_config", None):
-        own = replace(_adapter_format(model, trained), dtype_of=dtype_of)
     else:
-        own = replace(_whole_format(model), dtype_of=dtype_of)
+        own = replace(own_format(model, trained), dtype_of=dtype_of)
 
     def write_extras(folder: Path, weights_dtype: torch.dtype) -> None:
+        check_loadable(model, trained)
         own.write_extras(folder, dtype or weights_dtype)
         source_files.write_for(model, tokenizer, folder)
 
     return replace(own, write_extras=write_extras)
+
+
+def own_format(model: Any, trained: Collection[str]) -> ModelFormat:
+    """Without the files that come from the folder that the model was loaded from."""
+    is_adapter = getattr(model, "peft_config", None)
+    return _adapter_format(model, trained) if is_adapter else _whole_format(model)
 
 
 def _dtype_in_file(model: Any, dtype: torch.dtype | None, piece: LazyShard) -> torch.dtype:

@@ -22,11 +22,13 @@ class ExportRecord:
     average: str | None = None
     bema: BEMAConfig | None = None
     checkpoints: list[int] | None = None
-    """The steps that `scale-bema average` averaged."""
+    """The steps that `scale-bema average`, or an export with another γ, combined."""
     folders: list[str] | None = None
     """Their paths, if it was given a list of them."""
     coefficients: list[float] | None = None
     """The weight of each, before any shrink, if the average is a weighted mean of them alone."""
+    coverage: float | None = None
+    """For another γ than the run kept: the share of its window that the checkpoints gave."""
     run: str | None = None
     verdict: dict[str, Any] | None = None
     """At the end of a run: how these weights were chosen, and what they gained."""

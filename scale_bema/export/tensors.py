@@ -82,6 +82,17 @@ def read_whole(tensor: LazyShard) -> torch.Tensor:
     return torch.empty(tensor.shard.shape, dtype=tensor.dtype) if whole is None else whole
 
 
+def first_row(tensor: LazyShard) -> torch.Tensor:
+    """Along the last dimension. A vector is its own first row."""
+    *outer, width = tensor.shard.shape or (None,)
+    rows = tuple(slice(0, min(n, 1)) for n in outer)
+    return tensor.read(rows if width is None else (*rows, slice(0, width))).flatten().float()
+
+
+def start_alike(one: LazyShard, other: LazyShard) -> bool:
+    return one.shard.shape == other.shard.shape and torch.equal(first_row(one), first_row(other))
+
+
 @dataclass(frozen=True)
 class DerivedRead:
     """A tensor's `read` that draws on computations, whose other results other tensors read."""

@@ -1,1 +1,1 @@
-"""Averaging and exporting runs that have finished."""
+"""`scale-bema export` and `scale-bema average`: averaged weights from a run's checkpoints."""

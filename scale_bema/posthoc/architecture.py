@@ -1,10 +1,16 @@
 """What a weights file does not say: which tensors are buffers, and which names mean the same."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
+from scale_bema.export.tensors import blocks, first_row, read_whole
+from scale_bema.sharding.shard import LazyShard
+
+_MASK_VALUES = (0.0, 1.0, -torch.inf)
 # BatchNorm's statistics, and the biases with which routers balance their experts.
 _USUAL_BUFFERS = frozenset(
     {"running_mean", "running_var", "e_score_correction_bias", "expert_bias"}
@@ -48,6 +54,33 @@ class Architecture:
                 for new, old in _OLD_NAMES.items():
                     yield moved.replace(new, old)
                     yield moved.replace(old, new)
+
+
+def is_mask_or_direction(versions: Sequence[LazyShard]) -> bool:
+    """Whether one tensor is a mask in every checkpoint, or a unit vector. A mean would be neither.
+
+    It tells such buffers by their values, where no class names them. The newest version is last.
+    """
+    newest = versions[-1]
+    if newest.shard.numel < 2:
+        return False
+    if newest.shard.numel == max(newest.shard.shape):
+        tolerance = max(torch.finfo(newest.dtype).eps / 2, 1e-5)
+        if all(
+            abs(read_whole(each).double().norm() - 1) <= tolerance for each in reversed(versions)
+        ):
+            return True
+    # Nearly every weight fails on its first row. A tensor of only zeros or only ones may be any.
+    if not _has_mask_values(first_row(newest)):
+        return False
+    is_mask = all(_has_mask_values(each.read(b)) for each in versions for b in blocks(each))
+    return (
+        is_mask and len({x for b in blocks(newest) for x in newest.read(b).unique().tolist()}) > 1
+    )
+
+
+def _has_mask_values(values: torch.Tensor) -> bool:
+    return bool(torch.isin(values.float(), torch.tensor(_MASK_VALUES)).all())
 
 
 def _ending(key: str) -> str:

@@ -1,128 +1,168 @@
-"""Exporting a model from a trainer checkpoint, in one process and a block at a time."""
+"""Exporting the average that a checkpoint holds, in one process and a block at a time."""
 
 import warnings
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from scale_bema import file_names
+from scale_bema.averaging.average_set import Progress
 from scale_bema.averaging.blend import LIVE, THETA
 from scale_bema.averaging.choice import Choice
+from scale_bema.averaging.norm_statistics import is_statistic
 from scale_bema.averaging.state import blended
-from scale_bema.checkpoint.store import Store
-from scale_bema.checkpoint.tensor_file import DTYPES
-from scale_bema.errors import DamagedCheckpointError, InputError
-from scale_bema.export.conversion import rearranged
-from scale_bema.export.json_files import edited, settings_in, token_ids
-from scale_bema.export.libraries import meta_model
-from scale_bema.export.model_format import ADAPTER, MODEL, ModelFormat
+from scale_bema.errors import CheckpointError, InputError
 from scale_bema.export.record import ExportRecord, read_record
-from scale_bema.export.source_files import complete, copy_model_files, local_folder
-from scale_bema.export.tensors import Tensors
-from scale_bema.export.writer import MAX_FILE_BYTES, export
-from scale_bema.posthoc.lora import base_to_merge
+from scale_bema.export.tensors import Tensors, lazy, spec_of, specs_of
+from scale_bema.export.writer import main_dtype
+from scale_bema.file_names import BEMA_MODEL, CHECKPOINTS
+from scale_bema.posthoc import output, trainer
+from scale_bema.posthoc.inputs import checkpoints_in, named_step, step_of
+from scale_bema.posthoc.layout import Layout, layout_of
+from scale_bema.posthoc.output import Options
+from scale_bema.posthoc.stored import Align, StoredState, states_in, weights_of, why_no_state
+from scale_bema.posthoc.window import best_series
 from scale_bema.run_folder import average_state
 from scale_bema.run_folder.trainer_state import TrainerCheckpoint
 from scale_bema.sharding import assembly
+from scale_bema.weights import Weights, open_weights
+from scale_bema.weights.detect import kind_of
 
-# Checking a large state beforehand would read it from the disk twice.
-_whole = partial(Store.whole, verify_now=False)
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    choice: Choice
+    gamma: float | None = None
+    """Of a power average, in place of the one that the run kept."""
+    merge_adapter: bool = False
+    others: Sequence[Path] | None = None
+    """The checkpoints that give another γ. By default those beside the exported one."""
 
 
 def export_checkpoint(
-    checkpoint: Path,
-    target: Path,
-    choice: Choice,
-    max_file_bytes: int = MAX_FILE_BYTES,
-    *,
-    merge_adapter: bool = False,
-) -> str:
-    """Write what the trainer would have exported at that step. Returns which weights they are."""
-    saved = TrainerCheckpoint.open(checkpoint)
-    saved.check_model_files()
-    state = saved.state
-    files = checkpoint / file_names.MODEL_FILES
-    config = files / ("adapter_config.json" if saved.run.lora else "config.json")
-    if not config.is_file():
-        raise DamagedCheckpointError(f"{config} is missing.")
-    record = ExportRecord("live", saved.run.step)
-    pieces = [
-        _whole(state, "masters", key)._replace(dtype=DTYPES[code])
-        for key, code in saved.dtypes.items()
-    ]
-    if choice.weights != "live":
-        if saved.run.bema is None:
-            raise InputError(
-                f"{checkpoint} is from a run without --bema. It has only live weights."
-            )
-        average = Store(saved.average_folder(), average_state.KIND)
-        averages, progress = average_state.settings(average, choice.weights)
-        if choice == Choice():
-            choice = _shipped_at(checkpoint, progress.step) or choice
-        choice = averages.resolve(choice, progress)
-        blend, record = (
-            averages.blend(choice, progress),
-            ExportRecord.of(averages, choice, progress),
+    checkpoint: Path, target: Path, wanted: Wanted, options: Options, say: Say = print
+) -> ExportRecord:
+    """Write what `bema.export` would have written at that step."""
+    if wanted.gamma is not None and wanted.choice.weights not in ("bema", "power"):
+        raise InputError(f"--gamma gives a power average, not --weights {wanted.choice.weights}.")
+    state, weights, align = _open(checkpoint, wanted.choice, options)
+    say(f"Reading {weights.description}{f', and the state in {state.path}' if state else ''}.")
+    averaged: Tensors = {}
+    if state is None:
+        record = ExportRecord("live", step_of(checkpoint, options.allow_pickle) or 0)
+    else:
+        averaged, record = _average(state, weights, align, wanted, options, say)
+    for key, tensor in averaged.items():
+        live = weights.tensors[key]
+        spec = spec_of(live)._replace(dtype=options.dtype or live.dtype)
+        averaged[key] = assembly.finite(lazy(key, spec, tensor.read))
+    weights = replace(weights, tensors=weights.tensors | averaged)
+
+    layout = Layout()
+    if wanted.merge_adapter:
+        layout = _merging(weights)
+    elif options.format != "megatron":
+        layout = layout_of(weights, state.plan if state else None, options.hf_config)
+    for note in layout.notes:
+        say(note)
+    output.write(target, weights, layout, record, options)
+    return record
+
+
+def _open(
+    checkpoint: Path, choice: Choice, options: Options
+) -> tuple[StoredState | None, Weights, Align]:
+    """The first state that fits the weights. A killed save may have left one that does not."""
+    faults = []
+    needs_no_state = choice == Choice("live") and kind_of(checkpoint) == "trainer"
+    for state in () if needs_no_state else states_in(checkpoint, options.allow_pickle):
+        try:
+            return state, *weights_of(state, checkpoint, options.allow_pickle, options.hf_config)
+        except CheckpointError as fault:
+            faults.append(fault)
+    if faults:
+        raise faults[0]
+    if choice != Choice("live"):
+        raise InputError(
+            f"{why_no_state(checkpoint, options.allow_pickle)} It has only live weights, which "
+            f"`scale-bema average` can merge with those of other checkpoints."
         )
+    return None, open_weights(checkpoint, allow_pickle=options.allow_pickle), dict
+
+
+def _average(
+    state: StoredState, weights: Weights, align: Align, wanted: Wanted, options: Options, say: Say
+) -> tuple[Tensors, ExportRecord]:
+    """The trained tensors, under the names of `weights`."""
+    choice, groups = wanted.choice, dict(state.groups)
+    name = choice.weights if wanted.gamma is None else "power"
+    averages, progress = average_state.settings(state.meta, name)
+    if wanted.gamma is None:
+        if choice == Choice():
+            choice = _shipped_at(weights.path, progress) or choice
+        choice = averages.resolve(choice, progress)
+        blend = averages.blend(choice, progress)
+        record = ExportRecord.of(averages, choice, progress)
         if blend == LIVE and choice.weights != "live":
             warnings.warn(averages.no_update_warning(choice, progress), stacklevel=2)
-        for index, live in enumerate(pieces):
-            key = live.shard.key
-            terms = [live if n == THETA else _whole(average, n, key) for n in blend.terms]
-            pieces[index] = blended(terms, blend, live.dtype)
-    pieces = [*map(assembly.finite, pieces)]
-    pieces += [_whole(state, "unaveraged", key) for key in state.tensors["unaveraged"]]
+    else:
+        others = wanted.others or checkpoints_in(weights.path.absolute().parent)
+        earlier = _earlier_states(others, weights.path, state, options, say)
+        series = best_series(state, earlier, wanted.gamma, choice.average)
+        say(str(series))
+        groups[series.method.key] = series.tensors()
+        blend, record = series.read(averages, progress, choice)
 
-    def copy_files(folder: Path, _: object) -> None:
-        copy_model_files(files, folder)
-        # For a checkpoint that has only the files that Transformers saves.
-        complete(folder, local_folder(saved.run.settings.get("model")), is_origin=True)
-        # Only newer checkpoints have this key, and their trainer has added the tokens itself.
-        if "encoding" not in state.meta["run"] and (files / "chat_template.jinja").exists():
-            _stop_at_end_of_turn(folder)
-
-    model_format = ModelFormat(
-        ADAPTER if saved.run.lora else MODEL, partial(_convert, saved), copy_files
-    )
-    if merge_adapter:
-        frozen, model_format = base_to_merge(saved)
-        pieces += frozen
-    export(target, pieces, model_format, record, max_file_bytes)
-    return str(Choice.from_json(record.as_json()))
+    for_statistics = averages.without_extrapolation(blend, progress)
+    names = {*blend.terms, *for_statistics.terms} - {THETA}
+    terms = {name: align(groups[name]) for name in names} | {THETA: weights.tensors}
+    tensors = {}
+    for key in align(state.tensors):
+        own = for_statistics if is_statistic(key) else blend
+        pieces = [terms[name][key] for name in own.terms]
+        tensors[key] = blended(pieces, own, weights.tensors[key].dtype)
+    return tensors, record
 
 
-def _shipped_at(checkpoint: Path, step: int) -> Choice | None:
+def _earlier_states(
+    checkpoints: Sequence[Path], last: Path, like: StoredState, options: Options, say: Say
+) -> Iterator[StoredState]:
+    for checkpoint in checkpoints:
+        step, end = named_step(checkpoint), named_step(last)
+        if step is not None and end is not None and step >= end:
+            continue
+        try:
+            states = [*states_in(checkpoint, options.allow_pickle)]
+        except CheckpointError as fault:
+            say(f"Left out {checkpoint}. {fault}")
+            continue
+        # A checkpoint may hold the states of several models.
+        yield from [state for state in states if state.path.name == like.path.name] or states
+
+
+def _shipped_at(checkpoint: Path, progress: Progress) -> Choice | None:
     """What the run's end chose at this step, which came after the checkpoint was written."""
     for path in (checkpoint.absolute(), checkpoint.resolve()):  # either may pass through a link
-        record = read_record(path.parent.parent / file_names.BEMA_MODEL)
-        in_run = path.parent.name == file_names.CHECKPOINTS
-        if in_run and "verdict" in record and record["step"] == step:
+        run = path.parent.parent if path.parent.name == CHECKPOINTS else path.parent
+        record = read_record(run / BEMA_MODEL)
+        if "verdict" in record and (record["step"], record.get("run")) == (
+            progress.step,
+            progress.run,
+        ):
             return Choice.from_json(record)
     return None
 
 
-def _stop_at_end_of_turn(folder: Path) -> None:
-    """A base model's `eos_token_id` lacks the tokens with which its chat template ends a turn."""
-    from transformers import AutoTokenizer
-
-    from scale_bema.data.chat import ConversationFormat
-
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    stops = dict.fromkeys(ConversationFormat(tokenizer, with_tools=False, variables={}).stop_tokens)
-    file = folder / "generation_config.json"
-    with edited(file if file.exists() else folder / "config.json") as settings:
-        known = token_ids(settings.get("eos_token_id"))
-        if added := [t for t in stops if tokenizer.convert_tokens_to_ids(t) not in known]:
-            settings["eos_token_id"] = known + tokenizer.convert_tokens_to_ids(added)
-            warnings.warn(
-                f"This checkpoint does not record whether its run trained on chats. In case it "
-                f"did, the export's eos_token_id also has {', '.join(added)}.",
-                stacklevel=2,
-            )
-
-
-def _convert(saved: TrainerCheckpoint, tensors: Tensors) -> Tensors:
-    """A checkpoint records the export's names, unless tensors are also split or joined."""
-    if renamed := saved.exported_as:
-        return {name: t for key, t in tensors.items() if (name := renamed.get(key, key))}
-    model = meta_model(settings_in(saved.path / file_names.MODEL_FILES / "config.json"))
-    return tensors if model is None else rearranged(model, tensors)
+def _merging(adapter: Weights) -> Layout:
+    if adapter.kind != "trainer":
+        raise InputError(
+            "--merge_adapter is for the checkpoints of scale_bema's trainer. Export the adapter, "
+            "and merge it with PEFT's `merge_and_unload`."
+        )
+    base, merged = trainer.base_to_merge(TrainerCheckpoint.open(adapter.path))
+    dtype = main_dtype(specs_of(base).values())
+    return Layout(
+        lambda tensors: merged.convert(base | tensors),
+        lambda folder: merged.write_extras(folder, dtype),
+    )

@@ -2,27 +2,25 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from scale_bema.errors import CheckpointError, InputError, UnsupportedError
 from scale_bema.export.conversion import rearranged
 from scale_bema.export.libraries import meta_model
-from scale_bema.export.reader import TRAINER_STATE, ModelFolder
-from scale_bema.export.tensors import live_spec, placeholders
-from scale_bema.posthoc.architecture import Architecture
-from scale_bema.posthoc.formats import trainer
-from scale_bema.posthoc.inputs import NAME, Inputs
-from scale_bema.posthoc.sharded import (
-    Folder,
-    ReadOptions,
-    ShardedCheckpoint,
-    choose_layout,
-    open_folder,
-)
-from scale_bema.sharding.shard import LazyShard, TensorSpec
+from scale_bema.export.model_format import ADAPTER
+from scale_bema.export.tensors import Tensors, live_spec, placeholders
+from scale_bema.posthoc import megatron_names, trainer
+from scale_bema.posthoc.architecture import Architecture, is_mask_or_direction
+from scale_bema.posthoc.inputs import NAME, TRAINER_STATE, Inputs
+from scale_bema.posthoc.layout import Layout, layout_of, transformers_config
+from scale_bema.posthoc.output import Options
+from scale_bema.posthoc.stored import states_in
+from scale_bema.run_folder.trainer_state import TrainerCheckpoint
 from scale_bema.text import first_few
+from scale_bema.weights import Weights, open_weights
+from scale_bema.weights.detect import kind_of
+from scale_bema.weights.model_folder import fetch
 
 _FAULTS_SHOWN = 10
 _WITHOUT_ORIGIN = "`--method power`, without --shrink, needs no θ₀."
@@ -31,24 +29,17 @@ _ADAPTER_SCALE = ("peft_type", "lora_alpha", "alpha_pattern", "use_rslora")
 
 
 @dataclass(frozen=True)
-class Source:
-    """A folder, read by the names that the last checkpoint uses."""
-
-    model: Folder
-    renamed: Mapping[str, str]
-
-    def piece(self, key: str) -> LazyShard:
-        return self.model.piece(self.renamed.get(key, key))
-
-
-@dataclass(frozen=True)
 class History:
-    origin: Source | None
+    """All have the averaged tensors under the last checkpoint's names."""
+
+    origin: Weights | None
     """θ₀, if it is needed."""
-    checkpoints: Mapping[int, Source]
+    checkpoints: Mapping[int, Weights]
     """Those after θ₀, by step and in order."""
     averaged: Collection[str]
     """The parameters. Any other tensor is the last checkpoint's."""
+    layout: Layout
+    """From those names to the result."""
 
 
 def open_history(
@@ -56,80 +47,128 @@ def open_history(
     used: Collection[int],
     start: int | None,
     initial: str | None,
-    options: ReadOptions,
+    options: Options,
     say: Callable[[str], None],
 ) -> History:
     """Check the `used` checkpoints. With a `start`, also θ₀: `initial`, or else that checkpoint."""
-    models = _open_all(inputs, used, options)
-    last = models[max(models)]
+    opened = _open_all(inputs, used, options)
+    last = opened[max(opened)]
     if "quantization_config" in last.config:
-        raise UnsupportedError(f"{last.folder} is quantised, and its weights cannot be averaged.")
-    origin = None if start is None else _open_origin(inputs, start, initial, last, options)
-    folders = [*filter(None, [origin, *models.values()])]
-    choose_layout(folders, options, say)
+        raise UnsupportedError(f"{last.path} is quantised, and its weights cannot be averaged.")
+    origins = [] if start is None else [_open_origin(inputs, start, initial, last, options)]
+    models, layout = _under_one_set_of_names([*origins, *opened.values()], options, say)
 
-    skeleton = meta_model(last.config)
+    skeleton = None if last.kind == "megatron" else meta_model(layout.config)
+    architecture = Architecture()
     if skeleton is not None:
-        _use_disk_layout(skeleton, folders)
-    elif isinstance(last, ModelFolder) and not last.is_adapter:
-        say("Transformers does not know this model's class, so buffers are told by their names.")
-    architecture = Architecture() if skeleton is None else Architecture.of(skeleton)
-    if isinstance(last, ShardedCheckpoint):
-        architecture = replace(
-            architecture, buffers={*architecture.buffers, *last.contents.buffers}
-        )
+        architecture, models = Architecture.of(skeleton), _in_disk_layout(skeleton, models)
+    last = models[-1]
+    architecture = replace(architecture, buffers={*architecture.buffers, *(last.buffers or ())})
     matcher = _Matcher(last, architecture)
-    sources, faults = {}, {}
-    for step, model in models.items():
+    checkpoints, faults = {}, {}
+    for step, model in zip(opened, models[len(origins) :], strict=True):
         try:
-            sources[step] = matcher.match(model, may_hold_more=False)
+            checkpoints[step] = matcher.match(model, may_hold_more=False)
         except CheckpointError as error:
             faults[step] = str(error)
     if faults:
         raise CheckpointError(_listed(faults, inputs))
-    if origin is None:
-        return History(None, sources, matcher.averaged)
+    averaged = set(matcher.averaged)
+    if skeleton is None and last.buffers is None:
+        tensors = [model.tensors for model in checkpoints.values()]
+        kept = [key for key in matcher.averaged if is_mask_or_direction([t[key] for t in tensors])]
+        if kept:
+            say(f"Masks and unit vectors are the last checkpoint's: {first_few(kept, 3)}.")
+        averaged -= set(kept)
     try:
-        return History(matcher.match(origin, may_hold_more=True), sources, matcher.averaged)
+        origin = matcher.match(models[0], may_hold_more=True) if origins else None
     except CheckpointError as error:
         raise CheckpointError(f"{error} It cannot be θ₀. {_ways(last, used)}") from None
+    return History(origin, checkpoints, averaged, layout)
 
 
-def _use_disk_layout(skeleton: Any, folders: Iterable[Folder]) -> None:
+def _under_one_set_of_names(
+    models: list[Weights], options: Options, say: Callable[[str], None]
+) -> tuple[list[Weights], Layout]:
+    """Megatron's names stay, for a result that it can load. Any others become the export's."""
+    last = models[-1]
+    newest = next((model for model in reversed(models) if not model.is_model_folder), last)
+    state = next(states_in(newest.path, options.allow_pickle), None)
+    fits = state and (newest.kind == "megatron" or state.tensors.keys() <= newest.tensors.keys())
+    homes = [model.path for model in reversed(models)]
+    layout = layout_of(newest, state.plan if state and fits else None, options.hf_config, homes)
+    if newest.kind != "safetensors":
+        say(f"Reading {newest.description}.")
+    for note in layout.notes:
+        say(note)
+
+    def converted(model: Weights) -> Weights:
+        if last.kind == "megatron" and model.is_model_folder:
+            config = transformers_config(model.config)
+            return replace(
+                model, tensors=megatron_names.from_hf(config, last.tensors, model.tensors)
+            )
+        if last.kind == "megatron":
+            return replace(model, tensors=megatron_names.padded_like(last.tensors, model.tensors))
+        if model.is_model_folder or (model.kind == "safetensors" and newest.kind != "safetensors"):
+            return model
+        try:
+            tensors = layout.convert(model.tensors)
+        except InputError as error:
+            raise CheckpointError(f"{model.path} does not match {newest.path}. {error}") from None
+        reads = {id(model.tensors[key].read) for key in model.buffers or () if key in model.tensors}
+        buffers = model.buffers and {key for key, t in tensors.items() if id(t.read) in reads}
+        config = model.config or layout.config
+        return replace(model, tensors=tensors, buffers=buffers, stem=layout.stem, config=config)
+
+    models = [*map(converted, models)]
+    if last.kind == "megatron":
+        return models, layout
+    return models, replace(layout if newest is last else layout_of(last, None, None), convert=dict)
+
+
+def _in_disk_layout(skeleton: Any, models: Iterable[Weights]) -> list[Weights]:
     """Convert the folders that have the names of the model in memory, such as fused experts."""
     in_memory = placeholders({key: live_spec(t) for key, t in skeleton.state_dict().items()})
     only_in_memory = in_memory.keys() - rearranged(skeleton, in_memory).keys()
-    for folder in folders:
-        keys = folder.specs().keys()
-        if keys & only_in_memory and keys <= in_memory.keys():
-            folder.convert(partial(rearranged, skeleton))
+    return [
+        replace(model, tensors=rearranged(skeleton, model.tensors))
+        if model.tensors.keys() & only_in_memory and model.tensors.keys() <= in_memory.keys()
+        else model
+        for model in models
+    ]
+
+
+def _open(path: Path, options: Options) -> Weights:
+    return open_weights(path, allow_pickle=options.allow_pickle, model_key=options.model_key)
 
 
 def _open_origin(
-    inputs: Inputs, start: int, initial: str | None, last: Folder, options: ReadOptions
-) -> Folder:
+    inputs: Inputs, start: int, initial: str | None, last: Weights, options: Options
+) -> Weights:
     if initial is not None:
-        is_folder = Path(initial).is_dir()
-        return open_folder(Path(initial), options) if is_folder else ModelFolder.find(initial)
+        path = fetch(initial, weights=True)
+        # A published model has no wrapper for --model_key to name.
+        return open_weights(path) if kind_of(path) == "safetensors" else _open(path, options)
     if start in inputs.folders:
-        return open_folder(inputs.folders[start], options)
+        return _open(inputs.folders[start], options)
     if start:
         raise InputError(
             f"--update_after {start} takes θ₀ from {inputs.name(start)}, which is not there. "
             f"{inputs.nearest(start)} {_WITHOUT_ORIGIN}"
         )
-    by_our_trainer = isinstance(last, ShardedCheckpoint) and last.shards.kind == "trainer"
-    if by_our_trainer and not last.is_adapter and (model := trainer.initial_model(last.folder)):
-        return ModelFolder(model)
+    is_our_whole_model = last.kind == "trainer" and last.stem != ADAPTER
+    if is_our_whole_model and (model := trainer.initial_model(TrainerCheckpoint.open(last.path))):
+        return open_weights(model)
     raise InputError(f"There is no {inputs.name(0)} to take θ₀ from. {_ways(last, inputs.folders)}")
 
 
-def _open_all(inputs: Inputs, used: Collection[int], options: ReadOptions) -> dict[int, Folder]:
+def _open_all(inputs: Inputs, used: Collection[int], options: Options) -> dict[int, Weights]:
     folders = {step: inputs.folders[step] for step in used}
     models, faults = {}, {}
     for step, folder in folders.items():
         try:
-            models[step] = open_folder(folder, options)
+            models[step] = _open(folder, options)
         except CheckpointError as error:
             faults[step] = str(error)
     # Whole weights are enough of the others. The last one also gives its config and tokenizer.
@@ -154,55 +193,48 @@ def _open_all(inputs: Inputs, used: Collection[int], options: ReadOptions) -> di
 class _Matcher:
     """Finds the last checkpoint's parameters in other folders."""
 
-    def __init__(self, last: Folder, architecture: Architecture) -> None:
-        self._last, self._specs, self._architecture = last, last.specs(), architecture
-        self.averaged = {
-            key: spec
-            for key, spec in self._specs.items()
-            if spec.dtype.is_floating_point and not architecture.is_buffer(key)
-        }
+    def __init__(self, last: Weights, architecture: Architecture) -> None:
+        self._last, self._architecture = last, architecture
+        self.averaged = [key for key in last.tensors if self._is_parameter(key, last.tensors)]
         if not self.averaged:
-            raise InputError(f"{last.folder} has no floating-point parameters to average.")
+            raise InputError(f"{last.path} has no floating-point parameters to average.")
 
-    def match(self, model: Folder, *, may_hold_more: bool) -> Source:
+    def match(self, model: Weights, *, may_hold_more: bool) -> Weights:
         def mismatch(how: str) -> CheckpointError:
-            return CheckpointError(
-                f"{model.folder} does not match {self._last.folder.name}: {how}."
-            )
+            return CheckpointError(f"{model.path} does not match {self._last.path.name}: {how}.")
 
-        if model.is_adapter != self._last.is_adapter:
-            raise mismatch(f"it holds {'an adapter' if model.is_adapter else 'a whole model'}")
-        for name in _ADAPTER_SCALE if model.is_adapter else ():
-            theirs, ours = model.config.get(name), self._last.config.get(name)
+        last, tensors, is_adapter = self._last, model.tensors, model.stem == ADAPTER
+        if is_adapter != (last.stem == ADAPTER):
+            raise mismatch(f"it holds {'an adapter' if is_adapter else 'a whole model'}")
+        for setting in _ADAPTER_SCALE if is_adapter else ():
+            theirs, ours = model.config.get(setting), last.config.get(setting)
             if (theirs or None) != (ours or None):
-                raise mismatch(f"its {name} is {theirs}, not {ours}")
-        specs = model.specs()
-        names = {key: self._find(key, specs) for key in self.averaged}
-        if missing := [key for key, name in names.items() if name is None]:
+                raise mismatch(f"its {setting} is {theirs}, not {ours}")
+        names = {key: name for key in self.averaged if (name := self._find(key, tensors))}
+        if missing := [key for key in self.averaged if key not in names]:
             raise mismatch(f"it lacks {first_few(missing, 3)}")
-        for key, (shape, _) in self.averaged.items():
-            found = specs[names[key] or key]
-            if found.shape != shape:
-                raise mismatch(f"its {names[key]} has shape {found.shape}, not {shape}")
+        for key, name in names.items():
+            found, shape = tensors[name], last.tensors[key].shard.shape
+            if found.shard.shape != shape:
+                raise mismatch(f"its {name} has shape {found.shard.shape}, not {shape}")
             if not found.dtype.is_floating_point or found.dtype.itemsize == 1:
-                raise mismatch(f"its {names[key]} is quantised to {found.dtype}")
-        if not may_hold_more:
-            more = [
-                key
-                for key, spec in specs.items()
-                if spec.dtype.is_floating_point and self._find(key, self._specs) is None
-            ]
-            if more := [key for key in more if not self._architecture.is_buffer(key)]:
-                raise mismatch(f"it also has {first_few(more, 3)}")
-        return Source(model, {key: name for key, name in names.items() if name and name != key})
+                raise mismatch(f"its {name} is quantised to {found.dtype}")
+        parameters = (key for key in tensors if self._is_parameter(key, tensors))
+        more = [key for key in parameters if self._find(key, last.tensors) is None]
+        if more and not may_hold_more:
+            raise mismatch(f"it also has {first_few(more, 3)}")
+        return replace(model, tensors=tensors | {key: tensors[name] for key, name in names.items()})
 
-    def _find(self, key: str, specs: Mapping[str, TensorSpec]) -> str | None:
-        return next((name for name in self._architecture.spellings(key) if name in specs), None)
+    def _is_parameter(self, key: str, tensors: Tensors) -> bool:
+        return tensors[key].dtype.is_floating_point and not self._architecture.is_buffer(key)
+
+    def _find(self, key: str, tensors: Tensors) -> str | None:
+        return next((name for name in self._architecture.spellings(key) if name in tensors), None)
 
 
-def _ways(last: Folder, found: Collection[int]) -> str:
+def _ways(last: Weights, found: Collection[int]) -> str:
     """How to come by a θ₀."""
-    if last.is_adapter:
+    if last.stem == ADAPTER:
         way = (
             "--initial must name the adapter as it was before the first step, and not the base "
             "model: LoRA's A starts random. Repeat the run's set-up with its seed, and call "

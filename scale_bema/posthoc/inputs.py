@@ -1,24 +1,32 @@
-"""The folders that `scale-bema average` was pointed to: their order, and their steps."""
+"""The checkpoints that a command was pointed to: their order, and their steps."""
 
 import json
 import re
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
 from scale_bema.errors import CheckpointError, InputError
-from scale_bema.export.reader import TRAINER_STATE
 from scale_bema.file_names import CHECKPOINTS, DAMAGED, EXPORT_RECORD
-from scale_bema.posthoc.formats.detect import ACCELERATE_MODEL, find_shards, has_safetensors
-from scale_bema.posthoc.formats.step import named_step, saved_step
+from scale_bema.posthoc.stored import state_folders, states_in
 from scale_bema.run_folder import steps as trainer_steps
+from scale_bema.run_folder.trainer_state import TrainerCheckpoint
 from scale_bema.text import first_few
+from scale_bema.weights.base import reading
+from scale_bema.weights.detect import ACCELERATE_MODEL, Location, kind_of, locate, torch_files
 
 NAME = re.compile(r"checkpoint-([0-9]{1,18})")
+TRAINER_STATE = "trainer_state.json"
+"""The last file that Transformers' Trainer writes to a checkpoint."""
+
+_SUFFIX = r"(?:\.(?:ckpt|pth?|safetensors))?"
+_NAMED = re.compile(rf"(?:(?:.*[-_.])?(?:step|iter)[-_=]?|checkpoint-)([0-9]{{1,18}}){_SUFFIX}")
+_NUMBERED = re.compile(rf"(?:ckpt|checkpoint|model|epoch)?[-_=]?([0-9]{{1,18}}){_SUFFIX}")
 # Where this trainer and Accelerate, torchtitan, and Lightning keep a run's checkpoints.
 _HOMES = (CHECKPOINTS, "checkpoint", "lightning_logs", "version_*")
+_ACCELERATE_FILE = "random_states_0.pkl"
 
 
 @dataclass(frozen=True)
@@ -67,6 +75,38 @@ def find_inputs(paths: Sequence[Path], last_step: int | None, allow_pickle: bool
     return replace(inputs, folders=kept)
 
 
+def find_checkpoint(path: Path, step: int | None, allow_pickle: bool) -> tuple[Path, list[str]]:
+    """`path` if it is a checkpoint. Of a run, that of `step` or its newest. Also returns notes."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    if not checkpoints_in(path):
+        if step is not None and (own := step_of(path, allow_pickle)) != step:
+            raise InputError(
+                f"--step picks a checkpoint of a run, and {path} is one of step {own}."
+            )
+        return path, []
+    inputs = find_inputs([path], step, allow_pickle)
+    checkpoints, notes = [*inputs.folders.values()], []
+    while step is None and len(checkpoints) > 1 and (why := _why_unfinished(*checkpoints[-2:])):
+        notes.append(f"Left out {checkpoints.pop()}, which is not finished: {why}.")
+    return checkpoints[-1], notes
+
+
+def _why_unfinished(previous: Path, checkpoint: Path) -> str | None:
+    """By what each tool writes last. A run may be saving its newest checkpoint right now."""
+    for name in ("latest", "latest_checkpointed_iteration.txt"):  # DeepSpeed's and Megatron's
+        if (tracker := checkpoint.parent / name).is_file():
+            tracked = tracker.read_text(errors="replace").strip()
+            step = int(tracked) if tracked.isdecimal() else named_step(Path(tracked))
+            if step is not None and step < (named_step(checkpoint) or 0):
+                return f"{name} names an earlier one"
+    if (previous / TRAINER_STATE).exists() and not (checkpoint / TRAINER_STATE).exists():
+        return f"it has no {TRAINER_STATE}"
+    if kind_of(previous) == "dcp" and not any(checkpoint.glob("**/.metadata")):
+        return "it has no .metadata"
+    return None
+
+
 def _holds_damaged(folder: Path) -> bool:
     return folder.name == DAMAGED and bool(trainer_steps.checkpoints(folder))
 
@@ -79,12 +119,9 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def _from_run(root: Path, allow_pickle: bool) -> Inputs:
-    folders = _checkpoints_in(root)
-    if not folders:
-        hint = ""
-        if NAME.fullmatch(root.resolve().name) or find_shards(root):
-            hint = " Name the folder above it, or list two or more model folders."
-        raise InputError(f"{root} has no checkpoint-N folders, nor sharded checkpoints.{hint}")
+    if not (folders := checkpoints_in(root)):
+        hint = " Name the folder above it, or list two or more." if locate(root) else ""
+        raise InputError(f"{root} holds no checkpoints of a run.{hint}")
     found: dict[int, Path] = {}
     for path in folders:
         if (step := named_step(path)) is not None and found.setdefault(step, path) != path:
@@ -94,27 +131,35 @@ def _from_run(root: Path, allow_pickle: bool) -> Inputs:
     for path in sorted((p for p in folders if named_step(p) is None), key=Path.is_symlink):
         if path.resolve() in map(Path.resolve, found.values()):
             continue
-        if (step := _step(path, allow_pickle)) is None:
+        if (step := step_of(path, allow_pickle)) is None:
+            pickles = "" if allow_pickle else " A step in a pickle needs --allow_pickle."
             raise InputError(
                 f"Neither the name nor the contents of {path} give its step. List the checkpoints, "
-                f"oldest first, for `--method mean` or `wsm`, or name them step-N."
+                f"oldest first, for `--method mean` or `wsm`, or name them step-N.{pickles}"
             )
         if found.setdefault(step, path) != path:  # such as last.ckpt
             notes.append(f"Left out {path}, which has the step of {found[step].name}.")
     return Inputs(dict(sorted(found.items())), root, notes=notes)
 
 
-def _checkpoints_in(root: Path) -> list[Path]:
+def checkpoints_in(root: Path) -> list[Path]:
+    """A run's checkpoints, as folders or files. None if `root` is a checkpoint itself."""
+    if root.is_file():
+        return []
     folders = [path for path in _entries(root) if not path.is_file() and path.name[0] != "."]
     if by_trainer := [path for path in folders if NAME.fullmatch(path.name)]:
         return by_trainer
-    if NAME.fullmatch(root.resolve().name) or (root / ACCELERATE_MODEL).is_dir():
+    marks = (TRAINER_STATE, ACCELERATE_MODEL, _ACCELERATE_FILE, "model/.metadata")
+    if NAME.fullmatch(root.resolve().name) or any((root / mark).exists() for mark in marks):
         return []
     homes = [home for pattern in _HOMES for home in sorted(root.glob(pattern)) if home.is_dir()]
     own = [path for path in folders if path not in homes and _is_checkpoint(path)]
+    own = own or [f for f in torch_files(root) if f.suffix == ".ckpt" or re.search("[0-9]", f.name)]
     if any(named_step(path) is not None for path in own):
         return own
-    inner = {home: found for home in homes if (found := _checkpoints_in(home))}
+    if named_step(root.resolve()) is not None and not homes:
+        return []
+    inner = {home: found for home in homes if (found := checkpoints_in(home))}
     if len(inner) > 1:
         raise InputError(
             f"{root} holds several runs: {first_few(map(str, inner), 3)}. Name one, or list the "
@@ -124,31 +169,34 @@ def _checkpoints_in(root: Path) -> list[Path]:
 
 
 def _is_checkpoint(folder: Path) -> bool:
-    if (shards := find_shards(folder)) and shards.kind == "trainer":
-        # One under another name has been set aside.
-        return named_step(folder) is not None
-    if shards or named_step(folder) is None:
-        return bool(shards)
-    # A save that has only begun, or a last one in safetensors, as torchtitan can make it.
-    is_export = (folder / EXPORT_RECORD).exists()
-    return not _entries(folder) or (has_safetensors(folder) and not is_export)
+    kind, is_named = kind_of(folder), named_step(folder) is not None
+    if kind == "trainer":
+        return is_named  # one under another name has been set aside
+    if kind in ("store", "zero", "dcp") or (folder / _ACCELERATE_FILE).exists():
+        return True
+    if any(state != folder for state in state_folders(folder)):
+        return True
+    if not is_named or (folder / EXPORT_RECORD).exists():
+        return False
+    return bool(kind or torch_files(folder) or not _entries(folder))  # a save may have just begun
 
 
 def _from_list(paths: Sequence[Path], allow_pickle: bool) -> Inputs:
     seen: dict[Path, Path] = {}
     for path in paths:
-        _entries(path)  # refuses what is no folder
+        if not path.is_file():
+            _entries(path)  # refuses what cannot be read
         if path.resolve() in seen:
-            raise InputError(f"{seen[path.resolve()]} and {path} are the same folder. Keep one.")
+            raise InputError(
+                f"{seen[path.resolve()]} and {path} are the same checkpoint. Keep one."
+            )
         seen[path.resolve()] = path
-    steps = {path: step for path in paths if (step := _step(path, allow_pickle)) is not None}
+    steps = {path: step for path in paths if (step := step_of(path, allow_pickle)) is not None}
     paths = _in_numeric_order(paths, steps)
     places = dict(enumerate(paths, start=1))
     known = {path: steps[path] for path in paths if path in steps}
     if unknown := [path for path in paths if path not in known]:
-        why = f"{unknown[0]} is not named checkpoint-N and has no {TRAINER_STATE}"
-        if find_shards(unknown[0]):
-            why = f"neither the name nor the contents of {unknown[0]} give its step"
+        why = f"neither the name nor the contents of {unknown[0]} give its step"
         return Inputs(places, why_no_steps=why)
     for (first, earlier), (second, later) in pairwise(known.items()):
         if later <= earlier:
@@ -162,7 +210,7 @@ def _in_numeric_order(paths: Sequence[Path], steps: Mapping[Path, int]) -> list[
     run_of = {
         path: _outer(path).parent.resolve()
         for path in steps
-        if NAME.fullmatch(path.name) or find_shards(path)
+        if named_step(path) is not None or kind_of(path) != "safetensors"
     }
     runs: dict[Path, deque[Path]] = defaultdict(deque)
     for path in sorted(run_of, key=steps.__getitem__):
@@ -173,25 +221,58 @@ def _in_numeric_order(paths: Sequence[Path], steps: Mapping[Path, int]) -> list[
 def _outer(folder: Path) -> Path:
     """The checkpoint that a listed folder is, or whose shards it holds."""
     inner = folder.name in (ACCELERATE_MODEL, "model") or NAME.fullmatch(folder.parent.name)
-    return folder.parent if inner and find_shards(folder) else folder
+    return folder.parent if inner and kind_of(folder) not in (None, "safetensors") else folder
 
 
-def _step(folder: Path, allow_pickle: bool) -> int | None:
-    if match := NAME.fullmatch(folder.name):
-        return int(match[1])
-    if not (shards := find_shards(folder)):
-        return _trainer_step(folder)
-    for step in (named_step(folder), named_step(_outer(folder)), _trainer_step(folder)):
-        if step is not None:
-            return step
-    return saved_step(_outer(folder), shards, allow_pickle)
+def named_step(path: Path) -> int | None:
+    """As in checkpoint-5, step-5, global_step5, iter_0000005 and epoch=0-step=5.ckpt."""
+    if path.name == "release":  # Megatron's name for a converted model that training starts from
+        return 0 if (path / ".metadata").exists() else None
+    return int(match[1]) if (match := _NAMED.fullmatch(path.name)) else None
+
+
+def step_of(path: Path, allow_pickle: bool) -> int | None:
+    return next((int(step) for step in _steps(path, allow_pickle) if step is not None), None)
+
+
+def _steps(path: Path, allow_pickle: bool) -> Iterator[int | None]:
+    """What may tell a checkpoint's step, the most reliable first."""
+    yield from (named_step(path), named_step(_outer(path)))
+    yield _trainer_step(path)
+    location = locate(path) or Location("safetensors", path)
+    if location.kind == "trainer":
+        yield TrainerCheckpoint.open(path).run.step
+    if location.kind in ("zero", "dcp", "torch") and (allow_pickle or not state_folders(path)):
+        location.check_allowed(allow_pickle)
+        with reading(location.path):
+            step = _loop_step(location)
+        yield step
+    yield from (state.step for state in states_in(path, allow_pickle))
+    if location.kind in ("dcp", "torch"):
+        from scale_bema.weights import state_dicts
+
+        number = _NUMBERED.fullmatch(_outer(path).name)
+        if number and not (_outer(path) / _ACCELERATE_FILE).exists():  # it counts its saves
+            yield int(number[1])
+        optimizer = location.path.with_name("optimizer_0")  # Accelerate's
+        saved = state_dicts.load(optimizer if optimizer.is_dir() else location.path)
+        yield state_dicts.step(saved, of_optimizer=True)
+
+
+def _loop_step(location: Location) -> int | None:
+    from scale_bema.weights import state_dicts, zero
+
+    if location.kind == "zero":
+        return zero.step(location.path)
+    lightning = location.path / "meta.pt"
+    return state_dicts.step(state_dicts.load(lightning if lightning.exists() else location.path))
 
 
 def _trainer_step(folder: Path) -> int | None:
     state = folder / TRAINER_STATE
     try:
         step = json.loads(state.read_bytes())["global_step"]
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise CheckpointError(f"{state} gives no global_step: {error!r}.") from None

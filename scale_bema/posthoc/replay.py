@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,21 +11,23 @@ import torch
 
 from scale_bema.averaging import kernels
 from scale_bema.averaging.blend import THETA, THETA0
+from scale_bema.averaging.choice import Choice
 from scale_bema.errors import InputError, NonFiniteError
-from scale_bema.export.adapter_files import DIFFUSERS_LORA
-from scale_bema.export.json_files import edited
-from scale_bema.export.model_format import ModelFormat
 from scale_bema.export.record import ExportRecord
-from scale_bema.export.source_files import complete, local_folder
-from scale_bema.export.writer import MAX_FILE_BYTES, export
-from scale_bema.posthoc.formats.step import named_step
-from scale_bema.posthoc.history import History, Source, open_history
-from scale_bema.posthoc.inputs import Inputs, find_inputs
+from scale_bema.export.source_files import complete, copy_model_files, local_folder
+from scale_bema.export.tensors import lazy
+from scale_bema.posthoc import output
+from scale_bema.posthoc.export import Wanted, export_checkpoint
+from scale_bema.posthoc.history import History, open_history
+from scale_bema.posthoc.inputs import TRAINER_STATE, Inputs, find_inputs, named_step
+from scale_bema.posthoc.output import Options
 from scale_bema.posthoc.recipe import Recipe, make_recipe
-from scale_bema.posthoc.sharded import ReadOptions, ShardedCheckpoint
+from scale_bema.posthoc.stored import states_in
 from scale_bema.sharding import assembly
-from scale_bema.sharding.shard import LazyShard, Region
+from scale_bema.sharding.shard import LazyShard, Region, TensorSpec
+from scale_bema.weights import Weights
 
+_TENSOR_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|pkl|distcp)(\.index\.json)?")
 STRIP = 1 << 21
 """Elements that go through the checkpoints together. Few, so the allocator reuses their memory."""
 
@@ -37,11 +39,8 @@ class Request:
     target: Path
     settings: Mapping[str, Any]
     """The flags that were given for the average. Without `update_freq`, every checkpoint counts."""
+    options: Options
     last_step: int | None = None
-    max_file_bytes: int = MAX_FILE_BYTES
-    dtype: str | None = None
-    """Of the averaged parameters. The default is the one that each has in the model."""
-    options: ReadOptions = field(default_factory=ReadOptions)
 
 
 def average_checkpoints(
@@ -52,35 +51,56 @@ def average_checkpoints(
     _check_target(request, inputs)
     for line in inputs.notes:
         say(line)
-    recipe = make_recipe(inputs, request.settings)
-    end, initial = max(inputs.folders), request.settings.get("initial")
+    end, settings, options = max(inputs.folders), request.settings, request.options
+    if _takes_stored_average(request, inputs):
+        say("The run kept an average. To merge its live weights instead, name a --method.")
+        choice, others = Choice(shrink=settings.get("shrink")), [*inputs.folders.values()]
+        wanted = Wanted(choice, settings.get("gamma"), others=others)
+        return export_checkpoint(inputs.folders[end], request.target, wanted, options, say)
+
+    recipe, initial = make_recipe(inputs, settings), settings.get("initial")
     used = sorted({*recipe.updates, end})
-    history = open_history(inputs, used, recipe.origin, initial, request.options, say)
+    history = open_history(inputs, used, recipe.origin, initial, options, say)
     if history.origin:
-        say(f"θ₀ is {initial or history.origin.model.folder}.")
+        say(f"θ₀ is {initial or history.origin.path}.")
     for line in recipe.notes:
         say(line)
+    last = history.checkpoints[end]
+    passes = 2 if last.kind == "megatron" and options.format == "both" else 1
+    replay = _Replay(history, recipe, lambda fraction: advance(fraction / passes))
+    averaged = {key: replay.averaged(key, options.dtype) for key in history.averaged}
 
-    replay = _Replay(history, recipe, advance)
-    last = history.checkpoints[end].model
-    dtype = getattr(torch, request.dtype) if request.dtype else None
-    pieces = [
-        replay.averaged(last.piece(key), dtype) if key in history.averaged else last.piece(key)
-        for key in last.specs()
-    ]
+    def write_files(folder: Path) -> None:
+        if last.kind == "safetensors" and last.path.is_dir():
+            copy_model_files(last.path, folder, _other_files(last.path))
+        history.layout.write_files(folder)
+        complete(folder, local_folder(initial))
 
-    def write_extras(folder: Path, weights_dtype: torch.dtype) -> None:
-        last.copy_extras(folder)
-        if dtype or isinstance(last, ShardedCheckpoint):
-            with edited(folder / "config.json") as config:  # `from_pretrained` loads in this dtype
-                for key in {"dtype", *config.keys() & {"torch_dtype"}}:
-                    config[key] = str(weights_dtype).removeprefix("torch.")
-        complete(folder, local_folder(last.config.get("base_model_name_or_path") or initial))
-
-    for_diffusers = last.is_adapter and (last.folder / DIFFUSERS_LORA).exists()
-    model_format = ModelFormat(last.stem, write_extras=write_extras, diffusers_lora=for_diffusers)
-    export(request.target, pieces, model_format, recipe.record, request.max_file_bytes)
+    result = replace(last, tensors=last.tensors | averaged)
+    layout = replace(history.layout, write_files=write_files)
+    output.write(request.target, result, layout, recipe.record, options)
     return recipe.record
+
+
+def _takes_stored_average(request: Request, inputs: Inputs) -> bool:
+    """It has seen every step, and so is better than any merge of a few checkpoints."""
+    if inputs.why_no_steps or not request.settings.keys() <= {"gamma", "shrink"}:
+        return False
+    states = states_in(inputs.folders[max(inputs.folders)], request.options.allow_pickle)
+    return any(state.tensors for state in states)
+
+
+def _other_files(folder: Path) -> list[Path]:
+    """All but weights and training state: a class of one's own may read any of them."""
+    others = []
+    for entry in folder.iterdir():
+        files = [path for path in (entry, *entry.rglob("*")) if path.is_file()]
+        is_weights = any(_TENSOR_FILE.fullmatch(path.name) for path in files)
+        if not (
+            is_weights or entry.name.startswith(".") or entry.name in (TRAINER_STATE, "latest")
+        ):
+            others += files
+    return others
 
 
 def _check_target(request: Request, inputs: Inputs) -> None:
@@ -95,11 +115,7 @@ def _check_target(request: Request, inputs: Inputs) -> None:
             )
     if named_step(target) is not None and _unnumbered(target) in numbered:
         raise InputError(f"{request.target} would pass for a checkpoint. Choose another name.")
-    if target.exists() and (not target.is_dir() or any(target.glob("*"))):
-        raise InputError(
-            f"{request.target} exists and is not an empty folder. Delete it, or choose another "
-            f"--output_dir."
-        )
+    output.check_new(request.target)
 
 
 def _unnumbered(folder: Path) -> Path:
@@ -112,36 +128,36 @@ class _Replay:
         self._state_names = {update.state for due in recipe.updates.values() for update in due}
         if history.origin:
             self._state_names.add(THETA0)
-        last = history.checkpoints[max(history.checkpoints)]
-        elements = sum(last.piece(key).shard.numel for key in history.averaged)
+        self._last = history.checkpoints[max(history.checkpoints)].tensors
+        elements = sum(self._last[key].shard.numel for key in history.averaged)
         self._work = max(1, elements * len(history.checkpoints))
 
-    def averaged(self, live: LazyShard, dtype: torch.dtype | None) -> LazyShard:
-        dtype = dtype or live.dtype
-        return assembly.finite(LazyShard(live.shard, dtype, partial(self._block, live, dtype)))
+    def averaged(self, key: str, dtype: torch.dtype | None) -> LazyShard:
+        spec = TensorSpec(self._last[key].shard.shape, dtype or self._last[key].dtype)
+        return assembly.finite(lazy(key, spec, partial(self._block, key, spec.dtype)))
 
-    def _block(self, live: LazyShard, dtype: torch.dtype, region: Region) -> torch.Tensor:
+    def _block(self, key: str, dtype: torch.dtype, region: Region) -> torch.Tensor:
         if not region:
-            return self._strip(live, region)
+            return self._strip(key, region)
         rows, *inner = region
         values = torch.empty([part.stop - part.start for part in region], dtype=dtype)
         start = rows.start
         for part in values.split(max(1, STRIP // values[0].numel())):
-            part.copy_(self._strip(live, (slice(start, start := start + len(part)), *inner)))
+            part.copy_(self._strip(key, (slice(start, start := start + len(part)), *inner)))
         return values
 
-    def _strip(self, live: LazyShard, region: Region) -> torch.Tensor:
-        key, origin, result = live.shard.key, self._history.origin, self._recipe.result
+    def _strip(self, key: str, region: Region) -> torch.Tensor:
+        origin, result = self._history.origin, self._recipe.result
         if origin:
-            first = origin.piece(key).read(region)
-            if not isinstance(origin.model, ShardedCheckpoint):
+            first = origin.tensors[key].read(region)
+            if origin.kind == "safetensors":
                 # A wider model was rounded when training loaded it, and that is no movement.
-                first = first.to(live.dtype)
+                first = first.to(self._last[key].dtype)
         else:  # the first update has β = 1, and replaces this
             first = torch.zeros([part.stop - part.start for part in region])
         state = {name: first.to(torch.float32, copy=True) for name in self._state_names}
         for step, source in self._history.checkpoints.items():
-            state[THETA] = _at_most_fp32(source.piece(key).read(region))
+            state[THETA] = _at_most_fp32(source.tensors[key].read(region))
             for update in self._recipe.updates.get(step, ()):
                 terms = [[state[term]] for term in update.target.terms]
                 states, masters = [state[update.state]], [state[THETA]]
@@ -159,9 +175,9 @@ def _at_most_fp32(values: torch.Tensor) -> torch.Tensor:
     return values.float() if values.dtype is torch.float64 else values
 
 
-def _check_finite(source: Source, key: str, region: Region) -> None:
-    if not source.piece(key).read(region).isfinite().all():
+def _check_finite(source: Weights, key: str, region: Region) -> None:
+    if not source.tensors[key].read(region).isfinite().all():
         raise NonFiniteError(
-            f"{key} holds NaN or infinity in {source.model.folder}, so nothing was written. If "
+            f"{key} holds NaN or infinity in {source.path}, so nothing was written. If "
             f"training diverged, end the average before that with --last_step or a shorter list."
         )

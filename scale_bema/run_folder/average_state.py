@@ -1,6 +1,6 @@
 """Saving and loading the average."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from scale_bema.checkpoint import atomic, store
 from scale_bema.checkpoint.restore import PendingLoad, Source
 from scale_bema.checkpoint.saver import Groups
 from scale_bema.errors import CheckpointError
+from scale_bema.export.plan import plan_for
 from scale_bema.parallel import ranks
 from scale_bema.sharding import assembly
 from scale_bema.sharding.shard import LazyShard, Shard, with_tensors
@@ -38,6 +39,8 @@ class Record:
     run: str | None = None
     companion: dict[str, Any] | None = None
     """The `gamma` and `origin` of a power average that an earlier release kept for tuning."""
+    export: dict[str, Any] | None = None
+    """An `ExportPlan`. Earlier releases kept none."""
 
     @classmethod
     def of(cls, average: AverageState, engine_step: int | None = None) -> "Record":
@@ -51,6 +54,7 @@ class Record:
             for_adapter=averages.for_adapter,
             fit=fit.choice.as_json() if fit and fit.step == progress.step else None,
             run=progress.run,
+            export=vars(plan_for(average.adapter)),
         )
 
 
@@ -103,9 +107,9 @@ def replace(target: Path, record: Record, tensors: Groups) -> None:
         write(staging, record, tensors)
 
 
-def settings(saved: Source, weights: str = "bema") -> tuple[AverageSet, Progress]:
+def settings(meta: Mapping[str, Any], weights: str = "bema") -> tuple[AverageSet, Progress]:
     """`weights` are those that the caller will read."""
-    record = Record(**saved.meta)
+    record = Record(**meta)
     config = {"method": "bema"} | record.config  # the oldest states name no method
     step, origin = record.progress["step"], record.progress["origin"]
     companion = record.companion
@@ -134,7 +138,7 @@ class PendingState:
     def __init__(self, average: AverageState, saved: Source) -> None:
         folder = saved.folder
         with ranks.raise_on_all_ranks(CheckpointError, f"Reading {folder}"):
-            averages, self._progress = settings(saved)
+            averages, self._progress = settings(saved.meta)
             if changes := average.averages.changes_since(averages):
                 raise CheckpointError(
                     f"The BEMA settings differ from those saved in {folder}: {'; '.join(changes)}. "

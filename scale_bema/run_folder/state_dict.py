@@ -119,6 +119,14 @@ def load(average: AverageState, state: Mapping[str, Any]) -> None:
     pending.apply()
 
 
+def check_version(version: int) -> None:
+    if version != VERSION:
+        raise CheckpointError(
+            f"The state dict has format version {version}, and this release reads version "
+            f"{VERSION}. Upgrade scale_bema."
+        )
+
+
 class _Source:
     """A state dict, read like a store."""
 
@@ -128,11 +136,7 @@ class _Source:
         with ranks.raise_on_all_ranks(CheckpointError, "Reading BEMA's state dict"):
             if not isinstance(state, Mapping) or not state.keys() >= _ENTRIES:
                 raise CheckpointError("`load_state_dict` takes what `bema.state_dict()` gives.")
-            if state["version"] != VERSION:
-                raise CheckpointError(
-                    f"The state dict has format version {state['version']}, and this release "
-                    f"reads version {VERSION}. Upgrade scale_bema."
-                )
+            check_version(state["version"])
             self.meta = json.loads(state["meta"])
             if (step := self.meta["progress"]["step"]) != int(state["step"]):
                 raise CheckpointError(

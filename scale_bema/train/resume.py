@@ -191,11 +191,12 @@ def restore_average(bema: BEMA, saved: TrainerCheckpoint) -> list[str]:
         return [f"The checkpoint has no BEMA state, so the average starts at step {step}."]
     with ranks.raise_on_all_ranks(CheckpointError, "Reading the checkpoint"):
         folder = saved.average_folder()
-        _, progress = average_state.settings(Store(folder, average_state.KIND))
+        _, progress = average_state.settings(Store(folder, average_state.KIND).meta)
     bema.load(folder)
     before, now = progress.origins.keys(), {method.key for method in bema.averages.methods}
     if before - now:
         return [f"The checkpoint's power average is dropped: method {bema.config.method} has none."]
     if before and now - before:
-        return [f"The checkpoint lacks a power average, so that starts at step {saved.run.step}."]
+        added = ", ".join(sorted(now - before))
+        return [f"These averages are new, and start at step {saved.run.step}: {added}."]
     return []

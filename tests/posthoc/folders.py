@@ -3,6 +3,9 @@
 import contextlib
 import io
 import json
+import tempfile
+from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -70,6 +73,43 @@ def refusal(root, *flags):
     assert status == 2
     assert set(root.parent.iterdir()) == before
     return errors.partition("error: ")[2]
+
+
+def export(checkpoint, out, *flags):
+    """The exit status and what went to stderr."""
+    with contextlib.redirect_stderr(io.StringIO()) as errors:
+        status = main(["export", *map(str, [checkpoint, "--output_dir", out, *flags])])
+    return status, errors.getvalue()
+
+
+def files_in(folder):
+    return {path: path.stat().st_mtime_ns for path in [folder, *folder.rglob("*")]}
+
+
+def assert_exports(checkpoint, wanted, *flags, atol=0, same_files=True):
+    """`scale-bema export` writes the folder `wanted`, and leaves the checkpoint as it is."""
+    before = files_in(checkpoint)
+    with tempfile.TemporaryDirectory() as name:
+        out = Path(name)
+        status, said = export(checkpoint, out, *flags)
+        assert status == 0, said
+        torch.testing.assert_close(weights(out), weights(wanted), rtol=0, atol=atol)
+        assert record(out) == {k: v for k, v in record(wanted).items() if k != "verdict"}
+        if same_files:
+            assert settings(out) == settings(wanted)
+    assert files_in(checkpoint) == before
+    return said
+
+
+def settings(folder):
+    """The names of the files, and the content of those in JSON."""
+    files = (file for file in folder.iterdir() if file.name != "scale_bema.json")
+    return {f.name: f.suffix == ".json" and json.loads(f.read_text()) for f in files}
+
+
+def as_the_last_release_saved():
+    """Its states do not describe the export."""
+    return patch("scale_bema.posthoc.stored.StoredState.plan", None)
 
 
 def expected(trajectory, **settings):

@@ -162,9 +162,7 @@ def test_safetensors_win_over_the_shards_beside_them(tmp_path):
     for flags in ([], [PICKLE]):
         out = tmp_path / f"out{len(flags)}"
         assert folders.average(tmp_path / "run", out, *flags, method="mean")["w"] == 1.5
-    assert "for sharded checkpoints only" in refusal(
-        tmp_path / "run", "--method=mean", "--model_key=a"
-    )
+    assert "no tensor under" in refusal(tmp_path / "run", "--method=mean", "--model_key=a")
 
 
 def test_the_user_chooses_between_two_models(tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.posthoc.folders import record, weights
+from tests.posthoc.folders import assert_exports, record, weights
 from tests.posthoc.sharded import PICKLE, assert_bema, averaged, loaded
 from tests.ranks import run_ranks
 
@@ -14,23 +14,27 @@ LIGHTNING = "tests.integrations.lightning.preload"
 
 
 def train_with_trainer(root, engine):
+    from scale_bema.data.embedded import embedded_tokenizer
     from tests.integrations.transformers.distributed import settings_for
-    from tests.integrations.transformers.trainers import Recorder, tiny_model, trainer
+    from tests.integrations.transformers.trainers import Recorder, callback, tiny_model, trainer
 
     settings = settings_for(engine)
     if engine == "fsdp":
         settings["fsdp_config"]["state_dict_type"] = "SHARDED_STATE_DICT"
     else:
         settings["deepspeed"]["zero_optimization"].pop("stage3_gather_16bit_weights_on_model_save")
-    recorder, model = Recorder(), tiny_model()
+    recorder, model, hook = Recorder(), tiny_model(), callback(tune=False)
     model.save_pretrained(root / "initial")
-    trainer(
-        root / "run", [recorder], model, save_strategy="steps", save_steps=2, **settings
-    ).train()
+    own = trainer(
+        root / "run", [recorder, hook], model, save_strategy="steps", save_steps=2, **settings
+    )
+    own.processing_class = embedded_tokenizer()
+    own.train()
     return recorder.trajectory
 
 
 def read_trainer_run(root):
+    assert_exports(root / "run", root / "run/bema", PICKLE)
     shards = sorted([*root.glob("run/*/global_step*"), *root.glob("run/*/pytorch_model_fsdp_0")])
     averaged(shards[::-1], root / "list", PICKLE, f"--initial={root / 'initial'}")
     _, said = averaged(root / "run", root / "out", PICKLE, f"--initial={root / 'initial'}")
@@ -40,9 +44,9 @@ def read_trainer_run(root):
 @pytest.mark.parametrize("engine", ["zero3", "fsdp"])
 def test_a_trainer_that_gathered_no_weights(engine, tmp_path):
     trajectory = run_ranks(2, train_with_trainer, tmp_path, engine, preload=TRANSFORMERS)[0]
-    assert not any(tmp_path.glob("run/*/*.safetensors"))
+    assert not any(tmp_path.glob("run/checkpoint-*/*.safetensors"))
     said, temperature = run_ranks(1, read_trainer_run, tmp_path, preload=TRANSFORMERS)[0]
-    assert "a Hugging Face folder" in said and temperature == 0.3
+    assert "Reading the" in said and temperature == 0.3
     assert_bema(weights(tmp_path / "out"), trajectory)
     assert_bema(weights(tmp_path / "list"), trajectory)
 
@@ -51,6 +55,8 @@ def train_with_accelerate(root):
     from accelerate import Accelerator, FullyShardedDataParallelPlugin
     from accelerate.utils import ProjectConfiguration
 
+    from scale_bema import attach
+    from scale_bema.integrations.accelerate import register
     from tests.engines.torch.jobs import whole
     from tests.integrations.transformers.distributed import allow_fsdp_on_cpu
     from tests.integrations.transformers.trainers import rows, tiny_model
@@ -61,6 +67,7 @@ def train_with_accelerate(root):
     accelerator = Accelerator(cpu=True, fsdp_plugin=plugin, project_config=project)
     model = tiny_model()
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 0.01))
+    register(accelerator, bema := attach(model, optimizer=optimizer))
     trajectory = []
     for step, row in enumerate(rows(7, seed=0)):
         if step:
@@ -70,12 +77,14 @@ def train_with_accelerate(root):
         trajectory.append({key: whole(p).detach().clone() for key, p in model.named_parameters()})
         if step and step % 2 == 0:
             accelerator.save_state()
+            bema.export(root / f"exports/{step}")
     return trajectory
 
 
 def test_accelerate_numbers_its_saves_and_not_its_steps(tmp_path):
     trajectory = run_ranks(2, train_with_accelerate, tmp_path, preload=TRANSFORMERS)[0]
     assert (tmp_path / "checkpoints/checkpoint_0/pytorch_model_fsdp_0").is_dir()
+    assert_exports(tmp_path, tmp_path / "exports/4", PICKLE, "--step=4")
     result, _ = averaged(tmp_path, tmp_path / "out", PICKLE, "--update_after=2")
     assert_bema(result, trajectory, update_after=2)
 
@@ -88,11 +97,17 @@ def train_with_lightning(root):
 
     trajectories = {}
     for setup in ("fsdp2", "zero3"):
-        module, _, settings = build(setup, 0)
+        module, hook, settings = build(setup, 0)
         folder = root / setup / "lightning_logs/version_0/checkpoints"
         name = None if setup == "fsdp2" else "after-{step}-updates"
         saver = ModelCheckpoint(folder, name, save_last=True, save_top_k=-1, every_n_train_steps=2)
-        fit(root, module, saver, **settings | {"max_epochs": 1, "limit_val_batches": 0})
+        fit(
+            folder.parent,
+            module,
+            saver,
+            hook,
+            **settings | {"max_epochs": 1, "limit_val_batches": 0},
+        )
         trajectories[setup] = module.trajectory
     return trajectories
 
@@ -101,6 +116,7 @@ def read_lightning_runs(root):
     for setup in ("fsdp2", "zero3"):
         _, said = averaged(root / setup, root / f"{setup}-out", PICKLE, "--update_after=2")
         assert "last.ckpt, which has the step of" in said
+        assert_exports(root / setup, root / setup / "lightning_logs/version_0/bema", PICKLE)
 
 
 def test_lightning(tmp_path):

@@ -45,8 +45,8 @@ def test_a_shell_glob_is_put_in_order_within_each_run(tmp_path):
 @pytest.mark.parametrize(
     ("steps", "why"),
     [
-        ([None] * 3, "z is not named checkpoint-N and has no trainer_state.json"),
-        ([5, 9, None], "x is not named checkpoint-N"),
+        ([None] * 3, "/z give its step"),
+        ([5, 9, None], "/x give its step"),
         ([5, 5, 5], "y (step 5) is no later than"),
         ([5, 9, 7], "x (step 7) is no later than"),
     ],
@@ -74,10 +74,9 @@ def test_lists_that_are_refused(tmp_path):
     (tmp_path / "link").symlink_to(a)
     (tmp_path / "empty").mkdir()
     for extra, message in [
-        (a, "are the same folder"),
-        (tmp_path / "link", "are the same folder"),
+        (a, "are the same checkpoint"),
+        (tmp_path / "link", "are the same checkpoint"),
         (tmp_path / "missing", "missing cannot be read as a folder"),
-        (a / "model.safetensors", "model.safetensors cannot be read as a folder"),
         (tmp_path / "empty", "out of the list"),
         (write(tmp_path / "wide", {"w": torch.ones(2)}), "has shape (2,), not (1,)"),
     ]:

@@ -2,15 +2,17 @@
 
 import multiprocessing
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 import torch
 from transformers import LlamaConfig, MixtralConfig
 
+from scale_bema import BEMAConfig
 from tests.engines.megatron.jobs import HIDDEN, TOKENS, Setup
 from tests.engines.megatron.launch import launch
 from tests.integrations.megatron_lm import test_callback as pretraining
-from tests.posthoc.folders import command, weights
+from tests.posthoc.folders import assert_exports, command, export, weights
 from tests.posthoc.sharded import PICKLE, assert_bema, averaged, loaded
 
 pytestmark = pytest.mark.slow
@@ -62,11 +64,74 @@ def test_the_masters_are_averaged_under_megatrons_names(runs, name, tmp_path):
     assert_bema(result, [{k: s[k][: len(last[k])] for k in s} for s in trajectories[name]])
 
 
-def hf_config(folder, kind=LlamaConfig, **changes):
+@pytest.mark.parametrize("name", ["resharded", "experts"])
+def test_the_average_is_also_a_checkpoint_that_megatron_loads(runs, name, tmp_path):
+    result, _ = launch(1, averaged, runs[0] / name, tmp_path, PICKLE)[0]
+    setup = replace(next(s for each, s, _ in reversed(STAGES) if each == name), pp=1, ep=1)
+    last = (tmp_path / "megatron/latest_checkpointed_iteration.txt").read_text()
+    loaded = launch(1, load, setup, tmp_path / f"megatron/iter_{int(last):07d}")[0]
+    torch.testing.assert_close(loaded, {k: v.bfloat16() for k, v in result.items()}, rtol=0, atol=0)
+
+
+def load(setup, folder):
+    from megatron.core import dist_checkpointing
+
+    job = setup()
+    model = job.models[0]
+    model.load_state_dict(dist_checkpointing.load(model.sharded_state_dict(), str(folder)))
+    return job.working()
+
+
+def config_of(kind=LlamaConfig, **changes):
     sizes = {"hidden_size": HIDDEN, "intermediate_size": 24, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    kind(vocab_size=TOKENS, rms_norm_eps=1e-5, **sizes | heads | changes).save_pretrained(folder)
+    return kind(vocab_size=TOKENS, rms_norm_eps=1e-5, **sizes | heads | changes)
+
+
+def hf_config(folder, kind=LlamaConfig, **changes):
+    config_of(kind, **changes).save_pretrained(folder)
     return f"--hf_config={folder}"
+
+
+def train_with_the_hook(root):
+    """Under each way of naming the export's tensors. Returns the averages as Megatron has them."""
+    from megatron.core import dist_checkpointing
+
+    namings = {
+        "megatron": {},
+        "auto": {"hf_config": "auto", "hf_overrides": {"vocab_size": TOKENS}},
+        "given": {"hf_config": config_of(attention_bias=True, mlp_bias=True)},
+    }
+    averages = {}
+    for name, options in namings.items():
+        job = Setup(tp=2, vocab=36, tied=False)()
+        bema = job.attach(BEMAConfig(gamma=1), **options)
+        for step in range(3):
+            job.step(step)
+        bema.save(root / name / "iter_0000003/bema_state")
+        state = {"model": job.models[0].sharded_state_dict()}
+        dist_checkpointing.save(state, str(root / name / "iter_0000003"))
+        bema.export(root / f"{name}-export")
+        with bema.swapped():
+            averages[name] = job.working()
+    for manager in multiprocessing.active_children():
+        manager.terminate()
+    return averages
+
+
+def export_in_both_formats(root, name):
+    assert_exports(root / name, root / f"{name}-export", PICKLE)
+    status, said = export(root / name, root / f"{name}-again", PICKLE, "--format=megatron")
+    assert status == 0, said
+
+
+def test_a_loop_of_ones_own_is_exported_as_the_hook_does_and_back_into_megatron(tmp_path):
+    for name, wanted in launch(2, train_with_the_hook, tmp_path)[0].items():
+        launch(1, export_in_both_formats, tmp_path, name)
+        setup, folder = Setup(vocab=36, tied=False), tmp_path / f"{name}-again/iter_0000003"
+        for key, tensor in launch(1, load, setup, folder)[0].items():
+            rows = TOKENS if len(tensor) == 36 else None  # the rest is padding
+            torch.testing.assert_close(tensor[:rows], wanted[key][:rows], rtol=0, atol=0)
 
 
 def logits_with(setup, result, tokens):

@@ -32,7 +32,7 @@ def test_a_run_that_changed_its_world_size(training, engine, start, tmp_path):
         settings = {"steps": steps, "save_every": 2, "keep_checkpoints": 2}
         start(world_size, runs.train, runs.flags(model, data, tmp_path / "run", engine, **settings))
     result, said = averaged(tmp_path / "run", tmp_path / "out")
-    assert f"θ₀ is {model}" in said and "a Hugging Face folder" in said
+    assert f"θ₀ is {model}" in said
     assert_close(result, wanted, atol=2e-5)
     assert_close(
         result, weights(export(tmp_path / "run", tmp_path / "own", "--weights=standard")), atol=1e-6

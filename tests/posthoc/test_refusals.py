@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from scale_bema.errors import CheckpointError
-from scale_bema.export.reader import ModelFolder
+from scale_bema.weights import open_weights
 from tests.posthoc.folders import average, command, random_run, refusal, weights, write
 
 SHARD, INDEX = "model-00001-of-00004.safetensors", "model.safetensors.index.json"
@@ -40,8 +40,6 @@ DAMAGE = {
     "lacks a, which its index lists": lambda f: save_file({"z": torch.ones(1)}, f / SHARD),
     "config.json does not hold": lambda folder: (folder / "config.json").write_text("[]"),
     "has no model.safetensors": lambda folder: only(folder, "config.txt"),
-    "has pytorch_model.bin, and only safetensors": lambda f: only(f, "pytorch_model.bin"),
-    "zero_to_fp32.py": lambda folder: only(folder, "global_step15"),
 }
 
 
@@ -154,7 +152,7 @@ def test_nothing_is_overwritten(run, tmp_path):
 
 
 def test_a_checkpoint_that_a_running_trainer_rotates_away(run):
-    piece = ModelFolder(run / "checkpoint-5").piece("b")
+    piece = open_weights(run / "checkpoint-5").tensors["b"]
     shutil.rmtree(run / "checkpoint-5")
     with pytest.raises(CheckpointError, match=r"checkpoint-5.* was deleted"):
         piece.read((slice(0, 5),))

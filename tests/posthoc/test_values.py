@@ -118,3 +118,47 @@ def test_progress_shows_on_a_terminal_only(terminal, tmp_path, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     random_run(tmp_path, [0, 1, 2])
     assert ("100%" in command(tmp_path, tmp_path / "out")[1]) == (terminal == "1")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_masks_and_unit_vectors_under_any_name_are_the_last_checkpoints(dtype, tmp_path):
+    torch.manual_seed(0)
+    saved = []
+    for step in range(3):
+        keep = (torch.rand(4, 5) > 0.3 * step).float()
+        tensors = {
+            "keep": keep,
+            "additive": keep.log(),
+            "axis": torch.nn.functional.normalize(torch.randn(1, 9)),
+            "w": torch.randn(4, 5).index_fill(0, torch.tensor(0), 0),  # starts like a mask
+            "gate": torch.full((3,), float(step > 1)),
+        }
+        saved.append({key: tensor.to(dtype) for key, tensor in tensors.items()})
+        write(tmp_path / f"checkpoint-{step}", saved[-1])
+    means = {
+        key: sum(each[key].double() for each in saved).div(3).to(dtype) for key in ("w", "gate")
+    }
+    torch.testing.assert_close(
+        average(tmp_path, tmp_path / "out", method="mean"), saved[-1] | means
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "wrap"),
+    [
+        ("epoch=0-step={}.ckpt", lambda state, step: {"state_dict": state, "global_step": step}),
+        ("model_{}.pt", lambda state, step: state),
+        ("loss=0.{}.pth", lambda state, step: {"net": state, "opt": {"m": state}, "step": step}),
+    ],
+)
+def test_a_run_of_single_files(name, wrap, tmp_path):
+    trajectory = random_run(tmp_path / "unused", [12])
+    (run := tmp_path / "run").mkdir()
+    for step in (0, 4, 8, 12):
+        torch.save(wrap(trajectory[step], step), run / name.format(step))
+        torch.save({"state": {}}, run / f"optimizer_{step}.pt")
+    assert "--allow_pickle" in command(run, tmp_path / "out")[1]
+    wanted = expected(trajectory, update_freq=4)
+    assert_close(average(run, tmp_path / "out", "--allow_pickle"), wanted)
+    listed = sorted(run.glob(name.format("*")))
+    assert_close(average(listed, tmp_path / "listed", "--allow_pickle"), wanted)

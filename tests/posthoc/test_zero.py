@@ -8,7 +8,13 @@ import torch
 
 from tests.engines.deepspeed.launch import on_ranks
 from tests.posthoc import folders
-from tests.posthoc.folders import refusal, weights
+from tests.posthoc.folders import (
+    as_the_last_release_saved,
+    assert_exports,
+    export,
+    refusal,
+    weights,
+)
 from tests.posthoc.sharded import PICKLE, assert_bema, averaged, loaded
 
 pytestmark = pytest.mark.slow
@@ -96,6 +102,46 @@ def test_custom_tags_and_a_config_give_a_hugging_face_folder(runs, tmp_path):
     torch.testing.assert_close(weights(tmp_path / "list"), result, rtol=0, atol=0)
     rounded = {key: value.bfloat16() for key, value in result.items()}
     torch.testing.assert_close(weights(tmp_path / "rounded"), rounded, rtol=0, atol=0)
+
+
+def save_with_the_hook(root):
+    from scale_bema import BEMAConfig
+    from tests.engines.deepspeed import jobs
+
+    runs = {
+        "stage0": jobs.EngineJob(0, "fp16"),
+        "stage2": jobs.EngineJob(2, "bf16"),
+        "llama": jobs.LlamaJob(3, "bf16"),
+        "lora": jobs.LoraJob(3, "bf16"),
+        "experts": jobs.MoEJob(2, "bf16"),
+        "pipeline": jobs.PipelineJob(1, "bf16"),
+        "autotp": jobs.AutoTPJob(1),
+    }
+    for name, job in runs.items():
+        bema = job.attach(BEMAConfig(update_freq=2))
+        for step in range(3):
+            job.step(step)
+        job.engine.save_checkpoint(root / name, exclude_frozen_parameters=name == "lora")
+        bema.export(root / f"{name}-export", "standard")
+    runs["stage2"].engine.save_checkpoint(root / "unfrozen", exclude_frozen_parameters=True)
+    return [*runs]
+
+
+def export_each(root, names):
+    flags = PICKLE, "--weights=standard"
+    for name in names:
+        assert_exports(root / name, root / f"{name}-export", *flags)
+    with as_the_last_release_saved():
+        assert_exports(root / "stage2", root / "stage2-export", *flags)
+        config = f"--hf_config={root / 'llama-export'}"
+        assert_exports(root / "llama/global_step3", root / "llama-export", *flags, config)
+    return export(root / "unfrozen", root / "refused", PICKLE)
+
+
+def test_export_gives_what_the_hook_does_in_every_layout(tmp_path):
+    names = on_ranks(2, save_with_the_hook, tmp_path)[0]
+    status, said = on_ranks(1, export_each, tmp_path, names)[0]
+    assert status == 2 and "was saved without frozen." in said
 
 
 def read_damaged(root, out):

@@ -147,9 +147,12 @@ def assert_same_run(actual, expected, tolerance=0.0):
         return
 
     # Rounding may move the fit, so the same mix is read from both runs.
-    from scale_bema.posthoc.export import export_checkpoint
+    from scale_bema.posthoc.export import Wanted, export_checkpoint
+    from scale_bema.posthoc.output import Options
 
     with tempfile.TemporaryDirectory() as folder:
         mix = Choice.from_json(record(expected / "bema"))
-        export_checkpoint(max(actual.glob("checkpoints/step-*")), Path(folder), mix)
+        export_checkpoint(
+            max(actual.glob("checkpoints/step-*")), Path(folder), Wanted(mix), Options()
+        )
         assert_same_weights(Path(folder), expected / "bema", tolerance)

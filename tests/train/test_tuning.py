@@ -211,4 +211,4 @@ def test_a_resume_says_when_the_power_average_ends_or_starts(inputs, tmp_path):
     run(1, [*argv, "--steps", 2])
     printed, _, _ = observed([*argv, "--steps", 4, "--bema.method", "bema"])
     assert "power average is dropped: method bema has none" in printed
-    assert "lacks a power average, so that starts at step 4" in observed(argv)[0]
+    assert "are new, and start at step 4: power" in observed(argv)[0]

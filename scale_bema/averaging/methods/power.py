@@ -38,12 +38,17 @@ class Power(Method):
         return 1
 
     def mean_interval(self, elapsed: int) -> float:
-        return elapsed / (bisect_right(_schedule(), elapsed) - 1)
+        return elapsed / (len(update_steps(elapsed)) - 1)
 
     def _beta(self, clock: Clock) -> float:
         """The weight of the steps since the last update, for which the newest θ stands in."""
         before, now = clock.updated - clock.origin, clock.step - clock.origin
         return 1 - (before / now) ** (self.config.gamma + 1)
+
+
+def update_steps(elapsed: int) -> list[int]:
+    """0, then the step of each update up to `elapsed`."""
+    return _schedule()[: bisect_right(_schedule(), elapsed)]
 
 
 @functools.cache

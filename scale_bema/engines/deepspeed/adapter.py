@@ -15,6 +15,8 @@ from scale_bema.engines.deepspeed import autotp, forward_state, releases
 from scale_bema.engines.deepspeed.partitions import partitions_of
 from scale_bema.engines.deepspeed.placement import Placement, place
 from scale_bema.errors import InputError, UnsupportedError, UsageError
+from scale_bema.file_names import LIVE_WEIGHTS
+from scale_bema.run_folder import live_weights
 from scale_bema.sharding.adapter import Adapter, Listener
 from scale_bema.sharding.shard import Shard
 
@@ -136,8 +138,24 @@ class DeepSpeedAdapter(Adapter):
         tag = f"global_step{self._engine.global_steps}" if given["tag"] is None else given["tag"]
         if not given["save_dir"]:
             return save(*args, **kwargs)  # DeepSpeed refuses it
-        with listener.saving(Path(given["save_dir"], str(tag), STATE_FOLDER)):
+        folder = Path(given["save_dir"], str(tag))
+        with listener.saving(folder / STATE_FOLDER):
+            if self._hides_masters():
+                parameters = self.modules[0].named_parameters()
+                frozen = {name for name, parameter in parameters if not parameter.requires_grad}
+                without = frozen if given["exclude_frozen_parameters"] else set()
+                live_weights.save(self, folder / LIVE_WEIGHTS, without)
             return save(*args, **kwargs)
+
+    def _hides_masters(self) -> bool:
+        """Whether zero_to_fp32.py, and so `scale-bema export`, finds none in the engine's files."""
+        engine = self._engine
+        splits_model = (
+            engine.pipeline_parallelism or engine.has_moe_layers or engine.mp_world_size > 1
+        )
+        in_16_bits = engine.bfloat16_enabled() or engine.fp16_enabled()
+        on_nvme = engine.zero_nvme_offload_optimizer()
+        return bool(splits_model or on_nvme or (in_16_bits and not engine.zero_optimization()))
 
     def _load(self, listener: Listener, load: Callable, *args: Any, **kwargs: Any) -> Any:
         given = _bind_arguments(deepspeed.DeepSpeedEngine.load_checkpoint, *args, **kwargs)

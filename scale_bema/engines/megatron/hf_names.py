@@ -83,6 +83,14 @@ class HuggingFaceNames:
             for renamed, corner in self._rename(piece.shard)
         ]
 
+    def sources(self, whole: Shard) -> list[tuple[Shard, Shard]]:
+        """The boxes of a whole Megatron tensor, each with the Hugging Face rows that it holds."""
+        pairs = []
+        for rows, (*expert, first) in self._rename(whole):
+            offset, size = (*expert, first, *rows.offset[1:]), (1,) * len(expert) + rows.size
+            pairs.append((replace(whole, offset=offset, size=size), rows))
+        return pairs
+
     def _rename(self, shard: Shard) -> Iterator[tuple[Shard, Shape]]:
         """Each part, with the index in `shard`'s box of its expert, if any, and its first row."""
         if _EXPERTS not in shard.key:

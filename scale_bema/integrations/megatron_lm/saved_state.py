@@ -11,11 +11,11 @@ from megatron.training import checkpointing, global_vars
 from scale_bema.averaging.average_set import AverageSet
 from scale_bema.checkpoint import atomic, store
 from scale_bema.errors import CheckpointError, UnsupportedError
-from scale_bema.file_names import CALLBACK_STATE
+from scale_bema.file_names import CALLBACK_STATE, LIVE_WEIGHTS
 from scale_bema.hook.bema import BEMA, lacks_saved_weights
 from scale_bema.integrations.megatron_lm import loop
 from scale_bema.parallel import ranks
-from scale_bema.run_folder import average_state
+from scale_bema.run_folder import average_state, live_weights
 
 
 def check_settings() -> None:
@@ -53,7 +53,7 @@ def find(iteration: int) -> Path | None:
 def averages(folder: Path) -> AverageSet:
     with _advice(folder), ranks.raise_on_all_ranks(CheckpointError, f"Reading {folder}"):
         saved = store.Store(atomic.readable(folder), average_state.KIND)
-        return average_state.settings(saved)[0]
+        return average_state.settings(saved.meta)[0]
 
 
 def load(bema: BEMA, folder: Path) -> None:
@@ -86,7 +86,11 @@ def _advice(folder: Path) -> Iterator[None]:
 
 def save(bema: BEMA, root: str, iteration: int) -> None:
     logging.getLogger("megatron.core.dist_checkpointing.serialization").addFilter(_is_not_overwrite)
-    bema.save(_folder(root, iteration))
+    folder = _folder(root, iteration)
+    bema.save(folder)
+    if global_vars.get_run_config().checkpoint.ckpt_format != "torch_dist":
+        # In the other formats, only the model's own code can put the ranks' files together.
+        live_weights.save(bema._average.adapter, folder.with_name(LIVE_WEIGHTS))
 
 
 def _folder(root: str, iteration: int) -> Path:

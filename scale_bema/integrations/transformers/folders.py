@@ -50,5 +50,5 @@ def find_state(checkpoint: Path) -> Path | None:
 
 def saved_update_freq(state: Path) -> int:
     with ranks.raise_on_all_ranks(CheckpointError, f"Reading {state}"):
-        averages, _ = average_state.settings(store.Store(state, average_state.KIND))
+        averages, _ = average_state.settings(store.Store(state, average_state.KIND).meta)
     return averages.main.update_freq

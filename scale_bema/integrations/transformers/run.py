@@ -20,7 +20,7 @@ from scale_bema.averaging.placement import Offload
 from scale_bema.checkpoint import atomic
 from scale_bema.engines.dispatch import adapter_for
 from scale_bema.engines.torch import flat_parameters
-from scale_bema.errors import ScaleBemaError, UsageError
+from scale_bema.errors import CheckpointError, ScaleBemaError, UsageError
 from scale_bema.export.adapter_files import adds_stop_tokens
 from scale_bema.export.model_format import format_for
 from scale_bema.export.record import read_record
@@ -196,6 +196,11 @@ class TrainerHook:
             if self._reference:
                 savers[file_names.CALLBACK_REFERENCE] = self._reference.save
             folders.save_into(self._output_dir / name, savers)
+            # The Trainer saves none beside FSDP's shards, and `scale-bema export` needs it.
+            tokenizer = self._trainer.processing_class
+            with ranks.raise_on_all_ranks(CheckpointError, f"Writing {self._output_dir / name}"):
+                if self._trainer.is_fsdp_enabled and tokenizer is not None and ranks.rank() == 0:
+                    tokenizer.save_pretrained(self._output_dir / name)
         return save(*args, **kwargs)
 
     def _load_best_model(self, load: Callable, *args: Any, **kwargs: Any) -> Any:

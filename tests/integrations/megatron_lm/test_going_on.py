@@ -1,8 +1,6 @@
 """Launches that start from a run's average: to train on, or to evaluate it."""
 
-import pickle
 import re
-import shutil
 
 import numpy as np
 import pytest
@@ -12,6 +10,8 @@ from tests.contract.suite import assert_same
 from tests.engines.megatron.launch import launch
 from tests.integrations.megatron_lm import runs
 from tests.integrations.megatron_lm.runs import BEMA, STEPS, pretrain, weights
+from tests.posthoc.folders import assert_exports, export, files_in
+from tests.posthoc.sharded import PICKLE
 from tests.ranks import RankFailed
 
 pytestmark = [pytest.mark.slow, runs.needs_entry]
@@ -56,16 +56,11 @@ def test_a_new_run_starts_at_the_average_and_a_requeue_goes_on(source, tmp_path,
     assert_same(weights(tmp_path, 1), weights(average))
 
 
-def _without_optimizer(run, target):
-    """Like `scale-bema export --format megatron`: its settings still say that it has one."""
-    name = f"iter_{HALF:07d}"
-    shutil.copytree(run / name, target / name, ignore=shutil.ignore_patterns("bema_state"))
-    (target / "latest_checkpointed_iteration.txt").write_text(str(HALF))
-    index = pickle.loads((target / name / ".metadata").read_bytes())
-    entries = index.state_dict_metadata
-    index.state_dict_metadata = {key: entries[key] for key in entries if "optimizer" not in key}
-    (target / name / ".metadata").write_bytes(pickle.dumps(index))
-    return target
+def test_the_export_command_gives_what_the_run_wrote(source, tmp_path):
+    run, _ = source
+    launch(1, assert_exports, run, run / "bema", PICKLE)
+    assert launch(1, export, run, tmp_path / "out", PICKLE, "--format=megatron")[0][0] == 0
+    assert_same(weights(tmp_path / "out"), weights(run / "megatron/bema"))
 
 
 def test_it_keeps_the_iteration_the_data_and_the_rate_also_after_a_requeue(source, tmp_path):
@@ -86,7 +81,8 @@ def test_it_keeps_the_iteration_the_data_and_the_rate_also_after_a_requeue(sourc
     assert_same(weights(requeued / "megatron/bema"), weights(whole / "megatron/bema"))
 
     # This copy has the live weights, so its first step has the loss of the run's own next one.
-    copy = _without_optimizer(run, tmp_path / "copy")
+    copy = tmp_path / "copy"
+    assert launch(1, export, run, copy, PICKLE, "--format=megatron", "--weights=live")[0][0] == 0
     assert launch(2, _entry_with_tokens, tmp_path / "next", f"{flags} {copy} {BEMA}") == tokens
     for tag in ("step", "train/lr", "train/loss"):
         assert runs.rows(tmp_path / "next")[0][tag] == runs.rows(live)[0][tag]
@@ -95,13 +91,10 @@ def test_it_keeps_the_iteration_the_data_and_the_rate_also_after_a_requeue(sourc
 def test_a_finished_run_in_the_legacy_format_goes_on_with_validation_data_left(data, tmp_path):
     flags = f"{data} {BEMA} --no-bema-tune --save-interval 100 --ckpt-format torch"
     pretrain(tmp_path / "first", flags, 1)
+    launch(1, assert_exports, tmp_path / "first", tmp_path / "first/bema")
     flags += f" --pretrained-checkpoint {tmp_path}/first/megatron/bema --keep-pretrained-iteration"
     pretrain(tmp_path / "next", f"{flags} --train-iters 10", 1)
     assert [row["step"] for row in runs.rows(tmp_path / "next")] == [9, 10]
-
-
-def files_in(folder):
-    return {path: path.stat().st_mtime_ns for path in [folder, *folder.rglob("*")]}
 
 
 def test_skip_train_evaluates_the_stored_average_and_writes_nothing(source, tmp_path, capsys):

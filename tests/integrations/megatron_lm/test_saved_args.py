@@ -1,5 +1,6 @@
 """A run's tokenizer and config in its export, and the same from its checkpoint's `args`."""
 
+import shutil
 import subprocess
 import sys
 from argparse import Namespace
@@ -15,6 +16,8 @@ from scale_bema.errors import InputError
 from scale_bema.export.megatron_tokenizer import SentencePieceFiles
 from tests.engines.megatron.launch import launch
 from tests.integrations.megatron_lm import runs
+from tests.posthoc.folders import as_the_last_release_saved, assert_exports
+from tests.posthoc.sharded import PICKLE
 
 pytestmark = [pytest.mark.slow, runs.needs_entry]
 
@@ -97,6 +100,21 @@ def test_a_tokenizer_that_would_give_other_ids_is_refused(tmp_path):
     ]:
         with pytest.raises(InputError, match=cause):
             SentencePieceFiles(source, args, AutoConfig.for_model(kind))
+
+
+def _export_each(folder):
+    for kind in MODELS:
+        assert_exports(folder / kind, folder / kind / "bema", PICKLE)
+        # In mid-run there is no bema/ whose config could be found.
+        running = shutil.copytree(
+            folder / kind / "iter_0000001", folder / f"{kind}-on/iter_0000001"
+        )
+        with as_the_last_release_saved():
+            assert_exports(running, folder / kind / "bema", PICKLE)
+
+
+def test_the_export_command_needs_no_model_flags(trained):
+    launch(1, _export_each, trained[0])
 
 
 def _derive_configs(folder):

@@ -1,45 +1,41 @@
 """Reading a Hugging Face model's files, each rank only the slices that it trains."""
 
-import json
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from transformers import GenerationConfig
 from transformers.utils import cached_file
 
 from scale_bema.errors import InputError
+from scale_bema.export.json_files import settings_in
+from scale_bema.sharding import assembly
 from scale_bema.sharding.shard import Shard
+from scale_bema.weights import open_weights
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def read_into(targets: Iterable[tuple[Shard, torch.Tensor]], source: str, *, tied: bool) -> None:
     """Fill each shard's box in its local tensor. Files that hold none of them are not fetched."""
-    files = _files_by_key(source)
-    by_file = defaultdict(list)
+    targets = list(targets)
+    keys = {shard.key for shard, _ in targets}
+    if tied and _EMBEDDING in keys:
+        keys.add(_HEAD)  # a tied pair may be stored under either name
+    tensors = open_weights(_fetch(source, keys), only=keys).tensors
+    if tied and _HEAD in tensors:
+        tensors.setdefault(_EMBEDDING, tensors[_HEAD])
     for shard, local in targets:
-        key = shard.key
-        if tied and key == "model.embed_tokens.weight" and key not in files:
-            key = "lm_head.weight"  # a tied pair may be stored under either name
-        if key not in files:
+        if (stored := tensors.get(shard.key)) is None:
             raise InputError(
                 f"The weights of {source} have no {shard.key}, which its config needs."
             )
-        by_file[files[key]].append((key, shard, local))
-    for name, wanted in by_file.items():
-        with _open(source, name) as file:
-            for key, shard, local in wanted:
-                stored = file.get_slice(key)
-                if (shape := tuple(stored.get_shape())) != shard.shape:
-                    raise InputError(
-                        f"{key} has shape {shape} in {source}, whose config gives {shard.shape}."
-                    )
-                box = (slice(a, a + n) for a, n in zip(shard.offset, shard.size, strict=True))
-                shard.view(local.data).copy_(stored[tuple(box)])
+        if (shape := stored.shard.shape) != shard.shape:
+            raise InputError(
+                f"{shard.key} has shape {shape} in {source}, whose config gives {shard.shape}."
+            )
+        assembly.fill(shard, shard.view(local.data), [stored])
 
 
 def generation_config(source: str) -> GenerationConfig | None:
@@ -47,13 +43,16 @@ def generation_config(source: str) -> GenerationConfig | None:
     return GenerationConfig.from_pretrained(Path(found).parent) if found else None
 
 
-def _files_by_key(source: str) -> dict[str, str]:
+def _fetch(source: str, keys: Collection[str]) -> Path:
+    """The folder of `source`, with at least the files that hold `keys`."""
     # The order in which Transformers looks, so that both engines read the same files.
-    if _find(source, _SINGLE):
-        with _open(source, _SINGLE) as file:
-            return dict.fromkeys(file.keys(), _SINGLE)
+    if single := _find(source, _SINGLE):
+        return Path(single).parent
     if index := _find(source, _INDEX):
-        return json.loads(Path(index).read_text(encoding="utf-8"))["weight_map"]
+        files = settings_in(Path(index)).get("weight_map", {})
+        for name in {files[key] for key in keys if key in files}:
+            _find(source, name)
+        return Path(index).parent
     raise InputError(
         f"{source} has neither {_SINGLE} nor {_INDEX}, which the Megatron engine reads."
     )
@@ -66,12 +65,3 @@ def _find(source: str, name: str) -> str | None:
         _raise_exceptions_for_missing_entries=False,
         _raise_exceptions_for_connection_errors=False,
     )
-
-
-def _open(source: str, name: str) -> Any:
-    if (path := _find(source, name)) is None:
-        raise InputError(f"The index of {source} lists {name}, which cannot be found.")
-    try:
-        return safe_open(path, framework="pt")
-    except SafetensorError as error:
-        raise InputError(f"{path} is not a whole safetensors file: {error}.") from error

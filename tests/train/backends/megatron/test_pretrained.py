@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from scale_bema.errors import InputError
+from scale_bema.errors import CheckpointError, InputError
 from scale_bema.sharding.shard import Shard
 from scale_bema.train.backends.megatron.pretrained import read_into
 from tests.engines.megatron.launch import launch
@@ -38,7 +38,7 @@ def test_faults_in_the_files_are_named(tmp_path):
     with pytest.raises(InputError, match=r"neither model\.safetensors"):
         read(tmp_path)
     write_split(tmp_path)
-    with pytest.raises(InputError, match=r"absent\.safetensors"):
+    with pytest.raises(CheckpointError, match=r"absent\.safetensors"):
         read(tmp_path, "b")
     with pytest.raises(InputError, match=r"have no model\.embed_tokens\.weight"):
         read(tmp_path, "model.embed_tokens.weight")
@@ -46,7 +46,7 @@ def test_faults_in_the_files_are_named(tmp_path):
         read(tmp_path, shape=(4, 8))
     file = tmp_path / "one.safetensors"
     file.write_bytes(file.read_bytes()[:-8])
-    with pytest.raises(InputError, match="not a whole safetensors file"):
+    with pytest.raises(CheckpointError, match=r"one\.safetensors is incomplete"):
         read(tmp_path)
 
 

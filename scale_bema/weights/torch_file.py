@@ -3,9 +3,11 @@
 With `mmap=True`, every page that was read would stay resident, in every checkpoint.
 """
 
-from collections.abc import Iterator, Sequence
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +15,9 @@ from torch.distributed.checkpoint.utils import _create_file_view
 
 from scale_bema.checkpoint import tensor_file
 from scale_bema.errors import UnsupportedError
-from scale_bema.posthoc.formats.contents import reading
+from scale_bema.export.tensors import Tensors, lazy
 from scale_bema.sharding.shard import Region, TensorSpec
+from scale_bema.weights.base import reading
 
 
 class _Run(NamedTuple):
@@ -89,6 +92,25 @@ def _flat(runs: Sequence[_Run], dtype: torch.dtype) -> DiskTensor:
     return DiskTensor(runs, dtype, torch.Size([sum(run.numel for run in runs)]))
 
 
+class _Unknown(dict):
+    """Stands in for an object whose class only the training script has, such as its settings."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+    def __setstate__(self, state: Any) -> None: ...
+    def extend(self, items: Any) -> None: ...
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        try:
+            return super().find_class(module, name)
+        except (ImportError, AttributeError):
+            return _Unknown
+
+
+_PICKLE = SimpleNamespace(__name__="pickle", Unpickler=_Unpickler, load=pickle.load)
+
+
 def load(path: Path, start: int = 0, length: int | None = None) -> Any:
     """Unpickle what `torch.save` wrote to `path`, or to `length` bytes of it from `start`."""
 
@@ -97,7 +119,7 @@ def load(path: Path, start: int = 0, length: int | None = None) -> Any:
             return {key: on_disk(inner) for key, inner in value.items()}
         if type(value) in (list, tuple):
             return [*map(on_disk, value)]
-        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
             return value
         storage, skipped = value.untyped_storage(), int(value.storage_offset())
         position = storage._checkpoint_offset
@@ -113,4 +135,41 @@ def load(path: Path, start: int = 0, length: int | None = None) -> Any:
     with reading(path), path.open("rb") as file:
         saved: Any = file if length is None else _create_file_view(file, start, length)
         # Not `torch.load`, which this function stands in for while DeepSpeed's reader runs.
-        return on_disk(torch.serialization.load(saved, "meta", weights_only=False))
+        return on_disk(torch.serialization.load(saved, "meta", _PICKLE, weights_only=False))
+
+
+class TorchFile:
+    """A file that holds nested dicts. It has the attributes of a `DcpFolder`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        leaves = dict(_leaves(load(path)))
+        self.paths = {".".join(keys): keys for keys in leaves}
+        self.entries = {key: leaves[keys] for key, keys in self.paths.items()}
+        self.specs = {
+            key: TensorSpec(tuple(value.shape), value.dtype)
+            for key, value in self.entries.items()
+            if isinstance(value, DiskTensor)
+        }
+        for key, value in self.entries.items():
+            if isinstance(value, torch.Tensor):
+                raise UnsupportedError(
+                    f"{path} has {key} as a {type(value).__name__}, which may be one rank's part. "
+                    f"Only whole, dense tensors are read from a file."
+                )
+
+    def value(self, key: str) -> Any:
+        """An entry that is no tensor, or else the first number in a tensor."""
+        value = self.entries[key]
+        return value.read((slice(0, 1),) * len(value.shape)).item() if key in self.specs else value
+
+    def tensors(self, keys: Iterable[str]) -> Tensors:
+        return {key: lazy(key, self.specs[key], self.entries[key].read) for key in keys}
+
+
+def _leaves(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if not isinstance(value, dict):
+        yield keys, value
+        return
+    for key, inner in value.items():
+        yield from _leaves(inner, (*keys, str(key)))

@@ -13,14 +13,15 @@ from unittest.mock import patch
 import torch
 
 from scale_bema.errors import CheckpointError, UnsupportedError
-from scale_bema.posthoc.formats import disk_tensor
-from scale_bema.posthoc.formats.contents import Contents, deferred, reading
-from scale_bema.posthoc.formats.disk_tensor import DiskTensor
 from scale_bema.sharding.names import plain_name
 from scale_bema.sharding.shard import TensorSpec
+from scale_bema.weights import torch_file
+from scale_bema.weights.base import Weights, deferred, reading
+from scale_bema.weights.torch_file import DiskTensor
 
 _WHOLE_MODEL = "mp_rank_00_model_states.pt"
 _PARTITIONED_MODEL = "zero_pp_rank_{}_mp_rank_00_model_states.pt"
+_UNREADABLE = ("*mp_rank_01_*", "*layer_*_states.pt", "offloaded_tensors")
 _OPTIMIZER = "*zero_pp_rank_{}_mp_rank_00_optim_states.pt"
 
 
@@ -28,17 +29,13 @@ def step(folder: Path) -> int | None:
     return _model_state(folder).get("global_steps")
 
 
-def read(folder: Path) -> Contents:
+def read(folder: Path) -> Weights:
     state = _model_state(folder)
-    if any(folder.glob("*mp_rank_01_*")) or any(folder.glob("*layer_*_states.pt")):
+    if any(any(folder.glob(pattern)) for pattern in _UNREADABLE):
         raise UnsupportedError(
-            f"{folder} is from tensor, pipeline or expert parallelism, whose shards DeepSpeed's "
-            f"zero_to_fp32.py does not put together."
-        )
-    if (folder / "offloaded_tensors").exists():
-        raise UnsupportedError(
-            f"{folder} is from a run that offloaded to NVMe, whose swap files DeepSpeed's "
-            f"zero_to_fp32.py does not read."
+            f"{folder} is from tensor, pipeline or expert parallelism or from NVMe offload, whose "
+            f"files DeepSpeed's zero_to_fp32.py cannot put together. A checkpoint that is saved "
+            f"with this release's hook attached can be read."
         )
     with reading(folder):
         module = {plain_name(k): t for k, t in state["module"].items() if isinstance(t, DiskTensor)}
@@ -54,13 +51,14 @@ def read(folder: Path) -> Contents:
             tensors |= {k: t for k, t in _merged(folder.absolute()).items() if k not in buffers}
             description = "the fp32 masters of DeepSpeed's ZeRO"
     specs = {k: TensorSpec(tuple(t.shape), module.get(k, t).dtype) for k, t in tensors.items()}
-    return Contents(deferred(specs, lambda k: tensors[k].contiguous().read), description, buffers)
+    lazy = deferred(specs, lambda key: tensors[key].contiguous().read)
+    return Weights(folder, "zero", lazy, description, buffers)
 
 
 def _model_state(folder: Path) -> dict[str, Any]:
     for name in (_WHOLE_MODEL, _PARTITIONED_MODEL.format(0)):
         if (folder / name).exists():
-            return disk_tensor.load(folder / name)
+            return torch_file.load(folder / name)
     raise CheckpointError(f"{folder} is incomplete: it has no *{_WHOLE_MODEL} of rank 0.")
 
 
@@ -80,7 +78,7 @@ def _merged(folder: Path) -> dict[str, Any]:
     from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
     def load(path: str, **options: object) -> Any:
-        state = disk_tensor.load(folder / path)
+        state = torch_file.load(folder / path)
         # BF16_Optimizer partitions as stage 1 does, but leaves the stage out.
         state.get("optimizer_state_dict", {}).setdefault("zero_stage", 1)
         return state

@@ -1,7 +1,8 @@
 """Any box of any tensor in a `torch.distributed.checkpoint` folder, whatever layout wrote it."""
 
+import pickle
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -10,23 +11,28 @@ from typing import Any
 import numpy as np
 import torch
 from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader, LoadPlan, Metadata
-from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorStorageMetadata,
+)
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
 from scale_bema.errors import CheckpointError
 from scale_bema.export.tensors import Tensors
-from scale_bema.posthoc.formats import disk_tensor
-from scale_bema.posthoc.formats.contents import Read, deferred, reading
-from scale_bema.sharding.shard import Region, Shard, TensorSpec
+from scale_bema.sharding.shard import Region, Shape, Shard, TensorSpec
+from scale_bema.weights import torch_file
+from scale_bema.weights.base import Read, deferred, reading
 
 METADATA = ".metadata"
+_COPY_FILE = "__0_0.distcp"
 
 
 class DcpFolder:
     """A folder whose files are all there. Its metadata is large, so nothing it returns holds it."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.path = folder
         if any(folder.glob("mp_rank_*")):
             raise CheckpointError(
                 f"{folder} is in Megatron's old format, and only `torch_dist` is read. Megatron's "
@@ -54,26 +60,59 @@ class DcpFolder:
         for place in self._metadata.storage_data.values():
             ends[place.relative_path] = max(ends[place.relative_path], place.offset + place.length)
         for name, end in sorted(ends.items()):
-            if not (self.folder / name).is_file():
-                raise CheckpointError(f"{self.folder} is incomplete: it has no {name}.")
-            if (size := (self.folder / name).stat().st_size) < end:
+            if not (self.path / name).is_file():
+                raise CheckpointError(f"{self.path} is incomplete: it has no {name}.")
+            if (size := (self.path / name).stat().st_size) < end:
                 raise CheckpointError(
-                    f"{self.folder / name} is incomplete: it has {size} of {end} bytes."
+                    f"{self.path / name} is incomplete: it has {size} of {end} bytes."
                 )
 
-    def value(self, key: str) -> Callable[[], Any]:
-        """What reads an entry that is no tensor, or else the first number in a tensor."""
+    def value(self, key: str) -> Any:
+        """An entry that is no tensor, or else the first number in a tensor."""
         if key in self.specs:
             tensor = self.tensors([key])[key]
-            return lambda: tensor.read((slice(0, 1),) * len(tensor.shard.shape)).item()
+            return tensor.read((slice(0, 1),) * len(tensor.shard.shape)).item()
         place = self._metadata.storage_data[MetadataIndex(key)]
-        path = self.folder / place.relative_path
-        return partial(disk_tensor.load, path, place.offset, place.length)
+        return torch_file.load(self.path / place.relative_path, place.offset, place.length)
 
     def tensors(self, keys: Iterable[str]) -> Tensors:
-        with reading(self.folder):
-            chunks = {key: _Chunks(self.folder, key, self._metadata) for key in keys}
+        with reading(self.path):
+            chunks = {key: _Chunks(self.path, key, self._metadata) for key in keys}
         return deferred({key: self.specs[key] for key in chunks}, lambda key: chunks[key].reader())
+
+    def copy(
+        self,
+        target: Path,
+        keys: Collection[str],
+        new: Mapping[str, Iterable[tuple[Shape, torch.Tensor]]],
+    ) -> None:
+        """Write the entries `keys` as a checkpoint. `new` has some tensors' chunks by their offset.
+
+        DCP's own writer would hold all tensors of a file at once.
+        """
+        entries: dict[str, Any] = {key: self.entries[key] for key in keys}
+        stored, places = self._metadata.storage_data, {}
+        in_copy = partial(replace, relative_path=_COPY_FILE)
+        with (target / _COPY_FILE).open("wb") as file:
+            for index, place in stored.items():
+                if index.fqn in entries and index.fqn not in new:
+                    places[index] = in_copy(place, offset=file.tell())
+                    with (self.path / place.relative_path).open("rb") as source:
+                        source.seek(place.offset)
+                        file.write(source.read(place.length))
+            plain = in_copy(next(iter(stored.values())), transform_descriptors=None)
+            for key, chunks in new.items():
+                entries[key] = replace(entries[key], chunks=[])
+                for offset, values in chunks:
+                    start = file.tell()
+                    torch.save(values.clone(memory_format=torch.contiguous_format), file)
+                    place = replace(plain, offset=start, length=file.tell() - start)
+                    places[MetadataIndex(key, offset)] = place
+                    entries[key].chunks.append(
+                        ChunkStorageMetadata(torch.Size(offset), values.shape)
+                    )
+        metadata = replace(self._metadata, state_dict_metadata=entries, storage_data=places)
+        (target / METADATA).write_bytes(pickle.dumps(metadata))
 
 
 class _Chunks:
@@ -121,8 +160,8 @@ class _Chunks:
         first: Any = self._first_place
         return replace(first, relative_path=self._files[n], offset=offset, length=length)
 
-    def _on_disk(self, n: int) -> disk_tensor.DiskTensor:
-        return disk_tensor.load(self._folder / self._files[n], *self._spans[n].tolist())
+    def _on_disk(self, n: int) -> torch_file.DiskTensor:
+        return torch_file.load(self._folder / self._files[n], *self._spans[n].tolist())
 
     def _load(self, n: int, part: Region, target: torch.Tensor) -> None:
         index, corner = MetadataIndex("chunk"), torch.Size(s.start for s in part)

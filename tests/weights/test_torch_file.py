@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from scale_bema.posthoc.formats import disk_tensor
+from scale_bema.weights import torch_file
 
 
 def some_region(shape, rng):
@@ -25,7 +25,7 @@ def test_any_box_of_a_view_in_the_middle_of_a_file(seed, tmp_path):
     torch.save({"views": views}, path)
     saved = path.read_bytes()
     path.write_bytes(b"before" + saved + b"after")
-    for view, on_disk in zip(views, disk_tensor.load(path, 6, len(saved))["views"], strict=True):
+    for view, on_disk in zip(views, torch_file.load(path, 6, len(saved))["views"], strict=True):
         for region in (some_region(view.shape, rng), tuple(slice(0, n) for n in view.shape)):
             torch.testing.assert_close(on_disk.read(region), view[region], rtol=0, atol=0)
 
@@ -36,7 +36,7 @@ def test_any_parameter_in_the_joined_partitions_of_several_files(seed, tmp_path)
     parts = flat.tensor_split(sorted(rng.choices(range(61), k=4)))
     for rank, part in enumerate(parts):
         torch.save(part, tmp_path / f"{rank}")
-    joined = torch.cat([disk_tensor.load(tmp_path / f"{rank}") for rank in range(len(parts))])
+    joined = torch.cat([torch_file.load(tmp_path / f"{rank}") for rank in range(len(parts))])
     for _ in range(20):
         start, shape = rng.randrange(30), rng.choices(range(1, 6), k=2)
         region = some_region(shape, rng)

@@ -1,14 +1,16 @@
-"""What a reader makes of a sharded checkpoint: whole tensors whose values are still on disk."""
+"""What a reader makes of a checkpoint: whole tensors whose values are still on disk."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any, Literal
 
 import torch
 
 from scale_bema.errors import CheckpointError, ScaleBemaError, UnsupportedError
+from scale_bema.export.model_format import MODEL
 from scale_bema.export.tensors import Tensors, lazy
 from scale_bema.sharding.shard import Region, TensorSpec
 
@@ -16,15 +18,31 @@ Read = Callable[[Region], torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Contents:
+class Weights:
+    path: Path
+    """The checkpoint's folder or file."""
+    kind: Literal["safetensors", "trainer", "store", "zero", "megatron", "state_dict"]
     tensors: Tensors
     """Each has the model's dtype, though its reads may give fp32 masters."""
     description: str
     """Which weights these are, for the user."""
-    buffers: Collection[str] = ()
-    """The tensors that the checkpoint knows not to be trained."""
-    as_exported: bool = False
-    """Whether the writer has already given them the names of a Hugging Face folder."""
+    buffers: Collection[str] | None = None
+    """The tensors that are not trained, if the checkpoint tells."""
+    stem: str = MODEL
+    config: Mapping[str, Any] = field(default_factory=dict)
+    """That of the model or adapter, if it was saved with the weights."""
+
+    @property
+    def is_model_folder(self) -> bool:
+        """Whether `save_pretrained` wrote them. Any others have the names that are in memory."""
+        return self.kind == "safetensors" and bool(self.config)
+
+    def under(self, prefix: str) -> "Weights":
+        """The part that is one module."""
+        names = {key: key.removeprefix(prefix) for key in self.tensors if key.startswith(prefix)}
+        buffers = self.buffers and {names[key] for key in self.buffers if key in names}
+        tensors = {name: self.tensors[key] for key, name in names.items()}
+        return replace(self, tensors=tensors, buffers=buffers)
 
 
 def deferred(specs: Mapping[str, TensorSpec], locate: Callable[[str], Read]) -> Tensors:

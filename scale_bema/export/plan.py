@@ -1,0 +1,112 @@
+"""What `bema.export` reads from the model, as JSON. A state keeps it for `scale-bema export`."""
+
+import json
+import tempfile
+import warnings
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+from scale_bema.errors import ScaleBemaError, UnsupportedError
+from scale_bema.export import source_files
+from scale_bema.export.libraries import check_loadable, meta_model
+from scale_bema.export.model_format import ADAPTER, MODEL, own_format
+from scale_bema.export.tensors import Tensors, aliases, live_spec, placeholders, specs_of
+from scale_bema.export.writer import main_dtype
+from scale_bema.sharding.adapter import Adapter
+from scale_bema.sharding.names import first_names, named_tensors
+
+_CONFIGS = ("config", "generation_config", "peft_config")
+
+
+@dataclass(frozen=True)
+class ExportPlan:
+    """It lists only exceptions, so that one pipeline stage's plan also serves the others."""
+
+    stem: str = MODEL
+    ties: dict[str, str] = field(default_factory=dict)
+    """For each further name of a tied tensor, its first."""
+    renamed: dict[str, list[str]] = field(default_factory=dict)
+    """The names that a tensor has in the files, if not just its own. No name leaves it out."""
+    rearranges: bool = False
+    """Whether Transformers also splits or joins tensors. Its class must then do the renaming."""
+    untrained: list[str] = field(default_factory=list)
+    """The frozen weights and buffers in the export, which the checkpoint has to supply."""
+    files: dict[str, str] = field(default_factory=dict)
+    """The configs and any code, by name."""
+    source: str | None = None
+    """The folder or Hub name that the model was loaded from, which has its tokenizer."""
+    diffusers_lora: bool = False
+    refusal: str | None = None
+    """Why this model cannot be exported, if it cannot."""
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """That of the model or adapter."""
+        name = "adapter_config.json" if self.stem == ADAPTER else "config.json"
+        return json.loads(self.files.get(name, "{}"))
+
+    def convert(self, tensors: Tensors) -> Tensors:
+        """From some of the model's tensors, under their names in memory, to those in the files."""
+        firsts = {key: tensor for key, tensor in tensors.items() if key not in self.ties}
+        if not self.rearranges:
+            return {name: t for key, t in firsts.items() for name in self.renamed.get(key, [key])}
+        if (skeleton := meta_model(self.config)) is None:
+            raise UnsupportedError(
+                f"This Transformers cannot build a {self.config.get('architectures')}, whose class "
+                f"splits or joins tensors as it saves."
+            )
+        return own_format(skeleton, ()).convert(firsts)
+
+
+_latest: WeakKeyDictionary[Adapter, tuple[object, ExportPlan]] = WeakKeyDictionary()
+"""Each model's plan, after what it was made from. A new one builds the model's class again."""
+
+
+def plan_for(adapter: Adapter) -> ExportPlan:
+    """It makes no collective call, and never raises: a model that has no export is still saved."""
+    model = adapter.exported_model
+    trained = [shard.key for shards in adapter.shards for shard in shards]
+    try:
+        inputs = trained, [repr(getattr(model, name, None)) for name in _CONFIGS]
+        if adapter not in _latest or _latest[adapter][0] != inputs:
+            with warnings.catch_warnings(action="ignore"):  # an export gives them
+                _latest[adapter] = inputs, _plan(model, trained)
+        return _latest[adapter][1]
+    except Exception as error:  # of any library that writes the model's files
+        return ExportPlan(refusal=str(error) if isinstance(error, ScaleBemaError) else repr(error))
+
+
+def _plan(model: Any, trained: Collection[str]) -> ExportPlan:
+    check_loadable(model, trained)
+    model_format = own_format(model, trained)
+    tensors = named_tensors(model) if isinstance(model, nn.Module) else {}
+    firsts = first_names(tensors)
+    before = placeholders({key: live_spec(tensor) for key, tensor in firsts.items()})
+    keys, names = {id(tensor.read): key for key, tensor in before.items()}, defaultdict(list)
+    for name, tensor in model_format.convert(before).items():
+        names[keys.get(id(tensor.read))].append(name)
+    rearranges = None in names
+    with tempfile.TemporaryDirectory() as folder:
+        model_format.write_extras(Path(folder), main_dtype(specs_of(before).values()))
+        source_files.drop_credentials(Path(folder))
+        files = {file.name: file.read_text("utf-8") for file in sorted(Path(folder).glob("*.*"))}
+    source = getattr(getattr(model, "config", None), "_name_or_path", None) or None
+    if source and Path(source).is_dir():
+        source = Path(source).absolute()
+    exported = [key for key in firsts if rearranges or names[key]]
+    return ExportPlan(
+        model_format.stem,
+        ties={name: same[0] for same in aliases(tensors) for name in same[1:]},
+        renamed={} if rearranges else {key: names[key] for key in firsts if names[key] != [key]},
+        rearranges=rearranges,
+        untrained=[key for key in exported if not firsts[key].requires_grad],
+        files=files,
+        source=source and str(source),
+        diffusers_lora=model_format.diffusers_lora,
+    )

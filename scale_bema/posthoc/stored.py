@@ -1,0 +1,242 @@
+"""The averages' states in a checkpoint, and the weights there that one was saved with."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from scale_bema.averaging import fingerprint
+from scale_bema.checkpoint.store import MANIFEST, Store
+from scale_bema.errors import CheckpointError, UnsupportedError
+from scale_bema.export.json_files import settings_in
+from scale_bema.export.libraries import check_known, meta_model
+from scale_bema.export.model_format import ADAPTER
+from scale_bema.export.plan import ExportPlan
+from scale_bema.export.tensors import Tensors, blocks, first_row, spec_of
+from scale_bema.file_names import AVERAGE_STATE, CALLBACK_STATE
+from scale_bema.posthoc import megatron_names
+from scale_bema.posthoc.layout import layout_of, transformers_config
+from scale_bema.run_folder import average_state, state_dict
+from scale_bema.run_folder.trainer_state import TrainerCheckpoint
+from scale_bema.sharding.names import plain_name
+from scale_bema.sharding.shard import LazyShard
+from scale_bema.weights import Weights, open_weights, stores
+from scale_bema.weights.detect import find_shards, kind_of, locate, pickles_in
+from scale_bema.weights.opening import all_weights, saved_states
+
+_COMPARED_TENSORS = 32
+_ADAPTER_NAME = re.compile(r"(\.modules_to_save)?\.default\b")
+
+Align = Callable[[Tensors], Tensors]
+"""From a state's tensors to the same under the names and shapes of a checkpoint's weights."""
+
+
+@dataclass(frozen=True)
+class StoredState:
+    path: Path
+    meta: Mapping[str, Any]
+    groups: Mapping[str, Tensors]
+    live: Tensors = field(default_factory=dict)
+    """The live weights, in a Lightning checkpoint whose `state_dict` holds an average."""
+
+    @property
+    def step(self) -> int:
+        return self.meta["progress"]["step"]
+
+    @property
+    def plan(self) -> ExportPlan | None:
+        return ExportPlan(**self.meta["export"]) if self.meta.get("export") else None
+
+    @property
+    def tensors(self) -> Tensors:
+        """Those of any one average, since all have the same. Empty before the averages start."""
+        return next((some for name, some in self.groups.items() if name != fingerprint.GROUP), {})
+
+
+def state_folders(checkpoint: Path) -> list[Path]:
+    """A DeepSpeed engine's is one level further in, in its tag."""
+    return [
+        manifest.parent
+        for levels in ("", "[!.]*/", "*/[!.]*/")
+        for manifest in sorted(checkpoint.glob(levels + MANIFEST))
+        if manifest.parent.name in (AVERAGE_STATE, CALLBACK_STATE)
+        or settings_in(manifest).get("format") == average_state.KIND
+    ]
+
+
+def states_in(checkpoint: Path, allow_pickle: bool) -> Iterator[StoredState]:
+    folders = state_folders(checkpoint)
+    if kind_of(checkpoint) == "trainer":
+        saved = TrainerCheckpoint.open(checkpoint)
+        folders = [saved.average_folder()] if saved.run.bema else []
+    for folder in folders:
+        store = Store(folder, average_state.KIND)
+        yield StoredState(folder, store.meta, {n: stores.group(store, n) for n in store.tensors})
+    for saved_state in () if folders else saved_states(checkpoint, allow_pickle):
+        from scale_bema.weights.state_dicts import average_prefixes
+
+        yield from (_from_state_dict(saved_state, p) for p in average_prefixes(saved_state))
+
+
+def _from_state_dict(saved: Any, prefix: str) -> StoredState:
+    state_dict.check_version(saved.value(f"{prefix}version"))
+
+    def under(start: str) -> Tensors:
+        tensors = saved.tensors(key for key in saved.specs if key.startswith(start))
+        return {plain_name(key.removeprefix(start)): tensor for key, tensor in tensors.items()}
+
+    meta = json.loads(saved.value(f"{prefix}meta"))
+    averages, progress = average_state.settings(meta, "power")
+    if progress.step != saved.value(f"{prefix}step"):
+        raise CheckpointError(f"{saved.path} holds a state dict that had moved on with its run.")
+    names = *averages.started(progress), fingerprint.GROUP
+    groups = {name: under(f"{prefix}tensors.{name}.") for name in names}
+    return StoredState(saved.path, meta, groups, under(f"{prefix.removesuffix('state.')}live."))
+
+
+def why_no_state(checkpoint: Path, allow_pickle: bool) -> str:
+    if not allow_pickle and (location := locate(checkpoint)):
+        location.check_allowed(allow_pickle)
+    if pickles_in(checkpoint) and not allow_pickle:
+        return f"{checkpoint} holds no BEMA state, unless in a pickle, which needs --allow_pickle."
+    return f"{checkpoint} holds no BEMA state: its run had no hook, or no --bema."
+
+
+def weights_of(
+    state: StoredState, checkpoint: Path, allow_pickle: bool, hf_config: str | None
+) -> tuple[Weights, Align]:
+    """The weights in `checkpoint` that have the state's tensors and its fingerprint."""
+    fault = "holds no weights with the state's names and shapes"
+    # A path that names the state itself stands for the checkpoint around it too.
+    for home in (checkpoint, checkpoint.parent) if checkpoint == state.path else (checkpoint,):
+        if location := locate(home):
+            location.check_allowed(allow_pickle)
+        for found in all_weights(home, allow_pickle):
+            for weights, align in _readings(state, found, hf_config):
+                aligned = align(state.tensors)
+                if not _has_all(weights, aligned) or (state.tensors and not aligned):
+                    continue
+                if _has_fingerprint(state, weights, aligned):
+                    return _completed(state, weights, align, allow_pickle), align
+                fault = "holds other weights than those that the state was saved with"
+    if pickles_in(checkpoint) and not allow_pickle:
+        fault += ", unless in a pickle, which needs --allow_pickle"
+    raise CheckpointError(f"{state.path} is a BEMA state, but its checkpoint {fault}.")
+
+
+def _readings(
+    state: StoredState, weights: Weights, hf_config: str | None
+) -> Iterator[tuple[Weights, Align]]:
+    """The ways in which `weights` may be those of the state."""
+    plan = state.plan
+    if weights.is_model_folder:
+        plans = [plan] if plan else _guessed_plans(state, weights)
+        yield from ((weights, each.convert) for each in plans)
+        return
+    for prefix in _prefixes(state, weights):
+        inner = weights.under(prefix)
+        # safetensors keeps one name of a tied tensor, and not always the first.
+        ties = plan.ties.items() if plan else ()
+        tied = {first: inner.tensors[name] for name, first in ties if name in inner.tensors}
+        yield replace(inner, tensors=tied | inner.tensors | state.live), dict
+    # Where `attach` was given an `hf_config`, the state of a Megatron model has its names.
+    is_renamed = megatron_names.used_in(weights.tensors) and not megatron_names.used_in(
+        state.tensors
+    )
+    if is_renamed and (settings := layout_of(weights, plan, hf_config).config):
+        config = transformers_config(settings)
+        yield weights, partial(megatron_names.from_hf, config, weights.tensors)
+
+
+def _prefixes(state: StoredState, weights: Weights) -> list[str]:
+    """The hook may have been attached to a part of what was saved, or to what DDP wraps."""
+    name = next(reversed(state.tensors), None)
+    found = (key.removesuffix(name) for key in weights.tensors if name and key.endswith(f".{name}"))
+    return ["", *found]
+
+
+def _guessed_plans(state: StoredState, weights: Weights) -> Iterator[ExportPlan]:
+    """What `save_pretrained` may have done, for a state that is too old to have a plan."""
+    if weights.stem == ADAPTER:
+        for prefix in ("", "base_model.model."):
+            names = {key: [prefix + _ADAPTER_NAME.sub("", key)] for key in state.tensors}
+            yield ExportPlan(renamed=names)
+        return
+    yield ExportPlan()
+    if meta_model(weights.config):
+        yield ExportPlan(rearranges=True, files={"config.json": json.dumps(weights.config)})
+
+
+def _has_all(weights: Weights, tensors: Tensors) -> bool:
+    shapes = {key: tensor.shard.shape for key, tensor in weights.tensors.items()}
+    return all(shapes.get(key) == tensor.shard.shape for key, tensor in tensors.items())
+
+
+def _has_fingerprint(state: StoredState, weights: Weights, aligned: Tensors) -> bool:
+    """Compares a sample of the tensors that `aligned` has not rearranged."""
+    saved = state.groups.get(fingerprint.GROUP, {})
+    keys = {id(tensor.read): key for key, tensor in state.tensors.items() if key in saved}
+    same = [(saved[keys[id(t.read)]], name) for name, t in aligned.items() if id(t.read) in keys]
+    sample = same[:: 1 + len(same) // _COMPARED_TENSORS]
+    taken = [(s.shard, first_row(weights.tensors[name])[: s.shard.numel]) for s, name in sample]
+    return fingerprint.matches(taken, {s.shard: first_row(s) for s, _ in sample})
+
+
+def _completed(state: StoredState, weights: Weights, align: Align, allow_pickle: bool) -> Weights:
+    """With the best masters that the checkpoint has, and with no tensor under two names."""
+    plan, tensors = state.plan, weights.tensors
+    if weights.kind == "trainer":
+        return weights
+    if weights.is_model_folder:
+        if not plan and (skeleton := meta_model(weights.config)):
+            check_known(state.tensors, skeleton.state_dict().keys(), type(skeleton).__name__)
+        masters = align(_masters_beside(state, weights.path, allow_pickle))
+        precise = {key: tensors[key]._replace(read=master.read) for key, master in masters.items()}
+        return replace(weights, tensors=tensors | precise)
+    if not plan:
+        return replace(weights, tensors=_without_ties(tensors, align(state.tensors)))
+    if lacking := [key for key in plan.untrained if key not in tensors]:
+        raise CheckpointError(
+            f"{weights.path} was saved without {lacking[0]}, which is not trained but is a part of "
+            f"the model."
+        )
+    return weights
+
+
+def _masters_beside(state: StoredState, folder: Path, allow_pickle: bool) -> Tensors:
+    """Transformers saves 16-bit weights beside DeepSpeed's files."""
+    shards = find_shards(folder)
+    if shards and (shards.kind == "store" or (shards.kind == "zero" and allow_pickle)):
+        with suppress(UnsupportedError):
+            tag = shards.path.parent if shards.kind == "store" else shards.path
+            masters = open_weights(tag, allow_pickle=allow_pickle).tensors
+            return {
+                k: masters[k]._replace(dtype=torch.float32) for k in state.tensors if k in masters
+            }
+    return {}
+
+
+def _without_ties(tensors: Tensors, trained: Tensors) -> Tensors:
+    """For a state too old to list its ties. A second name would bring the live values back."""
+
+    def sample(tensor: LazyShard) -> tuple[object, ...]:
+        return spec_of(tensor), first_row(tensor).numpy().tobytes()
+
+    def is_copy(one: LazyShard, other: LazyShard) -> bool:
+        """Two norms that have kept their ones are equal without being tied."""
+        pairs = ((one.read(block).float(), other.read(block).float()) for block in blocks(one))
+        return all(torch.equal(a, b) and a.min() < a.max() for a, b in pairs)
+
+    others = {key: tensor for key, tensor in tensors.items() if key not in trained}
+    specs = set(map(spec_of, others.values()))
+    twins = {
+        sample(tensors[key]): tensors[key] for key in trained if spec_of(tensors[key]) in specs
+    }
+    tied = {k for k, t in others.items() if (twin := twins.get(sample(t))) and is_copy(t, twin)}
+    return {key: tensor for key, tensor in tensors.items() if key not in tied}
