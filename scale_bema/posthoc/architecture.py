@@ -10,7 +10,6 @@ import torch
 from scale_bema.export.tensors import blocks, first_row, read_whole
 from scale_bema.sharding.shard import LazyShard
 
-_MASK_VALUES = (0.0, 1.0, -torch.inf)
 # BatchNorm's statistics, and the biases with which routers balance their experts.
 _USUAL_BUFFERS = frozenset(
     {"running_mean", "running_var", "e_score_correction_bias", "expert_bias"}
@@ -71,16 +70,14 @@ def is_mask_or_direction(versions: Sequence[LazyShard]) -> bool:
         ):
             return True
     # Nearly every weight fails on its first row. A tensor of only zeros or only ones may be any.
-    if not _has_mask_values(first_row(newest)):
+    row = first_row(newest)
+    if not _has_mask_values(row) or all((newest.read(b) == row[0]).all() for b in blocks(newest)):
         return False
-    is_mask = all(_has_mask_values(each.read(b)) for each in versions for b in blocks(each))
-    return (
-        is_mask and len({x for b in blocks(newest) for x in newest.read(b).unique().tolist()}) > 1
-    )
+    return all(_has_mask_values(each.read(b)) for each in versions for b in blocks(each))
 
 
 def _has_mask_values(values: torch.Tensor) -> bool:
-    return bool(torch.isin(values.float(), torch.tensor(_MASK_VALUES)).all())
+    return bool(((values == 0) | (values == 1) | (values == -torch.inf)).all())
 
 
 def _ending(key: str) -> str:

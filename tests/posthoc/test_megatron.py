@@ -70,7 +70,8 @@ def test_the_average_is_also_a_checkpoint_that_megatron_loads(runs, name, tmp_pa
     setup = replace(next(s for each, s, _ in reversed(STAGES) if each == name), pp=1, ep=1)
     last = (tmp_path / "megatron/latest_checkpointed_iteration.txt").read_text()
     loaded = launch(1, load, setup, tmp_path / f"megatron/iter_{int(last):07d}")[0]
-    torch.testing.assert_close(loaded, {k: v.bfloat16() for k, v in result.items()}, rtol=0, atol=0)
+    rounded = {key: tensor.bfloat16().float() for key, tensor in result.items()}
+    torch.testing.assert_close(loaded, rounded, rtol=0, atol=0)
 
 
 def load(setup, folder):
@@ -78,7 +79,8 @@ def load(setup, folder):
 
     job = setup()
     model = job.models[0]
-    model.load_state_dict(dist_checkpointing.load(model.sharded_state_dict(), str(folder)))
+    state = dist_checkpointing.load(model.sharded_state_dict(), str(folder))
+    assert not model.load_state_dict(state, strict=False).missing_keys
     return job.working()
 
 

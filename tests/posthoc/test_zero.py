@@ -109,21 +109,23 @@ def save_with_the_hook(root):
     from tests.engines.deepspeed import jobs
 
     runs = {
-        "stage0": jobs.EngineJob(0, "fp16"),
-        "stage2": jobs.EngineJob(2, "bf16"),
-        "llama": jobs.LlamaJob(3, "bf16"),
-        "lora": jobs.LoraJob(3, "bf16"),
-        "experts": jobs.MoEJob(2, "bf16"),
-        "pipeline": jobs.PipelineJob(1, "bf16"),
-        "autotp": jobs.AutoTPJob(1),
+        "stage0": (jobs.EngineJob, 0, "fp16"),
+        "stage2": (jobs.EngineJob, 2, "bf16"),
+        "llama": (jobs.LlamaJob, 3, "bf16"),
+        "lora": (jobs.LoraJob, 3, "bf16"),
+        "experts": (jobs.MoEJob, 2, "bf16"),
+        "pipeline": (jobs.PipelineJob, 1, "bf16"),
+        "autotp": (jobs.AutoTPJob, 1),  # last, since its process groups stay
     }
-    for name, job in runs.items():
+    for name, (kind, *settings) in runs.items():
+        job = kind(*settings)
         bema = job.attach(BEMAConfig(update_freq=2))
         for step in range(3):
             job.step(step)
         job.engine.save_checkpoint(root / name, exclude_frozen_parameters=name == "lora")
         bema.export(root / f"{name}-export", "standard")
-    runs["stage2"].engine.save_checkpoint(root / "unfrozen", exclude_frozen_parameters=True)
+        if name == "stage2":
+            job.engine.save_checkpoint(root / "unfrozen", exclude_frozen_parameters=True)
     return [*runs]
 
 
