@@ -24,7 +24,7 @@ def measure(args: Namespace) -> Table:
         "copy_": (8, lambda: theta0.copy_(theta)),
         "update": (12, lambda: kernels.update([ema], [[theta]], 0, 0.1, [theta])),
         "update from bf16": (10, lambda: kernels.update([ema], [[half]], 0, 0.1, [half])),
-        "read into bf16": (14, lambda: kernels.read_into([half], [[ema], [theta], [theta0]], 0.3)),
+        "read into bf16": (14, lambda: kernels.Reader(0.3).write(half, [ema, theta, theta0])),
         "the read as one expression": (14, lambda: half.copy_(ema + 0.3 * (theta - theta0))),
     }
     trials = {name: timed(work) for name, (_, work) in cases.items()}

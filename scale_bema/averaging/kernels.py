@@ -74,30 +74,45 @@ def _update_one(
             stored.copy_(staged, non_blocking=not staged.is_cpu)
 
 
-@torch.no_grad()
-def read_into(outs: Tensors, terms: Sequence[Tensors], *alphas: float) -> bool:
-    """Write each blend to its tensor in `outs`. Returns whether all values were finite."""
-    # Each flag stays finite while its device's values do.
-    nan_flags: dict[torch.device, torch.Tensor] = {}
-    fusable = len(alphas) <= 1
-    finite = True
-    for out, *own in zip(outs, *terms, strict=True):
-        is_finite = native.read_into(out, own, sum(alphas)) if fusable else None
-        if is_finite is not None:
-            finite &= is_finite
-            continue
-        device = _compute_device(own)
-        if device not in nan_flags:
-            nan_flags[device] = torch.zeros((), dtype=torch.float32, device=device)
-        for out_part, *parts in _chunks([out, *own], device, fusable=fusable):
+class Reader:
+    """Writes one blend to tensor after tensor. Only `all_finite` waits for a device."""
+
+    def __init__(self, *alphas: float) -> None:
+        self._alphas, self._fusable = alphas, len(alphas) <= 1
+        self._finite = True
+        self._nan_flags: dict[torch.device, torch.Tensor] = {}
+        """Each stays finite while its device's values do."""
+
+    def replace_rounded(self, out: torch.Tensor, master: torch.Tensor, terms: Tensors) -> bool:
+        """Write only if the same pass can show that `out` is `master`, rounded. True if it did."""
+        return self._fusable and self._note(
+            native.replace_rounded(out, master, terms, sum(self._alphas))
+        )
+
+    def write(self, out: torch.Tensor, terms: Tensors) -> None:
+        """`out` may be one of the terms."""
+        alpha = sum(self._alphas)
+        if self._fusable and self._note(native.read_into(out, terms, alpha)):
+            return
+        device = _compute_device(terms)
+        if device not in self._nan_flags:
+            self._nan_flags[device] = torch.zeros((), dtype=torch.float32, device=device)
+        for out_part, *parts in _chunks([out, *terms], device, fusable=self._fusable):
             parts = [_fetch(part, device) for part in parts]
-            if fusable and _can_fuse([out_part, *parts]):
-                _fused().read_into(out_part, parts, sum(alphas), nan_flags[device])
+            if self._fusable and _can_fuse([out_part, *parts]):
+                _fused().read_into(out_part, parts, alpha, self._nan_flags[device])
             else:
-                values = blend(parts, *alphas)
-                nan_flags[device] += values.sum()
+                values = blend(parts, *self._alphas)
+                self._nan_flags[device] += values.sum()
                 out_part.copy_(values)
-    return finite and all(nan_flag.isfinite() for nan_flag in nan_flags.values())
+
+    def all_finite(self) -> bool:
+        return self._finite and all(flag.isfinite() for flag in self._nan_flags.values())
+
+    def _note(self, finite: bool | None) -> bool:
+        """Takes the C code's answer, and returns whether it did the work."""
+        self._finite &= finite is not False
+        return finite is not None
 
 
 def blend(terms: Tensors, *alphas: float) -> torch.Tensor:

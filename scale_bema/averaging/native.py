@@ -61,13 +61,35 @@ class Updater:
 
 def read_into(out: Tensor, terms: Sequence[Tensor], alpha: float) -> bool | None:
     """Write a blend to `out`. Returns whether it is finite, or None if it declines."""
-    code = _usable()
-    if (
-        code is None
-        or not (_plain(terms, torch.float32) and _plain([out], torch.float32, torch.bfloat16))
-        or any(term.shape != out.shape for term in terms)
-    ):
+    if (code := _usable()) is None or not _can_read(out, terms):
         return None
-    pointers = [*(c_void_p(term.data_ptr()) for term in terms), None, None][:3]
-    bf16, size = out.dtype is torch.bfloat16, c_int64(out.numel())
-    return bool(code.read_blend(c_void_p(out.data_ptr()), bf16, *pointers, c_float(alpha), size))
+    bf16 = out.dtype is torch.bfloat16
+    return bool(code.read_blend(_pointer(out), bf16, *_blend_arguments(terms, alpha)))
+
+
+def replace_rounded(
+    out: Tensor, master: Tensor, terms: Sequence[Tensor], alpha: float
+) -> bool | None:
+    """As `read_into`, but it also declines unless `out` holds `master`, rounded to bf16."""
+    code = _usable()
+    if code is None or out.dtype is not torch.bfloat16 or not _can_read(out, [master, *terms]):
+        return None
+    finite = code.replace_rounded(_pointer(out), _pointer(master), *_blend_arguments(terms, alpha))
+    return None if finite < 0 else bool(finite)
+
+
+def _can_read(out: Tensor, terms: Sequence[Tensor]) -> bool:
+    return (
+        _plain(terms, torch.float32)
+        and _plain([out], torch.float32, torch.bfloat16)
+        and all(term.shape == out.shape for term in terms)
+    )
+
+
+def _blend_arguments(terms: Sequence[Tensor], alpha: float) -> list[object]:
+    base, plus, minus = [*map(_pointer, terms), None, None][:3]
+    return [base, plus, minus, c_float(alpha), c_int64(terms[0].numel())]
+
+
+def _pointer(tensor: Tensor) -> c_void_p:
+    return c_void_p(tensor.data_ptr())

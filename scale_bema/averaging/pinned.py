@@ -1,11 +1,13 @@
-"""Pinned host memory of the size asked for. torch's own is rounded up to a power of two."""
+"""Host memory that torch does not offer: pinned in the size asked for, or on huge pages."""
 
 import contextlib
 import mmap
 import os
+from collections.abc import Sequence
 
 import torch
 
+_CACHE_LINE = 64
 _PORTABLE = 1
 """cudaHostRegisterPortable: pinned for every GPU."""
 
@@ -24,7 +26,10 @@ class _Pages(mmap.mmap):
 
 
 def host_like(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """An empty host tensor that is laid out like `tensor`, and pinned if that is on a GPU."""
+    """An empty host tensor that is laid out like `tensor`, and pinned if that is on a GPU.
+
+    torch would round the size of pinned memory up to a power of two.
+    """
     like = torch.empty_like(tensor, dtype=dtype, device="meta")
     if tensor.is_cuda and like.nbytes >= mmap.PAGESIZE:
         pages = _Pages(-1, like.nbytes)
@@ -39,3 +44,16 @@ def host_like(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
             with contextlib.suppress(RuntimeError):
                 tensor.new_ones(1)
     return torch.empty_like(like, device="cpu", pin_memory=tensor.is_cuda)
+
+
+def huge_pages_like(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Empty host tensors in one mapping. Faults on small pages would triple the time of a copy."""
+    sizes = [-(-tensor.nbytes // _CACHE_LINE) * _CACHE_LINE for tensor in tensors]
+    pages = mmap.mmap(-1, sum(sizes) + 1, mmap.MAP_PRIVATE)  # a mapping cannot be empty
+    with contextlib.suppress(AttributeError, OSError):  # a kernel without huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    parts = torch.frombuffer(pages, dtype=torch.uint8)[:-1].split(sizes)
+    return [
+        part[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        for part, tensor in zip(parts, tensors, strict=True)
+    ]

@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast, overload
@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeVar, cast, overload
 import torch
 
 from scale_bema.averaging.average_set import AverageSet, Fit, Progress
+from scale_bema.averaging.blend import LIVE
 from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.config import BEMAConfig
 from scale_bema.averaging.placement import Offload, StatePlacement, state_device
@@ -27,11 +28,13 @@ from scale_bema.hook import exporting, tuning
 from scale_bema.hook.listener import EngineListener, is_attached
 from scale_bema.hook.module_state import preserve_module_state
 from scale_bema.hook.reference import ReferenceWriter
+from scale_bema.hook.weight_caches import WeightCaches
 from scale_bema.parallel import ranks
 from scale_bema.run_folder import average_state, state_dict
 from scale_bema.sharding.adapter import Adapter
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+Swapped = Callable[[Choice], AbstractContextManager[None]]
 
 
 def _collective(method: Method) -> Method:
@@ -91,6 +94,35 @@ def saved_contents(bema: "BEMA") -> tuple[average_state.Record, Groups]:
 def lacks_saved_weights(bema: "BEMA") -> bool:
     """Whether this rank's weights differ from those that the state just loaded was saved with."""
     return not bema._average.continuity.fits
+
+
+@contextmanager
+def swapping_in_turn(bema: "BEMA") -> Iterator[Swapped]:
+    """Yields a `swapped` that goes from one choice straight to the next.
+
+    The live weights come back when they are chosen, and at the end. All else is put back after
+    each choice.
+    """
+    adapter, swap = bema._average.adapter, bema._attached_listener.swap
+    caches: WeightCaches | None = None
+
+    @contextmanager
+    def swapped(choice: Choice) -> Iterator[None]:
+        nonlocal caches
+        blend = bema._average.blend(choice)
+        if caches is None or LIVE in (blend, swap.in_model):
+            block.close()
+            caches = block.enter_context(bema._swap(choice))
+        swap.show(blend)
+        with (
+            preserve_module_state(adapter.modules),
+            adapter.preserve_engine_state(),
+            caches.rebuilt(),
+        ):
+            yield
+
+    with ExitStack() as block:
+        yield swapped
 
 
 class BEMA:
@@ -195,6 +227,12 @@ class BEMA:
             average: The name of an extra average to read.
         """
         choice = Choice.of(weights, average=average, alpha=alpha, shrink=shrink)
+        with self._swap(choice) as caches, caches.rebuilt():
+            yield
+
+    @contextmanager
+    def _swap(self, choice: Choice) -> Iterator[WeightCaches]:
+        """All of a swap but the layers' caches."""
         listener, adapter = self._attached_listener, self._average.adapter
         if listener.copied_alone:
             raise UsageError(
@@ -213,9 +251,8 @@ class BEMA:
             adapter.preserve_engine_state(),
             caches.dropped(),
             listener.swap.swapped_in(blend),
-            caches.rebuilt(),
         ):
-            yield
+            yield caches
 
     @_collective
     def tune(
@@ -231,14 +268,16 @@ class BEMA:
             maximize: Whether a larger number is better.
             probes: The most refinements after the first trials, of which "auto" has 12.
         """
-
-        def score(choice: Choice) -> Any:
-            with self.swapped(choice):
-                return evaluate()
-
         self._attached_listener.verify()
         self._average.blend(Choice())  # warns if there is nothing to tune yet
-        found = tuning.Search(self.averages, self.progress, probes).run(score, maximize=maximize)
+        search = tuning.Search(self.averages, self.progress, probes)
+        with swapping_in_turn(self) as swapped:
+
+            def score(choice: Choice) -> Any:
+                with swapped(choice):
+                    return evaluate()
+
+            found = search.run(score, maximize=maximize)
         self.progress.fit = Fit(self.step, found.best)
         return found
 

@@ -15,7 +15,7 @@ from scale_bema.averaging.choice import Choice
 from scale_bema.export.writer import MAX_FILE_BYTES
 from scale_bema.file_names import BEMA_MODEL
 from scale_bema.hook import exporting, tuning
-from scale_bema.hook.bema import BEMA
+from scale_bema.hook.bema import BEMA, Swapped, swapping_in_turn
 from scale_bema.hook.console import Advance, ShowProgress, heartbeat
 from scale_bema.hook.held_out import CannotScore, HeldOut, Score, Splits, mean, standard_error
 from scale_bema.parallel import ranks
@@ -100,8 +100,8 @@ def _tune_and_test(
     test_passes = 3 if held_out.is_mean else 6
     work = search.most_trials * len(splits.selection) + test_passes * len(splits.test)
 
-    with progress("Tuning", work) as advance:
-        scorer = _Scorer(bema, held_out, splits, advance)
+    with progress("Tuning", work) as advance, swapping_in_turn(bema) as swapped:
+        scorer = _Scorer(swapped, held_out, splits, advance)
         fit = untuned
         why_untuned: str | None = "the held-out data is too small to split"
         if splits.selection:
@@ -112,7 +112,7 @@ def _tune_and_test(
                 verdict = replace(verdict, fit=str(fit), trials=trials)
             except tuning.NoFiniteScore:
                 why_untuned = f"no weights have a finite {held_out.metric} on the selection split"
-        scorer.test([*dict.fromkeys([_LIVE, untuned, fit])])
+        scorer.test([*dict.fromkeys([untuned, fit, _LIVE])])
 
     if scorer.compare(fit, _LIVE).examples == 0:
         raise CannotScore(f"no weights have a finite held-out {held_out.metric}")
@@ -132,8 +132,11 @@ def _tune_and_test(
 
 
 class _Scorer:
-    def __init__(self, bema: BEMA, held_out: HeldOut, splits: Splits, advance: Advance) -> None:
-        self._bema, self._held_out, self._splits, self._advance = bema, held_out, splits, advance
+    def __init__(
+        self, swapped: Swapped, held_out: HeldOut, splits: Splits, advance: Advance
+    ) -> None:
+        self._swapped, self._advance = swapped, advance
+        self._held_out, self._splits = held_out, splits
         self._whole: dict[Choice, float] = {}
         self._groups: dict[Choice, list[Score]] = {}
 
@@ -171,7 +174,7 @@ class _Scorer:
 
     def _scores(self, choice: Choice, groups: Sequence[list[int]]) -> list[Score]:
         scores = []
-        with self._bema.swapped(choice):
+        with self._swapped(choice):
             for units in groups:
                 scores.append(self._held_out.score(units))
                 self._advance(len(units))

@@ -10,12 +10,13 @@ from torch.profiler import record_function
 from scale_bema.averaging import kernels
 from scale_bema.averaging.blend import LIVE, Blend
 from scale_bema.averaging.norm_statistics import Place
+from scale_bema.averaging.pinned import huge_pages_like
 from scale_bema.averaging.state import AverageState
 from scale_bema.errors import RESTART, NonFiniteError, UsageError
 from scale_bema.parallel.ranks import StoreBarrier
 
 _CHUNK = 1 << 20
-"""The most elements that are compared at a time."""
+"""The most elements that a CPU compares at a time."""
 
 
 class Swap:
@@ -26,7 +27,7 @@ class Swap:
         self.in_model = LIVE
         self._backups: dict[int, torch.Tensor] = {}  # masters that double as working weights
         self._edits: list[tuple[int, int, torch.Tensor]] = []
-        """Chunks of the working weights that differ from their masters: tensor, chunk, values."""
+        """Chunks of the working weights that differ from their masters: tensor, start, values."""
         self._live_statistics: dict[Place, torch.Tensor] = {}
         self._written: list[torch.Tensor] = []  # a sample of what the swap put in the model
         self._restore_failed = False
@@ -61,12 +62,7 @@ class Swap:
         outer, failed = self.in_model, False
         self.depth += 1
         try:
-            finite = blend == outer or self._write_to_model(blend)
-            if not finite and (culprit := self._average.name_non_finite(self._adapter.working())):
-                raise NonFiniteError(
-                    f"{culprit} holds NaN or infinity in the averaged weights at step "
-                    f"{self._average.progress.step}. {RESTART}"
-                )
+            self.show(blend)
             yield
         except BaseException:
             failed = True
@@ -75,6 +71,15 @@ class Swap:
             self.depth -= 1
             if self.in_model != outer:
                 self._return_to(outer, failed=failed)
+
+    def show(self, blend: Blend) -> None:
+        """Change to other weights inside a swap, without the live ones in between."""
+        finite = blend == self.in_model or self._write_to_model(blend)
+        if not finite and (culprit := self._average.name_non_finite(self._adapter.working())):
+            raise NonFiniteError(
+                f"{culprit} holds NaN or infinity in the averaged weights at step "
+                f"{self._average.progress.step}. {RESTART}"
+            )
 
     def _return_to(self, blend: Blend, *, failed: bool) -> None:
         # A rank that failed alone must not enter a collective: the others may be waiting for it
@@ -97,27 +102,22 @@ class Swap:
         self._average.placement.synchronize()
         self._adapter.prepare_write()
         workings = [working.data for working in self._adapter.working()]
-        if self.in_model == LIVE:
-            self._back_up(workings)
+        was_live, statistics = self.in_model == LIVE, self._average.statistics.live()
+        if was_live:
+            self._live_statistics = {place: t.clone() for place, t in statistics.items()}
         written, self._written = self._written, []
-        undoes_a_write = not all(map(_close, _sample(workings), written))
+        undoes_a_write = bool(written) and not all(map(_close, _sample(workings), written))
         self.in_model, finite = blend, True
-        terms = self._average.terms(blend, self.live_masters())
-        statistics = self._average.blended_statistics(blend, self._live_statistics)
-        for place, buffer in self._average.statistics.live().items():
-            buffer.copy_(statistics[place])
+        blended = self._average.blended_statistics(blend, self._live_statistics)
+        for place, buffer in statistics.items():
+            buffer.copy_(blended[place])
         if blend == LIVE:
-            with record_function("bema.restore"):
-                for working, theta in zip(workings, terms[0], strict=True):
-                    working.copy_(theta)
-                for index, chunk, values in self._edits:
-                    workings[index].view(-1).split(_CHUNK)[chunk].copy_(values)
-            self._backups, self._edits, self._live_statistics = {}, [], {}
+            self._restore(workings)
+            self._adapter.restore_model()
         else:
-            with record_function("bema.read"):
-                finite = kernels.read_into(workings, terms, *blend.alphas)
+            finite = self._read(blend, workings, back_up=was_live)
             self._written = [sample.clone() for sample in _sample(workings)]
-        self._adapter.refresh_model()
+            self._adapter.refresh_model()
         torch.clear_autocast_cache()
         if undoes_a_write:
             warnings.warn(
@@ -128,31 +128,56 @@ class Swap:
             )
         return finite
 
-    def _back_up(self, workings: Sequence[torch.Tensor]) -> None:
-        """Copy what the masters cannot restore.
+    @record_function("bema.read")
+    def _read(self, blend: Blend, workings: Sequence[torch.Tensor], *, back_up: bool) -> bool:
+        """Each tensor is backed up right before its write, which then finds it in the cache."""
+        reader, masters = kernels.Reader(*blend.alphas), self.live_masters()
+        room = self._room_for_backups(workings, masters) if back_up else {}
+        per_tensor = zip(workings, masters, *self._average.terms(blend, masters), strict=True)
+        for index, (working, master, *terms) in enumerate(per_tensor):
+            if index in room:
+                self._backups[index] = room[index].copy_(master)
+            elif back_up:
+                if reader.replace_rounded(working, master, terms):
+                    continue
+                self._keep_edits(index, working, master)
+            reader.write(working, terms)
+        return reader.all_finite()
 
-        That is the masters themselves where a swap overwrites them, as in fp32, and working
-        weights that the loop has changed since the last step, as by a clamp.
-        """
+    def _room_for_backups(
+        self, workings: Sequence[torch.Tensor], masters: Sequence[torch.Tensor]
+    ) -> dict[int, torch.Tensor]:
+        """For the masters that a swap overwrites, as in fp32. Each lies where its state does."""
         state = next(iter(self._average.state.values()))
-        self._backups, self._edits = {}, []
-        self._live_statistics = {p: t.clone() for p, t in self._average.statistics.live().items()}
-        for index, master in enumerate(self._adapter.masters()):
-            working = workings[index]
-            if master.data_ptr() == working.data_ptr():
-                self._backups[index] = master.detach().to(state[index].device, copy=True)
-                continue
-            chunks = zip(*(t.data.view(-1).split(_CHUNK) for t in (working, master)), strict=True)
-            self._edits += [
-                (index, chunk, values.clone())
-                for chunk, (values, theta) in enumerate(chunks)
-                if _differs(values, theta.to(values))
-            ]
+        overwritten = [i for i, m in enumerate(masters) if m.data_ptr() == workings[i].data_ptr()]
+        on_host = [index for index in overwritten if state[index].is_cpu]
+        room = dict(zip(on_host, huge_pages_like([masters[i] for i in on_host]), strict=True))
+        return room | {
+            index: torch.empty_like(masters[index], device=state[index].device)
+            for index in overwritten
+            if index not in room
+        }
+
+    def _keep_edits(self, index: int, working: torch.Tensor, master: torch.Tensor) -> None:
+        """Copy the working weights that the loop has changed since the last step, as by a clamp."""
+        size = _CHUNK if working.is_cpu else kernels.DEVICE_CHUNK  # each waits for the device
+        for start in range(0, working.numel(), size):
+            values, theta = (tensor.view(-1)[start : start + size] for tensor in (working, master))
+            if _differs(values, theta.to(values)):
+                self._edits.append((index, start, values.clone()))
+
+    @record_function("bema.restore")
+    def _restore(self, workings: Sequence[torch.Tensor]) -> None:
+        for working, theta in zip(workings, self.live_masters(), strict=True):
+            working.copy_(theta)
+        for index, start, values in self._edits:
+            workings[index].view(-1)[start : start + len(values)].copy_(values)
+        self._backups, self._edits, self._live_statistics = {}, [], {}
 
 
 def _differs(a: torch.Tensor, b: torch.Tensor) -> bool:
     """By bits, which on a CPU takes a tenth of the time of `torch.equal`, and lets NaN pass."""
-    return a.numel() > 0 and bool((a.view(torch.uint8) ^ b.view(torch.uint8)).max())
+    return bool((a.view(torch.uint8) ^ b.view(torch.uint8)).max())
 
 
 def _sample(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

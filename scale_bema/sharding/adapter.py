@@ -163,6 +163,10 @@ class Adapter(ABC):
     def refresh_model(self) -> None:  # noqa: B027
         """Make the model compute with what was written to `working()`."""
 
+    def restore_model(self) -> None:
+        """Takes the place of `refresh_model` when the live weights have been written back."""
+        self.refresh_model()
+
     def preserve_engine_state(self) -> AbstractContextManager[None]:
         """Surround a swap, to put back engine state that it moves, such as random generators."""
         return nullcontext()

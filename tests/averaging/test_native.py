@@ -40,6 +40,23 @@ def test_a_read_equals_torchs_and_stays_inside_its_slice(size, alpha, dtype):
     assert buffer[0] == buffer[-1] == 7
 
 
+@given(size=SIZES, alpha=st.sampled_from([0, 0.37]), edit=st.none() | st.floats(0, 0.999))
+def test_rounded_masters_are_replaced_and_edited_ones_are_left_as_they_were(size, alpha, edit):
+    master, *terms = draw(4 if alpha else 2, size)
+    out = master.bfloat16()
+    if edited := edit is not None and size > 0:
+        out[int(edit * size)] *= -1
+    wanted = out.clone() if edited else kernels.blend(terms, alpha).bfloat16()
+    assert native.replace_rounded(out, master, terms, alpha) is (None if edited else True)
+    assert torch.equal(out, wanted)
+
+
+def test_a_read_may_overwrite_one_of_its_terms():
+    terms = draw(3, 1003)
+    wanted = kernels.blend(terms, 0.37)
+    assert native.read_into(terms[1], terms, 0.37) and torch.equal(terms[1], wanted)
+
+
 def test_an_updater_follows_targets_that_move_or_change():
     states, targets = [torch.zeros(4)], [torch.full([4], 8.0)]
     update = native.Updater(states)

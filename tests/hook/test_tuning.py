@@ -96,6 +96,23 @@ def test_an_accuracy_that_moves_in_steps_still_leads_most_of_the_way(seed):
     assert tuning.score > (named + 1) / 2
 
 
+def test_the_live_weights_come_back_once_and_all_else_after_each_candidate():
+    model, _, bema = walked()
+    live, seen = model[0].detach().clone(), []
+    model.register_buffer("passes", torch.zeros(()))
+
+    def evaluate():
+        seen.append((model.passes.item(), torch.rand(()).item(), model.training))
+        model.eval().passes += 1
+        return distance(model, mix(0.2))
+
+    with torch.profiler.profile() as profile:
+        found = bema.tune(evaluate)
+    names = [event.name for event in profile.events()]
+    assert (names.count("bema.read"), names.count("bema.restore")) == (len(found.trials) - 1, 1)
+    assert len(set(seen)) == 1 and torch.equal(model[0], live)
+
+
 def test_the_live_weights_win_a_tie():
     model, _, bema = walked()
     assert bema.tune(lambda: 0.5).best.weights == "live"

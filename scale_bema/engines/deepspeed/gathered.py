@@ -4,14 +4,19 @@ A parameter is whole inside `deepspeed.zero.GatheredParameters`, or because Deep
 for its next use. Not every release tells the two apart, so both stay whole.
 """
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import deepspeed.comm as dist
 import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
 from scale_bema.engines.deepspeed import nvme
+
+_BUCKET = 1 << 22
+"""About how many elements one all-gather of small parameters brings."""
 
 
 class Gathered:
@@ -32,16 +37,26 @@ class Gathered:
                 parameter.data = parameter.data.clone()
             if parameter in self._written or nvme.holds(parameter):
                 self._tensors[parameter] = parameter.data
+        # A model may have thousands of small parameters, and DeepSpeed takes 0.1 ms to release or
+        # gather each. So these are never released, and get their values in a few all-gathers.
+        self._small = {
+            parameter: tensor
+            for parameter, tensor in self._tensors.items()
+            if parameter.ds_persist and parameter.requires_grad and not nvme.holds(parameter)
+        }
         self._edits: dict[Any, torch.Tensor] | None = None if keep_edits else {}
 
     def release(self) -> None:
         """Before a write: drop every copy of the partitions that would outlive it."""
         kept = {p: p.data for p in self._whole if p not in self._tensors and _is_whole(p)}
-        self._optimizer.empty_partition_cache()
+        for parameter in filter(_is_whole, self._small):
+            parameter.ds_status = ZeroParamStatus.NOT_AVAILABLE  # so that DeepSpeed passes it over
+        if any(p.ds_status != ZeroParamStatus.NOT_AVAILABLE for p in self._parameters):
+            self._optimizer.empty_partition_cache()
         nvme.empty_buffers(self._parameters)
         if self._edits is None:
             self._edits = {p: t.clone() for p, t in self._tensors.items() if _may_differ(p, t)}
-        for parameter, tensor in kept.items():
+        for parameter, tensor in (kept | self._small).items():
             parameter.data, parameter.ds_status = tensor, ZeroParamStatus.AVAILABLE
         for parameter in self._written:  # last, since each release refills hpZ's secondary copy
             parameter.ds_secondary_tensor = None
@@ -49,6 +64,8 @@ class Gathered:
     def regather(self) -> None:
         """After a write. Small parameters are whole between steps, and some models rely on that."""
         get_accelerator().synchronize()  # the all-gather stream would not wait for the writes
+        for bucket in _buckets(self._small):
+            _gather_into(bucket)
         for parameter in [*self._whole, *(p for p in self._parameters if p.ds_persist)]:
             if not _is_whole(parameter):
                 parameter.all_gather()
@@ -59,6 +76,28 @@ class Gathered:
         """Put back what the user had written. It reaches the partitions when the gather ends."""
         for parameter, edited in (self._edits or {}).items():
             self._tensors[parameter].copy_(edited)
+
+
+def _buckets(tensors: Mapping[Any, torch.Tensor]) -> Iterator[dict[Any, torch.Tensor]]:
+    """Parameters that one all-gather can serve, with their whole tensors."""
+    buckets: dict[object, dict[Any, torch.Tensor]] = defaultdict(dict)
+    elements = 0
+    for parameter, tensor in tensors.items():
+        kind = parameter.ds_process_group, parameter.ds_tensor.dtype, parameter.ds_tensor.device
+        buckets[kind, elements // _BUCKET][parameter] = tensor
+        elements += parameter.ds_numel
+    return iter(buckets.values())
+
+
+def _gather_into(bucket: Mapping[Any, torch.Tensor]) -> None:
+    first, device = next(iter(bucket)), get_accelerator().current_device_name()
+    partitions = [parameter.ds_tensor for parameter in bucket]
+    own = torch.cat(partitions).to(device)
+    everyone = own.new_empty(dist.get_world_size(first.ds_process_group), len(own))
+    dist.all_gather_into_tensor(everyone.view(-1), own, group=first.ds_process_group)
+    padded = everyone.split([*map(len, partitions)], dim=1)
+    for tensor, values in zip(bucket.values(), padded, strict=True):
+        tensor.view(-1).copy_(values.flatten()[: tensor.numel()])
 
 
 def _is_whole(parameter: Any) -> bool:

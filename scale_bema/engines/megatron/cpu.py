@@ -31,6 +31,7 @@ def patch_if_no_gpu() -> None:
     _patch_experts()
     _patch_offload()
     _patch_uneven_all_gather()
+    _patch_gather_in_place()
     # Megatron compiles many small functions, which takes minutes here and gains nothing.
     torch.compiler.set_stance("force_eager")
 
@@ -194,6 +195,22 @@ def _patch_uneven_all_gather() -> None:
         return work if async_op else None
 
     _set(torch.distributed, all_gather=all_gather)
+
+
+def _patch_gather_in_place() -> None:
+    """gloo gathers the weights through a copy of them all, where NCCL works in place."""
+    from megatron.core.distributed import param_and_grad_buffer
+
+    gather = param_and_grad_buffer.dist_all_gather_func
+
+    def in_place(whole: torch.Tensor, own: torch.Tensor, group: Any, async_op: bool) -> None:
+        if async_op:
+            gather(whole, own, group=group, async_op=True)
+            return
+        for rank, part in enumerate(whole.data.chunk(group.size())):
+            torch.distributed.broadcast(part, group=group, group_src=rank)
+
+    _set(param_and_grad_buffer, dist_all_gather_func=in_place)
 
 
 def _set(owner: object, **attributes: object) -> None:
