@@ -29,7 +29,7 @@ def new_model(layers: int) -> Any:
 
     shapes = [(8, 8)] + [(ROWS, COLUMNS)] * layers
     return torch.nn.Sequential(
-        *(torch.nn.Embedding.from_pretrained(torch.ones(s), freeze=False) for s in shapes)
+        *(torch.nn.Embedding.from_pretrained(torch.full(s, 0.5), freeze=False) for s in shapes)
     )
 
 
@@ -39,29 +39,6 @@ def safetensors(root: Path, model: Any) -> Save:
     def save(step: int) -> None:
         (folder := root / f"checkpoint-{step}").mkdir()
         save_file(model.bfloat16().state_dict(), folder / "model.safetensors")
-
-    return save
-
-
-def trainer(root: Path, model: Any) -> Save:
-    import torch.distributed as dist
-
-    from scale_bema.checkpoint import atomic
-    from scale_bema.run_folder import steps, trainer_state
-    from scale_bema.sharding.shard import Shard
-
-    masters = []
-    for key, whole in model.state_dict().items():
-        rows = whole.chunk(RANKS)[dist.get_rank()]
-        offset = (len(rows) * dist.get_rank(), 0)
-        masters.append((Shard(key, tuple(whole.shape), offset, tuple(rows.shape)), rows))
-    description = trainer_state.ModelDescription({s.key: "F32" for s, _ in masters}, {}, {})
-
-    def save(step: int) -> None:
-        record = trainer_state.RunRecord(step, 0, "", {}, {}, None, {})
-        groups = {"masters": masters, "unaveraged": []}
-        with atomic.staged(steps.folder_for(root, step)) as folder:
-            trainer_state.write(folder, description, record, {}, groups)
 
     return save
 
@@ -116,7 +93,7 @@ def megatron(root: Path, model: Any) -> Save:
     return save
 
 
-FORMATS = {writer.__name__: writer for writer in (safetensors, trainer, zero, fsdp2, megatron)}
+FORMATS = {writer.__name__: writer for writer in (safetensors, zero, fsdp2, megatron)}
 
 
 def write_run(kind: str, root: Path, layers: int, checkpoints: int, rank: int, ranks: int) -> None:
