@@ -25,9 +25,11 @@ training=(
   --lr 3e-4 --lr-decay-style constant --lr-warmup-iters 2000
   --adam-beta2 0.95 --weight-decay 0.1 --clip-grad 1.0
   --log-interval 10 --eval-interval 1000 --eval-iters 8
-  --save "$folder" --load "$folder" --save-interval 1000
+  --save "$folder" --load "$folder" --save-interval 1000 --exit-signal-handler
 )
 
+# On SIGTERM the ranks save, and torchrun would give them only 30 s.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
 exec torchrun --standalone --nproc_per_node 8 \
   "$(dirname "${BASH_SOURCE[0]}")/../../launch/pretrain_gpt.py" \
   "${model[@]}" "${layout[@]}" "${data[@]}" "${training[@]}" --bema --bema-method power "${@:3}"

@@ -31,9 +31,11 @@ training=(
   --lr 3e-4 --lr-decay-style constant --lr-warmup-iters 2000
   --adam-beta2 0.95 --weight-decay 0.1 --clip-grad 1.0
   --log-interval 10 --eval-interval 1000 --eval-iters 4
-  --save "$folder" --load "$folder" --save-interval 1000
+  --save "$folder" --load "$folder" --save-interval 1000 --exit-signal-handler
 )
 
+# On SIGTERM the ranks save, and torchrun would give them only 30 s.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
 exec torchrun --nnodes 4 --nproc_per_node 8 \
   --rdzv_backend c10d --rdzv_endpoint "${MASTER_ADDR:?the first machine}:${MASTER_PORT:-29500}" \
   "$(dirname "${BASH_SOURCE[0]}")/../../launch/pretrain_gpt.py" \

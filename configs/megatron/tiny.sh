@@ -23,7 +23,7 @@ training=(
   --train-iters 300 --micro-batch-size 8 --global-batch-size 16
   --lr 3e-3 --lr-decay-style constant --lr-warmup-iters 20 --use-distributed-optimizer
   --log-interval 50 --eval-interval 100 --eval-iters 8
-  --save "$folder" --load "$folder" --save-interval 100
+  --save "$folder" --load "$folder" --save-interval 100 --exit-signal-handler
 )
 
 exec torchrun --standalone --nproc_per_node 2 "$here/../../launch/pretrain_gpt.py" \

@@ -47,7 +47,7 @@ def _validate(world_size, argv):
     arguments.get_device_arch_version = lambda: 9
     sys.argv = argv[: argv.index("--bema")]
     args = arguments.parse_and_validate_args()
-    assert args.data_path == ["my data/text"]
+    assert args.data_path == ["my data/text"] and args.exit_signal_handler
     args.padded_vocab_size = 256  # as in a checkpoint
     assert config_from_args(args).model_type == ("qwen3_moe" if args.num_experts else "llama")
     args.apply_rope_fusion = args.moe_permute_fusion = False  # need Transformer Engine
@@ -73,11 +73,19 @@ def test_megatrons_validator_accepts_a_large_script(
     assert launch(1, _validate, *command) == [(data_parallel, pytest.approx(parameters, rel=1e-3))]
 
 
-def test_the_tiny_script_trains_under_torchrun(tmp_path):
+def test_the_tiny_script_saves_on_sigterm_and_goes_on(tmp_path):
     folder = tmp_path / "my run"
-    command = [CONFIGS / "tiny.sh", folder, "--train-iters", "30", "--no-bema-snapshot"]
-    command += ["--exit-signal-handler", "--num-workers", "1"]  # Python must still exit
+    command = [CONFIGS / "tiny.sh", folder, "--no-bema-snapshot", "--log-interval", "1"]
+    command += ["--num-workers", "1"]  # they ignore SIGTERM, and Python must still exit
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as job:
+        next(line for line in job.stdout if "lm loss" in line)
+        job.terminate()
+        job.communicate(timeout=60)
+    stopped_at = int((folder / "latest_checkpointed_iteration.txt").read_text())
+    assert stopped_at < 30 and (folder / f"iter_{stopped_at:07d}/bema_state").is_dir()
+
+    command += ["--train-iters", "30", "--override-opt-param-scheduler"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr[-4000:]
     assert done.stdout.count("There is no GPU") == 1
