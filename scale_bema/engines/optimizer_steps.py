@@ -25,6 +25,14 @@ Role = int | Weights
 """A given optimizer's index. Others are known by their weights, since loops rebuild them."""
 
 
+def refuse_graph_capture() -> None:
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise UnsupportedError(
+            "The optimizer's step is being captured in a CUDA graph, whose replays would not "
+            "update the average. Capture only the forward and backward pass."
+        )
+
+
 class StepWatcher:
     def __init__(
         self,
@@ -88,11 +96,7 @@ class StepWatcher:
         if not closure and optimizer_state.is_dummy_step(optimizer, self._autograd_mark):
             return
         self._listener.refuse_in_swap("The optimizer's step")
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            raise UnsupportedError(
-                "The optimizer's step is being captured in a CUDA graph, whose replays would not "
-                "update the average. Capture only the forward and backward pass."
-            )
+        refuse_graph_capture()
         role = self._role(optimizer, weights)
         self._repeats += role in self._stepped
         patience = _PATIENCE if optimizer in self.given else 1

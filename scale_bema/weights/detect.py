@@ -58,11 +58,11 @@ def find_shards(folder: Path) -> Location | None:
     # A tag may be inside, as in Transformers' checkpoint-N, Accelerate's and Lightning's.
     tags = {file.parent for file in folder.glob("*/*_states.pt")}
     tag = tags.pop() if len(tags) == 1 else folder
-    if (tag / LIVE_WEIGHTS).is_dir():
-        return Location("store", tag / LIVE_WEIGHTS)
     for inner in (folder, folder / ACCELERATE_MODEL, folder / "model"):
         if (inner / ".metadata").exists() or any(inner.glob("*.distcp")):
             return Location("dcp", inner)
+    if (tag / LIVE_WEIGHTS).is_dir():
+        return Location("store", tag / LIVE_WEIGHTS)
     if any(tag.glob("*_states.pt")):
         return Location("zero", tag)
     if (folder / TRAINER_STATE).is_dir() and (folder / MODEL_FILES).is_dir():

@@ -14,9 +14,9 @@ import torch
 from scale_bema.errors import ScaleBemaError
 from scale_bema.export.json_files import settings_in
 from scale_bema.export.tensors import Tensors, blocks, lazy
-from scale_bema.file_names import CALLBACK_STATE
+from scale_bema.file_names import CALLBACK_STATE, LIVE_WEIGHTS
 from scale_bema.sharding.shard import LazyShard, Region, Shape
-from scale_bema.weights import torch_file
+from scale_bema.weights import stores, torch_file
 from scale_bema.weights.base import Weights
 from scale_bema.weights.dcp import METADATA, DcpFolder
 from scale_bema.weights.detect import MEGATRON_STEP
@@ -51,7 +51,11 @@ def read(saved: DcpFolder) -> Weights:
             spec = saved.specs[key]._replace(shape=whole.shard.shape[len(index) :])
             tensors[name] = lazy(name, spec, partial(_read_layer, whole, index))
     description = "Megatron's fp32 masters"
-    if not masters:
+    if (saved.path / LIVE_WEIGHTS).is_dir():  # the callback adds them where the weights are FP8
+        live = stores.read_store(saved.path / LIVE_WEIGHTS)
+        tensors |= {name: tensor for name, tensor in live.tensors.items() if name in tensors}
+        description = live.description
+    elif not masters:
         description = "Megatron's working weights, as no fp32 masters are stored under their names"
     return Weights(saved.path, "megatron", tensors, description)
 
@@ -61,7 +65,8 @@ def write(source: Path, tensors: Tensors, root: Path) -> None:
     saved = DcpFolder(source)
     # Megatron starts at iteration 0 from a folder that is named for none.
     name = source.resolve().name if MEGATRON_STEP.fullmatch(source.resolve().name) else "release"
-    stale = shutil.ignore_patterns("*.distcp", METADATA, "integrity.json", f"*{CALLBACK_STATE}*")
+    ours = f"*{CALLBACK_STATE}*", f"*{LIVE_WEIGHTS}*"
+    stale = shutil.ignore_patterns("*.distcp", METADATA, "integrity.json", *ours)
     shutil.copytree(source, root / name, ignore=stale, copy_function=shutil.copyfile)
 
     def chunks(key: str) -> Iterator[tuple[Shape, torch.Tensor]]:

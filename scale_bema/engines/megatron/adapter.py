@@ -23,11 +23,12 @@ from scale_bema.engines.megatron import (
     working_weights,
 )
 from scale_bema.engines.megatron.architecture import Architecture
+from scale_bema.engines.megatron.fp8_weights import FP8Weights
 from scale_bema.engines.megatron.hf_config import nearest_config
 from scale_bema.engines.megatron.hf_names import HuggingFaceNames
 from scale_bema.engines.megatron.optimizers import Master, UnmappedOptimizer
 from scale_bema.engines.megatron.placement import Placement, place, unwrapped
-from scale_bema.engines.optimizer_steps import StepWatcher
+from scale_bema.engines.optimizer_steps import StepWatcher, refuse_graph_capture
 from scale_bema.errors import RESTART, InputError, NonFiniteError, UnsupportedError, UsageError
 from scale_bema.parallel import ranks
 from scale_bema.sharding.adapter import Adapter, Listener
@@ -98,6 +99,10 @@ class MegatronAdapter(Adapter):
             except UnmappedOptimizer as cause:
                 masters = working_weights.as_masters(chunks, str(cause))
             self.trained, self.unmapped_masters = masters.local, masters.hidden_by
+            self._fp8 = None
+            if optimizers.gathers_fp8(chunks):
+                optimizers.require_fp32_masters(optimizer, masters)
+                self._fp8 = FP8Weights(chunks, optimizer, self.trained)
             # Thousands of calls to `values` would add a tenth to an update of small tensors.
             fixed = [master.fixed for master in self.trained if master.fixed is not None]
             self._fixed_masters = fixed if len(fixed) == len(self.trained) else None
@@ -114,6 +119,17 @@ class MegatronAdapter(Adapter):
         if export_as is not None:
             everything = with_tensors(self.shards, self.masters()) + others
             hf_model.check_complete(export_as.config, [shard for shard, _ in everything])
+        if self._fp8:
+            self._prove_swaps(self._fp8)
+
+    def _prove_swaps(self, weights: FP8Weights) -> None:
+        """No test can cover every card and release of Transformer Engine, so each job tries one."""
+        with self.preserve_engine_state():
+            buckets.finish_gathers(self._gathering)
+            fault = weights.why_swaps_fail(self._gather)
+        with ranks.raise_on_all_ranks(UnsupportedError, "Trying a swap"):
+            if fault:
+                raise UnsupportedError(f"A trial swap {fault}. {optimizers.DROP_FP8}")
 
     def derive_hf_export(self, overrides: Mapping[str, Any]) -> None:
         """Export as the Hugging Face model that equals this one, or say why there is none.
@@ -165,6 +181,8 @@ class MegatronAdapter(Adapter):
 
     def working(self) -> list[torch.Tensor]:
         self._require_model()
+        if self._fp8:
+            return [*map(self._fp8.working, self.trained)]
         return [master.working() for master in self.trained]
 
     def unaveraged(self) -> list[tuple[Shard, torch.Tensor]]:
@@ -190,11 +208,25 @@ class MegatronAdapter(Adapter):
     def prepare_write(self) -> None:
         self._require_model()
         buckets.finish_gathers(self._gathering)
+        if self._fp8:
+            self._fp8.prepare_write()
 
     def refresh_model(self) -> None:
+        if self._fp8:
+            self._fp8.quantise()
+        self._gather()
+
+    def restore_model(self) -> None:
+        if self._fp8:
+            self._fp8.restore()
+        self._gather()
+
+    def _gather(self) -> None:
         buckets.gather(self._gathering)
         for gather in self._gathers:
             gather()
+        if self._fp8:
+            self._fp8.renew_transposes()
         for model in map(unwrapped, self.modules):
             if hasattr(model, "set_is_first_microbatch"):
                 model.set_is_first_microbatch()  # drops Transformer Engine's cached FP8 weights
@@ -266,6 +298,7 @@ class MegatronAdapter(Adapter):
             if self._stepping:
                 return method(*args, **kwargs)
             self._require_live_weights()
+            refuse_graph_capture()
             self._stepping = True
             try:
                 listener.before_step()
@@ -284,6 +317,15 @@ class MegatronAdapter(Adapter):
                 listener.optimizer_restored()
             return result
 
+        def zero_grad(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            # `pretrain` wraps `step` in a CUDA graph after `attach`. A replay runs no Python
+            # inside that wrapper, so the hook has to be outside it.
+            if type(optimizer.step).__name__ == "OptimizerCudaGraphWrapper":
+                self.intercept(optimizer, "step", step)
+            return method(*args, **kwargs)
+
+        if hasattr(optimizer, "zero_grad"):
+            self.intercept(optimizer, "zero_grad", zero_grad)
         if hasattr(optimizer, "load_state_dict"):
             self.intercept(optimizer, "load_state_dict", load)
         # `step` calls `step_with_ready_grads`. Loops that clip gradients themselves skip `step`.

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import nn
 
+from scale_bema.engines.megatron.fp8_weights import stored
 from scale_bema.engines.megatron.placement import unwrapped
 from scale_bema.errors import UsageError
 
@@ -32,7 +33,7 @@ def require_loaded(tensors: Iterable[torch.Tensor], what: str) -> None:
 
 
 def parameters(chunks: Sequence[nn.Module]) -> list[torch.Tensor]:
-    return [parameter for chunk in chunks for parameter in chunk.parameters()]
+    return [stored(parameter) for chunk in chunks for parameter in chunk.parameters()]
 
 
 def buffers(chunks: Sequence[nn.Module]) -> list[torch.Tensor]:

@@ -10,13 +10,13 @@ from torch import nn
 
 from scale_bema.errors import UnsupportedError
 
+DROP_FP8 = "Drop --fp8-param-gather: the matrix products stay in FP8."
 # Options of the optimizer's or the data-parallel wrapper's config, and why each is refused.
 _REFUSED_OPTIONS = {
-    "use_megatron_fsdp": "shards the weights that the model computes with",
-    "use_custom_fsdp": "shards the weights that the model computes with",
-    "fp8_param_gather": "keeps the model's weights quantised",
-    "fp4_param_gather": "keeps the model's weights quantised",
-    "reuse_grad_buf_for_mxfp8_param_ag": "gathers weights through the gradient buffer",
+    "use_megatron_fsdp": "shards the weights that the model computes with. Drop that flag.",
+    "use_custom_fsdp": "shards the weights that the model computes with. Drop that flag.",
+    "fp4_param_gather": "packs two weights into a byte. Drop --fp4-param-gather.",
+    "reuse_grad_buf_for_mxfp8_param_ag": f"gathers weights through the gradient buffer. {DROP_FP8}",
 }
 _LAYER_WISE = "LayerWiseDistributedOptimizer"
 
@@ -67,19 +67,29 @@ def masters_of(optimizer: Any) -> Masters:
 
 
 def refuse_options(optimizer: Any, chunks: Sequence[nn.Module]) -> None:
-    configs = [getattr(part, "config", None) for part in _leaves(optimizer)]
+    configs = [getattr(part, "config", None) for part in leaves(optimizer)]
     for option, reason in _REFUSED_OPTIONS.items():
         for config in (*configs, *(getattr(chunk, "ddp_config", None) for chunk in chunks)):
             if getattr(config, option, False):
                 raise UnsupportedError(
-                    f"scale_bema cannot average under Megatron's {option}, which {reason}."
+                    f"scale_bema cannot average under Megatron's {option}, which {reason}"
                 )
-    graphed = any(getattr(config, "optimizer_cuda_graph", False) for config in configs)
-    if graphed and type(optimizer.step).__name__ != "OptimizerCudaGraphWrapper":
-        raise UnsupportedError(
-            "Megatron's optimizer_cuda_graph would replay steps without telling scale_bema. "
-            "Attach after `optimizer.step` has been wrapped in OptimizerCudaGraphWrapper."
-        )
+
+
+def gathers_fp8(chunks: Sequence[nn.Module]) -> bool:
+    return any(getattr(getattr(c, "ddp_config", None), "fp8_param_gather", False) for c in chunks)
+
+
+def require_fp32_masters(optimizer: Any, masters: Masters) -> None:
+    """FP8 weights are too coarse to stand in for masters, and only one optimizer quantises them."""
+    parts = leaves(optimizer)
+    if others := {_megatron_class(part) for part in parts} - {"DistributedOptimizer"}:
+        obstacle = f"the optimizer {min(others)}"
+    elif any(part.config.use_precision_aware_optimizer_no_fp8_or_ds_fp8 for part in parts):
+        obstacle = "this recipe with --use-precision-aware-optimizer"
+    elif not (obstacle := masters.hidden_by or ""):
+        return
+    raise UnsupportedError(f"scale_bema cannot average FP8 weights under {obstacle}. {DROP_FP8}")
 
 
 def steps_taken(optimizer: Any) -> Iterator[int]:
@@ -93,7 +103,7 @@ def may_be_restored(optimizer: Any) -> bool:
 
 def _step_counters(optimizer: Any) -> Iterator[Any]:
     """torch's optimizers count steps for each tensor, and the fused ones for each group."""
-    for part in _leaves(optimizer):
+    for part in leaves(optimizer):
         if hasattr(part, "optimizer"):
             yield from _step_counters(part.optimizer)
         elif isinstance(part, torch.optim.Optimizer):
@@ -101,9 +111,9 @@ def _step_counters(optimizer: Any) -> Iterator[Any]:
             yield from (each["step"] for each in holders if each.get("step") is not None)
 
 
-def _leaves(optimizer: Any) -> list[Any]:
+def leaves(optimizer: Any) -> list[Any]:
     parts = getattr(optimizer, "chained_optimizers", None)
-    return [optimizer] if parts is None else [leaf for part in parts for leaf in _leaves(part)]
+    return [optimizer] if parts is None else [leaf for part in parts for leaf in leaves(part)]
 
 
 def _collect(optimizer: Any, found: Masters) -> None:

@@ -10,6 +10,7 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from torch import nn
 
+from scale_bema.engines.megatron.fp8_weights import plain_stand_ins
 from scale_bema.errors import UnsupportedError
 from scale_bema.sharding.shard import Shard
 
@@ -35,7 +36,13 @@ def unwrapped(chunk: nn.Module) -> Any:
 
 def place(chunks: Sequence[nn.Module]) -> list[Placement]:
     """Every parameter, and every buffer that a checkpoint would hold."""
-    return [placement for chunk in chunks for placement in _place_chunk(chunk)]
+    placements = []
+    for chunk in chunks:
+        with plain_stand_ins(chunk) as originals:
+            for placement in _place_chunk(chunk):
+                placement.tensor = originals.get(placement.tensor, placement.tensor)
+                placements.append(placement)
+    return placements
 
 
 def _place_chunk(chunk: nn.Module) -> list[Placement]:
@@ -45,8 +52,8 @@ def _place_chunk(chunk: nn.Module) -> list[Placement]:
         wraps_values = kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         if wraps_values or kind.__module__.startswith("megatron."):
             raise UnsupportedError(
-                f"{name} is a {kind.__name__}. Under Megatron, scale_bema averages plain "
-                f"parameters only: not quantised ones, nor those that are gathered for each pass."
+                f"{name} is a {kind.__name__}. Under Megatron, scale_bema averages only plain "
+                f"parameters, and those of --fp8-param-gather with a per-tensor or blockwise scale."
             )
     named = [*model.named_parameters(), *model.named_buffers()]
     local = [Placement(name, tensor) for name, tensor in named if tensor.numel()]

@@ -88,8 +88,10 @@ def save(bema: BEMA, root: str, iteration: int) -> None:
     logging.getLogger("megatron.core.dist_checkpointing.serialization").addFilter(_is_not_overwrite)
     folder = _folder(root, iteration)
     bema.save(folder)
-    if global_vars.get_run_config().checkpoint.ckpt_format != "torch_dist":
-        # In the other formats, only the model's own code can put the ranks' files together.
+    # In the other formats, only the model's own code can put the ranks' files together. And FP8
+    # weights are too coarse to stand in for the masters.
+    config = global_vars.get_run_config()
+    if config.checkpoint.ckpt_format != "torch_dist" or config.ddp.fp8_param_gather:
         live_weights.save(bema._average.adapter, folder.with_name(LIVE_WEIGHTS))
 
 

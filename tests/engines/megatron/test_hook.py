@@ -247,9 +247,8 @@ def test_an_export_has_the_live_buffers_and_frozen_weights(tmp_path):
 def _refusals():
     job = Setup(pp=2, vp=2, distributed=True)()
     for config, option in [
-        (job.optimizer.config, "optimizer_cuda_graph"),
         (job.chunks[0].ddp_config, "use_megatron_fsdp"),
-        (job.chunks[0].ddp_config, "fp8_param_gather"),
+        (job.chunks[0].ddp_config, "reuse_grad_buf_for_mxfp8_param_ag"),
     ]:
         setattr(config, option, True)  # these cannot be built without a GPU
         with pytest.raises(UnsupportedError, match=option):

@@ -2,8 +2,10 @@
 
 import multiprocessing
 import sys
+from unittest.mock import patch
 
 import pytest
+import torch
 
 from scale_bema.report.run import read_run
 from tests.engines.megatron.launch import launch
@@ -36,6 +38,28 @@ def test_a_batch_size_ramp_by_samples_with_monitors_of_the_gpu(data, tmp_path, c
     # 32 tokens are two batches of 2 samples. Six batches of 4 follow.
     assert read_run(tmp_path, "run").status == "Finished at step 8 of 8."
     assert runs.record(tmp_path / "bema")["weights"] == "power"
+    runs.assert_ships(tmp_path, runs.expected(tmp_path))
+
+
+def _entry_with_graphed_steps(folder, flags):
+    """Each step runs as if it were being captured, since a replay would run none of its Python."""
+    from megatron.core.optimizer.optimizer_cuda_graph import OptimizerCudaGraphWrapper
+
+    def capture(wrapper):
+        (folder / "captured").touch()
+        answers = dict.fromkeys(["is_initialized", "is_current_stream_capturing"], lambda: True)
+        with patch.multiple(torch.cuda, **answers):
+            return wrapper.optimizer_step_func()
+
+    OptimizerCudaGraphWrapper.__call__ = capture
+    torch.optim.Optimizer._accelerator_graph_capture_health_check = lambda optimizer: None
+    with patch("torch.optim.adam._get_capturable_supported_devices", return_value=["cpu"]):
+        runs.entry(folder, flags)
+
+
+def test_a_step_in_a_cuda_graph_is_followed_from_outside_it(data, tmp_path):
+    launch(1, _entry_with_graphed_steps, tmp_path, f"{data} {BEMA} --optimizer-cuda-graph")
+    assert (tmp_path / "captured").exists() and runs.record(tmp_path / "bema")["step"] == STEPS
     runs.assert_ships(tmp_path, runs.expected(tmp_path))
 
 

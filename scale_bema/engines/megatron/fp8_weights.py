@@ -1,0 +1,149 @@
+"""Swaps under `fp8_param_gather`, where the model's matrices exist only in FP8.
+
+The average follows the fp32 masters as always. A swap writes each rank's slices in bf16, and
+Megatron's own copy quantises and gathers them. Quantising the masters again would not bring the
+live weights back, because a delayed scale has moved on since the step. So each rank keeps the
+bytes of its slices, and all of the scales.
+"""
+
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from megatron.core.fp8_utils import post_all_gather_processing
+from torch import nn
+
+from scale_bema.engines.megatron.optimizers import DROP_FP8, Master, leaves
+from scale_bema.errors import UnsupportedError
+
+# Transformer Engine's classes whose bytes Megatron keeps in its buckets: those of delayed and
+# tensorwise scaling, and that of blockwise scaling.
+_CLASSES = ("Float8Tensor", "Float8BlockwiseQTensor")
+_SAMPLE = 4096
+"""About how many elements of each weight the trial swap compares."""
+
+
+def is_fp8(parameter: torch.Tensor) -> bool:
+    return type(parameter).__name__ in _CLASSES
+
+
+def stored(parameter: Any) -> torch.Tensor:
+    """The tensor that has a parameter's memory. An FP8 one has none itself."""
+    if not is_fp8(parameter):
+        return parameter
+    held = parameter.get_metadata()
+    return held["data"] if "data" in held else held["rowwise_data"]
+
+
+@contextmanager
+def plain_stand_ins(model: nn.Module) -> Iterator[dict[torch.Tensor, torch.Tensor]]:
+    """Put plain parameters in place of the FP8 ones, whose views have no address.
+
+    Yields the original of each. Their memory is never touched, so it costs nothing.
+    """
+    originals: dict[torch.Tensor, torch.Tensor] = {}
+    with ExitStack() as undo:
+        for layer in model.modules():
+            for name, parameter in [*layer.named_parameters(recurse=False)]:
+                if is_fp8(parameter):
+                    empty = torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu")
+                    stand_in = layer._parameters[name] = nn.Parameter(empty)
+                    vars(stand_in).update(vars(parameter))  # such as how tensor ranks split it
+                    originals[stand_in] = parameter
+                    undo.callback(layer._parameters.__setitem__, name, parameter)
+        yield originals
+
+
+class FP8Weights:
+    def __init__(self, chunks: Sequence[Any], optimizer: Any, masters: Sequence[Master]) -> None:
+        self._optimizer, self._masters = optimizer, masters
+        self._parameters: list[Any] = [p for c in chunks for p in c.parameters() if is_fp8(p)]
+        if not all(parameter.requires_grad for parameter in self._parameters):
+            raise UnsupportedError(f"A frozen weight exists only in FP8. {DROP_FP8}")
+        self._staged: dict[Master, torch.Tensor] = {}
+        self._live: list[tuple[torch.Tensor, torch.Tensor]] = []
+        """In a swap, each tensor of bytes or scales with the values that it had before."""
+
+    def working(self, master: Master) -> torch.Tensor:
+        """For an FP8 weight, what it is quantised from. That is kept only during a swap."""
+        if not is_fp8(master.parameter):
+            return master.working()
+        if master in self._staged:
+            return self._staged[master]
+        return master.values().detach().to(master.parameter.dtype)
+
+    def prepare_write(self) -> None:
+        if self._live:
+            return
+        own = [master for master in self._masters if is_fp8(master.parameter)]
+        self._staged = {master: self.working(master) for master in own}
+        changed = [master.working() for master in own]
+        changed += [scale for parameter in self._parameters for scale in _scales(parameter)]
+        self._live = [(tensor, tensor.clone()) for tensor in changed]
+
+    @torch.no_grad()
+    def quantise(self) -> None:
+        """A collective: the scale of a weight depends on the slices of all ranks."""
+        working = {master.parameter: self.working(master) for master in self._masters}
+        for part in leaves(self._optimizer):
+            if part.is_stub_optimizer:
+                continue
+            sources = [[working[p] for p in group] for group in part.model_float16_groups]
+            with patch.object(part, "shard_fp32_from_float16_groups", sources):
+                part._copy_main_params_to_model_params()
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for tensor, values in self._live:
+            tensor.copy_(values)
+        self._staged, self._live = {}, []
+
+    def renew_transposes(self) -> None:
+        """Backward reads these. Megatron 0.16 leaves them stale after a forced gather."""
+        post_all_gather_processing(self._parameters)
+
+    @torch.no_grad()
+    def why_swaps_fail(self, gather: Callable[[], None]) -> str | None:
+        """Swap the masters in, then their negatives, and then go back. A collective."""
+
+        def swap_in() -> list[torch.Tensor]:
+            self.quantise()
+            gather()
+            return [*map(_sample, self._parameters)]
+
+        gather()
+        before = [*map(_checksums, self._parameters)]
+        self.prepare_write()
+        positive = swap_in()
+        for staged in self._staged.values():
+            staged.neg_()
+        negative = swap_in()
+        self.restore()
+        gather()
+        if not all(torch.equal(a, -b) for a, b in zip(positive, negative, strict=True)):
+            return "did not reach the FP8 weights"
+        if before != [*map(_checksums, self._parameters)]:
+            return "did not restore every bit of the FP8 weights"
+        return None
+
+
+def _tensors(parameter: Any) -> list[torch.Tensor]:
+    """Its bytes, their transposed copy and its scales, with those of its quantiser."""
+    held = parameter.get_metadata() | vars(parameter._get_quantizer())
+    held.pop("columnwise_scale_inv", None)  # follows from the others, and has unset padding
+    return [value for value in held.values() if isinstance(value, torch.Tensor)]
+
+
+def _scales(parameter: Any) -> list[torch.Tensor]:
+    return [tensor for tensor in _tensors(parameter) if tensor.is_floating_point()]
+
+
+def _checksums(parameter: Any) -> list[int]:
+    return [zlib.crc32(tensor.cpu().numpy().tobytes()) for tensor in _tensors(parameter)]
+
+
+def _sample(parameter: Any) -> torch.Tensor:
+    return parameter.dequantize().flatten()[:: parameter.numel() // _SAMPLE | 1].clone()
