@@ -25,7 +25,7 @@ from scale_bema.posthoc.layout import layout_of, transformers_config
 from scale_bema.run_folder import average_state, state_dict
 from scale_bema.run_folder.trainer_state import TrainerCheckpoint
 from scale_bema.sharding.names import plain_name
-from scale_bema.sharding.shard import LazyShard
+from scale_bema.sharding.shard import LazyShard, Region
 from scale_bema.weights import Weights, open_weights, stores
 from scale_bema.weights.detect import find_shards, kind_of, locate, pickles_in
 from scale_bema.weights.opening import all_weights, saved_states
@@ -123,7 +123,8 @@ def weights_of(
                 if not _has_all(weights, aligned) or (state.tensors and not aligned):
                     continue
                 if _has_fingerprint(state, weights, aligned):
-                    return _completed(state, weights, align, allow_pickle), align
+                    completed = _completed(state, weights, align, allow_pickle)
+                    return _as_followed(state, completed), align
                 fault = "holds other weights than those that the state was saved with"
     if pickles_in(checkpoint) and not allow_pickle:
         fault += ", unless in a pickle, which needs --allow_pickle"
@@ -207,6 +208,18 @@ def _completed(state: StoredState, weights: Weights, align: Align, allow_pickle:
             f"the model."
         )
     return weights
+
+
+def _as_followed(state: StoredState, weights: Weights) -> Weights:
+    """A read mixes the live weights with the state, so they must be those that the hook saw."""
+    if not state.meta.get("follows_working_weights"):
+        return weights
+
+    def read(tensor: LazyShard, region: Region) -> torch.Tensor:
+        return tensor.read(region).to(tensor.dtype)
+
+    rounded = {key: t._replace(read=partial(read, t)) for key, t in weights.tensors.items()}
+    return replace(weights, tensors=rounded, description="the working weights, as the hook did")
 
 
 def _masters_beside(state: StoredState, folder: Path, allow_pickle: bool) -> Tensors:

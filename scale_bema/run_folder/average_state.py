@@ -41,6 +41,8 @@ class Record:
     """The `gamma` and `origin` of a power average that an earlier release kept for tuning."""
     export: dict[str, Any] | None = None
     """An `ExportPlan`. Earlier releases kept none."""
+    follows_working_weights: bool = False
+    """Whether the engine hid its masters from the hook. Its checkpoint may still have them."""
 
     @classmethod
     def of(cls, average: AverageState, engine_step: int | None = None) -> "Record":
@@ -55,6 +57,7 @@ class Record:
             fit=fit.choice.as_json() if fit and fit.step == progress.step else None,
             run=progress.run,
             export=vars(plan_for(average.adapter)),
+            follows_working_weights=average.adapter.unmapped_masters is not None,
         )
 
 

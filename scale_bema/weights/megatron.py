@@ -113,7 +113,8 @@ def _read_master(weight: LazyShard, master: LazyShard, region: Region) -> torch.
     rounded, stored = weight.read(region), master.read(region)
     values = rounded.float()
     if rounded.dtype is torch.bfloat16:
-        remainders = stored.clamp(-(2**15), 2**15 - 1).int()
+        # At -2**15 a master lies halfway between two weights, and might round to the other.
+        remainders = stored.clamp(1 - 2**15, 2**15 - 1).int()
         restored = (values.view(torch.int32) + remainders).view(torch.float32)
         values = torch.where(restored.isfinite(), restored, values)
     return torch.where(stored.to(rounded.dtype) == rounded, stored, values)

@@ -22,10 +22,13 @@ def test_a_master_counts_only_if_it_rounds_to_the_weight(stored, tmp_path):
             (master.view(torch.int32) - low).view(torch.float32).bfloat16(),
             low.float(),
         )
+        # One that lies halfway moves by its last bit, so that torch rounds it the same way.
+        wanted = (master.view(torch.int32) + (low == -(2**15))).view(torch.float32)
     elif stored == "something else":
         wanted, values = weight.float(), -0.1 * master.sign()
     dcp.save({"w": weight, "optimizer.state.param.w": values}, checkpoint_id=tmp_path)
     (tmp_path / "metadata.json").write_text(json.dumps({"sharded_backend": "torch_dist"}))
     tensor = open_weights(tmp_path, allow_pickle=True).tensors["w"]
     assert tensor.dtype is torch.bfloat16
-    assert torch.equal(tensor.read((slice(0, 300), slice(0, 300))), wanted)
+    read = tensor.read((slice(0, 300), slice(0, 300)))
+    assert torch.equal(read, wanted) and torch.equal(read.bfloat16(), weight)
