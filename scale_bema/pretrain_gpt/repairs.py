@@ -4,7 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from megatron.core import num_microbatches_calculator as microbatches
+from megatron.core.optimizer import DistributedOptimizer
 from megatron.training import global_vars, training
 from megatron.training.config import container
 from megatron.training.datasets.utils import get_training_data_sequence_length
@@ -16,6 +18,7 @@ def apply() -> None:
     container.update_train_iters = partial(_count_iterations, container.update_train_iters)
     training.evaluate_and_print_results = partial(_validate, training.evaluate_and_print_results)
     _allow_no_validation_set()
+    _allow_resuming_remainders()
 
 
 def _count_iterations(count: Callable[[Any], None], train: Any) -> None:
@@ -61,3 +64,22 @@ def _allow_no_validation_set() -> None:
         return loaders
 
     training.build_train_valid_test_data_loaders = build_loaders
+
+
+def _allow_resuming_remainders() -> None:
+    """A fully reshardable checkpoint has the precision-aware Adam's int16 remainders in fp32.
+
+    Megatron hands them back like that, and Transformer Engine asserts that they are int16.
+    """
+    restore = DistributedOptimizer._set_main_param_and_optimizer_states
+
+    def restore_as_int16(self: Any, parameter: torch.Tensor, tensors: dict[str, Any]) -> None:
+        has_remainders = getattr(self.optimizer, "store_param_remainders", False)
+        if has_remainders and parameter.dtype is torch.bfloat16:
+            remainders = tensors["param"].to(torch.int16)
+            # Another optimizer's masters are no whole numbers, and must not pass for remainders.
+            if (remainders == tensors["param"]).all():
+                tensors = tensors | {"param": remainders}
+        restore(self, parameter, tensors)
+
+    DistributedOptimizer._set_main_param_and_optimizer_states = restore_as_int16
