@@ -52,13 +52,16 @@ $(MEGATRON_ENV)/.installed: pyproject.toml constraints.txt scale_bema/averaging/
 	$(MEGATRON_ENV)/bin/python -m pip install --quiet --no-deps --upgrade --only-binary :all: \
 		--platform manylinux_2_39_$$(uname -m) --target $(MEGATRON_ENV)/nvrx \
 		nvidia-resiliency-ext==0.7.1
+	@# Transformer Engine's Python, without its CUDA libraries. Only its own tests see this folder.
+	$(MEGATRON_ENV)/bin/python -m pip install --quiet --no-deps --upgrade --only-binary :all: \
+		--target $(MEGATRON_ENV)/transformer_engine transformer_engine==2.21.0 einops==0.8.2
 	touch $@
 
 # Left to `make test`: the comparisons with DeepSpeed, and the test of a release before 0.20.
 test-megatron: $(MEGATRON_ENV)/.installed
 	$(MEGATRON_ENV)/bin/python -m pytest --fail-on-skip -k "not zero3 and not older_release" \
 		tests/engines/megatron tests/integrations/megatron_lm tests/train/backends/megatron \
-		tests/posthoc/test_megatron.py \
+		tests/posthoc/test_megatron.py tests/with_transformer_engine \
 		"tests/compatibility/test_old_imports.py::test_it_imports_without_a_warning[megatron]" $(ARGS)
 
 # The oldest DeepSpeed that we support, in a folder that goes before .venv's own on the path.
