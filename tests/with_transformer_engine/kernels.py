@@ -3,6 +3,8 @@
 import torch
 from torch.nn import functional
 
+from tests.with_transformer_engine import fp8
+
 
 def multi_tensor_l2norm(chunk_size, skip, tensor_lists, per_tensor=False):
     norms = torch.stack([tensor.float().norm() for tensor in tensor_lists[0]])
@@ -62,16 +64,22 @@ def linear(layer, inputs, **options):
     assert not layer.use_bias and not layer.sequence_parallel
     if layer.parallel_mode == "column":
         inputs = tensor_parallel.copy_to_tensor_model_parallel_region(inputs, layer.tp_group)
-    outputs = functional.linear(inputs, layer.weight)
+    outputs = _product(layer, inputs, layer.weight)
     if layer.parallel_mode == "row":
         outputs = tensor_parallel.reduce_from_tensor_model_parallel_region(outputs, layer.tp_group)
     return outputs
 
 
+def _product(layer, inputs, weight):
+    if layer.primary_weights_in_fp8:
+        return fp8.product(layer, inputs, weight)
+    return functional.linear(inputs, weight)
+
+
 def grouped_linear(layer, inputs, tokens_per_expert, **options):
     assert not layer.use_bias
     parts = enumerate(inputs.split(list(tokens_per_expert)))
-    return torch.cat([functional.linear(part, getattr(layer, f"weight{n}")) for n, part in parts])
+    return torch.cat([_product(layer, part, getattr(layer, f"weight{n}")) for n, part in parts])
 
 
 def causal_attention(layer, query, key, value, *mask, **options):

@@ -13,11 +13,14 @@ from unittest.mock import MagicMock, patch
 
 import torch
 
-from tests.with_transformer_engine import WHEEL, kernels
+from tests.with_transformer_engine import WHEEL, fp8, kernels
 
 DTYPES = """kByte kInt32 kFloat32 kFloat16 kBFloat16 kFloat8E4M3 kFloat8E5M2 kFloat8E8M0
     kFloat4E2M1 kFloat8UE5M3"""
 ATTENTION_BACKENDS = "NVTE_No_Backend NVTE_F16_arbitrary_seqlen NVTE_FP8"
+FORWARD_SCALES = """GEMM1_INPUT GEMM1_WEIGHT GEMM1_OUTPUT GEMM2_INPUT GEMM2_WEIGHT GEMM2_OUTPUT
+    GEMM3_OUTPUT"""
+BACKWARD_SCALES = "GRAD_OUTPUT1 GRAD_INPUT1 GRAD_OUTPUT2 GRAD_INPUT2 GRAD_OUTPUT3 GRAD_INPUT3"
 
 
 class Missing(type):
@@ -37,11 +40,15 @@ class Extension(ModuleType):
     # Transformer Engine checks the members of these two as it is imported.
     DType = enum.IntEnum("DType", DTYPES)
     NVTE_Fused_Attn_Backend = enum.IntEnum("NVTE_Fused_Attn_Backend", ATTENTION_BACKENDS)
+    # These two index a layer's scales.
+    FP8FwdTensors = enum.IntEnum("FP8FwdTensors", FORWARD_SCALES, start=0)
+    FP8BwdTensors = enum.IntEnum("FP8BwdTensors", BACKWARD_SCALES, start=0)
 
     def __getattr__(self, name):
         if name.startswith("__"):
             raise AttributeError(name)
-        setattr(self, name, getattr(kernels, name, None) or Missing(name, (), {}))
+        kernel = getattr(kernels, name, None) or getattr(fp8, name, None)
+        setattr(self, name, kernel or Missing(name, (), {}))
         return getattr(self, name)
 
 
@@ -98,3 +105,4 @@ replace_forward_passes(import_transformer_engine())
 build_without_a_gpu()
 import_module("tests.engines.megatron.preload")
 undo_fallbacks()
+fp8.allow_without_a_gpu()

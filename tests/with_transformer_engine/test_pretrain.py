@@ -100,11 +100,6 @@ class Run:
         return [read(max(step, 1)) for step in range(STEPS + 1)]
 
 
-@pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    return launch(1, runs.write_corpora, tmp_path_factory.mktemp("corpora"))[0]
-
-
 @pytest.fixture(scope="module", params=RECIPES)
 def run(request, data, tmp_path_factory):
     run = Run(RECIPES[request.param], data, tmp_path_factory.mktemp(request.param))
