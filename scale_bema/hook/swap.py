@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from itertools import pairwise
 
 import torch
 from torch.profiler import record_function
@@ -130,17 +131,28 @@ class Swap:
 
     @record_function("bema.read")
     def _read(self, blend: Blend, workings: Sequence[torch.Tensor], *, back_up: bool) -> bool:
-        """Each tensor is backed up right before its write, which then finds it in the cache."""
+        """With `back_up`, first copy whatever the masters cannot restore."""
         reader, masters = kernels.Reader(*blend.alphas), self.live_masters()
         room = self._room_for_backups(workings, masters) if back_up else {}
+
+        def back_up_tensor(index: int) -> None:
+            if index in room:
+                self._backups[index] = room[index].copy_(masters[index])
+            else:
+                self._keep_edits(index, workings[index], masters[index])
+
+        # A tensor that is backed up right before its write is still in the cache for that. But if
+        # weights share memory, one's write would come before another's backup.
+        if back_up and _may_overlap(workings):
+            for index in range(len(workings)):
+                back_up_tensor(index)
+            back_up, masters = False, self.live_masters()
         per_tensor = zip(workings, masters, *self._average.terms(blend, masters), strict=True)
         for index, (working, master, *terms) in enumerate(per_tensor):
-            if index in room:
-                self._backups[index] = room[index].copy_(master)
-            elif back_up:
+            if back_up:
                 if reader.replace_rounded(working, master, terms):
                     continue
-                self._keep_edits(index, working, master)
+                back_up_tensor(index)
             reader.write(working, terms)
         return reader.all_finite()
 
@@ -173,6 +185,12 @@ class Swap:
         for index, start, values in self._edits:
             workings[index].view(-1)[start : start + len(values)].copy_(values)
         self._backups, self._edits, self._live_statistics = {}, [], {}
+
+
+def _may_overlap(tensors: Sequence[torch.Tensor]) -> bool:
+    spans = sorted((tensor.data_ptr(), tensor.nbytes) for tensor in tensors)
+    apart = all(start + size <= next_start for (start, size), (next_start, _) in pairwise(spans))
+    return not (apart and all(tensor.is_contiguous() for tensor in tensors))
 
 
 def _differs(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from scale_bema import UsageError
+from scale_bema import BEMAConfig, UsageError, attach
 from tests.contract.suite import arrays, assert_close, assert_same, exported
 from tests.hook.loops import Loop
 
@@ -218,3 +218,19 @@ def test_a_schedule_free_switch_holds_for_the_live_weights(inside):
         assert_same(loop.weights(), averaged)
     loop.optimizer.train()
     assert_same(loop.train(2).weights(), plain.train(2).weights())
+
+
+@pytest.mark.parametrize("view", [slice(None), slice(2, 5), slice(None, None, 2)])
+@pytest.mark.parametrize("weights", ["bema", "standard"])
+def test_parameters_that_share_memory_come_back(view, weights):
+    memory = torch.arange(6.0)
+    model = nn.ParameterDict({"whole": nn.Parameter(memory), "part": nn.Parameter(memory[view])})
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    bema = attach(model, BEMAConfig(gamma=0, update_freq=1), optimizer=optimizer)
+    for _ in range(3):
+        (model.whole.sum() + model.part.sum()).backward()
+        optimizer.step()
+    live, wanted = memory.clone(), dict(bema.named_tensors(weights))["whole"]
+    with bema.swapped(weights):
+        assert torch.equal(memory, wanted) and not torch.equal(memory, live)
+    assert torch.equal(memory, live)
