@@ -69,13 +69,15 @@ def argv(folder, flags):
 
 def entry(folder, flags, kill_at=None):
     """One rank's program. With `kill_at`, it gets SIGKILL as that step ends."""
-    from megatron.training import training
+    from megatron.training import global_vars, training
 
     step = training.train_step
 
     def step_and_die(*args, iteration, **kwargs):
         result = step(*args, iteration=iteration, **kwargs)
         if iteration + 1 == kill_at:
+            if writer := global_vars.get_tensorboard_writer():
+                writer.flush()  # as its thread has long done after a step of real length
             _end_workers()
             torch.distributed.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
