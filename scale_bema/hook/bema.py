@@ -340,10 +340,11 @@ class BEMA:
         average: str | None = None,
         dtype: torch.dtype | None = None,
         merge_adapter: bool = False,
-    ) -> Iterator[tuple[str, torch.Tensor]]:
+    ) -> exporting.TensorStream:
         """Yield the names and whole tensors that `export` would write, on every rank.
 
         Each tensor takes collectives, so all ranks must run the loop, and leave it at the same one.
+        The result's `specs` has all names, shapes and dtypes before any tensor is gathered.
         """
         choice = Choice.of(weights, average=average, alpha=alpha, shrink=shrink)
         return exporting.named_tensors(

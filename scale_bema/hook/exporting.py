@@ -20,7 +20,7 @@ from scale_bema.hook.listener import EngineListener
 from scale_bema.parallel import ranks
 from scale_bema.sharding import assembly, live
 from scale_bema.sharding.adapter import Adapter
-from scale_bema.sharding.shard import LazyShard
+from scale_bema.sharding.shard import LazyShard, TensorSpec
 
 
 def export(
@@ -49,9 +49,27 @@ def reading(listener: EngineListener) -> Iterator[None]:
         yield
 
 
+class TensorStream(Iterator[tuple[str, torch.Tensor]]):
+    """An iterator of names and whole tensors that also says in advance what it will yield.
+
+    Attributes:
+        specs: Each name's `shape` and `dtype`, in the order of the stream. A receiver such as vLLM
+            allocates from these. Reading them involves no other rank.
+    """
+
+    def __init__(
+        self, specs: dict[str, TensorSpec], stream: Iterator[tuple[str, torch.Tensor]]
+    ) -> None:
+        self.specs = specs
+        self._stream = stream
+
+    def __next__(self) -> tuple[str, torch.Tensor]:
+        return next(self._stream)
+
+
 def named_tensors(
     attached_listener: Callable[[], EngineListener], choice: Choice, **options: Any
-) -> Iterator[tuple[str, torch.Tensor]]:
+) -> TensorStream:
     """Checks its arguments at once. Between two tensors no collective is open, so a loop may end.
 
     `attached_listener` raises once the hook is detached.
@@ -66,9 +84,10 @@ def named_tensors(
         weights = model_format.convert(gathered)
     progress, swapped_in = listener.average.progress, listener.swap.in_model
     step = progress.step
+    names = sorted(weights)  # which keeps the tensors of one layer together
 
     def stream() -> Iterator[tuple[str, torch.Tensor]]:
-        for name in sorted(weights):  # which keeps the tensors of one layer together
+        for name in names:
             now = attached_listener()
             if now.average.progress is not progress or progress.step != step:
                 raise UsageError(
@@ -86,7 +105,7 @@ def named_tensors(
             yield name, tensor
             del tensor  # before the next one is allocated
 
-    return stream()
+    return TensorStream({name: tensors.spec_of(weights[name]) for name in names}, stream())
 
 
 def pieces(

@@ -69,6 +69,14 @@ def exported(folder):
     return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
 
 
+def streamed(stream):
+    """What `named_tensors` yields, which must be what it listed beforehand, in that order."""
+    listed = [(name, spec.shape, spec.dtype) for name, spec in stream.specs.items()]
+    tensors = list(stream)
+    assert listed == [(name, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors]
+    return dict(tensors)
+
+
 def assert_close(actual, expected, dtype=torch.float32):
     """Within fp32 arithmetic and one rounding to `dtype`."""
     rounding = torch.finfo(dtype).eps / 2

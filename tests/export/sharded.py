@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 from scale_bema import BEMAConfig, attach
 from scale_bema.errors import InputError
-from tests.contract.suite import exported
+from tests.contract.suite import exported, streamed
 from tests.engines.torch.jobs import whole
 from tests.export.models import EXPERTS, TOKENS, assert_equal, build
 from tests.export.test_merging import adapted
@@ -42,7 +42,7 @@ def check(engine, folder, model, merge_adapter):
     bema.export(folder / "found", **options)
     dist.barrier()
     assert_equal(exported(folder / "found"), exported(folder / "expected"))
-    assert_equal(bema.named_tensors(**options), exported(folder / "expected"))
+    assert_equal(streamed(bema.named_tensors(**options)), exported(folder / "expected"))
     with pytest.raises(InputError, match="overflows"):
         bema.export(folder / "overflow", alpha=1e9, **options)
     step()

@@ -14,7 +14,7 @@ from scale_bema.errors import UnsupportedError
 from scale_bema.export.conversion import to_disk_layout
 from scale_bema.export.tensors import read_whole
 from scale_bema.sharding.shard import LazyShard, Shard
-from tests.contract.suite import exported
+from tests.contract.suite import exported, streamed
 from tests.export.models import EXPERTS, assert_equal, build, fine_tune, publish, unet
 from tests.integrations.transformers.trainers import arguments, rows, standard
 from tests.posthoc.folders import average
@@ -39,7 +39,7 @@ def test_the_files_and_the_stream_are_save_pretraineds(model_type, tmp_path, mon
         model.save_pretrained(tmp_path / "expected")
     assert_equal(exported(tmp_path / "export"), exported(tmp_path / "expected"))
     with torch.inference_mode():
-        assert_equal(bema.named_tensors(), exported(tmp_path / "expected"))
+        assert_equal(streamed(bema.named_tensors()), exported(tmp_path / "expected"))
 
 
 def test_each_kind_of_conversion_is_repeated_on_the_values(monkeypatch):

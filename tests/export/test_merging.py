@@ -12,7 +12,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 from transformers import AutoModelForCausalLM
 
 from scale_bema.errors import InputError, UnsupportedError
-from tests.contract.suite import exported
+from tests.contract.suite import exported, streamed
 from tests.export.models import EXPERTS, TOKENS, assert_equal, build, fine_tune, unet
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -66,7 +66,7 @@ def test_the_merged_model_is_pefts(name, tmp_path):
     with bema.swapped():
         copy.deepcopy(model).merge_and_unload().save_pretrained(tmp_path / "pefts")
     assert_equal(exported(tmp_path / "ours"), exported(tmp_path / "pefts"))
-    assert_equal(bema.named_tensors(merge_adapter=True), exported(tmp_path / "pefts"))
+    assert_equal(streamed(bema.named_tensors(merge_adapter=True)), exported(tmp_path / "pefts"))
     ours, pefts = (AutoModelForCausalLM.from_pretrained(tmp_path / n) for n in ("ours", "pefts"))
     assert torch.equal(ours(TOKENS).logits, pefts(TOKENS).logits)
 
@@ -100,7 +100,9 @@ def test_a_merge_into_another_dtype_rounds_once(dtype):
     bema = fine_tune(model)
     with bema.swapped():
         expected = copy.deepcopy(model).float().merge_and_unload().to(dtype)
-    assert_equal(bema.named_tensors(merge_adapter=True, dtype=dtype), expected.state_dict())
+    assert_equal(
+        streamed(bema.named_tensors(merge_adapter=True, dtype=dtype)), expected.state_dict()
+    )
 
 
 def test_a_merged_model_and_an_adapter_replace_each_other(tmp_path):

@@ -10,6 +10,7 @@ from torch import nn
 
 from scale_bema import BEMAConfig, attach
 from scale_bema.errors import InputError, UsageError
+from scale_bema.sharding import assembly
 from tests import oracle
 from tests.contract.suite import arrays, assert_close, exported
 from tests.ranks import run_ranks
@@ -52,6 +53,15 @@ def test_the_stream_has_the_average_in_memory_of_its_own(read):
     for _, tensor in run.bema.named_tensors("live"):
         tensor.zero_()
     assert_close(run.weights(), run.trajectory[-1])
+
+
+def test_the_stream_lists_its_tensors_without_reading_one(monkeypatch):
+    run = Run()
+    monkeypatch.delattr(assembly, "reduce_buffer")  # which every read calls
+    specs = run.bema.named_tensors(dtype=torch.bfloat16).specs
+    assert list(specs) == ["0.bias", "0.weight", "1.bias", "1.weight", "count", "mask"]
+    assert specs["0.weight"] == ((4, 3), torch.bfloat16)
+    assert specs["count"] == ((), torch.int64)
 
 
 def test_training_goes_on_after_a_loop_that_ended_early():

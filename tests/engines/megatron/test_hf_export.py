@@ -283,7 +283,7 @@ def _resume_with_and_without(folder):
 
     derived = job.attach(EVERY_STEP, hf_config="auto")
     derived.load(folder / "plain")
-    renamed = dict(derived.named_tensors())
+    renamed = suite.streamed(derived.named_tensors())
     up = expected["decoder.layers.1.mlp.experts.experts.linear_fc1.weight"][3].chunk(2)[1]
     assert torch.equal(renamed["model.layers.1.block_sparse_moe.experts.3.w3.weight"], up)
     assert len(renamed["model.embed_tokens.weight"]) == job.setup.vocab

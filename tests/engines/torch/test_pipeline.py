@@ -51,7 +51,7 @@ def exports_are_whole(folder):
     expected["head.weight_orig"] = expected.pop("head.weight")
     assert exported.keys() == job.model.state_dict().keys()
     assert_close(arrays(exported), arrays(job.model.state_dict()) | expected)
-    assert_same(arrays(dict(bema.named_tensors())), arrays(exported))
+    assert_same(arrays(suite.streamed(bema.named_tensors())), arrays(exported))
     bema.copy_to(job.model)
     assert_same(arrays(job.model.state_dict()), arrays(exported))
 
@@ -106,7 +106,7 @@ def test_stages_in_one_process_may_share_a_layer():
     for _ in range(3):
         last.layers["2"](first(torch.arange(5))).square().mean().backward()
         optimizer.step()
-    exported = dict(bema.named_tensors("live"))
+    exported = suite.streamed(bema.named_tensors("live"))
     assert_same(arrays(exported), arrays(first.state_dict() | last.state_dict()))
 
 
