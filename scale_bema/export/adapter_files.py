@@ -12,7 +12,7 @@ from torch import nn
 
 from scale_bema.errors import InputError, UnsupportedError
 from scale_bema.export.json_files import settings_in, token_ids
-from scale_bema.export.libraries import base_model, original_class
+from scale_bema.export.libraries import base_model, original_class, own_generation_config
 from scale_bema.export.source_files import local_folder
 from scale_bema.export.tensors import live_spec, metas
 from scale_bema.sharding.names import first_names, named_tensors
@@ -65,7 +65,7 @@ def write_config(model: Any, folder: Path) -> None:
     if hasattr(model, "create_or_update_model_card") and not (folder / "README.md").exists():
         model.create_or_update_model_card(folder)
     if adds_stop_tokens(model):
-        base_model(model).generation_config.to_json_file(folder / "generation_config.json")
+        own_generation_config(base_model(model)).to_json_file(folder / "generation_config.json")
 
 
 def adds_stop_tokens(model: Any) -> bool:
@@ -73,7 +73,7 @@ def adds_stop_tokens(model: Any) -> bool:
 
     Transformers and PEFT load an adapter with the base's generation config, even if it has its own.
     """
-    generation = getattr(base_model(model), "generation_config", None)
+    generation = own_generation_config(base_model(model))
     if generation is None or not getattr(model, "peft_config", None):
         return False
     folder = local_folder(model.peft_config[active_adapter(model)].base_model_name_or_path)

@@ -28,6 +28,16 @@ def base_model(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def own_generation_config(model: Any) -> Any:
+    """The generation config to ship, or None.
+
+    ms-swift sets the model's own aside, and trains with one for its evaluations: greedy, and at
+    most 64 new tokens. A server would take those as the model's defaults.
+    """
+    set_aside = getattr(model, "origin_generation_config", None)
+    return set_aside or getattr(model, "generation_config", None)
+
+
 def original_class(model: Any) -> type:
     """FSDP2 gives a module a new class, such as FSDPLlamaForCausalLM, that no loader knows."""
     classes = type(model).__mro__

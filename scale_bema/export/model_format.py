@@ -19,6 +19,7 @@ from scale_bema.export.libraries import (
     is_diffusers_model,
     is_transformers_model,
     original_class,
+    own_generation_config,
 )
 from scale_bema.export.merging import Merge
 from scale_bema.export.tensors import Tensors, aliases, live_spec, placeholders
@@ -185,7 +186,7 @@ def _write_configs(model: Any, untied: bool, folder: Path, dtype: torch.dtype) -
             # It copies the source files of its argument's class, so pass an empty instance.
             custom_object_save(object.__new__(original_class(model)), folder, config=config)
     config.save_pretrained(folder)
-    if (generation := getattr(model, "generation_config", None)) is not None:
+    if (generation := own_generation_config(model)) is not None:
         # Not `save_pretrained`, which refuses settings that many published models have.
         generation.to_json_file(folder / "generation_config.json")
 
