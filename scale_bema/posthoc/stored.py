@@ -105,7 +105,10 @@ def why_no_state(checkpoint: Path, allow_pickle: bool) -> str:
         location.check_allowed(allow_pickle)
     if pickles_in(checkpoint) and not allow_pickle:
         return f"{checkpoint} holds no BEMA state, unless in a pickle, which needs --allow_pickle."
-    return f"{checkpoint} holds no BEMA state: its run had no hook, or no --bema."
+    return (
+        f"{checkpoint} holds no BEMA state: its run had no hook or no --bema, or saved only the "
+        f"model there."
+    )
 
 
 def weights_of(
