@@ -28,6 +28,13 @@ METADATA = ".metadata"
 _COPY_FILE = "__0_0.distcp"
 
 
+class _AnyPython(pickle.Unpickler):
+    """The metadata holds a path, which Python 3.13 pickles under a module that others lack."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(module.replace("pathlib._local", "pathlib"), name)
+
+
 class DcpFolder:
     """A folder whose files are all there. Its metadata is large, so nothing it returns holds it."""
 
@@ -43,8 +50,8 @@ class DcpFolder:
                 f"{folder} is incomplete: it has no {METADATA}, which is written last. A copy "
                 f"made with `*` also leaves that file out."
             )
-        with reading(folder / METADATA):
-            self._metadata = FileSystemReader(folder).read_metadata()
+        with reading(folder / METADATA), (folder / METADATA).open("rb") as file:
+            self._metadata = _AnyPython(file).load()
             self.entries = self._metadata.state_dict_metadata
             self.paths = self._metadata.planner_data or {}
             """The keys that lead to each entry in the nested state dict that was saved."""
