@@ -14,7 +14,7 @@ from scale_bema.errors import CheckpointError, InputError
 from scale_bema.export.record import ExportRecord, read_record
 from scale_bema.export.tensors import Tensors, lazy, spec_of, specs_of
 from scale_bema.export.writer import main_dtype
-from scale_bema.file_names import BEMA_MODEL, CHECKPOINTS
+from scale_bema.file_names import BEMA_MODEL, CHECKPOINTS, EARLIER_MODELS
 from scale_bema.posthoc import output, trainer
 from scale_bema.posthoc.inputs import checkpoints_in, named_step, step_of
 from scale_bema.posthoc.layout import Layout, layout_of
@@ -46,6 +46,7 @@ def export_checkpoint(
     """Write what `bema.export` would have written at that step."""
     if wanted.gamma is not None and wanted.choice.weights not in ("bema", "power"):
         raise InputError(f"--gamma gives a power average, not --weights {wanted.choice.weights}.")
+    _check_not_a_runs_result(target, checkpoint)
     state, weights, align = _open(checkpoint, wanted.choice, options)
     say(f"Reading {weights.description}{f', and the state in {state.path}' if state else ''}.")
     averaged: Tensors = {}
@@ -68,6 +69,17 @@ def export_checkpoint(
         say(note)
     output.write(target, weights, layout, record, options)
     return record
+
+
+def _check_not_a_runs_result(target: Path, checkpoint: Path) -> None:
+    """Any other export is replaced. No command could make these tuned weights again."""
+    target = target.resolve()
+    is_named_so = target.name in (BEMA_MODEL, *EARLIER_MODELS)  # earlier releases wrote no verdict
+    record = read_record(target)
+    if "verdict" in record or (
+        record and is_named_so and target.parent in checkpoint.resolve().parents
+    ):
+        raise InputError(f"{target} holds what a run has shipped. Choose another --output_dir.")
 
 
 def _open(

@@ -2,6 +2,7 @@
 
 import json
 import re
+import zipfile
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -63,7 +64,7 @@ def find_inputs(paths: Sequence[Path], last_step: int | None, allow_pickle: bool
         if _holds_damaged(folder.resolve().parent):
             raise InputError(f"{folder} was set aside as damaged, and is not averaged.")
     if last_step is None:
-        return inputs
+        return _without_unfinished(inputs) if inputs.root else inputs
     if inputs.why_no_steps:
         raise InputError(f"--last_step needs the folders' steps, but {inputs.why_no_steps}.")
     if last_step not in inputs.folders:
@@ -86,14 +87,19 @@ def find_checkpoint(path: Path, step: int | None, allow_pickle: bool) -> tuple[P
             )
         return path, []
     inputs = find_inputs([path], step, allow_pickle)
-    checkpoints, notes = [*inputs.folders.values()], []
-    while step is None and len(checkpoints) > 1 and (why := _why_unfinished(*checkpoints[-2:])):
-        notes.append(f"Left out {checkpoints.pop()}, which is not finished: {why}.")
-    return checkpoints[-1], notes
+    return inputs.folders[max(inputs.folders)], [*inputs.notes]
+
+
+def _without_unfinished(inputs: Inputs) -> Inputs:
+    """A run may be saving its newest checkpoint right now."""
+    folders, notes = dict(inputs.folders), [*inputs.notes]
+    while len(folders) > 1 and (why := _why_unfinished(*[*folders.values()][-2:])):
+        notes.append(f"Left out {folders.popitem()[1]}, which is not finished: {why}.")
+    return replace(inputs, folders=folders, notes=notes)
 
 
 def _why_unfinished(previous: Path, checkpoint: Path) -> str | None:
-    """By what each tool writes last. A run may be saving its newest checkpoint right now."""
+    """By what each tool writes last."""
     for name in ("latest", "latest_checkpointed_iteration.txt"):  # DeepSpeed's and Megatron's
         if (tracker := checkpoint.parent / name).is_file():
             tracked = tracker.read_text(errors="replace").strip()
@@ -104,6 +110,10 @@ def _why_unfinished(previous: Path, checkpoint: Path) -> str | None:
         return f"it has no {TRAINER_STATE}"
     if kind_of(previous) == "dcp" and not any(checkpoint.glob("**/.metadata")):
         return "it has no .metadata"
+    if state_folders(previous) and not state_folders(checkpoint):
+        return "it has no BEMA state, unlike the one before"
+    if zipfile.is_zipfile(previous) and checkpoint.is_file() and not zipfile.is_zipfile(checkpoint):
+        return "its end is missing"
     return None
 
 
@@ -153,6 +163,7 @@ def checkpoints_in(root: Path) -> list[Path]:
     if NAME.fullmatch(root.resolve().name) or any((root / mark).exists() for mark in marks):
         return []
     homes = [home for pattern in _HOMES for home in sorted(root.glob(pattern)) if home.is_dir()]
+    homes += [path for path in folders if path not in homes and _is_run(path)]
     own = [path for path in folders if path not in homes and _is_checkpoint(path)]
     own = own or [f for f in torch_files(root) if f.suffix == ".ckpt" or re.search("[0-9]", f.name)]
     if any(named_step(path) is not None for path in own):
@@ -166,6 +177,13 @@ def checkpoints_in(root: Path) -> list[Path]:
             f"checkpoints."
         )
     return next(iter(inner.values()), own)
+
+
+def _is_run(folder: Path) -> bool:
+    """As in `runs/`, when that is named in place of one of them."""
+    inner = *folder.glob("*"), *folder.glob(f"{CHECKPOINTS}/*")
+    has_steps = any(named_step(path) is not None for path in inner)
+    return has_steps and named_step(folder) is None and kind_of(folder) is None
 
 
 def _is_checkpoint(folder: Path) -> bool:

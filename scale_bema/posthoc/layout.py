@@ -30,6 +30,7 @@ from scale_bema.weights import Weights
 from scale_bema.weights.model_folder import fetch
 
 CONFIG = "config.json"
+_NO_CONFIG = "No config.json was found. If it is a Transformers model, name one with --hf_config."
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,9 @@ def layout_of(
         for_diffusers = (weights.path / DIFFUSERS_LORA).exists()
         plan = ExportPlan(source=weights.config.get("base_model_name_or_path"))
         write_files, _ = _files(weights, plan)
-        return Layout(dict, write_files, weights.config, weights.stem, for_diffusers)
-    why = "No config.json was found. If it is a Transformers model, name one with --hf_config."
+        notes = [] if weights.config else [_NO_CONFIG]
+        return Layout(dict, write_files, weights.config, weights.stem, for_diffusers, notes)
+    why = _NO_CONFIG
     for file in _config_files(weights.path, homes):
         try:
             return _fitted(weights, file)

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -42,8 +42,6 @@ class StoredState:
     path: Path
     meta: Mapping[str, Any]
     groups: Mapping[str, Tensors]
-    live: Tensors = field(default_factory=dict)
-    """The live weights, in a Lightning checkpoint whose `state_dict` holds an average."""
 
     @property
     def step(self) -> int:
@@ -97,7 +95,7 @@ def _from_state_dict(saved: Any, prefix: str) -> StoredState:
         raise CheckpointError(f"{saved.path} holds a state dict that had moved on with its run.")
     names = *averages.started(progress), fingerprint.GROUP
     groups = {name: under(f"{prefix}tensors.{name}.") for name in names}
-    return StoredState(saved.path, meta, groups, under(f"{prefix.removesuffix('state.')}live."))
+    return StoredState(saved.path, meta, groups)
 
 
 def why_no_state(checkpoint: Path, allow_pickle: bool) -> str:
@@ -148,7 +146,7 @@ def _readings(
         # safetensors keeps one name of a tied tensor, and not always the first.
         ties = plan.ties.items() if plan else ()
         tied = {first: inner.tensors[name] for name, first in ties if name in inner.tensors}
-        yield replace(inner, tensors=tied | inner.tensors | state.live), dict
+        yield replace(inner, tensors=tied | inner.tensors), dict
     # Where `attach` was given an `hf_config`, the state of a Megatron model has its names.
     is_renamed = megatron_names.used_in(weights.tensors) and not megatron_names.used_in(
         state.tensors
@@ -210,7 +208,7 @@ def _completed(state: StoredState, weights: Weights, align: Align, allow_pickle:
             f"{weights.path} was saved without {lacking[0]}, which is not trained but is a part of "
             f"the model."
         )
-    return weights
+    return replace(weights, tensors={k: t for k, t in tensors.items() if k not in plan.ties})
 
 
 def _as_followed(state: StoredState, weights: Weights) -> Weights:

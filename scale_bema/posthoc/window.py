@@ -176,7 +176,8 @@ def _of_one_run(method: Power, states: Sequence[StoredState]) -> dict[int, Store
     for state in states:
         averages, progress = average_state.settings(state.meta, "power")
         gammas = [m.config.gamma for m in averages.methods if m.key == method.key]
-        theirs = progress.run, progress.origins.get(method.key), gammas
+        run = progress.run or ours.run  # a state of an earlier release names none
+        theirs = run, progress.origins.get(method.key), gammas
         if theirs != (ours.run, origin, [method.config.gamma]):
             continue
         has_same_tensors = specs_of(padded_like(like, state.groups[method.key])) == specs_of(like)

@@ -90,8 +90,25 @@ def _likeliest(found: Mapping[str, Mapping[str, str]]) -> list[str]:
     return [o for o in likely if o.count(".") == min(each.count(".") for each in likely)]
 
 
+def _live_keys(saved: Saved) -> dict[str, str]:
+    """Where Lightning's `state_dict` holds an average, our callback has kept the live weights."""
+    starts = [f"{prefix.removesuffix('state.')}live." for prefix in average_prefixes(saved)]
+    return {
+        f"state_dict.{key.removeprefix(start)}": key
+        for start in starts
+        for key in saved.specs
+        if key.startswith(start)
+    }
+
+
 def _weights(saved: Saved, outer: str, names: Mapping[str, str]) -> Weights:
-    tensors = saved.tensors(key for key in names if not key.endswith("_extra_state"))
-    named = {plain_name(names[key]): tensor for key, tensor in tensors.items()}
+    live = _live_keys(saved)
+    keys = {
+        plain_name(name): live.get(plain_name(key), key)
+        for key, name in names.items()
+        if not key.endswith("_extra_state")
+    }
+    tensors = saved.tensors(keys.values())
+    named = {name: tensors[key] for name, key in keys.items()}
     description = f"the weights under {outer!r}" if outer else "the saved weights"
     return Weights(saved.path, "state_dict", named, description)

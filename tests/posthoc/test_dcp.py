@@ -107,7 +107,7 @@ DAMAGE = {
 def test_an_unfinished_checkpoint_is_named_and_can_be_left_out(runs, message, tmp_path):
     run = shutil.copytree(runs[0] / "beside", tmp_path / "run")
     DAMAGE[message](run / "step_10")
-    said = refusal(run, PICKLE)
+    said = refusal(run, PICKLE, "--last_step=10")
     assert str(run / "step_10") in said and message in said and "--last_step 8" in said
     assert_bema(averaged(run, tmp_path / "out", PICKLE, "--last_step=8")[0], runs[1][:9])
 

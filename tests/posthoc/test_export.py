@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import shutil
 import sys
 from contextlib import nullcontext
@@ -14,10 +15,12 @@ from safetensors.torch import save_model
 from torch import nn
 
 from scale_bema import BEMAConfig, attach
+from scale_bema.cli.main import main
 from tests import SAMPLES
 from tests.posthoc.folders import (
     as_the_last_release_saved,
     assert_exports,
+    average,
     export,
     record,
     weights,
@@ -90,6 +93,45 @@ def test_a_loop_of_ones_own(save, release, tmp_path):
         bema.export(tmp_path / name, name)
         with RELEASES[release]():
             assert_exports(checkpoint, tmp_path / name, PICKLE, f"--weights={name}")
+
+
+@pytest.mark.parametrize("suffix", ["", ".pt"])
+def test_both_commands_find_the_newest_finished_checkpoint_of_one_run(suffix, tmp_path):
+    run = tmp_path / "runs/a"
+    run.mkdir(parents=True)
+    for step in (3, 5, 7):
+        model, _, bema = trained(step)
+        if suffix:
+            state = {"model": model.state_dict(), "bema": bema.state_dict()}
+            torch.save(state, run / f"step-{step}.pt")
+        else:
+            (run / f"step-{step}").mkdir()
+            a_store(run / f"step-{step}", model, None, bema)
+    if suffix:
+        os.truncate(run / "step-7.pt", 1000)
+    else:
+        shutil.rmtree(run / "step-7/average")
+    for name in ("export", "average"):
+        assert main([name, str(run.parent), PICKLE, f"--output_dir={tmp_path / name}"]) == 0
+        assert record(tmp_path / name)["step"] == 5
+    shutil.copytree(run, run.with_name("b"))
+    status, said = export(run.parent, tmp_path / "refused", PICKLE)
+    assert status == 2 and "holds several runs" in said
+
+
+@pytest.mark.slow
+def test_a_given_config_keeps_a_tie(tmp_path):
+    model = llama(tmp_path / "base")
+    model.config.tie_word_embeddings, model.lm_head.weight = True, model.model.embed_tokens.weight
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+    bema = attach(model, BEMAConfig(gamma=0), optimizer=optimizer)
+    for tokens in torch.arange(12).view(3, 1, 4):
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+    torch.save({"model": model.state_dict(), "bema": bema.state_dict()}, tmp_path / "last.pt")
+    bema.export(tmp_path / "wanted")
+    config = f"--hf_config={tmp_path / 'wanted'}"
+    assert_exports(tmp_path / "last.pt", tmp_path / "wanted", PICKLE, config)
 
 
 def test_the_training_scripts_classes_are_not_needed(tmp_path):
@@ -171,6 +213,8 @@ def test_a_run_of_transformers_trainer(build, tmp_path):
     with as_the_last_release_saved():
         assert_exports(run, tmp_path / "standard", "--weights=standard", same_files=build is llama)
 
+    status, said = export(run, run / "bema", "--step=3")
+    assert status == 2 and "holds what a run has shipped" in said
     assert export(run, tmp_path / "third", "--step=3")[0] == 0
     assert record(tmp_path / "third")["step"] == 3
     (run / "checkpoint-6/trainer_state.json").unlink()
@@ -189,6 +233,8 @@ def test_a_lightning_checkpoint_whose_state_dict_is_the_average(tmp_path):
     for name in ("bema", "standard", "live"):
         hook.bema.export(tmp_path / name, name)
         assert_exports(tmp_path / "run", tmp_path / name, PICKLE, f"--weights={name}")
+    merged = average(tmp_path / "run", tmp_path / "merged", PICKLE, method="mean", last=1)
+    torch.testing.assert_close(merged, weights(tmp_path / "live"))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from scale_bema.errors import CheckpointError
 from scale_bema.weights import open_weights
-from tests.posthoc.folders import average, command, random_run, refusal, weights, write
+from tests.posthoc.folders import average, command, random_run, record, refusal, weights, write
 
 SHARD, INDEX = "model-00001-of-00004.safetensors", "model.safetensors.index.json"
 
@@ -60,10 +60,13 @@ def test_every_damaged_checkpoint_is_named_at_once(tmp_path):
     assert "either: 11, 12." in said and "--last_step" not in said
 
 
-def test_a_last_checkpoint_that_the_trainer_did_not_finish(run):
+def test_a_last_checkpoint_that_the_trainer_did_not_finish(run, tmp_path):
     (run / "checkpoint-10/trainer_state.json").write_text("{}")
-    assert "checkpoint-15 is incomplete: it has no trainer_state.json" in refusal(run)
-    assert "checkpoint-15 is incomplete" in refusal(run, "--method=power", "--gamma=100")
+    status, said = command(run, tmp_path / "out")
+    assert "checkpoint-15, which is not finished" in said
+    assert status == 0 and record(tmp_path / "out")["step"] == 10
+    wanted = "checkpoint-15 is incomplete: it has no trainer_state.json"
+    assert wanted in refusal(run, "--last_step=15")
 
 
 @pytest.mark.parametrize(

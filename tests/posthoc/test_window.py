@@ -1,6 +1,8 @@
 """`--gamma`, against averages that kept that γ all along, and against the formula by itself."""
 
+import json
 import shutil
+import zlib
 
 import numpy as np
 import pytest
@@ -76,6 +78,19 @@ def test_each_segment_is_the_weighted_mean_of_its_steps(tmp_path):
         == 0
     )
     assert_close(weights(tmp_path / "shrunk"), {"w": wanted / 2})
+
+
+def test_states_that_name_no_run_belong_to_the_run_that_went_on_from_them(tmp_path):
+    """As those of the last release."""
+    walk(tmp_path / "run", 100, 10)
+    assert export(tmp_path / "run", tmp_path / "wanted", "--gamma=3")[0] == 0
+    for step in range(10, 100, 10):
+        manifest = tmp_path / f"run/checkpoint-{step}/bema_state/manifest.json"
+        entries = json.loads(manifest.read_text())
+        del entries["crc32"], entries["meta"]["run"]
+        crc32 = zlib.crc32(json.dumps(entries).encode())
+        manifest.write_text(json.dumps(entries | {"crc32": crc32}))
+    assert_exports(tmp_path / "run", tmp_path / "wanted", "--gamma=3")
 
 
 def test_a_gamma_that_the_run_kept_needs_one_checkpoint(tmp_path):

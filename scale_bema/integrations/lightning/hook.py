@@ -162,9 +162,11 @@ class ModuleHook:
             self._saving_to, self._live_entry = None, {}
 
     def _copy_trained(self) -> dict[str, torch.Tensor]:
+        """A tied weight has one copy, under each of its names."""
         tensors = named_tensors(self.module)
         keys = (*self.entry()["trained"], *self.bema._average.statistics.keys)
-        return {key: tensors[key].detach().to("cpu", copy=True) for key in keys}
+        copies = {tensors[key]: tensors[key].detach().to("cpu", copy=True) for key in keys}
+        return {name: copies[tensor] for name, tensor in tensors.items() if tensor in copies}
 
     def _parameters(self) -> list[tuple[int, int]]:
         """Each one's identity and count of writes, which show even a load of the same values.
