@@ -89,7 +89,7 @@ def of_trainer(flags: list[str], folder: Path, rounds: int) -> dict:
     dist.barrier()
     flags = [f"--model={folder / 'source'}", f"--output_dir={folder}", "--bema", *flags]
     config = parse_config(["--keep_checkpoints=1", "--data.max_length=16", *flags])
-    job = run._prepare(config, model.model_config(config.model), [], StopSignals(), Display())
+    job = run.prepare(config, model.model_config(config.model), [], StopSignals(), Display())
     batch = job.batch(job.data.train, range(job.config.global_batch_size))
     job.backend.train_step(batch.share, batch.loss_tokens, 1e-4)
     moments = [state[name] for state in job.backend.optimizer_states() for name in state]

@@ -1,26 +1,21 @@
-"""What an export sends and writes, beside an earlier release's and DCP's Hugging Face writer.
+"""What an export sends and writes, beside DCP's Hugging Face writer.
 
 Start it under torchrun. The model is sharded by FSDP2. The bytes sent are the kernel's count for
 whole machines, so nothing else should use the network or loopback meanwhile.
 """
 
 import argparse
-import filecmp
-import importlib
 import json
 import shutil
 import socket
 import statistics
-import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from types import ModuleType
 
 import psutil
 import torch
@@ -30,51 +25,25 @@ from torch.distributed.checkpoint import _consolidate_hf_safetensors as consolid
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-import scale_bema
 from benchmarks.hook.models import MODELS, Weights, elements
 from benchmarks.hook.report import Table
+from scale_bema import BEMA, BEMAConfig, attach
 from scale_bema.parallel import launch, ranks
 
 SHAPES = MODELS["135M in 272 tensors"]
-OURS, RELEASE = "scale_bema", "The earlier release"
+OURS = "scale_bema"
 
 Export = Callable[[Path], object]
 
 
-class Release:
-    """Another checkout's package, which takes the place of this one's inside `imported`."""
-
-    def __init__(self, checkout: Path) -> None:
-        self._checkout, self._modules = checkout, {}
-
-    @contextmanager
-    def imported(self) -> Iterator[ModuleType]:
-        ours = self._swap(self._modules)
-        sys.path.insert(0, str(self._checkout))
-        try:
-            yield importlib.import_module("scale_bema")
-        finally:
-            sys.path.pop(0)
-            self._modules = self._swap(ours)
-
-    @staticmethod
-    def _swap(modules: dict[str, ModuleType]) -> dict[str, ModuleType]:
-        names = [name for name in sys.modules if name.partition(".")[0] == "scale_bema"]
-        taken = {name: sys.modules.pop(name) for name in names}
-        sys.modules.update(modules)
-        return taken
-
-
-def trained(package: ModuleType) -> tuple[Weights, scale_bema.BEMA]:
+def trained() -> tuple[Weights, BEMA]:
     torch.manual_seed(0)
     model = Weights.of(SHAPES)
     for weight in model.parameters():
         weight.data.uniform_()
     mesh = init_device_mesh(ranks.collective_device().type, (ranks.world_size(),))
     optimizer = torch.optim.SGD(fully_shard(model, mesh=mesh).parameters(), lr=0.01)
-    bema = package.attach(
-        model, package.BEMAConfig(update_freq=1, method="bema"), optimizer=optimizer
-    )
+    bema = attach(model, BEMAConfig(update_freq=1, method="bema"), optimizer=optimizer)
     for weight in model.parameters():
         weight.grad = torch.ones_like(weight)
     optimizer.step()
@@ -83,7 +52,7 @@ def trained(package: ModuleType) -> tuple[Weights, scale_bema.BEMA]:
 
 
 def with_dcp(model: Weights, files: dict[str, int], in_parallel: bool, folder: Path) -> None:
-    """It gets the live weights, so unlike the others it has no average to compute."""
+    """It gets the live weights, so unlike scale_bema it has no average to compute."""
     shards = str(folder / "sharded" if in_parallel else folder)
     writer = dcp.HuggingFaceStorageWriter(
         shards, files, save_distributed=True, enable_consolidation=not in_parallel
@@ -122,14 +91,9 @@ def measure(export: Export, folder: Path) -> dict[str, float]:
     }
 
 
-def compare(folder: Path, checkout: Path | None, file_bytes: int, rounds: int) -> Table:
-    model, bema = trained(scale_bema)
+def compare(folder: Path, file_bytes: int, rounds: int) -> Table:
+    model, bema = trained()
     exports: dict[str, Export] = {OURS: partial(bema.export, max_file_bytes=file_bytes)}
-    if checkout:
-        release = Release(checkout)
-        with release.imported() as package:
-            export = partial(trained(package)[1].export, max_file_bytes=file_bytes)
-        exports[RELEASE] = lambda folder: release.imported()(export)(folder)
 
     exports[OURS](folder / OURS)
     index = json.loads((folder / OURS / "model.safetensors.index.json").read_text())
@@ -143,28 +107,22 @@ def compare(folder: Path, checkout: Path | None, file_bytes: int, rounds: int) -
     for name, figures in trials[0].items():
         medians = {f: statistics.median(trial[name][f] for trial in trials) for f in figures}
         table.rows.append({"Export": name, **medians})
-    for path in (folder / OURS).glob("*.safetensors") if checkout and not ranks.rank() else ():
-        if not filecmp.cmp(path, folder / RELEASE / path.name, shallow=False):
-            table.title += f" {path.name} differs from the release's."
     return table
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--release", type=Path, help="a checkout of an earlier release")
     parser.add_argument("--folder", help="one that all ranks see (the temporary folder)")
     parser.add_argument("--max_file_bytes", type=int, default=70 * 10**6)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    if args.release and not (args.release / "scale_bema").is_dir():
-        parser.error(f"{args.release} holds no scale_bema")
     if not (args.rounds > 0 and 0 < args.max_file_bytes < 4 * elements(SHAPES)):
         parser.error("give at least one round, and files that are smaller than the model's 538 MB")
     warnings.simplefilter("ignore")
     launch.start(timedelta(minutes=10))
     with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
         folder = Path(ranks.broadcast_object(scratch))
-        table = compare(folder, args.release, args.max_file_bytes, args.rounds)
+        table = compare(folder, args.max_file_bytes, args.rounds)
         dist.barrier()
     if ranks.rank() == 0:
         print(table.markdown())

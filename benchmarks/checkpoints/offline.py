@@ -61,19 +61,25 @@ def _spread(checkpoint: Path, size: int) -> None:
     for name, (kind, groups) in STORES.items():
         saved, job = store.Store(checkpoint / name, kind), Job(size)
         model = {key: spec.shape for key, spec in saved.tensors[groups[0]].items()}
+        meta = dict(saved.meta)
+        meta.pop("average_checksum", None)  # of the average's manifest, which changes here
         shutil.rmtree(saved.folder)
         with sparse_files():
             for rank in reversed(range(size)):
                 pieces = dict.fromkeys(groups, without_values(zero3(model, rank, size)))
                 with job.as_rank(rank):
-                    store.write(saved.folder, kind, {"unaveraged": [], **pieces}, saved.meta)
+                    store.write(saved.folder, kind, {"unaveraged": [], **pieces}, meta)
 
 
 def _export(checkpoint: Path, ulimit: int) -> dict:
     resource.setrlimit(resource.RLIMIT_NOFILE, (ulimit, ulimit))
     opened, seconds = Counter(), []
+
+    def export() -> None:
+        if status := command(["export", str(checkpoint), f"--output_dir={checkpoint}-export"]):
+            raise SystemExit(status)
+
     sys.addaudithook(lambda event, args: event == "open" and opened.update([str(args[0])]))
-    export = partial(command, ["export", str(checkpoint), f"--output_dir={checkpoint}-export"])
     mib = extra_mib(lambda: seconds.append(cpu_seconds(export)))
     counts = [count for path, count in opened.items() if Path(path).match("rank-*")]
     masters = store.Store(checkpoint / file_names.TRAINER_STATE, trainer_state.KIND).tensors
@@ -102,11 +108,7 @@ def main() -> None:
             if size > 1:
                 in_child(_spread, checkpoint, size)
             table.rows.append({"Ranks": size} | in_child(_export, checkpoint, args.ulimit))
-    wide, narrow = table.rows
-    speed = wide["MB read"] / 1e3 / wide["CPU seconds"]
-    piece = 1e6 * narrow["CPU seconds"] / (3 * narrow["Tensors"] * args.ranks)
-    print(table.markdown(), "\nFor scale_bema/train/plan/checkpoints.py:", sep="\n")
-    print(f"OFFLINE_EXPORT = Speed({speed:.1f}e9, {piece:.0f}e-6)")
+    print(table.markdown())
 
 
 if __name__ == "__main__":

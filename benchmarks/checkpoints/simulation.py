@@ -34,7 +34,11 @@ class Job:
     def as_rank(self, rank: int) -> Iterator[None]:
         """A rank can be played again, and then gets the same messages."""
         self._rank, self._inbox = rank, {src: iter(sent) for src, sent in self._sent.items()}
-        place = {"rank": lambda: rank, "world_size": lambda: self.size}
+        place = {
+            "rank": lambda: rank,
+            "world_size": lambda: self.size,
+            "_object_group": lambda: None,  # there is no process group to look into
+        }
         with mock.patch.multiple(ranks, dist=self, **place):
             yield
 

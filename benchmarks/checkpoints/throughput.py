@@ -5,13 +5,11 @@ import shutil
 import tempfile
 import warnings
 import zlib
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
@@ -67,9 +65,7 @@ def measure(shapes: Shapes, folder: Path, rounds: int) -> dict[str, float]:
     for name, (save, load) in programs.items():
         trials[name, "Save"] = partial(cpu_seconds, partial(save, folder))
         trials[name, "Load"] = partial(then_delete, load)
-    # Apart, so that every save follows the deletion of as many bytes and finds the same free pages.
-    export = {(OURS, "Export"): partial(then_delete, partial(bema.export, dtype=torch.bfloat16))}
-    samples = interleaved(trials, rounds) | interleaved(export, rounds)
+    samples = interleaved(trials, rounds)
     return {trial: min(each) for trial, each in samples.items()}
 
 
@@ -79,7 +75,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, help="on the disk to measure (default: TMPDIR)")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
-    table, samples = Table("MB for each CPU second", []), defaultdict(list)
+    table = Table("MB for each CPU second", [])
     for model, shapes in MODELS.items():
         with tempfile.TemporaryDirectory(dir=args.folder) as name:
             seconds = measure(shapes, Path(name, "state"), args.rounds)
@@ -90,13 +86,7 @@ def main() -> None:
                 row[job] = f"{nbytes / 1e6 / seconds[program, job]:,.0f}"
                 row[f"{job} / DCP"] = seconds["DCP", job] / seconds[program, job]
             table.rows.append(row)
-        for job in ("Save", "Load"):
-            samples[job].append((nbytes, len(GROUPS) * len(shapes), seconds[OURS, job]))
-        samples["Export"].append((2 * elements(shapes), len(shapes), seconds[OURS, "Export"]))
-    print(table.markdown(), "\nFor scale_bema/train/plan/checkpoints.py:", sep="\n")
-    for job, rows in samples.items():
-        byte, piece = np.linalg.solve(np.array(rows)[:, :2], np.array(rows)[:, 2])
-        print(f"{job.upper()} = Speed({1e-9 / byte:.2f}e9, {1e6 * piece:.0f}e-6)")
+    print(table.markdown())
 
 
 if __name__ == "__main__":
