@@ -17,7 +17,7 @@ COMMANDS = {
     "doctor": "say which engines, devices and kernels work here",
     "export": "write the average that any checkpoint holds, also with another window",
     "metrics": "merge TensorBoard logs, check them, list a run's attempts",
-    "plan": "project the average's memory and update time on each rank",
+    "plan": "work out the average's memory on each rank, and a checkpoint's size",
     "report": "plot runs' losses and print their verdicts",
     "shapes": "print each parallel group's batch shapes",
     "snapshot": "freeze a copy of the code and print its path",

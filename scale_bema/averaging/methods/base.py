@@ -66,10 +66,6 @@ class Method(ABC):
     def first_update(self) -> int:
         return self.config.update_freq
 
-    def mean_interval(self, elapsed: int) -> float:
-        """The mean number of steps between two updates, in a run of that length."""
-        return self.config.update_freq
-
     def own(self, tensor: str) -> str:
         """A tensor's name in the state, apart from those of the run's other averages."""
         return f"{self.average}.{tensor}" if self.average else tensor

@@ -37,9 +37,6 @@ class Power(Method):
     def first_update(self) -> int:
         return 1
 
-    def mean_interval(self, elapsed: int) -> float:
-        return elapsed / (len(update_steps(elapsed)) - 1)
-
     def _beta(self, clock: Clock) -> float:
         """The weight of the steps since the last update, for which the newest θ stands in."""
         before, now = clock.updated - clock.origin, clock.step - clock.origin

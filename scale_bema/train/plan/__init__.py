@@ -1,1 +1,0 @@
-"""Projecting the memory and time that averaging takes, from a model's config alone."""
