@@ -22,15 +22,18 @@ set -euo pipefail
 
 refuse() { echo "slurm.sbatch: $1" >&2; exit 2; }
 
-output_dir='' previous=''
+output_dir='' previous='' benchmark=false
 for word in "$@"; do
     [[ $previous == --output[_-]dir ]] && output_dir=$word
     [[ $word == --output[_-]dir=* ]] && output_dir=${word#*=}
+    # benchmarks/overhead.py saves nothing to go on from, and `stopped` would be the real run's.
+    [[ $word == --report_dir || $word == --report_dir=* ]] && benchmark=true
     previous=$word
 done
 limit=${MAX_REQUEUES:-100}
 [[ -n ${SLURM_JOB_ID:-} ]] || refuse "submit this file with sbatch."
-[[ -n $output_dir ]] || refuse "give --output_dir after the program, to show where the run is."
+$benchmark || [[ -n $output_dir ]] ||
+    refuse "give --output_dir after the program, to show where the run is."
 [[ $limit =~ ^(0|[1-9][0-9]{0,8})$ ]] || refuse "MAX_REQUEUES must be a whole number."
 
 # This shell gets SIGTERM when Slurm itself ends the job: scancel, pre-emption, the time limit.
@@ -46,7 +49,7 @@ srun --export=ALL --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1
     "${PYTHON:-python}" "$@" || status=$?
 
 # A failure would only repeat itself. A run that has saved and has steps left leaves `stopped`.
-if ((status != 0)) || $ended || [[ ! -e $output_dir/stopped ]]; then
+if ((status != 0)) || $ended || $benchmark || [[ ! -e $output_dir/stopped ]]; then
     exit "$status"
 fi
 if ((${SLURM_RESTART_COUNT:-0} >= limit)); then

@@ -18,7 +18,7 @@ from benchmarks.hook.engines import ENGINES
 from benchmarks.hook.models import MODELS
 
 GPU_PARTS = ("gpu_update", "gpu_step")
-PARTS = ("kernels", "update", "swap", "step", "growth", "offline", *GPU_PARTS)
+PARTS = ("kernels", "update", "swap", "growth", *GPU_PARTS)
 
 
 def main() -> None:

@@ -51,13 +51,18 @@ def bare_add(elements: int, device: str = "cpu") -> Trial:
 
 def extra_mib(work: Callable[[], object]) -> float:
     """How far resident memory rises during `work`. Linux only."""
-
-    def status(name: str) -> float:
-        return int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # or `work` could hide in memory that was freed before
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = status("VmRSS")
+    reset_peak_resident()
+    before = resident_bytes("VmRSS")
     work()
-    return status("VmHWM") - before
+    return (resident_bytes("VmHWM") - before) / 2**20
+
+
+def reset_peak_resident() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def resident_bytes(field: str) -> int:
+    """VmRSS is the present figure, and VmHWM the peak."""
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])

@@ -1,5 +1,7 @@
 """Hands Megatron's own parser, builders and loss to its `pretrain`."""
 
+from argparse import Namespace
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -10,6 +12,7 @@ from megatron.core import datasets
 from megatron.core.enums import ModelType
 from megatron.core.transformer.multi_token_prediction import get_mtp_ranks
 from megatron.training import argument_utils, arguments, global_vars, inprocess_restart, training
+from megatron.training.callbacks import Callback
 from megatron.training.datasets.providers import build_gpt_datasets
 from megatron.training.losses import build_loss_func
 
@@ -23,6 +26,11 @@ def run(callback_options: dict[str, Any] | None) -> None:
     callback = TensorBoardCleaner()  # which the BEMA callback is too
     if callback_options is not None:
         callback = MegatronBEMACallback(**callback_options)
+    run_with(callback)
+
+
+def run_with(callback: Callback, adjust: Callable[[Namespace], None] | None = None) -> None:
+    """Pre-train as `sys.argv` says. `adjust` may change the flags once Megatron has parsed them."""
     if not torch.cuda.is_available():
         cpu.patch_pretrain()
     repairs.apply()
@@ -32,6 +40,8 @@ def run(callback_options: dict[str, Any] | None) -> None:
             training.initialize_megatron, skip_dependency_compilation=True
         )
     args = arguments.parse_and_validate_args(extra_args_provider=flags.add_flags)
+    if adjust:
+        adjust(args)
     if "keep_pretrained_iteration" in args:
         keep_iteration.apply(args)
     config = argument_utils.pretrain_cfg_container_from_args(

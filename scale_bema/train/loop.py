@@ -58,7 +58,7 @@ class Loop:
     def _advance(self, leave_at: float) -> None:
         """One step, and the checkpoint and evaluation that are due after it."""
         job, config = self._job, self._job.config
-        signalled = self._step()
+        signalled = self.step()
         if signalled or leave_at <= job.step < config.steps:
             raise Interrupted
         # Weights that overflow must not push good checkpoints out of retention.
@@ -68,7 +68,7 @@ class Loop:
         if not last:  # the last evaluation is no part of the time left for training
             self._evaluate_if_due()
 
-    def _step(self) -> bool:
+    def step(self) -> bool:
         """Train on one global batch. Returns whether any rank has been told to stop."""
         job, config = self._job, self._job.config
         self._meter.start()

@@ -51,7 +51,7 @@ def train(config: RunConfig, signals: StopSignals | None = None) -> dict[str, fl
     with claim.claimed(path) as checkpoints, hub_kernels.restricted(config.backend.may_fetch):
         config, signals = replace(config, output_dir=str(path)), signals or StopSignals()
         try:
-            job = _prepare(config, model_config, checkpoints, signals, display)
+            job = prepare(config, model_config, checkpoints, signals, display)
         except Interrupted:  # while reading the data; the folder is marked
             return None
         settings = job.config.as_settings()
@@ -85,7 +85,7 @@ def train(config: RunConfig, signals: StopSignals | None = None) -> dict[str, fl
         return loop.evaluators[0].by_step[job.step]
 
 
-def _prepare(
+def prepare(
     asked: RunConfig,
     model_config: Any,
     checkpoints: list[Path],

@@ -48,6 +48,11 @@ def test_the_last_output_dir_counts_in_any_spelling(submit):
     assert submit(SAVES, ["--output_dir", "other", f"--output-dir={RUN}"]) == (0, "requeue 7")
 
 
+@pytest.mark.parametrize("flags", [["--report_dir=r"], ["--report_dir", "r", "--output_dir", RUN]])
+def test_the_benchmark_needs_no_run_and_is_never_queued_again(submit, flags):
+    assert submit(SAVES, flags) == (0, None)
+
+
 def test_an_array_task_queues_only_itself(submit):
     assert submit(SAVES, SLURM_ARRAY_JOB_ID="7", SLURM_ARRAY_TASK_ID="2") == (0, "requeue 7_2")
 
