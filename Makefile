@@ -59,6 +59,8 @@ test-megatron: $(MEGATRON_ENV)/.installed
 	$(MEGATRON_ENV)/bin/python -m pytest --fail-on-skip -k "not zero3 and not older_release" \
 		tests/engines/megatron tests/integrations/megatron_lm tests/train/backends/megatron \
 		tests/posthoc/test_megatron.py \
+		tests/benchmarks/test_all.py::test_overhead_with_megatrons_flags \
+		tests/benchmarks/test_all.py::test_constant_rate \
 		"tests/compatibility/test_old_imports.py::test_it_imports_without_a_warning[megatron]" $(ARGS)
 
 # The oldest DeepSpeed that we support, in a folder that goes before .venv's own on the path.

@@ -71,8 +71,11 @@ def trial(config: DataConfig, model: str, measure: Callable = launch) -> Any:
         return pool.apply(measure, (config, model))
 
 
-def seconds_to_stop(config: DataConfig, model: str, folder: Path) -> float:
-    """From a SIGTERM, a second into tokenising, until the trainer says that it has stopped."""
+def seconds_to_stop(config: DataConfig, model: str, folder: Path) -> float | None:
+    """From a SIGTERM, a second into tokenising, until the trainer says that it has stopped.
+
+    None if the data is so small that the signal came too late.
+    """
     flags = [f"--model={model}", f"--data.train={config.train}", f"--output_dir={folder / 'run'}"]
     command = [sys.executable, "-u", "-c", TRAINER, *flags, f"--data.cache_dir={folder / 'empty'}"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as trainer:
@@ -81,8 +84,11 @@ def seconds_to_stop(config: DataConfig, model: str, folder: Path) -> float:
         time.sleep(1)
         trainer.send_signal(signal.SIGTERM)
         began = time.perf_counter()
-        next(line for line in trainer.stdout if line.startswith("Stopped while reading"))
-        return time.perf_counter() - began
+        outcomes = ("Stopped while reading", "Loading the model")
+        outcome = next(line for line in trainer.stdout if line.startswith(outcomes))
+        seconds = time.perf_counter() - began
+        trainer.kill()
+    return seconds if outcome.startswith("Stopped") else None
 
 
 def main() -> None:
@@ -118,7 +124,10 @@ def main() -> None:
             f"A cold batch takes {trial(configs[sizes[1]], args.model, cold_faults)} page faults."
         )
         stop = seconds_to_stop(configs[sizes[1]], args.model, Path(scratch))
-        print(f"SIGTERM while tokenising stops the trainer in {stop:.2f} s.")
+        if stop is None:
+            print("Tokenising ended before the SIGTERM. To time a stop, give more --rows.")
+        else:
+            print(f"SIGTERM while tokenising stops the trainer in {stop:.2f} s.")
 
 
 if __name__ == "__main__":

@@ -67,8 +67,10 @@ def _spread(checkpoint: Path, size: int) -> None:
         with sparse_files():
             for rank in reversed(range(size)):
                 pieces = dict.fromkeys(groups, without_values(zero3(model, rank, size)))
+                if kind == trainer_state.KIND:
+                    pieces["unaveraged"] = []
                 with job.as_rank(rank):
-                    store.write(saved.folder, kind, {"unaveraged": [], **pieces}, meta)
+                    store.write(saved.folder, kind, pieces, meta)
 
 
 def _export(checkpoint: Path, ulimit: int) -> dict:
