@@ -14,6 +14,7 @@ import secrets
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +92,9 @@ def main() -> None:
             time.sleep(5)  # rank 0 usually has the same error, and the launcher then ends this one
         print(f"error: {error}", file=sys.stderr, flush=True)
         os._exit(2)  # a clean exit could wait for ranks that are inside a collective
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)
     if global_rank() == 0:
         write(result | {"flags": redact(flags)}, options.report_dir)
 
