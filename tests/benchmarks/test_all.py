@@ -7,7 +7,6 @@ import re
 import subprocess
 import sys
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
@@ -284,8 +283,18 @@ def test_average(run, engine, formats):
 @covers("constant_rate")
 @megatron_runs.needs_entry
 def test_constant_rate(tmp_path):
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    flags = "--steps=20", "--lr-warmup-iters=2", "--eval-iters=1", "--plot", tmp_path / "rates.png"
+    # To spare most of the imports, the runs find their data made, and have one rank.
+    [data] = megatron_runs.launch(1, megatron_runs.write_corpora, tmp_path)
+    for name in ("constant", "decay"):
+        (tmp_path / name / "data").mkdir(parents=True)
+        (tmp_path / name / "data/text.idx").touch()
+    one_rank = "RANK=0 LOCAL_RANK=0 WORLD_SIZE=1 MASTER_ADDR=127.0.0.1 MASTER_PORT=0"
+    torchrun = tmp_path / "torchrun"
+    torchrun.write_text(f'#!/bin/sh\nshift 3\n{one_rank} exec "{sys.executable}" "$@"\n')
+    torchrun.chmod(0o755)
+    flags = f"--steps=20 --lr-warmup-iters=2 --eval-iters=1 --seq-length=8 {data}".split()
+    flags += ["--plot", tmp_path / "rates.png"]
+    path = f"{tmp_path}:{os.environ['PATH']}"
     printed = python("benchmarks/constant_rate.py", tmp_path, *flags, PATH=path)
     rows = [line.split(" | ") for line in printed.splitlines()[1:]]
     # The runs part ways only in the last fifth.

@@ -80,7 +80,8 @@ def _tasks(benchmark, inputs):
 
     def short_task(*fields, **more):
         full = task(*fields, **more)
-        return replace(full, held_out=full.held_out[:40], steps=8, rates=full.rates[:2])
+        examples = {"train": full.train[:64], "held_out": full.held_out[:32]}
+        return replace(full, steps=8, rates=full.rates[:1], **examples)
 
     tasks.Task = short_task
     data.docstrings = lambda: [" ".join(map(str, range(20_000)))]
