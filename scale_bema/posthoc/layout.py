@@ -27,6 +27,7 @@ from scale_bema.posthoc import megatron_names, trainer
 from scale_bema.run_folder.trainer_state import TrainerCheckpoint
 from scale_bema.text import first_few
 from scale_bema.weights import Weights
+from scale_bema.weights.detect import kind_of
 from scale_bema.weights.model_folder import fetch
 
 CONFIG = "config.json"
@@ -174,7 +175,8 @@ def _files(weights: Weights, plan: ExportPlan) -> tuple[Callable[[Path], object]
 
 
 def _saved_args(weights: Weights) -> Any:
-    if weights.kind != "megatron":
+    is_of_megatron_fsdp = weights.kind == "store" and kind_of(weights.path) == "dcp"
+    if weights.kind != "megatron" and not is_of_megatron_fsdp:
         return None
     from scale_bema.weights import megatron
 

@@ -5,6 +5,7 @@ import shutil
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,15 +27,24 @@ _OPTIMIZER = re.compile(r"(^|\.)optimizer\.")
 _MASTER = re.compile(r"(?:.*\.)?optimizer\.state\.(?:fp32_)?param\.(.+)")
 _STACKED = re.compile(r"(.*\.layers\.)(\D.*)")
 _COMMON_FILE, _COMMON_KEY = "common.pt", "common_state/shard_0_1"
+_FSDP_ARGS = "args"
 
 
 def wrote(saved: DcpFolder) -> bool:
     has_objects = any("/shard_" in key for key in saved.entries)
-    return has_objects or "sharded_backend" in settings_in(saved.path / "metadata.json")
+    has_backend = "sharded_backend" in settings_in(saved.path / "metadata.json")
+    return has_objects or has_backend or _is_fsdp_with_live_weights(saved)
+
+
+def _is_fsdp_with_live_weights(saved: DcpFolder) -> bool:
+    """`fsdp_dtensor` has names of its own. The callback's copy has those of the state."""
+    return _FSDP_ARGS in saved.entries and (saved.path / LIVE_WEIGHTS).is_dir()
 
 
 def read(saved: DcpFolder) -> Weights:
     """Layers that Megatron has stacked into one tensor are numbered, as in a state."""
+    if _is_fsdp_with_live_weights(saved):
+        return replace(stores.read_store(saved.path / LIVE_WEIGHTS), path=saved.path)
     keys = _weight_keys(saved)
     masters = {
         match[1]: key
@@ -85,7 +95,10 @@ def saved_args(folder: Path) -> Any:
     with suppress(ScaleBemaError, KeyError), warnings.catch_warnings(action="ignore"):
         if (folder / _COMMON_FILE).exists():
             return torch_file.load(folder / _COMMON_FILE)["args"]
-        return DcpFolder(folder).value(_COMMON_KEY)[0]["args"]
+        saved = DcpFolder(folder)
+        if _FSDP_ARGS in saved.entries:
+            return saved.value(_FSDP_ARGS)
+        return saved.value(_COMMON_KEY)[0]["args"]
     return None
 
 

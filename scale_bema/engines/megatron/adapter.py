@@ -16,6 +16,7 @@ from scale_bema.averaging.host_copy import HostCopy
 from scale_bema.engines.megatron import (
     buckets,
     forward_state,
+    fsdp,
     hf_guard,
     hf_model,
     offload,
@@ -26,7 +27,7 @@ from scale_bema.engines.megatron.architecture import Architecture
 from scale_bema.engines.megatron.fp8_weights import FP8Weights
 from scale_bema.engines.megatron.hf_config import nearest_config
 from scale_bema.engines.megatron.hf_names import HuggingFaceNames
-from scale_bema.engines.megatron.optimizers import Master, UnmappedOptimizer
+from scale_bema.engines.megatron.optimizers import Master, Masters, UnmappedOptimizer
 from scale_bema.engines.megatron.placement import Placement, place, unwrapped
 from scale_bema.engines.optimizer_steps import StepWatcher, refuse_graph_capture
 from scale_bema.errors import RESTART, InputError, NonFiniteError, UnsupportedError, UsageError
@@ -87,17 +88,12 @@ class MegatronAdapter(Adapter):
         self.modules, self._optimizer, self._export_as = chunks, optimizer, export_as
         self._rename: Callable[[list[Shard]], list[Shard]] = list
         self._rename_exports: Callable[[list[LazyShard]], list[LazyShard]] = list
-        self._gathering = buckets.gathering(chunks)
+        self._gathering = buckets.gathering([c for c in chunks if not fsdp.wraps(c)])
         self._stepping = self._offloaded_in_swap = False
         self._norms: deque[HostCopy] = deque()
         # Pipeline stages hold different layers, so a refusal may come up on one of them only.
         with ranks.raise_on_all_ranks(UnsupportedError, "Mapping the Megatron model"):
-            optimizers.refuse_options(optimizer, chunks)
-            self._require_model()
-            try:
-                masters = optimizers.masters_of(optimizer)
-            except UnmappedOptimizer as cause:
-                masters = working_weights.as_masters(chunks, str(cause))
+            masters = self._find_masters()
             self.trained, self.unmapped_masters = masters.local, masters.hidden_by
             self._fp8 = None
             if optimizers.gathers_fp8(chunks):
@@ -121,6 +117,17 @@ class MegatronAdapter(Adapter):
             hf_model.check_complete(export_as.config, [shard for shard, _ in everything])
         if self._fp8:
             self._prove_swaps(self._fp8)
+
+    def _find_masters(self) -> Masters:
+        chunks, optimizer = self.modules, self._optimizer
+        if all(map(fsdp.wraps, chunks)):
+            return fsdp.masters_of(chunks, optimizer)
+        optimizers.refuse_options(optimizer, chunks)
+        self._require_model()
+        try:
+            return optimizers.masters_of(optimizer)
+        except UnmappedOptimizer as cause:
+            return working_weights.as_masters(chunks, str(cause))
 
     def _prove_swaps(self, weights: FP8Weights) -> None:
         """No test can cover every card and release of Transformer Engine, so each job tries one."""
@@ -199,6 +206,8 @@ class MegatronAdapter(Adapter):
 
     def applied_steps(self) -> int | None:
         """A collective, because a rank may have no masters and so no count of its own."""
+        if fsdp.wraps(self.modules[0]):
+            return None  # Megatron's load takes a dummy step, even if it then finds no checkpoint
         [steps] = ranks.all_reduce_max([max(optimizers.steps_taken(self._optimizer), default=-1)])
         return None if steps < 0 else int(steps)
 
@@ -208,6 +217,7 @@ class MegatronAdapter(Adapter):
     def prepare_write(self) -> None:
         self._require_model()
         buckets.finish_gathers(self._gathering)
+        fsdp.drop_gathered(self.modules)
         if self._fp8:
             self._fp8.prepare_write()
 
@@ -235,6 +245,8 @@ class MegatronAdapter(Adapter):
     def preserve_engine_state(self) -> Iterator[None]:
         with forward_state.preserved(self.modules), buckets.preserve_due_gathers(self._gathering):
             yield
+        # What the swap's passes have gathered would outlive a step that follows at once.
+        fsdp.drop_gathered(self.modules)
 
     @contextmanager
     def around_weight_swap(self) -> Iterator[None]:
@@ -283,6 +295,10 @@ class MegatronAdapter(Adapter):
             # Every rank calls this before a step communicates. Raising only in the backward pass,
             # which starts on the last pipeline stage, would leave the other stages waiting.
             refuse(chunk, "zero_grad_buffer", "zero_grad_buffer(), which starts a training step,")
+            if fsdp.wraps(chunk):  # its checkpoints do not go through the model's own methods
+                for name in ("state_dict_for_save_checkpoint", "load_state_dict"):
+                    refuse(chunk, name, f"The model's {name}()")
+                    refuse(chunk.module, name, f"The model's {name}()")
             model = unwrapped(chunk)
             self.on_disconnect.callback(model.register_forward_hook(guard_backward).remove)
             for name in _MODEL_CHECKPOINTING:

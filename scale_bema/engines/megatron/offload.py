@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import nn
 
+from scale_bema.engines.megatron import fsdp
 from scale_bema.engines.megatron.fp8_weights import stored
 from scale_bema.engines.megatron.placement import unwrapped
 from scale_bema.errors import UsageError
@@ -33,7 +34,8 @@ def require_loaded(tensors: Iterable[torch.Tensor], what: str) -> None:
 
 
 def parameters(chunks: Sequence[nn.Module]) -> list[torch.Tensor]:
-    return [stored(parameter) for chunk in chunks for parameter in chunk.parameters()]
+    held = (fsdp.held_weights(c) if fsdp.wraps(c) else c.parameters() for c in chunks)
+    return [stored(tensor) for tensors in held for tensor in tensors]
 
 
 def buffers(chunks: Sequence[nn.Module]) -> list[torch.Tensor]:

@@ -13,7 +13,7 @@ from scale_bema.errors import UnsupportedError
 DROP_FP8 = "Drop --fp8-param-gather: the matrix products stay in FP8."
 # Options of the optimizer's or the data-parallel wrapper's config, and why each is refused.
 _REFUSED_OPTIONS = {
-    "use_megatron_fsdp": "shards the weights that the model computes with. Drop that flag.",
+    "use_megatron_fsdp": "needs the wrapper of megatron-core 0.21. Drop --use-megatron-fsdp.",
     "use_custom_fsdp": "shards the weights that the model computes with. Drop that flag.",
     "fp4_param_gather": "packs two weights into a byte. Drop --fp4-param-gather.",
     "reuse_grad_buf_for_mxfp8_param_ag": f"gathers weights through the gradient buffer. {DROP_FP8}",

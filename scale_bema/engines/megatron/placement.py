@@ -10,7 +10,7 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from torch import nn
 
-from scale_bema.engines.megatron.fp8_weights import plain_stand_ins
+from scale_bema.engines.megatron import fp8_weights, fsdp
 from scale_bema.errors import UnsupportedError
 from scale_bema.sharding.shard import Shard
 
@@ -38,7 +38,8 @@ def place(chunks: Sequence[nn.Module]) -> list[Placement]:
     """Every parameter, and every buffer that a checkpoint would hold."""
     placements = []
     for chunk in chunks:
-        with plain_stand_ins(chunk) as originals:
+        stand_ins = fsdp.plain_stand_ins if fsdp.wraps(chunk) else fp8_weights.plain_stand_ins
+        with stand_ins(chunk) as originals:
             for placement in _place_chunk(chunk):
                 placement.tensor = originals.get(placement.tensor, placement.tensor)
                 placements.append(placement)

@@ -42,6 +42,7 @@ TP_PP = """
     --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --sequence-parallel
     --use-distributed-optimizer
 """
+_WEIGHTS = ("embedding.", "decoder.", "output_layer.", "model.")  # the last is Megatron-FSDP's
 NO_DROPOUT = "--hidden-dropout 0 --attention-dropout 0"
 # Megatron saves no checkpoint before its first step, so θ₀ is taken after it.
 SETTINGS = {"update_freq": 2, "lag": 3, "update_after": 1}
@@ -108,7 +109,7 @@ def weights(root, iteration=None):
     tensors = {
         name: torch.empty(stored.size, dtype=stored.properties.dtype)
         for name, stored in reader.read_metadata().state_dict_metadata.items()
-        if hasattr(stored, "size") and name.startswith(("embedding.", "decoder.", "output_layer."))
+        if hasattr(stored, "size") and name.startswith(_WEIGHTS)
     }
     with warnings.catch_warnings(action="ignore"):  # that this is a single process
         load(tensors, storage_reader=reader, no_dist=True)
