@@ -139,16 +139,3 @@ def plain_stand_ins(chunk: Any) -> Iterator[dict[torch.Tensor, torch.Tensor]]:
                 layer._parameters[name] = stand_ins[sharded.orig_param]
                 undo.callback(layer._parameters.__setitem__, name, sharded)
         yield {stand_in: original for original, stand_in in stand_ins.items()}
-
-
-@contextmanager
-def working_weights_as_masters(chunks: Sequence[Any]) -> Iterator[None]:
-    """For a save inside a swap: FSDP's checkpoints hold the masters, which a swap leaves live."""
-    with ExitStack() as undo:
-        for chunk in filter(wraps, chunks):
-            for bucket in chunk.param_and_grad_buffer.parameter_groups:
-                for master in (_master(bucket, parameter) for parameter in bucket.params):
-                    values = master.values().data
-                    undo.callback(values.copy_, values.to("cpu", copy=True))
-                    values.copy_(master.working())
-        yield

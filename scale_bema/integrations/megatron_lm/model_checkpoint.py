@@ -8,13 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from megatron.core.distributed.fsdp.src.megatron_fsdp import MegatronFSDP
 from megatron.core.utils import unwrap_model
 from megatron.training import checkpointing, global_vars, training
 
 from scale_bema.averaging.choice import Choice
 from scale_bema.checkpoint import atomic
-from scale_bema.engines.megatron import fsdp
 from scale_bema.errors import CheckpointError, InputError
 from scale_bema.export.json_files import settings_in
 from scale_bema.export.record import ExportRecord
@@ -42,11 +40,7 @@ def save(bema: BEMA, context: Any, target: Path, weights: str | Choice = "bema")
     if training.should_disable_forward_pre_hook(global_vars.get_args(), context.optimizer):
         training.force_param_sync(context.model, optimizer=context.optimizer)
     with atomic.staged(target) as staging:
-        with (
-            bema.swapped(weights),
-            fsdp.working_weights_as_masters(context.model),
-            _model_only_and_synchronous(),
-        ):
+        with bema.swapped(weights), _model_only_and_synchronous():
             checkpointing.save_checkpoint(
                 context.train_state.iteration,
                 [_unguarded(model) for model in unwrap_model(context.model)],
@@ -102,6 +96,4 @@ def _unguarded(model: Any) -> Any:
     view = copy.copy(model)
     for name in ("sharded_state_dict", "state_dict_for_save_checkpoint"):
         vars(view).pop(name, None)
-    if isinstance(model, MegatronFSDP):  # its class lacks the method, which Megatron sets like this
-        view.state_dict_for_save_checkpoint = model.state_dict
     return view

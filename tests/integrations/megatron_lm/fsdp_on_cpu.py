@@ -41,7 +41,7 @@ def prepare():
 def _step_empty_shards(optimizer, args, kwargs):
     """Megatron's save hangs unless all ranks have state for each parameter.
 
-    Transformer Engine's Adam makes it. torch's skips a shard without elements, which has no gradient.
+    Transformer Engine's Adam makes it. torch's skips an empty shard, which has no gradient.
     """
     if not isinstance(optimizer, torch.optim.Adam):
         return

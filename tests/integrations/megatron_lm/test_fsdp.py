@@ -88,16 +88,6 @@ def _shows_and_exports_the_average(build, folder):
         assert_close(arrays(job.working()), expected, job.dtype)
     bema.export(folder / "bema")
     assert_close(arrays(exported(folder / "bema")), expected, job.dtype)
-    bema.export(folder / "ema", "ema")
-    bema.save(folder / "state")
-
-
-def _loads_without_fsdp(build, folder):
-    bema = build().attach(suite.CONFIG)
-    bema.load(folder / "state")
-    bema.export(folder / "loaded", "ema")
-    loaded = {name: values.bfloat16() for name, values in exported(folder / "loaded").items()}
-    assert_same(arrays(loaded), arrays(exported(folder / "ema")))
 
 
 def _swaps_between_backward_and_step(build, folder):
@@ -128,6 +118,7 @@ def _refuses(build, folder):
     for config, name, value, flag in [
         (job.chunks[0].ddp_config, "megatron_fsdp_version", 2, "--megatron-fsdp-version"),
         (job.chunks[0].ddp_config, "fp8_param_gather", True, "--fp8-param-gather"),
+        (job.chunks[0].ddp_config, "num_distributed_optimizer_instances", 2, "--num-distributed"),
         (job.config, "context_parallel_size", 2, "--context-parallel-size"),
         (job.optimizer.config, "use_precision_aware_optimizer", True, "--use-precision-aware"),
     ]:
@@ -166,14 +157,22 @@ def test_the_other_strategies(tmp_path):
 
 @pytest.mark.parametrize("layout", [{"tp": 2}, {"ep": 2, "experts": 4}], ids=["tensor", "expert"])
 def test_model_parallelism(tmp_path, layout):
-    checks = [_shows_and_exports_the_average, _exports_like_plain_data_parallelism]
+    checks = [
+        _shows_and_exports_the_average,
+        _exports_like_plain_data_parallelism,
+        suite.save_state,
+    ]
     launch(4, _run, checks, [Sharded(**layout)], tmp_path)
-    launch(1, _loads_without_fsdp, Setup(experts=layout.get("experts")), tmp_path / "0")
+    launch(1, suite.load_state, Setup(experts=layout.get("experts")), tmp_path / "0")
 
 
 def _entry(folder, flags):
     fsdp_on_cpu.prepare()
     runs.entry(folder, f"{TRAINING} {flags}")
+
+
+def _sorted(tensors):
+    return {"all": np.sort(np.concatenate([values.ravel() for values in tensors.values()]))}
 
 
 def test_pretrain_gpt(tmp_path, data, capfd):
@@ -187,11 +186,11 @@ def test_pretrain_gpt(tmp_path, data, capfd):
     assert runs.megatrons_numbers(log) == runs.megatrons_numbers(without)
     assert_same(runs.weights(run), runs.weights(tmp_path / "without"))
 
-    # The Megatron checkpoint has the oracle's weights, and the export has the same numbers.
-    checkpoint, shipped = runs.weights(run / "megatron/bema"), arrays(exported(run / "bema"))
-    assert_close(checkpoint, runs.expected(run), torch.bfloat16)
-    numbers = (np.concatenate([*map(np.ravel, each.values())]) for each in (checkpoint, shipped))
-    np.testing.assert_array_equal(*map(np.sort, numbers))
+    # The export has the oracle's numbers, under other names and shapes than FSDP's checkpoints.
+    shipped = arrays(exported(run / "bema"))
+    assert_close(_sorted(shipped), _sorted(runs.expected(run)), torch.bfloat16)
+    assert "the run writes no" in log
+    assert not (run / "megatron").exists()
 
     offline = tmp_path / "offline"
     assert not main(["export", str(run), "--output_dir", str(offline), "--allow_pickle"])
