@@ -97,7 +97,7 @@ def _master(bucket: Any, parameter: nn.Parameter) -> Master:
 
 def held_weights(chunk: Any) -> list[torch.Tensor]:
     """The working weights that stay in memory. Whole parameters are freed after each use."""
-    tensors = []
+    tensors: list[torch.Tensor] = []
     for bucket in chunk.param_and_grad_buffer.parameter_groups:
         model = bucket.model_weight_buffer
         tensors += bucket.params if model is None else [model.data]

@@ -85,6 +85,11 @@ class MegatronBEMACallback(TensorBoardCleaner):
 
     def on_setup_start(self, context: CallbackContext) -> None:
         """Before the checkpoint is loaded, since a job that still runs would save newer ones."""
+        if loop.skips_training() and loop.uses_fsdp():
+            raise UnsupportedError(
+                "Megatron does not load a checkpoint of Megatron-FSDP's without training. Drop "
+                "--skip-train, or write the average with `scale-bema export`."
+            )
         self._lock = records.lock_save_folder()
 
     def on_data_init_start(self, context: CallbackContext) -> None:

@@ -22,6 +22,10 @@ def counters(context: Any) -> Any:
     return getattr(context, "train_state", None) or global_vars.get_args()
 
 
+def uses_fsdp() -> bool:
+    return global_vars.get_run_config().checkpoint.ckpt_format == "fsdp_dtensor"
+
+
 def skips_training() -> bool:
     return global_vars.get_run_config().validation.skip_train
 

@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from scale_bema.checkpoint import atomic
-from scale_bema.engines.megatron import fsdp
 from scale_bema.export.writer import check_target
 from scale_bema.file_names import BEMA_MODEL
 from scale_bema.hook import BEMA
 from scale_bema.hook.console import say
 from scale_bema.hook.finish import claim, finish
 from scale_bema.hook.held_out import HeldOut
-from scale_bema.integrations.megatron_lm import hf_export, model_checkpoint
+from scale_bema.integrations.megatron_lm import hf_export, loop, model_checkpoint
 
 
 class Results:
@@ -34,7 +33,7 @@ class Results:
         claim(bema, *filter(None, [target, folder and folder / BEMA_MODEL, self._checkpoint]))
         # FSDP's checkpoints hold the masters, which a swap leaves live. And in bf16, Megatron 0.21
         # fails to load one that has no optimizer.
-        if self._checkpoint and fsdp.wraps(context.model[0]):
+        if self._checkpoint and loop.uses_fsdp():
             say(f"With --use-megatron-fsdp, the run writes no {self._checkpoint}.")
             self._checkpoint = None
 

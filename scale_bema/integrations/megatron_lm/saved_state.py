@@ -27,11 +27,6 @@ def check_settings() -> None:
             "BEMA's state is not saved with non-persistent checkpoints, so a restart from one "
             "would lose the average. Leave non_persistent_ckpt_type unset."
         )
-    if loop.skips_training() and settings.ckpt_format == "fsdp_dtensor":
-        raise UnsupportedError(
-            "BEMA cannot evaluate a checkpoint of Megatron-FSDP's without training. Drop "
-            "--skip-train, or write the average with `scale-bema export`."
-        )
 
 
 def find(iteration: int) -> Path | None:
