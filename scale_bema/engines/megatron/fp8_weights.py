@@ -7,14 +7,12 @@ bytes of its slices, and all of the scales.
 """
 
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from megatron.core.fp8_utils import post_all_gather_processing
-from torch import nn
 
 from scale_bema.engines.megatron.optimizers import DROP_FP8, Master, leaves
 from scale_bema.errors import UnsupportedError
@@ -36,25 +34,6 @@ def stored(parameter: Any) -> torch.Tensor:
         return parameter
     held = parameter.get_metadata()
     return held["data"] if "data" in held else held["rowwise_data"]
-
-
-@contextmanager
-def plain_stand_ins(model: nn.Module) -> Iterator[dict[torch.Tensor, torch.Tensor]]:
-    """Put plain parameters in place of the FP8 ones, whose views have no address.
-
-    Yields the original of each. Their memory is never touched, so it costs nothing.
-    """
-    originals: dict[torch.Tensor, torch.Tensor] = {}
-    with ExitStack() as undo:
-        for layer in model.modules():
-            for name, parameter in [*layer.named_parameters(recurse=False)]:
-                if is_fp8(parameter):
-                    empty = torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu")
-                    stand_in = layer._parameters[name] = nn.Parameter(empty)
-                    vars(stand_in).update(vars(parameter))  # such as how tensor ranks split it
-                    originals[stand_in] = parameter
-                    undo.callback(layer._parameters.__setitem__, name, parameter)
-        yield originals
 
 
 class FP8Weights:

@@ -5,8 +5,7 @@ which the optimizer steps, and the same range in the model's dtype, which forwar
 average follows the first, and a swap writes the second.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -120,22 +119,8 @@ def _show_written_weights(chunk: Any) -> None:
     drop_gathered([chunk])  # or a step that follows at once would count them as up to date
 
 
-@contextmanager
-def plain_stand_ins(chunk: Any) -> Iterator[dict[torch.Tensor, torch.Tensor]]:
-    """Give the model the parameters that it would have without FSDP, for `sharded_state_dict`.
-
-    Yields the parameter that each stands for. Their memory is never touched, so it costs nothing.
-    """
-    # Any call of `state_dict` would otherwise do this, and put DTensors in place of the stand-ins.
+def originals(chunk: Any) -> dict[torch.Tensor, torch.Tensor]:
+    """For each of the model's DTensors, the parameter that it had before it was wrapped."""
+    # Any call of `state_dict` does this, and would put DTensors in place of their stand-ins.
     chunk.module._replace_param_with_distributed_if_needed()
-    stand_ins: dict[torch.Tensor, nn.Parameter] = {}
-    for original in chunk.module.raw_param.values():
-        empty = torch.empty(original.shape, dtype=original.dtype, device="cpu")
-        stand_ins[original] = nn.Parameter(empty)
-        vars(stand_ins[original]).update(vars(original))  # such as how tensor ranks split it
-    with ExitStack() as undo:
-        for layer in chunk.modules():
-            for name, sharded in [*layer.named_parameters(recurse=False)]:
-                layer._parameters[name] = stand_ins[sharded.orig_param]
-                undo.callback(layer._parameters.__setitem__, name, sharded)
-        yield {stand_in: original for original, stand_in in stand_ins.items()}
+    return {sharded: sharded.orig_param for sharded in chunk.parameters()}

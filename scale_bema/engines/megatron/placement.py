@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -38,12 +39,35 @@ def place(chunks: Sequence[nn.Module]) -> list[Placement]:
     """Every parameter, and every buffer that a checkpoint would hold."""
     placements = []
     for chunk in chunks:
-        stand_ins = fsdp.plain_stand_ins if fsdp.wraps(chunk) else fp8_weights.plain_stand_ins
-        with stand_ins(chunk) as originals:
+        with _plain_stand_ins(chunk) as originals:
             for placement in _place_chunk(chunk):
                 placement.tensor = originals.get(placement.tensor, placement.tensor)
                 placements.append(placement)
     return placements
+
+
+@contextmanager
+def _plain_stand_ins(chunk: nn.Module) -> Iterator[dict[torch.Tensor, torch.Tensor]]:
+    """Put plain parameters in place of FP8 ones and Megatron-FSDP's, whose views have no address.
+
+    Yields the original of each. Their memory is never touched, so it costs nothing.
+    """
+    if fsdp.wraps(chunk):
+        originals = fsdp.originals(chunk)
+    else:
+        originals = {p: p for p in chunk.parameters() if fp8_weights.is_fp8(p)}
+    stand_ins = {}
+    for present, original in originals.items():
+        empty = torch.empty(original.shape, dtype=original.dtype, device="cpu")
+        stand_ins[present] = nn.Parameter(empty)
+        vars(stand_ins[present]).update(vars(original))  # such as how tensor ranks split it
+    with ExitStack() as undo:
+        for layer in chunk.modules():
+            for name, present in [*layer.named_parameters(recurse=False)]:
+                if present in stand_ins:
+                    layer._parameters[name] = stand_ins[present]
+                    undo.callback(layer._parameters.__setitem__, name, present)
+        yield {stand_ins[present]: original for present, original in originals.items()}
 
 
 def _place_chunk(chunk: nn.Module) -> list[Placement]:
