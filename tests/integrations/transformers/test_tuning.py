@@ -74,7 +74,8 @@ def table():
 
 @pytest.mark.parametrize("dataset", [lambda: HELD_OUT, Rows, table], ids=["list", "torch", "table"])
 def test_a_quarter_fits_the_mix_and_the_rest_tests_it(dataset, tmp_path, capsys):
-    made, record = run(tmp_path, dataset(), **NOISY)
+    # At NOISY's rate training is chaotic, and the winner depends on the CPU's rounding.
+    made, record = run(tmp_path, dataset(), max_steps=24, learning_rate=0.05)
     verdict = assert_losses_are_right(tmp_path, record, HELD_OUT)
     assert names_in(tmp_path) == ["bema"]
     assert_same(arrays(dict(made.model.named_parameters())), record.trajectory[-1])
@@ -281,8 +282,7 @@ def test_it_tunes_by_the_metric_for_the_best_model(name, maximize, tmp_path):
 def test_several_eval_datasets(name, covered, tmp_path):
     held_out = {"a": HELD_OUT[:12], "a_b": HELD_OUT[12:]}
     made, record = run(tmp_path, held_out, metric_for_best_model=name, **NOISY)
-    # On one dataset alone, the fit's lead is within noise.
-    verdict = assert_losses_are_right(tmp_path, record, covered, mix=name is None)
+    verdict = assert_losses_are_right(tmp_path, record, covered)
     assert verdict["selection_examples"] == len(covered) // 4
     assert made.eval_dataset is held_out
 

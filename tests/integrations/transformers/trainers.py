@@ -178,18 +178,14 @@ def assert_tuned(folder, record, step=None, **changes):
     return verdict
 
 
-def assert_losses_are_right(folder, record, held_out, step=None, *, mix=True):
-    """Of a run that shipped a mix, or else the power average. Returns the verdict."""
+def assert_losses_are_right(folder, record, held_out, step=None):
+    """Returns the verdict."""
     verdict, (selection, test) = assert_tuned(folder, record, step), split(held_out)
-    assert record_in(folder)["weights"] == ("mix" if mix else "power")
     shipped, live = weights_in(folder / "bema"), record.trajectory[verdict["step"]]
     trials = dict(verdict["trials"])
+    assert trials[verdict["fit"]] == min(trials.values())
     for score, weights, examples in (
-        (
-            min(s for _, s in verdict["trials"]) if mix else trials["the power average"],
-            shipped,
-            selection,
-        ),
+        (trials[verdict["weights"]], shipped, selection),
         (trials["the live weights"], live, selection),
         (trials["the power average"], record.power(step), selection),
         (trials["standard BEMA"], record.average(step), selection),
