@@ -1,3 +1,4 @@
+import contextlib
 import os
 import tempfile
 
@@ -21,6 +22,11 @@ os.environ.update(
 # Tests start more ranks than a machine has GPUs. `make gpu` runs those that need one.
 if DEVICE == "cpu":
     os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+
+# With more ranks than cores, a gloo thread that wakes up pushes aside the thread whose lock it then
+# spins for. Batch scheduling forbids that, and halves the time of a test. Ranks inherit it.
+with contextlib.suppress(AttributeError, OSError):  # not Linux, or not allowed
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
