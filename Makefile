@@ -63,8 +63,7 @@ test-megatron: $(MEGATRON_ENV)/.installed
 		tests/engines/megatron tests/integrations/megatron_lm tests/train/backends/megatron \
 		tests/posthoc/test_megatron.py tests/with_transformer_engine \
 		tests/benchmarks/test_all.py::test_overhead_with_megatrons_flags \
-		tests/benchmarks/test_all.py::test_constant_rate \
-		"tests/compatibility/test_old_imports.py::test_it_imports_without_a_warning[megatron]" $(ARGS)
+		tests/benchmarks/test_all.py::test_constant_rate $(ARGS)
 
 # The oldest DeepSpeed that we support, in a folder that goes before .venv's own on the path.
 OLDEST_DEEPSPEED := 0.18.0

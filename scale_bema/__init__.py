@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from scale_bema import old_paths  # noqa: F401
 from scale_bema.averaging.config import BEMAConfig
 from scale_bema.engines import deepspeed_loads
 from scale_bema.errors import (
