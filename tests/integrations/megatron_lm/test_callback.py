@@ -62,9 +62,7 @@ def _pretrain(folder, *extra, with_bema=True, evaluate="bema", method="bema", **
     from megatron.core.utils import unwrap_model
     from megatron.training import argument_utils, arguments, callbacks, global_vars, training
 
-    from scale_bema.integrations.megatron_lm import (
-        MegatronBEMACallback,
-    )  # the first release's path
+    from scale_bema.integrations.megatron_lm import MegatronBEMACallback
     from tests.integrations.megatron_lm.pretrain_on_cpu import prepare
 
     trajectory, evaluated = [], []
