@@ -56,12 +56,13 @@ class Continuity:
         if self._check:
             self._check.before_load(unverifiable)
 
-    def after_load(self) -> None:
+    def after_load(self, *, roughly: bool = False) -> None:
         """The weights may be restored after the state, so only a match is final."""
         if not self.fits:
             adapter = self._average.adapter
             taken = fingerprint.take(adapter.shards, adapter.masters()) if self.fingerprint else []
-            self.fits = fingerprint.matches(taken, self.fingerprint, roughly=self._may_jump())
+            roughly = roughly or self._may_jump()
+            self.fits = fingerprint.matches(taken, self.fingerprint, roughly=roughly)
 
     def before_step(self) -> None:
         self.require_state()

@@ -64,7 +64,7 @@ def matches(
 ) -> bool:
     """Equal where both have values, but for the rounding of weights that were stored in 16 bits.
 
-    `roughly` allows for a schedule-free optimizer's other mode, and so only tells runs apart.
+    `roughly` allows for FP8 and a schedule-free optimizer's other mode, and only tells runs apart.
     """
     pairs = [(values, saved[shard]) for shard, values in taken if shard in saved]
     if not pairs:

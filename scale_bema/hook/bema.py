@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast, overload
@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar, cast, overload
 import torch
 
 from scale_bema.averaging.average_set import AverageSet, Fit, Progress
-from scale_bema.averaging.blend import LIVE
+from scale_bema.averaging.blend import LIVE, THETA, Blend, Move
 from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.config import BEMAConfig
 from scale_bema.averaging.placement import Offload, StatePlacement, state_device
@@ -35,6 +35,9 @@ from scale_bema.sharding.adapter import Adapter
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 Swapped = Callable[[Choice], AbstractContextManager[None]]
+
+_COPY_OF_LIVE = Blend(THETA, (Move(0.0, THETA, THETA),))
+"""The live weights, swapped in like an average, so that an evaluation's writes are undone."""
 
 
 def _collective(method: Method) -> Method:
@@ -91,8 +94,9 @@ def saved_contents(bema: "BEMA") -> tuple[average_state.Record, Groups]:
     return bema._attached_listener.contents()
 
 
-def lacks_saved_weights(bema: "BEMA") -> bool:
+def lacks_saved_weights(bema: "BEMA", *, rounded_to_fp8: bool = False) -> bool:
     """Whether this rank's weights differ from those that the state just loaded was saved with."""
+    bema._average.continuity.after_load(roughly=rounded_to_fp8)
     return not bema._average.continuity.fits
 
 
@@ -100,20 +104,14 @@ def lacks_saved_weights(bema: "BEMA") -> bool:
 def swapping_in_turn(bema: "BEMA") -> Iterator[Swapped]:
     """Yields a `swapped` that goes from one choice straight to the next.
 
-    The live weights come back when they are chosen, and at the end. All else is put back after
-    each choice.
+    The live weights come back once, at the end. All else is put back after each choice.
     """
     adapter, swap = bema._average.adapter, bema._attached_listener.swap
-    caches: WeightCaches | None = None
 
     @contextmanager
     def swapped(choice: Choice) -> Iterator[None]:
-        nonlocal caches
         blend = bema._average.blend(choice)
-        if caches is None or LIVE in (blend, swap.in_model):
-            block.close()
-            caches = block.enter_context(bema._swap(choice))
-        swap.show(blend)
+        swap.show(_COPY_OF_LIVE if blend == LIVE else blend)
         with (
             preserve_module_state(adapter.modules),
             adapter.preserve_engine_state(),
@@ -121,7 +119,7 @@ def swapping_in_turn(bema: "BEMA") -> Iterator[Swapped]:
         ):
             yield
 
-    with ExitStack() as block:
+    with bema._swap(_COPY_OF_LIVE) as caches:
         yield swapped
 
 
@@ -227,11 +225,14 @@ class BEMA:
             average: The name of an extra average to read.
         """
         choice = Choice.of(weights, average=average, alpha=alpha, shrink=shrink)
-        with self._swap(choice) as caches, caches.rebuilt():
+        # Replicas need not swap together.
+        with ranks.among(self.process_group if self.sharded else ranks.ALONE):
+            self._attached_listener.verify()
+        with self._swap(self._average.blend(choice)) as caches, caches.rebuilt():
             yield
 
     @contextmanager
-    def _swap(self, choice: Choice) -> Iterator[WeightCaches]:
+    def _swap(self, blend: Blend) -> Iterator[WeightCaches]:
         """All of a swap but the layers' caches."""
         listener, adapter = self._attached_listener, self._average.adapter
         if listener.copied_alone:
@@ -240,10 +241,6 @@ class BEMA:
                 "original. To fork a run, copy `(model, optimizer, bema)` in one call. To keep an "
                 "average, copy `bema.state_dict()`."
             )
-        # Replicas need not swap together.
-        with ranks.among(adapter.process_group if self.sharded else ranks.ALONE):
-            listener.verify()
-        blend = self._average.blend(choice)
         caches = listener.weight_caches()
         with (
             ranks.among(adapter.process_group),

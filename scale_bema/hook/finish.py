@@ -112,7 +112,7 @@ def _tune_and_test(
                 verdict = replace(verdict, fit=str(fit), trials=trials)
             except tuning.NoFiniteScore:
                 why_untuned = f"no weights have a finite {held_out.metric} on the selection split"
-        scorer.test([*dict.fromkeys([untuned, fit, _LIVE])])
+        scorer.test([*dict.fromkeys([_LIVE, untuned, fit])])
 
     if scorer.compare(fit, _LIVE).examples == 0:
         raise CannotScore(f"no weights have a finite held-out {held_out.metric}")

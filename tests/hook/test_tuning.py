@@ -109,8 +109,22 @@ def test_the_live_weights_come_back_once_and_all_else_after_each_candidate():
     with torch.profiler.profile() as profile:
         found = bema.tune(evaluate)
     names = [event.name for event in profile.events()]
-    assert (names.count("bema.read"), names.count("bema.restore")) == (len(found.trials) - 1, 1)
+    assert (names.count("bema.read"), names.count("bema.restore")) == (len(found.trials), 1)
     assert len(set(seen)) == 1 and torch.equal(model[0], live)
+
+
+def test_what_an_evaluation_writes_to_any_candidate_is_undone():
+    model, _, bema = walked()
+    live, wanted = model[0].detach().clone(), bema.tune(lambda: distance(model, mix(0.2)))
+
+    def evaluate():
+        score = distance(model, mix(0.2))
+        model[0].data += 1
+        return score
+
+    with pytest.warns(UserWarning, match="is undone now"):
+        assert bema.tune(evaluate) == wanted
+    assert torch.equal(model[0], live)
 
 
 def test_the_live_weights_win_a_tie():

@@ -60,6 +60,17 @@ def test_the_masters_are_averaged_and_swaps_leave_no_trace(recipe, data, tmp_pat
         assert error < 0.04 * np.linalg.norm(values) and error < lag, name
 
 
+def test_a_checkpoint_is_evaluated_and_resumed_without_its_optimizer(data, tmp_path, capsys):
+    flags = f"{Run(RECIPES['tensorwise'], data, tmp_path).flags} {BEMA} --save-interval 5"
+    launch(1, runs.entry, tmp_path, f"{flags} --exit-interval 5")
+    with pytest.raises(RankFailed, match=r"without training\. Drop --fp8-param-gather"):
+        launch(1, runs.entry, tmp_path, f"{flags} --skip-train")
+    launch(1, runs.entry, tmp_path, f"{flags.replace('--fp8-param-gather', '')} --skip-train")
+    assert "BEMA validation loss at iteration 5" in capsys.readouterr().out
+    launch(1, runs.entry, tmp_path, f"{flags} --no-load-optim")
+    assert runs.record(tmp_path / "bema")["step"] == STEPS
+
+
 def _start_without(target, folder, flags):
     with patch(target):
         runs.entry(folder, flags)

@@ -24,7 +24,7 @@ from scale_bema.engines.megatron import (
     working_weights,
 )
 from scale_bema.engines.megatron.architecture import Architecture
-from scale_bema.engines.megatron.fp8_weights import FP8Weights
+from scale_bema.engines.megatron.fp8_weights import FP8Weights, is_fp8
 from scale_bema.engines.megatron.hf_config import nearest_config
 from scale_bema.engines.megatron.hf_names import HuggingFaceNames
 from scale_bema.engines.megatron.optimizers import Master, Masters, UnmappedOptimizer
@@ -96,7 +96,7 @@ class MegatronAdapter(Adapter):
             masters = self._find_masters()
             self.trained, self.unmapped_masters = masters.local, masters.hidden_by
             self._fp8 = None
-            if optimizers.gathers_fp8(chunks):
+            if optimizers.gathers_fp8(chunks) or any(map(is_fp8, chunks[0].parameters())):
                 optimizers.require_fp32_masters(optimizer, masters)
                 self._fp8 = FP8Weights(chunks, optimizer, self.trained)
             # Thousands of calls to `values` would add a tenth to an update of small tensors.

@@ -84,7 +84,7 @@ def require_fp32_masters(optimizer: Any, masters: Masters) -> None:
     """FP8 weights are too coarse to stand in for masters, and only one optimizer quantises them."""
     parts = leaves(optimizer)
     if others := {_megatron_class(part) for part in parts} - {"DistributedOptimizer"}:
-        obstacle = f"the optimizer {min(others)}"
+        obstacle = f"the optimizer {min(others)}, or without training"
     elif any(part.config.use_precision_aware_optimizer_no_fp8_or_ds_fp8 for part in parts):
         obstacle = "this recipe with --use-precision-aware-optimizer"
     elif not (obstacle := masters.hidden_by or ""):

@@ -64,8 +64,10 @@ def load(bema: BEMA, folder: Path) -> None:
     """
     with _advice(folder):
         bema.load(folder)
+        # Without its optimizer, such a checkpoint gives Megatron only weights that were in FP8.
+        was_fp8 = _is_torch_dist() and folder.with_name(LIVE_WEIGHTS).is_dir()
         with ranks.raise_on_all_ranks():
-            if lacks_saved_weights(bema):
+            if lacks_saved_weights(bema, rounded_to_fp8=was_fp8):
                 raise CheckpointError(
                     f"{folder} was saved with other weights than its checkpoint now holds."
                 )
@@ -90,9 +92,12 @@ def save(bema: BEMA, root: str, iteration: int) -> None:
     bema.save(folder)
     # In the other formats, only the model's own code can put the ranks' files together. And FP8
     # weights are too coarse to stand in for the masters.
-    config = global_vars.get_run_config()
-    if config.checkpoint.ckpt_format != "torch_dist" or config.ddp.fp8_param_gather:
+    if not _is_torch_dist() or global_vars.get_run_config().ddp.fp8_param_gather:
         live_weights.save(bema._average.adapter, folder.with_name(LIVE_WEIGHTS))
+
+
+def _is_torch_dist() -> bool:
+    return global_vars.get_run_config().checkpoint.ckpt_format == "torch_dist"
 
 
 def _folder(root: str, iteration: int) -> Path:
