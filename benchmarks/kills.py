@@ -103,7 +103,8 @@ class Launch:
         if any(self.join()):
             raise SystemExit(self.log.read_text())
         # bema/ may lack a part of the averages, so their last state counts too.
-        folders = self.folder / "bema", self.folder / "model", *self.folder.glob("*/step-*/bema")
+        last_state = max(self.folder.glob("checkpoints/step-*/bema"))  # a kill may leave one more
+        folders = self.folder / "bema", self.folder / "model", last_state
         return [file.read_bytes() for at in folders for file in sorted(at.glob("*.safetensors"))]
 
 
