@@ -3,6 +3,7 @@
 A checkpoint that tells is believed. For any other, a config.json is looked for and checked.
 """
 
+import copy
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -130,7 +131,8 @@ def _fitted(weights: Weights, file: Path) -> Layout:
             else:
                 notes.append("The run saved no arguments, so only shapes were compared with it.")
         elif skeleton is None:
-            notes.append("Transformers lacks that class, so the tensors were not compared with it.")
+            _check_values(config)
+            notes.append("That class cannot be built, so the tensors were not compared with it.")
         else:
             prefix = _prefix(skeleton, weights.tensors)
             convert = partial(_inner_model, skeleton, prefix, weights.buffers or ())
@@ -203,6 +205,17 @@ def _read_config(file: Path) -> dict[str, Any]:
     if not isinstance((config := settings_in(file)).get("model_type"), str):
         raise InputError(f"{file} cannot be read as a model's config, with a model_type.")
     return _with_class(config)
+
+
+def _check_values(config: Mapping[str, Any]) -> None:
+    """Raise if Transformers knows the model's type and could not load a folder with this config."""
+    from transformers import CONFIG_MAPPING
+
+    if config["model_type"] in CONFIG_MAPPING:
+        try:
+            CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(dict(config)))
+        except Exception as error:  # each model validates its own settings
+            raise InputError(f"Transformers refuses it: {' '.join(str(error).split())}") from None
 
 
 def _with_class(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -208,5 +208,9 @@ def test_a_wrapped_model_with_fused_experts_becomes_a_hugging_face_folder(tmp_pa
     status, said = command(tmp_path / "run", tmp_path / "plain", *flags)
     assert status == 0 and "plain safetensors" in said and "does not fit" in said
 
+    (tmp_path / "run/config.json").write_text('{"model_type": "llama", "hidden_size": "n/a"}')
+    said = refusal(tmp_path / "run", *flags, f"--hf_config={tmp_path / 'run'}")
+    assert "Transformers refuses it" in said and "hidden_size" in said
+
     (tmp_path / "run/config.json").write_text('{"model_type": "ones_own"}')
     assert "were not compared with it" in command(tmp_path / "run", tmp_path / "own", *flags)[1]
