@@ -87,7 +87,9 @@ def require_fp32_masters(optimizer: Any, masters: Masters) -> None:
         obstacle = f"the optimizer {min(others)}, or without training"
     elif any(part.config.use_precision_aware_optimizer_no_fp8_or_ds_fp8 for part in parts):
         obstacle = "this recipe with --use-precision-aware-optimizer"
-    elif not (obstacle := masters.hidden_by or ""):
+    elif masters.hidden_by:
+        obstacle = masters.hidden_by
+    else:
         return
     raise UnsupportedError(f"scale_bema cannot average FP8 weights under {obstacle}. {DROP_FP8}")
 
