@@ -18,7 +18,7 @@ _GENERATE = ("custom_generate/generate.py", "custom_generate/requirements.txt")
 _OWN_CLASS = re.compile(r"(?!.*--)(\w[\w/-]*)\.\w+")
 _RELATIVE_IMPORT = re.compile(r"(?m)^[ \t]*from\s+\.(\w[\w.]*)?\s+import\s+(\([^()]*|.*)")
 # A tokenizer's class names its own files, as in `{"vocab_file": "words.txt"}`.
-_VOCABULARY = re.compile(r"""(?:vocab|merges)_file["']:\s*["'](\w[\w.-]*)(?<!\.json)["']""")
+_VOCABULARY_NAME = re.compile(r"""(?:vocab|merges)_file["']:\s*["'](\w[\w.-]*)(?<!\.json)["']""")
 
 
 def needed(folder: Path, source: Path | None = None) -> dict[str, Path]:
@@ -67,7 +67,7 @@ def _named(settings: Any, is_code: bool = False) -> Iterator[str]:
 def _imported(file: Path) -> Iterator[str]:
     """Transformers gives a model's code only its relative imports, and finds them by pattern."""
     code = file.read_text("utf-8", "replace") if file.suffix == ".py" else ""
-    yield from _VOCABULARY.findall(code)
+    yield from _VOCABULARY_NAME.findall(code)
     for module, names in _RELATIVE_IMPORT.findall(code):
         for each in [module] if module else re.findall(r"\w+", re.sub("#.*", "", names)):
             yield from (each.replace(".", "/") + end for end in (".py", "/__init__.py"))

@@ -14,7 +14,7 @@ from megatron.training import checkpointing, global_vars, training
 from scale_bema.errors import InputError
 
 
-def apply(args: Namespace) -> None:
+def keep_pretrained_iteration(args: Namespace) -> None:
     if not args.pretrained_checkpoint or args.finetune:
         raise InputError(
             "--keep-pretrained-iteration needs --pretrained-checkpoint, and no --finetune."

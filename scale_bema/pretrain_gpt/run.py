@@ -43,7 +43,7 @@ def run_with(callback: Callback, adjust: Callable[[Namespace], None] | None = No
     if adjust:
         adjust(args)
     if "keep_pretrained_iteration" in args:
-        keep_iteration.apply(args)
+        keep_iteration.keep_pretrained_iteration(args)
     config = argument_utils.pretrain_cfg_container_from_args(
         args,
         argument_utils.gpt_config_from_args(args),

@@ -47,7 +47,7 @@ def _redact(obj: Any, section: str, name: str, secret: bool, depth: int) -> Any:
         settings = {str(key): value for key, value in obj.items()}
         return {
             _redact_string(key, "", name) if has_random_part(key) else key: _redact(
-                value, name, key, secret or _is_secret(key, name), depth + 1
+                value, name, key, secret or _is_secret_name(key, name), depth + 1
             )
             for key, value in settings.items()
         }
@@ -55,7 +55,7 @@ def _redact(obj: Any, section: str, name: str, secret: bool, depth: int) -> Any:
         obj = sorted(obj, key=str)
     if isinstance(obj, Sequence) and not isinstance(obj, str | bytes):
         return [
-            _redact(item, section, flag or name, secret or _is_secret(flag), depth + 1)
+            _redact(item, section, flag or name, secret or _is_secret_name(flag), depth + 1)
             for flag, item in _with_flags(obj)
         ]
     if type(obj) is int and is_password_name(name):
@@ -69,7 +69,7 @@ def _redact(obj: Any, section: str, name: str, secret: bool, depth: int) -> Any:
 
 def _redact_string(text: str, section: str, name: str) -> str:
     option = re.fullmatch(r"(?s)([\w.+-]+)=(.*)", text)
-    if option and _is_secret(option[1]) and not NO_VALUE.fullmatch(option[2]):
+    if option and _is_secret_name(option[1]) and not NO_VALUE.fullmatch(option[2]):
         return f"{option[1]}={REDACTED}"
     label = f"{section}:\n {name}: ".encode(errors="replace")
     data = label + text.encode(errors="surrogatepass")
@@ -91,7 +91,7 @@ def _with_flags(items: Sequence[Any]) -> Iterator[tuple[str, Any]]:
         flag = word if is_name else flag if flag.endswith("s") else ""
 
 
-def _is_secret(name: str, section: str = "") -> bool:
+def _is_secret_name(name: str, section: str = "") -> bool:
     """Whether any value under this name is hidden. A record need not run, so it can be strict."""
     if name.lstrip("-").lower() in ("token", "secrets"):
         return True

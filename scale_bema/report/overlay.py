@@ -13,7 +13,7 @@ from scale_bema.report.log import LIVE
 from scale_bema.report.run import Run
 from scale_bema.text import printable, shortened_apart
 
-MAX_POINTS = 100
+MAX_OVERLAID_POINTS = 100
 """Noisier training curves would hide one another."""
 
 # The first eight are Okabe and Ito's, with a wine red in place of their pale yellow.
@@ -27,22 +27,24 @@ _LIVE_STYLE: dict[str, Any] = {"linestyle": "--", "linewidth": 1.1, "markerfacec
 _AVERAGE_STYLE: dict[str, Any] = {"linestyle": "-", "linewidth": 1.8}
 
 
-def training(axes: Axes, runs: Sequence[Run]) -> bool:
-    curves = [(n, panels.thinned(run, MAX_POINTS)) for n, run in enumerate(runs) if run.steps]
+def overlay_training(axes: Axes, runs: Sequence[Run]) -> bool:
+    curves = [
+        (n, panels.thinned(run, MAX_OVERLAID_POINTS)) for n, run in enumerate(runs) if run.steps
+    ]
     if not curves:
         return False
     for number, curve in curves:
         style: dict[str, Any] = {"color": COLOURS[number], "label": _label(number, runs)}
         marker = "." if len(curve.steps) < 20 else ""
         axes.plot(curve.steps, curve.means, linewidth=1.3, marker=marker, **style)
-        _mark_not_finite(axes, curve.not_finite, number)
+        _mark_run_not_finite(axes, curve.not_finite, number)
     width = max(curve.width for _, curve in curves)
     title = "Training loss" + (f", in means of up to {width:,} steps" if width > 1 else "")
     _finish(axes, title, np.concatenate([curve.means for _, curve in curves]))
     return True
 
 
-def held_out(axes: Axes, runs: Sequence[Run]) -> bool:
+def overlay_held_out(axes: Axes, runs: Sequence[Run]) -> bool:
     losses: list[float] = []
     drawn = {}
     for number, run in enumerate(runs):
@@ -55,7 +57,7 @@ def held_out(axes: Axes, runs: Sequence[Run]) -> bool:
                     "marker": "o" if len(curve) < 20 else "",
                 }
                 axes.plot([*curve], [*curve.values()], **style, **line)
-                _mark_not_finite(axes, [s for s in curve if np.isnan(curve[s])], number)
+                _mark_run_not_finite(axes, [s for s in curve if np.isnan(curve[s])], number)
                 losses += curve.values()
                 drawn[kind] = style
         if run.held_out:
@@ -72,7 +74,7 @@ def _label(number: int, runs: Sequence[Run]) -> str:
     return f"{number + 1}  {shortened_apart([printable(run.name) for run in runs], 32)[number]}"
 
 
-def _mark_not_finite(axes: Axes, steps: Any, number: int) -> None:
+def _mark_run_not_finite(axes: Axes, steps: Any, number: int) -> None:
     """On the top edge, where it cannot be read as a loss."""
     if len(steps):
         style: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False}

@@ -36,7 +36,10 @@ def plots(runs: Sequence[Run]) -> dict[str, Image.Image]:
     """By title. Several runs share each plot."""
     drawings = [partial(panels.training, log=runs[0]), partial(panels.held_out, log=runs[0])]
     if len(runs) > 1:
-        drawings = [partial(overlay.training, runs=runs), partial(overlay.held_out, runs=runs)]
+        drawings = [
+            partial(overlay.overlay_training, runs=runs),
+            partial(overlay.overlay_held_out, runs=runs),
+        ]
     width, height = _PANEL_INCHES
     height += len(runs) // 2 * _LINE_INCHES  # for the legend
     images = {}

@@ -1,7 +1,6 @@
 """One checkpoint of the trainer: weights, optimizer, average, and the model's other files."""
 
 import json
-import tempfile
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,10 +9,7 @@ from typing import Any
 from scale_bema.checkpoint import checksummed_json, damage, store
 from scale_bema.checkpoint.restore import PendingLoad
 from scale_bema.checkpoint.saver import Groups
-from scale_bema.checkpoint.tensor_file import DTYPE_CODES
 from scale_bema.errors import CheckpointError, DamagedCheckpointError
-from scale_bema.export.model_format import ModelFormat
-from scale_bema.export.writer import main_dtype
 from scale_bema.file_names import AVERAGE_STATE, MODEL_FILES, TRAINER_STATE
 from scale_bema.parallel import ranks
 from scale_bema.run_folder import optimizer_state
@@ -134,21 +130,6 @@ class ModelDescription:
     exported_as: dict[str, str | None]
     files: dict[Path, bytes]
     """On rank 0, the config and the tokenizer."""
-
-    @classmethod
-    def of(cls, adapter: Adapter, model_format: ModelFormat) -> "ModelDescription":
-        """A collective."""
-        trained = assembly.global_specs(live.trained_shards(adapter))
-        others = assembly.global_specs(live.unaveraged_shards(adapter))
-        files = {}
-        with ranks.raise_on_all_ranks(CheckpointError, "Writing the model's config and tokenizer"):
-            if ranks.rank() == 0:
-                with tempfile.TemporaryDirectory() as folder:
-                    model_format.write_extras(Path(folder), main_dtype(trained.values()))
-                    written = filter(Path.is_file, Path(folder).rglob("*"))
-                    files = {path.relative_to(folder): path.read_bytes() for path in written}
-        dtypes = {key: DTYPE_CODES[spec.dtype] for key, spec in trained.items()}
-        return cls(dtypes, model_format.renames(trained | others), files)
 
 
 def write(

@@ -1,19 +1,26 @@
 """Saving a run."""
 
 import copy
+import tempfile
 from contextlib import suppress
 from datetime import timedelta
 from functools import cached_property
+from pathlib import Path
 from typing import Self
 
 from scale_bema.checkpoint import atomic
 from scale_bema.checkpoint.saver import Groups, Saver
+from scale_bema.checkpoint.tensor_file import DTYPE_CODES
 from scale_bema.errors import CheckpointError, ScaleBemaError
+from scale_bema.export.model_format import ModelFormat
+from scale_bema.export.writer import main_dtype
 from scale_bema.file_names import AVERAGE_STATE, CHECKPOINTS
 from scale_bema.hook.bema import saved_contents
 from scale_bema.parallel import ranks
 from scale_bema.run_folder import average_state, retention, steps, trainer_state
 from scale_bema.run_folder.trainer_state import ModelDescription, RunRecord
+from scale_bema.sharding import assembly, live
+from scale_bema.sharding.adapter import Adapter
 from scale_bema.train.job import Job
 from scale_bema.train.resolve import IDENTITY, LATER_IDENTITY
 
@@ -60,7 +67,7 @@ class Checkpointer:
 
     @cached_property
     def _model(self) -> ModelDescription:
-        return ModelDescription.of(self._job.backend.adapter, self._job.model_format)
+        return _describe_model(self._job.backend.adapter, self._job.model_format)
 
     def _record(self) -> RunRecord:
         job = self._job
@@ -79,3 +86,18 @@ class Checkpointer:
             relative=job.config.relative,
             lora=job.lora,
         )
+
+
+def _describe_model(adapter: Adapter, model_format: ModelFormat) -> ModelDescription:
+    """A collective."""
+    trained = assembly.global_specs(live.trained_shards(adapter))
+    others = assembly.global_specs(live.unaveraged_shards(adapter))
+    files = {}
+    with ranks.raise_on_all_ranks(CheckpointError, "Writing the model's config and tokenizer"):
+        if ranks.rank() == 0:
+            with tempfile.TemporaryDirectory() as folder:
+                model_format.write_extras(Path(folder), main_dtype(trained.values()))
+                written = filter(Path.is_file, Path(folder).rglob("*"))
+                files = {path.relative_to(folder): path.read_bytes() for path in written}
+    dtypes = {key: DTYPE_CODES[spec.dtype] for key, spec in trained.items()}
+    return ModelDescription(dtypes, model_format.renames(trained | others), files)

@@ -66,7 +66,7 @@ def test_each_run_has_one_colour_and_its_own_numbers(tmp_path):
             read_run(make_run(tmp_path / str(n), held_out, rows=rows), f"{'_' * 30}{n}{'x' * 30}")
         )
     training, held_out = Figure().add_subplot(), Figure().add_subplot()
-    assert overlay.training(training, runs) and overlay.held_out(held_out, runs)
+    assert overlay.overlay_training(training, runs) and overlay.overlay_held_out(held_out, runs)
     colours = {line.get_color(): line.get_ydata()[0] for line in training.lines}
     assert [*colours.values()] == [*range(8)]
     for colour, n in colours.items():

@@ -71,11 +71,11 @@ def _model_without_layers(args: Namespace) -> SimpleNamespace:
         rotary_base=args.rotary_base,
         rotary_percent=args.rotary_percent,
         rotary_scaling=args.use_rope_scaling,
-        rotary_pos_emb=_rotary(args, config),
+        rotary_pos_emb=_rotary_of_args(args, config),
     )
 
 
-def _rotary(args: Namespace, config: Any) -> Any:
+def _rotary_of_args(args: Namespace, config: Any) -> Any:
     common = {"rotary_percent": args.rotary_percent, "rotary_base": args.rotary_base}
     if args.position_embedding_type == "yarn":
         names = [name for name in vars(config) if name.startswith("yarn_")]

@@ -34,7 +34,7 @@ def save(bema: BEMA, context: Any, target: Path, weights: str | Choice = "bema")
         target: A new folder, or one that this function wrote.
         weights: As for `BEMA.swapped`.
     """
-    check_target(target)
+    check_checkpoint_target(target)
     record = ExportRecord.of(bema.averages, Choice.of(weights), bema.progress).as_json()
     # With an overlapped gather the model is a step behind, and a swap to "live" writes nothing.
     if training.should_disable_forward_pre_hook(global_vars.get_args(), context.optimizer):
@@ -58,7 +58,7 @@ def save(bema: BEMA, context: Any, target: Path, weights: str | Choice = "bema")
                 (staging / EXPORT_RECORD).write_text(json.dumps(record, indent=2))
 
 
-def check_target(target: Path) -> None:
+def check_checkpoint_target(target: Path) -> None:
     """Raise on all ranks if `save` would lose anything, as when a later run saved to `target`."""
     with ranks.raise_on_all_ranks(CheckpointError, f"Reading {target}"):
         if ranks.rank() or not target.exists():

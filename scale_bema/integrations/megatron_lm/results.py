@@ -28,7 +28,7 @@ class Results:
         self._checkpoint = None
         if folder and hasattr(context, "train_state"):
             self._checkpoint = folder / model_checkpoint.FOLDER / BEMA_MODEL
-            model_checkpoint.check_target(self._checkpoint)
+            model_checkpoint.check_checkpoint_target(self._checkpoint)
         # A `bema/` under `--save` would pass for this run's, even if `target` is elsewhere.
         claim(bema, *filter(None, [target, folder and folder / BEMA_MODEL, self._checkpoint]))
         # FSDP's checkpoints hold the masters, which a swap leaves live. And in bf16, Megatron 0.21
