@@ -21,7 +21,7 @@ _RELATIVE_IMPORT = re.compile(r"(?m)^[ \t]*from\s+\.(\w[\w.]*)?\s+import\s+(\([^
 _VOCABULARY_NAME = re.compile(r"""(?:vocab|merges)_file["']:\s*["'](\w[\w.-]*)(?<!\.json)["']""")
 
 
-def needed(folder: Path, source: Path | None = None) -> dict[str, Path]:
+def needed_code(folder: Path, source: Path | None = None) -> dict[str, Path]:
     """Each file that the model in `folder` needs, and where it is: there, or else in `source`."""
     names = [name for file in folder.glob("*config.json") for name in _named(settings_in(file))]
     if (folder / "config.json").exists():
@@ -38,7 +38,7 @@ def needed(folder: Path, source: Path | None = None) -> dict[str, Path]:
 
 def copy(source: Path | None, folder: Path) -> None:
     """Add the code that `folder` lacks. Raises if any that it needs holds a secret."""
-    for name, path in sorted(needed(folder, source).items()):
+    for name, path in sorted(needed_code(folder, source).items()):
         code = path.read_bytes() if path.suffix == ".py" or name in _GENERATE else b""
         if code and (secrets := find_secrets(code, "code")):
             line = code.count(b"\n", 0, secrets[0].start) + 1

@@ -72,7 +72,7 @@ def copy_model_files(source: Path, folder: Path, extras: Iterable[Path] = ()) ->
     Of the `extras`, which are other files in `source`, scripts and secrets stay behind.
     """
     own = [*_matching(source, _CONFIGS), *tokenizer_files(source), *_others(source)]
-    own += model_code.needed(source).values()
+    own += model_code.needed_code(source).values()
     harmless = [p for p in extras if p not in own and not is_code(p.name) and _has_no_secret(p)]
     for path in (*own, *harmless):
         _copy(path, folder / path.relative_to(source))
@@ -176,7 +176,7 @@ def _drop_strays(source: Path, folder: Path) -> None:
     """An export keeps the files of the one that it replaces, which may have every script."""
     if (source / EXPORT_RECORD).exists():  # It may be the one that is replaced.
         return
-    needed = {*model_code.needed(folder, source), *(p.name for p in tokenizer_files(source))}
+    needed = {*model_code.needed_code(folder, source), *(p.name for p in tokenizer_files(source))}
     for path in _matching(source, ("*.py", "tokenizer*", "vocab*")):
         copy = folder / path.name
         if path.name not in needed and copy.is_file() and filecmp.cmp(path, copy, shallow=False):

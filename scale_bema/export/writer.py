@@ -89,7 +89,7 @@ def foreign_entry(folder: Path) -> Path | None:
     tokenizer = source_files.tokenizer_files(folder)
     our_folders = {
         source_files.TEMPLATE_FOLDER,
-        *(n.split("/")[0] for n in model_code.needed(folder)),
+        *(n.split("/")[0] for n in model_code.needed_code(folder)),
     }
     for entry in sorted(folder.iterdir()):
         is_our_weights = entry.name == DIFFUSERS_LORA or _OUR_WEIGHTS.fullmatch(entry.name)

@@ -89,7 +89,7 @@ def _of_trainer(weights: Weights) -> Layout:
     saved.check_model_files()
     if not weights.config:
         raise DamagedCheckpointError(f"The config in {weights.path / MODEL_FILES} is missing.")
-    convert, write_files = partial(trainer.convert, saved), partial(trainer.write_files, saved)
+    convert, write_files = partial(trainer.convert_trainer_names, saved), partial(trainer.write_trainer_files, saved)
     return Layout(convert, write_files, weights.config, weights.stem)
 
 

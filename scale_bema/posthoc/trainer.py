@@ -19,7 +19,7 @@ from scale_bema.sharding.shard import LazyShard, Shard
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
-def convert(saved: TrainerCheckpoint, tensors: Tensors) -> Tensors:
+def convert_trainer_names(saved: TrainerCheckpoint, tensors: Tensors) -> Tensors:
     """A checkpoint records the export's names, unless tensors are also split or joined."""
     if renamed := saved.exported_as:
         return {name: t for key, t in tensors.items() if (name := renamed.get(key, key))}
@@ -32,7 +32,7 @@ def initial_model(saved: TrainerCheckpoint) -> Path | None:
     return local_folder(saved.run.settings.get("model"))
 
 
-def write_files(saved: TrainerCheckpoint, folder: Path) -> None:
+def write_trainer_files(saved: TrainerCheckpoint, folder: Path) -> None:
     files = saved.path / MODEL_FILES
     copy_model_files(files, folder)
     # For a checkpoint that has only the files that Transformers saves.

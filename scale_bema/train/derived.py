@@ -12,7 +12,7 @@ from scale_bema.train.settings import Settings
 DEFAULT_MICRO_BATCH_SIZE = 2
 
 
-def relative(settings: Settings, json_accumulation: int | None = None) -> dict[str, float]:
+def relative_settings(settings: Settings, json_accumulation: int | None = None) -> dict[str, float]:
     """While these stay the same, a resumed run keeps the warm-up and batch that they first gave."""
     found = {"warmup_ratio": settings.warmup_ratio}
     count = settings.gradient_accumulation_steps or json_accumulation

@@ -49,7 +49,7 @@ def _named_folder(config: RunConfig, data_config: DataConfig) -> Path:
     bema = config.bema.averages() and config.bema.given()
     named = [getattr(config, name) for name in IDENTITY]
     named += [config.backend.config_file(), config.resume_from]
-    later = derived.relative(config) | {name: getattr(config, name) for name in LATER_IDENTITY}
+    later = derived.relative_settings(config) | {name: getattr(config, name) for name in LATER_IDENTITY}
     later |= {"epochs": config.epochs, "lora": config.lora.adapters()} | config.backend.identity()
     named += [(name, value) for name, value in later.items() if value]
     digest = hashlib.sha256(repr((named, data, bema)).encode()).hexdigest()
@@ -112,7 +112,7 @@ def resolve(
     saved = earlier.optimization if earlier and resumes else None
     values["backend"] = backend.for_model(model_config, saved, notes)
     values["bema"] = _bema(settings.bema, values["steps"], earlier, notes)
-    relative = derived.relative(settings, accumulation)
+    relative = derived.relative_settings(settings, accumulation)
     return ResolvedConfig(**values, layout=layout, relative=relative), notes
 
 

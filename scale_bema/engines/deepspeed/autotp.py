@@ -23,7 +23,7 @@ _SPLIT_AXIS = {
 """By a layer's class and a parameter's name. Subclasses, such as fused layers, split otherwise."""
 
 
-def shards(module: nn.Module, name: str, tensor: torch.Tensor) -> list[Shard] | None:
+def autotp_shards(module: nn.Module, name: str, tensor: torch.Tensor) -> list[Shard] | None:
     """None for a tensor that every tensor rank has whole."""
     metadata = getattr(tensor, _METADATA, {})
     if metadata.get("replicated", not getattr(tensor, "tensor_model_parallel", False)):

@@ -62,7 +62,7 @@ def place(engine: Any, module: nn.Module) -> list[Placement]:
             first = groups._get_expert_data_parallel_rank(group) == 0
             placements.append(Placement(tensor, [Shard.whole(key, shape)], first))
         elif (
-            engine.autotp_size() > 1 and (shards := autotp.shards(module, name, tensor)) is not None
+            engine.autotp_size() > 1 and (shards := autotp.autotp_shards(module, name, tensor)) is not None
         ):
             placements.append(Placement(tensor, shards, first_data_rank))
         else:

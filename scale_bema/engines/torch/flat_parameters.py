@@ -77,7 +77,7 @@ def local_shard(handle: Any) -> torch.Tensor:
     return flat._local_shard
 
 
-def skeleton(model: nn.Module) -> tuple[nn.Module, dict[int, Flattened]]:
+def unflattened_skeleton(model: nn.Module) -> tuple[nn.Module, dict[int, Flattened]]:
     """`model` as it was before wrapping, with meta tensors for the flattened parameters.
 
     It shares everything else with `model`, whose own `state_dict` would gather all weights. Also

@@ -25,7 +25,7 @@ class _Weights:
     """A wrapped model's parameters and persistent buffers, under their names before wrapping."""
 
     def __init__(self, model: nn.Module) -> None:
-        skeleton, self._flattened = flat_parameters.skeleton(model)
+        skeleton, self._flattened = flat_parameters.unflattened_skeleton(model)
         self.unwrapped, _ = unwrap(skeleton)
         self.whole = named_tensors(self.unwrapped)
 

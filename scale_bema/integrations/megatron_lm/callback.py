@@ -95,7 +95,7 @@ class MegatronBEMACallback(TensorBoardCleaner):
     def on_data_init_start(self, context: CallbackContext) -> None:
         """The first event after Megatron has loaded its checkpoint."""
         saved_state.check_settings()
-        iteration, optimizer = loop.counters(context).iteration, context.optimizer
+        iteration, optimizer = loop.train_counters(context).iteration, context.optimizer
         saved = saved_state.find(iteration)
         if loop.skips_training():
             # The hook learns from an optimizer which weights to follow. This one never steps.

@@ -17,7 +17,7 @@ def intercept(name: str, wrapper: Callable[..., Any]) -> None:
     setattr(training, name, wrapped)
 
 
-def counters(context: Any) -> Any:
+def train_counters(context: Any) -> Any:
     """Megatron 0.21 keeps its counters in `train_state`, and 0.20 in its global args."""
     return getattr(context, "train_state", None) or global_vars.get_args()
 

@@ -24,7 +24,7 @@ FOLDER = "megatron"
 """Under `--save`, it holds the run's `bema/` as a checkpoint, by the same name."""
 
 
-def save(bema: BEMA, context: Any, target: Path, weights: str | Choice = "bema") -> None:
+def save_model_checkpoint(bema: BEMA, context: Any, target: Path, weights: str | Choice = "bema") -> None:
     """Replace `target` with a checkpoint root that has its own tracker. All ranks call it.
 
     Args:

@@ -40,7 +40,7 @@ class Results:
     def write(self, held_out: HeldOut | str) -> list[str]:
         """Returns the run's last lines."""
         checkpoint, target = self._checkpoint, self._target
-        save = partial(model_checkpoint.save, self._bema, self._context)
+        save = partial(model_checkpoint.save_model_checkpoint, self._bema, self._context)
         verdict = finish(
             self._bema,
             target.parent,

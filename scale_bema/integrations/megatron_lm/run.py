@@ -34,7 +34,7 @@ class PretrainRun:
         tune_examples: int | None,
     ) -> None:
         self._bema, self._context, self._evaluated = bema, context, Choice(evaluate)
-        self._iteration = loop.counters(context).iteration
+        self._iteration = loop.train_counters(context).iteration
         self._swap, self._tune, self._tune_examples = ExitStack(), tune, tune_examples
         self._lock = lock
         self._closing_lines: list[str] = []
@@ -83,7 +83,7 @@ class PretrainRun:
         self.swap_out()
         if self._records:
             self._records.flush()
-        plan, counters = global_vars.get_run_config().train, loop.counters(self._context)
+        plan, counters = global_vars.get_run_config().train, loop.train_counters(self._context)
         self._iteration = max(self._iteration, counters.iteration)
         complete = self._iteration >= plan.train_iters or (
             plan.train_samples and counters.consumed_train_samples >= plan.train_samples
@@ -141,7 +141,7 @@ class PretrainRun:
     def _evaluate(self, evaluate: Callable, *args: Any, **kwargs: Any) -> Any:
         if not self._validating:  # a test, or a script's own call
             return evaluate(*args, **kwargs)
-        counters = loop.counters(self._context)
+        counters = loop.train_counters(self._context)
         batches, result = ValidationBatches.record(counters, evaluate, *args, **kwargs)
         losses, _, timed_out = result
         if timed_out:

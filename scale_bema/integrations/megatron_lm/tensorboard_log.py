@@ -25,7 +25,7 @@ class TensorBoardCleaner(Callback):
     def on_train_start(self, context: CallbackContext) -> None:
         if not (writer := global_vars.get_tensorboard_writer()):  # only the last rank has one
             return
-        folder, counters = Path(writer.get_logdir()), loop.counters(context)
+        folder, counters = Path(writer.get_logdir()), loop.train_counters(context)
         save = global_vars.get_run_config().checkpoint.save
         try:
             for path in folder.glob("events.out.tfevents.*"):

@@ -90,7 +90,7 @@ def _train(folder, flags, save_at):
 
     def write(bema, context):
         for name, choice in CHOICES.items() if bema.step in save_at else ():
-            model_checkpoint.save(bema, context, folder / "megatron" / name, choice)
+            model_checkpoint.save_model_checkpoint(bema, context, folder / "megatron" / name, choice)
             bema.export(folder / name, choice)
 
     _pretrain(
@@ -167,11 +167,11 @@ def _save_over_a_later_run(folder):
     from scale_bema.integrations.megatron_lm import model_checkpoint
 
     def write(bema, context):
-        model_checkpoint.save(bema, context, folder)
+        model_checkpoint.save_model_checkpoint(bema, context, folder)
         (folder / "iter_0000100").mkdir()
         before = files_in(folder)
         with pytest.raises(InputError, match="holds iter_0000100"):
-            model_checkpoint.save(bema, context, folder)
+            model_checkpoint.save_model_checkpoint(bema, context, folder)
         assert files_in(folder) == before
 
     _pretrain("", on_train_end=write)
