@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from scale_bema.data import load_data
 from scale_bema.export.record import read_record
-from scale_bema.hook.held_out import HeldOut
+from scale_bema.hook.finish import HeldOut
 from scale_bema.train.config import parse_config
 
 

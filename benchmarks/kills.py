@@ -31,7 +31,7 @@ import transformers
 from scale_bema.parallel import ranks
 from scale_bema.train import model
 from scale_bema.train.config import parse_config
-from scale_bema.train.run import train
+from scale_bema.train.trainer import train
 
 RANKS = 2
 TIMEOUT = 120

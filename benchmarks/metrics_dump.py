@@ -15,7 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from scale_bema.metrics.tfevents.events import scalars_record, version_record
+from scale_bema.metrics.tensorboard import scalars_record, version_record
 
 TAGS = [f"train/metric_{index}" for index in range(10)]
 ATTEMPTS = 5

@@ -24,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from scale_bema.errors import InputError, ScaleBemaError
 from scale_bema.pretrain_gpt import entry
 from scale_bema.provenance import redact
-from scale_bema.provenance.launch import global_rank
+from scale_bema.provenance.manifest import global_rank
 
 MEGATRONS_LENGTHS = ("--train-iters", "--train-samples")
 

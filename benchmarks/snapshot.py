@@ -22,9 +22,8 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
-from scale_bema.provenance.detection import find_secrets
-from scale_bema.provenance.redaction import replace_secrets
 from scale_bema.provenance.rules import is_code, syntax_of
+from scale_bema.provenance.secrets import find_secrets, replace_secrets
 
 TEXT = {".md", ".rst", ".txt"}
 BASE62 = string.ascii_letters + string.digits

@@ -24,7 +24,7 @@ from typing import Any
 
 from benchmarks.hook.report import Table
 from scale_bema.data import DataConfig, load_data
-from scale_bema.data.readers.stamp import CLOCK_TICK
+from scale_bema.data.readers.files import CLOCK_TICK
 from scale_bema.train.model import model_tokenizer
 
 BATCH = 128

@@ -72,8 +72,8 @@ def write_chats(problems: Path, path: Path) -> None:
 
 def ours(run: Run, folder: str, *flags: str) -> None:
     from scale_bema.train.config import parse_config
-    from scale_bema.train.run import train
-    from scale_bema.train.step_metrics import StepMeter
+    from scale_bema.train.progress import StepMeter
+    from scale_bema.train.trainer import train
 
     read, tokens = StepMeter.read, []
 

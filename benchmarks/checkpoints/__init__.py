@@ -1,1 +1,1 @@
-"""What checkpoints cost at scale. docs/scale.md has the results."""
+"""What checkpoints cost at scale. docs/measurements.md has the results."""

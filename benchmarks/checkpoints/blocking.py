@@ -23,11 +23,11 @@ from benchmarks.hook.timing import interleaved, timed
 from scale_bema import BEMA, BEMAConfig
 from scale_bema.data.embedded import embedded_tokenizer
 from scale_bema.parallel import launch, ranks
-from scale_bema.train import model, run
+from scale_bema.train import model, trainer
 from scale_bema.train.checkpoints import Checkpointer
 from scale_bema.train.config import parse_config
-from scale_bema.train.display import Display
 from scale_bema.train.preemption import StopSignals
+from scale_bema.train.progress import Display
 
 Save = Callable[[], Callable[[], object]]
 """Starts a save, and returns what waits for its end."""
@@ -89,7 +89,7 @@ def of_trainer(flags: list[str], folder: Path, rounds: int) -> dict:
     dist.barrier()
     flags = [f"--model={folder / 'source'}", f"--output_dir={folder}", "--bema", *flags]
     config = parse_config(["--keep_checkpoints=1", "--data.max_length=16", *flags])
-    job = run.prepare(config, model.model_config(config.model), [], StopSignals(), Display())
+    job = trainer.prepare(config, model.model_config(config.model), [], StopSignals(), Display())
     batch = job.batch(job.data.train, range(job.config.global_batch_size))
     job.backend.train_step(batch.share, batch.loss_tokens, 1e-4)
     moments = [state[name] for state in job.backend.optimizer_states() for name in state]

@@ -26,8 +26,8 @@ from benchmarks.checkpoints.simulation import (
 from benchmarks.hook.report import Table
 from benchmarks.hook.timing import extra_mib
 from scale_bema.checkpoint import store
-from scale_bema.checkpoint.restore import PendingLoad
 from scale_bema.checkpoint.store.rank_file import RankFile
+from scale_bema.checkpoint.store.reader import PendingLoad
 from scale_bema.parallel import ranks
 from scale_bema.sharding import assembly
 from scale_bema.sharding.shard import LazyShard, Shard

@@ -26,16 +26,16 @@ from benchmarks.hook.models import llama
 from benchmarks.hook.report import Table
 from benchmarks.hook.timing import extra_mib
 from scale_bema import file_names
-from scale_bema.checkpoint import store
+from scale_bema.checkpoint import steps, store, trainer_state
 from scale_bema.cli.main import main as command
 from scale_bema.data.embedded import embedded_tokenizer
-from scale_bema.run_folder import average_state, steps, trainer_state
+from scale_bema.hook import saved_state
 from scale_bema.train.config import parse_config
-from scale_bema.train.run import train
+from scale_bema.train.trainer import train
 
 STORES = {
     file_names.TRAINER_STATE: (trainer_state.KIND, ["masters"]),
-    file_names.AVERAGE_STATE: (average_state.KIND, ["ema", "theta0"]),
+    file_names.AVERAGE_STATE: (saved_state.KIND, ["ema", "theta0"]),
 }
 """The kind of each store, and the groups that an export of BEMA reads."""
 

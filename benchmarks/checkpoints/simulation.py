@@ -17,7 +17,7 @@ from unittest import mock
 
 import torch
 
-from scale_bema.checkpoint.store import checksums, writer
+from scale_bema.checkpoint.store import rank_file, writer
 from scale_bema.parallel import ranks
 from scale_bema.sharding.shard import LazyShard, Shard
 
@@ -61,13 +61,13 @@ class Job:
 @contextmanager
 def sparse_files() -> Iterator[None]:
     """Let `store.write` leave holes, with the checksums of zeros, where the values would be."""
-    of_zeros = functools.cache(lambda nbytes: checksums.of_spans(memoryview(bytearray(nbytes))))
+    of_zeros = functools.cache(lambda nbytes: rank_file.of_spans(memoryview(bytearray(nbytes))))
 
     def skip(file: BinaryIO, piece: LazyShard) -> list[int]:
         nbytes = piece.shard.numel * piece.dtype.itemsize
         file.seek(nbytes, os.SEEK_CUR)
-        full, rest = divmod(nbytes, checksums.SPAN_BYTES)
-        return of_zeros(checksums.SPAN_BYTES) * full + of_zeros(rest)
+        full, rest = divmod(nbytes, rank_file.SPAN_BYTES)
+        return of_zeros(rank_file.SPAN_BYTES) * full + of_zeros(rest)
 
     def extend(descriptor: int) -> None:
         os.ftruncate(descriptor, os.lseek(descriptor, 0, os.SEEK_CUR))

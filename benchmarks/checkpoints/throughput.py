@@ -19,14 +19,14 @@ from benchmarks.hook.models import MODELS, Shapes, Weights, elements
 from benchmarks.hook.report import Table
 from benchmarks.hook.timing import interleaved
 from scale_bema import BEMAConfig, attach
-from scale_bema.checkpoint.store import checksums
+from scale_bema.checkpoint.store import rank_file
 
 GROUPS = ("ema", "theta0")
 OURS = "scale_bema"
 
 
 def _with_zlib(work: Callable[[Path], object], folder: Path) -> None:
-    with mock.patch.object(checksums, "crc32", zlib.crc32):
+    with mock.patch.object(rank_file, "crc32", zlib.crc32):
         work(folder)
 
 

@@ -1,1 +1,1 @@
-"""What the hook costs: `python -m benchmarks.hook --help`, and docs/performance.md."""
+"""What the hook costs: `python -m benchmarks.hook --help`, and docs/measurements.md."""

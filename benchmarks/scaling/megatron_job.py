@@ -17,10 +17,10 @@ from scale_bema import BEMA, attach
 from scale_bema.averaging.average_set import AverageSet
 from scale_bema.averaging.config import suited_update_freq
 from scale_bema.errors import InputError
-from scale_bema.integrations.megatron_lm import hf_export
+from scale_bema.integrations.megatron_lm import results
 from scale_bema.parallel import launch
 from scale_bema.pretrain_gpt.flags import callback_options
-from scale_bema.pretrain_gpt.run import run_with
+from scale_bema.pretrain_gpt.training import run_with
 
 # All that would write, or would interrupt the steps. --load stays, since it only reads.
 _UNSET = """
@@ -81,7 +81,7 @@ class _Measuring(Callback):
             settings["update_freq"] = suited_update_freq(length - given["config"].update_after)
         options = {"optimizer": context.optimizer, "offload": given.get("offload")}
         if given["hf_config"]:
-            options |= hf_export.attach_options()
+            options |= results.attach_options()
 
         def attach_averages(averages: AverageSet) -> BEMA:
             return attach(context.model, averages.main, extra=averages.extra, **options)

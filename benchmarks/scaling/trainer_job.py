@@ -13,15 +13,15 @@ import transformers
 
 from benchmarks.scaling import blocks
 from scale_bema.errors import InputError
-from scale_bema.export import hub_kernels
+from scale_bema.export import libraries
 from scale_bema.metrics import MetricLogger, MetricsConfig
 from scale_bema.parallel import launch, ranks
-from scale_bema.train import malloc, model, run
+from scale_bema.train import malloc, model, trainer
 from scale_bema.train.config import RunConfig, parse_config
-from scale_bema.train.display import Display
 from scale_bema.train.job import Job
 from scale_bema.train.loop import Loop
 from scale_bema.train.preemption import StopSignals
+from scale_bema.train.progress import Display
 
 
 def measure(options: Namespace, flags: list[str]) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def measure(options: Namespace, flags: list[str]) -> dict[str, Any]:
     transformers.logging.disable_progress_bar()
     with (
         blocks.scratch_folder(options.report_dir) as scratch,
-        hub_kernels.restricted(config.backend.may_fetch),
+        libraries.restricted(config.backend.may_fetch),
     ):
         job = _prepare(config, scratch)
         blocks.check_length(job.config.steps - job.step, options)
@@ -50,7 +50,7 @@ def _prepare(config: RunConfig, scratch: Path) -> Job:
     config = replace(config, output_dir=str(scratch))
     with ranks.raise_on_all_ranks(InputError, "Reading the model's config"):
         model_config = model.model_config(config.model)
-    job = run.prepare(config, model_config, [], StopSignals(), Display())
+    job = trainer.prepare(config, model_config, [], StopSignals(), Display())
     job.bema.detach()
     job.bema = None
     return job
@@ -61,7 +61,7 @@ def _train(job: Job, options: Namespace, scratch: Path) -> dict[str, Any]:
     measured = blocks.Job(
         label=f"{config.backend}, {Path(config.model or 'tiny').name}",
         averages=config.bema.averages(),
-        attach=partial(run.attach_averages, job.backend, config=config),
+        attach=partial(trainer.attach_averages, job.backend, config=config),
         tokenizer=job.tokenizer,
     )
     steps, order = blocks.measure(measured, options, scratch), job.data.order(config.seed)

@@ -10,10 +10,9 @@ from torch import nn
 from benchmarks.study import training
 from benchmarks.study.tasks import Task
 from scale_bema import BEMA, BEMAConfig, attach
-from scale_bema.averaging.choice import Choice
+from scale_bema.averaging.average_set import Choice
 from scale_bema.averaging.config import suited_update_freq
-from scale_bema.hook.finish import decide
-from scale_bema.hook.held_out import HeldOut, Score
+from scale_bema.hook.finish import HeldOut, Score, decide
 
 
 def measure(task: Task, rate: float, schedule: str, seed: int) -> dict[str, Any]:

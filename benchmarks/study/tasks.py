@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Llama
 from benchmarks.study import data, training
 from benchmarks.study.cache import Cache
 from scale_bema.batches import Example
-from scale_bema.hook.held_out import HeldOut, Score
+from scale_bema.hook.finish import HeldOut, Score
 
 PRETRAINING_RATE = 2e-3
 PRETRAINING_SEED = RATE_SEED = 1000

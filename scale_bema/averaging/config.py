@@ -61,7 +61,7 @@ class BEMAConfig:
     min_ema_multiplier: float = 0.0
     """Floor under β, from 0 to 1."""
     method: str = "auto"
-    """The kind of average. "auto" is BEMA with its correction measured: see docs/method.md."""
+    """The kind of average. "auto" is BEMA with its correction measured: see docs/methods.md."""
     decay: float | None = None
     """A constant decay such as 0.999: β is 1 − decay in every update, in place of its schedule."""
     gamma: float = 17
@@ -156,7 +156,7 @@ def _checked(name: str, value: object, whole: bool) -> float:
 def suited_update_freq(steps: int) -> int:
     """An `update_freq` for a run of `steps`, fitted to a short full fine-tune.
 
-    Under the default schedules the EMA's lag depends on √steps / update_freq: see docs/choosing.md.
+    Under the default schedules the EMA's lag depends on √steps / update_freq: see docs/methods.md.
     """
     suited = min(round(2.5 * math.sqrt(max(steps, 0))), steps // 4, BEMAConfig.update_freq)
     return max(1, suited)

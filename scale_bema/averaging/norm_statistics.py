@@ -11,8 +11,7 @@ from torch import nn
 from scale_bema.averaging import kernels
 from scale_bema.averaging.blend import THETA, Blend, Update
 from scale_bema.sharding.adapter import Adapter
-from scale_bema.sharding.dtensor import local
-from scale_bema.sharding.shard import Shard
+from scale_bema.sharding.shard import Shard, local
 
 _BUFFERS = ("running_mean", "running_var")
 

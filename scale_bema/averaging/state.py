@@ -1,27 +1,86 @@
 """This rank's share of the running averages, and when they are updated."""
 
+import math
 import warnings
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch.profiler import record_function
 
-from scale_bema.averaging import fingerprint, kernels, native
-from scale_bema.averaging.average_set import AverageSet, Progress
+from scale_bema.averaging import kernels, weight_sample
+from scale_bema.averaging.average_set import AverageSet, Choice, Progress
 from scale_bema.averaging.blend import LIVE, THETA, Blend
-from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.continuity import Continuity
-from scale_bema.averaging.host_copy import HostCopy
-from scale_bema.averaging.methods.power import Power
-from scale_bema.averaging.nan_check import NaNCheck
+from scale_bema.averaging.methods import Power
 from scale_bema.averaging.norm_statistics import NormStatistics, Place
-from scale_bema.averaging.placement import StatePlacement
+from scale_bema.averaging.placement import HostCopy, StatePlacement
 from scale_bema.errors import RESTART, NonFiniteError, UnsupportedError
 from scale_bema.parallel import ranks
 from scale_bema.sharding.adapter import Adapter
 from scale_bema.sharding.shard import LazyShard, Region, Shard, with_tensors
+
+# JOINED averaging.nan_check:
+# Noticing diverged weights without a second pass over them, and without waiting for a GPU.
+
+# NaN reaches nearly all weights within a step, so a sample protects the average. Reads and saves
+# check every element.
+_TENSORS = 8
+_ELEMENTS = 256
+
+
+class _Sample(NamedTuple):
+    values: HostCopy
+    """Every `stride`-th element of a master."""
+    stride: int
+    shards: Sequence[Shard]
+
+    def is_finite(self) -> bool:
+        """Padding does not count: an engine may leave it uninitialised."""
+        [values] = self.values.result()
+        if math.isfinite(values.sum(dtype=torch.float32)):
+            return True
+        bad = values.isfinite().logical_not().nonzero().flatten() * self.stride
+        return not any(
+            s.start <= at < s.start + s.numel for at in bad.tolist() for s in self.shards
+        )
+
+
+class NaNCheck:
+    def __init__(self) -> None:
+        self._pending: deque[tuple[int, _Sample]] = deque()
+
+    @torch.no_grad()
+    def sample(
+        self, masters: Sequence[torch.Tensor], shards: Sequence[Sequence[Shard]], step: int
+    ) -> bool:
+        """False if a master on the host is not finite. `poll_failure` has a GPU's result later."""
+        some = slice(None, None, 1 + len(masters) // _TENSORS)
+        for master, own in zip(masters[some], shards[some], strict=True):
+            if not master.is_contiguous():
+                continue
+            stride = 1 + master.numel() // _ELEMENTS
+            sample = _Sample(HostCopy([master.view(-1)[::stride]]), stride, own)
+            if not master.is_cpu:
+                self._pending.append((step, sample))
+            elif not sample.is_finite():
+                return False
+        return True
+
+    def poll_failure(self) -> int | None:
+        """The step of a sample that has come back from an accelerator and is not finite."""
+        while self._pending and self._pending[0][1].values.has_arrived():
+            step, sample = self._pending.popleft()
+            if not sample.is_finite():
+                self._pending.clear()
+                return step
+        return None
+
+
+# JOINED averaging.state:
+# This rank's share of the running averages, and when they are updated.
 
 Tensors = Sequence[torch.Tensor]
 
@@ -46,10 +105,10 @@ class AverageState:
         self.continuity = Continuity(self)
         self.live_step = torch.tensor([self.progress.step], device="cpu")
         """t as a tensor, which moves on together with the views in a `state_dict`."""
-        self.fingerprint_packer = fingerprint.Packer()
+        self.fingerprint_packer = weight_sample.Packer()
         self._steps_seen = 0
         self._allocated = 0  # how many masters have state
-        self._native = {name: native.Updater(tensors) for name, tensors in self.state.items()}
+        self._native = {name: kernels.Updater(tensors) for name, tensors in self.state.items()}
         self._nan_check = NaNCheck()
         self._unconfirmed: deque[HostCopy] = deque()
         """For the last steps, whether a loss scaler skipped them, which only the device knows."""
@@ -76,7 +135,9 @@ class AverageState:
         return self.progress.step + len(self._unconfirmed)
 
     def follow_model(self, trained: Collection[str] = ()) -> None:
-        with ranks.among(self.adapter.process_group):  # which decides who owns a replica
+        with ranks.use_process_group(
+            self.adapter.process_group
+        ):  # which decides who owns a replica
             self.adapter.follow_model(trained)
             self.statistics.follow_model()
         self._allocate()

@@ -1,8 +1,14 @@
 """Typed batches, and what a rank of each parallel group sees of them."""
 
-from scale_bema.batches.data_parallel import GlobalBatch, MicroBatch, RankBatch, ScoredBatch
+from scale_bema.batches.data_parallel import (
+    Example,
+    GlobalBatch,
+    MicroBatch,
+    RankBatch,
+    RLBatch,
+    ScoredBatch,
+)
 from scale_bema.batches.describe import FieldShape, describe_shapes
-from scale_bema.batches.example import Example
 from scale_bema.batches.generation import GeneratedBatch, PromptBatch
 from scale_bema.batches.model_parallel import (
     ContextBatch,
@@ -12,7 +18,6 @@ from scale_bema.batches.model_parallel import (
     TensorRankView,
 )
 from scale_bema.batches.packed import PackedBatch, PackedContextBatch, PackedStageInput, pack
-from scale_bema.batches.rl import RLBatch
 
 __all__ = [
     "ContextBatch",

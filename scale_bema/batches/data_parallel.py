@@ -1,24 +1,65 @@
 """The global batch, a data-parallel rank's share of it, a micro-batch and its log-probs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Self
 
 import numpy as np
 import torch
-from jaxtyping import Float, Float32, Int64
+from jaxtyping import Float, Float32, Int64, Integer
 from torch import Tensor
 from torch.nn.functional import pad
 
-from scale_bema.batches import checked
+from scale_bema.batches import fields as checked
 from scale_bema.batches.balance import balance_rows
-from scale_bema.batches.checked import Checked, require_pad_id, require_positive, require_rank
-from scale_bema.batches.collate import collate_fields
-from scale_bema.batches.example import Example
+from scale_bema.batches.fields import (
+    Checked,
+    collate_fields,
+    require_pad_id,
+    require_positive,
+    require_rank,
+)
 from scale_bema.batches.generation import PromptBatch, right_padded_fields
 from scale_bema.batches.rows import FILLER_LEN, RESPONSE_ALIGNED, PaddedBatch, round_up
 from scale_bema.errors import InputError
 from scale_bema.parallel.layout import Layout
+
+# JOINED batches.example:
+# One tokenised example, before any padding.
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """A prompt followed by its response."""
+
+    tokens: Sequence[int] | np.ndarray
+    """The token ids of both."""
+
+    prompt_len: int
+    """Tokens before the response. At least 1, since nothing predicts a first token."""
+
+    loss_mask: Sequence[float] | np.ndarray | None = None
+    """The weight of each response token in the loss. None gives every one weight 1."""
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.prompt_len < len(self.tokens):
+            raise InputError(
+                "An example needs a prompt and a response of at least one token each, but "
+                f"prompt_len is {self.prompt_len} of {len(self.tokens)} tokens."
+            )
+        if self.loss_mask is not None and len(self.loss_mask) != self.response_len:
+            raise InputError(
+                f"Example.loss_mask: expected response_len={self.response_len} weights, "
+                f"got {len(self.loss_mask)}."
+            )
+
+    @property
+    def response_len(self) -> int:
+        return len(self.tokens) - self.prompt_len
+
+
+# JOINED batches.data_parallel:
+# The global batch, a data-parallel rank's share of it, a micro-batch and its log-probs.
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,3 +210,43 @@ def check_log_probs(owner: str, value: Tensor, sizes: dict[str, int]) -> None:
 def weighted_loss(log_probs: Tensor, weights: Tensor) -> Tensor:
     # Filled and not just multiplied, because 0 × NaN is NaN.
     return -(log_probs.masked_fill(weights == 0, 0.0) * weights).sum()
+
+
+# JOINED batches.rl:
+# A batch for PPO, GRPO and their kin.
+
+PerResponseToken = Annotated[Float[Tensor, "batch response_len"] | None, RESPONSE_ALIGNED]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RLBatch(GlobalBatch):
+    """Rollouts, and what a step works out for them. Each field is None until it is known."""
+
+    rewards: Annotated[Float[Tensor, " batch"] | None, "0 on filler rows"] = None
+    """The reward of each whole response."""
+    token_rewards: PerResponseToken = None
+    """Rewards that fall on single tokens."""
+    advantages: PerResponseToken = None
+    returns: PerResponseToken = None
+    values: PerResponseToken = None
+    """The critic's estimates."""
+    old_log_probs: PerResponseToken = None
+    """Under the policy before this step's updates."""
+    ref_log_probs: PerResponseToken = None
+    """Under the reference policy."""
+    rollout_log_probs: PerResponseToken = None
+    """As the inference engine gave them, for correcting its difference from the trainer."""
+    kl: PerResponseToken = None
+    """The estimate of the divergence from the reference policy."""
+    expert_indices: Annotated[Integer[Tensor, "batch seq_len layers top_k"] | None, "as tokens"] = (
+        None
+    )
+    """The experts that a MoE model chose in the rollout, for replaying its routing."""
+    pixel_values: list[Tensor | None] | None = None
+    """Each row's image patches."""
+    image_grid_thw: list[Tensor | None] | None = None
+    """The time, height and width of each row's images, in patches."""
+    uids: list[Any] | None = None
+    """Each row's id. Rollouts of one prompt may share one."""
+    metadata: dict[str, Any] = field(default_factory=dict)
+    """What holds for the whole batch. Every part gets all of it."""

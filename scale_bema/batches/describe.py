@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from scale_bema.batches import data_parallel, model_parallel, packed
-from scale_bema.batches.checked import dtype_name, require_positive, tensor_specs
+from scale_bema.batches.fields import dtype_name, require_positive, tensor_specs
 from scale_bema.batches.rows import round_up
 from scale_bema.errors import InputError
 from scale_bema.parallel.layout import Layout

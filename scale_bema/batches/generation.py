@@ -12,15 +12,14 @@ import torch
 from jaxtyping import Int64, Integer, Shaped
 from torch import Tensor
 
-from scale_bema.batches import checked
-from scale_bema.batches.collate import MASKS, collate_fields
-from scale_bema.batches.columns import TensorColumn, columns_of
+from scale_bema.batches import fields
+from scale_bema.batches.fields import MASKS, TensorColumn, collate_fields, columns_of
 from scale_bema.batches.rows import FILLER_LEN, PaddedBatch
 from scale_bema.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
-class PromptBatch(checked.Checked):
+class PromptBatch(fields.Checked):
     """Prompts padded on the left, under the names that `generate` takes."""
 
     input_ids: Annotated[Int64[Tensor, "batch prompt_width"], "left-padded"]
@@ -29,7 +28,7 @@ class PromptBatch(checked.Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checked.require_pad_id(self.pad_id)
+        fields.require_pad_id(self.pad_id)
         if self.input_ids.device.type == "cpu":
             lengths = self.attention_mask.sum(1)
             expected = _first(lengths, self.input_ids.shape[1]).flip(1)
@@ -46,7 +45,7 @@ class PromptBatch(checked.Checked):
     @classmethod
     def collate(cls, prompts: Sequence[Sequence[int]], pad_id: int) -> Self:
         """Pad `prompts` to the longest of them."""
-        checked.require_pad_id(pad_id)
+        fields.require_pad_id(pad_id)
         lengths = [len(prompt) for prompt in prompts]
         if 0 in lengths:
             raise InputError(f"Prompt {lengths.index(0)} has no tokens. It needs at least a BOS.")
@@ -66,7 +65,7 @@ class PromptBatch(checked.Checked):
 
 
 @dataclass(frozen=True, eq=False)
-class GeneratedBatch(checked.Checked):
+class GeneratedBatch(fields.Checked):
     """Left-padded prompts followed by right-padded responses, as `generate` returns them."""
 
     sequences: Annotated[Int64[Tensor, "batch width"], "responses start at prompt_width"]
@@ -125,7 +124,7 @@ def right_padded_fields(
     for column in columns_of(cls):
         if isinstance(column, TensorColumn) and isinstance(given.get(column.name), Tensor):
             value = given[column.name].to(sequences.device)
-            checked.check_tensor(column.owner, column.spec, value, sizes)
+            fields.check_tensor(column.owner, column.spec, value, sizes)
             for axis, dim in enumerate(column.spec.dims):
                 if dim in MASKS:
                     value = _move(value.movedim(axis, 1), *moves[dim], column.pad_value)
@@ -176,6 +175,6 @@ def _first(counts: Tensor, width: int) -> Tensor:
 
 
 def _check(name: str, hint: Any, value: object, sizes: dict[str, int]) -> None:
-    spec = checked.tensor_spec("from_generation", name, hint)
+    spec = fields.tensor_spec("from_generation", name, hint)
     assert spec is not None
-    checked.check_tensor("from_generation", spec, value, sizes)
+    fields.check_tensor("from_generation", spec, value, sizes)

@@ -11,8 +11,8 @@ import torch
 from jaxtyping import Float, Float32, Int64
 from torch import Tensor
 
-from scale_bema.batches.checked import Checked, require_rank
 from scale_bema.batches.data_parallel import MicroBatch, check_log_probs, weighted_loss
+from scale_bema.batches.fields import Checked, require_rank
 from scale_bema.errors import InputError
 from scale_bema.parallel.layout import Layout
 

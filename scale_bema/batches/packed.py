@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from scale_bema.batches.balance import pack_rows
-from scale_bema.batches.checked import Checked, require_positive, require_rank
 from scale_bema.batches.data_parallel import MicroBatch, check_log_probs, weighted_loss
+from scale_bema.batches.fields import Checked, require_positive, require_rank
 from scale_bema.batches.model_parallel import ContextBatch, StageInput, context_part
 from scale_bema.batches.rows import FILLER_LEN, PaddedBatch, round_up
 from scale_bema.errors import InputError

@@ -3,8 +3,10 @@
 import ctypes
 import functools
 import logging
+import math
 import multiprocessing
 import os
+import re
 import socket
 import sys
 import warnings
@@ -13,17 +15,62 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from datetime import timedelta
 from multiprocessing.util import Finalize
+from pathlib import Path
 from threading import Thread
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from scale_bema.averaging.pinned import host_like
-from scale_bema.checkpoint import host_memory
+from scale_bema.averaging.placement import host_like
 from scale_bema.errors import CheckpointError, ScaleBemaError
 from scale_bema.parallel import ranks
 from scale_bema.sharding.shard import Shard
+
+# JOINED checkpoint.host_memory:
+# How much memory this process can still take, on Linux.
+
+MEMINFO, MEMBERSHIP, CGROUPS = (
+    Path("/proc/meminfo"),
+    Path("/proc/self/cgroup"),
+    Path("/sys/fs/cgroup"),
+)
+
+_CONTROLLERS = {
+    "": ("memory.max", "memory.current", ""),  # cgroup version 2
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+"""The files of a cgroup's limit and usage, and the prefix of its subtree's `memory.stat` lines."""
+
+
+def available() -> float:
+    """Bytes, counting the page cache as free. Infinite where the system does not say."""
+    if not MEMINFO.exists():
+        return math.inf
+    room = [1024 * _sum_of("MemAvailable:", MEMINFO)]
+    # Slurm and containers kill a job at its cgroup's limit, however much the machine has left.
+    for line in MEMBERSHIP.read_text().splitlines():
+        _, controller, path = line.split(":", 2)
+        if controller in _CONTROLLERS:
+            own = Path(path.lstrip("/"))
+            room += [_room_in(CGROUPS / controller / at, controller) for at in (own, *own.parents)]
+    return min(room)
+
+
+def _room_in(cgroup: Path, controller: str) -> float:
+    limit, usage, prefix = _CONTROLLERS[controller]
+    if not (cgroup / limit).exists() or (most := (cgroup / limit).read_text().strip()) == "max":
+        return math.inf
+    cached = _sum_of(f"{prefix}(?:in)?active_file", cgroup / "memory.stat")
+    return int(most) - int((cgroup / usage).read_text()) + cached
+
+
+def _sum_of(name: str, path: Path) -> float:
+    return sum(map(int, re.findall(rf"^{name} +(\d+)", path.read_text(), re.MULTILINE)))
+
+
+# JOINED checkpoint.saver:
+# Saves that run one at a time, and on request in the background, from a copy in host memory.
 
 USABLE_SHARE = 0.8
 """Of a host's available memory, what the copies may take. Training needs the rest."""
@@ -88,7 +135,7 @@ class Saver:
 
         def run() -> None:
             try:
-                with ranks.among(self._side_group):
+                with ranks.use_process_group(self._side_group):
                     write(*(_on_copies(groups, copies) for groups in stores))
                 future.set_result(None)
             except BaseException as error:
@@ -208,7 +255,7 @@ def _on_copies(groups: Groups, copies: Mapping[int, torch.Tensor]) -> Groups:
 
 def _lack_of_room(nbytes: int) -> str | None:
     """Names a host whose ranks cannot each take their `nbytes`. A collective."""
-    wishes = ranks.gather_object((socket.gethostname(), nbytes, host_memory.available()))
+    wishes = ranks.gather_object((socket.gethostname(), nbytes, available()))
     needed: Counter[str] = Counter()
     for host, size, _ in wishes:
         needed[host] += size

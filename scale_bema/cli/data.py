@@ -14,7 +14,7 @@ import numpy as np
 from scale_bema.batches import Example
 from scale_bema.cli.flags import Parser
 from scale_bema.data import load_data
-from scale_bema.data.cache.build import cache_dir
+from scale_bema.data.cache import cache_dir
 from scale_bema.errors import InputError
 from scale_bema.text import first_few, printable
 from scale_bema.train.config import parse_config

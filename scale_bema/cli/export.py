@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from scale_bema.averaging.choice import Choice
+from scale_bema.averaging.average_set import Choice
 from scale_bema.averaging.methods import WEIGHTS
 from scale_bema.cli.flags import Parser, add_checkpoint_flags
 from scale_bema.text import printable

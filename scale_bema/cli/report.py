@@ -6,7 +6,7 @@ from pathlib import Path
 from scale_bema.cli.flags import Parser
 from scale_bema.errors import InputError
 from scale_bema.files import atomic_write
-from scale_bema.report.run import read_run
+from scale_bema.report.summary import read_run
 from scale_bema.text import printable
 
 MAX_RUNS = 32
@@ -33,7 +33,8 @@ def main(argv: list[str]) -> int:
     runs = [read_run(folder, name) for name, folder in named.items()]
 
     # After reading, so that help and mistakes do not wait for matplotlib.
-    from scale_bema.report import differences, page, picture
+    from scale_bema.report import differences, page
+    from scale_bema.report import plots as picture
 
     target = args.output_dir or (folders[0] if len(folders) == 1 else Path())
     png, html = target / "report.png", target / "report.html"

@@ -10,7 +10,7 @@ from transformers import LlamaConfig
 
 from scale_bema.batches import FieldShape, describe_shapes
 from scale_bema.cli.flags import Parser
-from scale_bema.data.truncation import LengthLimit
+from scale_bema.data.tokenization import LengthLimit
 from scale_bema.errors import InputError
 from scale_bema.train.backends.batching import Batching
 from scale_bema.train.backends.log_probs import chunk_len

@@ -8,8 +8,8 @@ from typing import NoReturn
 from scale_bema.cli.flags import Parser
 from scale_bema.errors import InputError
 from scale_bema.provenance import SnapshotConfig
-from scale_bema.provenance.launch import describe_launch
-from scale_bema.provenance.project import find_project
+from scale_bema.provenance.listing import find_project
+from scale_bema.provenance.manifest import describe_launch
 from scale_bema.provenance.snapshot import FOLDER_VARIABLE, create_snapshot
 
 DEFAULT_FOLDER = "code_snapshots"

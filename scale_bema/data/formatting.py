@@ -10,24 +10,17 @@ from scale_bema.data.chat import ConversationFormat
 from scale_bema.data.chat.messages import (
     MARK_VALUES,
     Message,
+    NormalForm,
+    as_object,
     is_masked,
     masked,
     read_history,
     read_messages,
+    read_tools,
     spells_messages,
     with_marks,
 )
-from scale_bema.data.chat.nested import as_object
-from scale_bema.data.chat.normal_form import NormalForm
-from scale_bema.data.chat.tool_calls import read_tools
-from scale_bema.data.rows import Row, show
-from scale_bema.data.schema import (
-    TURN_LABELS,
-    Extras,
-    Schema,
-    as_text,
-    required_value,
-)
+from scale_bema.data.rows import TURN_LABELS, Extras, Row, Schema, as_text, required_value, show
 from scale_bema.data.tokenization import RowText
 from scale_bema.errors import InputError
 

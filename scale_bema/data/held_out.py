@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from scale_bema.data.order import Order
-from scale_bema.data.summary import Summary
+from scale_bema.data.sources import Summary
 from scale_bema.errors import InputError
 
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.05, 500

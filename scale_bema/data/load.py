@@ -3,10 +3,9 @@
 import warnings
 from typing import Any
 
-from scale_bema.data.cache.load import CacheUnusable, load_cached
+from scale_bema.data.cache import CacheUnusable, load_cached
 from scale_bema.data.config import DataConfig
-from scale_bema.data.examples import Data
-from scale_bema.data.loader import Loader
+from scale_bema.data.examples import Data, Loader
 
 
 def load_data(config: DataConfig, tokenizer: Any, *, max_positions: int | None = None) -> Data:

@@ -11,6 +11,9 @@ from scale_bema.sharding.adapter import Adapter, ReferenceAdapter
 
 
 def adapter_for(model: Any, optimizer: Any, **options: Any) -> Adapter:
+    """The adapter of the engine that trains `model`, which may be an adapter already."""
+    if isinstance(model, Adapter):
+        return model
     optimizer = _unwrap_accelerate(optimizer)
     chunks = model if isinstance(model, list | tuple) else [model]
     modules = [chunk for chunk in chunks if isinstance(chunk, nn.Module)]
@@ -49,8 +52,8 @@ def reference_adapter_for(model: Any) -> ReferenceAdapter:
     if _has_base_in(model, "megatron."):
         raise UnsupportedError("A Megatron-Core model cannot be the reference model.")
     if _has_base_in(model, "deepspeed.runtime.engine"):
-        return import_module("scale_bema.engines.deepspeed.reference").Reference(model)
-    return import_module("scale_bema.engines.torch.reference").build_reference(model)
+        return import_module("scale_bema.engines.deepspeed.adapter").Reference(model)
+    return import_module("scale_bema.engines.torch.adapter").build_reference(model)
 
 
 def _unwrap_accelerate(optimizer: Any) -> Any:

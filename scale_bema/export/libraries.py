@@ -2,15 +2,49 @@
 
 import copy
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from scale_bema.errors import UnsupportedError
-from scale_bema.export import hub_kernels
 from scale_bema.sharding.names import named_tensors, plain_name
 from scale_bema.text import first_few
+
+# JOINED export.hub_kernels:
+# Keeping Transformers from downloading compiled kernels from the Hub, and running them.
+
+
+@contextmanager
+def restricted(allowed: Callable[[str], bool] = lambda repo: False) -> Iterator[None]:
+    """Inside, Transformers finds only the kernels whose repository is `allowed`.
+
+    `use_kernels=False` and `USE_HUB_KERNELS` stop only the replacement of layers. A kernel is also
+    fetched for a FlashAttention that is not installed, for a config.json that names one, and by
+    some models as they are built.
+    """
+    from transformers.integrations import hub_kernels
+
+    names = vars(hub_kernels)
+    if (fetch := names.get("get_kernel_hub")) is None:  # the `kernels` package is not installed
+        yield
+        return
+
+    def fetch_if_allowed(repo: str, *args: Any, **kwargs: Any) -> Any:
+        if not allowed(repo):  # after this error, a model that has a fallback takes it
+            raise FileNotFoundError(f"scale_bema does not download the kernel {repo} unasked")
+        return fetch(repo, *args, **kwargs)
+
+    names["get_kernel_hub"] = fetch_if_allowed
+    try:
+        yield
+    finally:
+        names["get_kernel_hub"] = fetch
+
+
+# JOINED export.libraries:
+# Which library a model comes from, told without importing any, and what it would load.
 
 _PEFT_LEVELS = re.compile(r"\.(base_layer|original_module|token_adapter)\b")
 
@@ -55,7 +89,7 @@ def meta_model(config: Mapping[str, Any]) -> Any:
 
     try:
         model_class = getattr(transformers, config["architectures"][0].removeprefix("FSDP"))
-        with torch.device("meta"), hub_kernels.restricted():
+        with torch.device("meta"), restricted():
             return model_class(model_class.config_class.from_dict(copy.deepcopy(dict(config))))
     except Exception:  # custom code, a missing extra, a config from another release, …
         return None
@@ -96,7 +130,7 @@ def _rebuilt(model: Any) -> Any:
             if is_diffusers_model(model):
                 return model_class.from_config(model.config)
             if is_transformers_model(model):
-                with hub_kernels.restricted():
+                with restricted():
                     return model_class(copy.deepcopy(model.config))
     except Exception:  # a constructor that takes more than a config, or that needs values
         return None

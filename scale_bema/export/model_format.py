@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from scale_bema.errors import InputError
-from scale_bema.export import adapter_files, source_files
+from scale_bema.export import peft_adapter, source_files
+from scale_bema.export.config_files import edited
 from scale_bema.export.conversion import renames, to_disk_layout
-from scale_bema.export.json_files import edited
 from scale_bema.export.libraries import (
     base_model,
     check_loadable,
@@ -21,7 +21,7 @@ from scale_bema.export.libraries import (
     original_class,
     own_generation_config,
 )
-from scale_bema.export.merging import Merge
+from scale_bema.export.peft_adapter import Merge
 from scale_bema.export.tensors import Tensors, aliases, live_spec, placeholders
 from scale_bema.sharding.names import first_names, named_tensors, plain_name
 from scale_bema.sharding.shard import LazyShard, TensorSpec
@@ -103,11 +103,11 @@ def _dtype_in_file(model: Any, dtype: torch.dtype | None, piece: LazyShard) -> t
 
 
 def _adapter_format(model: Any, trained: Collection[str]) -> ModelFormat:
-    names = adapter_files.file_names(model, set(map(plain_name, trained)))
+    names = peft_adapter.file_names(model, set(map(plain_name, trained)))
     return ModelFormat(
         ADAPTER,
         lambda tensors: {name: tensors[key] for name, key in names.items()},
-        lambda folder, _: adapter_files.write_config(model, folder),
+        lambda folder, _: peft_adapter.write_config(model, folder),
         diffusers_lora=is_diffusers_model(base_model(model)),
     )
 

@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from scale_bema.averaging.average_set import AverageSet, Progress
+from scale_bema.averaging.average_set import AverageSet, Choice, Progress
 from scale_bema.averaging.blend import LIVE
-from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.config import BEMAConfig
 from scale_bema.file_names import EXPORT_RECORD
 

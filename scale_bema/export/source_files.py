@@ -16,14 +16,84 @@ from pathlib import Path
 from typing import Any
 
 from scale_bema.errors import InputError
-from scale_bema.export import model_code, version4
-from scale_bema.export.json_files import edited, settings_in
+from scale_bema.export import config_files
+from scale_bema.export.config_files import edited, settings_in
 from scale_bema.file_names import EXPORT_RECORD
-from scale_bema.provenance.detection import find_secrets
-from scale_bema.provenance.passwords import is_password_name
 from scale_bema.provenance.randomness import has_random_part
-from scale_bema.provenance.redaction import redact
 from scale_bema.provenance.rules import is_code, syntax_of
+from scale_bema.provenance.secrets import find_secrets, is_password_name, redact
+
+# JOINED export.model_code:
+# The code that a model folder needs: what its configs name, and what that imports in turn.
+#
+# An export is what gets shared, so no other script goes into it, and no code that holds a secret.
+
+_GENERATE = ("custom_generate/generate.py", "custom_generate/requirements.txt")
+# A class in another repository is written `owner/name--module.Class`, and is fetched from there.
+_OWN_CLASS = re.compile(r"(?!.*--)(\w[\w/-]*)\.\w+")
+_RELATIVE_IMPORT = re.compile(r"(?m)^[ \t]*from\s+\.(\w[\w.]*)?\s+import\s+(\([^()]*|.*)")
+# A tokenizer's class names its own files, as in `{"vocab_file": "words.txt"}`.
+_VOCABULARY_NAME = re.compile(r"""(?:vocab|merges)_file["']:\s*["'](\w[\w.-]*)(?<!\.json)["']""")
+
+
+def needed_code(folder: Path, source: Path | None = None) -> dict[str, Path]:
+    """Each file that the model in `folder` needs, and where it is: there, or else in `source`."""
+    names = [name for file in folder.glob("*config.json") for name in _named(settings_in(file))]
+    if (folder / "config.json").exists():
+        names += _GENERATE
+    found: dict[str, Path] = {}
+    while names:
+        name = names.pop()
+        places = [home / name for home in (folder, source) if home and (home / name).is_file()]
+        if places and name not in found:
+            found[name] = places[0]
+            names += [(Path(name).parent / other).as_posix() for other in _imported(places[0])]
+    return found
+
+
+def copy(source: Path | None, folder: Path) -> None:
+    """Add the code that `folder` lacks. Raises if any that it needs holds a secret."""
+    for name, path in sorted(needed_code(folder, source).items()):
+        code = path.read_bytes() if path.suffix == ".py" or name in _GENERATE else b""
+        if code and (secrets := find_secrets(code, "code")):
+            line = code.count(b"\n", 0, secrets[0].start) + 1
+            raise InputError(
+                f"The model's code {name} would be exported with a secret in line {line} "
+                f"({secrets[0].rule}). Remove it from the original, or if it is none, end that "
+                "line with `# pragma: allowlist secret`."
+            )
+        if path != folder / name:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, folder / name)
+
+
+def _named(settings: Any, is_code: bool = False) -> Iterator[str]:
+    """The modules under `auto_map` and `custom_pipelines`, also in a part's own settings."""
+    if isinstance(settings, dict):
+        for key, value in settings.items():
+            yield from _named(value, is_code or key in ("auto_map", "custom_pipelines"))
+    elif isinstance(settings, list):
+        for value in settings:
+            yield from _named(value, is_code)
+    elif is_code and (own := _OWN_CLASS.fullmatch(str(settings))):
+        yield f"{own[1]}.py"
+
+
+def _imported(file: Path) -> Iterator[str]:
+    """Transformers gives a model's code only its relative imports, and finds them by pattern."""
+    code = file.read_text("utf-8", "replace") if file.suffix == ".py" else ""
+    yield from _VOCABULARY_NAME.findall(code)
+    for module, names in _RELATIVE_IMPORT.findall(code):
+        for each in [module] if module else re.findall(r"\w+", re.sub("#.*", "", names)):
+            yield from (each.replace(".", "/") + end for end in (".py", "/__init__.py"))
+
+
+# JOINED export.source_files:
+# The files that an export takes over from the folder that its model was loaded from.
+#
+# Transformers 5 saves fewer files than a published model has, and converters, slow tokenizers and
+# processors read the others. None is copied in a form that contradicts the exported tokenizer.
+# The patterns are narrow, because the owner's notes and scripts may lie in the same folder.
 
 TEMPLATE_FOLDER = "additional_chat_templates"
 
@@ -72,7 +142,7 @@ def copy_model_files(source: Path, folder: Path, extras: Iterable[Path] = ()) ->
     Of the `extras`, which are other files in `source`, scripts and secrets stay behind.
     """
     own = [*_matching(source, _CONFIGS), *tokenizer_files(source), *_others(source)]
-    own += model_code.needed_code(source).values()
+    own += needed_code(source).values()
     harmless = [p for p in extras if p not in own and not is_code(p.name) and _has_no_secret(p)]
     for path in (*own, *harmless):
         _copy(path, folder / path.relative_to(source))
@@ -86,8 +156,8 @@ def complete(folder: Path, source: Path | None, *, is_origin: bool = False) -> N
         _copy_missing((path for path in _others(source) if path.name not in _SAVED), folder)
         _update_processor(source, folder)
         _drop_strays(source, folder)
-    model_code.copy(source, folder)
-    version4.amend(folder)
+    copy(source, folder)
+    config_files.amend(folder)
     drop_credentials(folder)
 
 
@@ -147,9 +217,9 @@ def copy_tokenizer(source: Path, folder: Path, *, is_origin: bool = False) -> No
     if not (theirs.items() <= ours.items() if theirs and ours else is_origin):
         return
     _copy_missing((p for p in _matching(source, _VOCABULARY) if p.name not in _SAVED), folder)
-    version4.restore_tokenizer_keys(source, folder)
+    config_files.restore_tokenizer_keys(source, folder)
     # Loaders let this file overrule tokenizer_config.json.
-    saved = version4.tokenizer_settings(settings_in(folder / "tokenizer_config.json"))
+    saved = config_files.tokenizer_settings(settings_in(folder / "tokenizer_config.json"))
     with edited(folder / "special_tokens_map.json") as tokens:
         for role in [role for role in tokens if _text(tokens[role]) != _text(saved.get(role))]:
             del tokens[role]
@@ -176,7 +246,7 @@ def _drop_strays(source: Path, folder: Path) -> None:
     """An export keeps the files of the one that it replaces, which may have every script."""
     if (source / EXPORT_RECORD).exists():  # It may be the one that is replaced.
         return
-    needed = {*model_code.needed_code(folder, source), *(p.name for p in tokenizer_files(source))}
+    needed = {*needed_code(folder, source), *(p.name for p in tokenizer_files(source))}
     for path in _matching(source, ("*.py", "tokenizer*", "vocab*")):
         copy = folder / path.name
         if path.name not in needed and copy.is_file() and filecmp.cmp(path, copy, shallow=False):

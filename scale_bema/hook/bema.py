@@ -13,24 +13,21 @@ from typing import Any, Literal, TypeVar, cast, overload
 
 import torch
 
-from scale_bema.averaging.average_set import AverageSet, Fit, Progress
+from scale_bema.averaging.average_set import AverageSet, Choice, Fit, Progress
 from scale_bema.averaging.blend import LIVE, THETA, Blend, Move
-from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.config import BEMAConfig
 from scale_bema.averaging.placement import Offload, StatePlacement, state_device
 from scale_bema.averaging.state import AverageState
-from scale_bema.checkpoint import gathering
+from scale_bema.checkpoint import local_parts
 from scale_bema.checkpoint.saver import Groups
 from scale_bema.engines.dispatch import adapter_for, reference_adapter_for
 from scale_bema.errors import InputError, UsageError
 from scale_bema.export.writer import MAX_FILE_BYTES
-from scale_bema.hook import exporting, tuning
+from scale_bema.hook import exporting, saved_state, state_dict, tuning
 from scale_bema.hook.listener import EngineListener, is_attached
-from scale_bema.hook.module_state import preserve_module_state
 from scale_bema.hook.reference import ReferenceWriter
-from scale_bema.hook.weight_caches import WeightCaches
+from scale_bema.hook.swap import WeightCaches, preserve_module_state
 from scale_bema.parallel import ranks
-from scale_bema.run_folder import average_state, state_dict
 from scale_bema.sharding.adapter import Adapter
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -45,7 +42,7 @@ def _collective(method: Method) -> Method:
 
     @functools.wraps(method)
     def among_ranks(self: "BEMA", *args: Any, **kwargs: Any) -> Any:
-        with ranks.among(self.process_group):
+        with ranks.use_process_group(self.process_group):
             return method(self, *args, **kwargs)
 
     return cast(Method, among_ranks)
@@ -59,6 +56,7 @@ def attach(
     extra: Mapping[str, BEMAConfig] | None = None,
     offload: Offload | None = None,
     process_group: "torch.distributed.ProcessGroup | None" = None,
+    step: int | None = None,
     **options: Any,
 ) -> "BEMA":
     """Start averaging a model's weights. Every rank calls it, and the loop stays as it is.
@@ -73,6 +71,8 @@ def attach(
             which only reads need, or "all" of the state.
         process_group: The ranks that train, if the job has others. Only these then call `attach`
             and the methods.
+        step: The optimizer steps made so far, from a caller that restores the average itself.
+            By default the engine is asked, and a state in the checkpoint that it loaded is found.
         options: Settings that only one engine has.
     """
     if config is not None and not isinstance(config, BEMAConfig):
@@ -81,15 +81,15 @@ def attach(
             f"Pass an optimizer as `optimizer=`, and more averages as `extra=`."
         )
     ranks.check_member(process_group)
-    with ranks.among(process_group):
+    with ranks.use_process_group(process_group):
         adapter = adapter_for(model, optimizer, **options)
-        bema = BEMA(adapter, config or BEMAConfig(), extra=extra, offload=offload)
-        exporting.warn_if_unexportable(adapter)
-        bema._attached_listener.find_saved_state()
+        bema = BEMA(adapter, config or BEMAConfig(), extra=extra, offload=offload, step=step)
+        if step is None:
+            bema._attached_listener.find_saved_state()
     return bema
 
 
-def saved_contents(bema: "BEMA") -> tuple[average_state.Record, Groups]:
+def saved_contents(bema: "BEMA") -> tuple[saved_state.Record, Groups]:
     """What `bema.save` would write, for a caller that makes it part of a larger checkpoint."""
     return bema._attached_listener.contents()
 
@@ -226,7 +226,7 @@ class BEMA:
         """
         choice = Choice.of(weights, average=average, alpha=alpha, shrink=shrink)
         # Replicas need not swap together.
-        with ranks.among(self.process_group if self.sharded else ranks.ALONE):
+        with ranks.use_process_group(self.process_group if self.sharded else ranks.SELF):
             self._attached_listener.verify()
         with self._swap(self._average.blend(choice)) as caches, caches.rebuilt():
             yield
@@ -243,7 +243,7 @@ class BEMA:
             )
         caches = listener.weight_caches()
         with (
-            ranks.among(adapter.process_group),
+            ranks.use_process_group(adapter.process_group),
             preserve_module_state(adapter.modules),
             adapter.preserve_engine_state(),
             caches.dropped(),
@@ -372,7 +372,7 @@ class BEMA:
         """Take over a saved state, from any world size or layout. A failure changes nothing."""
         self._attached_listener.refuse_in_swap("bema.load()")
         self._attached_listener.saver.wait()
-        average_state.PendingState.from_folder(self._average, Path(path)).apply()
+        saved_state.PendingState.from_folder(self._average, Path(path)).apply()
 
     def state_dict(self) -> dict[str, Any]:
         """Views of this rank's share of the state, which only a library's saver may gather."""
@@ -381,7 +381,7 @@ class BEMA:
             listener.look_at_model()
         masters = listener.swap.live_masters()
         state = state_dict.build(self._average, masters, replicated=self._replicated)
-        return state if self._replicated else gathering.for_caller(state, self.process_group)
+        return state if self._replicated else local_parts.for_caller(state, self.process_group)
 
     @_collective
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

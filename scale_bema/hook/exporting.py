@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from scale_bema.averaging.choice import Choice
+from scale_bema.averaging.average_set import Choice
 from scale_bema.checkpoint import atomic
 from scale_bema.checkpoint.tensor_file import DTYPE_CODES
 from scale_bema.errors import CheckpointError, ScaleBemaError, UnsupportedError, UsageError
@@ -100,7 +100,7 @@ def named_tensors(
                     "A swap began or ended since `named_tensors()` was called. Keep the call and "
                     "its loop on the same side of `with bema.swapped()`."
                 )
-            with ranks.among(now.average.adapter.process_group):
+            with ranks.use_process_group(now.average.adapter.process_group):
                 tensor = tensors.read_whole(weights[name])
             yield name, tensor
             del tensor  # before the next one is allocated

@@ -1,13 +1,15 @@
 """What the hook does when its engine steps, saves or loads."""
 
+import functools
+import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakMethod, WeakValueDictionary
 
 import torch
 from torch import nn
@@ -19,12 +21,56 @@ from scale_bema.averaging.state import AverageState
 from scale_bema.checkpoint import atomic
 from scale_bema.checkpoint.saver import Groups, Saver
 from scale_bema.errors import CheckpointError, UsageError
-from scale_bema.hook.load_hooks import unverifiable, watch_loads
-from scale_bema.hook.swap import Swap
-from scale_bema.hook.weight_caches import WeightCaches
+from scale_bema.hook import saved_state
+from scale_bema.hook.swap import Swap, WeightCaches
 from scale_bema.parallel import ranks
-from scale_bema.run_folder import average_state
 from scale_bema.sharding.adapter import Adapter
+from scale_bema.sharding.shard import local
+
+# JOINED hook.load_hooks:
+# Hearing of `load_state_dict`, on a model or on any of its layers.
+
+
+def watch_loads(adapter: Adapter, before: Callable[..., None], after: Callable[..., None]) -> None:
+    """Call one method before each layer's load, and another after that of a whole model."""
+    undo = adapter.on_disconnect.enter_context
+    for module in adapter.modules:
+        for layer in module.modules():
+            if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
+                undo(layer.register_load_state_dict_pre_hook(_Hook(before)))
+        undo(module.register_load_state_dict_post_hook(_Hook(after)))
+
+
+def unverifiable(
+    layer: nn.Module, state: Mapping[str, Any], prefix: str, *, sharded: bool
+) -> set[int]:
+    """The parameters of which this rank cannot tell whether the coming load changes them.
+
+    Other ranks hold parts of them, or DCP has already read into them.
+    """
+    return {
+        id(parameter)
+        for name, parameter in layer.named_parameters(recurse=False)
+        if isinstance(values := state.get(prefix + name), torch.Tensor)
+        and (sharded or local(values).data_ptr() == local(parameter).data_ptr())
+    }
+
+
+class _Hook:
+    def __init__(self, method: Callable[..., None]) -> None:
+        self._method = WeakMethod(method)
+
+    def __call__(self, *args: Any) -> None:
+        if method := self._method():
+            method(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copied or pickled model gets a call that does nothing and needs no scale_bema."""
+        return functools.partial, (logging.root.log, logging.NOTSET, "")
+
+
+# JOINED hook.listener:
+# What the hook does when its engine steps, saves or loads.
 
 _attached: WeakValueDictionary[int, "EngineListener"] = WeakValueDictionary()
 """By the id of a module. An entry goes when both its hook and its optimizer are gone."""
@@ -118,12 +164,12 @@ class EngineListener:
 
     def save(self, folder: Path, *, blocking: bool = True) -> Future[None]:
         record, tensors = self.contents()
-        write = partial(average_state.replace, folder.absolute(), record)
+        write = partial(saved_state.replace, folder.absolute(), record)
         return self.saver.save(write, tensors, blocking=blocking)
 
-    def contents(self) -> tuple[average_state.Record, Groups]:
+    def contents(self) -> tuple[saved_state.Record, Groups]:
         self.verify(saving=True)
-        return average_state.contents(self.average, self.swap.live_masters())
+        return saved_state.contents(self.average, self.swap.live_masters())
 
     def verify(self, *, saving: bool = False) -> None:
         """Before a read or a save, make sure that the average is of these weights. A collective."""
@@ -173,7 +219,7 @@ class EngineListener:
         self.catch_up()
         self.average.placement.synchronize()
         places = [] if folder is None else _saved_states(folder)
-        loads = [average_state.PendingState.from_folder(self.average, place) for place in places]
+        loads = [saved_state.PendingState.from_folder(self.average, place) for place in places]
         yield
         step = self.average.adapter.applied_steps()
         for load in loads:

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 
 from scale_bema.checkpoint import atomic, store, tensor_file
-from scale_bema.checkpoint.restore import PendingLoad
+from scale_bema.checkpoint.store.reader import PendingLoad
 from scale_bema.errors import CheckpointError, InputError
-from scale_bema.export.adapter_files import active_adapter
+from scale_bema.export.peft_adapter import active_adapter
 from scale_bema.parallel import ranks
 from scale_bema.sharding import assembly
 from scale_bema.sharding.adapter import ReferenceAdapter

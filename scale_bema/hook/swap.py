@@ -1,20 +1,159 @@
 """Swapping averaged weights into the model, and restoring it exactly afterwards."""
 
+import itertools
+import random
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import pairwise
+from typing import Any
 
+import numpy as np
 import torch
+from torch import nn
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 from torch.profiler import record_function
 
 from scale_bema.averaging import kernels
 from scale_bema.averaging.blend import LIVE, Blend
 from scale_bema.averaging.norm_statistics import Place
-from scale_bema.averaging.pinned import huge_pages_like
+from scale_bema.averaging.placement import huge_pages_like
 from scale_bema.averaging.state import AverageState
 from scale_bema.errors import RESTART, NonFiniteError, UsageError
 from scale_bema.parallel.ranks import StoreBarrier
+from scale_bema.sharding.shard import local
+
+# JOINED hook.module_state:
+# What an evaluation changes in a model besides its weights.
+
+
+@contextmanager
+def preserve_module_state(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Put back modes, buffers and the random state of torch, numpy and Python."""
+    gpus = {p.get_device() for module in modules for p in module.parameters() if p.is_cuda}
+    if not gpus and torch.cuda.is_initialized():  # offloaded weights compute on the current one
+        gpus = {torch.cuda.current_device()}
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(gpus))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        for layer in (layer for module in modules for layer in module.modules()):
+            stack.enter_context(_preserve_layer(layer))
+        yield
+
+
+@contextmanager
+def _preserve_layer(layer: nn.Module) -> Iterator[None]:
+    training, attributes, buffers = layer.training, dict(vars(layer)), dict(layer._buffers)
+    copies = [(b, b.detach().clone()) for b in buffers.values() if b is not None and not b.is_meta]
+    try:
+        yield
+    finally:
+        layer.training = training
+        # A layer that rebuilds a cache, such as a rotary table, notes its size in an attribute.
+        # Elsewhere attributes stay: they may hold the evaluation's results, as in torchmetrics.
+        caches = layer._non_persistent_buffers_set
+        if any(layer._buffers.get(name) is not buffers.get(name) for name in caches):
+            vars(layer).clear()
+            vars(layer).update(attributes)
+        for name in set(layer._buffers.keys()) - buffers.keys():
+            del layer._buffers[name]
+        for name, buffer in buffers.items():
+            layer._buffers[name] = buffer
+        for original, values in copies:
+            with torch.inference_mode(original.is_inference()):
+                if original.shape != values.shape or original.device != values.device:
+                    original.data = values
+                elif not (original.layout is torch.strided and 0 in original.stride()):  # expanded
+                    original.data.copy_(values)
+
+
+# JOINED hook.weight_caches:
+# What layers derive from their weights: tables kept in eval mode, and merged adapters.
+#
+# Layers drop both in `train()` and `unmerge()`, so those are called at each end of a swap. Others
+# compare a weight's count of writes, which is therefore another one inside each swap.
+
+_swap_versions = itertools.count(1 << 30)
+
+
+class WeightCaches:
+    """Remembers the layers' modes, and which adapters are merged."""
+
+    def __init__(self, modules: Sequence[nn.Module], *, sharded: bool) -> None:
+        layers = (layer for module in modules for layer in module.modules())
+        self._modes: dict[Any, bool] = {layer: layer.training for layer in layers}
+        self._merged = {
+            layer: list(getattr(layer, "merged_adapters", ()))
+            for layer in filter(_is_merged, self._modes)
+        }
+        if any(sharded or not _can_unmerge(layer) for layer in self._merged):
+            raise UsageError(
+                "The live adapter is merged into the model, and would hide the average. Unmerge "
+                "it first, and merge inside `with bema.swapped()`."
+            )
+
+    @contextmanager
+    def dropped(self) -> Iterator[None]:
+        """Afterwards the layers are as they were, without the rounding of a second merge."""
+        merged = (local(weight).data for layer in self._merged for weight in layer.parameters())
+        copies = [(weight, weight.to("cpu", copy=True)) for weight in merged]
+        self._drop()
+        try:
+            yield
+        finally:
+            self._rebuild()
+            for weight, values in copies:
+                weight.copy_(values)
+
+    def unmerged(self) -> AbstractContextManager[None]:
+        return self.dropped() if self._merged else nullcontext()
+
+    @contextmanager
+    def rebuilt(self) -> Iterator[None]:
+        """For other weights, inside `dropped`."""
+        parameters = {p for layer in self._modes for p in layer.parameters(recurse=False)}
+        weights = tuple(p for p in parameters if not p.is_inference())
+        # The counts must come back, or autograd would refuse a backward pass across the swap.
+        with _unsafe_preserve_version_counter(weights):
+            versions = (next(_swap_versions),) * len(weights)
+            torch._C._autograd._unsafe_set_version_counter(weights, versions)
+            self._rebuild()
+            try:
+                yield
+            finally:
+                self._drop()
+
+    def _drop(self) -> None:
+        for layer in self._modes:
+            if not layer.training and _reacts_to_train(layer):
+                layer.train()
+            if _is_merged(layer) and hasattr(layer, "unmerge"):
+                layer.unmerge()
+
+    def _rebuild(self) -> None:
+        for layer, training in self._modes.items():
+            if layer.training != training:
+                layer.train(training)
+        for layer, adapters in self._merged.items():
+            if not _is_merged(layer):
+                layer.merge(adapter_names=adapters) if adapters else layer.merge()
+
+
+def _is_merged(layer: nn.Module) -> bool:
+    return getattr(layer, "merged", None) is True
+
+
+def _reacts_to_train(layer: nn.Module) -> bool:
+    return type(layer).train is not nn.Module.train
+
+
+def _can_unmerge(layer: nn.Module) -> bool:
+    return hasattr(layer, "unmerge") or (not layer.training and _reacts_to_train(layer))
+
+
+# JOINED hook.swap:
+# Swapping averaged weights into the model, and restoring it exactly afterwards.
 
 _CHUNK = 1 << 20
 """The most elements that a CPU compares at a time."""

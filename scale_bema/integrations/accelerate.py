@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from accelerate import Accelerator, DistributedType
 
-from scale_bema.checkpoint import atomic, gathering
+from scale_bema.checkpoint import atomic, local_parts
 from scale_bema.errors import InputError
 from scale_bema.file_names import CALLBACK_STATE
 from scale_bema.hook import BEMA
@@ -38,20 +38,20 @@ def register(accelerator: Accelerator, bema: BEMA) -> ExitStack:
         listener = bema._attached_listener
         listener.refuse_in_swap("accelerator.save_state()")
         if bema.sharded:
-            with ranks.among(bema.process_group):
-                gathering.check_all_ranks_save()
+            with ranks.use_process_group(bema.process_group):
+                local_parts.check_all_ranks_save()
             bema.save(Path(checkpoint, name))
             return
         # Many scripts save on the main process only, so it must not wait for the others.
-        with ranks.among(bema.process_group):
+        with ranks.use_process_group(bema.process_group):
             is_first = ranks.rank() == 0
         if is_first:
-            with ranks.among(ranks.ALONE):
+            with ranks.use_process_group(ranks.SELF):
                 listener.save(Path(checkpoint, name))
 
     def load(models: Any, checkpoint: str) -> None:
         folder = Path(checkpoint, name)
-        with ranks.among(bema.process_group):
+        with ranks.use_process_group(bema.process_group):
             found = ranks.broadcast_object(atomic.readable(folder).exists())
         if found:
             bema.load(folder)

@@ -11,10 +11,9 @@ from typing import Any
 
 from scale_bema import file_names
 from scale_bema.errors import InputError
-from scale_bema.metrics.sinks import jsonl
+from scale_bema.metrics import sinks
 from scale_bema.provenance import Snapshot
-from scale_bema.provenance.launch import describe_launch
-from scale_bema.provenance.manifest import describe_changes, read_manifest
+from scale_bema.provenance.manifest import describe_changes, describe_launch, read_manifest
 from scale_bema.text import printable
 
 FORMAT_VERSION = 2
@@ -49,7 +48,7 @@ def read_attempts(folder: Path) -> list[Attempt]:
     attempts = recorded_attempts(folder)
     if not attempts:
         raise InputError(f"{folder} is not the folder of a run: it records no attempt.")
-    logged = sorted(row["step"] for row in jsonl.read_rows(folder / file_names.METRICS))
+    logged = sorted(row["step"] for row in sinks.read_rows(folder / file_names.METRICS))
     for index in reversed(range(len(attempts))):
         start = attempts[index].resume_step
         steps = range(start + 1, (logged[-1] if logged else 0) + 1)

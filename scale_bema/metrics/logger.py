@@ -2,11 +2,13 @@
 
 import contextlib
 import itertools
+import json
 import logging
 import math
 import operator
 import time
-from collections import deque
+import uuid
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -14,16 +16,69 @@ from typing import Any, NamedTuple, Self
 
 from scale_bema import file_names
 from scale_bema.errors import InputError
-from scale_bema.metrics import attempts, inbox
+from scale_bema.files import atomic_write
+from scale_bema.metrics import attempts, sinks
 from scale_bema.metrics.attempts import Attempt
 from scale_bema.metrics.config import MetricsConfig
-from scale_bema.metrics.rollbacks import Curves, Rollback
-from scale_bema.metrics.sinks import Sink, jsonl
-from scale_bema.metrics.sinks.console import ConsoleSink
-from scale_bema.metrics.sinks.wandb import WandbSink
+from scale_bema.metrics.rollbacks import Curves, Rollback, are_main_curves, frequent_tags
+from scale_bema.metrics.sinks import ConsoleSink, Sink
+from scale_bema.metrics.wandb import WandbSink
 from scale_bema.parallel.lock import Lock
 from scale_bema.provenance import Snapshot
-from scale_bema.provenance.launch import global_rank
+from scale_bema.provenance.manifest import global_rank
+
+# JOINED metrics.inbox:
+# `incoming/`: points that another process hands to the job that holds the run's folder.
+#
+# That job amends and replaces its logs, so nobody else may write to them.
+
+
+def check_new(folder: Path, step: int, values: Mapping[str, float]) -> None:
+    """A process that logs the run's own points or main curves is a second job."""
+    points, taken, last_step = Counter[str](), set[str](), -1
+    for row in sinks.read_rows(folder / file_names.METRICS):
+        points.update(sinks.values_of(row).keys())
+        last_step = max(last_step, row["step"])
+        if row["step"] == step:
+            taken.update(row)
+    if step > last_step or are_main_curves(values, points):
+        taken |= frequent_tags(points)
+    if tags := taken.intersection(values):
+        raise InputError(
+            f"Another job is running in {folder}, and logs {min(tags)} itself. Until that job "
+            f"ends, only an evaluation's new points can be added."
+        )
+
+
+def post(folder: Path, step: int, values: Mapping[str, float]) -> None:
+    name = f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.jsonl"
+    with atomic_write(folder / file_names.INCOMING / name) as partial:
+        partial.write_text(json.dumps({"step": step, **values}) + "\n")
+
+
+def collect(folder: Path, up_to: float) -> Iterator[tuple[int, dict[str, float]]]:
+    """Yield the points up to a step, newest first. Each is deleted once the caller has taken it."""
+    for path, step, values in reversed(_waiting(folder)):
+        if step <= up_to:
+            yield step, values
+            path.unlink()
+
+
+def abandon(folder: Path, first_step: int) -> None:
+    """Set aside the scores of checkpoints that the run has gone back behind."""
+    for path, step, _ in _waiting(folder):
+        if step >= first_step:
+            (folder / file_names.ABANDONED).mkdir(exist_ok=True)
+            path.rename(folder / file_names.ABANDONED / path.name)
+
+
+def _waiting(folder: Path) -> list[tuple[Path, int, dict[str, float]]]:
+    paths = sorted((folder / file_names.INCOMING).glob("[0-9]*.jsonl"))
+    return [(p, row["step"], sinks.values_of(row)) for p in paths for row in sinks.read_rows(p)]
+
+
+# JOINED metrics.logger:
+# Hands each step's metrics to the sinks, once, on global rank 0.
 
 _TENSORBOARD, _WANDB = "TensorBoard", "W&B"
 _LATE_CALLS_KEPT = 1000
@@ -99,9 +154,9 @@ class MetricLogger:
         """
         step = _as_step(step)
         if self._is_guest and (floats := self._as_floats(values)):
-            inbox.check_new(self._folder, step, floats)
+            check_new(self._folder, step, floats)
             with self._warn_on_error(file_names.INCOMING):
-                inbox.post(self._folder, step, floats)
+                post(self._folder, step, floats)
         if not self._sinks or not (floats := self._as_floats(values)):
             return
         self._check_lock()
@@ -169,7 +224,7 @@ class MetricLogger:
     def _take_incoming(self, up_to: float) -> None:
         self._check_lock()
         with self._warn_on_error(file_names.INCOMING):
-            for step, values in inbox.collect(self._folder, up_to):
+            for step, values in collect(self._folder, up_to):
                 if new := {tag: v for tag, v in values.items() if self._curves.insert(step, tag)}:
                     self._write(step, new)
 
@@ -187,7 +242,7 @@ class MetricLogger:
         latest_event = self._tidy(number, rollback)
         if rollback and rollback.tags is None:
             with self._warn_on_error(file_names.INCOMING):
-                inbox.abandon(self._folder, rollback.step)
+                abandon(self._folder, rollback.step)
         self._read_curves()
         resume_step = self._last_row.get("step", 0)
         if rollback and rollback.tags is None:
@@ -201,7 +256,7 @@ class MetricLogger:
                 for line in attempts.change_notice(self._folder, with_code[-1], self._snapshot):
                     self._echo(line)
         with self._warn_on_error(file_names.METRICS):
-            self._sinks[file_names.METRICS] = jsonl.JsonlSink(self._folder, number, self._last_row)
+            self._sinks[file_names.METRICS] = sinks.JsonlSink(self._folder, number, self._last_row)
         if self._config.tensorboard:
             with self._warn_on_error(_TENSORBOARD):
                 sink = _tensorboard().TensorBoardSink(self._folder, number, rollback, latest_event)
@@ -224,7 +279,7 @@ class MetricLogger:
         """Leave one value for each tag and step in the files. Gives the last event's time."""
         self._needs_tidying = False
         with self._warn_on_error(file_names.METRICS):
-            jsonl.tidy_rows(self._folder, next_attempt, rollback)
+            sinks.tidy_rows(self._folder, next_attempt, rollback)
         # Earlier attempts may have written events even if this one does not.
         with self._warn_on_error(_TENSORBOARD):
             return _tensorboard().tidy_events(self._folder, rollback)
@@ -234,8 +289,8 @@ class MetricLogger:
         self._curves = Curves()
         self._last_row = {}
         with self._warn_on_error(file_names.METRICS):
-            for row in jsonl.read_rows(self._folder / file_names.METRICS):
-                self._curves.add(row["step"], jsonl.values_of(row))
+            for row in sinks.read_rows(self._folder / file_names.METRICS):
+                self._curves.add(row["step"], sinks.values_of(row))
                 self._last_row = row
 
     def _close_files(self) -> None:
@@ -252,14 +307,14 @@ class MetricLogger:
     def _rows_so_far(self) -> Iterator[dict[str, Any]]:
         """Those of the tidy file, read lazily."""
         path = self._folder / file_names.METRICS
-        rows = itertools.islice(jsonl.read_rows(path), sum(1 for _ in jsonl.read_rows(path)))
+        rows = itertools.islice(sinks.read_rows(path), sum(1 for _ in sinks.read_rows(path)))
         # Reading one opens the file, so it does not matter that tidying may replace it.
         return itertools.chain(list(itertools.islice(rows, 1)), rows)
 
     def _warn_of_gap(self, gap: range) -> None:
         aside = self._folder / file_names.ABANDONED
         with self._warn_on_error(file_names.ABANDONED):
-            if jsonl.were_abandoned(self._folder, gap):
+            if sinks.were_abandoned(self._folder, gap):
                 logger.warning(
                     f"The metrics lack steps {gap[0]} to {gap[-1]}: an earlier launch went back to "
                     f"before this checkpoint, and moved them to {aside}."
@@ -268,7 +323,7 @@ class MetricLogger:
     def _as_floats(self, values: Mapping[str, float]) -> dict[str, float]:
         floats = {}
         for tag, value in values.items():
-            if not isinstance(tag, str) or tag in jsonl.RESERVED:
+            if not isinstance(tag, str) or tag in sinks.RESERVED:
                 self._warn_dropped(f"tag {tag}", f"A metric cannot be named {tag!r}.")
             elif value is not None:  # As from `mfu` on unknown hardware.
                 try:
@@ -296,7 +351,7 @@ class MetricLogger:
 
 def _tensorboard() -> ModuleType:
     # Imported here, since protobuf and numpy would slow down every command that starts.
-    from scale_bema.metrics.sinks import tensorboard
+    from scale_bema.metrics import tensorboard
 
     return tensorboard
 

@@ -1,4 +1,4 @@
-"""Collectives among the ranks that train: all of the job's, or those that `among` names.
+"""Collectives among the ranks that train: all of the job's, or those that `use_process_group` names.
 
 Ranks are numbered within that group. Each function also works in one process without a group.
 """
@@ -25,8 +25,8 @@ K = TypeVar("K")
 T = TypeVar("T")
 
 
-ALONE: Any = "this rank alone"
-"""A group for `among` that, unlike one of torch's, takes no other rank to create."""
+SELF: Any = "this rank alone"
+"""A group for `use_process_group` that, unlike one of torch's, takes no other rank to create."""
 
 CONNECT_SECONDS = 60.0
 """How long ranks may take to form a side group, and as long again for every 100 of them."""
@@ -37,7 +37,7 @@ _object_groups: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKe
 
 
 @contextmanager
-def among(process_group: dist.ProcessGroup | None) -> Iterator[None]:
+def use_process_group(process_group: dist.ProcessGroup | None) -> Iterator[None]:
     """Keep the block's collectives within `process_group`. None is the default group."""
     outer = _group.get()
     _group.set(process_group)
@@ -66,7 +66,7 @@ def group() -> dist.ProcessGroup | None:
 
 def _is_distributed() -> bool:
     # A group that has been destroyed must raise, or each of its ranks would go on as rank 0.
-    return dist.is_initialized() if _group.get() is None else _group.get() != ALONE
+    return dist.is_initialized() if _group.get() is None else _group.get() != SELF
 
 
 def rank() -> int:
@@ -90,7 +90,7 @@ def side_group(timeout: timedelta | None = None) -> Any:
     torch's `new_group` needs every rank of the job, or else ranks that are in equally many groups.
     """
     if world_size() == 1:
-        return ALONE
+        return SELF
     c10d: Any = dist.distributed_c10d
     timeout = timeout or dist.default_pg_timeout
     # Ranks that are connecting learn of a peer's death only by a timeout, so that one is short.

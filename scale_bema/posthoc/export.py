@@ -5,27 +5,27 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from scale_bema.averaging.average_set import Progress
+from scale_bema.averaging.average_set import Choice, Progress
 from scale_bema.averaging.blend import LIVE, THETA
-from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.norm_statistics import is_statistic
 from scale_bema.averaging.state import blended
+from scale_bema.checkpoint.trainer_state import TrainerCheckpoint
 from scale_bema.errors import CheckpointError, InputError
 from scale_bema.export.record import ExportRecord, read_record
 from scale_bema.export.tensors import Tensors, lazy, spec_of, specs_of
+from scale_bema.export.weights import Weights, open_weights
+from scale_bema.export.weights.base import kind_of
 from scale_bema.export.writer import main_dtype
 from scale_bema.file_names import BEMA_MODEL, CHECKPOINTS, EARLIER_MODELS
-from scale_bema.posthoc import output, trainer
+from scale_bema.hook import saved_state
+from scale_bema.posthoc import layout as trainer
+from scale_bema.posthoc import output
 from scale_bema.posthoc.inputs import checkpoints_in, named_step, step_of
 from scale_bema.posthoc.layout import Layout, layout_of
 from scale_bema.posthoc.output import Options
 from scale_bema.posthoc.stored import Align, StoredState, states_in, weights_of, why_no_state
 from scale_bema.posthoc.window import best_series
-from scale_bema.run_folder import average_state
-from scale_bema.run_folder.trainer_state import TrainerCheckpoint
 from scale_bema.sharding import assembly
-from scale_bema.weights import Weights, open_weights
-from scale_bema.weights.detect import kind_of
 
 Say = Callable[[str], None]
 
@@ -109,7 +109,7 @@ def _average(
     """The trained tensors, under the names of `weights`."""
     choice, groups = wanted.choice, dict(state.groups)
     name = choice.weights if wanted.gamma is None else "power"
-    averages, progress = average_state.settings(state.meta, name)
+    averages, progress = saved_state.settings(state.meta, name)
     if wanted.gamma is None:
         if choice == Choice():
             choice = _shipped_at(weights.path, progress) or choice

@@ -1,26 +1,117 @@
 """Opening the checkpoints that are averaged, and θ₀, and checking that they match."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from scale_bema.checkpoint.trainer_state import TrainerCheckpoint
 from scale_bema.errors import CheckpointError, InputError, UnsupportedError
 from scale_bema.export.conversion import rearranged
 from scale_bema.export.libraries import meta_model
 from scale_bema.export.model_format import ADAPTER
-from scale_bema.export.tensors import Tensors, live_spec, placeholders
-from scale_bema.posthoc import megatron_names, trainer
-from scale_bema.posthoc.architecture import Architecture, is_mask_or_direction
+from scale_bema.export.tensors import (
+    Tensors,
+    blocks,
+    first_row,
+    live_spec,
+    placeholders,
+    read_whole,
+)
+from scale_bema.export.weights import Weights, open_weights
+from scale_bema.export.weights.base import kind_of
+from scale_bema.export.weights.model_folder import fetch
+from scale_bema.posthoc import layout as trainer
+from scale_bema.posthoc import megatron_names
 from scale_bema.posthoc.inputs import NAME, TRAINER_STATE, Inputs
 from scale_bema.posthoc.layout import Layout, layout_of, transformers_config
 from scale_bema.posthoc.output import Options
 from scale_bema.posthoc.stored import states_in
-from scale_bema.run_folder.trainer_state import TrainerCheckpoint
+from scale_bema.sharding.shard import LazyShard
 from scale_bema.text import first_few
-from scale_bema.weights import Weights, open_weights
-from scale_bema.weights.detect import kind_of
-from scale_bema.weights.model_folder import fetch
+
+# JOINED posthoc.architecture:
+# What a weights file does not say: which tensors are buffers, and which names mean the same.
+
+# BatchNorm's statistics, and the biases with which routers balance their experts.
+_USUAL_BUFFERS = frozenset(
+    {"running_mean", "running_var", "e_score_correction_bias", "expert_bias"}
+)
+_OLD_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The defaults are for a model whose class is not known."""
+
+    buffers: Collection[str] = _USUAL_BUFFERS
+    """Whole names, and last parts of names."""
+    ties: Mapping[str, list[str]] = field(default_factory=dict)
+    prefix: str = ""
+    """What a model with a head puts before the names of its base model."""
+
+    @classmethod
+    def of(cls, model: Any) -> "Architecture":
+        """From a Transformers model, which needs no weights."""
+        names = defaultdict(list)
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            names[id(parameter)].append(name)
+        buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
+        # Transformers renames some modules as it loads, which leaves a name's last part alone.
+        endings = set(map(_ending, buffers)) - {_ending(same[0]) for same in names.values()}
+        return cls(
+            buffers | endings | _USUAL_BUFFERS,
+            {name: same for same in names.values() if len(same) > 1 for name in same},
+            f"{model.base_model_prefix}.",
+        )
+
+    def is_buffer(self, key: str) -> bool:
+        return key in self.buffers or _ending(key) in self.buffers
+
+    def spellings(self, key: str) -> Iterator[str]:
+        """The names under which another folder may hold this tensor, the likeliest first."""
+        for name in (key, *self.ties.get(key, ())):
+            for moved in (name, name.removeprefix(self.prefix), self.prefix + name):
+                yield moved
+                for new, old in _OLD_NAMES.items():
+                    yield moved.replace(new, old)
+                    yield moved.replace(old, new)
+
+
+def is_mask_or_direction(versions: Sequence[LazyShard]) -> bool:
+    """Whether one tensor is a mask in every checkpoint, or a unit vector. A mean would be neither.
+
+    It tells such buffers by their values, where no class names them. The newest version is last.
+    """
+    newest = versions[-1]
+    if newest.shard.numel < 2:
+        return False
+    if newest.shard.numel == max(newest.shard.shape):
+        tolerance = max(torch.finfo(newest.dtype).eps / 2, 1e-5)
+        if all(
+            abs(read_whole(each).double().norm() - 1) <= tolerance for each in reversed(versions)
+        ):
+            return True
+    # Nearly every weight fails on its first row. A tensor of only zeros or only ones may be any.
+    row = first_row(newest)
+    if not _has_mask_values(row) or all((newest.read(b) == row[0]).all() for b in blocks(newest)):
+        return False
+    return all(_has_mask_values(each.read(b)) for each in versions for b in blocks(each))
+
+
+def _has_mask_values(values: torch.Tensor) -> bool:
+    return bool(((values == 0) | (values == 1) | (values == -torch.inf)).all())
+
+
+def _ending(key: str) -> str:
+    return key.rpartition(".")[2]
+
+
+# JOINED posthoc.history:
+# Opening the checkpoints that are averaged, and θ₀, and checking that they match.
 
 _FAULTS_SHOWN = 10
 _WITHOUT_ORIGIN = "`--method power`, without --shrink, needs no θ₀."

@@ -9,14 +9,20 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
+from scale_bema.checkpoint import steps as trainer_steps
+from scale_bema.checkpoint.trainer_state import TrainerCheckpoint
 from scale_bema.errors import CheckpointError, InputError
+from scale_bema.export.weights.base import (
+    ACCELERATE_MODEL,
+    Location,
+    kind_of,
+    locate,
+    reading,
+    torch_files,
+)
 from scale_bema.file_names import CHECKPOINTS, DAMAGED, EXPORT_RECORD
 from scale_bema.posthoc.stored import state_folders, states_in
-from scale_bema.run_folder import steps as trainer_steps
-from scale_bema.run_folder.trainer_state import TrainerCheckpoint
 from scale_bema.text import first_few
-from scale_bema.weights.base import reading
-from scale_bema.weights.detect import ACCELERATE_MODEL, Location, kind_of, locate, torch_files
 
 NAME = re.compile(r"checkpoint-([0-9]{1,18})")
 TRAINER_STATE = "trainer_state.json"
@@ -267,7 +273,7 @@ def _steps(path: Path, allow_pickle: bool) -> Iterator[int | None]:
         yield step
     yield from (state.step for state in states_in(path, allow_pickle))
     if location.kind in ("dcp", "torch"):
-        from scale_bema.weights import state_dicts
+        from scale_bema.export.weights import state_dicts
 
         number = _NUMBERED.fullmatch(_outer(path).name)
         if number and not (_outer(path) / _ACCELERATE_FILE).exists():  # it counts its saves
@@ -278,7 +284,7 @@ def _steps(path: Path, allow_pickle: bool) -> Iterator[int | None]:
 
 
 def _loop_step(location: Location) -> int | None:
-    from scale_bema.weights import state_dicts, zero
+    from scale_bema.export.weights import state_dicts, zero
 
     if location.kind == "zero":
         return zero.step(location.path)

@@ -9,15 +9,15 @@ import torch
 
 from scale_bema.checkpoint import atomic
 from scale_bema.errors import CheckpointError, InputError
-from scale_bema.export.json_files import edited
+from scale_bema.export.config_files import edited
 from scale_bema.export.model_format import ModelFormat
 from scale_bema.export.record import ExportRecord
 from scale_bema.export.tensors import lazy, spec_of
+from scale_bema.export.weights import Weights
 from scale_bema.export.writer import MAX_FILE_BYTES, export
 from scale_bema.file_names import EXPORT_RECORD
 from scale_bema.parallel import ranks
 from scale_bema.posthoc.layout import Layout
-from scale_bema.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def write(
 
 
 def _write_megatron(root: Path, weights: Weights, record: ExportRecord) -> None:
-    from scale_bema.weights import megatron
+    from scale_bema.export.weights import megatron
 
     if weights.kind != "megatron":
         raise InputError(

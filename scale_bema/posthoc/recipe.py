@@ -5,11 +5,10 @@ from dataclasses import dataclass, fields, replace
 from itertools import pairwise
 from typing import Any
 
+from scale_bema.averaging.average_set import Choice
 from scale_bema.averaging.blend import LIVE, THETA0, Blend, Update
-from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.config import BEMAConfig
-from scale_bema.averaging.methods import AVERAGES
-from scale_bema.averaging.methods.base import Clock
+from scale_bema.averaging.methods import AVERAGES, Clock
 from scale_bema.errors import InputError
 from scale_bema.export.record import ExportRecord
 from scale_bema.posthoc.inputs import Inputs

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from scale_bema.averaging import kernels
+from scale_bema.averaging.average_set import Choice
 from scale_bema.averaging.blend import THETA, THETA0
-from scale_bema.averaging.choice import Choice
 from scale_bema.errors import InputError, NonFiniteError
 from scale_bema.export.record import ExportRecord
 from scale_bema.export.source_files import complete, copy_model_files, local_folder
 from scale_bema.export.tensors import lazy
+from scale_bema.export.weights import Weights
 from scale_bema.posthoc import output
 from scale_bema.posthoc.export import Wanted, export_checkpoint
 from scale_bema.posthoc.history import History, open_history
@@ -25,7 +26,6 @@ from scale_bema.posthoc.recipe import Recipe, make_recipe
 from scale_bema.posthoc.stored import states_in
 from scale_bema.sharding import assembly
 from scale_bema.sharding.shard import LazyShard, Region, TensorSpec
-from scale_bema.weights import Weights
 
 _TENSOR_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|pkl|distcp)(\.index\.json)?")
 STRIP = 1 << 21

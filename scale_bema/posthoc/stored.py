@@ -11,24 +11,24 @@ from typing import Any
 
 import torch
 
-from scale_bema.averaging import fingerprint
+from scale_bema.averaging import weight_sample
 from scale_bema.checkpoint.store import MANIFEST, Store
+from scale_bema.checkpoint.trainer_state import TrainerCheckpoint
 from scale_bema.errors import CheckpointError, UnsupportedError
-from scale_bema.export.json_files import settings_in
+from scale_bema.export.config_files import settings_in
 from scale_bema.export.libraries import check_known, meta_model
 from scale_bema.export.model_format import ADAPTER
 from scale_bema.export.plan import ExportPlan
 from scale_bema.export.tensors import Tensors, blocks, first_row, spec_of
+from scale_bema.export.weights import Weights, all_weights, open_weights, saved_states, stores
+from scale_bema.export.weights.base import find_shards, kind_of, locate, pickles_in
 from scale_bema.file_names import AVERAGE_STATE, CALLBACK_STATE
+from scale_bema.hook import saved_state as average_state
+from scale_bema.hook import state_dict
 from scale_bema.posthoc import megatron_names
 from scale_bema.posthoc.layout import layout_of, transformers_config
-from scale_bema.run_folder import average_state, state_dict
-from scale_bema.run_folder.trainer_state import TrainerCheckpoint
 from scale_bema.sharding.names import plain_name
 from scale_bema.sharding.shard import LazyShard, Region
-from scale_bema.weights import Weights, open_weights, stores
-from scale_bema.weights.detect import find_shards, kind_of, locate, pickles_in
-from scale_bema.weights.opening import all_weights, saved_states
 
 _COMPARED_TENSORS = 32
 _ADAPTER_NAME = re.compile(r"(\.modules_to_save)?\.default\b")
@@ -54,7 +54,7 @@ class StoredState:
     @property
     def tensors(self) -> Tensors:
         """Those of any one average, since all have the same. Empty before the averages start."""
-        return next((some for name, some in self.groups.items() if name != fingerprint.GROUP), {})
+        return next((some for name, some in self.groups.items() if name != weight_sample.GROUP), {})
 
 
 def state_folders(checkpoint: Path) -> list[Path]:
@@ -77,7 +77,7 @@ def states_in(checkpoint: Path, allow_pickle: bool) -> Iterator[StoredState]:
         store = Store(folder, average_state.KIND)
         yield StoredState(folder, store.meta, {n: stores.group(store, n) for n in store.tensors})
     for saved_state in () if folders else saved_states(checkpoint, allow_pickle):
-        from scale_bema.weights.state_dicts import average_prefixes
+        from scale_bema.export.weights.state_dicts import average_prefixes
 
         yield from (_from_state_dict(saved_state, p) for p in average_prefixes(saved_state))
 
@@ -93,7 +93,7 @@ def _from_state_dict(saved: Any, prefix: str) -> StoredState:
     averages, progress = average_state.settings(meta, "power")
     if progress.step != saved.value(f"{prefix}step"):
         raise CheckpointError(f"{saved.path} holds a state dict that had moved on with its run.")
-    names = *averages.started(progress), fingerprint.GROUP
+    names = *averages.started(progress), weight_sample.GROUP
     groups = {name: under(f"{prefix}tensors.{name}.") for name in names}
     return StoredState(saved.path, meta, groups)
 
@@ -112,7 +112,7 @@ def why_no_state(checkpoint: Path, allow_pickle: bool) -> str:
 def weights_of(
     state: StoredState, checkpoint: Path, allow_pickle: bool, hf_config: str | None
 ) -> tuple[Weights, Align]:
-    """The weights in `checkpoint` that have the state's tensors and its fingerprint."""
+    """The weights in `checkpoint` that have the state's tensors and its weight sample."""
     fault = "holds no weights with the state's names and shapes"
     # A path that names the state itself stands for the checkpoint around it too.
     for home in (checkpoint, checkpoint.parent) if checkpoint == state.path else (checkpoint,):
@@ -123,7 +123,7 @@ def weights_of(
                 aligned = align(state.tensors)
                 if not _has_all(weights, aligned) or (state.tensors and not aligned):
                     continue
-                if _has_fingerprint(state, weights, aligned):
+                if _has_weight_sample(state, weights, aligned):
                     completed = _completed(state, weights, align, allow_pickle)
                     return _as_followed(state, completed), align
                 fault = "holds other weights than those that the state was saved with"
@@ -180,14 +180,14 @@ def _has_all(weights: Weights, tensors: Tensors) -> bool:
     return all(shapes.get(key) == tensor.shard.shape for key, tensor in tensors.items())
 
 
-def _has_fingerprint(state: StoredState, weights: Weights, aligned: Tensors) -> bool:
+def _has_weight_sample(state: StoredState, weights: Weights, aligned: Tensors) -> bool:
     """Compares a sample of the tensors that `aligned` has not rearranged."""
-    saved = state.groups.get(fingerprint.GROUP, {})
+    saved = state.groups.get(weight_sample.GROUP, {})
     keys = {id(tensor.read): key for key, tensor in state.tensors.items() if key in saved}
     same = [(saved[keys[id(t.read)]], name) for name, t in aligned.items() if id(t.read) in keys]
     sample = same[:: 1 + len(same) // _COMPARED_TENSORS]
     taken = [(s.shard, first_row(weights.tensors[name])[: s.shard.numel]) for s, name in sample]
-    return fingerprint.matches(taken, {s.shard: first_row(s) for s, _ in sample})
+    return weight_sample.matches(taken, {s.shard: first_row(s) for s, _ in sample})
 
 
 def _completed(state: StoredState, weights: Weights, align: Align, allow_pickle: bool) -> Weights:

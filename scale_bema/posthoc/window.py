@@ -17,18 +17,17 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from scale_bema.averaging.average_set import AverageSet, Progress
+from scale_bema.averaging.average_set import AverageSet, Choice, Progress
 from scale_bema.averaging.blend import Blend
-from scale_bema.averaging.choice import Choice
 from scale_bema.averaging.config import BEMAConfig
-from scale_bema.averaging.methods.power import Power, update_steps
+from scale_bema.averaging.methods import Power, update_steps
 from scale_bema.errors import InputError
 from scale_bema.export.record import ExportRecord
 from scale_bema.export.tensors import Tensors, specs_of
+from scale_bema.hook import saved_state
 from scale_bema.posthoc.megatron_names import padded_like
 from scale_bema.posthoc.recipe import NEGLIGIBLE
 from scale_bema.posthoc.stored import StoredState
-from scale_bema.run_folder import average_state
 from scale_bema.sharding.shard import LazyShard, Region
 
 MIN_COVERAGE = 2 / 3
@@ -138,7 +137,7 @@ def best_series(
 ) -> Series:
     """The power average named `average`, or else the one that covers most of the window."""
     BEMAConfig(gamma=gamma)  # refuses a bad one
-    averages, progress = average_state.settings(state.meta, "power")
+    averages, progress = saved_state.settings(state.meta, "power")
     powers = [
         method
         for method in averages.methods
@@ -171,10 +170,10 @@ def best_series(
 def _of_one_run(method: Power, states: Sequence[StoredState]) -> dict[int, StoredState]:
     """The states from which the last one's average went on, by the step of their last update."""
     last = states[-1]
-    like, ours = last.groups[method.key], average_state.settings(last.meta, "power")[1]
+    like, ours = last.groups[method.key], saved_state.settings(last.meta, "power")[1]
     origin, found = ours.origins[method.key], {}
     for state in states:
-        averages, progress = average_state.settings(state.meta, "power")
+        averages, progress = saved_state.settings(state.meta, "power")
         gammas = [m.config.gamma for m in averages.methods if m.key == method.key]
         run = progress.run or ours.run  # a state of an earlier release names none
         theirs = run, progress.origins.get(method.key), gammas

@@ -10,7 +10,7 @@ from megatron.core.transformer import torch_norm
 from megatron.training import arguments, training
 
 from scale_bema.engines.megatron.cpu import patch_if_no_gpu
-from scale_bema.provenance.launch import global_rank
+from scale_bema.provenance.manifest import global_rank
 
 _SETTINGS = {
     "distributed_backend": "gloo",

@@ -11,7 +11,7 @@ from importlib import metadata
 from packaging.version import Version
 
 from scale_bema.errors import ScaleBemaError, UnsupportedError
-from scale_bema.provenance.launch import global_rank
+from scale_bema.provenance.manifest import global_rank
 
 
 def main() -> None:
@@ -24,7 +24,7 @@ def main() -> None:
 
         options = flags.callback_options(sys.argv[1:])
 
-        from scale_bema.pretrain_gpt.run import run
+        from scale_bema.pretrain_gpt.training import run
 
         run(options)
     except ScaleBemaError as error:

@@ -8,14 +8,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from scale_bema.provenance import git
+from scale_bema.provenance import listing as git
 from scale_bema.provenance.config import SnapshotConfig
 from scale_bema.provenance.contents import MB, OVER_TOTAL_CAP
-from scale_bema.provenance.detection import find_secrets
 from scale_bema.provenance.listing import Listing
 from scale_bema.provenance.manifest import RECORDS, GitState, Secret, changed_files, read_manifest
-from scale_bema.provenance.redaction import REDACTED, redact, replace_secrets
 from scale_bema.provenance.rules import is_private_env, syntax_of
+from scale_bema.provenance.secrets import REDACTED, find_secrets, redact, replace_secrets
 from scale_bema.provenance.store import File
 
 HEAD_DIFF = f"{RECORDS}/head.diff"

@@ -6,10 +6,38 @@ characters gets points, roughly the bits by which it is likelier in random text 
 
 import re
 import string
+from bisect import bisect_right
 from collections.abc import Iterator
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
+from typing import Literal, NamedTuple
 
 import numpy as np
+
+# JOINED provenance.patterns:
+# What the rules for secrets have in common.
+
+Syntax = Literal["code", "settings", "data"]
+"""A bare word is a variable in code, and a value in settings. Data looks random by nature."""
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    rule: str
+
+
+def words_of(name: str) -> str:
+    """`hubToken2` and `HUB_TOKEN` both give "hub token"."""
+    return " ".join(_WORD.findall(name)).lower()
+
+
+# JOINED provenance.randomness:
+# Tells text that a machine drew at random from text that a person wrote.
+#
+# Entropy would not tell: a long tensor name has as much as a key. So each pair of neighbouring
+# characters gets points, roughly the bits by which it is likelier in random text than in a name.
 
 _SUSPICIOUS, _LIKELY, _CERTAIN = 20, 26, 34
 _SEPARATORS = "_-./~%"
@@ -144,3 +172,154 @@ def _points(first: str, second: str) -> int:
     if first.islower() and second.isupper():  # A name's next word may start with any letter.
         return 4
     return -2 if second.lower() in common else 1 if second.lower() in fair else 4
+
+
+# JOINED provenance.random_values:
+# A long random value is a secret, unless what stands beside it shows it to be a hash or an id.
+
+RULE = "random value"
+_SHORTEST_KEY, _LONGEST_KEY = 16, 4096
+_REACH = 400  # How far from a value its name is looked for. The limit keeps the time linear.
+
+# These are matched against the words of a name. The first overrules the others.
+_SECRET = re.compile(
+    r"(?<!cache )(?<!public )(key|token|secret|password|hook)s?\b"
+    r"|\b(auth|authorization|bearer|cookie|credentials?|hmac|login|pass|salt|session)\b|\bapi ?$"
+)
+_HASH = re.compile(
+    r"\b(sha|md|blake|hash|checksum|digest|fingerprint|etag|integrity|commit|revision)(e?s)?\b"
+    r"|\b((uu|gu|[oqu])?id[sx]?|(cache|public) key|widgets|authorship tag)$"
+)
+_HEX_NAME = re.compile(
+    r"\b(rev|ref|checkout|merge base|version|tag|sum|snapshot|name|model|run|dir|path|file)s?$"
+)
+# What may stand between a name and its value: `REVISION: Final[str] = "…"`.
+_FILLER = re.compile(r"(?i)str|final|optional|none|type|default|value|hard|or|is|at|[bfr]")
+_FLAG_AT_END = re.compile(r"""--[\w.-]+["',\s\\]*$""")
+
+_ESCAPE = re.compile(rb"\\(?:u[\da-fA-F]{4}|x[\da-fA-F]{2}|[a-z\\])")
+_PUBLIC_DATA = [
+    re.compile(rb"""image/[a-z]++\\?"\s*+:\s*+\[?(?:\s*+"(?:[\w+/=]|\\n)*+",?(?!:))++"""),
+    re.compile(rb";base64,[\w+/=\\]++"),
+    re.compile(rb"-----BEGIN (?:CERTIFICATE|[A-Z ]{0,9}PUBLIC KEY[A-Z ]{0,9})-----[^-]*+-----END"),
+    re.compile(rb" AAAA[BCE][23][NV][zj][\w+/]++"),  # An SSH public key.
+    re.compile(rb" h1:[\w+/]{43}="),  # go.sum
+]
+_UUID = re.compile(r"(?i)[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}")
+_PLAIN_START = re.compile(
+    r"(?:-p|[-+])?(?://|[~.]*/(?=[a-z]{2}))?(?:(?:[a-z_-]{2,20}\d{0,2}|v\d|d|[A-Z]?\d{4,})[./])*+"
+)
+_PLAIN_END = re.compile(r"(?:[./][a-z_-]{2,15})*[./]?$")
+_FILE_PATH = re.compile(r"(?:[~.]*/[a-z_.-]{2,}|[a-z_-]{4,}|(?:s3|gs|hf|file):/)/")
+_URL = re.compile(r"(?i)(http|ws)s?://|url|\bapi\b|\.com/|/v\d/")
+_REPOSITORY = re.compile(r"git|hugging|/(blob|tree|commits?|raw|resolve)/")
+_FILE_NAME = re.compile(r"[\w/+.-]*\.[a-z][a-z\d]{1,10}(?![\w./@-])")
+# A git command, a patch's header, `action@…`, `package.tgz#…`, and a hash's version, as in "1-…".
+_BEFORE_HASH = re.compile(r'(\bgit [^;&|:#]*|^index (\w+\.\.)?|\w[@#]|"\d-)$')
+# A file's own name, the output of `sha256sum`, and the key of a record.
+_AFTER_HASH = re.compile(rf'{_FILE_NAME.pattern}| [ *][\w-]*[./][\w./-]+\r?(\n|$)|": \{{')
+
+
+def find_random_values(data: bytes, *, in_code: bool) -> Iterator[Span]:
+    for pattern in (*_PUBLIC_DATA, _ESCAPE):
+        data = pattern.sub(lambda match: b";" * len(match[0]), data)
+    text, rest = _Text(data.decode("latin-1")), bytearray(data)
+    for start, end in hex_runs(data):
+        rest[start:end] = b" " * (end - start)
+        if not text.shows_hash_or_id(start, end, is_hex=True):
+            yield Span(start, end, RULE)
+    data = bytes(rest)
+    for start, end in (*_random_words(data, text.text), *punctuated_words(data, in_code=in_code)):
+        if not text.shows_hash_or_id(start, end, is_hex=False):
+            yield Span(start, end, RULE)
+
+
+def _random_words(data: bytes, text: str) -> Iterator[tuple[int, int]]:
+    """The host and the folders of a URL stay, and so do a full stop and a diff's sign."""
+    for start, end in suspicious_words(data):
+        head = _PLAIN_START.match(text, start, end)
+        tail = _PLAIN_END.search(text, max(start, end - 100), end)
+        assert head and tail
+        start, end = head.end(), tail.start()
+        padding = re.match(r"==?(?![\w\"'])|==?(?=[\"']\W)", text[end : end + 4] + " ")
+        end += len(padding[0]) if padding else 0
+        if end - start >= _SHORTEST_KEY and looks_random(text[start:end][:_LONGEST_KEY]):
+            yield start, end
+
+
+def _last_name(before: str) -> tuple[str, str]:
+    """The name that a value after `before` is given to, and what stands between the two."""
+    for name in reversed(list(re.finditer(r"-*+[A-Za-z][\w.-]*", before))):
+        if not _FILLER.fullmatch(name[0]):
+            return name[0], before[name.end() :]
+    return "", before
+
+
+class _Text:
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def shows_hash_or_id(self, start: int, end: int, *, is_hex: bool) -> bool:
+        above, _, before = self.text[max(start - _REACH, 0) : start].rpartition("\n")
+        if not before.strip("\t \"'-") and (flag := _FLAG_AT_END.search(above[-80:])):
+            before = flag[0] + before.replace("-", " ")
+        after = self.text[end : end + _REACH]
+        # `prefix` is the start of the value's own word: `run-`, or the first part of a path.
+        prefix = re.split(r"""[\s"'`=,;(\[<>]|:(?!//|\d+/)""", before)[-1]
+        name, gap = _last_name(before.removesuffix(prefix))
+        own, section = words_of(name), words_of(self._section(start, before))
+        if "/" in prefix and _is_in_path(prefix, after, is_hex):
+            return True
+        if _SECRET.search(f"{own} {words_of(prefix)}"):
+            return False
+        # After a comma comes the next argument, unless the name is a flag or a variable in quotes.
+        is_set_by_next = gap[:2] in ('",', "',") and (name.isupper() or name.startswith("-"))
+        if re.search(r"[;&#)]", gap) or ("," in gap and not is_set_by_next):
+            own = ""
+        names = [own, words_of(prefix[-12:]) if prefix[-1:] in ("-", "_") else ""]
+        if any(_HASH.search(n) or (is_hex and _HEX_NAME.search(n)) for n in names):
+            return True
+        if _SECRET.search(section):
+            return False
+        if _HASH.search(section) or _UUID.fullmatch(self.text, start, end):
+            return True
+        if is_hex:
+            return bool(_BEFORE_HASH.search(before) or _AFTER_HASH.match(after))
+        return end - start > _LONGEST_KEY
+
+    def _section(self, position: int, before: str) -> str:
+        """The name of the list or the mapping around a position, or a flag in the plural."""
+        if flag := re.search(r"(--[\w-]+s)( [^\s;&|-]\S*+)++ $", before):
+            return flag[1]
+        opened = max(map(before.rfind, "[{"))
+        if opened > max(map(before.rfind, "]}")):
+            return _last_name(before[:opened])[0]
+        starts, sections = self._lines
+        return sections[bisect_right(starts, position) - 1]
+
+    @cached_property
+    def _lines(self) -> tuple[list[int], list[str]]:
+        """Where each line starts, and the name of the section that it is indented under."""
+        starts, sections = [], []
+        outer = [(-1, "")]
+        for line in re.finditer(r"(?m)^([ \t-]*+)(.+)", self.text):
+            while outer[-1][0] >= len(line[1]):
+                outer.pop()
+            starts.append(line.start())
+            sections.append(outer[-1][1])
+            header = re.match(r"""["']?([\w.-]++)["']?(?:\s*+[:=].*[\[({]|:)\s*+$""", line[2])
+            unnamed = outer[-1][1] if line[2].strip() in ("{", "[") else ""  # An item of a list.
+            outer.append((len(line[1]), header[1] if header else unnamed))
+        return starts, sections
+
+
+def _is_in_path(prefix: str, after: str, is_hex: bool) -> bool:
+    """A file's path names things. A URL may as well hold a key, so it has to show more."""
+    if after.startswith("@") or re.search(r"hook|/bot|\?|(key|token)/$", prefix):
+        return False
+    if _FILE_PATH.match(prefix) or prefix.endswith(("/d/", "/drive/", "/folders/")):
+        return True
+    in_repository, names_file = _REPOSITORY.search(prefix), _FILE_NAME.match(after)
+    if is_hex:
+        return bool(in_repository or names_file or not _URL.search(prefix))
+    return bool(in_repository and names_file)

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from scale_bema import file_names
 from scale_bema.provenance.manifest import MANIFEST, RECORDS, SECRET
-from scale_bema.provenance.patterns import Syntax
+from scale_bema.provenance.randomness import Syntax
 from scale_bema.provenance.store import STAGING_PREFIX
 
 BEHIND_LINK = "behind a link"

@@ -14,21 +14,23 @@ from typing import Any
 from scale_bema.errors import InputError
 from scale_bema.provenance import contents
 from scale_bema.provenance.config import SnapshotConfig
-from scale_bema.provenance.detection import load_scanner
+from scale_bema.provenance.contents import refuse_if_altered, report_differences
 from scale_bema.provenance.history import inherit_history, read_history
-from scale_bema.provenance.launch import Launch, describe_launch, global_rank, package_versions
-from scale_bema.provenance.listing import Listing, list_project
+from scale_bema.provenance.listing import Listing, Project, find_project, list_project
 from scale_bema.provenance.manifest import (
     MANIFEST,
     SECRET,
     GitState,
+    Launch,
     Manifest,
     describe_changes,
+    describe_launch,
+    global_rank,
+    package_versions,
     read_manifest,
 )
-from scale_bema.provenance.notices import refuse_if_altered, report_differences
-from scale_bema.provenance.project import Project, find_project
 from scale_bema.provenance.rules import PathFilter
+from scale_bema.provenance.secrets import load_scanner
 from scale_bema.provenance.store import File, Snapshot, write_named_snapshot, write_snapshot
 from scale_bema.text import first_few
 

@@ -16,8 +16,14 @@ from typing import Any
 
 from scale_bema.errors import InputError
 from scale_bema.files import atomic_write
-from scale_bema.provenance.launch import Launch
-from scale_bema.provenance.manifest import MANIFEST, RECORDS, FileEntry, Manifest, read_manifest
+from scale_bema.provenance.manifest import (
+    MANIFEST,
+    RECORDS,
+    FileEntry,
+    Launch,
+    Manifest,
+    read_manifest,
+)
 from scale_bema.text import first_few
 
 STAGING_PREFIX = ".unfinished-snapshot-"

@@ -1,15 +1,134 @@
 """What differs between runs: their settings, their commits and packages, and their code."""
 
+import difflib
+import hashlib
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from scale_bema.provenance.redaction import REDACTED
-from scale_bema.report.code_changes import CodeChanges, compare_code, not_compared
-from scale_bema.report.origin import read_origin
+from scale_bema.provenance import Snapshot
+from scale_bema.provenance.manifest import changed_files
+from scale_bema.provenance.rules import syntax_of
+from scale_bema.provenance.secrets import PRIVATE_KEY, REDACTED, find_secrets, replace_secrets
+from scale_bema.report.records import read_origin
 from scale_bema.text import first_few, shortened, shortened_apart
+
+# JOINED report.code_changes:
+# What differs between two code snapshots, file by file, with unified diffs.
+
+MAX_FILES = 200
+MAX_FILE_BYTES, MAX_FILE_LINES = 1_000_000, 10_000
+"""Larger files are not compared: difflib's time grows with the square of the lines."""
+MAX_DIFF_LINES, MAX_TOTAL_LINES = 400, 4000
+
+
+class FileChange(NamedTuple):
+    path: str
+    kind: str
+    diff: list[str]
+    note: str
+    """What the diff leaves out, and why."""
+
+
+class CodeChanges(NamedTuple):
+    paths: dict[str, list[str]]
+    """All that differ, by kind of change."""
+    files: list[FileChange]
+    """The first `MAX_FILES` of them."""
+    hidden: list[str]
+    """Files that both snapshots redacted or left out as secret. They may differ there."""
+
+    @property
+    def unlisted(self) -> int:
+        return sum(map(len, self.paths.values())) - len(self.files)
+
+    def summary(self) -> str:
+        kinds = (f"{kind} {first_few(paths, 5)}" for kind, paths in self.paths.items())
+        return "; ".join(filter(None, [*kinds, not_compared(self.hidden)])) or "the same files"
+
+
+def not_compared(names: list[str]) -> str:
+    return f"redacted values could not be compared in {first_few(names, 5)}" if names else ""
+
+
+class _NotShown(Exception):
+    """Says why a file gets no diff."""
+
+
+def compare_code(old: Snapshot, new: Snapshot) -> CodeChanges:
+    paths = changed_files(old.record.files, new.record.files)
+    changed = [(kind, path) for kind in paths for path in paths[kind]]
+    files, room = [], MAX_TOTAL_LINES
+    for kind, path in changed[:MAX_FILES]:
+        try:
+            if not room:
+                raise _NotShown(f"the diffs have reached {MAX_TOTAL_LINES:,} lines")
+            diff = _diff(_lines(old, path), _lines(new, path))
+        except _NotShown as reason:
+            files.append(FileChange(path, kind, [], f"No diff: {reason}."))
+            continue
+        shown = diff[: min(room, MAX_DIFF_LINES)]
+        room -= len(shown)
+        rest = len(diff) - len(shown)
+        note = f"{rest:,} more line(s) are not shown." if rest else ""
+        if not diff:
+            note = "No line differs, except in a secret or its ending. Its mode may differ."
+        files.append(FileChange(path, kind, shown, note))
+    return CodeChanges(paths, files, sorted({*old.record.altered} & {*new.record.altered}))
+
+
+def _diff(old: list[str], new: list[str]) -> list[str]:
+    """Without the two lines that would name the files."""
+    return [*difflib.unified_diff(_masked(old, new), _masked(new, old), lineterm="")][2:]
+
+
+def _masked(lines: list[str], other: list[str]) -> list[str]:
+    """Hide what stands where the `other` version has a secret, even if no rule finds it here."""
+    starts = {line.partition(REDACTED)[0] for line in other if REDACTED in line}
+    starts, common, masked = {start for start in starts if start.strip()}, set(other), []
+    for line in lines:
+        is_new = line not in common and REDACTED not in line
+        start = max(filter(line.startswith, starts), key=len, default="") if is_new else ""
+        masked.append(start + REDACTED if start else line)
+    return masked
+
+
+def _lines(snapshot: Snapshot, path: str) -> list[str]:
+    entry, file = snapshot.record.files.get(path), snapshot.path / path
+    if entry is None:
+        if path in snapshot.record.skipped:
+            raise _NotShown(f"one snapshot left it out ({snapshot.record.skipped[path]})")
+        return []
+    if "link" in entry:
+        return [f"link to {entry['link']}"]
+    if path in snapshot.record.allowed:
+        raise _NotShown("it was allowed into a snapshot unchecked, and may hold secrets")
+    try:
+        if file.stat().st_size > MAX_FILE_BYTES:
+            raise _NotShown(f"it has more than {MAX_FILE_BYTES:,} bytes")
+        data = file.read_bytes() if file.is_file() else b""
+    except (OSError, ValueError):
+        raise _NotShown("its copy cannot be read") from None
+    # Someone may have put a key back, to run from the copy.
+    if hashlib.sha256(data).hexdigest() != entry.get("sha256"):
+        raise _NotShown("its copy was changed after the snapshot was taken")
+    if b"\0" in data:
+        raise _NotShown("it is binary")
+    if data.count(b"\n") > MAX_FILE_LINES:
+        raise _NotShown(f"it has more than {MAX_FILE_LINES:,} lines")
+    # An earlier release may have missed a secret that this one finds.
+    secrets = find_secrets(data, syntax_of(path, data))
+    if any(secret.rule == PRIVATE_KEY for secret in secrets):
+        raise _NotShown("it holds a private key")
+    text = replace_secrets(data, secrets).decode(errors="backslashreplace").expandtabs(4)
+    return re.split(r"\r?\n", re.sub(r"\r?\n\Z", "", text)) if text else []
+
+
+# JOINED report.differences:
+# What differs between runs: their settings, their commits and packages, and their code.
 
 MAX_PRINTED = 10
 """Rows of a table in the terminal."""

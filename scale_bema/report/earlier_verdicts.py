@@ -8,9 +8,9 @@ from typing import Literal
 
 from scale_bema.averaging.methods import METHODS
 from scale_bema.export.record import read_record
+from scale_bema.export.verdict import Verdict
 from scale_bema.file_names import BEMA_MODEL, BEST_MODEL, POWER_MODEL, TUNED_MODEL, TUNING
-from scale_bema.report import stored
-from scale_bema.run_folder.verdict import Verdict
+from scale_bema.report import records
 from scale_bema.text import against
 
 
@@ -117,5 +117,5 @@ def _current_tuning(run: Path, steps: set[int], logged_step: int) -> _Tuning | N
     """None unless both `tuned/` and its record are there, and of the run's end."""
     if read_record(run / TUNED_MODEL).get("step") not in steps or not (run / TUNING).exists():
         return None
-    tuning = stored.validated(_Tuning, stored.read(run / TUNING), str(run / TUNING))
+    tuning = records.validated(_Tuning, records.read(run / TUNING), str(run / TUNING))
     return tuning if tuning.step in {*steps, logged_step} else None

@@ -8,10 +8,11 @@ from importlib.resources import files
 import jinja2
 from PIL import Image
 
-from scale_bema.report import overlay, picture
+from scale_bema.report import plots as overlay
+from scale_bema.report import plots as picture
 from scale_bema.report.differences import Differences
-from scale_bema.report.log import LIVE, Log, Weights
-from scale_bema.report.run import Run
+from scale_bema.report.records import LIVE, Log, Weights
+from scale_bema.report.summary import Run
 from scale_bema.text import printable, shortened, shortened_apart
 
 MAX_EVALUATIONS = 6

@@ -183,7 +183,7 @@ class Adapter(ABC):
         def intercepted(*args: Any, **kwargs: Any) -> Any:
             if not connected:
                 return method(*args, **kwargs)
-            with ranks.among(self.process_group):
+            with ranks.use_process_group(self.process_group):
                 return wrapper(method, *args, **kwargs)
 
         def undo() -> None:

@@ -50,7 +50,7 @@ class Exchange:
         block quietly. Ranks go separate ways in the block, so there each is a group of its own.
         """
         self._readers = sorted(readers)
-        with suppress(_OtherRankFailed), ranks.among(ranks.ALONE):
+        with suppress(_OtherRankFailed), ranks.use_process_group(ranks.SELF):
             try:
                 yield
                 while self._round(None, torch.empty(0, device=self._device)):

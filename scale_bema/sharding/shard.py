@@ -7,6 +7,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
+from torch.distributed.tensor import DTensor
+
+# JOINED sharding.shard:
+# Where a run of local elements lies in a whole parameter.
 
 Shape = tuple[int, ...]
 Region = tuple[slice, ...]
@@ -152,3 +156,12 @@ class LazyShard(NamedTuple):
     def of(cls, shard: Shard, local: torch.Tensor, dtype: torch.dtype | None = None) -> "LazyShard":
         """The values that `shard` has in the tensor `local`."""
         return cls(shard, dtype or local.dtype, shard.view(local.detach()).__getitem__)
+
+
+# JOINED sharding.dtensor:
+# This rank's part of a tensor that torch may have distributed.
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    # `to_local` goes through autograd, which is too slow for every update.
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor

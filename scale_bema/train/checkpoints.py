@@ -8,21 +8,29 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from scale_bema.checkpoint import atomic
+from scale_bema.averaging.average_set import AverageSet
+from scale_bema.checkpoint import atomic, claim, steps, trainer_state
 from scale_bema.checkpoint.saver import Groups, Saver
+from scale_bema.checkpoint.store import Store
 from scale_bema.checkpoint.tensor_file import DTYPE_CODES
-from scale_bema.errors import CheckpointError, ScaleBemaError
+from scale_bema.checkpoint.trainer_state import ModelDescription, RunRecord, TrainerCheckpoint
+from scale_bema.data import Data
+from scale_bema.errors import CheckpointError, DamagedCheckpointError, InputError, ScaleBemaError
 from scale_bema.export.model_format import ModelFormat
 from scale_bema.export.writer import main_dtype
-from scale_bema.file_names import AVERAGE_STATE, CHECKPOINTS
+from scale_bema.file_names import AVERAGE_STATE, CHECKPOINTS, CONFIG
+from scale_bema.hook import BEMA, saved_state
 from scale_bema.hook.bema import saved_contents
 from scale_bema.parallel import ranks
-from scale_bema.run_folder import average_state, retention, steps, trainer_state
-from scale_bema.run_folder.trainer_state import ModelDescription, RunRecord
 from scale_bema.sharding import assembly, live
 from scale_bema.sharding.adapter import Adapter
+from scale_bema.train import config_file
+from scale_bema.train.config import ResolvedConfig
 from scale_bema.train.job import Job
-from scale_bema.train.resolve import IDENTITY, LATER_IDENTITY
+from scale_bema.train.resolve import EARLIER_MAX_LENGTH, IDENTITY, LATER_IDENTITY
+
+# JOINED train.checkpoints:
+# Saving a run.
 
 
 class Checkpointer:
@@ -56,11 +64,11 @@ class Checkpointer:
         def write(state: Groups, average: Groups) -> None:
             with atomic.staged(steps.folder_for(root, run.step)) as staging:
                 if record:
-                    average_state.write(staging / AVERAGE_STATE, record, average)
+                    saved_state.write(staging / AVERAGE_STATE, record, average)
                 trainer_state.write(staging, model, run, counts, state)
             with ranks.raise_on_all_ranks(CheckpointError, f"Listing {root}"):
                 if ranks.rank() == 0:
-                    retention.tidy(root, keep=job.config.keep_checkpoints)
+                    claim.tidy(root, keep=job.config.keep_checkpoints)
 
         self.saver.save(write, state, average, blocking=blocking or not job.config.async_save)
         job.saved_step = job.step
@@ -101,3 +109,191 @@ def _describe_model(adapter: Adapter, model_format: ModelFormat) -> ModelDescrip
                 files = {path.relative_to(folder): path.read_bytes() for path in written}
     dtypes = {key: DTYPE_CODES[spec.dtype] for key, spec in trained.items()}
     return ModelDescription(dtypes, model_format.renames(trained | others), files)
+
+
+# JOINED train.resume:
+# Choosing the checkpoint that a run goes on from, and restoring it.
+
+
+class Resume:
+    """The run's newest good checkpoint or, if it has none yet, the one that `resume_from` names.
+
+    Every rank calls every method.
+    """
+
+    def __init__(self, folder: Path, own: list[Path], resume_from: str | None) -> None:
+        """`own` are the checkpoints in `folder`, newest first."""
+        self.own = bool(own)
+        self.saved: TrainerCheckpoint | None = None
+        self._folder, self._left, self._asked = folder, list(own), resume_from
+        self._damaged: dict[Path, str] = {}
+        if own:
+            self._open_newest()
+        elif resume_from is not None:
+            with ranks.raise_on_all_ranks(CheckpointError, "Reading the checkpoint"):
+                self.saved = TrainerCheckpoint.open(steps.find_checkpoint(Path(resume_from)))
+
+    def step_back(self, damage: DamagedCheckpointError) -> None:
+        """Take the checkpoint before the one that turned out to have `damage`."""
+        if not self.own:
+            raise damage
+        self._pass_over(damage)
+        self._open_newest()
+
+    def obeyed(self) -> list[str]:
+        """Every `--resume_from` of the run. Raises if the present one would be ignored."""
+        with ranks.raise_on_all_ranks(InputError, "Reading --resume_from"):
+            obeyed = self._obeyed_earlier()
+            if self._asked is None or {*obeyed} & _spellings(self._asked):
+                return obeyed
+            if self.own and self.saved:
+                self._refuse_other(self._asked, self.saved.path)
+            return [*obeyed, *sorted(_spellings(self._asked))]
+
+    def max_length(self) -> int | None:
+        """The `data.max_length` of the checkpoint's run."""
+        assert self.saved
+        if self.saved.run.max_length != 0:
+            return self.saved.run.max_length
+        # Earlier releases kept the value only in the run's config.
+        with suppress(InputError, KeyError, TypeError, ValueError):
+            stored = config_file.read_config(self.saved.path.parent.parent / CONFIG, "YAML")
+            return int(stored["data"]["max_length"] or EARLIER_MAX_LENGTH)
+        return EARLIER_MAX_LENGTH
+
+    def finish(self) -> list[str]:
+        """Set the damaged checkpoints aside, now that a good one is loaded. Returns notes."""
+        notes = []
+        with ranks.raise_on_all_ranks(CheckpointError, "Setting a damaged checkpoint aside"):
+            if ranks.rank() == 0:
+                notes = [
+                    f"Warning: {why} That checkpoint is set aside in {claim.set_aside(path)}."
+                    for path, why in self._damaged.items()
+                ]
+        if self.saved:
+            notes.append(f"Resuming after step {self.saved.run.step}, from {self.saved.path}.")
+        if self.own and self._asked is not None:
+            notes.append(
+                f"That is the run's own newest checkpoint, which takes the place of --resume_from "
+                f"{self._asked}."
+            )
+        return notes
+
+    def _open_newest(self) -> None:
+        while True:
+            try:
+                with ranks.raise_on_all_ranks(CheckpointError, "Reading the checkpoint"):
+                    self.saved = _open_own(self._left[0])
+                return
+            except DamagedCheckpointError as damage:
+                self._pass_over(damage)
+
+    def _pass_over(self, damage: DamagedCheckpointError) -> None:
+        self._damaged[self._left.pop(0)] = str(damage)
+        if not self._left:
+            advice = (
+                "The run has no good checkpoint to go on from, and nothing was changed. To start "
+                "again, choose another --output_dir."
+            )
+            raise DamagedCheckpointError(" ".join([*self._damaged.values(), advice]))
+
+    def _obeyed_earlier(self) -> list[str]:
+        if not (self.own and self.saved):
+            return []
+        if self.saved.run.resume_from is not None:
+            return self.saved.run.resume_from
+        with suppress(InputError, AttributeError):  # a broken config must not stop a resume
+            # The first release kept the value only there.
+            if value := config_file.read_config(self._folder / CONFIG, "YAML").get("resume_from"):
+                return sorted(_spellings(value))
+        return []
+
+    def _refuse_other(self, asked: str, newest: Path) -> None:
+        same = (newest, self._folder, self._folder / CHECKPOINTS)
+        if Path(asked).resolve() not in map(Path.resolve, same):
+            refusal = (
+                f"--resume_from is {asked}, but the run in {self._folder} would go on from its own "
+                f"{newest}. Leave --resume_from out for that, or choose another --output_dir for a "
+                f"new run."
+            )
+            raise InputError(" ".join([*self._damaged.values(), refusal]))
+
+
+def _open_own(path: Path) -> TrainerCheckpoint:
+    """Under too high a number, a checkpoint would pass for the newest at every launch."""
+    saved = TrainerCheckpoint.open(path)
+    if steps.step_of(path) != saved.run.step:
+        raise DamagedCheckpointError(f"{path} is misnamed: it holds step {saved.run.step}.")
+    return saved
+
+
+def _spellings(path: str) -> set[str]:
+    """As typed, which stays the same when a mount moves, and as an absolute path."""
+    return {str(Path(path)), str(Path(path).resolve())}
+
+
+def check_resumable(
+    saved: TrainerCheckpoint, config: ResolvedConfig, data: Data, *, own: bool
+) -> None:
+    """Raise if `config` describes another run. `own` is False for `--resume_from`."""
+    record = saved.run
+    changes = [
+        f"{name} was {value} and is now {getattr(config, name)}"
+        for name, value in record.settings.items()
+        if value != getattr(config, name) and (own or name == "engine")
+    ]
+    default = {"optimizer.type": "adamw"}  # a record may name it or leave it out
+    before, now = default | record.optimization, default | config.backend.optimization()
+    changes += [
+        f"{name} was {before.get(name)} and is now {now.get(name)}"
+        for name in before | now
+        if before.get(name) != now.get(name) and (own or name == "optimizer.type")
+    ]
+    if own and record.bema and not config.bema.enabled:
+        changes.append("it had --bema, whose average would be lost")
+    if record.bema and (averages := config.bema.averages()):
+        changes += [f"bema.{c}" for c in averages.changes_since(AverageSet.from_json(record.bema))]
+    if changes:
+        raise InputError(
+            f"{saved.path} belongs to a run with other settings: {'; '.join(changes)}. Use those "
+            f"settings to go on with it, or another --output_dir for a new run."
+        )
+    if own and data.fingerprint != record.data:
+        raise InputError(
+            f"{saved.path} belongs to a run on other examples: {data.change_since(record.data)}. "
+            f"{how_to_change_data(saved)}"
+        )
+    if record.step > config.steps:
+        raise InputError(f"{saved.path} is past the end of this run of {config.steps} steps.")
+
+
+def how_to_change_data(saved: TrainerCheckpoint) -> str:
+    return (
+        f"To go on with other training examples, give --resume_from {saved.path} and another "
+        "--output_dir."
+    )
+
+
+def restore_training(job: Job, saved: TrainerCheckpoint) -> None:
+    """Load all but the average."""
+    saved.restore(job.backend.adapter, job.backend.optimizer_states())
+    job.backend.load_counters(saved.run.counters)
+    job.step, job.examples = saved.run.step, saved.run.examples
+
+
+def restore_average(bema: BEMA, saved: TrainerCheckpoint) -> list[str]:
+    """Returns notes on the averages that start or end here."""
+    if saved.run.bema is None:
+        step = max(saved.run.step, bema.config.update_after)
+        return [f"The checkpoint has no BEMA state, so the average starts at step {step}."]
+    with ranks.raise_on_all_ranks(CheckpointError, "Reading the checkpoint"):
+        folder = saved.average_folder()
+        _, progress = saved_state.settings(Store(folder, saved_state.KIND).meta)
+    bema.load(folder)
+    before, now = progress.origins.keys(), {method.key for method in bema.averages.methods}
+    if before - now:
+        return [f"The checkpoint's power average is dropped: method {bema.config.method} has none."]
+    if before and now - before:
+        added = ", ".join(sorted(now - before))
+        return [f"These averages are new, and start at step {saved.run.step}: {added}."]
+    return []

@@ -13,14 +13,13 @@ import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 
 from scale_bema.errors import InputError
-from scale_bema.train import config_file, rivals
+from scale_bema.train import config_file, settings
 from scale_bema.train.backends.base import BackendSettings
 from scale_bema.train.backends.deepspeed.settings import DeepSpeedSettings
 from scale_bema.train.backends.megatron.settings import MegatronSettings
 from scale_bema.train.config_file import EMPTY
-from scale_bema.train.help import format_help
+from scale_bema.train.help import format_help, is_foreign_spelling, suggestion
 from scale_bema.train.settings import ResolvedSettings, Settings
-from scale_bema.train.suggestions import is_foreign_spelling, suggestion
 
 BACKENDS = {"deepspeed": DeepSpeedSettings, "megatron": MegatronSettings}
 _MAX_SIZE = 2**20
@@ -155,7 +154,7 @@ def _check_source(names: Collection[str], values: Any) -> None:
         config_file.refuse_huge_integers(values[name], name)
         if values[name] is None and not _is_optional(name):
             raise ValueError(f"{name} cannot be null. Give it a value, or leave it out.")
-    for name in rivals.overridden({name: values[name] for name in names}):
+    for name in settings.overridden({name: values[name] for name in names}):
         values[name] = getattr(Settings, name)
 
 

@@ -10,20 +10,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from scale_bema import file_names
+from scale_bema.checkpoint import claim
 from scale_bema.data import Data, DataConfig
-from scale_bema.data.cache.load import CacheUnusable, load_cached
-from scale_bema.data.examples import WEIGHTED
+from scale_bema.data.cache import CacheUnusable, load_cached
+from scale_bema.data.examples import WEIGHTED, Heartbeat, Loader
 from scale_bema.data.held_out import Earlier
-from scale_bema.data.loader import Loader, Pulse
 from scale_bema.errors import InputError
 from scale_bema.parallel import ranks
-from scale_bema.run_folder import claim
 from scale_bema.train import model
+from scale_bema.train.checkpoints import Resume, how_to_change_data
 from scale_bema.train.config import RunConfig
 from scale_bema.train.evaluation import Interrupted
 from scale_bema.train.preemption import StopSignals
 from scale_bema.train.resolve import output_dir
-from scale_bema.train.resume import Resume, how_to_change_data
 
 T = TypeVar("T")
 PULSE_SECONDS = 0.5
@@ -88,9 +87,9 @@ def _load(loader: Loader, signals: StopSignals, say: Callable[[str], None]) -> D
     """Rank 0 fills the cache, then one rank on each host that does not see it. Then all read."""
     loaded: list[Data] = []
 
-    def from_cache(my_turn: bool, pulse: Pulse) -> None:
+    def from_cache(my_turn: bool, heartbeat: Heartbeat) -> None:
         if my_turn and not loaded:
-            loaded.append(load_cached(loader, pulse, say))
+            loaded.append(load_cached(loader, heartbeat, say))
 
     if loader.config.uses_cache:
         hosts = ranks.broadcast_object(ranks.gather_object(socket.gethostname()))
@@ -115,8 +114,8 @@ class _RankFailed(Exception):
     pass
 
 
-def _on_all_ranks(load: Callable[[Pulse], T], signals: StopSignals) -> T:
-    """Run `load(pulse)`, which may take hours on one rank and no time on another.
+def _on_all_ranks(load: Callable[[Heartbeat], T], signals: StopSignals) -> T:
+    """Run `load(heartbeat)`, which may take hours on one rank and no time on another.
 
     The ranks meet twice a second until all are done. So no collective runs into its timeout, and
     an error or a signal on one rank soon ends the work of all.
@@ -133,14 +132,14 @@ def _on_all_ranks(load: Callable[[Pulse], T], signals: StopSignals) -> T:
         due = time.monotonic() + PULSE_SECONDS
         return bool(busy)
 
-    def pulse() -> None:
+    def heartbeat() -> None:
         if time.monotonic() > due:
             meet(working=True)
 
     error = None
     with suppress(_RankFailed):
         try:
-            data = load(pulse)
+            data = load(heartbeat)
         except (Interrupted, _RankFailed):
             raise
         except Exception as raised:

@@ -14,7 +14,7 @@ from typing import Any, NoReturn, TextIO
 
 from scale_bema.errors import ScaleBemaError
 from scale_bema.parallel.launcher_exit import on_launcher_exit
-from scale_bema.provenance.launch import global_rank
+from scale_bema.provenance.manifest import global_rank
 from scale_bema.train.preemption import StopSignals
 
 QUIET_SECONDS = 20.0
@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
             import torch.distributed as dist
 
-            from scale_bema.train.run import train
+            from scale_bema.train.trainer import train
 
             train(config, signals)
             dist.destroy_process_group()

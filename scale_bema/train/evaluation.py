@@ -5,15 +5,15 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from scale_bema.averaging.choice import Choice
+from scale_bema.averaging.average_set import Choice
 from scale_bema.batches.balance import stable_argsort
 from scale_bema.errors import InputError
-from scale_bema.hook.console import Advance
-from scale_bema.hook.held_out import HeldOut, Score, mean
+from scale_bema.hook.finish import HeldOut, Score, mean
+from scale_bema.hook.reporting import Advance
 from scale_bema.parallel import ranks
-from scale_bema.train.bema_settings import BEMASettings
 from scale_bema.train.job import Job
 from scale_bema.train.preemption import StopSignals
+from scale_bema.train.settings import BEMASettings
 
 
 class Interrupted(Exception):

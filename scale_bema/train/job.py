@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from scale_bema.batches import GlobalBatch
+from scale_bema.checkpoint.trainer_state import LoRARecord
 from scale_bema.data import Data
 from scale_bema.data.store import Examples
 from scale_bema.export.model_format import ModelFormat
 from scale_bema.hook import BEMA
-from scale_bema.run_folder.frozen_base import LoRARecord
 from scale_bema.train.backends.base import TrainBackend
 from scale_bema.train.backends.batching import MicroBatches
 from scale_bema.train.config import ResolvedConfig

@@ -1,20 +1,51 @@
 """The training loop."""
 
+import hashlib
 import math
 
 from scale_bema.errors import NonFiniteError
-from scale_bema.hook.measurements import reported
+from scale_bema.hook.reporting import reported
 from scale_bema.metrics import MetricLogger
 from scale_bema.parallel import ranks
-from scale_bema.train import malloc, schedule
+from scale_bema.train import malloc
 from scale_bema.train.checkpoints import Checkpointer
-from scale_bema.train.display import Display
 from scale_bema.train.evaluation import Evaluator, Interrupted
-from scale_bema.train.exact_match.evaluator import ExactMatch
+from scale_bema.train.exact_match import ExactMatch
 from scale_bema.train.job import Job
 from scale_bema.train.preemption import StopSignals
 from scale_bema.train.profiling import Profiler
-from scale_bema.train.step_metrics import StepMeter
+from scale_bema.train.progress import Display, StepMeter
+from scale_bema.train.settings import ResolvedSettings
+
+# JOINED train.schedule:
+# The learning rate and the random seed of a step. Both follow from its number alone.
+
+
+def learning_rate(settings: ResolvedSettings, step: int) -> float:
+    """For `step`, counted from 1. The first step after warm-up has the peak."""
+    warmup = settings.lr_warmup_iters
+    if step <= warmup:
+        return settings.lr * step / warmup
+    decay = settings.steps - warmup
+    if settings.lr_decay_style == "wsd":
+        decay = settings.lr_wsd_decay_iters or min(decay, math.ceil(settings.steps / 10))
+    progress = max(0, step - 1 - (settings.steps - decay)) / decay
+    remaining = {
+        "constant": 1.0,
+        "linear": 1 - progress,
+        "wsd": 1 - progress,
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+    }[settings.lr_decay_style]
+    return settings.min_lr + (settings.lr - settings.min_lr) * remaining
+
+
+def step_seed(seed: int, step: int) -> int:
+    """Hashed, so that adding a rank's number never gives the seed of a neighbouring step."""
+    return 1 + int.from_bytes(hashlib.sha256(f"{seed}/{step}".encode()).digest()[:4]) // 4
+
+
+# JOINED train.loop:
+# The training loop.
 
 MAX_SKIPS = 5
 """Steps in a row that the engine may skip before the run counts as diverged."""
@@ -77,8 +108,8 @@ class Loop:
         job.step += 1
         job.examples += len(rows)
 
-        job.backend.reseed(schedule.step_seed(config.seed, job.step))
-        lr = schedule.learning_rate(config, job.step)
+        job.backend.reseed(step_seed(config.seed, job.step))
+        lr = learning_rate(config, job.step)
         result = job.backend.train_step(batch.share, batch.loss_tokens, lr)
 
         saver = self._checkpointer.saver

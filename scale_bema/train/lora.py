@@ -6,13 +6,11 @@ from typing import Any
 
 import torch
 
+from scale_bema.checkpoint import trainer_state
+from scale_bema.checkpoint.trainer_state import LoRARecord, TrainerCheckpoint
 from scale_bema.errors import InputError, UnsupportedError
-from scale_bema.run_folder import frozen_base
-from scale_bema.run_folder.frozen_base import LoRARecord
-from scale_bema.run_folder.trainer_state import TrainerCheckpoint
 from scale_bema.sharding.adapter import Adapter
-from scale_bema.train.lora_settings import ALL_LINEAR
-from scale_bema.train.settings import ResolvedSettings
+from scale_bema.train.settings import ALL_LINEAR, ResolvedSettings
 
 
 def add_adapters(model: Any, settings: ResolvedSettings) -> None:
@@ -87,7 +85,7 @@ def record(settings: ResolvedSettings, adapter: Adapter) -> LoRARecord | None:
         return None
     return LoRARecord(
         settings=adapters,
-        base_checksum=frozen_base.checksum(adapter.unaveraged()),
+        base_checksum=trainer_state.checksum(adapter.unaveraged()),
         eos_token_id=adapter.exported_model.generation_config.eos_token_id,
     )
 

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from scale_bema.data.embedded import embedded_tokenizer
 from scale_bema.errors import InputError
-from scale_bema.export.json_files import token_ids
+from scale_bema.export.config_files import token_ids
 from scale_bema.file_names import MERGED_MODEL
 
 

@@ -9,7 +9,7 @@ import transformers
 from scale_bema.averaging.average_set import AverageSet
 from scale_bema.averaging.blend import THETA0
 from scale_bema.errors import InputError
-from scale_bema.export import hub_kernels
+from scale_bema.export import libraries
 from scale_bema.train.config import ResolvedConfig, RunConfig
 from scale_bema.train.lora import add_adapters
 from scale_bema.train.model import model_config
@@ -63,7 +63,7 @@ def _on_meta_device(hf_config: Any) -> torch.nn.Module:
     if layers > MAX_LAYERS:
         raise InputError(f"The model has {layers:,} layers, and the limit is {MAX_LAYERS:,}.")
     try:
-        with torch.device("meta"), hub_kernels.restricted():
+        with torch.device("meta"), libraries.restricted():
             return transformers.AutoModelForCausalLM.from_config(
                 hf_config, trust_remote_code=False, attn_implementation="eager"
             )

@@ -1,22 +1,135 @@
 """Filling in what the user left open, from the engine's config, the checkpoint and the hardware."""
 
 import hashlib
+import math
 from dataclasses import asdict, fields, replace
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from scale_bema.averaging.average_set import AverageSet
-from scale_bema.averaging.choice import Choice
+from scale_bema.averaging.average_set import AverageSet, Choice
 from scale_bema.averaging.config import suited_update_freq
+from scale_bema.checkpoint.trainer_state import RunRecord
 from scale_bema.data.config import CACHE_SETTINGS, DataConfig
 from scale_bema.errors import InputError, UnsupportedError
-from scale_bema.run_folder.trainer_state import RunRecord
-from scale_bema.train import derived
-from scale_bema.train.bema_settings import BEMASettings
 from scale_bema.train.config import ResolvedConfig, RunConfig
-from scale_bema.train.settings import Precision, Settings
+from scale_bema.train.settings import RIVALS, BEMASettings, Precision, Settings
+
+# JOINED train.derived:
+# The batch, the length and the warm-up, where they are given relative to the run.
+
+DEFAULT_MICRO_BATCH_SIZE = 2
+
+
+def relative_settings(settings: Settings, json_accumulation: int | None = None) -> dict[str, float]:
+    """While these stay the same, a resumed run keeps the warm-up and batch that they first gave."""
+    found = {"warmup_ratio": settings.warmup_ratio}
+    count = settings.gradient_accumulation_steps or json_accumulation
+    if count and not settings.global_batch_size:
+        found["rank_batch_size"] = (settings.micro_batch_size or DEFAULT_MICRO_BATCH_SIZE) * count
+    return {name: value for name, value in found.items() if value}
+
+
+def accumulated_batch(
+    config: RunConfig,
+    settings: Settings,
+    data_ranks: int,
+    earlier: RunRecord | None,
+    notes: list[str],
+) -> int:
+    count = settings.gradient_accumulation_steps or 1
+    if (stated := config.backend.accumulation_steps()) not in (None, count):
+        raise InputError(
+            f"gradient_accumulation_steps is {count}, but {config.backend.config_file()} makes it "
+            f'{stated}. Leave the setting out, or write "auto" in the file.'
+        )
+    batch, product = _product(count, settings, data_ranks)
+    if settings.global_batch_size not in (None, batch):
+        raise InputError(
+            f"{product}, but global_batch_size is {settings.global_batch_size}. Give one of them."
+        )
+    if earlier and (before := earlier.settings["global_batch_size"]) != batch:
+        unchanged = earlier.relative.get("rank_batch_size") == batch // data_ranks
+        if unchanged and not settings.global_batch_size:
+            notes.append(f"{product}, but the run keeps its global batch of {before}.")
+            return before
+        notes.append(f"{product}, where the checkpoint's global batch was {before}.")
+    return batch
+
+
+def batch_from_json(
+    config: RunConfig,
+    settings: Settings,
+    data_ranks: int,
+    earlier: RunRecord | None,
+    notes: list[str],
+    *,
+    resumes: bool,
+) -> int:
+    """The global batch where only the engine's config file states the accumulation."""
+    batch, product = _product(config.backend.accumulation_steps() or 1, settings, data_ranks)
+    product = f"In {config.backend.config_file()}, {product}"
+    asked = settings.global_batch_size
+    if not resumes and asked not in (None, batch):
+        raise InputError(
+            f'{product}, but global_batch_size is {asked}. Leave that out, or write "auto".'
+        )
+    if resumes and earlier and (before := earlier.settings["global_batch_size"]) != batch:
+        share = batch // data_ranks
+        if earlier.relative.get("rank_batch_size", share) == share:  # only the ranks have changed
+            notes.append(f"{product}, but the run keeps its global batch of {before}.")
+            return asked or before
+    return asked or batch
+
+
+def _product(count: int, settings: Settings, data_ranks: int) -> tuple[int, str]:
+    micro = settings.micro_batch_size or DEFAULT_MICRO_BATCH_SIZE
+    batch = count * micro * data_ranks
+    return batch, (
+        f"gradient_accumulation_steps={count} × micro_batch_size={micro} × {data_ranks} "
+        f"data-parallel rank(s) is {batch}"
+    )
+
+
+def length(
+    settings: Settings,
+    batch: int,
+    epoch_size: int | None,
+    earlier: RunRecord | None,
+    notes: list[str],
+) -> dict[str, int | None]:
+    """`steps` and `lr_warmup_iters`, with the settings that they were derived from unset."""
+    steps, warmup = settings.steps, settings.lr_warmup_iters
+    if settings.epochs:
+        if epoch_size is None:
+            return {}
+        # Counted from the checkpoint, whose steps may have had another size under `resume_from`.
+        step, seen = (earlier.step, earlier.examples) if earlier else (0, 0)
+        steps = max(1, step + math.ceil((_decimal(settings.epochs) * epoch_size - seen) / batch))
+    if settings.warmup_ratio:
+        warmup = _warmup(settings.warmup_ratio, steps, earlier, notes)
+    return {"steps": steps, "lr_warmup_iters": warmup, **dict.fromkeys(RIVALS)}
+
+
+def _warmup(ratio: float, steps: int, earlier: RunRecord | None, notes: list[str]) -> int:
+    warmup = math.ceil(_decimal(ratio) * steps)
+    if earlier and earlier.relative.get("warmup_ratio") == ratio:
+        warmup = earlier.settings["lr_warmup_iters"]
+        notes.append(f"The warm-up is {warmup} steps, as before.")
+    else:
+        notes.append(f"warmup_ratio={ratio} is a warm-up of {warmup} steps.")
+    return warmup
+
+
+def _decimal(number: float) -> Fraction:
+    """The number as it was typed. In floats, 0.07 × 100 would be rounded up to 8."""
+    return Fraction(str(number))
+
+
+# JOINED train.resolve:
+# Filling in what the user left open, from the engine's config, the checkpoint and the hardware.
 
 IDENTITY = (
     *("engine", "model", "precision", "seed", "global_batch_size", "clip_grad", "weight_decay"),
@@ -49,7 +162,7 @@ def _named_folder(config: RunConfig, data_config: DataConfig) -> Path:
     bema = config.bema.averages() and config.bema.given()
     named = [getattr(config, name) for name in IDENTITY]
     named += [config.backend.config_file(), config.resume_from]
-    later = derived.relative_settings(config) | {name: getattr(config, name) for name in LATER_IDENTITY}
+    later = relative_settings(config) | {name: getattr(config, name) for name in LATER_IDENTITY}
     later |= {"epochs": config.epochs, "lora": config.lora.adapters()} | config.backend.identity()
     named += [(name, value) for name, value in later.items() if value]
     digest = hashlib.sha256(repr((named, data, bema)).encode()).hexdigest()
@@ -79,7 +192,7 @@ def resolve(
         if "min_lr" in chosen and settings.min_lr and settings.lr_decay_style == "constant":
             raise InputError("min_lr is set, but would have no effect: lr_decay_style is constant.")
     layout = config.backend.layout(world_size, model_config)
-    micro = settings.micro_batch_size or derived.DEFAULT_MICRO_BATCH_SIZE
+    micro = settings.micro_batch_size or DEFAULT_MICRO_BATCH_SIZE
     accumulation = config.backend.accumulation_steps()
     defaults = {
         "micro_batch_size": micro,
@@ -94,14 +207,14 @@ def resolve(
     values = {field.name: getattr(settings, field.name) for field in fields(Settings)}
     values |= {name: value for name, value in defaults.items() if values[name] is None}
     if settings.gradient_accumulation_steps:
-        values["global_batch_size"] = derived.accumulated_batch(
+        values["global_batch_size"] = accumulated_batch(
             config, settings, layout.data, earlier, notes
         )
     elif accumulation:
-        values["global_batch_size"] = derived.batch_from_json(
+        values["global_batch_size"] = batch_from_json(
             config, settings, layout.data, earlier, notes, resumes=resumes
         )
-    values |= derived.length(settings, values["global_batch_size"], epoch_size, earlier, notes)
+    values |= length(settings, values["global_batch_size"], epoch_size, earlier, notes)
     if adapters := settings.lora.adapters():
         if layout.tensor > 1:
             raise UnsupportedError("--lora does not work with tensor_parallel.autotp_size.")
@@ -112,7 +225,7 @@ def resolve(
     saved = earlier.optimization if earlier and resumes else None
     values["backend"] = backend.for_model(model_config, saved, notes)
     values["bema"] = _bema(settings.bema, values["steps"], earlier, notes)
-    relative = derived.relative_settings(settings, accumulation)
+    relative = relative_settings(settings, accumulation)
     return ResolvedConfig(**values, layout=layout, relative=relative), notes
 
 

@@ -1,18 +1,217 @@
 """The trainer's settings that every engine takes. The optimizer's have Megatron's names."""
 
 import math
-from dataclasses import dataclass, field
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from scale_bema.averaging.average_set import AverageSet
+from scale_bema.averaging.config import BEMAConfig
 from scale_bema.data import DataConfig
 from scale_bema.errors import InputError, UnsupportedError
 from scale_bema.metrics import MetricsConfig
 from scale_bema.parallel.layout import Layout
 from scale_bema.provenance import SnapshotConfig
-from scale_bema.train.bema_settings import BEMASettings
-from scale_bema.train.exact_match.settings import ExactMatchSettings
-from scale_bema.train.lora_settings import LoRASettings
 from scale_bema.train.profiling import ProfileConfig
+
+# JOINED train.bema_settings:
+# The trainer's settings under `bema`.
+
+_AVERAGE_SETTINGS = [setting.name for setting in fields(BEMAConfig)]
+
+
+@dataclass
+class BEMASettings:
+    """Weight averaging, as in docs/methods.md.
+
+    Unset values are `BEMAConfig`'s defaults.
+    """
+
+    enabled: bool | None = None
+    """Average the weights. A bare `--bema`, or any other setting here, turns it on."""
+    update_freq: int | None = None
+    """Steps between updates. By default chosen to suit the run's length."""
+    ema_power: float | None = None
+    """How fast β, the newest weights' share of the EMA, decays. By default 0.5."""
+    bias_power: float | None = None
+    """How fast α, the size of the bias correction, decays. By default 0.2. 0 is the strongest
+    correction, not none."""
+    lag: float | None = None
+    """Steps of head start for the schedules of α and β. By default 10."""
+    update_after: int | None = None
+    """The step at which the average starts. By default 0."""
+    multiplier: float | None = None
+    """How far one step moves the schedules of α and β. By default 1."""
+    min_ema_multiplier: float | None = None
+    """The least that β decays to. By default 0."""
+    method: str | None = None
+    """The kind of average, such as `bema`, `ema` or `power`. By default `auto`: BEMA with its
+    correction measured."""
+    decay: float | None = None
+    """A constant decay for each update, in place of β's schedule."""
+    gamma: float | None = None
+    """The power average weighs step τ by τ^γ. By default 17."""
+    extra: dict[str, dict[str, int | float | str | None]] = field(default_factory=dict)
+    """More averages, each with the settings in which it differs: `{slow: {update_freq: 50}}`."""
+    offload: Literal["theta0", "all"] | None = None
+    """The part of the state to keep in pinned host memory."""
+    tune: bool | None = None
+    """At the end, fit the weights to ship on the held-out examples. By default on whenever
+    averaging is. False turns it off, whatever else is set."""
+    tune_examples: int | None = None
+    """How many held-out examples that fit takes; the others test its result. By default a
+    quarter, and at most 256."""
+
+    def __post_init__(self) -> None:
+        if self.tune_examples is not None and self.tune_examples < 1:
+            raise InputError(f"bema.tune_examples must be at least 1, not {self.tune_examples}.")
+        for name, own in self.extra.items():
+            if unknown := own.keys() - _AVERAGE_SETTINGS:
+                raise InputError(
+                    f"bema.extra.{name} has no setting {min(unknown)!r}. It takes "
+                    f"{', '.join(_AVERAGE_SETTINGS)}."
+                )
+        self.averages()
+
+    @property
+    def tunes(self) -> bool:
+        """Whether a run that averages also tunes."""
+        return self.tune is not False
+
+    def given(self) -> dict[str, Any]:
+        """The settings that shape the averages, as far as they are set."""
+        values = {name: getattr(self, name) for name in _AVERAGE_SETTINGS}
+        values["extra"] = self.extra or None
+        return {name: value for name, value in values.items() if value is not None}
+
+    def averages(self) -> AverageSet | None:
+        """The run's averages, or None if averaging is off."""
+        asked = self.given() or self.offload or self.tune or self.tune_examples
+        on = asked if self.enabled is None else self.enabled
+        return AverageSet.from_json(self.given()) if on else None
+
+
+# JOINED train.lora_settings:
+# The trainer's settings under `lora`.
+
+ALL_LINEAR = "all-linear"
+MAX_RANK = 4096
+MAX_ALPHA = 2**20
+
+
+@dataclass
+class LoRASettings:
+    """Training low-rank adapters with PEFT, on a frozen model. Needs `--engine deepspeed`."""
+
+    enabled: bool | None = None
+    """Train adapters in place of all weights. A bare `--lora`, or any other setting here, turns
+    it on."""
+    r: int | None = None
+    """The rank of each adapter (16)."""
+    alpha: float | None = None
+    """An adapter's output is scaled by alpha / r. By default twice r."""
+    target_modules: str | list[str] | None = None
+    """The layers to adapt, by the ends of their names, such as `q_proj v_proj`. By default
+    `all-linear`: every linear layer but the output layer."""
+
+    def __post_init__(self) -> None:
+        if self.r is not None and not 1 <= self.r <= MAX_RANK:
+            raise InputError(f"lora.r must be from 1 to {MAX_RANK:,}, not {self.r}.")
+        if self.alpha is not None and not 0 < self.alpha <= MAX_ALPHA:
+            raise InputError(
+                f"lora.alpha must be above 0 and at most {MAX_ALPHA:,}, not {self.alpha}."
+            )
+        if not (targets := self._targets()) or (ALL_LINEAR in targets and len(targets) > 1):
+            raise InputError(
+                f"lora.target_modules must be names of layers, or {ALL_LINEAR} alone, not "
+                f"{self.target_modules!r:.80}."
+            )
+
+    def adapters(self) -> dict[str, Any] | None:
+        """The settings that shape the adapters, with defaults filled in. None if LoRA is off."""
+        asked = self.r or self.alpha or self.target_modules
+        if not (asked if self.enabled is None else self.enabled):
+            return None
+        r = self.r or 16
+        return {"r": r, "alpha": float(self.alpha or 2 * r), "target_modules": self._targets()}
+
+    def _targets(self) -> list[str]:
+        """Spaces, commas, brackets and quotes all separate names."""
+        given = ALL_LINEAR if self.target_modules is None else self.target_modules
+        text = given if isinstance(given, str) else " ".join(given)
+        return sorted(set(re.findall(r"[^\s,\[\]'\"]+", text)))
+
+
+# JOINED train.exact_match.settings:
+# The trainer's settings under `exact_match`.
+
+_LIMITS = {"max_new_tokens": 2**20, "batch_size": 2**16}
+
+
+@dataclass
+class ExactMatchSettings:
+    """Scoring greedy answers to the held-out prompts. Needs `--engine deepspeed`."""
+
+    enabled: bool | None = None
+    """At each evaluation, report the share of answers that equal the held-out ones. A bare
+    `--exact_match`, or any other setting here, turns it on."""
+    answer_after: str = ""
+    """Compare only the line that follows the last such marker, such as '####' for GSM8K, and
+    numbers by their value. By default whole answers are compared."""
+    max_new_tokens: int | None = None
+    """The longest answer to generate. By default twice the longest held-out one."""
+    batch_size: int | None = None
+    """Prompts that one data-parallel rank answers at once (16)."""
+    tune: bool = False
+    """Tune the weights to ship by exact match in place of loss. Needs `--bema`."""
+
+    def __post_init__(self) -> None:
+        for name, limit in _LIMITS.items():
+            if (value := getattr(self, name)) is not None and not 1 <= value <= limit:
+                raise InputError(f"exact_match.{name} must be from 1 to {limit:,}, not {value}.")
+        if self.answer_after.isspace():
+            raise InputError("exact_match.answer_after must be a marker, and is blank.")
+
+    @property
+    def on(self) -> bool:
+        asked = self.answer_after or self.max_new_tokens or self.batch_size or self.tune
+        return bool(asked if self.enabled is None else self.enabled)
+
+    @property
+    def tunes(self) -> bool:
+        return self.on and self.tune
+
+
+# JOINED train.rivals:
+# Pairs of settings that give the same quantity, one directly and one relative to the run.
+
+RIVALS = {
+    "epochs": "steps",
+    "warmup_ratio": "lr_warmup_iters",
+    "gradient_accumulation_steps": "global_batch_size",
+}
+
+
+def overridden(given: Mapping[str, Any]) -> list[str]:
+    """The settings of earlier config files that `given`, one file or the flags, replaces.
+
+    Raises if it has both of a pair. A batch's two may agree, which `resolve` checks.
+    """
+    for relative, what in (("epochs", "length"), ("warmup_ratio", "warm-up")):
+        both = given.get(relative), given.get(direct := RIVALS[relative])
+        if None not in both and any(both):
+            raise InputError(
+                f"{relative} is {given[relative]} and {direct} is {given[direct]}, but both set "
+                f"the run's {what}. Give one of them."
+            )
+    pairs = RIVALS | {direct: relative for relative, direct in RIVALS.items()}
+    names = [name for name in pairs if given.get(name) is not None]
+    return [pairs[name] for name in names if given.get(pairs[name]) is None]
+
+
+# JOINED train.settings:
+# The trainer's settings that every engine takes. The optimizer's have Megatron's names.
 
 Precision = Literal["fp32", "bf16", "fp16"]
 DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scale_bema import BEMAConfig, attach
-from scale_bema.averaging import native
+from scale_bema.averaging import kernels
 from scale_bema.averaging.kernels import CPU_CHUNK
 from scale_bema.errors import InputError, NonFiniteError, UsageError
 from tests import oracle
@@ -64,7 +64,7 @@ def test_every_read_matches_the_oracle_and_changes_nothing(settings, seed):
 @pytest.mark.parametrize("method", ["bema", "ema", "ouema", "dema"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_tensor_of_several_chunks_in_torch_alone(dtype, method, monkeypatch):
-    monkeypatch.setattr(native, "library", lambda: None)
+    monkeypatch.setattr(kernels, "library", lambda: None)
     values = torch.randn(3, 2 * CPU_CHUNK + 3, generator=torch.Generator().manual_seed(0)).to(dtype)
     model, optimizer, bema = scripted(values[0], update_freq=1, method=method)
     optimizer.step([values[1]])

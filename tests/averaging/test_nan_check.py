@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from scale_bema.averaging.nan_check import NaNCheck
+from scale_bema.averaging.state import NaNCheck
 from scale_bema.sharding.shard import Shard
 
 SHARDS = [[Shard("a", (1000,), (0,), (1000,)), Shard("b", (1000,), (0,), (1000,), start=2000)]]

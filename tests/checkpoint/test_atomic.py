@@ -11,9 +11,8 @@ from contextlib import suppress
 
 import pytest
 
-from scale_bema.checkpoint import atomic
+from scale_bema.checkpoint import atomic, claim
 from scale_bema.errors import CheckpointError
-from scale_bema.run_folder import retention
 from tests.checkpoint import faults
 from tests.ranks import run_ranks
 
@@ -68,7 +67,7 @@ def test_leftovers_of_earlier_releases_are_tidied_and_nothing_else(tmp_path):
         fill(tmp_path / name, "half", PARTS[:1])
     for name in (".step-3.previous", *others):
         fill(tmp_path / name, "whole")
-    retention.tidy(tmp_path)
+    claim.tidy(tmp_path)
     assert names(tmp_path) == sorted([*others, "step-3"]) and read(tmp_path / "step-3") == "whole"
 
 

@@ -14,10 +14,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from scale_bema import BEMAConfig, attach
-from scale_bema.checkpoint import checksummed_json
+from scale_bema.checkpoint import integrity
 from scale_bema.checkpoint.store import Store
 from scale_bema.errors import CheckpointError, DamagedCheckpointError
-from scale_bema.run_folder.average_state import KIND
+from scale_bema.hook.saved_state import KIND
 from tests import SAMPLES, oracle
 from tests.averaging.scripted import scripted
 from tests.compatibility.test_stored_averages import TRAJECTORY
@@ -75,12 +75,12 @@ def refusal(kind, work, *args):
 
 def edit(state, change):
     """Call `change(manifest, first_index)`, and store both with valid checksums."""
-    manifest, _ = checksummed_json.read(state / "manifest.json")
-    index, _ = checksummed_json.read(state / "rank-00000.json")
+    manifest, _ = integrity.read(state / "manifest.json")
+    index, _ = integrity.read(state / "rank-00000.json")
     files = manifest["files"]
     change(manifest, index)
-    files["rank-00000"] = checksummed_json.write(state / "rank-00000.json", index)
-    checksummed_json.write(state / "manifest.json", manifest)
+    files["rank-00000"] = integrity.write(state / "rank-00000.json", index)
+    integrity.write(state / "manifest.json", manifest)
 
 
 @pytest.mark.parametrize("name", FILES)

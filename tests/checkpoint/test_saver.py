@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.distributed import destroy_process_group
 
 from scale_bema import CheckpointError, NonFiniteError
-from scale_bema.checkpoint import atomic, host_memory
+from scale_bema.checkpoint import atomic, saver
 from tests import oracle
 from tests.checkpoint import faults
 from tests.contract.suite import CONFIG, SETTINGS, arrays, assert_close, exported, train
@@ -126,10 +126,10 @@ def on_two_ranks(folder):
     expected = oracle.average(train(job, range(5)), **SETTINGS)
 
     # Each rank's copy alone would fit, and the two ranks share a host.
-    patch.setattr(host_memory, "available", lambda: 1.7 * bema.state_bytes)
+    patch.setattr(saver, "available", lambda: 1.7 * bema.state_bytes)
     with pytest.warns(match="has no room") if dist.get_rank() == 0 else nullcontext():
         assert bema.save(folder / "blocked", blocking=False).done()
-    patch.setattr(host_memory, "available", lambda: 1e9)
+    patch.setattr(saver, "available", lambda: 1e9)
 
     future = bema.save(folder / "state", blocking=False)
     job.step(5)  # its collectives would deadlock with a save on the same group
@@ -254,5 +254,5 @@ def test_a_cgroup_limits_the_room(membership, job, contents, expected, tmp_path,
     (tmp_path / "meminfo").write_text("MemFree:    1 kB\nMemAvailable:   50000000 kB\n")
     (tmp_path / "cgroup").write_text(membership)
     for name, path in {"MEMINFO": "meminfo", "MEMBERSHIP": "cgroup", "CGROUPS": ""}.items():
-        monkeypatch.setattr(host_memory, name, tmp_path / path)
-    assert host_memory.available() == expected
+        monkeypatch.setattr(saver, name, tmp_path / path)
+    assert saver.available() == expected

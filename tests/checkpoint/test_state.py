@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from scale_bema.checkpoint import atomic, tensor_file
 from scale_bema.checkpoint.store import SPAN_BYTES, Store
 from scale_bema.errors import CheckpointError, DamagedCheckpointError
-from scale_bema.run_folder.average_state import KIND
+from scale_bema.hook.saved_state import KIND
 from scale_bema.sharding.shard import Shard
 from tests.averaging.scripted import read, scripted
 

@@ -16,8 +16,8 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from scale_bema.checkpoint import store, tensor_file
-from scale_bema.checkpoint.restore import PendingLoad
-from scale_bema.checkpoint.store import open_files, stored_box
+from scale_bema.checkpoint.store import rank_file, reader
+from scale_bema.checkpoint.store.reader import PendingLoad
 from scale_bema.errors import UnsupportedError
 from scale_bema.sharding.shard import LazyShard, Shard
 from tests.engines.torch.jobs import PRELOAD
@@ -85,7 +85,7 @@ def assert_loads(folder, seed):
 
 
 def assert_as_documented(folder, seed):
-    """A reader made from docs/formats.md, of json, zlib and safetensors."""
+    """A reader made from docs/development.md, of json, zlib and safetensors."""
     manifest, tensors = json.loads((folder / "manifest.json").read_text()), model(seed)
     assert manifest.pop("crc32") == zlib.crc32(json.dumps(manifest).encode())
     for stem, checksum in manifest["files"].items():
@@ -118,7 +118,7 @@ def assert_as_documented(folder, seed):
 def test_one_rank_reads_other_boxes_than_it_wrote(seed, tmp_path, monkeypatch):
     if seed % 2:  # blocks that straddle spans, and rows that are too long to read whole
         monkeypatch.setattr(tensor_file, "BLOCK_BYTES", 100_000)
-        monkeypatch.setattr(stored_box, "_SCRATCH_BYTES", 24)
+        monkeypatch.setattr(reader, "_SCRATCH_BYTES", 24)
     write(tmp_path, seed)
     assert_as_documented(tmp_path, seed)
     assert_loads(tmp_path, seed)
@@ -195,5 +195,5 @@ def test_each_file_is_opened_once_whatever_ulimit_allows(limit, expected, writte
 @pytest.mark.parametrize("mappings", [0, 2, math.inf])
 def test_files_beyond_the_descriptors_give_the_same_values(mappings, written, monkeypatch):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (0, 0))
-    monkeypatch.setattr(open_files, "MAX_MAPPINGS", mappings)
+    monkeypatch.setattr(rank_file, "MAX_MAPPINGS", mappings)
     assert_loads(written / "0", 0)

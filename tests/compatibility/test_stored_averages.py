@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from scale_bema.checkpoint.store import Store
-from scale_bema.run_folder.average_state import KIND
+from scale_bema.hook.saved_state import KIND
 from scale_bema.sharding.shard import Shard
 from tests import SAMPLES, oracle
 from tests.averaging.scripted import read, scripted

@@ -315,7 +315,7 @@ def save_state(build, folder):
 def load_state(build, folder):
     """Second half, in another layout: the state must come through bit for bit."""
     from scale_bema.checkpoint import store
-    from scale_bema.run_folder import average_state
+    from scale_bema.hook import saved_state
 
     job = build()
     for through_dcp in (False, True):
@@ -327,7 +327,7 @@ def load_state(build, folder):
         assert bema.step == 4
         bema.save(folder / "again")
         bema.detach()
-        stores = [store.Store(folder / name, average_state.KIND) for name in ("state", "again")]
+        stores = [store.Store(folder / name, saved_state.KIND) for name in ("state", "again")]
         for group in ("ema", "theta0", "recent.power"):
             for key, spec in stores[0].tensors[group].items():
                 # Padding rows may differ in number between layouts.

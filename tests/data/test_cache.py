@@ -15,10 +15,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from scale_bema.data import DataConfig, Order, load_data
-from scale_bema.data.cache import keys, mapping
+from scale_bema.data import DataConfig, Order, cache, load_data, mapping
 from scale_bema.data.order import shuffle
-from scale_bema.data.readers import source, stamp
+from scale_bema.data.readers import files, source
 from scale_bema.data.sources import Source
 from scale_bema.errors import InputError, ScaleBemaError
 from tests.data.helpers import BYTES, contents, marked, tokenizer_with, write_jsonl, write_pairs
@@ -38,7 +37,7 @@ TEMPLATE = (
 @pytest.fixture(autouse=True)
 def settled(monkeypatch):
     """Stamps are trusted at once, as they are for a file that was written some seconds ago."""
-    monkeypatch.setattr(stamp, "CLOCK_TICK", 0)
+    monkeypatch.setattr(files, "CLOCK_TICK", 0)
 
 
 @pytest.fixture
@@ -122,10 +121,10 @@ def test_the_data_is_what_it_was_before_there_was_a_cache(config, workers):
 def test_a_relaunch_reads_no_row_and_hashes_no_data(config, made, monkeypatch):
     first = cached(config)
     assert made() == 1124
-    hash_files = keys._hash_files
+    hash_files = cache._hash_files
     monkeypatch.setattr(Source, "__init__", lambda *args, **kwargs: pytest.fail("rows were read"))
     monkeypatch.setattr(
-        keys,
+        cache,
         "_hash_files",
         lambda f: pytest.fail("hashed") if f[0].suffix == ".jsonl" else hash_files(f),
     )
@@ -231,7 +230,7 @@ def test_the_end_of_the_tokenising_process_is_an_error(config, workers, monkeypa
 
 @pytest.mark.parametrize("tick", [0, 1000], ids=["old file", "new file"])
 def test_an_edit_that_keeps_size_and_mtime_is_seen(small, monkeypatch, tick):
-    monkeypatch.setattr(stamp, "CLOCK_TICK", tick)
+    monkeypatch.setattr(files, "CLOCK_TICK", tick)
     before = cached(small)
     edit_unnoticeably(Path(small.train), b"Say 3", b"Say x")
     assert before != cached(small) == uncached(small)
@@ -273,11 +272,11 @@ def test_other_settings_tokenizers_templates_and_libraries_are_seen(small, tmp_p
     found = [cached(*case) for case in cases]
     assert found == [uncached(*case) for case in cases]
     assert len({each["fingerprint"] for each in found}) == len(cases)
-    before = keys.software_key()
+    before = cache.software_key()
     (tmp_path / "tokenizers-99.dist-info").mkdir()
     (tmp_path / "tokenizers-99.dist-info/METADATA").write_text("Name: tokenizers\nVersion: 99\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert keys.software_key() != before
+    assert cache.software_key() != before
 
 
 def test_a_template_is_cached_only_if_its_date_is_fixed(small):

@@ -12,7 +12,7 @@ import pytest
 
 from scale_bema.data import tokenization
 from scale_bema.data.embedded import EOS, embedded_texts
-from scale_bema.data.readers import expansion, json_rows
+from scale_bema.data.readers import files, json_rows
 from scale_bema.errors import InputError
 from tests.data.helpers import load, write_jsonl
 
@@ -22,8 +22,8 @@ PROSE = " ".join(embedded_texts()[:60])
 
 @pytest.fixture
 def low_limits(monkeypatch):
-    monkeypatch.setattr(expansion, "FREE_BYTES", 500_000)
-    monkeypatch.setattr(expansion, "FREE_LINES", 10_000)
+    monkeypatch.setattr(files, "FREE_BYTES", 500_000)
+    monkeypatch.setattr(files, "FREE_LINES", 10_000)
 
 
 @pytest.mark.parametrize("suffix", PACKERS)
@@ -36,7 +36,7 @@ def test_a_file_that_unpacks_hugely_is_refused(tmp_path, low_limits, suffix, con
 
 @pytest.mark.parametrize("suffix", PACKERS)
 def test_prose_may_be_of_any_size(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(expansion, "FREE_BYTES", 0)
+    monkeypatch.setattr(files, "FREE_BYTES", 0)
     (tmp_path / f"a.txt.{suffix}").write_bytes(PACKERS[suffix].compress(PROSE.encode()))
     assert sum(e.response_len for e in load(tmp_path / f"a.txt.{suffix}").train) == len(PROSE)
 

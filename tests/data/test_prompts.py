@@ -7,10 +7,9 @@ from itertools import count
 
 import pytest
 
-from scale_bema.data.chat import examples
+from scale_bema.data.chat import answers as examples
 from scale_bema.data.formatting import RowFormatter
-from scale_bema.data.rows import Row
-from scale_bema.data.schema import Schema
+from scale_bema.data.rows import Row, Schema
 from scale_bema.data.tokenization import RowTokenizer
 from scale_bema.errors import InputError
 from tests.data.helpers import published, tokenizer_with

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scale_bema.data import DataConfig, Order, load_data
-from scale_bema.data.mixture import Mixture, whole_numbers
+from scale_bema.data.order import Mixture, whole_numbers
 from scale_bema.errors import InputError
 from scale_bema.train.config import parse_config
 from scale_bema.train.resolve import output_dir

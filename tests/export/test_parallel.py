@@ -85,7 +85,7 @@ def random_layouts(folder):
         write(folder / "together", share(tensors, seed), limit)
         if dist.get_rank() == 0:
             torch.testing.assert_close(loaded(folder / "together"), tensors, rtol=0, atol=0)
-            with ranks.among(ranks.ALONE):
+            with ranks.use_process_group(ranks.SELF):
                 whole = [LazyShard.of(Shard.whole(k, t.shape), t) for k, t in tensors.items()]
                 write(folder / "alone", whole, limit)
             assert contents(folder / "together") == contents(folder / "alone")

@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
-from scale_bema.checkpoint import checksummed_json
+from scale_bema.checkpoint import integrity
 from scale_bema.cli.main import main
 from scale_bema.errors import ScaleBemaError
 from tests.contract.suite import exported
@@ -189,9 +189,9 @@ def test_the_trainer_and_a_checkpoint_without_these_files_give_the_same_folder(t
 
     # Version 1 of the format has only what Transformers 5 saves.
     [stored] = folder.glob("checkpoints/*/model_files")
-    manifest, _ = checksummed_json.read(stored.parent / "state/manifest.json")
+    manifest, _ = integrity.read(stored.parent / "state/manifest.json")
     del manifest["meta"]["file_checksums"]
-    checksummed_json.write(stored.parent / "state/manifest.json", manifest)
+    integrity.write(stored.parent / "state/manifest.json", manifest)
     shutil.rmtree(stored)
     AutoModelForCausalLM.from_pretrained(tmp_path / "model").save_pretrained(stored)
     AutoTokenizer.from_pretrained(tmp_path / "model").save_pretrained(stored)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from scale_bema import BEMAConfig, attach
-from scale_bema.averaging import kernels, pinned
+from scale_bema.averaging import kernels, placement
 from scale_bema.errors import NonFiniteError
 from tests import oracle
 from tests.averaging.kernel_cases import arithmetic
@@ -97,8 +97,8 @@ def test_pinned_state_takes_no_more_than_its_size(monkeypatch):
     images = torch.randn(1, 2**10 + 1, 32, 32, device="cuda").to(memory_format=torch.channels_last)
     gc.collect()  # or the state of earlier checks could be released here
     released = []
-    monkeypatch.setattr(pinned._Pages, "__del__", noting(pinned._Pages.__del__, released))
-    on_host = pinned.host_like(images, torch.float32).copy_(images)
+    monkeypatch.setattr(placement._Pages, "__del__", noting(placement._Pages.__del__, released))
+    on_host = placement.host_like(images, torch.float32).copy_(images)
     assert on_host.is_pinned() and on_host.stride() == images.stride()
     assert torch.equal(on_host, images.cpu())
     del on_host

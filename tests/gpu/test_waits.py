@@ -71,7 +71,7 @@ def test_skipped_steps_are_left_out_without_a_wait(seed):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_device_that_is_far_behind_gives_the_same_average(seed, monkeypatch):
-    monkeypatch.setattr("scale_bema.averaging.host_copy.HostCopy.has_arrived", lambda _: False)
+    monkeypatch.setattr("scale_bema.averaging.placement.HostCopy.has_arrived", lambda _: False)
     settings, overflows, offload = random_case(seed)
     job = Scaled(offload, **settings)
     for overflow in overflows:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from scale_bema.provenance.launch import global_rank
+from scale_bema.provenance.manifest import global_rank
 from tests.train.backends.megatron import runs
 
 if __name__ == "__main__":

@@ -10,9 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scale_bema.errors import CheckpointError
-from scale_bema.hook import console
-from scale_bema.hook.finish import claim, finish
-from scale_bema.hook.held_out import CannotScore, HeldOut, Score
+from scale_bema.hook import reporting
+from scale_bema.hook.finish import CannotScore, HeldOut, Score, claim, finish
 from tests.averaging.scripted import read, scripted
 from tests.contract.suite import exported
 
@@ -197,9 +196,9 @@ def test_a_run_replaces_only_what_it_goes_on_from(tmp_path):
 
 
 def test_work_that_takes_a_while_says_how_long_is_left(monkeypatch, capsys):
-    monkeypatch.setattr(console, "FIRST_SECONDS", 0.3)
+    monkeypatch.setattr(reporting, "FIRST_SECONDS", 0.3)
     printed = ""
-    with console.heartbeat("Tuning", 4) as advance:
+    with reporting.heartbeat("Tuning", 4) as advance:
         advance(1)
         for _ in range(3000):
             if printed := capsys.readouterr().out:

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from scale_bema.cli.main import main
-from scale_bema.report.run import LIVE, Weights, read_run
+from scale_bema.report.summary import LIVE, Weights, read_run
 from tests import SAMPLES
 from tests.metrics.logs import dump
 

@@ -7,7 +7,7 @@ import pytest
 from scale_bema.errors import InputError
 from scale_bema.parallel.launch import discover, launcher
 
-ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+SELF = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
 TORCHRUN = {"RANK": "9", "WORLD_SIZE": "16", "MASTER_ADDR": "a", "MASTER_PORT": "1"}
 SBATCH = {"SLURM_JOB_ID": "77", "SLURM_NTASKS": "16", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
 SRUN = SBATCH | {
@@ -41,7 +41,7 @@ def test_the_innermost_launcher_counts(env, expected):
 
 @pytest.mark.parametrize("env", [{}, SBATCH, {"PMI_SIZE": "1"}, {"LOCAL_RANK": "3"}])
 def test_a_process_alone_is_a_job_of_one(env):
-    assert discover(env, gpus=0) == ALONE
+    assert discover(env, gpus=0) == SELF
 
 
 def test_srun_needs_no_more_than_its_own_variables():

@@ -11,10 +11,9 @@ from contextlib import suppress
 
 import pytest
 
-from scale_bema.checkpoint import atomic
+from scale_bema.checkpoint import atomic, claim
 from scale_bema.errors import InputError, ScaleBemaError
 from scale_bema.parallel import lock
-from scale_bema.run_folder import claim, retention
 from tests.checkpoint import faults
 
 pytestmark = [
@@ -182,7 +181,7 @@ def test_a_job_that_was_taken_for_dead_changes_nothing_more(start, tmp_path, mon
         os.kill(first.process.pid, signal.SIGCONT)
         assert "lost its lock" in first(leave)
         assert "lost its lock" in first(begin_save, root / "step-2")
-        assert "lost its lock" in first(retention.tidy, root, 1)
+        assert "lost its lock" in first(claim.tidy, root, 1)
         assert "lost its lock" in first(claim.write_text, tmp_path / "config.yaml", "")
         first(leave)
         assert contents(tmp_path) == before

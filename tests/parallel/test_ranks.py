@@ -18,7 +18,7 @@ def merges():
     results = [ranks.reduce_dict(mine, operator.add), ranks.reduce_dict(mine)]
     some = dist.new_group([1, 2, 4])
     if me in (1, 2, 4):
-        with ranks.among(some):
+        with ranks.use_process_group(some):
             results.append(ranks.reduce_dict(mine, operator.add))
     return results
 
@@ -38,7 +38,7 @@ def test_dicts_are_merged_on_the_first_rank_in_rank_order():
 
 def connects():
     ranks.CONNECT_SECONDS, me = 2, dist.get_rank()
-    with ranks.among(ranks.side_group()):
+    with ranks.use_process_group(ranks.side_group()):
         time.sleep(3 * me)  # once formed, the group waits as long as any other
         merged = ranks.reduce_dict({me: me})
     if me:
@@ -59,7 +59,7 @@ def times_out():
         side = ranks.side_group()
         ranks.set_timeout_on_all_groups(timedelta(seconds=1))
     if dist.get_rank() == 0:
-        with ranks.among(side), pytest.raises(RuntimeError, match="Timed out"):
+        with ranks.use_process_group(side), pytest.raises(RuntimeError, match="Timed out"):
             ranks.all_reduce_sum([1])
     else:
         time.sleep(3)

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from scale_bema.errors import CheckpointError
-from scale_bema.weights import open_weights
+from scale_bema.export.weights import open_weights
 from tests.posthoc.folders import average, command, random_run, record, refusal, weights, write
 
 SHARD, INDEX = "model-00001-of-00004.safetensors", "model.safetensors.index.json"

@@ -9,9 +9,8 @@ import pytest
 import yaml
 
 from scale_bema.provenance import redact
-from scale_bema.provenance.detection import find_secrets, find_secrets_in_all
-from scale_bema.provenance.redaction import replace_secrets
 from scale_bema.provenance.rules import syntax_of
+from scale_bema.provenance.secrets import find_secrets, find_secrets_in_all, replace_secrets
 from tests.provenance.repo import all_bytes, commit, manifest, snap, tree, write
 
 ALPHANUMERIC = string.ascii_letters + string.digits

@@ -4,9 +4,9 @@ import json
 from dataclasses import asdict
 from html.parser import HTMLParser
 
+from scale_bema.export.verdict import Comparison, Verdict
 from scale_bema.metrics.attempts import next_attempt, record_attempt
-from scale_bema.report.run import read_run
-from scale_bema.run_folder.verdict import Comparison, Verdict
+from scale_bema.report.summary import read_run
 
 MIX = {"weights": "mix", "mix": {"power": 0.75, "live": 0.25}}
 

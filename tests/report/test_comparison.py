@@ -16,9 +16,10 @@ from scale_bema.cli.main import main
 from scale_bema.metrics.attempts import next_attempt, record_attempt
 from scale_bema.provenance import Snapshot, SnapshotConfig, take_snapshot
 from scale_bema.provenance.manifest import read_manifest
-from scale_bema.report import code_changes, overlay
+from scale_bema.report import differences as code_changes
+from scale_bema.report import plots
 from scale_bema.report.differences import compare
-from scale_bema.report.run import read_run
+from scale_bema.report.summary import read_run
 from tests import SAMPLES
 from tests.report.runs import Page, make_run, shipped, write_exports, write_trainer_state
 
@@ -66,7 +67,7 @@ def test_each_run_has_one_colour_and_its_own_numbers(tmp_path):
             read_run(make_run(tmp_path / str(n), held_out, rows=rows), f"{'_' * 30}{n}{'x' * 30}")
         )
     training, held_out = Figure().add_subplot(), Figure().add_subplot()
-    assert overlay.overlay_training(training, runs) and overlay.overlay_held_out(held_out, runs)
+    assert plots.overlay_training(training, runs) and plots.overlay_held_out(held_out, runs)
     colours = {line.get_color(): line.get_ydata()[0] for line in training.lines}
     assert [*colours.values()] == [*range(8)]
     for colour, n in colours.items():

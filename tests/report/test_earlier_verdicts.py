@@ -6,7 +6,7 @@ import math
 import pytest
 
 from scale_bema.errors import InputError
-from scale_bema.report.run import read_run
+from scale_bema.report.summary import read_run
 from tests.report.runs import (
     make_pretrain_run,
     make_run,

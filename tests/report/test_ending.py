@@ -7,8 +7,8 @@ import shlex
 import pytest
 
 from scale_bema.errors import InputError
-from scale_bema.report.log import read_log
-from scale_bema.report.run import read_run
+from scale_bema.report.records import read_log
+from scale_bema.report.summary import read_run
 from tests.report.runs import (
     MIX,
     make_pretrain_run,

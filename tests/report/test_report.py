@@ -11,9 +11,9 @@ import pytest
 from matplotlib.figure import Figure
 
 from scale_bema.cli.main import main
-from scale_bema.report import panels, picture
-from scale_bema.report.log import Log
-from scale_bema.report.run import read_run
+from scale_bema.report import plots
+from scale_bema.report.records import Log
+from scale_bema.report.summary import read_run
 from tests import SAMPLES
 from tests.report.runs import Page, make_run, shipped, write_exports
 
@@ -32,7 +32,7 @@ def drawn(panel, run):
 def test_the_panels_show_the_runs_numbers(tmp_path):
     held_out = {10: LOSSES | {"slow/dema": 4}, 30: LOSSES | {"ema": math.nan, "tuned": 0.5}}
     run = read_run(make_run(tmp_path / "run", held_out, resumes=[20]), "run")
-    axes, lines = drawn(panels.held_out, run)
+    axes, lines = drawn(plots.held_out, run)
     assert lines["BEMA"] == [[10, 1], [30, 1]] and lines["tuned"] == [[30, 0.5]]
     assert lines["DEMA (slow)"] == [[10, 4]] and lines["not finite"][0][0] == 30
     assert axes.collections[0].get_segments()[0][0, 0] == 20
@@ -44,8 +44,8 @@ def test_the_legend_is_not_cut_off(names, tmp_path):
     folder = make_run(tmp_path / "run", {10: losses, 30: losses}, resumes=[20])
     run = read_run(folder, "run" + "".join(names))
     for image in [
-        *picture.plots([run]).values(),
-        *picture.plots([run] * len(names or "ab")).values(),
+        *plots.plots([run]).values(),
+        *plots.plots([run] * len(names or "ab")).values(),
     ]:
         pixels = np.asarray(image)
         assert (pixels[:, [0, 1, -2, -1]] == 255).all() and (pixels[[0, 1, -2, -1]] == 255).all()
@@ -56,7 +56,7 @@ def test_a_million_steps_are_thinned_without_losing_a_spike():
     losses[[123_456, 900_000]] = 501, np.nan
     run = Log(array("d", np.arange(1.0, 10**6 + 1).tobytes()))
     run.losses.frombytes(losses.tobytes())
-    axes, lines = drawn(panels.training, run)
+    axes, lines = drawn(plots.training, run)
     means = lines["mean and range of 1,000 steps"]
     assert len(means) == 1000 and means[123] == [123_500.5, 1.5] and means[900][1] == 1
     assert axes.get_ylim()[1] >= 501 and [x for x, _ in lines["not finite"]] == [900_500.5]
@@ -75,7 +75,7 @@ def test_names_stay_text(tmp_path, capsys):
     assert {rf"It holds {average}\x1b at step 30.", "<i>", "<script>"} <= set(page.text)
     assert [source[:22] for source in page.images.values()] == ["data:image/png;base64,"] * 2
     assert "\x1b" not in capsys.readouterr().out
-    axes, _ = drawn(panels.held_out, read_run(run, name))
+    axes, _ = drawn(plots.held_out, read_run(run, name))
     assert f"BEMA ({average})" in [text.get_text() for text in axes.figure.legends[0].get_texts()]
 
 

@@ -32,16 +32,16 @@ def train(model, inputs, rates, batch):
 
 
 def launch_and_die_in(step, argv):
-    from scale_bema.train import schedule
+    from scale_bema.train import loop
 
-    step_seed = schedule.step_seed
+    step_seed = loop.step_seed
 
     def dying(seed, now):
         if now == step:
             os.kill(os.getpid(), signal.SIGKILL)
         return step_seed(seed, now)
 
-    schedule.step_seed = dying
+    loop.step_seed = dying
     return runs.launch(argv)
 
 

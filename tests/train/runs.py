@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from scale_bema.averaging.choice import Choice
+from scale_bema.averaging.average_set import Choice
 from scale_bema.cli.main import main
 from scale_bema.errors import ScaleBemaError
 from tests.engines.deepspeed.launch import on_ranks
@@ -69,7 +69,7 @@ def launch(argv, cwd="."):
     """On a rank: one launch of the trainer. Returns its losses, or the error that it raised."""
     from scale_bema.train.config import parse_config
     from scale_bema.train.preemption import StopSignals
-    from scale_bema.train.run import train
+    from scale_bema.train.trainer import train
 
     os.chdir(cwd)
     try:

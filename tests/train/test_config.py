@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from scale_bema import BEMAConfig
+from scale_bema.checkpoint.claim import CONFIG_HEADER
 from scale_bema.errors import InputError, ScaleBemaError
-from scale_bema.run_folder.claim import CONFIG_HEADER
 from scale_bema.train.backends.deepspeed.engine_config import engine_config
 from scale_bema.train.config import parse_config
 from scale_bema.train.resolve import output_dir, resolve

@@ -24,7 +24,7 @@ def launch(argv, log, send=None):
     """Logs the first line of each part that is made. On reaching the third it may `send` a signal
     to its rank, and then takes far longer than any test may.
     """
-    from scale_bema.data.cache import mapping
+    from scale_bema.data import mapping
 
     rank, encode = os.getpid(), mapping._encode
 

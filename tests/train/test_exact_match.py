@@ -12,9 +12,9 @@ import torch.distributed as dist
 
 from scale_bema.data import DataConfig, load_data
 from scale_bema.errors import ScaleBemaError
-from scale_bema.hook.held_out import HeldOut
+from scale_bema.hook.finish import HeldOut
 from scale_bema.train.config import parse_config
-from scale_bema.train.exact_match.answers import final_answer
+from scale_bema.train.exact_match import final_answer
 from scale_bema.train.resolve import output_dir
 from tests.engines.deepspeed.launch import on_ranks
 from tests.train import plain, runs
@@ -71,7 +71,7 @@ def write_rows(path, rows):
 
 def last_turns(path):
     from scale_bema.data.embedded import embedded_tokenizer
-    from scale_bema.train.exact_match.answers import AnswerReader
+    from scale_bema.train.exact_match import AnswerReader
 
     tokenizer = embedded_tokenizer()
     data = load_data(DataConfig(train=str(path), eval=str(path), max_length=120), tokenizer)
@@ -182,16 +182,16 @@ def test_whole_answers_under_autotp_of_a_run_that_is_over(learnt, tmp_path, caps
 
 
 def launch_and_signal_while_generating(argv):
-    from scale_bema.train.exact_match import evaluator
+    from scale_bema.train import exact_match
 
-    greedy = evaluator.greedy
+    greedy = exact_match.greedy
 
     def signalling(*arguments):
         if dist.get_rank() == 1:
             os.kill(os.getpid(), signal.SIGTERM)
         return greedy(*arguments)
 
-    evaluator.greedy = signalling
+    exact_match.greedy = signalling
     return runs.launch(argv)
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import pytest
 
 from scale_bema.errors import InputError
-from scale_bema.train import config, suggestions
+from scale_bema.train import config, help
 from scale_bema.train import help as trainer_help
 from scale_bema.train.config import BACKENDS, parse_config
-from scale_bema.train.suggestions import suggestion
+from scale_bema.train.help import suggestion
 
 
 def test_no_option_lacks_a_description():
@@ -119,8 +119,8 @@ def test_only_settings_that_exist_are_suggested(name, meant):
 
 
 def test_no_foreign_spelling_is_a_setting_and_each_note_has_its_spelling():
-    noted = {name for names in suggestions._NOTES for name in names.split()}
-    assert noted <= suggestions._OURS.keys() - config._TYPES.keys() == suggestions._OURS.keys()
+    noted = {name for names in help._NOTES for name in names.split()}
+    assert noted <= help._OURS.keys() - config._TYPES.keys() == help._OURS.keys()
 
 
 def test_a_groups_name_stands_for_its_switch():

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from scale_bema.cli.main import main as cli
 from scale_bema.errors import ScaleBemaError
-from scale_bema.hook.held_out import HeldOut
+from scale_bema.hook.finish import HeldOut
 from scale_bema.train.config import parse_config
 from scale_bema.train.lora import add_adapters
 from scale_bema.train.model import model_config

@@ -105,8 +105,7 @@ def _step_with(builds, path, cases):
     import deepspeed
 
     from scale_bema.engines.deepspeed import cpu
-    from scale_bema.train.backends.deepspeed.engine_config import engine_config
-    from scale_bema.train.backends.deepspeed.optimizer_ops import build_or_replace
+    from scale_bema.train.backends.deepspeed.engine_config import build_or_replace, engine_config
     from scale_bema.train.config import parse_config
     from scale_bema.train.resolve import resolve
 

@@ -22,14 +22,14 @@ def planned(*flags):
 
 def _state_bytes(flags):
     from scale_bema.parallel import ranks
-    from scale_bema.train import model, resolve, run
+    from scale_bema.train import model, resolve, trainer
     from scale_bema.train.config import parse_config
 
     asked = parse_config(["--bema", *flags])
     model_config = model.model_config(asked.model)
     config, _ = resolve.resolve(asked, ranks.world_size(), model_config)
-    backend = run.build_backend(config, model_config, 2)
-    return run.attach_averages(backend, config.bema.averages(), config).state_bytes
+    backend = trainer.build_backend(config, model_config, 2)
+    return trainer.attach_averages(backend, config.bema.averages(), config).state_bytes
 
 
 def megatron(tensor=1, pipeline=1, *more):

@@ -30,13 +30,13 @@ def slow_launch(argv):
 
 
 def logged(argv):
-    from scale_bema.hook import console
+    from scale_bema.hook import reporting
 
     class Hurried(threading.Event):
         def wait(self, timeout=None):
             return super().wait(timeout and timeout / 500)
 
-    console.threading = type("threading", (), {"Event": Hurried, "Thread": threading.Thread})
+    reporting.threading = type("threading", (), {"Event": Hurried, "Thread": threading.Thread})
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         slow_launch(argv)
     return printed.getvalue()
@@ -77,13 +77,13 @@ def test_a_terminal_gets_bars_with_the_time_left(inputs, tmp_path):
 
 
 def printed_by_a_slow_program(argv):
-    from scale_bema.train import config, entry, results, run
+    from scale_bema.train import config, entry, trainer
 
     entry.QUIET_SECONDS = 0.1
     slowed(config, "parse_config", 0.6)  # like the imports, before anything is printed
-    slowed(run, "read_data", 0.6)
-    slowed(run, "build_backend", 0.6)
-    slowed(results, "export", 2)
+    slowed(trainer, "read_data", 0.6)
+    slowed(trainer, "build_backend", 0.6)
+    slowed(trainer, "export", 2)
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         entry.main([*map(str, argv)])
     return printed.getvalue()

@@ -10,8 +10,8 @@ import sys
 import pytest
 import torch.distributed as dist
 
+from scale_bema.checkpoint import claim
 from scale_bema.cli.main import main as cli
-from scale_bema.run_folder import claim
 from tests.engines.deepspeed.launch import on_ranks
 from tests.ranks import RankFailed
 from tests.train import runs
@@ -54,16 +54,16 @@ def test_goes_on_in_another_layout(world_size, stage, inputs, whole, tmp_path):
 
 def launch_and_signal(argv, number, step):
     """The last rank alone gets a signal, during `step`."""
-    from scale_bema.train import schedule
+    from scale_bema.train import loop
 
-    step_seed = schedule.step_seed
+    step_seed = loop.step_seed
 
     def signalling(seed, now):
         if now == step and dist.get_rank() == dist.get_world_size() - 1:
             os.kill(os.getpid(), number)
         return step_seed(seed, now)
 
-    schedule.step_seed = signalling
+    loop.step_seed = signalling
     return runs.launch(argv)
 
 
@@ -78,7 +78,7 @@ def test_a_signal_on_one_rank_saves_and_stops_all(inputs, whole, tmp_path):
 
 def launch_and_die(argv, victim, module, function):
     """Rank `victim` is killed on its first call of a function."""
-    import scale_bema.train.run  # noqa: F401
+    import scale_bema.train.trainer  # noqa: F401
 
     if dist.get_rank() == victim:
         owner = sys.modules[f"scale_bema.{module}"]

@@ -23,9 +23,9 @@ def checkpoint_files(folder):
 
 def launch_with(argv, actions):
     """`actions` maps a step to what happens just before it. Writes wait for "release"."""
-    from scale_bema.train import schedule
+    from scale_bema.train import loop
 
-    released, step_seed = faults.held_writes(pytest.MonkeyPatch()), schedule.step_seed
+    released, step_seed = faults.held_writes(pytest.MonkeyPatch()), loop.step_seed
 
     def acting(seed, step):
         if actions.get(step) == "release":
@@ -42,7 +42,7 @@ def launch_with(argv, actions):
                 time.sleep(0.01)
         return step_seed(seed, step)
 
-    schedule.step_seed = acting
+    loop.step_seed = acting
     return runs.launch(argv)
 
 

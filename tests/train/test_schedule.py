@@ -9,8 +9,8 @@ import yaml
 
 from scale_bema.errors import InputError
 from scale_bema.train.config import parse_config
+from scale_bema.train.loop import learning_rate
 from scale_bema.train.resolve import output_dir, resolve
-from scale_bema.train.schedule import learning_rate
 from tests.engines.deepspeed.launch import on_ranks
 from tests.train import plain, runs
 from tests.train.test_config import from_yaml, resolved

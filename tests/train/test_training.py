@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from scale_bema.data import Order
-from scale_bema.hook.held_out import HeldOut
+from scale_bema.hook.finish import HeldOut
 from tests import ROOT, oracle
 from tests.engines.deepspeed.launch import on_ranks
 from tests.train import runs

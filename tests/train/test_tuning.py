@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from scale_bema.report.run import read_run
+from scale_bema.report.summary import read_run
 from tests.engines.deepspeed.launch import on_ranks
 from tests.ranks import RankFailed
 from tests.train.runs import (

@@ -11,10 +11,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from scale_bema.checkpoint import checksummed_json, tensor_file
-from scale_bema.checkpoint.store.checksums import SPAN_BYTES, of_spans
+from scale_bema.checkpoint import integrity, tensor_file
 from scale_bema.checkpoint.store.index import MANIFEST, VERSION, RankedLayout, encode_checksums
-from scale_bema.checkpoint.store.rank_file import stem_of
+from scale_bema.checkpoint.store.rank_file import SPAN_BYTES, of_spans, stem_of
 from scale_bema.errors import CheckpointError
 from scale_bema.parallel import ranks
 from scale_bema.sharding import assembly
@@ -43,12 +42,12 @@ def write(folder: Path, kind: str, groups: Mapping[str, Iterable[LazyShard]], me
         if pieces := [(group, piece) for group, piece in owned if piece.shard.numel]:
             pieces.sort(key=lambda pair: (pair[0], pair[1].shard.key))
             index = _write_values(folder / f"{stem}.safetensors", pieces)
-            written[stem] = checksummed_json.write(folder / f"{stem}.json", index)
+            written[stem] = integrity.write(folder / f"{stem}.json", index)
     files = ranks.reduce_dict(written)
     with ranks.raise_on_all_ranks(CheckpointError, f"Writing {folder / MANIFEST}"):
         if ranks.rank() == 0:
             manifest = {"format": kind, "version": VERSION, "meta": meta, "files": files}
-            checksummed_json.write(folder / MANIFEST, manifest | contents)
+            integrity.write(folder / MANIFEST, manifest | contents)
 
 
 def _gather_layouts(owned: Pieces) -> Layouts:

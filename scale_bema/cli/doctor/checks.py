@@ -94,7 +94,7 @@ def _why_no_gpu(cuda: str | None) -> Finding:
 def _kernels() -> Iterator[Finding]:
     import torch
 
-    from scale_bema.averaging import kernels, native
+    from scale_bema.averaging import kernels
 
     device, emas = "cuda" if torch.cuda.is_available() else "cpu", []
     for dtype in (torch.float32, torch.bfloat16):  # the second takes the fused kernel, if any
@@ -106,7 +106,7 @@ def _kernels() -> Iterator[Finding]:
     else:
         remedy = "Set SCALE_BEMA_TRITON=0 to use torch's own operations."
         yield Finding("broken", "kernels", f"an update on {device} gives wrong values", remedy)
-    if native.library():
+    if kernels.library():
         yield Finding("ok", "C kernels", "they are used on a CPU, in ranks that have one thread")
     else:
         remedy = "They need an x86-64 CPU with AVX2, and a C compiler when scale_bema is installed."

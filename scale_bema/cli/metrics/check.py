@@ -7,8 +7,7 @@ from rich.text import Text
 
 from scale_bema.cli.flags import Parser
 from scale_bema.cli.metrics.tables import print_table
-from scale_bema.metrics.checks.data_file import read_data
-from scale_bema.metrics.checks.evaluator import MAX_LENGTH, CheckResult, run_check
+from scale_bema.metrics.checks import MAX_LENGTH, CheckResult, read_data, run_check
 
 _EXIT_CODES = {"PASS": 0, "FAIL": 1, "ERROR": 2}
 _STYLES = {"PASS": "green", "FAIL": "bold red", "ERROR": "bold yellow"}

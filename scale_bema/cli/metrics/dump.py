@@ -6,9 +6,8 @@ from pathlib import Path
 from scale_bema.cli.flags import Parser
 from scale_bema.cli.metrics.tables import print_table
 from scale_bema.errors import InputError
+from scale_bema.metrics.dump import MergedLogs, merge_logs, write_json, write_tensorboard
 from scale_bema.metrics.log_history import TRAINER_STATE
-from scale_bema.metrics.tfevents.dump import write_json, write_tensorboard
-from scale_bema.metrics.tfevents.merge import MergedLogs, merge_logs
 from scale_bema.text import printable
 
 _TAGS_SHOWN = 200

@@ -3,12 +3,21 @@
 from bisect import bisect_left
 from typing import Any, NamedTuple
 
-from scale_bema.data.chat.dialect import END_THINK, Dialect, separate_reasoning
-from scale_bema.data.chat.examples import Splitter
-from scale_bema.data.chat.messages import Message, is_masked
-from scale_bema.data.chat.template import ANSWER, MARK, QUESTION, SYSTEM, TOOL, ChatTemplate, Tools
-from scale_bema.data.chat.tool_calls import arguments_of, function_of
-from scale_bema.data.chat.turn_ends import TurnEnds
+from scale_bema.data.chat.answers import Splitter
+from scale_bema.data.chat.messages import Message, arguments_of, function_of, is_masked
+from scale_bema.data.chat.template import (
+    ANSWER,
+    END_THINK,
+    MARK,
+    QUESTION,
+    SYSTEM,
+    TOOL,
+    ChatTemplate,
+    Dialect,
+    Tools,
+    TurnEnds,
+    separate_reasoning,
+)
 from scale_bema.data.rows import show, show_keys
 from scale_bema.data.tokenization import RowText, count_tokens
 from scale_bema.errors import InputError

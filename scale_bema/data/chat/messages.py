@@ -1,13 +1,148 @@
 """Conversations as datasets store them, turned into what chat templates take."""
 
 import re
+from collections import defaultdict
+from contextlib import suppress
 from typing import Any
 
-from scale_bema.data.chat.nested import as_list, decoded
-from scale_bema.data.chat.tool_calls import read_calls
-from scale_bema.data.rows import normalize_key, show, show_keys
-from scale_bema.data.schema import as_text
+from scale_bema.data.readers.json_rows import DECODER, parse_json
+from scale_bema.data.readers.tables import is_abbreviated, printed_as_json
+from scale_bema.data.rows import as_text, normalize_key, show, show_keys
 from scale_bema.errors import InputError
+
+# JOINED data.chat.nested:
+# Lists and objects in a row, which some file formats keep only as text.
+
+
+def as_list(value: Any, key: str, where: str) -> list[Any]:
+    """A list, or the text of one, which is how a CSV cell holds it."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = _parse_list(value, f"{where}, in {show(key)}")
+    if not isinstance(value, list):
+        raise InputError(f"{where}: {show(key)} must be a list of objects, not {show(value)}.")
+    return value
+
+
+def _parse_list(text: str, where: str) -> Any:
+    try:
+        return parse_json(text, where)
+    except InputError:
+        if is_abbreviated(text):
+            raise InputError(
+                f"{where}: a list was cut short with '...' when the file was written, as NumPy "
+                "does beyond 1,000 items. Save the dataset as JSON Lines or Parquet."
+            ) from None
+        with suppress(SyntaxError, TypeError, ValueError):
+            return parse_json(printed_as_json(text), where)
+        raise
+
+
+def as_object(value: Any) -> Any:
+    """What `value` spells in JSON or as a printed Python dict. Else `value`."""
+    value = decoded(value)
+    if isinstance(value, str):
+        with suppress(SyntaxError, TypeError, ValueError):
+            if isinstance(printed := decoded(printed_as_json(value)), dict):
+                return printed
+    return value
+
+
+def decoded(value: Any) -> Any:
+    """The object or list that `value` spells in JSON, however often encoded. Else `value`."""
+    inner = value
+    with suppress(ValueError, RecursionError):
+        while isinstance(inner, str) and inner.lstrip().startswith(("{", "[", '"')):
+            inner = DECODER.decode(inner)
+    return inner if isinstance(inner, dict | list) else value
+
+
+# JOINED data.chat.normal_form:
+# One form for nested values, whichever file format they have been through.
+#
+# Arrow, and so every file that `datasets` writes, gives all objects in one place of a column the
+# same keys in the same order, with nulls for those they lacked. It also turns 3 into 3.0 if another
+# row has a float there. What the values were cannot be told afterwards, so those of every format are
+# brought to a form that does not depend on it.
+
+
+class NormalForm:
+    """What one place in a source's rows holds. It must see all rows before it rewrites any."""
+
+    def __init__(self) -> None:
+        # The places within: an object's keys, and None for a list's items.
+        self._places: dict[str | None, NormalForm] = defaultdict(NormalForm)
+        self._order: dict[str, int] = {}
+        self._has_float = self._has_fraction = False
+
+    def see(self, value: Any) -> None:
+        if isinstance(value, dict):
+            for key, item in value.items():
+                self._order.setdefault(key, len(self._order))
+                self._places[key].see(item)
+        elif isinstance(value, list):
+            for item in value:
+                self._places[None].see(item)
+        elif isinstance(value, float):
+            self._has_float = True
+            self._has_fraction |= not value.is_integer()
+
+    def rewrite(self, value: Any) -> Any:
+        """Without nulls, with keys in the order of their first use, and one spelling a number."""
+        if isinstance(value, dict):
+            keys = sorted(value, key=self._order.__getitem__)
+            return {k: self._places[k].rewrite(value[k]) for k in keys if value[k] is not None}
+        if isinstance(value, list):
+            return [self._places[None].rewrite(item) for item in value]
+        # A float holds whole numbers exactly only up to 2^53.
+        if self._has_float and type(value) in (int, float) and abs(value) < 2**53 and not value % 1:
+            return int(value) if self._has_fraction else float(value)
+        return value
+
+
+# JOINED data.chat.tool_calls:
+# Tools and their calls, from the layouts that datasets use to the one that templates take.
+
+
+def read_tools(value: Any, where: str) -> list[Any]:
+    return _decoded_throughout(as_list(value, "tools", where))
+
+
+def read_calls(value: Any, where: str) -> list[dict[str, Any]]:
+    """One call or several, as objects or as JSON text."""
+    value = decoded(value)
+    calls = []
+    for call in map(decoded, value if isinstance(value, list) else [value]):
+        if isinstance(call, dict) and call.get("function"):
+            call = call | {"function": decoded(call["function"])}
+        function = function_of(call) if isinstance(call, dict) else None
+        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+            raise InputError(f"{where}: a tool call needs a 'name', unlike {show(value)}.")
+        calls.append(call)
+    return calls
+
+
+def function_of(call: dict[str, Any]) -> dict[str, Any]:
+    """A call's name and arguments, which OpenAI's layout keeps under a key of their own."""
+    return call.get("function") or call
+
+
+def arguments_of(call: dict[str, Any]) -> Any:
+    return as_object(function_of(call).get("arguments") or {})
+
+
+def _decoded_throughout(value: Any) -> Any:
+    """A CSV cell does not say which parts of a tool's schema `datasets` kept as JSON text."""
+    if isinstance(value, str) and value.startswith("{"):
+        return decoded(value)
+    if isinstance(value, list):
+        return list(map(_decoded_throughout, value))
+    if isinstance(value, dict):
+        return {key: _decoded_throughout(item) for key, item in value.items()}
+    return value
+
+
+# JOINED data.chat.messages:
+# Conversations as datasets store them, turned into what chat templates take.
 
 Message = dict[str, Any]
 

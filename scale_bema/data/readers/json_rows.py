@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, TextIO
 
-from scale_bema.data.readers.decoding import BOM, numbered_lines
+from scale_bema.data.readers.files import BOM, numbered_lines
 from scale_bema.data.rows import MAX_ROW_CHARACTERS, Row, show
 from scale_bema.errors import InputError
 

@@ -9,9 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from scale_bema.data.readers.arrow import read_parquet
-from scale_bema.data.readers.dataset import Split
-from scale_bema.data.readers.decoding import (
+from scale_bema.data.readers.dataset import Split, read_parquet
+from scale_bema.data.readers.files import (
     CSV,
     ENCODING_ADVICE,
     JSON_LINES,

@@ -1,5 +1,6 @@
 """The hook's view of a DeepSpeed engine."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,16 +10,77 @@ from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.runtime.activation_checkpointing.checkpointing import get_cuda_rng_tracker
 
+from scale_bema.checkpoint import live_weights
 from scale_bema.engines import deepspeed_loads
-from scale_bema.engines.deepspeed import autotp, forward_state, releases
+from scale_bema.engines.deepspeed import cpu, releases
+from scale_bema.engines.deepspeed import placement as autotp
 from scale_bema.engines.deepspeed.partitions import partitions_of
 from scale_bema.engines.deepspeed.placement import Placement, place
+from scale_bema.engines.deepspeed.zero3 import Gathered
 from scale_bema.errors import InputError, UnsupportedError, UsageError
 from scale_bema.file_names import LIVE_WEIGHTS
-from scale_bema.run_folder import live_weights
-from scale_bema.sharding.adapter import Adapter, Listener
+from scale_bema.sharding.adapter import Adapter, Listener, ReferenceAdapter
 from scale_bema.sharding.shard import Shard
+
+# JOINED engines.deepspeed.forward_state:
+# What a forward pass changes in a DeepSpeed engine, for a swap to put back.
+#
+# Attributes are listed by name, so that a setting which the user changes inside a swap stays.
+
+# `eval_batch` fixes the shapes that stages exchange, and leaves its data behind if it raises.
+_PIPELINE = (
+    "data_iterator",
+    "eval_return_logits",
+    "first_output_send",
+    "pipe_recv_buf",
+    "meta_buffer",
+    "grad_layer",
+    "_grad_layer_buf",
+    "pipe_partition_input_meta_cache",
+    "pipe_partition_output_meta_cache",
+    "pipe_partition_grad_meta_cache",
+    "grad_partition_grad_layer_meta_cache",
+)
+
+
+@contextmanager
+def preserved(engine: Any) -> Iterator[None]:
+    owners = [(owner, names) for owner, names in _attributes(engine) if owner is not None]
+    saved = [(vars(owner), _copy(owner, names)) for owner, names in owners]
+    try:
+        yield
+    finally:
+        for attributes, values in saved:
+            attributes.update(values)
+
+
+def _attributes(engine: Any) -> Iterator[tuple[Any, tuple[str, ...] | None]]:
+    """Objects with the attributes that a pass may change. None stands for all of them."""
+    yield engine, _PIPELINE
+    # ZeRO takes a forward pass for the start of the next micro-batch.
+    yield engine.optimizer, ("micro_step_id",)
+    yield getattr(engine.optimizer, "_backward_hook_state", None), None
+    yield get_cuda_rng_tracker(), ("states_",)  # dropout under model parallelism
+    yield getattr(engine, "random_ltd_scheduler", None), ("state",)
+    # A timer would count the pass as training, and one that an error left running cannot start.
+    yield engine.tput_timer, None
+    yield engine.timers, ("timers",)
+    yield from ((timer, None) for timer in engine.timers.timers.values())
+
+
+def _copy(owner: Any, names: tuple[str, ...] | None) -> dict[str, Any]:
+    """Releases and kinds of engine differ in which of `names` they have."""
+    return {
+        name: copy.copy(value) if isinstance(value, dict | list) else value
+        for name, value in vars(owner).items()
+        if names is None or name in names
+    }
+
+
+# JOINED engines.deepspeed.adapter:
+# The hook's view of a DeepSpeed engine.
 
 STATE_FOLDER = "bema"
 """Where the average goes in each tag folder of an engine checkpoint."""
@@ -106,7 +168,7 @@ class DeepSpeedAdapter(Adapter):
                 "AutoTP has gathered parameters, which a swap cannot reach. Enter "
                 "`GatherReplacedLayerParams` inside `with bema.swapped()`, not around it."
             )
-        with forward_state.preserved(self._engine), self.partitions.swapping():
+        with preserved(self._engine), self.partitions.swapping():
             yield
 
     def connect(self, listener: Listener) -> None:
@@ -181,3 +243,29 @@ def _bind_arguments(method: Callable, *args: Any, **kwargs: Any) -> dict[str, An
     bound = inspect.signature(method).bind(None, *args, **kwargs)
     bound.apply_defaults()
     return bound.arguments
+
+
+# JOINED engines.deepspeed.reference:
+# Writing averaged weights into a reference model under DeepSpeed, which needs no optimizer.
+
+
+class Reference(ReferenceAdapter):
+    module: Any
+
+    def __init__(self, engine: Any) -> None:
+        cpu.wait_for_every_gather()
+        self._engine = engine
+        self.module = getattr(engine.module, "_orig_mod", engine.module)
+
+    def tensors(self) -> list[tuple[Shard, torch.Tensor]]:
+        return [pair for each in place(self._engine, self.module) for pair in each.local_shards()]
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        if not self._engine.zero_optimization_partition_weights():
+            yield
+            return
+        gathered = Gathered(self._engine, self.module.parameters())
+        gathered.release()
+        yield
+        gathered.regather()

@@ -12,9 +12,9 @@ import deepspeed.comm as dist
 import torch
 from deepspeed.runtime.utils import all_gather_dp_groups
 
-from scale_bema.engines.deepspeed import cpu, nvme
-from scale_bema.engines.deepspeed.gathered import Gathered
+from scale_bema.engines.deepspeed import cpu, zero3
 from scale_bema.engines.deepspeed.placement import Placement
+from scale_bema.engines.deepspeed.zero3 import Gathered
 from scale_bema.errors import UnsupportedError
 from scale_bema.sharding.shard import Shard, slice_shards
 
@@ -274,7 +274,7 @@ class NVMe(Zero3):
         ]
 
     def working(self) -> Tensors:
-        return [nvme.partition(parameter) for parameter in self._trained]
+        return [zero3.partition(parameter) for parameter in self._trained]
 
     def shards(self, locate: Locate) -> list[list[Shard]]:
         return [locate(parameter).zero3_slice() for parameter in self._trained]

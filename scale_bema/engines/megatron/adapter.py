@@ -12,17 +12,9 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from scale_bema.averaging.host_copy import HostCopy
-from scale_bema.engines.megatron import (
-    buckets,
-    forward_state,
-    fsdp,
-    hf_guard,
-    hf_model,
-    offload,
-    optimizers,
-    working_weights,
-)
+from scale_bema.averaging.placement import HostCopy
+from scale_bema.engines.megatron import forward_state, fsdp, hf_guard, offload, optimizers
+from scale_bema.engines.megatron import hf_config as hf_model
 from scale_bema.engines.megatron.architecture import Architecture
 from scale_bema.engines.megatron.fp8_weights import FP8Weights, is_fp8
 from scale_bema.engines.megatron.hf_config import nearest_config
@@ -88,7 +80,7 @@ class MegatronAdapter(Adapter):
         self.modules, self._optimizer, self._export_as = chunks, optimizer, export_as
         self._rename: Callable[[list[Shard]], list[Shard]] = list
         self._rename_exports: Callable[[list[LazyShard]], list[LazyShard]] = list
-        self._gathering = buckets.gathering([c for c in chunks if not fsdp.wraps(c)])
+        self._gathering = optimizers.gathering([c for c in chunks if not fsdp.wraps(c)])
         self._stepping = self._offloaded_in_swap = False
         self._norms: deque[HostCopy] = deque()
         # Pipeline stages hold different layers, so a refusal may come up on one of them only.
@@ -127,12 +119,12 @@ class MegatronAdapter(Adapter):
         try:
             return optimizers.masters_of(optimizer)
         except UnmappedOptimizer as cause:
-            return working_weights.as_masters(chunks, str(cause))
+            return optimizers.as_masters(chunks, str(cause))
 
     def _prove_swaps(self, weights: FP8Weights) -> None:
         """No test can cover every card and release of Transformer Engine, so each job tries one."""
         with self.preserve_engine_state():
-            buckets.finish_gathers(self._gathering)
+            optimizers.finish_gathers(self._gathering)
             fault = weights.why_swaps_fail(self._gather)
         with ranks.raise_on_all_ranks(UnsupportedError, "Trying a swap"):
             if fault:
@@ -216,7 +208,7 @@ class MegatronAdapter(Adapter):
 
     def prepare_write(self) -> None:
         self._require_model()
-        buckets.finish_gathers(self._gathering)
+        optimizers.finish_gathers(self._gathering)
         fsdp.drop_gathered(self.modules)
         if self._fp8:
             self._fp8.prepare_write()
@@ -232,7 +224,7 @@ class MegatronAdapter(Adapter):
         self._gather()
 
     def _gather(self) -> None:
-        buckets.gather(self._gathering)
+        optimizers.gather(self._gathering)
         for gather in self._gathers:
             gather()
         if self._fp8:
@@ -243,7 +235,10 @@ class MegatronAdapter(Adapter):
 
     @contextmanager
     def preserve_engine_state(self) -> Iterator[None]:
-        with forward_state.preserved(self.modules), buckets.preserve_due_gathers(self._gathering):
+        with (
+            forward_state.preserved(self.modules),
+            optimizers.preserve_due_gathers(self._gathering),
+        ):
             yield
         # What the swap's passes have gathered would outlive a step that follows at once.
         fsdp.drop_gathered(self.modules)

@@ -1,14 +1,77 @@
 """Where each of Megatron's optimizers keeps its master weights."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from scale_bema.errors import UnsupportedError
+
+# JOINED engines.megatron.buckets:
+# The buckets of Megatron's data-parallel wrapper, and the all-gathers that fill them.
+
+
+def gathering(chunks: Sequence[Any]) -> list[Any]:
+    """The chunks whose wrapper gathers weights after a step."""
+    options = "use_distributed_optimizer", "overlap_param_gather"
+    configs = ((chunk, getattr(chunk, "ddp_config", None)) for chunk in chunks)
+    return [chunk for chunk, config in configs if any(getattr(config, o, False) for o in options)]
+
+
+def is_sharded(group: Any) -> bool:
+    """Whether a bucket group has flat weights, of which each rank updates a slice."""
+    compact = getattr(group, "num_optimizer_shards", 1) is None  # a layer-wise optimizer's layout
+    return group.ddp_config.use_distributed_optimizer and not compact
+
+
+def finish_gathers(chunks: Sequence[Any]) -> None:
+    """Otherwise `gather` would only wait for a pending one, and would not send the new weights."""
+    for group in _groups(chunks):
+        if group.param_gather_handle is not None:
+            group.start_param_sync(force_sync=True)
+
+
+def gather(chunks: Sequence[Any]) -> None:
+    """Send each rank's slices of the sharded buckets to the others. The caller sends the rest."""
+    for chunk in chunks:
+        groups = _groups([chunk])
+        if all(map(is_sharded, groups)):
+            chunk.start_param_sync(force_sync=True)
+            continue
+        for group in groups:
+            if is_sharded(group):
+                chunk._start_bucket_group_param_sync(group, force_sync=True)
+            else:  # its own gather would pass through the gradient buffer, and zero it
+                group.param_gather_dispatched = True
+
+
+@contextmanager
+def preserve_due_gathers(chunks: Sequence[Any]) -> Iterator[None]:
+    """Backward flags each bucket for an all-gather after the optimizer's step.
+
+    A swap between backward and step would clear the flag, and leave the weights one step behind.
+    """
+    flagged = [group for group in _groups(chunks) if not group.param_gather_dispatched]
+    try:
+        yield
+    finally:
+        for group in flagged:
+            group.param_gather_dispatched = group.param_gather_handle is not None
+
+
+def _groups(chunks: Sequence[Any]) -> list[Any]:
+    return [
+        g for chunk in chunks for g in chunk.bucket_groups + chunk.expert_parallel_bucket_groups
+    ]
+
+
+# JOINED engines.megatron.optimizers:
+# Where each of Megatron's optimizers keeps its master weights.
 
 DROP_FP8 = "Drop --fp8-param-gather: the matrix products stay in FP8."
 # Options of the optimizer's or the data-parallel wrapper's config, and why each is refused.
@@ -213,3 +276,65 @@ _READERS: dict[str, Callable[[Any], Iterator[Master]]] = {
     "GraphedGradCopyFloat16Optimizer": _mixed_precision_masters,
     "DistributedOptimizer": _distributed_masters,
 }
+
+
+# JOINED engines.megatron.working_weights:
+# Following the working weights, under an optimizer whose masters cannot be mapped.
+#
+# Each bucket is split over its data-parallel ranks as the distributed optimizer would split it. Under
+# `overlap_param_gather`, a rank's own slice is the only one that is fresh after a step.
+
+
+class _Slice(NamedTuple):
+    """The elements of a flattened parameter that one data-parallel rank follows."""
+
+    rank: int
+    parameter: nn.Parameter
+    begin: int
+    end: int
+
+    def values(self) -> torch.Tensor:
+        return self.parameter.detach().view(-1)[self.begin : self.end]
+
+
+def as_masters(chunks: Sequence[Any], hidden_by: str) -> Masters:
+    found = Masters(hidden_by=hidden_by)
+    for chunk in chunks:
+        if not hasattr(chunk, "expert_parallel_buffers"):  # no wrapper, so no group to split over
+            trained = (p for p in chunk.parameters() if p.requires_grad)
+            found.local += (Master(p, p.detach, p.detach) for p in trained)
+            continue
+        config = chunk.ddp_config
+        owned = config.num_distributed_optimizer_instances == 1
+        owned = owned or chunk.inter_dist_opt_group.rank() == 0
+        for buffer in chunk.buffers + chunk.expert_parallel_buffers:
+            group, slices = buffer.data_parallel_group, list(_slices(buffer))
+            found.local += (
+                Master(s.parameter, s.values, s.values, begin=s.begin, owned=owned)
+                for s in slices
+                if s.rank == group.rank()
+            )
+            if is_sharded(chunk.param_to_bucket_group[buffer.params[0]]):
+                continue
+            if config.overlap_param_gather:
+                raise UnsupportedError(
+                    f"Under {hidden_by} with overlap_param_gather, scale_bema cannot tell which "
+                    f"rank has the new weights after a step. Turn overlap_param_gather off."
+                )
+            found.gathers.append(partial(_broadcast, slices, group))
+    return found
+
+
+def _slices(buffer: Any) -> Iterator[_Slice]:
+    for parameter, (start, stop, index) in buffer.param_index_map.items():
+        bucket = buffer.buckets[index]
+        share = -(-bucket.grad_data.numel() // buffer.data_parallel_group.size())
+        start, stop = start - bucket.offset, stop - bucket.offset
+        for rank in range(start // share, -(-stop // share)):
+            begin, end = max(start, rank * share), min(stop, (rank + 1) * share)
+            yield _Slice(rank, parameter, begin - start, end - start)
+
+
+def _broadcast(slices: Sequence[_Slice], group: dist.ProcessGroup) -> None:
+    for each in slices:
+        dist.broadcast(each.values().data, group=group, group_src=each.rank)

@@ -1,22 +1,203 @@
 """The hook's view of a trained or reference model under FSDP1 (`FullyShardedDataParallel`)."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 
-from scale_bema.engines.torch import checks, flat_parameters, stages
+from scale_bema.engines.torch import base, placement
 from scale_bema.engines.torch.base import Part, TorchOptimizerAdapter
 from scale_bema.engines.torch.placement import shards_of
-from scale_bema.errors import InputError, UnsupportedError
+from scale_bema.errors import InputError, UnsupportedError, UsageError
 from scale_bema.parallel import ranks
 from scale_bema.sharding.adapter import ReferenceAdapter
-from scale_bema.sharding.dtensor import local
 from scale_bema.sharding.names import first_names, named_tensors, unwrap
-from scale_bema.sharding.shard import Shape, Shard, with_tensors
+from scale_bema.sharding.shard import Shape, Shard, local, slice_shards, with_tensors
+
+# JOINED engines.torch.flat_parameters:
+# FSDP1's flat parameters and what it keeps beside them. Only this file uses its private names.
+
+
+@dataclass(frozen=True)
+class Flattened:
+    """One of the model's parameters, as a range of a flat parameter."""
+
+    handle: Any
+    index: int
+
+    @property
+    def trained_as(self) -> nn.Parameter:
+        """What an optimizer would hold: the original under `use_orig_params`, else the flat one."""
+        flat = self.handle.flat_param
+        return flat if flat._params is None else flat._params[self.index]
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """Of the whole parameter. FSDP1 flattens it in the order of its memory format."""
+        flat = self.handle.flat_param
+        if flat._contiguities[self.index]:
+            return torch.empty(flat._shapes[self.index], device="meta").stride()
+        return flat._strides[self.index]
+
+    def shards(self, key: str, first_rank: int) -> list[Shard]:
+        """This rank's boxes. Each lies at its `start` in the local shard, with `strides`."""
+        flat = self.handle.flat_param
+        shape, place = tuple(flat._shapes[self.index]), flat._shard_param_infos[self.index]
+        if not place.in_shard:
+            return []
+        owned = dist.get_rank() == first_rank
+        if self.handle.uses_sharded_strategy:
+            owned = first_rank in dist.get_process_group_ranks(self.handle.process_group)
+        order = sorted(range(len(shape)), key=self.strides.__getitem__, reverse=True)
+        in_memory = Shard.whole(key, [shape[dim] for dim in order], owned=owned)
+        span = place.intra_param_start_idx, place.intra_param_end_idx + 1
+
+        def unordered(values: Sequence[int]) -> tuple[int, ...]:
+            return tuple(values[order.index(dim)] for dim in range(len(shape)))
+
+        return [
+            replace(box, shape=shape, offset=unordered(box.offset), size=unordered(box.size))
+            for box in slice_shards([in_memory], *span, at=place.offset_in_shard)
+        ]
+
+
+def is_used_in(model: nn.Module) -> bool:
+    return bool(_units(model))
+
+
+def handles(model: nn.Module) -> list[Any]:
+    return [unit._handle for unit in _units(model) if unit._handle is not None]
+
+
+def local_shard(handle: Any) -> torch.Tensor:
+    """This rank's part of a flat parameter, in full precision, wherever it has been moved."""
+    flat = handle.flat_param
+    if not hasattr(flat, "_local_shard"):  # before the first pass
+        return flat.data
+    # A value assigned to an original parameter's `data` would reach it only in the next pass.
+    if handle._use_orig_params and _is_idle(handle):
+        handle._writeback_orig_params()
+    return flat._local_shard
+
+
+def unflattened_skeleton(model: nn.Module) -> tuple[nn.Module, dict[int, Flattened]]:
+    """`model` as it was before wrapping, with meta tensors for the flattened parameters.
+
+    It shares everything else with `model`, whose own `state_dict` would gather all weights. Also
+    returns where the values of each meta tensor lie, by its id.
+    """
+    metas: dict[nn.Module, dict[str, nn.Parameter]] = defaultdict(dict)
+    flattened = {}
+    for handle in handles(model):
+        flat = handle.flat_param
+        dtype = getattr(flat, "_local_shard", flat).dtype
+        for index, (name, module, _) in enumerate(flat._param_infos):
+            if flat._param_extensions[index] is not None:
+                raise UnsupportedError(
+                    f"{flat._fqns[index]} is split by tensor parallelism under FSDP1, which "
+                    f"scale_bema cannot map. Use FSDP2 (`fully_shard`)."
+                )
+            source = Flattened(handle, index)
+            values = torch.empty(flat._shapes[index], dtype=dtype, device="meta")
+            meta = metas[module][name] = nn.Parameter(values, source.trained_as.requires_grad)
+            flattened[id(meta)] = source
+        for name, module, _, first_name, first_module, _ in flat._shared_param_infos:
+            metas[module][name] = metas[first_module][first_name]
+
+    def rebuild(module: Any) -> Any:
+        if isinstance(module, FullyShardedDataParallel):
+            return rebuild(module.module)
+        if module is None:
+            return None
+        twin, own = object.__new__(type(module)), metas[module]
+        vars(twin).update({k: v for k, v in vars(module).items() if k not in own})
+        vars(twin).update(
+            _parameters={k: p for k, p in module._parameters.items() if k != "_flat_param"} | own,
+            _modules={name: rebuild(child) for name, child in module._modules.items()},
+        )
+        return twin
+
+    return rebuild(model), flattened
+
+
+def refuse_summoned(model: nn.Module) -> None:
+    if any(unit.training_state.name == "SUMMON_FULL_PARAMS" for unit in _units(model)):
+        raise UsageError(
+            "Weights cannot be swapped or overwritten inside `summon_full_params`, which would "
+            "write its own copy back over them. Nothing was changed; summon them inside instead."
+        )
+
+
+def reshard(model: nn.Module) -> None:
+    """Drop every gathered copy of the weights, so that the next pass gathers the shards anew.
+
+    The root keeps its copy after a forward pass, as do all units under SHARD_GRAD_OP.
+    """
+    units = [unit for unit in _units(model) if unit._is_root is not None]
+    # A prefetch, or a copy to or from the host, may be under way.
+    for device in {unit.compute_device for unit in units if unit.compute_device.type != "cpu"}:
+        torch.accelerator.synchronize(device)
+    for unit in units:
+        unit.training_state = type(unit.training_state).IDLE  # an error may have ended a pass
+        if (handle := unit._handle) is None:
+            continue
+        local_shard(handle)
+        handle._training_state, handle._prefetched = type(handle._training_state).IDLE, False
+        handle._use_sharded_flat_param()
+        for name in ("_full_param_padded", "_full_prec_full_param_padded", "_mp_shard"):
+            if (gathered := getattr(handle.flat_param, name, None)) is not None:
+                gathered.untyped_storage().resize_(0)
+
+
+@contextmanager
+def gradients_stashed(model: nn.Module) -> Iterator[None]:
+    """The block starts without gradients. Its own are dropped, and the earlier ones come back."""
+    flats = [handle.flat_param for handle in handles(model)]
+    with ExitStack() as undo:
+        for parameter in {*flats, *model.parameters()}:
+            undo.callback(_set_gradient, parameter, parameter.grad)
+            parameter.grad = None
+        for flat in flats:
+            undo.callback(setattr, flat, "_post_backward_called", flat._post_backward_called)
+            if (mask := flat._is_grad_none_mask) is not None:
+                undo.callback(setattr, flat, "_is_grad_none_mask", list(mask))
+            undo.callback(_set_pending, flat, vars(flat).pop("_saved_grad_shard", None))
+            if getattr(flat, "_cpu_grad", None) is not None:
+                undo.callback(setattr, flat, "_cpu_grad", flat._cpu_grad)
+                flat._cpu_grad = None
+        yield
+
+
+def _set_gradient(parameter: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    """Going through `data` allows another size, as under `no_sync`, or another dtype or device."""
+    parameter.grad = None if gradient is None else torch.empty_like(parameter)
+    if parameter.grad is not None and gradient is not None:
+        parameter.grad.data = gradient
+
+
+def _set_pending(flat: Any, gradient: torch.Tensor | None) -> None:
+    vars(flat).pop("_saved_grad_shard", None)
+    if gradient is not None:
+        flat._saved_grad_shard = gradient
+
+
+def _is_idle(handle: Any) -> bool:
+    flat = handle.flat_param
+    return handle._training_state.name == "IDLE" and flat.data_ptr() == flat._local_shard.data_ptr()
+
+
+def _units(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, FullyShardedDataParallel)]
+
+
+# JOINED engines.torch.fsdp1:
+# The hook's view of a trained or reference model under FSDP1 (`FullyShardedDataParallel`).
 
 PIPELINE_REFUSAL = "Pipeline stages under FSDP1 are not supported. Use FSDP2 (`fully_shard`)."
 
@@ -25,7 +206,7 @@ class _Weights:
     """A wrapped model's parameters and persistent buffers, under their names before wrapping."""
 
     def __init__(self, model: nn.Module) -> None:
-        skeleton, self._flattened = flat_parameters.unflattened_skeleton(model)
+        skeleton, self._flattened = unflattened_skeleton(model)
         self.unwrapped, _ = unwrap(skeleton)
         self.whole = named_tensors(self.unwrapped)
 
@@ -56,7 +237,7 @@ def _parts(sources: dict[str, Any], first_rank: int) -> list[Part]:
 
 def _local_tensors(parts: Sequence[Part]) -> list[torch.Tensor]:
     handles = {source.handle for _, source, view in parts if view}
-    flat = {handle: flat_parameters.local_shard(handle) for handle in handles}
+    flat = {handle: local_shard(handle) for handle in handles}
     return [_box(flat[each.handle], *view) if view else local(each) for _, each, view in parts]
 
 
@@ -74,7 +255,7 @@ class FSDP1Adapter(TorchOptimizerAdapter):
             if shard_state:
                 raise InputError("`shard_state=True` is for DDP. FSDP1 shards the state anyway.")
             self._start()
-        _, is_pipeline = stages.find([self.exported_model])
+        _, is_pipeline = placement.find([self.exported_model])
         if is_pipeline:
             raise UnsupportedError(PIPELINE_REFUSAL)
 
@@ -95,16 +276,16 @@ class FSDP1Adapter(TorchOptimizerAdapter):
         return weights.local_shards(self._first_rank, without=self._names)
 
     def prepare_write(self) -> None:
-        flat_parameters.reshard(self._model)
+        reshard(self._model)
 
     def preserve_engine_state(self) -> AbstractContextManager[None]:
-        flat_parameters.refuse_summoned(self._model)
-        return flat_parameters.gradients_stashed(self._model)
+        refuse_summoned(self._model)
+        return gradients_stashed(self._model)
 
     def _parameters(self, named: Collection[str]) -> dict[str, Any]:
         weights = _Weights(self._model)
-        checks.check_model(weights.unwrapped)
-        checks.check_trained(weights.unwrapped, weights.whole, named)
+        base.check_model(weights.unwrapped)
+        base.check_trained(weights.unwrapped, weights.whole, named)
         keys = (key for key, tensor in weights.whole.items() if isinstance(tensor, nn.Parameter))
         return {key: weights.source(key) for key in keys}
 
@@ -120,14 +301,14 @@ class FSDP1Adapter(TorchOptimizerAdapter):
 
 class FSDP1Reference(ReferenceAdapter):
     def __init__(self, model: nn.Module) -> None:
-        flat_parameters.refuse_summoned(model)
+        refuse_summoned(model)
         self._model, self.module = model, _Weights(model).unwrapped
-        checks.check_model(self.module)
+        base.check_model(self.module)
 
     def tensors(self) -> list[tuple[Shard, torch.Tensor]]:
         return _Weights(self._model).local_shards(ranks.members()[0])
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        flat_parameters.reshard(self._model)
+        reshard(self._model)
         yield

@@ -1,17 +1,28 @@
 """Where this rank's part of a plain tensor or of a DTensor lies in the whole."""
 
+import gc
+import hashlib
 import itertools
 import math
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 
-from scale_bema.errors import UnsupportedError
+from scale_bema.engines.torch import base as checks
+from scale_bema.errors import InputError, UnsupportedError
 from scale_bema.parallel import ranks
-from scale_bema.sharding.dtensor import local
-from scale_bema.sharding.shard import Shard
+from scale_bema.sharding.names import named_tensors, unwrap
+from scale_bema.sharding.shard import Shard, local
+
+# JOINED engines.torch.placement:
+# Where this rank's part of a plain tensor or of a DTensor lies in the whole.
 
 MAX_BOXES = 1 << 16
 """The most shards of one tensor on one rank. A fused gate and up projection has two per expert."""
@@ -93,3 +104,200 @@ def _row_major(key: str, runs: list[list[Run]]) -> list[list[Run]]:
     if math.prod(map(len, cut)) > MAX_BOXES:
         raise UnsupportedError(f"{key} is split into more than {MAX_BOXES} blocks on each rank.")
     return cut
+
+
+# JOINED engines.torch.stages:
+# The parts of a model that the ranks hold, and which rank stores each tensor.
+#
+# A model without a pipeline is one stage. Ranks with the same stage are replicas, and the first of
+# them is the owner. A trained parameter belongs to one stage. A frozen one or a buffer may be in
+# several, if the copies are equal, and the first stage's is stored.
+
+_SAMPLE = 16
+"""Elements of each tensor that are compared with its other copies."""
+_KEEP_NAMES = (
+    "Keep the whole model's names: delete the other stages' layers and parameters, or set them to "
+    "None. Put separate models in an `nn.ModuleDict`."
+)
+
+
+@dataclass(eq=False)
+class Stage:
+    module: nn.Module
+    ddp: DistributedDataParallel | None
+    first_rank: int = 0
+    """The global rank of its first replica."""
+    copies: set[str] = field(default_factory=set)
+    """The names that an earlier stage has too."""
+    _samples: dict[str, torch.Tensor] | None = None
+
+    def sample_copies(self) -> None:
+        """Once, at the first step, since a checkpoint may be loaded after `attach`."""
+        if self._samples is None:
+            self._samples = self._sample_buffers()
+
+    def check_copies(self) -> None:
+        """A buffer that training changes here may be unused, and so stale, in the first stage."""
+        for name, sample in self._sample_buffers().items():
+            if _as_text(sample) != _as_text((self._samples or {}).get(name, sample)):
+                raise UnsupportedError(
+                    f"The buffer {name} is in several pipeline stages and has changed, so its "
+                    f"value is ambiguous. Make it non-persistent, or keep it in one stage."
+                )
+
+    def _sample_buffers(self) -> dict[str, torch.Tensor]:
+        tensors = named_tensors(self.module) if self.copies else {}
+        return {
+            name: _sample(tensor)
+            for name, tensor in tensors.items()
+            if name in self.copies and not isinstance(tensor, nn.Parameter)
+        }
+
+
+def stored_tensors(stages: Sequence[Stage]) -> dict[str, tuple[torch.Tensor, Stage]]:
+    """The parameters and persistent buffers that `stages` store, by name."""
+    found: dict[str, tuple[torch.Tensor, Stage]] = {}
+    for stage in stages:
+        for name, tensor in named_tensors(stage.module).items():
+            if name in found and found[name][0] is tensor:
+                continue
+            if name in stage.copies and not _is_trained(tensor):
+                continue
+            if name in stage.copies or name in found:
+                raise UnsupportedError(f"{name} is in two pipeline stages. {_KEEP_NAMES}")
+            found[name] = tensor, stage
+    return found
+
+
+class _Label(NamedTuple):
+    """What is equal among the replicas of a stage."""
+
+    names: str
+    number: int | None = None
+    of: int | None = None
+
+
+class _Entry(NamedTuple):
+    """What one stage on one rank has under a name."""
+
+    rank: int
+    label: _Label
+    shape: tuple[int, ...]
+    is_parameter: bool
+    is_trained: bool
+    sample: str
+
+
+def find(parts: Sequence[nn.Module]) -> tuple[list[Stage], bool]:
+    """This rank's stages, and whether the job has more than one. A collective."""
+    stages = [Stage(*unwrap(part)) for part in parts]
+    with ranks.raise_on_all_ranks():
+        for stage in stages:
+            checks.check_model(stage.module)
+        numbers = _stage_numbers()
+        labels = [_label(stage.module, numbers) for stage in stages]
+        entries = [
+            (stage, name, tensor, _entry(tensor, label))
+            for stage, label in zip(stages, labels, strict=True)
+            for name, tensor in named_tensors(stage.module).items()
+        ]
+    first_ranks = _from_first_rank(dict.fromkeys(labels, ranks.members()[ranks.rank()]))
+    firsts = _from_first_rank({name: entry for _, name, _, entry in reversed(entries)})
+    for stage, label in zip(stages, labels, strict=True):
+        stage.first_rank = first_ranks[label]
+    seen: dict[str, torch.Tensor] = {}
+    with ranks.raise_on_all_ranks():
+        for stage, name, tensor, entry in entries:
+            if name in seen or entry.label != firsts[name].label:
+                stage.copies.add(name)
+            if seen.get(name) is not tensor:  # as it is when two stages of a rank share a layer
+                _check_same(name, firsts[name], entry, is_copy=name in stage.copies)
+            seen.setdefault(name, tensor)
+    _check_complete([*first_ranks])
+    trains = any(p.requires_grad for stage in stages for p in stage.module.parameters())
+    if not ranks.all_reduce_max([trains])[0]:
+        raise InputError("The model has no trainable parameters, so there is nothing to average.")
+    return stages, len(first_ranks) > 1
+
+
+def _from_first_rank(mine: dict[Any, Any]) -> dict[Any, Any]:
+    """For each key of any rank, the value of the first rank that has it."""
+    return ranks.broadcast_object(ranks.reduce_dict(mine))
+
+
+def _stage_numbers() -> dict[nn.Module, tuple[int, int]]:
+    """The index and the count of stages, for each module that a `PipelineStage` runs.
+
+    Two stages with equal names and equal first values would otherwise pass for replicas. A module
+    does not refer to its stage, so only the garbage collector can find that.
+    """
+    pipelining = sys.modules.get("torch.distributed.pipelining")
+    if pipelining is None or ranks.world_size() == 1:
+        return {}
+    base = pipelining.PipelineStage.__base__  # which the tracer's stages share
+    found = (each for each in gc.get_objects() if type.__subclasscheck__(base, type(each)))
+    return {unwrap(each.submod)[0]: (each.stage_index, each.num_stages) for each in found}
+
+
+def _label(module: nn.Module, numbers: dict[nn.Module, tuple[int, int]]) -> _Label:
+    tensors = named_tensors(module)
+    names = [name for name, tensor in tensors.items() if _is_trained(tensor)] or [*tensors]
+    digest = hashlib.sha256(" ".join(sorted(names)).encode()).hexdigest()
+    return _Label(digest, *numbers.get(module, ()))
+
+
+def _entry(tensor: torch.Tensor, label: _Label) -> _Entry:
+    is_parameter, sample = isinstance(tensor, nn.Parameter), _as_text(_sample(tensor))
+    shape = tuple(tensor.shape)
+    return _Entry(ranks.rank(), label, shape, is_parameter, _is_trained(tensor), sample)
+
+
+def _check_same(name: str, first: _Entry, mine: _Entry, *, is_copy: bool) -> None:
+    where = f"ranks {first.rank} and {mine.rank}"
+    if first.rank == mine.rank:
+        where = f"two stages of rank {mine.rank}"
+    if first.is_trained != mine.is_trained:
+        raise UnsupportedError(f"Only one of {where} trains {name}.")
+    if is_copy and mine.is_trained:
+        raise UnsupportedError(
+            f"{name} is trained in {where}, which hold different parts of the model. {_KEEP_NAMES}"
+        )
+    if not is_copy and not mine.is_parameter:
+        return  # replicas may each keep their own statistics
+    differs = first.sample and mine.sample and first.sample != mine.sample
+    if differs or first.shape != mine.shape:
+        raise UnsupportedError(
+            f"{name} differs between {where}, and no DTensor says how it is split. If they are "
+            f"replicas, attach after wrapping the model in DDP or FSDP2. If they are pipeline "
+            f"stages: {_KEEP_NAMES}"
+        )
+
+
+def _check_complete(labels: Sequence[_Label]) -> None:
+    counts = {label.of for label in labels}
+    if ranks.group() is not None or None in counts or len(counts) > 1:
+        return  # a group may average its own stage
+    if missing := set(range(counts.pop() or 0)) - {label.number for label in labels}:
+        raise InputError(
+            f"No rank passed pipeline stage {min(missing)} to `attach`, so exports would lack it. "
+            f"Pass a list of all the rank's model parts."
+        )
+
+
+def _is_trained(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and tensor.requires_grad
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    """Empty if the values cannot be compared. A mesh's first rank speaks for a DTensor."""
+    values = local(tensor).detach()
+    speaks = not isinstance(tensor, DTensor) or not any(tensor.device_mesh.get_coordinate() or ())
+    if not speaks or values.is_meta or values.is_quantized or not checks.is_plain(values):
+        return torch.empty(0, device="cpu")
+    sample = values.flatten()[:: 1 + values.numel() // _SAMPLE]
+    return sample.new_empty(sample.shape).copy_(sample)
+
+
+def _as_text(sample: torch.Tensor) -> str:
+    """As bytes, NaN equals NaN, and packed dtypes can be read."""
+    return bytes(sample.view(torch.uint8).tolist()).hex()

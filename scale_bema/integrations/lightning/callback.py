@@ -15,22 +15,20 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from scale_bema.averaging.average_set import AverageSet, Progress
-from scale_bema.averaging.choice import Choice
+from scale_bema.averaging.average_set import AverageSet, Choice, Progress
 from scale_bema.averaging.config import BEMAConfig, suited_update_freq
 from scale_bema.averaging.placement import Offload, StatePlacement, state_device
 from scale_bema.checkpoint import atomic
+from scale_bema.checkpoint.claim import locked
 from scale_bema.errors import CheckpointError, InputError, UsageError
 from scale_bema.export.writer import check_target
 from scale_bema.file_names import BEMA_MODEL
 from scale_bema.hook import BEMA, exporting
-from scale_bema.hook.console import heartbeat, say
-from scale_bema.hook.finish import INTERRUPTED, claim, finish
-from scale_bema.hook.held_out import HeldOut
+from scale_bema.hook.finish import INTERRUPTED, HeldOut, claim, finish
+from scale_bema.hook.reporting import heartbeat, say
 from scale_bema.integrations.lightning.held_out import Metric, held_out_of, named_metric
 from scale_bema.integrations.lightning.hook import ModuleHook, close_hooks_of
 from scale_bema.parallel import ranks
-from scale_bema.run_folder.claim import locked
 
 _REWRAPPING_STRATEGIES = ("deepspeed", "fsdp")
 """These partition the module anew for each call of the Trainer, and without masters outside fit."""
@@ -250,7 +248,7 @@ class BEMACallback(Callback):
 
 def _among_ranks_of(trainer: Trainer) -> AbstractContextManager[None]:
     """After a distributed fit, rank 0 may test in a Trainer of its own."""
-    return ranks.among(ranks.ALONE if trainer.world_size == 1 else None)
+    return ranks.use_process_group(ranks.SELF if trainer.world_size == 1 else None)
 
 
 def _refuse_other_averaging(trainer: Any) -> None:

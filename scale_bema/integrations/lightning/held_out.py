@@ -16,7 +16,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from scale_bema.errors import InputError
 from scale_bema.hook import BEMA
-from scale_bema.hook.held_out import (
+from scale_bema.hook.finish import (
     MAX_SELECTION_EXAMPLES,
     MAX_TEST_EXAMPLES,
     TEST_GROUPS,

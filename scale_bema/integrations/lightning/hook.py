@@ -13,10 +13,9 @@ from lightning.pytorch import LightningModule, Trainer
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from scale_bema.averaging import fingerprint
-from scale_bema.averaging.average_set import AverageSet
+from scale_bema.averaging import weight_sample
+from scale_bema.averaging.average_set import AverageSet, Choice
 from scale_bema.averaging.blend import LIVE
-from scale_bema.averaging.choice import Choice
 from scale_bema.engines.dispatch import adapter_for
 from scale_bema.errors import CheckpointError
 from scale_bema.file_names import AVERAGE_STATE, CALLBACK_STATE
@@ -177,7 +176,7 @@ class ModuleHook:
         return [(id(p), 0 if isinstance(p, DTensor) else p._version) for p in parameters]
 
     def _fingerprint(self) -> list[torch.Tensor]:
-        return [part for _, part in fingerprint.take(self.adapter.shards, self.adapter.masters())]
+        return [part for _, part in weight_sample.take(self.adapter.shards, self.adapter.masters())]
 
 
 @torch.no_grad()

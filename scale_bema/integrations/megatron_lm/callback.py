@@ -11,18 +11,17 @@ import torch
 from megatron.training import global_vars
 from megatron.training.callbacks import CallbackContext
 
-from scale_bema.averaging.average_set import AverageSet, Progress
-from scale_bema.averaging.choice import Choice
+from scale_bema.averaging.average_set import AverageSet, Choice, Progress
 from scale_bema.averaging.config import BEMAConfig, suited_update_freq
 from scale_bema.averaging.methods import WEIGHTS
 from scale_bema.averaging.placement import Offload, StatePlacement
 from scale_bema.engines.dispatch import adapter_for
 from scale_bema.errors import InputError, UnsupportedError
 from scale_bema.hook import BEMA, exporting
-from scale_bema.hook.console import say
-from scale_bema.integrations.megatron_lm import hf_export, loop, records, saved_state
-from scale_bema.integrations.megatron_lm.run import PretrainRun
-from scale_bema.integrations.megatron_lm.tensorboard_log import TensorBoardCleaner
+from scale_bema.hook.reporting import say
+from scale_bema.integrations.megatron_lm import loop, records, results, saved_state
+from scale_bema.integrations.megatron_lm.hook import PretrainRun
+from scale_bema.integrations.megatron_lm.loop import TensorBoardCleaner
 from scale_bema.parallel import ranks
 from scale_bema.provenance import SnapshotConfig
 
@@ -163,8 +162,8 @@ class MegatronBEMACallback(TensorBoardCleaner):
     def _attach(self, model: Any, optimizer: Any, averages: AverageSet, iteration: int) -> BEMA:
         options = dict(self._options)
         if options.get("hf_config") == "auto":
-            options = hf_export.attach_options() | options
-        with ranks.among(options.pop("process_group", None)):
+            options = results.attach_options() | options
+        with ranks.use_process_group(options.pop("process_group", None)):
             adapter = adapter_for(model, optimizer, **options)
             step = adapter.applied_steps() or iteration  # a new optimizer may join a run midway
             bema = BEMA(

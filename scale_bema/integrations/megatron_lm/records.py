@@ -13,15 +13,13 @@ from megatron.core.optimizer_param_scheduler import get_canonical_lr_for_logging
 from megatron.training import global_vars
 
 from scale_bema import file_names
-from scale_bema.checkpoint import atomic
+from scale_bema.checkpoint import atomic, claim
 from scale_bema.errors import InputError
-from scale_bema.hook import BEMA, measurements
+from scale_bema.hook import BEMA, reporting
 from scale_bema.integrations.megatron_lm.validation import losses_on_all_ranks, reported_loss
-from scale_bema.metrics import MetricLogger, MetricsConfig
-from scale_bema.metrics.sinks import jsonl
+from scale_bema.metrics import MetricLogger, MetricsConfig, sinks
 from scale_bema.parallel import ranks
 from scale_bema.provenance import SnapshotConfig, take_snapshot
-from scale_bema.run_folder import claim
 
 
 def lock_save_folder() -> ExitStack:
@@ -75,7 +73,7 @@ class Records:
             resume_step=iteration,
             snapshot=take_snapshot(folder / file_names.CODE, snapshot, exclude=[folder]),
         )
-        rows = jsonl.read_rows(folder / file_names.METRICS) if ranks.rank() == 0 else ()
+        rows = sinks.read_rows(folder / file_names.METRICS) if ranks.rank() == 0 else ()
         self._logged = {(iteration, tag) for row in rows if row["step"] == iteration for tag in row}
 
     def start_step(self, context: Any) -> None:
@@ -89,11 +87,11 @@ class Records:
         mine = {
             "train/lr": self._lr,
             "train/grad_norm": _kept(context.grad_norm),
-            "perf/peak_memory_gib": measurements.peak_bytes() / 2**30,
+            "perf/peak_memory_gib": reporting.peak_bytes() / 2**30,
             "bema/seconds": self._bema.seconds - self._hook_seconds,
         }
         common = {"perf/tokens_per_second": tokens / (time.perf_counter() - self._started)}
-        common |= measurements.schedules(self._bema)
+        common |= reporting.schedules(self._bema)
         loss = _kept(reported_loss(context.loss_dict))
         self._unlogged.append(_Step(iteration, bool(context.skipped_iter), loss, mine, common))
         if iteration % global_vars.get_args().log_interval == 0:

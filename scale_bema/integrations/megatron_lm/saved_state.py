@@ -9,13 +9,13 @@ from pathlib import Path
 from megatron.training import checkpointing, global_vars
 
 from scale_bema.averaging.average_set import AverageSet
-from scale_bema.checkpoint import atomic, store
+from scale_bema.checkpoint import atomic, live_weights, store
 from scale_bema.errors import CheckpointError, UnsupportedError
 from scale_bema.file_names import CALLBACK_STATE, LIVE_WEIGHTS
+from scale_bema.hook import saved_state
 from scale_bema.hook.bema import BEMA, lacks_saved_weights
 from scale_bema.integrations.megatron_lm import loop
 from scale_bema.parallel import ranks
-from scale_bema.run_folder import average_state, live_weights
 
 
 def check_settings() -> None:
@@ -52,8 +52,8 @@ def find(iteration: int) -> Path | None:
 
 def averages(folder: Path) -> AverageSet:
     with _advice(folder), ranks.raise_on_all_ranks(CheckpointError, f"Reading {folder}"):
-        saved = store.Store(atomic.readable(folder), average_state.KIND)
-        return average_state.settings(saved.meta)[0]
+        saved = store.Store(atomic.readable(folder), saved_state.KIND)
+        return saved_state.settings(saved.meta)[0]
 
 
 def load(bema: BEMA, folder: Path) -> None:

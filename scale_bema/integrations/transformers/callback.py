@@ -15,12 +15,11 @@ from scale_bema.averaging.config import (
     remembers_arguments,
 )
 from scale_bema.averaging.placement import Offload, StatePlacement, state_device
+from scale_bema.checkpoint.claim import locked
 from scale_bema.errors import InputError, UsageError
 from scale_bema.hook import BEMA
-from scale_bema.integrations.transformers.caller import train_call
+from scale_bema.integrations.transformers.hook import TrainerHook, train_call, unlock_on_error
 from scale_bema.integrations.transformers.reference import SyncSchedule, add_reference_adapter
-from scale_bema.integrations.transformers.run import TrainerHook, unlock_on_error
-from scale_bema.run_folder.claim import locked
 
 
 @remembers_arguments

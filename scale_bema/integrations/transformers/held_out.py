@@ -8,10 +8,9 @@ from typing import Any
 from torch.utils.data import IterableDataset, Subset
 from transformers.trainer_utils import has_length
 
-from scale_bema.hook.console import heartbeat
-from scale_bema.hook.held_out import CannotScore, HeldOut, Score, users_evaluation
-from scale_bema.integrations.transformers.evaluation import Evaluation
-from scale_bema.integrations.transformers.isolation import isolated
+from scale_bema.hook.finish import CannotScore, HeldOut, Score, users_evaluation
+from scale_bema.hook.reporting import heartbeat
+from scale_bema.integrations.transformers.evaluation import Evaluation, isolated
 from scale_bema.parallel import ranks
 
 Rows = dict[str | None, list[int]]

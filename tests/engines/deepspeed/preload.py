@@ -10,8 +10,8 @@ import peft  # noqa: F401
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM  # noqa: F401
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-import scale_bema.data.cache.mapping  # a second of every first launch otherwise
-import scale_bema.train.run  # noqa: F401
+import scale_bema.data.mapping  # a second of every first launch otherwise
+import scale_bema.train.trainer  # noqa: F401
 from scale_bema.engines.deepspeed import cpu
 
 # Set where a run means to test another release than the environment's own.

@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from scale_bema import attach
+from scale_bema.engines.torch.adapter import RowPartitioner
 from scale_bema.engines.torch.placement import shards_of
-from scale_bema.engines.torch.replicas import RowPartitioner
 from scale_bema.errors import InputError, UnsupportedError
 from tests.engines.torch.jobs import PRELOAD
 from tests.ranks import run_ranks

@@ -7,7 +7,7 @@ import torch
 
 from scale_bema import ScaleBemaError
 from scale_bema.averaging import kernels, placement
-from scale_bema.averaging.host_copy import HostCopy
+from scale_bema.averaging.placement import HostCopy
 from scale_bema.engines import optimizer_steps
 from scale_bema.parallel import ranks
 from tests.averaging.scripted import read, scripted

@@ -6,4 +6,4 @@ from importlib import import_module
 from tests.integrations.megatron_lm import NVRX
 
 sys.path.append(str(NVRX))
-import_module("scale_bema.pretrain_gpt.run")
+import_module("scale_bema.pretrain_gpt.training")

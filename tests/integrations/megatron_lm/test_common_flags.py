@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from scale_bema.report.run import read_run
+from scale_bema.report.summary import read_run
 from tests.engines.megatron.launch import launch
 from tests.integrations.megatron_lm import runs
 from tests.integrations.megatron_lm.runs import BEMA, STEPS

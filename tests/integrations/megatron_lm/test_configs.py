@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from scale_bema.report.run import read_run
+from scale_bema.report.summary import read_run
 from tests.engines.megatron.launch import launch
 
 pytestmark = [
@@ -38,7 +38,7 @@ def _validate(world_size, argv):
     from megatron.training import argument_utils, arguments
 
     from scale_bema.engines.megatron import hf_guard
-    from scale_bema.engines.megatron.hf_args import config_from_args
+    from scale_bema.engines.megatron.hf_config import config_from_args
     from scale_bema.pretrain_gpt.entry import set_connections
 
     os.environ["WORLD_SIZE"] = str(world_size)

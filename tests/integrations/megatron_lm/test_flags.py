@@ -8,7 +8,7 @@ from scale_bema import BEMAConfig, InputError
 from scale_bema.errors import UnsupportedError
 from scale_bema.pretrain_gpt import entry
 from scale_bema.pretrain_gpt.flags import callback_options
-from scale_bema.train.bema_settings import BEMASettings
+from scale_bema.train.settings import BEMASettings
 
 
 def options(text):

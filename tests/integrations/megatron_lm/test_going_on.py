@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from scale_bema.report.run import read_run
+from scale_bema.report.summary import read_run
 from tests.contract.suite import assert_same
 from tests.engines.megatron.launch import launch
 from tests.integrations.megatron_lm import runs

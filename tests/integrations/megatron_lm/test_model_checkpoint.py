@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from scale_bema import BEMAConfig, attach
-from scale_bema.averaging.choice import Choice
+from scale_bema.averaging.average_set import Choice
 from scale_bema.errors import InputError
 from tests.engines.megatron.launch import launch
 
@@ -62,13 +62,13 @@ def _pretrain(flags, **events):
     from megatron.core.enums import ModelType
     from megatron.training import argument_utils, arguments, callbacks, global_vars, training
 
-    from scale_bema.integrations.megatron_lm import hf_export
+    from scale_bema.integrations.megatron_lm import results
     from tests.integrations.megatron_lm.pretrain_on_cpu import prepare
 
     hooks = []
 
     def start(context):
-        options = {"optimizer": context.optimizer, **hf_export.attach_options()}
+        options = {"optimizer": context.optimizer, **results.attach_options()}
         hooks.append(attach(context.model, BEMAConfig(update_freq=1, lag=3), **options))
 
     manager = callbacks.CallbackManager()
@@ -86,11 +86,11 @@ def _pretrain(flags, **events):
 
 def _train(folder, flags, save_at):
     """Exports each choice at the steps `save_at`, in both formats, and the last live weights."""
-    from scale_bema.integrations.megatron_lm import model_checkpoint
+    from scale_bema.integrations.megatron_lm import results
 
     def write(bema, context):
         for name, choice in CHOICES.items() if bema.step in save_at else ():
-            model_checkpoint.save_model_checkpoint(bema, context, folder / "megatron" / name, choice)
+            results.save_model_checkpoint(bema, context, folder / "megatron" / name, choice)
             bema.export(folder / name, choice)
 
     _pretrain(
@@ -164,14 +164,14 @@ def test_other_models_and_formats(model, saved, ranks, tmp_path):
 
 
 def _save_over_a_later_run(folder):
-    from scale_bema.integrations.megatron_lm import model_checkpoint
+    from scale_bema.integrations.megatron_lm import results
 
     def write(bema, context):
-        model_checkpoint.save_model_checkpoint(bema, context, folder)
+        results.save_model_checkpoint(bema, context, folder)
         (folder / "iter_0000100").mkdir()
         before = files_in(folder)
         with pytest.raises(InputError, match="holds iter_0000100"):
-            model_checkpoint.save_model_checkpoint(bema, context, folder)
+            results.save_model_checkpoint(bema, context, folder)
         assert files_in(folder) == before
 
     _pretrain("", on_train_end=write)
@@ -183,11 +183,11 @@ def test_checkpoints_of_a_later_run_are_not_replaced(tmp_path):
 
 
 def _export_with_a_tokenizer(source, folder):
-    from scale_bema.integrations.megatron_lm import hf_export
+    from scale_bema.integrations.megatron_lm import results
 
     _pretrain(
         f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {source}",
-        on_train_end=lambda bema, _: bema.export(folder, tokenizer=hf_export.tokenizer()),
+        on_train_end=lambda bema, _: bema.export(folder, tokenizer=results.tokenizer()),
     )
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from scale_bema.report.run import read_run
+from scale_bema.report.summary import read_run
 from tests import oracle
 from tests.contract.suite import assert_same
 from tests.engines.megatron.launch import launch

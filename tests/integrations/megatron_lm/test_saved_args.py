@@ -120,7 +120,7 @@ def test_the_export_command_needs_no_model_flags(trained):
 def _derive_configs(folder):
     from megatron.core.dist_checkpointing import load_common_state_dict
 
-    from scale_bema.engines.megatron.hf_args import config_from_args
+    from scale_bema.engines.megatron.hf_config import config_from_args
 
     current_device, saved = torch.cuda.current_device, {}
     for kind in MODELS:

@@ -17,7 +17,7 @@ from transformers import (
 )
 
 from scale_bema import BEMACallback
-from scale_bema.hook.held_out import HeldOut
+from scale_bema.hook.finish import HeldOut
 from tests import oracle
 from tests.contract.suite import SCHEDULES, SETTINGS, arrays, assert_close, exported
 from tests.engines.torch.jobs import whole

@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scale_bema.cli.main import main
-from scale_bema.metrics.checks.evaluator import run_check
-from scale_bema.metrics.checks.series import Data, Series
+from scale_bema.metrics.checks import Data, Series, run_check
 
 DATA = {
     "train/loss": {str(step): float(step) for step in range(1, 21)},

@@ -109,7 +109,7 @@ def wait_for(condition):
         time.sleep(0.05)
 
 warnings = []
-logging.getLogger("scale_bema.metrics.sinks.wandb").addFilter(lambda r: warnings.append(r) or True)
+logging.getLogger("scale_bema.metrics.wandb").addFilter(lambda r: warnings.append(r) or True)
 Path("run").mkdir()
 blocker = Path("run/wandb")  # A file where W&B needs its folder.
 blocker.touch()

@@ -15,14 +15,15 @@ from transformers import AutoModelForCausalLM
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from scale_bema.batches import MicroBatch, PackedBatch
-from scale_bema.engines.deepspeed import cpu, forward_state
+from scale_bema.engines.deepspeed import adapter, cpu
 from scale_bema.engines.deepspeed.adapter import build_adapter
 from scale_bema.errors import InputError
 from scale_bema.parallel import ranks
 from scale_bema.train import lora, malloc
 from scale_bema.train.backends.base import StepResult
 from scale_bema.train.backends.batching import Batching, MicroBatches
-from scale_bema.train.backends.deepspeed import optimizer_ops, probes, workarounds
+from scale_bema.train.backends.deepspeed import engine_config as optimizer_ops
+from scale_bema.train.backends.deepspeed import probes, workarounds
 from scale_bema.train.backends.deepspeed.engine_config import engine_config
 from scale_bema.train.backends.deepspeed.forward import Forward, causal_lm
 from scale_bema.train.backends.deepspeed.router import RouterLoss, router_loss_for, routing
@@ -234,7 +235,7 @@ class DeepSpeedBackend:
     def _outside_training(self) -> Iterator[None]:
         """For forward passes that the engine and the random generators must not notice."""
         devices = [self._engine.device] if self._engine.device.type == "cuda" else []
-        with torch.no_grad(), torch.random.fork_rng(devices), forward_state.preserved(self._engine):
+        with torch.no_grad(), torch.random.fork_rng(devices), adapter.preserved(self._engine):
             yield
 
     def _expert_choices(self, router: RouterLoss, batch: MicroBatches) -> torch.Tensor:

@@ -1,13 +1,161 @@
 """The complete config for `deepspeed.initialize`, from the user's JSON and the settings."""
 
 import copy
+import inspect
 from typing import Any
 
-from scale_bema.errors import InputError
-from scale_bema.train.backends.deepspeed import adam
-from scale_bema.train.backends.deepspeed.settings import DeepSpeedSettings
-from scale_bema.train.backends.deepspeed.user_json import SYNONYMS, lookup, optimizer_type
+import torch
+from deepspeed import ops
+from deepspeed.ops import op_builder
+from deepspeed.runtime import lr_schedules
+
+from scale_bema.errors import InputError, UnsupportedError
+from scale_bema.parallel import ranks
+from scale_bema.train.backends.deepspeed.settings import (
+    SYNONYMS,
+    DeepSpeedSettings,
+    lookup,
+    optimizer_type,
+)
+from scale_bema.train.config_file import one_line
 from scale_bema.train.settings import ResolvedSettings
+
+# JOINED train.backends.deepspeed.adam:
+# Choosing between torch's Adam and DeepSpeed's compiled op, which take different entries.
+
+# Entries that only one of the two can honour, each with the value at which the other can too.
+_NEED_THE_OP = {
+    "optimizer.params.bias_correction": True,
+    "zero_optimization.offload_optimizer.ratio": 1,
+    "zero_optimization.offload_optimizer.super_offload": False,
+    "fp16.fp16_master_weights_and_grads": False,
+}
+_NEED_TORCH = {
+    "optimizer.params.amsgrad": False,
+    "optimizer.params.maximize": False,
+    "optimizer.params.foreach": False,
+}
+
+
+def choose(config: dict[str, Any], *, prefer_torch: bool, fused: bool, offloaded: bool) -> None:
+    """Set `config` to the Adam that can honour all its entries. `fused` is for torch's."""
+    params = config["optimizer"]["params"]
+    for_op, for_torch = entry_for_the_op(config), _first_needing(config, _NEED_TORCH)
+    if params.get("torch_adam") is True:
+        for_torch = "optimizer.params.torch_adam"
+    elif params.get("torch_adam") is False:
+        for_op = "optimizer.params.torch_adam"
+    if for_op and for_torch:
+        raise InputError(
+            f"In the DeepSpeed config, {for_op} needs DeepSpeed's Adam, and {for_torch} needs "
+            f"torch's. Leave one of them out."
+        )
+    params.pop("set_grad_none", None)  # the engine clears the gradients itself
+    if for_torch or (prefer_torch and not for_op):
+        use_torch(params, fused=fused)
+        return
+    for name in ("fused", *(entry.rpartition(".")[2] for entry in _NEED_TORCH)):
+        params.pop(name, None)
+    if not offloaded:  # FusedAdam, like torch's, keeps its state in the masters' dtype
+        params.pop("fp32_optimizer_states", None)
+
+
+def use_torch(params: dict[str, Any], *, fused: bool) -> None:
+    params.pop("bias_correction", None)
+    params.pop("fp32_optimizer_states", None)
+    params["torch_adam"] = True
+    if fused and not params.get("foreach"):
+        params.setdefault("fused", True)
+
+
+def entry_for_the_op(config: dict[str, Any]) -> str | None:
+    """The first entry that torch's Adam cannot honour."""
+    return _first_needing(config, _NEED_THE_OP)
+
+
+def _first_needing(config: dict[str, Any], neutral: dict[str, Any]) -> str | None:
+    return next((e for e, value in neutral.items() if lookup(config, e) not in (None, value)), None)
+
+
+# JOINED train.backends.deepspeed.optimizer_ops:
+# DeepSpeed's compiled optimizers, and torch's Adam in their place where they cannot be built.
+
+# The op of each optimizer: on the device, and with the masters offloaded to the host.
+_OPS = {
+    "Adam": ("FusedAdam", "CPUAdam"),
+    "AdamW": ("FusedAdam", "CPUAdam"),
+    "Adagrad": (None, "CPUAdagrad"),
+    "Lamb": ("FusedLamb", "FusedLamb"),
+    "Lion": ("FusedLion", "CPULion"),
+}
+_CLASSES = {
+    "FusedAdam": ops.adam.FusedAdam,
+    "CPUAdam": ops.adam.DeepSpeedCPUAdam,
+    "CPUAdagrad": ops.adagrad.DeepSpeedCPUAdagrad,
+    "FusedLamb": ops.lamb.FusedLamb,
+    "FusedLion": ops.lion.FusedLion,
+    "CPULion": ops.lion.DeepSpeedCPULion,
+}
+
+
+def build_or_replace(config: dict[str, Any], notes: list[str], *, offloaded: bool) -> None:
+    """Build the op that `config` needs. If any rank cannot, all change `config` to torch's Adam."""
+    kind, params = config["optimizer"]["type"], config["optimizer"]["params"]
+    is_torch = kind.startswith("Adam") and params.get("torch_adam")
+    op = None if is_torch else _OPS.get(kind, (None, None))[offloaded]
+    _check_optimizer(kind, op, params)
+    if scheduler := config.get("scheduler"):
+        _check_scheduler(str(scheduler["type"]), scheduler.setdefault("params", {}))
+    if op is None or not (failure := _build_failure(op)):
+        return
+    if not op.endswith("Adam"):
+        raise UnsupportedError(f"{failure} Only Adam and AdamW can do without their op.")
+    if entry := entry_for_the_op(config):
+        raise UnsupportedError(f"{failure} {entry} in the DeepSpeed config needs it.")
+    use_torch(params, fused=True)
+    notes.append(f"{failure} torch's fused Adam takes its place, with the same settings.")
+
+
+def _check_optimizer(kind: str, op: str | None, params: dict[str, Any]) -> None:
+    """DeepSpeed hands the entries to the optimizer's class, where a wrong one is a traceback."""
+    entries, name = dict(params), kind
+    if kind.startswith("Adam"):  # the engine reads these two itself
+        entries.pop("torch_adam", None)
+        name = "AdamW" if entries.pop("adam_w_mode", True) else kind
+    try:
+        if op:  # only its signature, since its constructor compiles
+            inspect.signature(_CLASSES[op]).bind([], **entries)
+        else:
+            weight = torch.zeros(1, requires_grad=True)
+            weight.grad = torch.zeros(1)
+            getattr(torch.optim, name)([weight], **entries).step()
+    except (TypeError, ValueError, RuntimeError, AssertionError) as error:
+        raise InputError(f"The DeepSpeed config's {kind} is wrong: {one_line(error)}") from None
+
+
+def _check_scheduler(kind: str, params: dict[str, Any]) -> None:
+    if not (
+        scheduler := getattr(lr_schedules, kind, getattr(torch.optim.lr_scheduler, kind, None))
+    ):
+        raise InputError(f"Neither DeepSpeed nor torch has the scheduler {kind!r:.80}.")
+    try:
+        inspect.signature(scheduler).bind(None, **params)
+    except TypeError as error:
+        raise InputError(f"The DeepSpeed config's {kind} is wrong: {one_line(error)}") from None
+
+
+def _build_failure(op: str) -> str | None:
+    """The same on all ranks. `is_compatible` does not look for a compiler: only a build tells."""
+    try:
+        with ranks.raise_on_all_ranks(UnsupportedError, f"Building DeepSpeed's {op}"):
+            getattr(op_builder, f"{op}Builder")().load(verbose=False)
+    except UnsupportedError as error:
+        return one_line(error).rstrip(".") + "."
+    return None
+
+
+# JOINED train.backends.deepspeed.engine_config:
+# The complete config for `deepspeed.initialize`, from the user's JSON and the settings.
 
 
 def engine_config(
@@ -60,7 +208,7 @@ def _choose_optimizer(config: dict[str, Any], *, on_cpu: bool, offloaded: bool) 
         params.setdefault("betas", "auto")
         params.setdefault("eps", "auto")
         prefer_torch = on_cpu or not (is_named or offloaded)
-        adam.choose(config, prefer_torch=prefer_torch, fused=not is_named, offloaded=offloaded)
+        choose(config, prefer_torch=prefer_torch, fused=not is_named, offloaded=offloaded)
     config.setdefault("zero_allow_untested_optimizer", True)
 
 

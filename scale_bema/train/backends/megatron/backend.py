@@ -22,14 +22,14 @@ with warnings.catch_warnings():
     from scale_bema.train.backends.megatron.model import build_chunks
 
 from scale_bema.engines.megatron import cpu
-from scale_bema.engines.megatron.hf_model import HuggingFaceModel
+from scale_bema.engines.megatron.hf_config import HuggingFaceModel
 from scale_bema.errors import InputError
 from scale_bema.parallel import ranks
 from scale_bema.sharding import live
 from scale_bema.sharding.shard import with_tensors
 from scale_bema.train.backends.base import StepResult
 from scale_bema.train.backends.batching import Batching, MicroBatches
-from scale_bema.train.backends.megatron import pretrained
+from scale_bema.train.backends.megatron import model as pretrained
 from scale_bema.train.backends.megatron.settings import MegatronSettings
 from scale_bema.train.settings import ResolvedSettings
 

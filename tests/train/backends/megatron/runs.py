@@ -73,9 +73,9 @@ def flags(model, data, output, engine="megatron", **settings):
 
 def train(*commands):
     """Run the trainer on this rank, once for each list of flags."""
-    from scale_bema.train import config, run
+    from scale_bema.train import config, trainer
 
-    return [run.train(config.parse_config(argv)) for argv in commands]
+    return [trainer.train(config.parse_config(argv)) for argv in commands]
 
 
 def logged(output, tag):

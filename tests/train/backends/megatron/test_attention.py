@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 def _compare(heads, kv_heads, lengths):
     from megatron.core import parallel_state
 
-    from scale_bema.train.backends.megatron import layers
+    from scale_bema.train.backends.megatron import model
 
     ranks, rank = torch.distributed.get_world_size(), torch.distributed.get_rank()
     parallel_state.initialize_model_parallel(context_parallel_size=ranks)
@@ -31,7 +31,7 @@ def _compare(heads, kv_heads, lengths):
     chunks = [some.chunk(2 * ranks) for some in torch.arange(sum(lengths)).split(lengths)]
     mine = torch.cat([some[index] for some in chunks for index in (rank, -1 - rank)])
     local = [part.detach()[mine].requires_grad_() for part in whole]
-    attention = layers.CausalAttention(
+    attention = model.CausalAttention(
         SimpleNamespace(context_parallel_size=ranks, attention_dropout=0)
     )
     with torch.profiler.profile(record_shapes=True) as profile:

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from scale_bema.errors import CheckpointError, InputError
 from scale_bema.sharding.shard import Shard
-from scale_bema.train.backends.megatron.pretrained import read_into
+from scale_bema.train.backends.megatron.model import read_into
 from tests.engines.megatron.launch import launch
 from tests.train.backends.megatron import runs
 

@@ -22,7 +22,7 @@ def printed(argv, capsys):
 
 def _watch_a_run(argv):
     """The last of each kind is the one that is used: earlier ones are steps on the way to it."""
-    from scale_bema.batches.checked import Checked
+    from scale_bema.batches.fields import Checked
     from scale_bema.train.backends import log_probs
     from scale_bema.train.backends.batching import Batching
 

@@ -1,0 +1,248 @@
+"""The averaging methods. A new one is a file in this folder and an entry in `AVERAGES`."""
+
+import functools
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
+
+from scale_bema.averaging.blend import LIVE, THETA, THETA0, Blend, Update, mixed
+from scale_bema.errors import InputError
+
+# JOINED averaging.methods.base:
+# What an averaging method defines: the state it keeps, its update, and how it is read.
+
+
+class Clock(NamedTuple):
+    """Where an average stands, in applied optimizer steps."""
+
+    step: int
+    origin: int
+    """The step at which the average started."""
+    updated: int
+    """The step of the latest update that its state includes, or `origin`."""
+
+
+@dataclass(frozen=True)
+class Method(ABC):
+    """One average of a run. Each tensor of its state starts as a copy of θ₀."""
+
+    config: Any
+    """Its `BEMAConfig`."""
+    average: str | None = None
+    """Its name, if it is an extra average."""
+
+    name: ClassVar[str]
+    offers: ClassVar[tuple[str, ...]]
+    """The weights that can be read from its state, its own first."""
+    ignores: ClassVar[tuple[str, ...]] = ("gamma",)
+    """The settings that have no effect on it."""
+    takes: ClassVar[str | None] = None
+    """The field of `Choice` that sets a number in a read of its own weights. It needs θ₀."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raise if the settings do not suit this method."""
+
+    @abstractmethod
+    def state_names(self) -> tuple[str, ...]:
+        """The tensors that it keeps. The first is its `key`."""
+
+    @abstractmethod
+    def updates(self, clock: Clock) -> list[Update]:
+        """What an update does, in order."""
+
+    @abstractmethod
+    def read(self, weights: str, clock: Clock, value: float | None = None) -> Blend:
+        """`weights` is one that it `offers`, and `value` the number that it `takes`."""
+
+    def ingredient(self, clock: Clock, *, has_theta0: bool) -> tuple[str, Blend]:
+        """What it adds to the mix that tuning fits, and the name of that."""
+        return self.own(self.name), self.read(self.name, clock)
+
+    @cached_property
+    def key(self) -> str:
+        """Its name among the averages of a run."""
+        return self.state_names()[0]
+
+    def last_update(self, elapsed: int) -> int:
+        """The latest update up to `elapsed`, or 0. Both count steps from the average's start."""
+        return elapsed - elapsed % self.config.update_freq
+
+    def first_update(self) -> int:
+        return self.config.update_freq
+
+    def own(self, tensor: str) -> str:
+        """A tensor's name in the state, apart from those of the run's other averages."""
+        return f"{self.average}.{tensor}" if self.average else tensor
+
+
+# JOINED averaging.methods.ema:
+# The exponential moving average: EMA ← EMA + β·(θ − EMA).
+
+
+class EMA(Method):
+    name = "ema"
+    offers: ClassVar[tuple[str, ...]] = ("ema",)
+
+    def state_names(self) -> tuple[str, ...]:
+        return (self.own("ema"),)
+
+    def updates(self, clock: Clock) -> list[Update]:
+        return [Update(self.own("ema"), LIVE, self.config.beta(clock.step))]
+
+    def read(self, weights: str, clock: Clock, value: float | None = None) -> Blend:
+        return Blend(self.own("ema"))
+
+    def ingredient(self, clock: Clock, *, has_theta0: bool) -> tuple[str, Blend]:
+        """The wide average (EMA − r·θ₀) / (1 − r): the EMA without its share r of θ₀."""
+        ema, share = self.own("ema"), self.share_of_theta0(clock)
+        if not has_theta0 or share == 1:
+            return ema, Blend(ema)
+        return self.own("wide"), Blend(ema).moved(share / (1 - share), ema, THETA0)
+
+    def share_of_theta0(self, clock: Clock) -> float:
+        share, every = 1.0, self.config.update_freq
+        for step in range(clock.origin + every, clock.updated + 1, every):
+            share *= 1 - self.config.beta(step)
+            if share < 1e-12:  # far below what fp32 resolves
+                return 0.0
+        return share
+
+
+# JOINED averaging.methods.bema:
+# The bias-corrected EMA: EMA + α·(θ − θ₀), computed when it is read.
+
+
+class BEMA(EMA):
+    name = "bema"
+    offers = ("standard", "ema")
+    takes = "alpha"
+
+    def state_names(self) -> tuple[str, ...]:
+        return (*super().state_names(), THETA0)
+
+    def read(self, weights: str, clock: Clock, value: float | None = None) -> Blend:
+        alpha = self.config.alpha(clock.step) if value is None else value
+        return Blend(self.own("ema")).moved(0.0 if weights == "ema" else alpha)
+
+
+# JOINED averaging.methods.dema:
+# The double EMA: 2·EMA − EMA(EMA).
+
+
+class DEMA(EMA):
+    name = "dema"
+    offers = ("dema", "ema")
+
+    def state_names(self) -> tuple[str, ...]:
+        return self.own("ema"), self.own("ema_of_ema")
+
+    def updates(self, clock: Clock) -> list[Update]:
+        ema, ema_of_ema = self.state_names()
+        return [
+            *super().updates(clock),
+            Update(ema_of_ema, Blend(ema), self.config.beta(clock.step)),
+        ]
+
+    def read(self, weights: str, clock: Clock, value: float | None = None) -> Blend:
+        ema, ema_of_ema = self.state_names()
+        return Blend(ema).moved(0.0 if weights == "ema" else 1.0, ema, ema_of_ema)
+
+    ingredient = Method.ingredient  # its own weights, not the EMA's
+
+
+# JOINED averaging.methods.ouema:
+# The Ornstein-Uhlenbeck EMA: an EMA of (θ − α·θ₀)/(1 − α).
+
+
+class OUEMA(Method):
+    name = "ouema"
+    offers = ("ouema",)
+
+    def check(self) -> None:
+        first = self.config.update_after + self.config.update_freq
+        if (alpha := self.config.alpha(first)) >= 1:
+            raise InputError(
+                f"ouema divides by 1 − α, and α is {alpha:g} at the first update "
+                f"(t = {first}). It needs bias_power above 0 and lag + multiplier·t above 1."
+            )
+
+    def state_names(self) -> tuple[str, ...]:
+        return self.own("ouema"), THETA0
+
+    def updates(self, clock: Clock) -> list[Update]:
+        alpha = self.config.alpha(clock.step)  # (θ − α·θ₀)/(1 − α) = θ + α/(1 − α)·(θ − θ₀)
+        target = Blend(THETA).moved(alpha / (1 - alpha))
+        return [Update(self.own("ouema"), target, self.config.beta(clock.step))]
+
+    def read(self, weights: str, clock: Clock, value: float | None = None) -> Blend:
+        return Blend(self.own("ouema"))
+
+
+# JOINED averaging.methods.power:
+# The power average (Karras et al., arXiv 2312.02696), which weighs step τ by τ^γ.
+#
+# Its window is a fixed share of the run so far, so it needs neither θ₀ nor the run's length.
+
+
+class Power(Method):
+    name = "power"
+    offers = ("power",)
+    ignores = (
+        *("update_freq", "ema_power", "bias_power", "lag", "multiplier"),
+        *("min_ema_multiplier", "decay"),
+    )
+    takes = "shrink"
+
+    def state_names(self) -> tuple[str, ...]:
+        return (self.own("power"),)
+
+    def updates(self, clock: Clock) -> list[Update]:
+        return [Update(self.own("power"), LIVE, self._beta(clock))]
+
+    def read(self, weights: str, clock: Clock, value: float | None = None) -> Blend:
+        """R = P + β·(θ − P), to include the steps since an update; then R + λ·(θ₀ − R)."""
+        average = self.own("power")
+        recent = Blend(average).moved(self._beta(clock), THETA, average)
+        return mixed({recent: 1 - value, Blend(THETA0): value}) if value else recent
+
+    def last_update(self, elapsed: int) -> int:
+        return _schedule()[bisect_right(_schedule(), elapsed) - 1]
+
+    def first_update(self) -> int:
+        return 1
+
+    def _beta(self, clock: Clock) -> float:
+        """The weight of the steps since the last update, for which the newest θ stands in."""
+        before, now = clock.updated - clock.origin, clock.step - clock.origin
+        return 1 - (before / now) ** (self.config.gamma + 1)
+
+
+def update_steps(elapsed: int) -> list[int]:
+    """0, then the step of each update up to `elapsed`."""
+    return _schedule()[: bisect_right(_schedule(), elapsed)]
+
+
+@functools.cache
+def _schedule() -> list[int]:
+    """0, then the step of each update. They lie 1% of the run so far apart, and at least 1."""
+    steps = [0]
+    while steps[-1] < 2**63:
+        steps.append(steps[-1] + max(1, steps[-1] // 100))
+    return steps
+
+
+# JOINED averaging.methods:
+# The averaging methods. A new one is a file in this folder and an entry in `AVERAGES`.
+
+AVERAGES: dict[str, type[Method]] = {kind.name: kind for kind in (BEMA, EMA, OUEMA, DEMA, Power)}
+
+METHODS: dict[str, tuple[type[Method], ...]] = {
+    "auto": (Power, BEMA),
+    **{name: (kind,) for name, kind in AVERAGES.items()},
+}
+"""The averages that each `method` keeps. Until `tune` has fitted a mix, a read gives the first."""
+
+WEIGHTS = (*AVERAGES, "standard", "live")
+"""What can be swapped in or exported, if the run keeps it."""

@@ -1,0 +1,105 @@
+"""Protecting training's gradients from a backward pass inside a swap."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+# JOINED engines.torch.fsdp:
+# FSDP2's gathered weights and pending gradients. Only this file uses its private names.
+
+Slot = tuple[Any, str, object]
+"""An object, the name of its attribute, and the value that this has without gradients."""
+
+
+def reshard(model: nn.Module) -> None:
+    """Drop every gathered copy of the weights, so that the next pass gathers the shards anew.
+
+    The root keeps its copy after a pass without gradients, and a prefetch may be under way.
+    """
+    modules = _modules(model)
+    for module in modules:
+        # `reshard` skips a module whose forward pass an error has cut short. The root comes first
+        # here, and resets all the others.
+        can_reset = hasattr(module, "reset_iter_state")
+        if can_reset and module._get_fsdp_state()._state_ctx.iter_forward_root is not None:
+            module.reset_iter_state()
+        for group in _groups(module):
+            group.wait_for_unshard()  # `reshard` would leave a prefetch for the next pass to use
+            if not can_reset:
+                group._to_sharded()
+        module.reshard()
+        # With an event set, the next all-gather would wait only for it, not for the swap's write.
+        module.set_post_optim_event(None)
+    # Under CPU offload, a pass may still be copying the shards that the host is about to write.
+    shards = (p for module in modules for p in module.parameters() if isinstance(p, DTensor))
+    if any(shard.device_mesh.device_type != "cpu" for shard in shards):
+        torch.accelerator.synchronize()
+
+
+def gradient_slots(model: nn.Module) -> Iterator[Slot]:
+    """Every attribute that holds or describes a gradient, even one not yet reduced across ranks."""
+    for group in (group for module in _modules(model) for group in _groups(module)):
+        yield group, "_partial_reduce_output", None
+        yield from _if_stored(group, _partial_reduce_output_layout={}, _post_backward_pending=False)
+        for parameter in group.fsdp_params:
+            yield from _if_stored(parameter, unsharded_accumulated_grad=None)
+            # The shard and the gathered copy, of which the module shows only one at a time.
+            for value in vars(parameter).values():
+                if isinstance(value, nn.Parameter):
+                    yield value, "grad", None
+
+
+def _if_stored(owner: object, **blanks: object) -> list[Slot]:
+    """For the attributes that only some releases of torch store."""
+    return [(owner, name, blank) for name, blank in blanks.items() if name in vars(owner)]
+
+
+def _modules(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, FSDPModule)]
+
+
+def _groups(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    if hasattr(state, "_fsdp_param_groups"):
+        return state._fsdp_param_groups
+    return [state._fsdp_param_group] if state._fsdp_param_group else []  # older releases have one
+
+
+# JOINED engines.torch.gradients:
+# Protecting training's gradients from a backward pass inside a swap.
+
+
+@contextmanager
+def stashed(model: nn.Module, ddp: DistributedDataParallel | None) -> Iterator[None]:
+    """The block starts without gradients. Its own are dropped, and the earlier ones come back."""
+    kept = [(owner, name, getattr(owner, name)) for owner, name, _ in _slots(model)]
+    copies = []
+    if ddp is not None:
+        # A no-grad forward clears this flag, and DDP would then skip its next buffer broadcast.
+        kept.append((ddp, "require_forward_param_sync", ddp.require_forward_param_sync))
+        if ddp.gradient_as_bucket_view:  # a backward pass writes to the same buckets
+            copies = [(p.grad, p.grad.clone()) for p in model.parameters() if p.grad is not None]
+    _clear(model)
+    try:
+        yield
+    finally:
+        _clear(model)
+        for gradient, values in copies:
+            gradient.copy_(values)
+        for owner, name, value in kept:
+            setattr(owner, name, value)
+
+
+def _slots(model: nn.Module) -> list[Slot]:
+    return [*((p, "grad", None) for p in model.parameters()), *gradient_slots(model)]
+
+
+def _clear(model: nn.Module) -> None:
+    for owner, name, blank in _slots(model):
+        setattr(owner, name, blank)

@@ -1,0 +1,102 @@
+"""Choosing the reader for a checkpoint. DCP takes seconds to import, so each is imported late."""
+
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from scale_bema.checkpoint.tensor_file import DTYPE_CODES
+from scale_bema.errors import CheckpointError, InputError
+from scale_bema.export.weights import model_folder, stores
+from scale_bema.export.weights.base import Location, Weights, locate, pickles_in
+from scale_bema.text import first_few
+
+if TYPE_CHECKING:
+    from scale_bema.export.weights.state_dicts import Saved
+
+
+# JOINED weights:
+# Anybody's checkpoint as whole tensors that stay on disk, in one process.
+
+__all__ = ["Weights", "open_weights"]
+
+
+# JOINED weights.opening:
+# Choosing the reader for a checkpoint. DCP takes seconds to import, so each is imported late.
+
+
+def open_weights(
+    path: Path,
+    *,
+    allow_pickle: bool = False,
+    model_key: str | None = None,
+    only: Collection[str] | None = None,
+) -> Weights:
+    """The model in a checkpoint, whose files have been checked but not read.
+
+    Args:
+        path: A folder or a file.
+        allow_pickle: Whether to read the formats whose files can run code.
+        model_key: Where the model is in a saved state that has several.
+        only: The tensors that will be read. A model folder's other files need not be there.
+    """
+    location = locate(path) or Location("safetensors", path)
+    location.check_allowed(allow_pickle)
+    if location.kind == "safetensors":
+        weights = model_folder.read(path, only)
+    else:
+        weights = replace(_read_shards(location, everything=bool(model_key)), path=path)
+    for key, tensor in weights.tensors.items():
+        if tensor.dtype not in DTYPE_CODES:
+            raise CheckpointError(f"{path} has {key} in {tensor.dtype}, which is not read.")
+    if not model_key:
+        return weights
+    inner = weights.under(f"{model_key.removesuffix('.')}.")
+    if not inner.tensors:
+        raise InputError(
+            f"{path} has no tensor under --model_key {model_key}. It has "
+            f"{first_few(weights.tensors, 3)}."
+        )
+    return inner
+
+
+def _read_shards(location: Location, *, everything: bool) -> Weights:
+    if location.kind == "trainer":
+        return stores.read_trainer(location.path)
+    if location.kind == "store":
+        return stores.read_store(location.path)
+    from scale_bema.export.weights import state_dicts, zero
+
+    if location.kind == "zero":
+        return zero.read(location.path)
+    return state_dicts.read(state_dicts.load(location.path), everything=everything)
+
+
+def all_weights(path: Path, allow_pickle: bool) -> Iterator[Weights]:
+    """Every model in a checkpoint that may have several, the likeliest first."""
+    location = locate(path)
+    if location and location.kind not in ("dcp", "torch"):
+        yield open_weights(path, allow_pickle=allow_pickle)
+    for file in sorted(path.glob("*.safetensors")):
+        yield replace(model_folder.read(file), path=path)
+    for saved in saved_states(path, allow_pickle):
+        from scale_bema.export.weights import state_dicts
+
+        yield from (replace(weights, path=path) for weights in state_dicts.models(saved))
+
+
+def saved_states(path: Path, allow_pickle: bool) -> Iterator["Saved"]:
+    """All that `torch.save` and DCP have written to a checkpoint, the model's own file first."""
+    if not allow_pickle:
+        return
+    from scale_bema.export.weights import state_dicts
+
+    location = locate(path)
+    own = location.path if location and location.kind in ("dcp", "torch") else None
+    if own:
+        yield state_dicts.load(own)
+    for other in pickles_in(path):
+        if other != own:
+            with suppress(CheckpointError):  # such as a plain pickle of a data loader's position
+                yield state_dicts.load(other)

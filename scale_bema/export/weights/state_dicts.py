@@ -1,0 +1,114 @@
+"""The model, the step and any average among all that a loop saves with DCP or `torch.save`."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from scale_bema.errors import InputError
+from scale_bema.export.weights import megatron
+from scale_bema.export.weights.base import Weights
+from scale_bema.export.weights.dcp import DcpFolder
+from scale_bema.export.weights.torch_file import TorchFile
+from scale_bema.sharding.names import plain_name
+from scale_bema.text import first_few
+
+_MODEL = re.compile(r"(.*\.)?(model|module|state_dict|model_state|model_state_dict)")
+_OPTIMIZER = re.compile(r"(^|\.)(opt|optim[^.]*|state)\.")
+_STEP = re.compile(r"(^|\.)((global_)?step|iteration|iter_num)$")
+
+Saved = DcpFolder | TorchFile
+"""A nested state dict on disk. The key of an entry is the keys that lead to it, joined by dots."""
+
+
+def load(path: Path) -> Saved:
+    return TorchFile(path) if path.is_file() else DcpFolder(path)
+
+
+def step(saved: Saved, *, of_optimizer: bool = False) -> int | None:
+    """The loop's count, or the optimizer's own, which starts again if the optimizer does."""
+    keys = [
+        k for k in saved.entries if _STEP.search(k) and bool(_OPTIMIZER.search(k)) == of_optimizer
+    ]
+    # One that is further in may be the count of a data loader or of an average.
+    keys = [key for key in keys if of_optimizer or key.count(".") <= 1]
+    value = saved.value(min(keys, key=len)) if keys else None
+    return int(value) if isinstance(value, int | float) else None
+
+
+def average_prefixes(saved: Saved) -> list[str]:
+    """What comes before the entries of each `bema.state_dict()`."""
+    prefixes = (key.removesuffix("meta") for key in saved.entries if key.endswith("meta"))
+    return [p for p in prefixes if all(p + name in saved.entries for name in ("version", "names"))]
+
+
+def read(saved: Saved, *, everything: bool) -> Weights:
+    """The one state dict that is the model, or else `everything` under its whole key."""
+    if isinstance(saved, DcpFolder) and megatron.wrote(saved):
+        return megatron.read(saved)
+    if everything:
+        return _weights(saved, "", {key: key for key in saved.specs})
+    found = _candidates(saved)
+    if len(likely := _likeliest(found)) != 1:
+        raise InputError(
+            f"{saved.path} has tensors under {first_few(map(repr, found), 5) or 'no usual key'}. "
+            f"Say which is the model with --model_key."
+        )
+    return _weights(saved, likely[0], found[likely[0]])
+
+
+def models(saved: Saved) -> Iterator[Weights]:
+    """Each state dict that may be a model, the likeliest first."""
+    if isinstance(saved, DcpFolder) and megatron.wrote(saved):
+        yield megatron.read(saved)
+        return
+    found = _candidates(saved)
+    for outer in dict.fromkeys([*_likeliest(found), *found]):
+        yield _weights(saved, outer, found[outer])
+
+
+def _candidates(saved: Saved) -> dict[str, dict[str, str]]:
+    """By the key of each dict of weights, its entries' keys with their names in it."""
+    of_averages = tuple(f"{prefix}tensors." for prefix in average_prefixes(saved))
+    dicts: dict[str, dict[str, str]] = defaultdict(dict)
+    for key in saved.specs:
+        *outer, name = map(str, saved.paths.get(key, [key]))
+        if not _STEP.match(name) and not key.startswith(of_averages):
+            dicts[".".join(outer)][key] = name
+    return {
+        outer: names
+        for outer, names in dicts.items()
+        if _MODEL.fullmatch(outer) or not _OPTIMIZER.search(f"{outer}.")
+        if any(saved.specs[k].dtype.is_floating_point and saved.specs[k].shape for k in names)
+    }
+
+
+def _likeliest(found: Mapping[str, Mapping[str, str]]) -> list[str]:
+    if any("." in name for name in found.get("", {}).values()):
+        return [""]
+    likely = [outer for outer in found if _MODEL.fullmatch(outer)] or [*found]
+    return [o for o in likely if o.count(".") == min(each.count(".") for each in likely)]
+
+
+def _live_keys(saved: Saved) -> dict[str, str]:
+    """Where Lightning's `state_dict` holds an average, our callback has kept the live weights."""
+    starts = [f"{prefix.removesuffix('state.')}live." for prefix in average_prefixes(saved)]
+    return {
+        f"state_dict.{key.removeprefix(start)}": key
+        for start in starts
+        for key in saved.specs
+        if key.startswith(start)
+    }
+
+
+def _weights(saved: Saved, outer: str, names: Mapping[str, str]) -> Weights:
+    live = _live_keys(saved)
+    keys = {
+        plain_name(name): live.get(plain_name(key), key)
+        for key, name in names.items()
+        if not key.endswith("_extra_state")
+    }
+    tensors = saved.tensors(keys.values())
+    named = {name: tensors[key] for name, key in keys.items()}
+    description = f"the weights under {outer!r}" if outer else "the saved weights"
+    return Weights(saved.path, "state_dict", named, description)

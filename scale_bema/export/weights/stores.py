@@ -1,0 +1,53 @@
+"""Weights in scale_bema's own stores: the trainer's, and those that the hook adds to a save."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from scale_bema.checkpoint import live_weights
+from scale_bema.checkpoint.store import Store
+from scale_bema.checkpoint.tensor_file import DTYPES
+from scale_bema.checkpoint.trainer_state import TrainerCheckpoint
+from scale_bema.errors import CheckpointError
+from scale_bema.export.config_files import settings_in
+from scale_bema.export.model_format import ADAPTER, MODEL
+from scale_bema.export.tensors import Tensors
+from scale_bema.export.weights.base import Read, Weights, deferred
+from scale_bema.file_names import MODEL_FILES, TRAINER_STATE
+from scale_bema.sharding.names import plain_name
+
+
+def read_trainer(folder: Path) -> Weights:
+    if not (folder / TRAINER_STATE).is_dir():
+        raise CheckpointError(f"{folder} is incomplete: it has no {TRAINER_STATE}/.")
+    saved = TrainerCheckpoint.open(folder)
+    config = "adapter_config.json" if saved.run.lora else "config.json"
+    return replace(
+        _weights(saved.state, saved.dtypes),
+        kind="trainer",
+        stem=ADAPTER if saved.run.lora else MODEL,
+        config=settings_in(folder / MODEL_FILES / config),
+    )
+
+
+def read_store(folder: Path) -> Weights:
+    store = Store(folder, live_weights.KIND)
+    return _weights(store, store.meta["dtypes"])
+
+
+def group(store: Store, name: str) -> Tensors:
+    """Values are checked as they are read. To check them beforehand would read them twice."""
+    keys = {plain_name(key): key for key in store.tensors[name]}
+
+    def find(plain: str) -> Read:
+        return store.whole(name, keys[plain], verify_now=False).read
+
+    return deferred({plain: store.tensors[name][key] for plain, key in keys.items()}, find)
+
+
+def _weights(store: Store, dtypes: Mapping[str, str]) -> Weights:
+    tensors, unaveraged = group(store, "masters"), group(store, "unaveraged")
+    for key, code in dtypes.items():
+        tensors[plain_name(key)] = tensors[plain_name(key)]._replace(dtype=DTYPES[code])
+    description = "the fp32 masters that scale_bema saved"
+    return Weights(store.folder, "store", tensors | unaveraged, description, set(unaveraged))

@@ -1,0 +1,192 @@
+"""The average as a `state_dict`: docs/hook.md describes its entries."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from scale_bema.averaging.average_set import Progress
+from scale_bema.averaging.state import AverageState
+from scale_bema.averaging.weight_sample import GROUP
+from scale_bema.callers import called_by
+from scale_bema.checkpoint.local_parts import LocalParts
+from scale_bema.checkpoint.saver import Groups
+from scale_bema.checkpoint.store.reader import untrained
+from scale_bema.errors import CheckpointError
+from scale_bema.hook import saved_state
+from scale_bema.parallel import ranks
+from scale_bema.sharding.shard import LazyShard, Shard, TensorSpec
+
+VERSION = 1
+
+_ENTRIES = {"version", "meta", "step", "names"}
+_SHARDED = "Save a sharded state with `torch.distributed.checkpoint` or `bema.save`."
+
+
+def is_replicated(shards: Iterable[Iterable[Shard]]) -> bool:
+    """Whether every rank holds all of the state. A collective."""
+    mine = [shard for some in shards for shard in some]
+    [total] = ranks.all_reduce_sum([sum(shard.numel for shard in mine if shard.owned)])
+    [partial] = ranks.all_reduce_max([sum(shard.numel for shard in mine) < total])
+    return not partial
+
+
+def build(
+    average: AverageState, thetas: Sequence[torch.Tensor], *, replicated: bool
+) -> dict[str, Any]:
+    """Views of the state. The entries are the same at every step, so that a load can fill them."""
+    groups = _entries(average, thetas)
+    # Each replica has statistics of its own, and only rank 0's may reach a checkpoint.
+    alike = {s.key for some in average.adapter.shards for s in some} if replicated else set()
+    return {
+        "version": VERSION,
+        "meta": _meta(average),
+        "step": average.live_step,
+        "names": json.dumps(sorted({s.key for some in average.adapter.shards for s in some})),
+        "tensors": {name: _by_key(pairs, alike) for name, pairs in groups.items()},
+    }
+
+
+def _meta(average: AverageState) -> str:
+    return json.dumps(vars(saved_state.Record.of(average)))
+
+
+def _entries(average: AverageState, thetas: Sequence[torch.Tensor]) -> Groups:
+    """All of the state, or while DCP loads, the entries that its checkpoint has.
+
+    DCP would refuse a whole checkpoint for one that is missing, and pass over one that is frozen.
+    """
+    names = average.averages.state_names
+    if not (saved := _saved_by_dcp(names)):
+        return saved_state.groups(average, names, thetas)
+    average.follow_model({key for _, key in saved})
+    groups = saved_state.groups(average, names, average.adapter.masters())
+    return {
+        name: [(shard, tensor) for shard, tensor in pairs if (name, shard.key) in saved]
+        for name, pairs in groups.items()
+    }
+
+
+def _saved_by_dcp(names: Sequence[str]) -> set[tuple[str, str]]:
+    """The group and key of each tensor of the state in the checkpoint that DCP is loading."""
+    if not (loading := called_by("torch.distributed.checkpoint.state_dict_loader", "load")):
+        return set()
+    try:
+        entries = loading.f_locals["storage_reader"].read_metadata().state_dict_metadata
+    except Exception:  # DCP reads it next, and reports that on all ranks
+        return set()
+    found = ((n, e.partition(f"tensors.{n}.")[2]) for n in (*names, GROUP) for e in entries)
+    return {(name, key) for name, key in found if key}
+
+
+def _by_key(
+    pairs: Iterable[tuple[Shard, torch.Tensor]], alike: set[str]
+) -> dict[str, torch.Tensor]:
+    """`alike` are the keys of which every rank has the same, whole tensor."""
+    views: dict[str, dict[Shard, torch.Tensor]] = defaultdict(dict)
+    for shard, local in pairs:
+        views[shard.key][shard] = shard.view(local)
+    tensors = {}
+    for key, parts in views.items():
+        first = next(iter(parts))
+        if first.size == first.shape and (first.owned or key in alike) and not first.padded:
+            tensors[key] = parts[first]
+        else:
+            by_offset = {shard.offset: view for shard, view in parts.items()}
+            owned = [shard.offset for shard in parts if shard.owned]
+            tensors[key] = LocalParts(first.shape, by_offset, owned, first.padded)
+    return tensors
+
+
+def load(average: AverageState, state: Mapping[str, Any]) -> None:
+    """Take over `state`, once every rank has found all that it needs there."""
+    source = _StateDictTensors(state)
+    in_place = state["step"] is average.live_step
+    if in_place and average.progress.origin is None and state["meta"] == _meta(average):
+        average.restart(Progress(average.progress.step))  # DCP found no state, and allowed that
+        return
+    try:
+        source.check_names(state["names"])
+        pending = saved_state.PendingState(average, source)
+    except CheckpointError as error:
+        if not in_place:
+            raise
+        # `torch.distributed.checkpoint` has read into the views, so the old state is gone.
+        average.restart(Progress(average.progress.step))
+        raise CheckpointError(f"{error} The average in memory starts again.") from error
+    pending.apply()
+
+
+def check_version(version: int) -> None:
+    if version != VERSION:
+        raise CheckpointError(
+            f"The state dict has format version {version}, and this release reads version "
+            f"{VERSION}. Upgrade scale_bema."
+        )
+
+
+class _StateDictTensors:
+    """A state dict, read like a store."""
+
+    folder = "BEMA's state dict"
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        with ranks.raise_on_all_ranks(CheckpointError, "Reading BEMA's state dict"):
+            if not isinstance(state, Mapping) or not state.keys() >= _ENTRIES:
+                raise CheckpointError("`load_state_dict` takes what `bema.state_dict()` gives.")
+            check_version(state["version"])
+            self.meta = json.loads(state["meta"])
+            if (step := self.meta["progress"]["step"]) != int(state["step"]):
+                raise CheckpointError(
+                    f"The state dict of step {step} has moved on with the run, because like "
+                    f"torch's own it holds views. Keep `copy.deepcopy(bema.state_dict())` instead."
+                )
+            self._tensors = state.get("tensors", {})
+            mine = {
+                group: {key: TensorSpec(tuple(t.shape), t.dtype) for key, t in tensors.items()}
+                for group, tensors in self._tensors.items()
+            }
+        merged: dict[str, dict[str, TensorSpec]] = {}
+        steps = set()
+        for their_step, theirs in ranks.gather_object((step, mine)):
+            steps.add(their_step)
+            for group, specs in theirs.items():
+                merged.setdefault(group, {}).update(specs)
+        self.tensors, steps = ranks.broadcast_object((merged, steps))
+        if len(steps) > 1:
+            raise CheckpointError(f"The ranks' state dicts are of different steps: {steps}.")
+
+    def check_names(self, names: str) -> None:
+        """DCP reads only the entries that it is given, and would drop a frozen tensor's state."""
+        found = {key for tensors in self.tensors.values() for key in tensors}
+        with ranks.raise_on_all_ranks(CheckpointError, "Reading BEMA's state dict"):
+            if missing := sorted(set(json.loads(names)) - found):
+                raise CheckpointError(untrained(self.folder, missing[0]))
+
+    def pieces(self, group: str, shard: Shard) -> list[LazyShard]:
+        tensor = self._tensors.get(group, {}).get(shard.key)
+        if tensor is None:
+            raise CheckpointError(
+                f"The state dict has no {shard.key}: it is from another model, or holds only "
+                f"another rank's part. {_SHARDED}"
+            )
+        whole = Shard.whole(shard.key, tensor.shape)
+        first_dim = 1 if shard.padded else 0
+        if whole.shape[first_dim:] != shard.shape[first_dim:]:
+            raise CheckpointError(
+                f"The state dict is from another model: {shard.key} has shape {whole.shape} there "
+                f"and {shard.shape} here."
+            )
+        parts = tensor.parts if isinstance(tensor, LocalParts) else {whole.offset: tensor}
+        pieces = [
+            LazyShard.of(Shard(shard.key, whole.shape, offset, tuple(part.shape)), part)
+            for offset, part in parts.items()
+        ]
+        if sum(shard.overlap_numel(p.shard) for p in pieces) < shard.overlap_numel(whole):
+            raise CheckpointError(
+                f"The state dict holds only another rank's part of {shard.key}, and rank "
+                f"{ranks.rank()} needs its own. {_SHARDED}"
+            )
+        return pieces

@@ -1,1 +1,0 @@
-"""Pass-or-fail expressions over a run's metrics."""

@@ -1,0 +1,170 @@
+"""What the report says of one run's folder."""
+
+import math
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from scale_bema import file_names
+from scale_bema.checkpoint import steps
+from scale_bema.errors import InputError
+from scale_bema.export.record import read_record, which_weights
+from scale_bema.export.verdict import Verdict
+from scale_bema.file_names import BEMA_MODEL, LIVE_MODEL, MERGED_MODEL
+from scale_bema.metrics.log_history import TRAINER_STATE
+from scale_bema.report import records
+from scale_bema.report.earlier_verdicts import earlier_verdict
+from scale_bema.report.records import LIVE, Log, Weights, read_log
+
+# JOINED report.ending:
+# Whether a run has ended, and if so its verdict. The run chose the weights; nothing here does.
+
+_MODELS = (*file_names.MODELS, file_names.TUNED_MODEL, file_names.POWER_MODEL)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the trainer or Megatron's `pretrain` set out to do. Other programs record no plan."""
+
+    steps: int
+    megatron: bool = False
+    averages: bool = True
+    lora: bool = False
+
+
+def read_plan(folder: Path) -> Plan | None:
+    planned = records.setting(records.read(folder / file_names.PRETRAIN_PLAN), "steps")
+    if type(planned) is int:
+        return Plan(planned, megatron=True)
+    config = records.read(folder / file_names.CONFIG)
+    planned, averages = records.setting(config, "steps"), records.setting(config, "bema", "enabled")
+    if type(planned) is int and type(averages) is bool:
+        lora = records.setting(config, "lora", "enabled") is True
+        return Plan(planned, averages=averages, lora=lora)
+    return None
+
+
+def current_verdict(folder: Path, log: Log, plan: Plan | None) -> Verdict | None:
+    """The verdict of the last logged step, if the run ended there and wrote all its folders."""
+    if plan:
+        exited = plan.megatron and (folder / file_names.STOPPED).exists()
+        if log.last_step < plan.steps and not exited:
+            return None
+        if not plan.megatron and read_record(folder / LIVE_MODEL).get("step") != log.last_step:
+            return None
+    source = BEMA_MODEL if plan is None or plan.averages else LIVE_MODEL
+    record = read_record(folder / source)
+    if plan and not plan.averages:
+        verdict = Verdict(log.last_step, "the live weights", MERGED_MODEL if plan.lora else source)
+    elif not record or not _is_of_last_step(folder, record["step"], log, plan):
+        return None
+    elif "verdict" in record:
+        if record["verdict"] is None:  # withdrawn by a launch that went on
+            return None
+        name = f"The verdict in {folder / source / file_names.EXPORT_RECORD}"
+        verdict = records.validated(Verdict, record["verdict"], name)
+        if verdict.step != record["step"]:
+            raise InputError(f"{name} is not of the step of those weights, {record['step']}.")
+    else:
+        step = log.last_step if plan else record["step"]
+        losses = {w.kind: loss for w, loss in log.held_out.get(step, {}).items() if not w.average}
+        return earlier_verdict(folder, step, losses, _live_folder(folder, step))
+    shipped = read_record(folder / verdict.folder)
+    return verdict if which_weights(shipped) == which_weights(record) else None
+
+
+def way_on(folder: Path, log: Log, plan: Plan | None) -> list[str]:
+    """What to say in place of a verdict."""
+    lines = []
+    for name in _MODELS:
+        step = read_record(folder / name).get("step")
+        if step not in (None, log.last_step, log.applied_steps):
+            lines.append(f"{folder / name} is left from step {step:,}.")
+    lines.append("This folder has no verdict on the last step.")
+    if plan is None:
+        return lines
+    lines.append("If the job was interrupted, the same command resumes it.")
+    if saved := steps.checkpoints(folder / file_names.CHECKPOINTS):
+        step = max(saved)
+        words = ["scale-bema", "export", str(saved[step].absolute())]
+        words.append(f"--output_dir={folder.absolute() / f'step-{step}'}")
+        words += ["--weights=live"] * (not plan.averages) + ["--merge_adapter"] * plan.lora
+        lines.append(f"For the weights of step {step:,}: {shlex.join(words)}")
+    return lines
+
+
+def _is_of_last_step(folder: Path, step: int, log: Log, plan: Plan | None) -> bool:
+    """Whether `bema/`, which is of `step`, was written when the logged run ended.
+
+    A lower step can be right: the best one under `load_best_model_at_end`, or one that leaves out
+    skipped steps which this log does not show. Only the files' times can then tell.
+    """
+    if plan is None:
+        logs = [folder / file_names.METRICS, *folder.glob(f"checkpoint-*/{TRAINER_STATE}")]
+        return step >= log.applied_steps or _is_newer(folder, logs)
+    unexplained = log.applied_steps - step
+    launches = [folder / file_names.ATTEMPTS]
+    return not unexplained or (0 < unexplained < log.first_step and _is_newer(folder, launches))
+
+
+def _is_newer(folder: Path, others: Iterable[Path]) -> bool:
+    written = (folder / BEMA_MODEL / file_names.EXPORT_RECORD).stat().st_mtime
+    return all(path.stat().st_mtime <= written for path in others if path.exists())
+
+
+def _live_folder(folder: Path, step: int) -> str:
+    """The trainer's, Megatron's or a Transformers Trainer's. Empty if there is none."""
+    # Megatron's checkpoint is complete only once its tracker names it.
+    complete = {
+        LIVE_MODEL: read_record(folder / LIVE_MODEL).get("step") == step,
+        f"iter_{step:07d}": records.read(folder / "latest_checkpointed_iteration.txt") == step,
+        f"checkpoint-{step}": (folder / f"checkpoint-{step}" / TRAINER_STATE).exists(),
+    }
+    return next((name for name in complete if complete[name] and (folder / name).is_dir()), "")
+
+
+# JOINED report.run:
+# What the report says of one run's folder.
+
+__all__ = ["LIVE", "Run", "Weights", "read_run"]
+
+
+@dataclass(kw_only=True)
+class Run(Log):
+    name: str
+    status: str
+    verdict: Verdict | None
+    """None unless it is current."""
+    lines: list[str]
+    """The verdict in the run's own words, or else how to get one."""
+
+
+def read_run(folder: Path, name: str) -> Run:
+    if (log := read_log(folder)) is None:
+        if not read_record(folder / file_names.BEMA_MODEL):
+            raise InputError(
+                f"{folder} is not the folder of a run: it has no {file_names.METRICS}, no "
+                f"{TRAINER_STATE} and no {file_names.BEMA_MODEL}/."
+            )
+        log = Log()
+    plan = read_plan(folder)
+    verdict = current_verdict(folder, log, plan)
+    lines = verdict.lines(folder) if verdict else way_on(folder, log, plan)
+    status = _status(folder, log, plan, verdict)
+    if log.damaged_lines:
+        status += f" {log.damaged_lines:,} line(s) of {file_names.METRICS} could not be read."
+    return Run(**vars(log), name=name, status=status, verdict=verdict, lines=lines)
+
+
+def _status(folder: Path, log: Log, plan: Plan | None, verdict: Verdict | None) -> str:
+    where = f"step {log.last_step:,}" + (f" of {plan.steps:,}" if plan else "")
+    if plan and verdict and log.last_step >= plan.steps:
+        return f"Finished at {where}."
+    if (folder / file_names.STOPPED).exists():
+        return f"Stopped at {where}; the same command goes on from there."
+    if log.losses and math.isnan(log.losses[-1]):
+        return f"The training loss is not finite at {where}, the last one logged."
+    if plan:
+        return f"Not finished: logged up to {where}."
+    return f"Logged up to {where}." if log.last_step else "No losses are logged here."

@@ -1,1 +1,0 @@
-"""Exact match of generated answers on the held-out prompts."""
