@@ -236,7 +236,7 @@ def attach_averages(backend: TrainBackend, averages: AverageSet, config: Resolve
         averages.main,
         extra=averages.extra,
         offload=config.bema.offload,
-        step=backend.adapter.applied_steps(),
+        step=backend.adapter.applied_steps() or 0,
     )
 
 
