@@ -40,13 +40,13 @@ def staged(target: Path, *, shared: bool = True) -> Iterator[Path]:
     With `shared`, every rank must see it; otherwise rank 0 alone has to. The block must fail on
     all ranks or on none, which `ranks.raise_on_all_ranks` sees to.
     """
-    first = ranks.rank() == 0
+    is_rank_0 = ranks.rank() == 0
     given, target = target, target.resolve()
     staging = target.with_name(ranks.broadcast_object(_hidden(target, "partial").name))
     action = f"Writing {target}"
     with ExitStack() as held:
         with ranks.raise_on_all_ranks(CheckpointError, action):
-            if first:
+            if is_rank_0:
                 lock.check_folders_of(given)
                 recover(target)
                 # It keeps other jobs from taking `staging` for what a killed write has left.
@@ -57,8 +57,9 @@ def staged(target: Path, *, shared: bool = True) -> Iterator[Path]:
             check_shared(staging)
         yield staging
         with ranks.raise_on_all_ranks(CheckpointError, action), held:
-            if first:
-                in_use.check()  # else a writer's `mkdir` may have made a folder of the later files
+            if is_rank_0:
+                # If another job has deleted `staging` meanwhile, it holds only the later files.
+                in_use.check()
                 for path in (*staging.rglob("*"), staging):
                     fsync(path)
                 lock.check_folders_of(given)

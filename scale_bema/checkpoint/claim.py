@@ -1,4 +1,7 @@
-"""The run's folder: one job at a time, and nothing in it overwritten by another run."""
+"""Claiming a run's folder: one job at a time, which overwrites nothing of another run.
+
+Rank 0 holds the lock, and is the only rank that deletes or renames anything in the folder.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -7,35 +10,10 @@ from pathlib import Path
 
 from scale_bema import file_names
 from scale_bema.checkpoint import atomic, steps
-from scale_bema.checkpoint.steps import checkpoints, step_of
 from scale_bema.errors import InputError
 from scale_bema.file_names import CHECKPOINTS, CONFIG, DAMAGED, MODELS
 from scale_bema.files import atomic_write
 from scale_bema.parallel import lock, ranks
-
-# JOINED run_folder.retention:
-# Removing a run's checkpoints that are old, half written or damaged.
-
-
-def tidy(root: Path, keep: int | None = None) -> None:
-    """Delete what killed writes have left, and all but the `keep` newest checkpoints."""
-    for target in atomic.unfinished(root):
-        if step_of(target) is not None:
-            atomic.recover(target)
-    for folder in [*checkpoints(root).values()][:-keep] if keep else []:
-        atomic.remove(folder)
-
-
-def set_aside(checkpoint: Path) -> Path:
-    """Move a damaged checkpoint to where no resume looks and nothing is deleted."""
-    first = checkpoint.parent / DAMAGED / checkpoint.name
-    first.parent.mkdir(exist_ok=True)
-    names = itertools.chain([first], (first.with_suffix(f".{n}") for n in itertools.count(2)))
-    return checkpoint.rename(next(name for name in names if not name.exists()))
-
-
-# JOINED run_folder.claim:
-# The run's folder: one job at a time, and nothing in it overwritten by another run.
 
 CONFIG_HEADER = "# The resolved settings of a scale_bema run. Format version 2.\n"
 """Starts a run's config file, and marks the folder as one that the trainer may write to."""
@@ -74,7 +52,25 @@ def write_text(path: Path, text: str) -> None:
                 partial.write_text(text, encoding="utf-8")
 
 
+def tidy(root: Path, keep: int | None = None) -> None:
+    """Delete what killed writes have left, and all but the `keep` newest checkpoints."""
+    for target in atomic.unfinished(root):
+        if steps.step_of(target) is not None:
+            atomic.recover(target)
+    for folder in [*steps.checkpoints(root).values()][:-keep] if keep else []:
+        atomic.remove(folder)
+
+
+def set_aside(checkpoint: Path) -> Path:
+    """Move a damaged checkpoint to where no resume looks and nothing is deleted."""
+    first = checkpoint.parent / DAMAGED / checkpoint.name
+    first.parent.mkdir(exist_ok=True)
+    names = itertools.chain([first], (first.with_suffix(f".{n}") for n in itertools.count(2)))
+    return checkpoint.rename(next(name for name in names if not name.exists()))
+
+
 def _refuse_foreign_files(folder: Path) -> None:
+    """Raise if `folder` has a file that the trainer would overwrite and did not write."""
     config, marker = folder / CONFIG, CONFIG_HEADER.partition(".")[0].encode()  # of any version
     if config.is_file() and config.read_bytes().startswith(marker):
         return

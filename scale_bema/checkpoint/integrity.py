@@ -1,4 +1,8 @@
-"""JSON files that carry their own checksum, so that a flipped digit cannot pass as a value."""
+"""Telling a damaged checkpoint from a failed read, and JSON files that carry their own checksum.
+
+The trainer sets a damaged checkpoint aside and resumes from an older one. So a fault that may pass,
+such as an I/O error, must never count as damage.
+"""
 
 import json
 import os
@@ -11,15 +15,13 @@ from typing import Any
 
 from scale_bema.errors import CheckpointError, DamagedCheckpointError
 
-# JOINED checkpoint.damage:
-# Telling what is wrong with stored files from what is wrong with reading them.
-#
-# The trainer sets a damaged checkpoint aside, so a fault that may pass must never count as damage.
+MAX_BYTES = 256 << 20
+"""The limit on a manifest or an index. A million tensors take less than half of this."""
 
 
 @contextmanager
 def reading(folder: Path) -> Iterator[None]:
-    """For a block that reads files of `folder`."""
+    """Surround reads of `folder`. A missing file is damage, and any other `OSError` is not."""
     try:
         yield
     except (FileNotFoundError, NotADirectoryError) as error:
@@ -30,7 +32,7 @@ def reading(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def parsing(folder: Path) -> Iterator[None]:
-    """For a block that interprets a manifest or an index, and does nothing else that can fail."""
+    """Surround code that only interprets a manifest or an index, so that any error is damage."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
@@ -38,19 +40,12 @@ def parsing(folder: Path) -> Iterator[None]:
 
 
 def file_size(path: Path) -> int:
-    """`Path.is_file` would not do: it takes some failures of the file system for a missing file."""
+    """The size of a file that must exist. `Path.is_file` would take an I/O error for damage."""
     with reading(path.parent):
         status = path.stat()
     if not stat.S_ISREG(status.st_mode):
         raise DamagedCheckpointError(f"{path} is not a file.")
     return status.st_size
-
-
-# JOINED checkpoint.checksummed_json:
-# JSON files that carry their own checksum, so that a flipped digit cannot pass as a value.
-
-MAX_BYTES = 256 << 20
-"""A million tensors take less than half of this."""
 
 
 def write(path: Path, content: dict[str, Any]) -> int:

@@ -1,6 +1,9 @@
-"""One rank's boxes of a tensor, in the form that `torch.distributed.checkpoint` reshards."""
+"""A rank's part of a tensor in a state dict, for other libraries' checkpoints.
 
-from itertools import chain
+`torch.distributed.checkpoint` saves and reshards a `LocalParts` as it does a DTensor. Libraries
+that save only rank 0's state dict get whole tensors instead, through `for_caller`.
+"""
+
 from typing import Any
 
 import torch
@@ -18,17 +21,23 @@ from scale_bema.parallel import ranks
 from scale_bema.sharding import assembly
 from scale_bema.sharding.shard import LazyShard, Shape, Shard
 
-# JOINED checkpoint.local_parts:
-# One rank's boxes of a tensor, in the form that `torch.distributed.checkpoint` reshards.
-
 aten = torch.ops.aten
 _FOR_EACH_PART = (aten.detach, aten.clone, aten._to_copy, aten.zeros_like, aten.empty_like)
+
+_SAVERS = (
+    ("accelerate.checkpointing", "save_custom_state"),
+    ("lightning.fabric.fabric", "save"),
+    ("lightning_fabric.fabric", "save"),
+    ("lightning.pytorch.trainer.connectors.checkpoint_connector", "dump_checkpoint"),
+    ("pytorch_lightning.trainer.connectors.checkpoint_connector", "dump_checkpoint"),
+)
+"""Functions that call `state_dict()` on every rank, and keep what rank 0 got."""
 
 Parts = dict[Shape, torch.Tensor]
 
 
 class _AnyRows(list):
-    """A size that differs only from those whose rows have another shape."""
+    """A size that DCP finds equal to any other with the same shape of row."""
 
     def __ne__(self, other: Any) -> bool:
         return self[1:] != [*other][1:]
@@ -83,7 +92,7 @@ class LocalParts(torch.Tensor):
         )
 
     def size(self, dim: int | None = None) -> Any:
-        """DCP refuses a saved tensor of another size, and else reads the rows that both have."""
+        """DCP refuses a saved tensor of another size, but the padding rows may differ."""
         if dim is not None:
             return self.shape[dim]
         return _AnyRows(self.shape) if self.padded else self.shape
@@ -113,19 +122,6 @@ class LocalParts(torch.Tensor):
 torch.serialization.add_safe_globals([LocalParts])
 
 
-# JOINED checkpoint.gathering:
-# Making a sharded state dict whole, for the libraries that save only rank 0's.
-
-_SAVERS = (
-    ("accelerate.checkpointing", "save_custom_state"),
-    ("lightning.fabric.fabric", "save"),
-    ("lightning_fabric.fabric", "save"),
-    ("lightning.pytorch.trainer.connectors.checkpoint_connector", "dump_checkpoint"),
-    ("pytorch_lightning.trainer.connectors.checkpoint_connector", "dump_checkpoint"),
-)
-"""Functions that call `state_dict()` on every rank, and keep what rank 0 got."""
-
-
 def for_caller(state: dict[str, Any], process_group: dist.ProcessGroup | None) -> dict[str, Any]:
     """This rank's part of a state. If one of `_SAVERS` asks, rank 0 gets all of it, on the host."""
     saver = next(filter(None, (called_by(*name) for name in _SAVERS)), None)
@@ -151,13 +147,11 @@ def check_all_ranks_save() -> None:
 
 
 def _gather(tensors: dict[str, torch.Tensor], everywhere: bool) -> dict[str, torch.Tensor]:
-    mine, whole = {key: _owned_pieces(key, tensor) for key, tensor in tensors.items()}, {}
-    for key, (shape, dtype) in assembly.global_specs(chain(*mine.values())).items():
-        buffer, values = assembly.reduce_buffer(Shard.whole(key, shape), dtype, mine.get(key, ()))
-        if everywhere:
-            dist.all_reduce(buffer, group=ranks.group())
-        else:
-            dist.reduce(buffer, group=ranks.group(), group_dst=0)
+    """The whole tensors on the host: on rank 0, or with `everywhere` on all ranks."""
+    pieces = (piece for key, tensor in tensors.items() for piece in _owned_pieces(key, tensor))
+    gather, whole = assembly.Gather(pieces, "Gathering the average's state"), {}
+    for key in gather.specs:
+        values = gather.read(key, ())
         if everywhere or ranks.rank() == 0:
             whole[key] = values.to("cpu", copy=True)
     return whole

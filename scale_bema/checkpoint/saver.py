@@ -27,14 +27,9 @@ from scale_bema.errors import CheckpointError, ScaleBemaError
 from scale_bema.parallel import ranks
 from scale_bema.sharding.shard import Shard
 
-# JOINED checkpoint.host_memory:
-# How much memory this process can still take, on Linux.
-
-MEMINFO, MEMBERSHIP, CGROUPS = (
-    Path("/proc/meminfo"),
-    Path("/proc/self/cgroup"),
-    Path("/sys/fs/cgroup"),
-)
+MEMINFO = Path("/proc/meminfo")
+MEMBERSHIP = Path("/proc/self/cgroup")
+CGROUPS = Path("/sys/fs/cgroup")
 
 _CONTROLLERS = {
     "": ("memory.max", "memory.current", ""),  # cgroup version 2
@@ -42,35 +37,6 @@ _CONTROLLERS = {
 }
 """The files of a cgroup's limit and usage, and the prefix of its subtree's `memory.stat` lines."""
 
-
-def available() -> float:
-    """Bytes, counting the page cache as free. Infinite where the system does not say."""
-    if not MEMINFO.exists():
-        return math.inf
-    room = [1024 * _sum_of("MemAvailable:", MEMINFO)]
-    # Slurm and containers kill a job at its cgroup's limit, however much the machine has left.
-    for line in MEMBERSHIP.read_text().splitlines():
-        _, controller, path = line.split(":", 2)
-        if controller in _CONTROLLERS:
-            own = Path(path.lstrip("/"))
-            room += [_room_in(CGROUPS / controller / at, controller) for at in (own, *own.parents)]
-    return min(room)
-
-
-def _room_in(cgroup: Path, controller: str) -> float:
-    limit, usage, prefix = _CONTROLLERS[controller]
-    if not (cgroup / limit).exists() or (most := (cgroup / limit).read_text().strip()) == "max":
-        return math.inf
-    cached = _sum_of(f"{prefix}(?:in)?active_file", cgroup / "memory.stat")
-    return int(most) - int((cgroup / usage).read_text()) + cached
-
-
-def _sum_of(name: str, path: Path) -> float:
-    return sum(map(int, re.findall(rf"^{name} +(\d+)", path.read_text(), re.MULTILINE)))
-
-
-# JOINED checkpoint.saver:
-# Saves that run one at a time, and on request in the background, from a copy in host memory.
 
 USABLE_SHARE = 0.8
 """Of a host's available memory, what the copies may take. Training needs the rest."""
@@ -80,7 +46,7 @@ Groups = Mapping[str, list[tuple[Shard, torch.Tensor]]]
 
 
 class _Write(Future[None]):
-    """Notes when its caller has seen how it ended."""
+    """A save's future, which notes whether the program has seen how the save ended."""
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
@@ -98,7 +64,7 @@ os.register_at_fork(after_in_child=_unseen.clear)
 
 
 class Saver:
-    """Every rank calls every method."""
+    """Runs one save at a time. Every rank calls every method."""
 
     def __init__(self) -> None:
         self.failed = False
@@ -112,7 +78,7 @@ class Saver:
         return Saver, ()
 
     def connect(self, timeout: timedelta | None = None) -> None:
-        """Open the process group of the background, if an earlier call has not."""
+        """Open a process group for background saves, whose collectives must not meet training's."""
         self._side_group = self._side_group or ranks.side_group(timeout)
 
     def save(
@@ -187,6 +153,7 @@ class Saver:
             tensor.shape == buffer.shape and tensor.dtype == buffer.dtype
             for tensor, buffer in zip(tensors, self._buffers, strict=True)
         )
+        # Allocating is a collective, so if one rank needs new buffers, all make them.
         if ranks.all_reduce_max([not fitting])[0] and not self._allocate(tensors):
             return None
         if tensors:
@@ -196,6 +163,7 @@ class Saver:
         return dict(zip(by_id, self._buffers, strict=True))
 
     def _allocate(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Make new host buffers. False on all ranks if one of them cannot."""
         self._buffers = []
         if not (problem := _lack_of_room(sum(tensor.nbytes for tensor in tensors))):
             refused = False
@@ -213,9 +181,10 @@ class Saver:
 
 @functools.cache
 def _delay_group_shutdowns() -> None:
-    """Let `destroy_process_group` wait for the writes, which need their group to the end.
+    """Make `destroy_process_group` wait for background saves, which need their group to the end.
 
-    It starts with this method. Wrapping the function would miss callers that have imported it.
+    It first calls `ProcessGroup.shutdown`. A wrapper around the function itself would miss callers
+    that have imported it already.
     """
     original = dist.ProcessGroup.shutdown
 
@@ -228,7 +197,10 @@ def _delay_group_shutdowns() -> None:
 
 @functools.cache
 def _check_at_exit(pid: int) -> None:
-    """Once for each process. Unlike `atexit`, this also runs in multiprocessing's forks."""
+    """End the process with status 1 if a background save failed and the program never asked.
+
+    Cached, so once for each process. Unlike `atexit`, it also runs in multiprocessing's forks.
+    """
     Finalize(None, _exit_with_failure_if_unseen, exitpriority=-100)
 
 
@@ -266,3 +238,29 @@ def _lack_of_room(nbytes: int) -> str | None:
         if needed[host] > USABLE_SHARE * room
     )
     return ranks.broadcast_object(next(problems, None))
+
+
+def available() -> float:
+    """The bytes that this process can still take, page cache included. Infinite if unknown."""
+    if not MEMINFO.exists():
+        return math.inf
+    room = [1024 * _sum_of("MemAvailable:", MEMINFO)]
+    # Slurm and containers kill a job at its cgroup's limit, however much the machine has left.
+    for line in MEMBERSHIP.read_text().splitlines():
+        _, controller, path = line.split(":", 2)
+        if controller in _CONTROLLERS:
+            own = Path(path.lstrip("/"))
+            room += [_room_in(CGROUPS / controller / at, controller) for at in (own, *own.parents)]
+    return min(room)
+
+
+def _room_in(cgroup: Path, controller: str) -> float:
+    limit, usage, prefix = _CONTROLLERS[controller]
+    if not (cgroup / limit).exists() or (most := (cgroup / limit).read_text().strip()) == "max":
+        return math.inf
+    cached = _sum_of(f"{prefix}(?:in)?active_file", cgroup / "memory.stat")
+    return int(most) - int((cgroup / usage).read_text()) + cached
+
+
+def _sum_of(name: str, path: Path) -> float:
+    return sum(map(int, re.findall(rf"^{name} +(\d+)", path.read_text(), re.MULTILINE)))

@@ -1,4 +1,4 @@
-"""Safetensors files, block by block. The library needs all of a file in memory at once."""
+"""Writing and reading safetensors files in blocks. Its library saves only from whole tensors."""
 
 import json
 import math

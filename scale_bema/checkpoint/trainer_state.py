@@ -1,4 +1,7 @@
-"""One checkpoint of the trainer: weights, optimizer, average, and the model's other files."""
+"""One checkpoint of the trainer: weights, optimizer, average, and the model's other files.
+
+The optimizer's state is stored by parameter and not by rank, so that it loads in any layout.
+"""
 
 import json
 import zlib
@@ -20,37 +23,12 @@ from scale_bema.sharding import assembly, live
 from scale_bema.sharding.adapter import Adapter
 from scale_bema.sharding.shard import LazyShard, Shard, with_tensors
 
-# JOINED run_folder.frozen_base:
-# What a LoRA run's checkpoint holds in place of the frozen base model.
+KIND = "scale_bema trainer checkpoint"
 
-_BLOCK = 2**22
-_MODULUS = 2**31 - 1
+_CHECKSUM_BLOCK = 2**22
+_CHECKSUM_MODULUS = 2**31 - 1
 
-
-class LoRARecord(TypedDict):
-    settings: dict[str, Any]
-    base_checksum: int
-    eos_token_id: int | list[int] | None
-    """Where a merged model stops generating. An adapter's files do not say."""
-
-
-def checksum(frozen: Iterable[tuple[Shard, torch.Tensor]]) -> int:
-    """Tells one base model from another, in any layout. A collective.
-
-    It is a sum over elements, rounded to bf16, so no rank needs a whole tensor.
-    """
-    total = 0
-    for shard, local in frozen:
-        if shard.owned:
-            for block in shard.view(local.data).flatten().split(_BLOCK):
-                total += int(block.bfloat16().view(torch.int16).long().square().sum())
-    return int(ranks.all_reduce_sum([total % _MODULUS])[0]) % _MODULUS
-
-
-# JOINED run_folder.optimizer_state:
-# An optimizer's state by parameter instead of by rank, so that it loads in any layout.
-
-PREFIX = "optimizer."
+_MOMENTS = "optimizer."
 """Starts the name of each group of moments in a store, as in `optimizer.exp_avg`."""
 
 States = Sequence[dict[str, Any]]
@@ -59,61 +37,13 @@ Counts = dict[str, dict[str, float]]
 """Single numbers such as Adam's step, by parameter and name."""
 
 
-def collect(adapter: Adapter, states: States) -> tuple[Groups, Counts]:
-    """This rank's moments and counts. Every rank calls it."""
-    moments: dict[str, list[tuple[Shard, torch.Tensor]]] = {}
-    counts: Counts = {}
-    with ranks.raise_on_all_ranks(CheckpointError, "Reading the optimizer's state"):
-        for shards, master, state in zip(adapter.shards, adapter.masters(), states, strict=True):
-            for name, value in state.items():
-                if name != "step" and getattr(value, "shape", None) == master.shape:
-                    moments.setdefault(PREFIX + name, []).extend((s, value) for s in shards)
-                elif value is not None:
-                    count = _as_count(name, value)
-                    for shard in shards:
-                        counts.setdefault(shard.key, {})[name] = count
-    return moments, counts
+class LoRARecord(TypedDict):
+    """What a LoRA run's checkpoint holds in place of the frozen base model."""
 
-
-def _as_count(name: str, value: Any) -> float:
-    if isinstance(value, int | float):
-        return value
-    if isinstance(value, torch.Tensor) and value.numel() == 1:
-        return value.item()
-    raise UnsupportedError(
-        f"The optimizer's {name!r} is neither one number nor one for each weight, so it cannot "
-        f"be saved by shard."
-    )
-
-
-def prepare(
-    adapter: Adapter, states: States, saved: Store, counts: Mapping, restore: PendingLoad
-) -> None:
-    """Give a fresh optimizer its counts, and room for the moments that `restore` will fill in."""
-    slots = list(zip(adapter.shards, adapter.masters(), states, strict=True))
-    for group, specs in saved.tensors.items():
-        if not group.startswith(PREFIX):
-            continue
-        name, targets = group.removeprefix(PREFIX), []
-        for shards, master, state in slots:
-            if stored := [shard for shard in shards if shard.key in specs]:
-                if state.get(name) is None:
-                    state[name] = torch.zeros_like(master, dtype=specs[stored[0].key].dtype)
-                targets += [(shard, state[name]) for shard in stored]
-        restore.check(group, targets)
-    stepped = {key for group, specs in saved.tensors.items() if PREFIX in group for key in specs}
-    for shards, master, state in slots:
-        if shards and not any(s.key in stepped or s.key in counts for s in shards):
-            state.clear()  # it may be from a newer checkpoint, whose average was damaged
-        for name, count in next((counts[s.key] for s in shards if s.key in counts), {}).items():
-            # torch keeps `step` as an fp32 tensor. `load_counters` converts it for other kinds.
-            state[name] = torch.tensor(count, dtype=torch.float32, device=master.device)
-
-
-# JOINED run_folder.trainer_state:
-# One checkpoint of the trainer: weights, optimizer, average, and the model's other files.
-
-KIND = "scale_bema trainer checkpoint"
+    settings: dict[str, Any]
+    base_checksum: int
+    eos_token_id: int | list[int] | None
+    """Where a merged model stops generating. An adapter's files do not say."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +67,7 @@ class RunRecord:
     held_out_rows: list[int] = field(default_factory=list)
     """Hashes of the rows that the run has chosen to hold out."""
     resume_from: list[str] | None = None
-    """Every `--resume_from` that the run has obeyed. None if the record is too old to say."""
+    """Every `--resume_from` that the run has already followed. None in an older record."""
     relative: dict[str, float] = field(default_factory=dict)
     """What the global batch and the warm-up were derived from, if they were."""
     lora: LoRARecord | None = None
@@ -159,9 +89,9 @@ class TrainerCheckpoint:
     exported_as: dict[str, str | None]
     """The tensors that an export renames, or with None leaves out."""
     average_checksum: int | None = None
-    """That of the average's manifest. The first release kept none."""
+    """The checksum of the average's manifest. None in a store of version 1."""
     file_checksums: dict[str, int] | None = None
-    """The CRC-32 of each of the model's files. Likewise."""
+    """The CRC-32 of each of the model's files. None in a store of version 1."""
 
     @classmethod
     def open(cls, path: Path) -> "TrainerCheckpoint":
@@ -178,7 +108,7 @@ class TrainerCheckpoint:
         return folder
 
     def check_model_files(self) -> None:
-        """For what copies the config and the tokenizer. A resume does not read them."""
+        """Raise if the config or the tokenizer is damaged. Only an export reads them."""
         folder = self.path / MODEL_FILES
         checksums = self.file_checksums or dict.fromkeys(f.name for f in folder.glob("*.json"))
         for name, checksum in checksums.items():
@@ -192,7 +122,7 @@ class TrainerCheckpoint:
         load = PendingLoad(self.state)
         load.check("masters", with_tensors(adapter.shards, adapter.masters()))
         load.check("unaveraged", [] if self.run.lora else adapter.unaveraged())
-        prepare(adapter, states, self.state, self.counts, load)
+        _prepare_optimizer(adapter, states, self.state, self.counts, load)
         with live.rewriting(adapter):
             load.apply()
 
@@ -211,7 +141,7 @@ def _manifest_checksum(folder: Path) -> int:
 
 def contents(adapter: Adapter, states: States) -> tuple[Counts, Groups]:
     """What `write` stores of the present step. Every rank calls it."""
-    moments, counts = collect(adapter, states)
+    moments, counts = _optimizer_state(adapter, states)
     masters = with_tensors(adapter.shards, adapter.masters())
     return counts, {"masters": masters, "unaveraged": adapter.unaveraged(), **moments}
 
@@ -233,7 +163,7 @@ def write(
     counts: Counts,
     tensors: Groups,
 ) -> None:
-    """Write all else into a folder that is being staged, after any average. A collective."""
+    """Complete a staged checkpoint, which already holds the average if any. A collective."""
     # A rank that holds no parameter has no moments, and must still name their groups.
     names = ranks.broadcast_object(sorted(ranks.reduce_dict(dict.fromkeys(tensors))))
     pieces = {name: [LazyShard.of(*pair) for pair in tensors.get(name, ())] for name in names}
@@ -254,3 +184,67 @@ def write(
         for name, content in model.files.items():
             (folder / MODEL_FILES / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / MODEL_FILES / name).write_bytes(content)
+
+
+def checksum(frozen: Iterable[tuple[Shard, torch.Tensor]]) -> int:
+    """A checksum of the frozen base model that is the same in any layout. A collective.
+
+    It is a sum over elements, rounded to bf16, so no rank needs a whole tensor.
+    """
+    total = 0
+    for shard, local in frozen:
+        if shard.owned:
+            for block in shard.view(local.data).flatten().split(_CHECKSUM_BLOCK):
+                total += int(block.bfloat16().view(torch.int16).long().square().sum())
+    return int(ranks.all_reduce_sum([total % _CHECKSUM_MODULUS])[0]) % _CHECKSUM_MODULUS
+
+
+def _optimizer_state(adapter: Adapter, states: States) -> tuple[Groups, Counts]:
+    """This rank's moments and counts. Every rank calls it."""
+    moments: dict[str, list[tuple[Shard, torch.Tensor]]] = {}
+    counts: Counts = {}
+    with ranks.raise_on_all_ranks(CheckpointError, "Reading the optimizer's state"):
+        for shards, master, state in zip(adapter.shards, adapter.masters(), states, strict=True):
+            for name, value in state.items():
+                if name != "step" and getattr(value, "shape", None) == master.shape:
+                    moments.setdefault(_MOMENTS + name, []).extend((s, value) for s in shards)
+                elif value is not None:
+                    count = _as_count(name, value)
+                    for shard in shards:
+                        counts.setdefault(shard.key, {})[name] = count
+    return moments, counts
+
+
+def _as_count(name: str, value: Any) -> float:
+    if isinstance(value, int | float):
+        return value
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        return value.item()
+    raise UnsupportedError(
+        f"The optimizer's {name!r} is neither one number nor one for each weight, so it cannot "
+        f"be saved by shard."
+    )
+
+
+def _prepare_optimizer(
+    adapter: Adapter, states: States, saved: Store, counts: Mapping, restore: PendingLoad
+) -> None:
+    """Give a fresh optimizer its counts, and room for the moments that `restore` will fill in."""
+    slots = list(zip(adapter.shards, adapter.masters(), states, strict=True))
+    for group, specs in saved.tensors.items():
+        if not group.startswith(_MOMENTS):
+            continue
+        name, targets = group.removeprefix(_MOMENTS), []
+        for shards, master, state in slots:
+            if stored := [shard for shard in shards if shard.key in specs]:
+                if state.get(name) is None:
+                    state[name] = torch.zeros_like(master, dtype=specs[stored[0].key].dtype)
+                targets += [(shard, state[name]) for shard in stored]
+        restore.check(group, targets)
+    stepped = {key for group, specs in saved.tensors.items() if _MOMENTS in group for key in specs}
+    for shards, master, state in slots:
+        if shards and not any(s.key in stepped or s.key in counts for s in shards):
+            state.clear()  # it may be from a newer checkpoint, whose average was damaged
+        for name, count in next((counts[s.key] for s in shards if s.key in counts), {}).items():
+            # torch keeps `step` as an fp32 tensor. `load_counters` converts it for other kinds.
+            state[name] = torch.tensor(count, dtype=torch.float32, device=master.device)

@@ -75,7 +75,8 @@ def live_holder(path: Path) -> str | None:
                 holder = _parse(text)
                 first_beat = first_beat or status.st_mtime_ns
                 has_it_open = _has_open(holder, status)
-                if has_it_open or status.st_mtime_ns != first_beat or _is_locked(file.fileno()):
+                is_beating = status.st_mtime_ns != first_beat
+                if has_it_open or is_beating or _is_locked(file.fileno()):
                     return printable(str(holder.get("host", "some machine")))
                 # Earlier releases left only a host's name. An empty file is still being written.
                 is_dead = has_it_open is False or (text and not holder)
@@ -174,7 +175,10 @@ def _is_at(path: Path, descriptor: int) -> bool:
 
 
 def _is_locked(descriptor: int) -> bool:
-    """If not, the caller now has the `fcntl` lock, so only one job deletes a dead job's file."""
+    """Whether another process has locked the file.
+
+    If not, this one now holds its `fcntl` lock, so that only one job deletes a dead job's file.
+    """
     # Earlier releases hold `flock`. NFS would let it block this process's own `fcntl` lock.
     for lock, mode in (
         (fcntl.flock, fcntl.LOCK_SH),

@@ -1,4 +1,4 @@
-"""Collectives among the ranks that train: all of the job's, or those that `use_process_group` names.
+"""Collectives among the ranks that train: the whole job, or the group of `use_process_group`.
 
 Ranks are numbered within that group. Each function also works in one process without a group.
 """
@@ -94,11 +94,12 @@ def side_group(timeout: timedelta | None = None) -> Any:
     c10d: Any = dist.distributed_c10d
     timeout = timeout or dist.default_pg_timeout
     # Ranks that are connecting learn of a peer's death only by a timeout, so that one is short.
-    # After this collective, nobody is late.
+    # The all-reduce below also makes sure that no rank arrives late.
     connecting = min(timeout, timedelta(seconds=CONNECT_SECONDS * (1 + world_size() / 100)))
     if not hasattr(dist.ProcessGroup, "set_timeout"):  # torch 2.8's gloo keeps its first timeout
         connecting = timeout
-    name = f"scale_bema-{int(all_reduce_max([secrets.randbits(52) if rank() == 0 else 0])[0]):x}"
+    (token,) = all_reduce_max([secrets.randbits(52) if rank() == 0 else 0])  # exact in a float64
+    name = f"scale_bema-{int(token):x}"
     side, _ = c10d._new_process_group_helper(
         *(world_size(), rank(), members(), dist.Backend("gloo"), c10d._get_default_store(), name),
         timeout=connecting,
@@ -131,7 +132,7 @@ def collective_device() -> torch.device:
 
 
 def _object_group() -> dist.ProcessGroup:
-    """A gloo twin of an NCCL group, in which pickles would take GPU memory and new connections."""
+    """The group for Python objects. Over NCCL they would take GPU memory, so it is a gloo copy."""
     current = _current()
     if torch.device("cpu") in current._device_types:
         return current
@@ -153,7 +154,7 @@ def _object_group() -> dist.ProcessGroup:
 
 
 def set_timeout_on_all_groups(timeout: timedelta) -> None:
-    """Engines create their process groups with torch's default timeout, not the user's."""
+    """Apply the user's timeout to the groups that an engine created with torch's default."""
     for process_group in dist.distributed_c10d._world.pg_map:
         _set_timeout(timeout, process_group)
 
@@ -216,7 +217,8 @@ def reduce_dict(
     if world_size() == 1:
         return dict(mine)
     objects = _object_group()
-    all_reduce_max([0])  # unlike a collective, gloo's `recv` keeps the timeout of the connecting
+    # A barrier first: unlike a collective, gloo's `recv` keeps `side_group`'s short first timeout.
+    all_reduce_max([0])
     merged, me, distance = dict(mine), rank(), 1
     while distance < world_size():
         if me & distance:

@@ -1,4 +1,9 @@
-"""All that an engine supplies: its shards, a step signal and the two ends of a swap."""
+"""All that an engine supplies: its shards, a step signal and the two ends of a swap.
+
+A new engine is a subclass of `Adapter` in `engines/`. Its four abstract methods and `shards` are
+enough for averaging, checkpoints and export. The other methods have defaults that suit an engine
+whose model computes with its master weights.
+"""
 
 import functools
 from abc import ABC, abstractmethod
@@ -31,7 +36,7 @@ class Listener(Protocol):
         """
 
     def check_weights(self) -> None:
-        """The loop has had the weights, and may have loaded others. `before_step` does this too."""
+        """Check whether the user's code has loaded other weights. `before_step` does this too."""
 
     def optimizer_restored(self) -> None:
         """The optimizer was given the state of a run in progress."""
@@ -40,7 +45,7 @@ class Listener(Protocol):
         """Pruning was made permanent: the master of this index was multiplied by `mask`."""
 
     def weights_replaced(self, cause: str) -> None:
-        """The masters mean something else now, so the average starts again. `cause` is a clause."""
+        """Other weights have replaced the masters, so the average restarts. `cause` says how."""
 
     def refuse_in_swap(self, action: str) -> None:
         """Raise if averaged weights are swapped in. `action` names the call, for the message."""
@@ -68,7 +73,7 @@ class StepSource(Protocol):
         """The ids of the parameters that any optimizer holds."""
 
     def catch_up(self) -> None:
-        """Report a step that has ended unseen."""
+        """Report a step whose last optimizer has stepped, if it has not been reported yet."""
 
     def check(self) -> None:
         """Raise if the model has trained on without steps."""
@@ -89,7 +94,7 @@ class Adapter(ABC):
     refresh_is_collective: bool = False
     """Whether `refresh_model` waits for other ranks."""
     unmapped_masters: str | None = None
-    """What hides the engine's masters, if `masters()` gives the working weights in their place."""
+    """If `masters()` gives the working weights, the engine's feature that hides the real ones."""
     splits_ties: bool = False
     """Whether a tied weight may have a name on each of two ranks, as in torch's pipelines."""
     step_watcher: StepSource | None = None
@@ -114,7 +119,7 @@ class Adapter(ABC):
         return {index: masters[index] for index in indices}
 
     def stepped(self) -> Iterable[int]:
-        """The masters that an optimizer moves, as it does not a target network's."""
+        """The indices of the masters that an optimizer updates, unlike a target network's."""
         return range(len(self.shards))
 
     @abstractmethod
@@ -158,7 +163,7 @@ class Adapter(ABC):
         return None
 
     def prepare_write(self) -> None:  # noqa: B027
-        """Finish or drop whatever would overwrite or outlive a write to `working()`."""
+        """Before a write to `working()`, finish all-gathers in flight and free gathered copies."""
 
     def refresh_model(self) -> None:  # noqa: B027
         """Make the model compute with what was written to `working()`."""
@@ -172,7 +177,7 @@ class Adapter(ABC):
         return nullcontext()
 
     def around_weight_swap(self) -> AbstractContextManager[None]:
-        """Surround a swap that writes to `working()`, which one for the live weights does not."""
+        """Surround a swap that writes to `working()`. A swap to the live weights writes nothing."""
         return nullcontext()
 
     def intercept(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:

@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 import torch
+import torch.distributed as dist
 
-from scale_bema.errors import InputError, NonFiniteError, UnsupportedError
+from scale_bema.errors import CheckpointError, InputError, NonFiniteError, UnsupportedError
 from scale_bema.parallel import ranks
-from scale_bema.sharding.shard import DirectRead, LazyShard, Shard, TensorSpec
+from scale_bema.sharding.shard import DirectRead, LazyShard, Region, Shard, TensorSpec
 
 
 def global_specs(pieces: Iterable[LazyShard]) -> dict[str, TensorSpec]:
@@ -18,7 +19,7 @@ def global_specs(pieces: Iterable[LazyShard]) -> dict[str, TensorSpec]:
     for shard, dtype, _ in pieces:
         if shard.owned:
             mine[shard.key, TensorSpec(shard.shape, dtype)] += shard.numel
-    counts = ranks.reduce_dict(mine, operator.add)
+    counts = ranks.reduce_dict(mine, operator.add)  # empty on all ranks but rank 0
     with ranks.raise_on_all_ranks():
         specs = complete_specs(counts)
     return ranks.broadcast_object(specs)
@@ -62,6 +63,34 @@ def owned_pieces(
     return by_key, global_specs(owned)
 
 
+class Gather:
+    """Gives every rank boxes of the whole tensors that all ranks' owned pieces make up.
+
+    Creating it and each `read` are collectives. For a few readers that want different boxes, such
+    as the writers of an export, `Exchange` sends less.
+    """
+
+    def __init__(self, pieces: Iterable[LazyShard], action: str) -> None:
+        """`action` introduces the message of an error in reading a piece."""
+        self._mine, self.specs = owned_pieces(pieces)
+        self._action = action
+
+    def read(self, key: str, region: Region) -> torch.Tensor:
+        """A box of the whole tensor `key`, on the device of collectives."""
+        shape, dtype = self.specs[key]
+        box = Shard.whole(key, shape).part(region)
+        # Each element has one owner and the other ranks add zeros, so a sum of the bits as int64
+        # is exact for any dtype.
+        with ranks.raise_on_all_ranks(CheckpointError, self._action):
+            length = math.ceil(box.numel * dtype.itemsize / 8)
+            words = torch.zeros(length, dtype=torch.int64, device=ranks.collective_device())
+            values = words.view(dtype)[: box.numel].view(box.size)
+            fill(box, values, self._mine.get(key, ()))
+        if ranks.world_size() > 1:
+            dist.all_reduce(words, group=ranks.group())
+        return values
+
+
 def reduce_buffer(
     box: Shard, dtype: torch.dtype, pieces: Iterable[LazyShard]
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -101,7 +130,7 @@ def cast(piece: LazyShard, dtype: torch.dtype) -> LazyShard:
 
 
 def checked_cast(key: str, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Infinities that are there already, as in a mask, are no overflow."""
+    """`values` in `dtype`. Raises if a finite one overflows; a mask's infinities may stay."""
     rounded = values.to(dtype)
     if rounded is not values and (overflowed := rounded.isinf() & values.isfinite()).any():
         raise InputError(

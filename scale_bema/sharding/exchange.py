@@ -20,7 +20,7 @@ _IDLE, _BUSY, _MORE_TO_SEND, _FAILED = range(4)
 
 
 class _OtherRankFailed(BaseException):
-    """No `Exception`, so that the code between a reader and its read cannot catch it."""
+    """Not an `Exception`, so that a library that calls `read` cannot swallow it."""
 
 
 class Exchange:
@@ -90,6 +90,7 @@ class Exchange:
         """
         if self._world_size == 1:
             return status, {}
+        # Row 0 has the status, and each reader fills its own row, so a maximum merges them.
         table = torch.zeros(1 + len(self._readers), self._width, dtype=torch.int64, device="cpu")
         table[0, 0] = status
         if box:
@@ -98,7 +99,7 @@ class Exchange:
         table = table.to(self._device)
         dist.all_reduce(table, dist.ReduceOp.MAX, self._group)
         (largest, *_), *rows = table.tolist()
-        if largest == _FAILED != status:
+        if largest == _FAILED and status != _FAILED:
             raise _OtherRankFailed
         return largest, {r: row for r, row in zip(self._readers, rows, strict=True) if row[0]}
 
@@ -119,6 +120,7 @@ class Exchange:
         received = sent.new_empty(self._world_size * is_reader, self._width)
         status, _ = self._agree(_MORE_TO_SEND if any(queues.values()) else _BUSY)
 
+        # First each reader learns the size and place of what every rank sends it, then the bytes.
         everyone = range(self._world_size)
         splits = [int(is_reader)] * self._world_size, [int(rank in rows) for rank in everyone]
         dist.all_to_all_single(received, sent, *splits, group=self._group)

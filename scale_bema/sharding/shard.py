@@ -1,4 +1,8 @@
-"""Where a run of local elements lies in a whole parameter."""
+"""The shard: where some of this rank's elements lie in a whole parameter.
+
+Engines split parameters in many ways: by rows, by columns, or as ranges of a flat buffer. Each of
+those is a list of boxes, so averaging, checkpoints and export are written once, over shards.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -8,9 +12,6 @@ from typing import NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
-
-# JOINED sharding.shard:
-# Where a run of local elements lies in a whole parameter.
 
 Shape = tuple[int, ...]
 Region = tuple[slice, ...]
@@ -112,10 +113,10 @@ def _boxes(shape: Shape, begin: int, end: int) -> Iterator[tuple[Shape, Shape]]:
     while begin < end:
         row, column = divmod(begin, width)
         rows = 0 if column else (end - begin) // width
-        if rows:
+        if rows:  # whole rows make one box
             yield (row, *(0 for _ in inner)), (rows, *inner)
             begin += rows * width
-        else:
+        else:  # part of one row, which is a range of a tensor with one dimension less
             stop = min(end, (row + 1) * width)
             for corner, size in _boxes(inner, column, column + stop - begin):
                 yield (row, *corner), (1, *size)
@@ -158,10 +159,7 @@ class LazyShard(NamedTuple):
         return cls(shard, dtype or local.dtype, shard.view(local.detach()).__getitem__)
 
 
-# JOINED sharding.dtensor:
-# This rank's part of a tensor that torch may have distributed.
-
-
 def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a DTensor, or any other tensor itself."""
     # `to_local` goes through autograd, which is too slow for every update.
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor

@@ -124,8 +124,8 @@ def failing(call, name, code):
 @pytest.mark.parametrize("code", ["EACCES", "EIO", "ESTALE", "EMFILE", "EBADF"])
 def test_a_failure_of_the_file_system_is_not(code, state, monkeypatch):
     number = getattr(errno, code)
-    calls = [(Path, call, name) for call in ("stat", "open") for name in FILES[:2]]
-    calls += [(Path, "stat", FILES[2]), (os, "open", FILES[2]), (os, "preadv", FILES[2])]
+    calls = [(Path, call, name) for call in ("stat", "open") for name in FILES[:3]]
+    calls += [(os, "preadv", FILES[2])]
     for owner, call, name in calls:
         with monkeypatch.context() as patch:
             patch.setattr(owner, call, failing(getattr(owner, call), name, number))

@@ -1,11 +1,12 @@
 """The store: what any ranks wrote in any boxes comes back in any other boxes."""
 
 import base64
+import io
 import json
-import math
 import os
 import random
 import resource
+import sys
 import zlib
 from collections import Counter
 
@@ -171,29 +172,33 @@ def test_a_rank_reads_only_the_files_that_hold_its_elements(written, tmp_path):
 
 
 def held(folder):
-    """How many of the folder's files this process has open, and how many it has mapped."""
-    descriptors = [os.path.realpath(entry) for entry in os.scandir("/proc/self/fd")]
-    with open("/proc/self/maps") as maps:  # noqa: PTH123
-        return sum(str(folder) in path for path in descriptors), maps.read().count(str(folder))
+    """How many of the folder's files this process has open."""
+    return sum(str(folder) in os.path.realpath(entry) for entry in os.scandir("/proc/self/fd"))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("limit", "expected"), [(2**20, (WRITERS, 0)), (0, (0, WRITERS))])
-def test_each_file_is_opened_once_whatever_ulimit_allows(limit, expected, written, monkeypatch):
-    opened, os_open, folder = Counter(), os.open, written / "layers"
-    monkeypatch.setattr(resource, "getrlimit", lambda _: (limit, limit))
-    monkeypatch.setattr(os, "open", lambda path, *a: opened.update([path]) or os_open(path, *a))
+def read_all_under_ulimit(folder, hard_limit_too):
+    """The most opens of one data file, and the files held during the reads and after them."""
+    # As if other stores had already taken all that the limit allows.
+    soft, hard = 400, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    others = [io.FileIO(os.devnull) for _ in range(soft // 4)]
+    rank_file.OpenFiles._kept.update(others)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, soft if hard_limit_too else hard))
+    opened = Counter()
+    sys.addaudithook(lambda event, args: event == "open" and opened.update([str(args[0])]))
+
     saved = store.Store(folder, "test")
     tensors = [saved.whole(group, key) for group in GROUPS for key in saved.tensors[group]]
     assert all(each.read(()).tolist() == [[r, r] for r in range(WRITERS)] for each in tensors)
-    assert list(opened.values()) == [1] * WRITERS and held(folder) == expected
+    during = held(folder)
     del tensors
-    assert held(folder) == (0, 0)
+    most = max(count for path, count in opened.items() if path.endswith(".safetensors"))
+    return most, during, held(folder)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mappings", [0, 2, math.inf])
-def test_files_beyond_the_descriptors_give_the_same_values(mappings, written, monkeypatch):
-    monkeypatch.setattr(resource, "getrlimit", lambda _: (0, 0))
-    monkeypatch.setattr(rank_file, "MAX_MAPPINGS", mappings)
-    assert_loads(written / "0", 0)
+@pytest.mark.parametrize("hard_limit_too", [False, True])
+def test_files_stay_open_as_far_as_the_hard_ulimit_allows(hard_limit_too, written):
+    [(opens, during, after)] = run_ranks(
+        1, read_all_under_ulimit, written / "layers", hard_limit_too, preload=PRELOAD
+    )
+    assert (opens > 1, during, after) == (hard_limit_too, 0 if hard_limit_too else WRITERS, 0)

@@ -1,7 +1,7 @@
-"""Finding pieces in a store of the current version, whose manifest says which rank has which.
+"""Finding the stored pieces that make up a box of a tensor, in either version of the store.
 
-A file holds its pieces back to back, sorted by group and name. Their positions therefore follow
-from the manifest, and a rank's index has only checksums.
+The manifest says which rank wrote which pieces. A file holds its pieces back to back, sorted by
+group and name, so their positions follow from the manifest and a rank's index has only checksums.
 """
 
 import base64
@@ -15,23 +15,17 @@ from typing import Any
 import numpy as np
 
 from scale_bema.checkpoint.store.rank_file import (
-    Layout,
+    Part,
     Place,
     RankFile,
-    parse_spec,
     read_index,
     span_count,
     stem_of,
 )
+from scale_bema.checkpoint.tensor_file import DTYPES
 from scale_bema.errors import DamagedCheckpointError
 from scale_bema.parallel import ranks
 from scale_bema.sharding.shard import Shape, Shard, TensorSpec
-
-# JOINED checkpoint.store.index:
-# Finding pieces in a store of the current version, whose manifest says which rank has which.
-#
-# A file holds its pieces back to back, sorted by group and name. Their positions therefore follow
-# from the manifest, and a rank's index has only checksums.
 
 MANIFEST = "manifest.json"
 VERSION = 2
@@ -43,11 +37,58 @@ def encode_checksums(checksums: Sequence[int]) -> str:
     return base64.b64encode(np.array(checksums, _CHECKSUM).tobytes()).decode()
 
 
+def parse_spec(entry: dict[str, Any]) -> TensorSpec:
+    """A manifest's entry as a spec. Its checksum shows that it is intact, not that it is sane."""
+    shape = entry["shape"]
+    whole = len(shape) <= 64 and all(type(n) is int and n >= 0 for n in shape)
+    if not whole or math.prod(n or 1 for n in shape) >= 2**48:
+        raise ValueError(f"a tensor has the impossible shape {shape!r:.80}")
+    return TensorSpec(tuple(shape), DTYPES[entry["dtype"]])
+
+
+class Layout:
+    """How one tensor is cut into stored pieces."""
+
+    def __init__(self, spec: TensorSpec, boxes: np.ndarray) -> None:
+        """`boxes` has a row for each piece: its offset and then its size."""
+        self.spec = spec
+        # A row for each dimension, since numpy is slow along a short last axis.
+        self._offsets, self._sizes = np.split(boxes.T.copy(), 2)
+        if (boxes < 0).any() or (self._sizes > _column(spec.shape) - self._offsets).any():
+            raise ValueError("a piece lies outside its tensor")
+        self.piece_bytes = self._sizes.prod(axis=0) * spec.dtype.itemsize
+
+    def parts(self, offset: Shape, size: Shape) -> list[Part]:
+        """What the pieces hold of the box at `offset`."""
+        low = np.maximum(self._offsets, _column(offset))
+        high = np.minimum(self._offsets + self._sizes, _column(offset) + _column(size))
+        (pieces,) = (low < high).all(axis=0).nonzero()
+        corners, sizes = (each[:, pieces].T.tolist() for each in (self._offsets, self._sizes))
+        box, width = Shard("", self.spec.shape, offset, size), self.spec.dtype.itemsize
+        parts = []
+        for piece, corner, lengths in zip(pieces.tolist(), corners, sizes, strict=True):
+            stored = Shard("", self.spec.shape, corner, tuple(lengths))
+            common = stored.overlap(box)
+            assert common is not None
+            # The row-major indices, within the piece, of the first and last common element.
+            first, last, nbytes = 0, 0, width
+            for run, length in zip(common[0], lengths, strict=True):
+                first, last = first * length + run.start, last * length + run.stop - 1
+                nbytes *= run.stop - run.start
+            extent = nbytes, first * width, (last + 1) * width
+            parts.append(Part(piece, stored.size, stored.numel * width, *common, *extent))
+        return parts
+
+
+def _column(numbers: Sequence[int]) -> np.ndarray:
+    return np.array(numbers, np.int64)[:, None]
+
+
 class RankedLayout(Layout):
     """All the pieces of a tensor, in the order of the ranks that wrote them."""
 
     def __init__(self, spec: TensorSpec, pieces: array) -> None:
-        """`pieces` has the rank, the offset and the size of one after the other."""
+        """`pieces` is flat: for each piece its rank, then its offset, then its size."""
         table = np.array(pieces, np.int64).reshape(-1, 1 + 2 * len(spec.shape))
         super().__init__(spec, table[:, 1:])
         self.ranks = table[:, 0].copy()
@@ -61,6 +102,8 @@ class RankedLayout(Layout):
 
 
 class Index:
+    """A store of the current version. A rank's index is read when its file is first needed."""
+
     def __init__(self, folder: Path, manifest: dict[str, Any]) -> None:
         self._folder, self._index_checksums = folder, manifest["files"]
         layouts = [
@@ -133,11 +176,9 @@ class _ByRank:
         return [np.bincount(numbers, each, self._layout_count) for each in amounts]
 
 
-# JOINED checkpoint.store.index_v1:
-# Finding pieces in a store of version 1, where only each rank's index says what it has.
-
-
 class IndexV1:
+    """A store of version 1, where only each rank's own index says which pieces it has."""
+
     def __init__(self, folder: Path, manifest: dict[str, Any]) -> None:
         self._folder = folder
         self.tensors = {

@@ -1,4 +1,8 @@
-"""Opening a store, for any layout of the ranks that read it."""
+"""Reading a store, in any layout of the ranks.
+
+Each rank reads only the bytes of its own shards, and verifies their checksums. `PendingLoad` does
+that for a whole load before it writes anything, so that a load that fails changes nothing.
+"""
 
 import math
 import weakref
@@ -19,16 +23,71 @@ from scale_bema.parallel import ranks
 from scale_bema.sharding import assembly
 from scale_bema.sharding.shard import DirectRead, LazyShard, Region, Shape, Shard, TensorSpec
 
-# JOINED checkpoint.store.stored_box:
-# The values of a box of a stored tensor, put together from the files that hold its parts.
-
 _SCRATCH_BYTES = 1 << 19
 """The rows that are read at once to take some columns from them. They stay in a core's cache."""
 
 
+_INDEXES: dict[int, type[Index | IndexV1]] = {1: IndexV1, 2: Index}
+
+
+class Store:
+    """A written store, opened by one rank. No method makes a collective call.
+
+    Its files stay open for as long as something from `pieces` or `whole` is referred to.
+    """
+
+    def __init__(self, folder: Path, kind: str) -> None:
+        self.folder = folder
+        self._alone = ranks.world_size() == 1
+        manifest, _ = integrity.read(folder / MANIFEST)
+        with integrity.parsing(folder):
+            if manifest["format"] != kind:
+                raise CheckpointError(f"{folder} holds a {manifest['format']}, not a {kind}.")
+            if (version := manifest["version"]) > VERSION:
+                raise CheckpointError(
+                    f"{folder} has format version {version}, and this release reads up to "
+                    f"version {VERSION}. Upgrade scale_bema."
+                )
+            self._index = _INDEXES[version](folder, manifest)
+            self.meta = manifest["meta"]
+        self.tensors = self._index.tensors
+        self._files = weakref.ref(OpenFiles())  # weak, so that a Store alone holds no file open
+
+    def pieces(self, group: str, shard: Shard) -> list[LazyShard]:
+        """The stored elements of `shard`, after checking their checksums."""
+        spec = self.tensors[group].get(shard.key)
+        if spec is None:
+            raise CheckpointError(f"{self.folder} is from another model: it has no {shard.key}.")
+        first_dim = 1 if shard.padded else 0  # the number of padding rows depends on the layout
+        if spec.shape[first_dim:] != shard.shape[first_dim:] or len(spec.shape) < first_dim:
+            raise CheckpointError(
+                f"{self.folder} is from another model: {shard.key} has shape {spec.shape} there "
+                f"and {shard.shape} here."
+            )
+        whole = Shard.whole(shard.key, spec.shape)
+        common = whole.overlap(shard)
+        return [self._lazy(group, whole.part(common[0]), verify=True)] if common else []
+
+    def whole(self, group: str, key: str, *, verify_now: bool = True) -> LazyShard:
+        """A whole tensor, of which only the parts asked for are ever in memory.
+
+        Without `verify_now`, only its files' sizes are checked now, and each part's values when
+        they are read. That saves a pass over the disk.
+        """
+        return self._lazy(group, Shard.whole(key, self.tensors[group][key].shape), verify_now)
+
+    def _lazy(self, group: str, box: Shard, verify: bool) -> LazyShard:
+        files = self._files() or OpenFiles()
+        self._files = weakref.ref(files)
+        dtype, locate = self.tensors[group][box.key].dtype, partial(self._index.locate, group)
+        stored = StoredBox(self.folder, box, dtype, locate, files, self._alone)
+        stored.check(values=verify)
+        return LazyShard(box, dtype, stored)
+
+
 @dataclass(frozen=True, eq=False)
 class StoredBox(DirectRead):
-    """A read checks those of its spans that have not been checked yet."""
+    """The values of a box of a stored tensor, put together from the files that hold its parts."""
 
     folder: Path
     box: Shard
@@ -36,7 +95,7 @@ class StoredBox(DirectRead):
     locate: Callable[[Shard], Iterable[Place]]
     files: OpenFiles
     every_header: bool
-    """Else a file's header, which only other programs use, is left to who reads its first piece."""
+    """If False, a file's header is verified only by the rank that reads the file's first piece."""
 
     def __call__(self, region: Region) -> torch.Tensor:
         box = self.box.part(region)
@@ -73,15 +132,16 @@ class StoredBox(DirectRead):
     def _fill(self, box: Shard, out: torch.Tensor) -> None:
         if not box.numel:
             return
-        words: Any = np.frombuffer(tensor_file.raw(out), f"u{self.dtype.itemsize}").reshape(
-            box.size
-        )
+        # numpy lacks bf16 and fp8, so the values are moved as unsigned integers of their width.
+        words: Any = np.frombuffer(tensor_file.raw(out), f"u{self.dtype.itemsize}")
+        words = words.reshape(box.size)
         with integrity.reading(self.folder):
             for place in self._places(box):
                 self._verify(place)
                 file, part, position, _ = place
                 read, target = partial(self.files.read, file.path), words[*part.in_box, ...]
-                if part.end - part.begin == part.nbytes and target.flags.c_contiguous:
+                contiguous_in_file = part.end - part.begin == part.nbytes
+                if contiguous_in_file and target.flags.c_contiguous:
                     read(position + part.begin, target.data.cast("B"))
                 else:
                     _copy_rows(read, position, part.piece_size, part.in_piece, target)
@@ -107,73 +167,8 @@ def _copy_rows(
             out[row : row + stride] = rows[:, *region[1:]]
 
 
-# JOINED checkpoint.store.reader:
-# Opening a store, for any layout of the ranks that read it.
-
-_INDEXES: dict[int, type[Index | IndexV1]] = {1: IndexV1, 2: Index}
-
-
-class Store:
-    """A written store, opened by one rank. No method makes a collective call.
-
-    Its files stay open for as long as something from `pieces` or `whole` is referred to.
-    """
-
-    def __init__(self, folder: Path, kind: str) -> None:
-        self.folder = folder
-        self._alone = ranks.world_size() == 1
-        manifest, _ = integrity.read(folder / MANIFEST)
-        with integrity.parsing(folder):
-            if manifest["format"] != kind:
-                raise CheckpointError(f"{folder} holds a {manifest['format']}, not a {kind}.")
-            if (version := manifest["version"]) > VERSION:
-                raise CheckpointError(
-                    f"{folder} has format version {version}, and this release reads up to "
-                    f"version {VERSION}. Upgrade scale_bema."
-                )
-            self._index = _INDEXES[version](folder, manifest)
-            self.meta = manifest["meta"]
-        self.tensors = self._index.tensors
-        self._files = weakref.ref(OpenFiles())
-
-    def pieces(self, group: str, shard: Shard) -> list[LazyShard]:
-        """The stored elements of `shard`, after checking their checksums."""
-        spec = self.tensors[group].get(shard.key)
-        if spec is None:
-            raise CheckpointError(f"{self.folder} is from another model: it has no {shard.key}.")
-        first_dim = 1 if shard.padded else 0  # the number of padding rows depends on the layout
-        if spec.shape[first_dim:] != shard.shape[first_dim:] or len(spec.shape) < first_dim:
-            raise CheckpointError(
-                f"{self.folder} is from another model: {shard.key} has shape {spec.shape} there "
-                f"and {shard.shape} here."
-            )
-        whole = Shard.whole(shard.key, spec.shape)
-        common = whole.overlap(shard)
-        return [self._lazy(group, whole.part(common[0]), verify=True)] if common else []
-
-    def whole(self, group: str, key: str, *, verify_now: bool = True) -> LazyShard:
-        """A whole tensor, of which only the parts asked for are ever in memory.
-
-        Without `verify_now`, only its files' sizes are checked now, and each part's values when
-        they are read. That saves a pass over the disk.
-        """
-        return self._lazy(group, Shard.whole(key, self.tensors[group][key].shape), verify_now)
-
-    def _lazy(self, group: str, box: Shard, verify: bool) -> LazyShard:
-        files = self._files() or OpenFiles()
-        self._files = weakref.ref(files)
-        dtype, locate = self.tensors[group][box.key].dtype, partial(self._index.locate, group)
-        stored = StoredBox(self.folder, box, dtype, locate, files, self._alone)
-        stored.check(values=verify)
-        return LazyShard(box, dtype, stored)
-
-
-# JOINED checkpoint.restore:
-# Loading local tensors from a store in two phases, so that a failure changes nothing.
-
-
 class SavedTensors(Protocol):
-    """A store, or what stands in for one."""
+    """A `Store`, or a state dict that is read like one."""
 
     meta: Any
     tensors: dict[str, dict[str, TensorSpec]]
@@ -206,6 +201,7 @@ class PendingLoad:
             for shard, local in targets:
                 self._copies.append((shard, local, self._store.pieces(group, shard)))
                 keys.add(shard.key)
+        # A stored tensor may belong to another pipeline stage, but some rank must have it.
         stored = list(self._store.tensors[group])
         holders = ranks.all_reduce_sum([key in keys for key in stored])
         if extra := [key for key, count in zip(stored, holders, strict=True) if not count]:

@@ -33,6 +33,7 @@ def write(folder: Path, kind: str, groups: Mapping[str, Iterable[LazyShard]], me
     `folder` should come from `atomic.staged`. `meta` is rank 0's, and anything that JSON holds.
     """
     owned = [(name, p) for name, pieces in groups.items() for p in pieces if p.shard.owned]
+    # Rank 0 checks that the pieces make up whole tensors before any rank writes a byte.
     layouts = _gather_layouts(owned)
     with ranks.raise_on_all_ranks(CheckpointError, f"Writing {folder / MANIFEST}"):
         contents = _contents(groups, layouts)
@@ -43,6 +44,7 @@ def write(folder: Path, kind: str, groups: Mapping[str, Iterable[LazyShard]], me
             pieces.sort(key=lambda pair: (pair[0], pair[1].shard.key))
             index = _write_values(folder / f"{stem}.safetensors", pieces)
             written[stem] = integrity.write(folder / f"{stem}.json", index)
+    # The manifest comes last and has each index's checksum, so files of two saves cannot mix.
     files = ranks.reduce_dict(written)
     with ranks.raise_on_all_ranks(CheckpointError, f"Writing {folder / MANIFEST}"):
         if ranks.rank() == 0:
@@ -62,7 +64,10 @@ def _gather_layouts(owned: Pieces) -> Layouts:
         row = (rank, *shard.offset, *shard.size) if shard.numel else ()
         rows[group, shard.key, TensorSpec(shard.shape, dtype)].extend(row)
     distinct: dict[bytes, bytes] = {}
-    mine = {name: distinct.setdefault(data := each.tobytes(), data) for name, each in rows.items()}
+    mine = {}
+    for name, numbers in rows.items():
+        data = numbers.tobytes()
+        mine[name] = distinct.setdefault(data, data)
     return ranks.reduce_dict(mine, functools.cache(operator.add))
 
 
@@ -85,7 +90,7 @@ def _contents(groups: Iterable[str], layouts: Layouts) -> dict[str, Any]:
 
 
 def _write_values(path: Path, pieces: Pieces) -> dict[str, Any]:
-    """Returns the file's index."""
+    """Write this rank's pieces as one safetensors file, and return its index."""
     specs = {
         f"{group}/{shard.key}@{','.join(map(str, shard.offset))}": TensorSpec(shard.size, dtype)
         for group, (shard, dtype, _) in pieces
@@ -106,7 +111,7 @@ def _write_values(path: Path, pieces: Pieces) -> dict[str, Any]:
 
 
 def _reserve(file: BinaryIO, nbytes: int) -> None:
-    """Writing to blocks that are already allocated takes ext4 less CPU time. Failure is harmless.
+    """Allocate the file's blocks first, which saves ext4 CPU time. Failure is harmless.
 
     Where the file system cannot do this, `os.posix_fallocate` would write to every block instead.
     """
