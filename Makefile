@@ -15,6 +15,9 @@ setup: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml constraints.txt scale_bema/averaging/_native.c
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --constraint constraints.txt torch
+	@# The install goes on if the C file does not compile. The tests must not get an earlier build.
+	rm -f scale_bema/averaging/_native.$$($(VENV)/bin/python -c \
+		"import sysconfig; print(sysconfig.get_config_var('SOABI'))").so
 	$(VENV)/bin/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	@# A CPU build of torch has no triton, and the engines are tested without it, as they are
 	@# installed beside that build. So the tests of the kernels get a copy in a folder of its own.
@@ -32,8 +35,15 @@ RANKS ?= $(shell test "$$(nvidia-smi --list-gpus 2>/dev/null | wc -l)" -eq 1 && 
 demo: setup
 	$(VENV)/bin/deepspeed --num_gpus $(RANKS) launch/train.py --config configs/demo.yaml $(ARGS)
 
+# The costliest of Megatron's layouts run only under its newest release, in `make test-megatron`.
+# Under this one, smaller layouts and the trainer's tests cover each kind of parallelism.
+LEFT_TO_TEST_MEGATRON := \
+	$(foreach layout,tp2-pp2 tp2-dp2-distributed-fp16 pp2-virtual-dp2-overlap-bf16 ep2-tp2-sequence, \
+		--deselect "tests/engines/megatron/test_contract.py::test_contract[$(layout)]")
+
+# A skip fails unless tests/expected_skips.py lists it. The legs below allow none at all.
 test: setup
-	$(VENV)/bin/pytest $(ARGS)
+	$(VENV)/bin/pytest $(LEFT_TO_TEST_MEGATRON) $(ARGS)
 
 test-quick: setup
 	$(VENV)/bin/pytest -m "not slow" $(ARGS)
@@ -117,9 +127,10 @@ NEWEST_TESTS := \
 	"tests/integrations/transformers/test_distributed.py::test_train_evaluate_and_resume[fsdp]" \
 	tests/integrations/transformers/test_trl.py
 
+# uv compiles no bytecode. Unless Python may save it, each process would compile torch anew.
 test-newest: $(NEWEST_ENV)/.installed
-	PATH="$(CURDIR)/$(NEWEST_ENV)/bin:$$PATH" $(NEWEST_ENV)/bin/pytest --fail-on-skip \
-		$(NEWEST_TESTS) $(ARGS)
+	PATH="$(CURDIR)/$(NEWEST_ENV)/bin:$$PATH" PYTHONDONTWRITEBYTECODE= \
+		$(NEWEST_ENV)/bin/pytest --fail-on-skip $(NEWEST_TESTS) $(ARGS)
 
 # DeepSpeed compiles its NVMe code against libaio, which conda-forge supplies without root.
 LIBAIO := $(CURDIR)/$(VENV)/libaio
@@ -128,13 +139,14 @@ test-nvme: setup
 	test -d "$(LIBAIO)" || micromamba create --yes --quiet --prefix "$(LIBAIO)" \
 		--override-channels --channel conda-forge --no-deps libaio
 	CPATH="$(LIBAIO)/include" LIBRARY_PATH="$(LIBAIO)/lib" LD_LIBRARY_PATH="$(LIBAIO)/lib" \
-		SCALE_BEMA_TEST_NVME=1 $(VENV)/bin/pytest tests/engines/deepspeed/test_nvme.py $(ARGS)
+		SCALE_BEMA_TEST_NVME=1 $(VENV)/bin/pytest --fail-on-skip \
+		tests/engines/deepspeed/test_nvme.py $(ARGS)
 
-# The checks of `make gpu`, and planted bugs that they must catch. See docs/gpu.md.
+# The checks of `make gpu`, and planted bugs that they must catch. See docs/development.md.
 test-pretend: setup
 	$(VENV)/bin/python -m tests.gpu.pretend --gpus 2 $(VENV)/bin/pytest --fail-on-skip tests/gpu $(ARGS)
 
-# These two use the machine's own Python, even where there is a .venv. See docs/gpu.md.
+# These two use the machine's own Python, even where there is a .venv.
 gpu-kit gpu: export PATH := $(MACHINE_PATH)
 
 KIT := gpu-kit

@@ -1,11 +1,13 @@
 import contextlib
 import os
+import re
 import tempfile
 
 import pytest
 from hypothesis import settings
 
 from tests import DEVICE
+from tests.expected_skips import EXPECTED_SKIPS
 
 # Not in a fixture: a process that is started before it would use the cache in the user's home.
 TOKEN_CACHE = tempfile.TemporaryDirectory(prefix="token_cache-")
@@ -33,21 +35,31 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--fail-on-skip", action="store_true", help="count a skip as a failure")
+    parser.addoption("--fail-on-skip", action="store_true", help="allow not even expected skips")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    return _fail_if_skipped((yield), item.config)
+    return _fail_unexpected_skip((yield), item.config)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
-    return _fail_if_skipped((yield), collector.config)
+    """A whole file can skip as it is imported."""
+    return _fail_unexpected_skip((yield), collector.config)
 
 
-def _fail_if_skipped(report, config):
-    if report.skipped and not hasattr(report, "wasxfail") and config.getoption("fail_on_skip"):
-        _, _, reason = report.longrepr
-        report.outcome, report.longrepr = "failed", f"--fail-on-skip: {reason}"
+def _fail_unexpected_skip(report, config):
+    if not report.skipped or hasattr(report, "wasxfail"):
+        return report
+    _, _, message = report.longrepr
+    reason = message.removeprefix("Skipped: ")
+    if config.getoption("fail_on_skip"):
+        report.outcome, report.longrepr = "failed", f"Skipped under --fail-on-skip: {reason}"
+    elif not any(
+        skip.allowed and report.nodeid.startswith(skip.tests) and re.match(skip.reason, reason)
+        for skip in EXPECTED_SKIPS
+    ):
+        report.outcome = "failed"
+        report.longrepr = f"Skipped, which tests/expected_skips.py does not allow here: {reason}"
     return report

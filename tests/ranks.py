@@ -11,6 +11,7 @@ import importlib
 import multiprocessing
 import os
 import pickle
+import re
 import secrets
 import socket
 import sys
@@ -27,6 +28,13 @@ from tests import DEVICE
 
 TIMEOUT = 180
 
+# When Megatron overlaps its collectives, a thread of gloo's has been seen to crash in malloc. Only
+# these tests run again after such a crash. Each is a regular expression for a part of a test's id.
+GLOO_MAY_CRASH = (
+    r"/megatron(_lm)?/.*::.*overlap",
+    r"engines/megatron/.*::.*(precision-aware|test_layer_wise_muon)",
+)
+
 
 class RankFailed(Exception):
     pass
@@ -42,12 +50,18 @@ def run_ranks(world_size, function, *args, preload, **kwargs):
     try:
         return _run_once(world_size, call, preload)
     except RankFailed as failure:
-        # Under overlapped collectives, a thread of gloo's has been seen to crash in malloc. A crash
-        # in a thread that runs Python, as our own C code would cause, is not tried again.
-        if "Segmentation fault" not in str(failure) or "Current thread" in str(failure):
+        if not _is_known_gloo_crash(str(failure)):
             raise
         warnings.warn(f"Running again after a crash outside Python: {failure}", stacklevel=2)
         return _run_once(world_size, call, preload)
+
+
+def _is_known_gloo_crash(log):
+    test = os.environ.get("PYTEST_CURRENT_TEST", "")
+    listed = any(re.search(pattern, test) for pattern in GLOO_MAY_CRASH)
+    # faulthandler names a "Current thread" if the one that crashed runs Python, as it would in a
+    # crash of our own C code.
+    return listed and "Segmentation fault" in log and "Current thread" not in log
 
 
 def _run_once(world_size, call, preload):
