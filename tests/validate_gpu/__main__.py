@@ -12,8 +12,8 @@ from pathlib import Path
 
 try:
     from tests import ROOT
-    from tests.validate_gpu import benchmarks, checks, machine, processes
-    from tests.validate_gpu.report import BENCHMARKS, Report, Result
+    from tests.validate_gpu import machine, processes, steps
+    from tests.validate_gpu.report import Report, Step
 except ModuleNotFoundError as error:
     sys.exit(
         f"{sys.executable} has no {error.name}. Choose the Python that has torch and "
@@ -31,7 +31,7 @@ def file_of_checks(name: str) -> Path:
     for path in (Path("tests/gpu", name), Path(name)):
         if (ROOT / path).is_file():
             return path
-    known = ", ".join(path.name for path in checks.in_order())
+    known = ", ".join(path.name for path in steps.files_of_checks())
     raise argparse.ArgumentTypeError(f"there is no {name}. tests/gpu has {known}")
 
 
@@ -44,8 +44,8 @@ def parse() -> argparse.Namespace:
     add("--pretend", type=int, choices=range(9), default=0, help="rehearse on pretend cards")
     cores = len(os.sched_getaffinity(0))
     add("--jobs", type=int, default=max(1, cores // 4), help="files of checks that run at once")
-    add("--checks", type=file_of_checks, nargs="*", default=checks.in_order(), metavar="FILE")
-    add("--benchmarks", nargs="*", choices=benchmarks.PARTS, default=benchmarks.PARTS)
+    add("--checks", type=file_of_checks, nargs="*", default=steps.files_of_checks(), metavar="FILE")
+    add("--benchmarks", nargs="*", choices=steps.BENCHMARKS, default=steps.BENCHMARKS)
     args = parser.parse_args()
     if args.minutes <= 0 or args.jobs < 1:
         parser.error("--minutes and --jobs must be positive")
@@ -67,26 +67,25 @@ def validate(args: argparse.Namespace, runner: processes.Runner, report: Report)
     gpus = {"GPUs": ", ".join(found["cards"]), "Driver": driver, "CUDA": str(found["cuda"])}
     report.facts = gpus | report.facts
 
+    checks, benchmarks = report.steps[: len(args.checks)], report.steps[len(args.checks) :]
     limit = 60 * args.minutes
-    reserved = _FOR_BENCHMARKS * limit if args.benchmarks else 0
+    reserved = _FOR_BENCHMARKS * limit if benchmarks else 0
     runner.deadline -= reserved
     with ThreadPoolExecutor(args.jobs) as pool:
         how = python, runner, report, _FOR_ONE_CHECK * limit
-        list(pool.map(lambda file: checks.run(file, *how), args.checks))
+        list(pool.map(lambda step: steps.run_checks(step, *how), checks))
     report.stopped = runner.why_stop() and f"The checks were stopped: {runner.why_stop()}."
     processes.kill_leftovers()  # the benchmarks need the card to themselves
     runner.deadline += reserved
-    for part in args.benchmarks:
-        benchmarks.run(part, python, runner, report)
+    for step in benchmarks:
+        steps.run_benchmark(step, python, runner, report)
 
 
 def main() -> int:
     args = parse()
     deadline = time.monotonic() + 60 * args.minutes * (1 - _CLEANING_UP)
-    results = {str(file): {} for file in args.checks}
-    if args.benchmarks:
-        results[BENCHMARKS] = dict.fromkeys(args.benchmarks, Result("not run"))
-    report = Report(args.report, bool(args.pretend), results)
+    planned = [Step(str(name)) for name in (*args.checks, *args.benchmarks)]
+    report = Report(args.report, bool(args.pretend), planned)
     report.facts["Started"] = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime())
     report.facts["Options"] = f"`{shlex.join(sys.argv[1:])}`"
     try:

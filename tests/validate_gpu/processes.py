@@ -1,7 +1,7 @@
 """Running commands under a time limit, so that none hangs and none outlives the run."""
 
 import ctypes
-import os
+import signal
 import subprocess
 import tempfile
 import time
@@ -16,15 +16,16 @@ import psutil
 from tests import ROOT
 
 _POLL_SECONDS = 0.1
-_TAIL = 10_000
+_GRACE_SECONDS = 3
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Ended(NamedTuple):
     problem: str | None
     """Why the command was stopped, or how it failed."""
+    stopped: bool
+    """Whether we stopped it."""
     output: str
-    """The end of what it printed."""
     seconds: float
 
 
@@ -40,22 +41,25 @@ class Runner:
         return self.interrupted or ("time ran out" if time.monotonic() > self.deadline else None)
 
     def run(
-        self, command: Sequence[object], watch: Callable[[], str | None] = lambda: None
+        self, command: Sequence[object], watch: Callable[[str], str | None] = lambda _: None
     ) -> Ended:
-        """`watch` is called while the command runs, and stops it by returning a reason."""
+        """`watch` gets the output so far, and stops the command by returning a reason."""
         started = time.monotonic()
-        with tempfile.TemporaryFile(dir=self.scratch) as log:
+        with tempfile.NamedTemporaryFile(dir=self.scratch) as log:
+
+            def output() -> str:
+                return Path(log.name).read_text(encoding="utf-8", errors="replace")
+
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             process = subprocess.Popen(list(map(str, command)), cwd=ROOT, env=self.env, **streams)
             problem = None
-            while process.poll() is None and not (problem := self.why_stop() or watch()):
+            while process.poll() is None and not (problem := self.why_stop() or watch(output())):
                 time.sleep(_POLL_SECONDS)
-            if problem:
-                _kill([psutil.Process(process.pid)])
+            if stopped := bool(problem):
+                _stop(process)
             elif status := process.returncode:
                 problem = f"exit status {status}" if status > 0 else f"killed by signal {-status}"
-            log.seek(max(0, log.seek(0, os.SEEK_END) - _TAIL))
-            return Ended(problem, log.read().decode(errors="replace"), time.monotonic() - started)
+            return Ended(problem, stopped, output(), time.monotonic() - started)
 
 
 def adopt_orphans() -> None:
@@ -66,14 +70,20 @@ def adopt_orphans() -> None:
 def kill_leftovers() -> None:
     """More than one round, since a process may fork just as it is killed."""
     for _ in range(3):
-        _kill(psutil.Process().children())
+        _kill(psutil.Process().children(recursive=True))
 
 
-def _kill(roots: list[psutil.Process]) -> None:
-    family = list(roots)
-    for root in roots:
-        with suppress(psutil.NoSuchProcess):
-            family += root.children(recursive=True)
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """Ctrl-C comes first, on which pytest prints the tracebacks that it has so far."""
+    root = psutil.Process(process.pid)
+    family = [root, *root.children(recursive=True)]
+    process.send_signal(signal.SIGINT)
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_GRACE_SECONDS)
+    _kill(family)
+
+
+def _kill(family: list[psutil.Process]) -> None:
     for process in family:
         with suppress(psutil.NoSuchProcess):
             process.kill()

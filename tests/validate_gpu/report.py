@@ -1,16 +1,14 @@
-"""The report: one Markdown file, which is rewritten whenever there is news."""
+"""The report: one Markdown file with the verdict, the machine, the speeds and pytest's output."""
 
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from scale_bema.files import atomic_write
-
-BENCHMARKS = "benchmarks"
 
 _PRETEND = (
     "**This was no GPU run.** It used the pretend device, which runs the CUDA branches on a CPU. "
@@ -18,20 +16,23 @@ _PRETEND = (
 )
 
 
-class Result(NamedTuple):
-    outcome: str
-    """One of "passed", "failed", "running", "not run" and "left out"."""
-    seconds: float | None = None
+@dataclass
+class Step:
+    """A file of checks, or a benchmark."""
+
+    name: str
+    outcome: str = "not run"
+    """Later "running", and then "passed" or "failed"."""
+    seconds: float = 0
     note: str = ""
-    detail: str = ""
+    output: str = ""
 
 
 @dataclass
 class Report:
     path: Path
     pretend: bool
-    results: dict[str, dict[str, Result]]
-    """By file and by check. A file that has none was not run."""
+    steps: list[Step]
     facts: dict[str, str] = field(default_factory=dict)
     tables: list[str] = field(default_factory=list)
     targets: list[dict[str, Any]] = field(default_factory=list)
@@ -39,14 +40,12 @@ class Report:
     """Why the run ended early."""
     finished: bool = False
     _started: float = field(default_factory=time.monotonic)
-    _lock: threading.RLock = field(default_factory=threading.RLock)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def record(self, file: str, name: str, result: Result) -> None:
-        with self._lock:
-            self.results[file][name] = result
-            if result.outcome in ("passed", "failed"):
-                print(f"{result.outcome:6} {_time(result):>6} s  {file}  {name}", flush=True)
-            self.write()
+    def finish(self, step: Step, passed: bool) -> None:
+        step.outcome = "passed" if passed else "failed"
+        print(f"{step.outcome} {step.seconds:5.0f} s  {step.name}  {step.note}", flush=True)
+        self.write()
 
     def write(self) -> None:
         with self._lock, atomic_write(self.path) as path:
@@ -54,24 +53,19 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        outcomes = {result.outcome for _, _, result in self._rows()}
-        return outcomes - {"left out"} == {"passed"} and not (self.stopped or self._missed())
+        all_passed = all(step.outcome == "passed" for step in self.steps)
+        return all_passed and not self.stopped and not self._missed_targets()
 
     def verdict(self) -> str:
-        counts = Counter(result.outcome for _, _, result in self._rows())
-        counts["short of target"] = self._missed()
+        counts = Counter(step.outcome for step in self.steps)
+        counts["short of target"] = self._missed_targets()
         word = "Unfinished" if not self.finished else "Passed" if self.passed else "Failed"
         where = " on the pretend device" if self.pretend else ""
         summary = ", ".join(f"{count} {outcome}" for outcome, count in counts.items() if count)
         return f"{word}{where}: {summary}, in {time.monotonic() - self._started:.0f} s."
 
-    def _missed(self) -> int:
+    def _missed_targets(self) -> int:
         return 0 if self.pretend else sum(not target["met"] for target in self.targets)
-
-    def _rows(self) -> Iterator[tuple[str, str, Result]]:
-        for file, results in self.results.items():
-            for name, result in (results or {"all of its checks": Result("not run")}).items():
-                yield file, name, result
 
     def _sections(self) -> Iterator[str]:
         yield "# Rehearsal of the GPU validation" if self.pretend else "# GPU validation"
@@ -81,32 +75,23 @@ class Report:
         if self.stopped:
             yield _quoted(self.stopped)
         yield _table(["", "This run"], self.facts.items())
+        rows = [(step.name, step.outcome, f"{step.seconds:.0f}", step.note) for step in self.steps]
+        yield _table(["Step", "Outcome", "Seconds", "Note"], rows)
         if self.tables:
             yield "## Speed"
         if self.targets:
             yield _table(["", "Target", "Measured", "Outcome"], map(self._judged, self.targets))
         yield from self.tables
-        yield "## Checks"
-        rows = [(f, f"`{name}`", r.outcome, _time(r), r.note) for f, name, r in self._rows()]
-        yield _table(["File", "Check", "Outcome", "Seconds", "Note"], rows)
-        failures = defaultdict(list)  # one cause often fails many checks
-        for file, name, result in self._rows():
-            if result.outcome == "failed":
-                failures[file, f"{result.note}\n{result.detail}"].append(name)
-        for (file, text), names in failures.items():
-            yield f"## Failed in {file}"
-            yield "\n".join(f"- `{name}`" for name in names)
-            yield _quoted(text)
+        for step in self.steps:
+            if step.output:
+                yield f"## {step.name}"
+                yield _quoted(step.output)
 
     def _judged(self, target: dict[str, Any]) -> list[str]:
         if self.pretend:
             return [target["name"], target["goal"], "", "not judged"]
         outcome = "met" if target["met"] else "**missed**"
         return [target["name"], target["goal"], target["measured"], outcome]
-
-
-def _time(result: Result) -> str:
-    return "" if result.seconds is None else f"{result.seconds:.1f}"
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

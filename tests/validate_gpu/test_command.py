@@ -6,12 +6,13 @@ import subprocess
 import sys
 import time
 import zipfile
-from importlib import metadata
 
 import psutil
 import pytest
 
 from tests import ROOT
+from tests.validate_gpu import machine
+from tests.validate_gpu.processes import Runner
 
 
 def add_wheel(kit, name, tag="py3-none-any"):
@@ -67,11 +68,10 @@ def test_a_kit_for_another_python(tmp_path):
     assert_refused(tmp_path, "not a supported wheel")
 
 
-def test_a_missing_package(tmp_path):
-    if list(metadata.distributions(name="triton")):
-        pytest.skip("needs a Python without triton")
-    add_wheel(tmp_path / "kit", "other")
-    assert_refused(tmp_path, "KIT_EXTRA='triton'")
+def test_a_missing_package(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "_NEEDED", "no-such-package")
+    with pytest.raises(machine.NotReady, match=r"KIT_EXTRA='.*no-such-package"):
+        machine.versions(Runner(tmp_path, {}, deadline=0))
 
 
 @pytest.mark.slow
@@ -91,13 +91,14 @@ def test_an_interrupted_rehearsal_leaves_its_report_and_nothing_else(tmp_path):
     )
     process = start(tmp_path, "--pretend=1", "--minutes=3", f"--checks={tmp_path}/test_some.py")
     report = tmp_path / "report.md"
-    while not (report.exists() and "`test_slow` | running" in report.read_text()):
+    while not (report.exists() and "::test_slow" in report.read_text()):
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.1)
-    assert "**Unfinished on the pretend device: 1 passed" in report.read_text()
+    for words in ("**Unfinished on the pretend device: 1 running", "::test_orphan PASSED"):
+        assert words in report.read_text()
     process.send_signal(signal.SIGTERM)
     assert process.wait(10) == 1
-    for words in ("no GPU run", "interrupted by SIGTERM", "1 passed, 1 failed, 3 not run"):
+    for words in ("no GPU run", "interrupted by SIGTERM", "1 failed, 3 not run"):
         assert words in report.read_text()
     assert "| triton | 1.0 |" in report.read_text()
     assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))

@@ -1,6 +1,8 @@
 """The runner, on small files of checks that skip, crash and hang."""
 
 import os
+import re
+import subprocess
 import sys
 import textwrap
 import time
@@ -9,14 +11,14 @@ import psutil
 import pytest
 
 from tests import ROOT
-from tests.validate_gpu import checks
+from tests.validate_gpu import steps
 from tests.validate_gpu.processes import Runner
-from tests.validate_gpu.report import Report, Result
+from tests.validate_gpu.report import Report, Step
 
 
 @pytest.fixture
 def run(tmp_path):
-    """Runs the checks in a piece of source. Returns the report, and the results by name."""
+    """Runs the checks in a piece of source. Returns the report and its text."""
 
     def run(source, *, seconds=60, limit=60):
         file = tmp_path / "test_some.py"
@@ -24,29 +26,28 @@ def run(tmp_path):
         (tmp_path / "conftest.py").write_text("from tests.conftest import *")
         env = os.environ | {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
         runner = Runner(tmp_path, env, time.monotonic() + seconds)
-        report = Report(tmp_path / "report.md", False, {str(file): {}}, finished=True)
-        checks.run(file, [sys.executable], runner, report, limit)
-        return report, report.results[str(file)]
+        step = Step(str(file))
+        report = Report(tmp_path / "report.md", False, [step], finished=True)
+        steps.run_checks(step, [sys.executable], runner, report, limit)
+        report.write()
+        return report, report.path.read_text()
 
     return run
 
 
-def outcomes(results):
-    return [result.outcome for result in results.values()]
-
-
 def test_a_failure_is_reported_with_its_traceback_and_output(run):
-    report, results = run("""
+    report, text = run("""
         def test_good(): time.sleep(0.2)
         def test_bad():
             print("rank 1 says so")
             assert 1 + 1 == 3
     """)
-    assert outcomes(results) == ["passed", "failed"] and results["test_good"].seconds >= 0.2
-    for words in ("Failed: 1 passed, 1 failed", "assert (1 + 1) == 3", "rank 1 says so"):
-        assert words in report.path.read_text()
+    assert not report.passed and re.search(r"\ds call .*::test_good", text)
+    for words in ("**Failed", "1 failed, 1 passed", "assert (1 + 1) == 3", "rank 1 says so"):
+        assert words in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "words"),
     [
@@ -55,59 +56,64 @@ def test_a_failure_is_reported_with_its_traceback_and_output(run):
         ("import no_such_engine", "No module named 'no_such_engine'"),
         ("", "exit status 5"),
         ("import atexit; atexit.register(os._exit, 3)\ndef test_it(): pass", "exit status 3"),
+        ("def test_it(): os._exit(0)", "pytest did not finish"),
     ],
 )
 def test_a_skip_or_a_file_that_does_not_run_cleanly_fails(run, source, words):
-    report, results = run(source)
-    assert "failed" in outcomes(results) and not report.passed
-    assert words in report.path.read_text()
+    report, text = run(source)
+    assert not report.passed and words in text
 
 
-def test_checks_that_need_more_cards_are_named_and_do_not_fail(run, tmp_path):
-    (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers = gpus\naddopts = -m 'not gpus'")
-    report, results = run("""
-        def test_one(): pass
-        @pytest.mark.gpus(2)
-        def test_two(): pass
-    """)
-    assert report.passed and results["test_two"] == Result("left out", note="needs 2 GPUs")
+@pytest.mark.slow
+def test_checks_that_need_more_cards_are_named_and_left_out():
+    pretend = [sys.executable, "-m", "tests.gpu.pretend", "--gpus=1"]
+    collect = [sys.executable, "-m", "pytest", "--collect-only", "-q", "tests/gpu/pretend"]
+    printed = subprocess.check_output([*pretend, *collect], cwd=ROOT, text=True)
+    assert re.search(r"^Left out, as it needs 2 GPUs: \S+on_another_gpu", printed, re.MULTILINE)
 
 
 @pytest.mark.slow
 def test_the_checks_after_a_crash_or_a_hang_still_run(run):
-    _, results = run(
+    report, text = run(
         """
+        def test_early(): pass
+        def test_bad(): assert 1 + 1 == 3
         def test_crash(): os.abort()
         def test_hang(): time.sleep(600)
         @pytest.mark.parametrize("name", ["a b", "c::d"])
-        def test_later(name): pass
+        def test_hang_later(name): pass
         """,
-        limit=5,
+        limit=10,
     )
-    assert outcomes(results) == ["failed", "failed", "passed", "passed"]
-    assert "signal 6" in results["test_crash"].note
-    assert "within 5 s" in results["test_hang"].note
-    assert "in test_hang" in results["test_hang"].detail
+    passed = re.findall(r"\.py::(.*) PASSED", text)
+    assert passed == ["test_early", "test_hang_later[a b]", "test_hang_later[c::d]"]
+    assert not report.passed
+    for words in ("signal 6", "within 10 s", "in test_hang", "assert (1 + 1) == 3"):
+        assert words in text
 
 
 @pytest.mark.slow
 def test_the_deadline_ends_every_process_and_fails_the_rest(run, tmp_path):
-    started = time.monotonic()
-    report, results = run(
+    report, text = run(
         f"""
-        def test_first(): pass
+        def test_first(): assert 1 + 1 == 3
         def test_slow():
             rank = subprocess.Popen(["sleep", "600"], start_new_session=True)
             os.mkdir(f"{tmp_path}/{{rank.pid}}.pid")
             rank.wait()
         def test_last(): pass
         """,
-        seconds=5,
+        seconds=8,
     )
-    assert time.monotonic() - started < 10
-    assert outcomes(results) == ["passed", "failed", "not run"] and not report.passed
+    assert not report.passed and "time ran out" in text and "::test_last" not in text
+    assert "assert (1 + 1) == 3" in text
     (pid,) = (int(path.stem) for path in tmp_path.glob("*.pid"))
     assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_file_whose_checks_pass_passes(run):
+    report, text = run("def test_it(): pass")
+    assert report.passed and "::test_it PASSED" in text
 
 
 def test_a_file_that_never_started_fails(run):
@@ -124,9 +130,9 @@ def test_a_file_that_never_started_fails(run):
     ],
 )
 def test_only_a_real_card_is_held_to_the_targets(pretend, met, passed, words, tmp_path):
-    report = Report(tmp_path / "report.md", pretend, {"benchmarks": {}})
+    report = Report(tmp_path / "report.md", pretend, [Step("update")])
     report.targets.append({"name": "Update", "goal": "90%", "measured": "87%", "met": met})
-    report.record("benchmarks", "update", Result("passed", 1))
+    report.finish(report.steps[0], passed=True)
     text = report.path.read_text()
     assert report.passed == passed and words in text
     assert ("This was no GPU run" in text) == pretend
