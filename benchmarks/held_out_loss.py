@@ -43,8 +43,8 @@ def last_logged(run):
     return logged
 
 
-def claims(run, config, examples):
-    """For each folder, the loss that the run reported, and the examples that it is of."""
+def reported_losses(run, config, examples):
+    """For each folder, the loss that the run reported, and the examples that it was measured on."""
     logged, record = last_logged(run), read_record(run / "bema")
     yield "model", logged["eval/live/loss"], examples
     if not (verdict := record.get("verdict")):
@@ -70,7 +70,7 @@ def main():
     tokenizer = AutoTokenizer.from_pretrained(args.run / "model")
     examples = load_data(config.data, tokenizer, max_positions=positions).eval
     worst = 0.0
-    for name, reported, scored in claims(args.run, config, examples):
+    for name, reported, scored in reported_losses(args.run, config, examples):
         loss = held_out_loss(args.run / name, scored)
         worst = max(worst, difference := abs(loss - reported))
         print(f"{name}/: {loss:.6f} in Transformers, {reported:.6f} reported ({difference:.1e})")

@@ -89,7 +89,7 @@ class Launch:
             time.sleep(0.002)
 
     def wait_for_a_save(self) -> None:
-        while moment(self.folder) == "training or evaluating" and self.ranks[0].is_alive():
+        while activity(self.folder) == "training or evaluating" and self.ranks[0].is_alive():
             time.sleep(0.002)
 
     def join(self) -> list[int | None]:
@@ -108,7 +108,7 @@ class Launch:
         return [file.read_bytes() for at in folders for file in sorted(at.glob("*.safetensors"))]
 
 
-def moment(folder: Path) -> str:
+def activity(folder: Path) -> str:
     """What the leftovers say that a killed run was doing."""
     if list(folder.glob("checkpoints/.step-*")):
         return "saving or deleting a checkpoint"
@@ -125,7 +125,7 @@ def main() -> None:
         importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")  # slow to import
     importlib.import_module("transformers.models.llama.modeling_llama")
     gc.freeze()
-    chance, moments = random.Random(0), Counter[str]()
+    rng, killed = random.Random(0), Counter[str]()
     with tempfile.TemporaryDirectory() as scratch:
         flags = [*write_inputs(Path(scratch)), *flags]
         Launch(Path(scratch, "first"), flags).finish()
@@ -141,18 +141,18 @@ def main() -> None:
         duration = time.monotonic() - started
 
         folder = Path(scratch, "killed")
-        while moments.total() < args.kills:
+        while killed.total() < args.kills:
             launch = Launch(folder, flags)
             launch.wait_for_training()
-            time.sleep(chance.uniform(0, duration))
-            if moments.total() % 2:
+            time.sleep(rng.uniform(0, duration))
+            if killed.total() % 2:
                 launch.wait_for_a_save()
-                time.sleep(chance.uniform(0, 0.03))
-            victims = chance.choice([(0,), (1,), (0, 1)])
+                time.sleep(rng.uniform(0, 0.03))
+            victims = rng.choice([(0,), (1,), (0, 1)])
             for rank in victims:
                 launch.ranks[rank].kill()
             # A survivor must end by itself, and it may tidy up, so the folder is read first.
-            during = moment(folder)
+            during = activity(folder)
             launch.join()
             if not (folder / "bema").exists():  # otherwise the run had ended, and does not count
                 if Launch(folder, flags).finish() != expected:
@@ -161,10 +161,10 @@ def main() -> None:
                     raise SystemExit(
                         f"Killing ranks {victims} while {during} damaged a checkpoint."
                     )
-                moments[during] += 1
-                print(f"{moments.total():3d}: ranks {victims} killed while {during}", flush=True)
+                killed[during] += 1
+                print(f"{killed.total():3d}: ranks {victims} killed while {during}", flush=True)
             shutil.rmtree(folder)
-    print(f"All {args.kills} runs ended bit-identical to the uninterrupted one: {dict(moments)}")
+    print(f"All {args.kills} runs ended bit-identical to the uninterrupted one: {dict(killed)}")
 
 
 if __name__ == "__main__":

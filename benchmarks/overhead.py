@@ -26,10 +26,10 @@ from scale_bema.pretrain_gpt import entry
 from scale_bema.provenance import redact
 from scale_bema.provenance.manifest import global_rank
 
-MEGATRONS_LENGTHS = ("--train-iters", "--train-samples")
+MEGATRON_LENGTH_FLAGS = ("--train-iters", "--train-samples")
 
 
-def count(text: str) -> int:
+def positive_int(text: str) -> int:
     if not 1 <= int(text) <= 10_000:
         raise argparse.ArgumentTypeError(f"must be from 1 to 10,000, not {text}")
     return int(text)
@@ -44,9 +44,19 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     )
     add = parser.add_argument
     add("--report_dir", type=Path, required=True, help="a folder that all ranks see")
-    add("--pairs", type=count, default=4, help="of blocks with and without the hook (%(default)s)")
-    add("--block_steps", type=count, default=8, help="timed steps in a block (%(default)s)")
-    add("--repeats", type=count, default=3, help="of a swap, a save and an export (%(default)s)")
+    add(
+        "--pairs",
+        type=positive_int,
+        default=4,
+        help="pairs of blocks, one with the hook and one without (%(default)s)",
+    )
+    add("--block_steps", type=positive_int, default=8, help="timed steps in a block (%(default)s)")
+    add(
+        "--repeats",
+        type=positive_int,
+        default=3,
+        help="how often to time a swap, a save and an export (%(default)s)",
+    )
     add("--label", help="the job's name in the report (its engine and model)")
     return parser.parse_known_args()
 
@@ -61,7 +71,7 @@ def check_writable(folder: Path) -> None:
 
 def measure(options: argparse.Namespace, flags: list[str]) -> dict[str, Any]:
     """Each kind of job imports only its own libraries."""
-    if any(flag.partition("=")[0] in MEGATRONS_LENGTHS for flag in flags):
+    if any(flag.partition("=")[0] in MEGATRON_LENGTH_FLAGS for flag in flags):
         entry.check_megatron()
         entry.set_connections(flags)  # before CUDA starts, which an import may cause
         from benchmarks.scaling import megatron_job

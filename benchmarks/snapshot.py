@@ -103,7 +103,7 @@ def count_misses(draws: int = 5000) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--files", type=int, default=50_000)
-    parser.add_argument("--bytes", type=int, default=2000, help="of each file")
+    parser.add_argument("--bytes", type=int, default=2000, help="the size of each file")
     parser.add_argument("--scan", type=Path, metavar="FOLDER")
     parser.add_argument("--misses", action="store_true")
     args = parser.parse_args()

@@ -95,7 +95,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--rows", type=int, default=10_000, help="of the smaller set")
+    parser.add_argument("--rows", type=int, default=10_000, help="rows in the smaller data set")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     model_tokenizer(args.model)  # Its imports are made once, and inherited by the trials.

@@ -2,8 +2,8 @@
 
     python -m benchmarks.windows sotu.txt.xz
 
-It trains the study's `speeches` task at a constant rate. Extra averages keep each wanted γ all
-along, and the export is confined to that of the default γ.
+It trains the study's `speeches` task at a constant rate. Extra averages track each γ during
+the run, for comparison. The export may use only the average with the default γ.
 """
 
 import argparse
@@ -45,16 +45,16 @@ def train(task: tasks.Task, run: Path, checkpoints: int, seed: int) -> dict[int,
     return losses
 
 
-def afterwards(task: tasks.Task, *arguments: object) -> str:
+def loss_of_command(task: tasks.Task, *arguments: object) -> str:
     """The loss of what a command writes, or that it refused."""
     with tempfile.TemporaryDirectory() as out:
-        said = io.StringIO()
-        with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
+        printed = io.StringIO()
+        with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
             status = scale_bema([*map(str, arguments), "--output_dir", out])
-        if "cannot give that window" in said.getvalue():
+        if "cannot give that window" in printed.getvalue():
             return "refused"
         if status:
-            raise SystemExit(said.getvalue())
+            raise SystemExit(printed.getvalue())
         loss = training.loss(AutoModelForCausalLM.from_pretrained(out), task.held_out)
         coverage = read_record(Path(out)).get("coverage")
     return f"{loss:.4f}" + (f" (covers {coverage:.0%})" if coverage else "")
@@ -72,8 +72,10 @@ def main() -> None:
         kept = train(task, Path(run), args.checkpoints, args.seed)
         print("γ | kept all along | export --gamma | merged live checkpoints")
         for gamma in GAMMAS:
-            exported = afterwards(task, "export", run, "--average", "gamma17", "--gamma", gamma)
-            merged = afterwards(task, "average", run, "--method", "power", "--gamma", gamma)
+            exported = loss_of_command(
+                task, "export", run, "--average", "gamma17", "--gamma", gamma
+            )
+            merged = loss_of_command(task, "average", run, "--method", "power", "--gamma", gamma)
             print(gamma, f"{kept[gamma]:.4f}", exported, merged, sep=" | ", flush=True)
 
 

@@ -71,7 +71,7 @@ def averages(bema: BEMA) -> list[torch.Tensor]:
     return [*itertools.chain(*bema._average.state.values())]
 
 
-def of_hook(name: str, folder: Path, rounds: int) -> dict:
+def measure_hook(name: str, folder: Path, rounds: int) -> dict:
     job = ENGINES["zero3"](MODELS[name])
     bema = job.attach(BEMAConfig(update_freq=1, method="bema"))
     job.step()
@@ -82,7 +82,7 @@ def of_hook(name: str, folder: Path, rounds: int) -> dict:
     return {"Save": f"bema.save, {name}", **row}
 
 
-def of_trainer(flags: list[str], folder: Path, rounds: int) -> dict:
+def measure_trainer(flags: list[str], folder: Path, rounds: int) -> dict:
     if ranks.rank() == 0:
         llama(layers=30).save_pretrained(folder / "source")
         embedded_tokenizer().save_pretrained(folder / "source")
@@ -115,8 +115,8 @@ def main() -> None:
     table = Table("Blocking time, as a multiple of a plain copy (medians)", ["scale_bema", "DCP"])
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(ranks.broadcast_object(scratch))
-        table.rows = [of_hook(name, folder / name, args.rounds) for name in MODELS]
-        table.rows.append(of_trainer(trainer_flags, folder / "run", args.rounds))
+        table.rows = [measure_hook(name, folder / name, args.rounds) for name in MODELS]
+        table.rows.append(measure_trainer(trainer_flags, folder / "run", args.rounds))
         dist.barrier()
     if ranks.rank() == 0:
         print(table.markdown())

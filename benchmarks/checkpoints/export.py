@@ -36,7 +36,7 @@ OURS = "scale_bema"
 Export = Callable[[Path], object]
 
 
-def trained() -> tuple[Weights, BEMA]:
+def model_after_one_step() -> tuple[Weights, BEMA]:
     torch.manual_seed(0)
     model = Weights.of(SHAPES)
     for weight in model.parameters():
@@ -51,7 +51,7 @@ def trained() -> tuple[Weights, BEMA]:
     return model, bema
 
 
-def with_dcp(model: Weights, files: dict[str, int], in_parallel: bool, folder: Path) -> None:
+def export_with_dcp(model: Weights, files: dict[str, int], in_parallel: bool, folder: Path) -> None:
     """It gets the live weights, so unlike scale_bema it has no average to compute."""
     shards = str(folder / "sharded" if in_parallel else folder)
     writer = dcp.HuggingFaceStorageWriter(
@@ -92,14 +92,14 @@ def measure(export: Export, folder: Path) -> dict[str, float]:
 
 
 def compare(folder: Path, file_bytes: int, rounds: int) -> Table:
-    model, bema = trained()
+    model, bema = model_after_one_step()
     exports: dict[str, Export] = {OURS: partial(bema.export, max_file_bytes=file_bytes)}
 
     exports[OURS](folder / OURS)
     index = json.loads((folder / OURS / "model.safetensors.index.json").read_text())
     files = {key: int(name.split("-")[1]) for key, name in index["weight_map"].items()}
-    exports["DCP, joined by rank 0"] = partial(with_dcp, model, files, False)
-    exports["DCP, joined by all ranks"] = partial(with_dcp, model, files, True)
+    exports["DCP, joined by rank 0"] = partial(export_with_dcp, model, files, False)
+    exports["DCP, joined by all ranks"] = partial(export_with_dcp, model, files, True)
 
     trials = [{n: measure(e, folder / n) for n, e in exports.items()} for _ in range(rounds)]
     title = f"{ranks.world_size()} ranks, {max(files.values())} files, medians of {rounds}."

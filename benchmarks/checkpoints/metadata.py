@@ -6,20 +6,35 @@ such store is written for each layout, with sparse data files, and stands for bo
 
 import argparse
 import itertools
+import pickle
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import torch
+from torch.distributed.checkpoint import DefaultSavePlanner, FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+)
+from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.storage import WriteResult
 
-from benchmarks.checkpoints import dcp_metadata
-from benchmarks.checkpoints.layouts import LAYOUTS, PIPELINE, TENSOR, Shapes, llama_70b
 from benchmarks.checkpoints.simulation import (
-    Job,
+    LAYOUTS,
+    PP_SIZE,
+    TP_SIZE,
+    Shapes,
+    SimulatedJob,
     cpu_seconds,
     in_child,
+    llama_70b,
     sparse_files,
     without_values,
 )
@@ -47,7 +62,11 @@ def _save(folder: Path, pieces: list[LazyShard]) -> None:
 
 def measure_save(folder: Path, model: Shapes, layout: str, size: int) -> tuple[dict, float]:
     """A row of the table, and the factor by which DCP's figures are scaled."""
-    job, shards_of, counts = Job(size), partial(LAYOUTS[layout], model, ranks=size), Counter()
+    job, shards_of, counts = (
+        SimulatedJob(size),
+        partial(LAYOUTS[layout], model, ranks=size),
+        Counter(),
+    )
     with sparse_files():
         for rank in reversed(range(size)):
             shards = shards_of(rank)
@@ -68,7 +87,7 @@ def measure_save(folder: Path, model: Shapes, layout: str, size: int) -> tuple[d
         "Pieces": f"{STORES * len(GROUPS) * counts.total():,}",
         "Manifest, MB": (folder / store.MANIFEST).stat().st_size / 1e6,
         "Without values, s": STORES * alone,
-        "DCP without values, s": scale * dcp_metadata.save_seconds(folder / "dcp", sample),
+        "DCP without values, s": scale * _dcp_save_seconds(folder / "dcp", sample),
         "With values, s": STORES * whole,
     }, scale
 
@@ -88,7 +107,7 @@ def _cost(plan: partial, rank: int, size: int) -> tuple[float, float]:
     seconds = []
     # The ranks that are not played hold all other tensors.
     held = mock.patch.object(ranks, "all_reduce_sum", lambda v: [1] * len(v) if v[1:] else v)
-    with Job(size).as_rank(rank), held:
+    with SimulatedJob(size).as_rank(rank), held:
         mib = extra_mib(lambda: seconds.append(cpu_seconds(plan)))
     return seconds[0], mib * 2**20 / 1e6
 
@@ -98,7 +117,7 @@ def measure_load(folder: Path, model: Shapes, layout: str, size: int, scale: flo
     for rank in (0, size // 2 + 1, size - 1):
         shards = LAYOUTS[layout](model, rank, size)
         ours.append(in_child(_cost, partial(_plan_load, folder, shards), rank, size))
-    theirs = in_child(_cost, partial(dcp_metadata.plan_load, folder / "dcp", shards), rank, size)
+    theirs = in_child(_cost, partial(_dcp_plan_load, folder / "dcp", shards), rank, size)
     return {
         "Loaded as": f"{layout} on {size:,}",
         "Seconds": max(seconds for seconds, _ in ours),
@@ -106,6 +125,50 @@ def measure_load(folder: Path, model: Shapes, layout: str, size: int, scale: flo
         "DCP, s": scale * theirs[0],
         "DCP, MB": round(scale * theirs[1]),
     }
+
+
+# The planning that `torch.distributed.checkpoint` (DCP) does for the same shards, by its own code.
+
+
+def _dcp_chunk(shard: Shard) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(torch.Size(shard.offset), torch.Size(shard.size))
+
+
+def _dcp_save_seconds(folder: Path, shards_by_rank: Sequence[Sequence[Shard]]) -> float:
+    """Rank 0 receives each rank's plan, answers it, receives its results and writes `.metadata`."""
+    plans, results = [], []
+    for rank, shards in enumerate(shards_by_rank):
+        items = [
+            WriteItem(
+                MetadataIndex(s.key, s.offset),
+                WriteItemType.SHARD,
+                tensor_data=TensorWriteData(_dcp_chunk(s), TensorProperties(), torch.Size(s.shape)),
+            )
+            for s in shards
+        ]
+        file = f"__{rank}_0.distcp"
+        plans.append(pickle.dumps(SavePlan(items)))
+        written = [WriteResult(item.index, 0, _StorageInfo(file, 0, 0)) for item in items]
+        results.append(pickle.dumps(written))
+    folder.mkdir()
+
+    def coordinate() -> None:
+        planner, storage = DefaultSavePlanner(flatten_state_dict=False), FileSystemWriter(folder)
+        answers, metadata = planner.create_global_plan([*map(pickle.loads, plans)])
+        for answer in storage.prepare_global_plan(answers):
+            pickle.dumps(answer)
+        storage.finish(metadata, [*map(pickle.loads, results)])
+
+    return cpu_seconds(coordinate)
+
+
+def _dcp_plan_load(folder: Path, shards: Sequence[Shard]) -> None:
+    """What each rank does before it reads a weight."""
+    stored, wanted = FileSystemReader(folder).read_metadata().state_dict_metadata, defaultdict(list)
+    for shard in shards:
+        wanted[shard.key].append(_dcp_chunk(shard))
+    for key in wanted.keys() & stored.keys():
+        create_read_items_for_chunk_list(key, stored[key], wanted[key])
 
 
 def main() -> None:
@@ -122,7 +185,7 @@ def main() -> None:
             row, scale = in_child(measure_save, Path(name), model, saved, args.ranks)
             saves.rows.append(row)
             targets = [(layout, args.ranks) for layout in LAYOUTS if layout != saved]
-            for target in (*targets, ("ZeRO-3", 64), ("Megatron", 2 * TENSOR * PIPELINE)):
+            for target in (*targets, ("ZeRO-3", 64), ("Megatron", 2 * TP_SIZE * PP_SIZE)):
                 row = measure_load(Path(name), model, *target, scale)
                 loads.rows.append({"Saved as": saved} | row)
     print(saves.markdown(), loads.markdown(), sep="\n\n")

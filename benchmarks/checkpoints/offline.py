@@ -14,20 +14,20 @@ from pathlib import Path
 
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from benchmarks.checkpoints.layouts import zero3
 from benchmarks.checkpoints.simulation import (
-    Job,
+    SimulatedJob,
     cpu_seconds,
     in_child,
     sparse_files,
     without_values,
+    zero3,
 )
 from benchmarks.hook.models import llama
 from benchmarks.hook.report import Table
 from benchmarks.hook.timing import extra_mib
 from scale_bema import file_names
 from scale_bema.checkpoint import steps, store, trainer_state
-from scale_bema.cli.main import main as command
+from scale_bema.cli.main import main as cli
 from scale_bema.data.embedded import embedded_tokenizer
 from scale_bema.hook import saved_state
 from scale_bema.train.config import parse_config
@@ -40,7 +40,7 @@ STORES = {
 """The kind of each store, and the groups that an export of BEMA reads."""
 
 
-def _narrow(layers: int, ranks: int) -> LlamaForCausalLM:
+def _narrow_llama(layers: int, ranks: int) -> LlamaForCausalLM:
     sizes = {"hidden_size": ranks, "intermediate_size": 8, "vocab_size": 1024, "head_dim": 8}
     return LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, num_attention_heads=1, **sizes))
 
@@ -56,10 +56,10 @@ def _train_one_step(build: partial, folder: Path) -> Path:
     return max(steps.checkpoints(folder / "run" / file_names.CHECKPOINTS).values())
 
 
-def _spread(checkpoint: Path, size: int) -> None:
+def _reshard(checkpoint: Path, size: int) -> None:
     """Write the stores again, as `size` ranks would if all values were zero."""
     for name, (kind, groups) in STORES.items():
-        saved, job = store.Store(checkpoint / name, kind), Job(size)
+        saved, job = store.Store(checkpoint / name, kind), SimulatedJob(size)
         model = {key: spec.shape for key, spec in saved.tensors[groups[0]].items()}
         meta = dict(saved.meta)
         meta.pop("average_checksum", None)  # of the average's manifest, which changes here
@@ -78,7 +78,7 @@ def _export(checkpoint: Path, ulimit: int) -> dict:
     opened, seconds = Counter(), []
 
     def export() -> None:
-        if status := command(["export", str(checkpoint), f"--output_dir={checkpoint}-export"]):
+        if status := cli(["export", str(checkpoint), f"--output_dir={checkpoint}-export"]):
             raise SystemExit(status)
 
     sys.addaudithook(lambda event, args: event == "open" and opened.update([str(args[0])]))
@@ -103,12 +103,12 @@ def main() -> None:
     parser.add_argument("--ulimit", type=int, default=1024)
     args = parser.parse_args()
     table = Table(f"scale-bema export with at most {args.ulimit:,} open files", [])
-    jobs = {1: partial(llama, 32), args.ranks: partial(_narrow, args.layers, args.ranks)}
+    jobs = {1: partial(llama, 32), args.ranks: partial(_narrow_llama, args.layers, args.ranks)}
     for size, build in jobs.items():
         with tempfile.TemporaryDirectory() as name:
             checkpoint = in_child(_train_one_step, build, Path(name))
             if size > 1:
-                in_child(_spread, checkpoint, size)
+                in_child(_reshard, checkpoint, size)
             table.rows.append({"Ranks": size} | in_child(_export, checkpoint, args.ulimit))
     print(table.markdown())
 

@@ -8,17 +8,23 @@ import argparse
 import os
 import shlex
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import torch
 
-from benchmarks.hook import report
+from benchmarks.hook import on_cpu, on_gpu, report
 from benchmarks.hook.engines import ENGINES
 from benchmarks.hook.models import MODELS
 
+PARTS = {
+    "kernels": on_gpu.measure_kernels,
+    "update": on_cpu.measure_update,
+    "swap": on_cpu.measure_swap,
+    "growth": on_cpu.measure_growth,
+    "gpu_update": on_gpu.measure_gpu_update,
+    "gpu_step": on_gpu.measure_gpu_step,
+}
 GPU_PARTS = ("gpu_update", "gpu_step")
-PARTS = ("kernels", "update", "swap", "growth", *GPU_PARTS)
 
 
 def main() -> None:
@@ -39,7 +45,7 @@ def main() -> None:
 
     if args.part not in ("kernels", *GPU_PARTS):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    table = import_module(f"benchmarks.hook.{args.part}").measure(args)
+    table = PARTS[args.part](args)
     command = f"{parser.prog} {shlex.join(sys.argv[1:])}"
     print(f"\n{table.markdown()}\n\n{command}\n{report.hardware(report.machine())}")
     for target in () if args.tiny else table.targets:

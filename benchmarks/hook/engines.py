@@ -39,7 +39,7 @@ def _deepspeed(stage: int, shapes: Shapes) -> Job:
 
     cpu.prepare()
     deepspeed.logger.setLevel(logging.ERROR)
-    _join()
+    _init_process_group()
     model = Weights.of(shapes)
     config = {
         "train_batch_size": 1,
@@ -65,7 +65,7 @@ def _megatron(shapes: Shapes) -> Job:
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
     from megatron.core.transformer import MegatronModule, TransformerConfig
 
-    _join()
+    _init_process_group()
     if not parallel_state.model_parallel_is_initialized():
         parallel_state.initialize_model_parallel()
     precision: dict[str, Any] = {"bf16": True, "params_dtype": torch.bfloat16}
@@ -89,7 +89,7 @@ def _megatron(shapes: Shapes) -> Job:
     return Job(partial(attach, [chunk], optimizer=optimizer), step)
 
 
-def _join() -> None:
+def _init_process_group() -> None:
     os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
     launch.start(timedelta(minutes=5))
 

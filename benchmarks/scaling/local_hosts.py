@@ -17,12 +17,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-
-from benchmarks.scaling import local_slurm
 
 LAUNCH = Path(__file__).resolve().parents[2] / "launch"
 LAUNCHERS = {
@@ -96,7 +94,7 @@ class Hosts:
             hostfile = self.folder / "hostfile"
             hostfile.write_text("".join(f"{name} slots={slots}\n" for name in self.names))
             return [self.start(first, command, HOSTFILE=str(hostfile))]
-        sbatch = local_slurm.serve(self.start, self.names, self.folder, int(slots))
+        sbatch = _start_slurm(self.start, self.names, self.folder, int(slots))
         return [self.start(first, [*sbatch, LAUNCH / "slurm.sbatch", *program])]
 
     def sent(self) -> dict[str, int]:
@@ -107,7 +105,7 @@ class Hosts:
         }
 
 
-def obstacle(launcher: str) -> str | None:
+def why_unavailable(launcher: str) -> str | None:
     """Why a launch cannot be rehearsed here, if it cannot."""
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     if missing := [name for name in LAUNCHERS[launcher] if not shutil.which(name, path=path)]:
@@ -124,12 +122,12 @@ def local_hosts(count: int) -> Iterator[Hosts]:
     """Afterwards the hosts are gone, and so is whatever still ran in them."""
     prefix, names = f"bema-{secrets.token_hex(4)}-", [f"host{n}" for n in range(count)]
     addresses = {name: f"10.77.0.{n + 1}" for n, name in enumerate(names)}
-    cards = {name: f"02:00:00:00:00:{n + 1:02x}" for n, name in enumerate(names)}
-    with ExitStack() as made:
-        folder = Path(made.enter_context(tempfile.TemporaryDirectory()))
+    macs = {name: f"02:00:00:00:00:{n + 1:02x}" for n, name in enumerate(names)}
+    with ExitStack() as cleanup:
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         for name in ("switch", *names):
             _ip(f"netns add {prefix}{name}")
-            made.callback(_remove, prefix + name)
+            cleanup.callback(_remove, prefix + name)
         switch = f"-n {prefix}switch"
         _ip(f"{switch} link add bridge0 up type bridge")
         for name in names:
@@ -137,12 +135,12 @@ def local_hosts(count: int) -> Iterator[Hosts]:
             _ip(f"{switch} link add {name} type veth peer name eth0 netns {prefix}{name}")
             _ip(f"{switch} link set {name} master bridge0 up")
             # Without IPv6 addresses and ARP, an idle host sends nothing at all.
-            _ip(f"{host} link set eth0 address {cards[name]} addrgenmode none")
+            _ip(f"{host} link set eth0 address {macs[name]} addrgenmode none")
             _ip(f"{host} address add {addresses[name]}/24 dev eth0")
             _ip(f"{host} link set eth0 up")
             _ip(f"{host} link set lo up")
             for other in set(names) - {name}:
-                _ip(f"{host} neighbour add {addresses[other]} lladdr {cards[other]} dev eth0")
+                _ip(f"{host} neighbour add {addresses[other]} lladdr {macs[other]} dev eth0")
         # torch looks its peers up by their IPv6-mapped addresses too.
         forms = ("", "::ffff:")
         lines = [f"{form}{at} {name}\n" for name, at in addresses.items() for form in forms]
@@ -164,6 +162,78 @@ def _remove(namespace: str) -> None:
     _ip(f"netns delete {namespace}")
 
 
+_SLURM_CONF = """
+ClusterName=rehearsal
+SlurmctldHost={first}
+SlurmUser=root
+# A job that is queued again waits for its old credential to expire.
+AuthInfo=socket={folder}/munge.socket,cred_expire=5
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool-%n
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
+SlurmctldDebug=fatal
+SlurmdDebug=fatal
+ProctrackType=proctrack/linuxproc
+SelectType=select/cons_tres
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+JobCompType=jobcomp/filetxt
+JobCompLoc={folder}/ended
+MpiDefault=none
+GresTypes=gpu
+# No pings, which would be counted as traffic.
+SlurmdTimeout=0
+SlurmdParameters=config_overrides
+NodeName={names} CPUs={slots}
+PartitionName=all Nodes=ALL Default=YES
+"""
+
+# Not `sbatch --wait`, which asks over the network, and ever more rarely.
+_SUBMIT_AND_WAIT = r"""
+folder=$1; shift
+touch "$folder/job.log" "$folder/ended"
+sbatch --output="$folder/job.log" "$@" || exit
+tail --follow --sleep-interval=0.1 --pid=$$ "$folder/job.log" &
+until last=$(grep -Ev 'JobState=(PENDING|REQUEUED)' "$folder/ended"); do sleep 0.2; done
+[[ $last == *JobState=COMPLETED* ]]
+"""
+
+
+def _start_slurm(
+    start: Callable[[str, list[str]], subprocess.Popen[bytes]],
+    hosts: Sequence[str],
+    folder: Path,
+    slots: int,
+) -> list[str]:
+    """Start a Slurm cluster with a key, a config and state of its own. It ends with the hosts.
+
+    Returns an sbatch command that waits for its job.
+    `start(host, command)` starts a command on a host.
+    """
+
+    def run(host: str, command: list[str]) -> None:
+        if status := start(host, command).wait(60):
+            raise SystemExit(f"{command[0]} did not start on {host}: exit status {status}.")
+
+    first = hosts[0]
+    config = _SLURM_CONF.format(first=first, folder=folder, names=",".join(hosts), slots=slots)
+    (folder / "slurm.conf").write_text(config)
+    # No cgroup is used, but slurmd would fail on looking for their file system.
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    (folder / "munge.key").touch(0o600)
+    (folder / "munge.key").write_bytes(secrets.token_bytes(128))
+    files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "log", "pid", "seed")]
+    run(first, ["munged", "--force", f"--socket={folder}/munge.socket", *files])
+    run(first, ["slurmctld"])
+    for name in hosts:
+        (folder / f"spool-{name}").mkdir()
+        run(name, ["slurmd", "-N", name])
+    return [
+        *("bash", "-c", _SUBMIT_AND_WAIT, "submit", str(folder), f"--nodes={len(hosts)}"),
+        *(f"--ntasks-per-node={slots}", "--cpus-per-task=1", "--gpus-per-node=0"),
+    ]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.scaling.local_hosts",
@@ -179,7 +249,7 @@ def main() -> int:
     args = parser.parse_args()
     if not (1 <= args.hosts <= MAX_HOSTS and 1 <= args.ranks_per_host <= 16 and args.program):
         parser.error(f"give a program, 1 to {MAX_HOSTS} hosts, and 1 to 16 ranks for each")
-    if reason := obstacle(args.launcher):
+    if reason := why_unavailable(args.launcher):
         parser.error(reason)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the hosts are removed
     with local_hosts(args.hosts) as hosts:

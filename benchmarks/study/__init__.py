@@ -1,1 +1,1 @@
-"""Which average is best, and when: `python -m benchmarks.study --help`, and docs/measurements.md."""
+"""Which average is best, and when: `python -m benchmarks.study --help`, docs/measurements.md."""

@@ -1,4 +1,4 @@
-"""Compare what `method="auto"` ships with the live weights, standard BEMA and a falling rate.
+"""Compare what `method="auto"` ships with the live weights, standard BEMA and a decayed rate.
 
 Finished runs are kept in --output_dir and are not run again.
 """
@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks.study import figure, tables, tasks
-from benchmarks.study.cache import Cache
+from benchmarks.study import results, tasks
 from benchmarks.study.measure import measure
 from benchmarks.study.results import Cell
+from benchmarks.study.tasks import Cache
 
 
 def main() -> None:
@@ -28,17 +28,17 @@ def main() -> None:
     print(
         f"Peak rates: {', '.join(f'{task} {rate:g}' for task, rate in rates.items())}.",
         "Loss less the live loss, as mean ± standard deviation over seeds:",
-        tables.losses(cells),
+        results.loss_table(cells),
         "What a falling rate does to the live loss, and the share of it that auto gains:",
-        tables.decays(cells),
+        results.decay_table(cells),
         "What a further power average adds under LoRA:",
-        tables.adapters(cells),
+        results.lora_table(cells),
         "Accuracy of sampled answers less the live accuracy, in points:",
-        tables.accuracies(cells),
+        results.accuracy_table(cells),
         f"The runs took {sum(cache.cpu_seconds.values()) / 60:.0f} minutes of CPU time.",
         sep="\n\n",
     )
-    figure.draw(cells, args.output_dir / "study.png")
+    results.draw_figure(cells, args.output_dir / "study.png")
 
 
 def run_task(task: tasks.Task, seeds: int, cache: Cache) -> Iterator[Cell]:

@@ -36,9 +36,10 @@ def measure(task: Task, rate: float, schedule: str, seed: int) -> dict[str, Any]
         choices["by accuracy"], _ = shipped(_held_out(task, model, "accuracy"))
 
     scores: dict[tuple[str, Choice], float] = {}
-    if test := verdict["test"]:  # those two passes are a fifth of a large model's run
-        scores["loss", choices["auto"]] = test["score"]  # if that is live, the next line counts
-        scores["loss", Choice("live")] = test["live"]
+    # The verdict already has these two losses, whose passes are a fifth of a large model's run.
+    if test := verdict["test"]:
+        scores["loss", choices["auto"]] = test["score"]
+        scores["loss", Choice("live")] = test["live"]  # last, as auto may have chosen live
 
     def score(metric: str, choice: Choice) -> float:
         if (metric, choice) not in scores:

@@ -1,9 +1,12 @@
 """What the study trains: each task's model, examples and length. It pre-trains the small ones."""
 
 import hashlib
+import json
 import math
+import sys
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +17,6 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from benchmarks.study import data, training
-from benchmarks.study.cache import Cache
 from scale_bema.batches import Example
 from scale_bema.hook.finish import HeldOut, Score
 
@@ -67,34 +69,61 @@ class Task:
         return {"data": digest, "steps": self.steps, "batch_size": self.batch_size, "rate": rate}
 
 
+@dataclass
+class Cache:
+    """Finished work on disk, so that the study can be stopped and continued."""
+
+    folder: Path
+    cpu_seconds: dict[str, float] = field(default_factory=dict)
+    """What each result that was asked for cost, whenever it was computed."""
+
+    def get(self, name: str, settings: dict[str, Any], compute: Callable[[], Any]) -> Any:
+        """The result in `name`.json, computed first if it is missing or had other settings."""
+        path = self.folder / f"{name}.json"
+        if not path.exists() or json.loads(path.read_text())["settings"] != settings:
+            print(f"Running {name}", file=sys.stderr)
+            start = time.process_time()
+            record = {"settings": settings, "result": compute()}
+            record["cpu_seconds"] = time.process_time() - start
+            path.parent.mkdir(parents=True, exist_ok=True)
+            unfinished = path.with_suffix(".tmp")
+            unfinished.write_text(json.dumps(record, indent=1) + "\n")
+            unfinished.replace(path)
+        record = json.loads(path.read_text())
+        self.cpu_seconds[name] = record["cpu_seconds"]
+        return record["result"]
+
+
 def small_tasks(train: Path, test: Path, cache: Cache) -> list[Task]:
     problems = data.read_problems(train)
     texts = data.docstrings() + [question for question, _ in problems]
     tokenizer = data.train_tokenizer(texts)
-    new_reader = partial(_llama, data.VOCABULARY, hidden_size=128, num_hidden_layers=4)
+    new_text_model = partial(_llama, data.VOCABULARY, hidden_size=128, num_hidden_layers=4)
     prose = data.windows(texts, tokenizer, data.WINDOW)
-    reader = _pretrained("prose", new_reader, prose, cache, steps=2000, batch_size=2)
+    text_model = _pretrained("prose", new_text_model, prose, cache, steps=2000, batch_size=2)
     lines = data.windows(texts, tokenizer, 64)
     gsm8k = (
         data.answered(problems, tokenizer),
         data.answered(data.read_problems(test), tokenizer)[:160],
     )
 
-    # From the default 0.02, a model this narrow had not learnt two-digit sums in that time.
+    # With the default initializer_range, a model this narrow learns two-digit sums too slowly.
     shape = {"hidden_size": 64, "num_hidden_layers": 3, "initializer_range": 0.08}
-    new_adder = partial(_llama, len(data.SUM_ALPHABET), **shape)
+    new_sums_model = partial(_llama, len(data.SUM_ALPHABET), **shape)
     easy, hard = data.sums(100, 10_000), data.sums(1000, 40_000)
-    adder = _pretrained("sums", new_adder, easy, cache, steps=1500, batch_size=32)
+    sums_model = _pretrained("sums", new_sums_model, easy, cache, steps=1500, batch_size=32)
 
     def with_lora() -> nn.Module:
-        return get_peft_model(reader(), LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+        return get_peft_model(
+            text_model(), LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
+        )
 
     rates = (3e-4, 1e-3, 3e-3, 1e-2)
     return [
-        Task("sums", adder, hard[2048:], hard[:2048], 800, 32, rates, sampled=True),
-        Task("full fine-tune", reader, *gsm8k, 200, 2, rates),
+        Task("sums", sums_model, hard[2048:], hard[:2048], 800, 32, rates, sampled=True),
+        Task("full fine-tune", text_model, *gsm8k, 200, 2, rates),
         Task("LoRA", with_lora, *gsm8k, 200, 2, (*rates[1:], 3e-2)),
-        Task("from scratch", new_reader, lines[512:], lines[:512], 2000, 4, rates[:3]),
+        Task("from scratch", new_text_model, lines[512:], lines[:512], 2000, 4, rates[:3]),
     ]
 
 
@@ -116,7 +145,7 @@ def hub_task(name: str, train: Path, test: Path) -> Task:
 
 
 def best_rate(task: Task, cache: Cache) -> float:
-    """The rate that gives a decaying run the lowest live loss. No average has a say."""
+    """The rate that gives a decaying run the lowest live loss, without regard to any average."""
 
     def cached_loss(rate: float) -> float:
         compute = partial(task.live_loss, rate, "decay", RATE_SEED, task.held_out)

@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks.hook.__main__ import PARTS as HOOK_PARTS
 from benchmarks.scaling import report
-from benchmarks.scaling.local_hosts import obstacle
+from benchmarks.scaling.local_hosts import why_unavailable
 from tests import ROOT
 from tests.benchmarks import tiny
 from tests.integrations.megatron_lm import runs as megatron_runs
@@ -163,8 +163,8 @@ def test_overhead_refuses_bad_input(run, tmp_path, flags, message):
 
 @covers("scaling/local_hosts")
 def test_overhead_counts_what_two_hosts_send(inputs, tmp_path):
-    launcher = "mpi" if find_spec("mpi4py") and not obstacle("mpi") else "torchrun"
-    if reason := obstacle(launcher):
+    launcher = "mpi" if find_spec("mpi4py") and not why_unavailable("mpi") else "torchrun"
+    if reason := why_unavailable(launcher):
         pytest.skip(reason)
     hosts = "benchmarks.scaling.local_hosts", "--launcher", launcher, "--limit=240"
     flags = runs.flags(inputs, tmp_path / "run", "--steps=30")

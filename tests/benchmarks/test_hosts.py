@@ -4,13 +4,13 @@ import subprocess
 
 import pytest
 
-from benchmarks.scaling.local_hosts import local_hosts, obstacle
+from benchmarks.scaling.local_hosts import local_hosts, why_unavailable
 
 pytestmark = pytest.mark.slow
 
 
 def run_on_two_hosts(launcher, *program):
-    if reason := obstacle(launcher):
+    if reason := why_unavailable(launcher):
         pytest.skip(reason)
     with local_hosts(2) as hosts:
         assert hosts.run(launcher, 1, [str(word) for word in program], limit=240) == 0

@@ -6,11 +6,10 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from benchmarks.study import data, figure, tables, training
-from benchmarks.study.cache import Cache
+from benchmarks.study import data, results, training
 from benchmarks.study.measure import measure
 from benchmarks.study.results import Cell
-from benchmarks.study.tasks import Task
+from benchmarks.study.tasks import Cache, Task
 from scale_bema.batches import Example
 
 
@@ -53,11 +52,11 @@ def test_a_decaying_run_has_no_cooldown_to_match():
 
 def test_a_row_and_the_figure_pair_each_seed_with_itself(tmp_path):
     cell = constant_cell(standard=0.3, power=-0.05, auto=-0.08)
-    assert tables.losses([cell]).splitlines()[-1] == (
+    assert results.loss_table([cell]).splitlines()[-1] == (
         "| task, constant | 2.500 | +0.300 ± 0.000 | −0.050 ± 0.000 | −0.080 ± 0.000 | cooldown |"
     )
-    assert tables.decays([cell]).endswith("| −0.160 ± 0.000 | 50% | −0.100 ± 0.028 | 80% |")
-    figure.draw([cell], tmp_path / "study.png")
+    assert results.decay_table([cell]).endswith("| −0.160 ± 0.000 | 50% | −0.100 ± 0.028 | 80% |")
+    results.draw_figure([cell], tmp_path / "study.png")
     assert (tmp_path / "study.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -104,6 +103,6 @@ def test_a_run_reports_the_live_loss_of_plain_torch_on_the_test_split():
 
 
 def test_a_result_is_computed_again_only_for_other_settings(tmp_path):
-    results = iter("ab")
-    got = [Cache(tmp_path).get("run", {"steps": n}, lambda: next(results)) for n in (1, 1, 2)]
+    answers = iter("ab")
+    got = [Cache(tmp_path).get("run", {"steps": n}, lambda: next(answers)) for n in (1, 1, 2)]
     assert got == ["a", "a", "b"]

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import torch.distributed as dist
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from benchmarks.checkpoints import layouts
+from benchmarks.checkpoints import simulation
 from benchmarks.hook import models
 
 LAUNCHERS_VARIABLES = "RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE LOCAL_SIZE MASTER_PORT"
@@ -38,17 +38,17 @@ def _shrink_models():
     """Before the benchmark imports these names."""
     models.MODELS.update({name: [(64, 64)] * 8 for name in models.MODELS})
     models.llama = _llama
-    full_size = layouts.llama_70b
-    layouts.llama_70b = lambda layers: {
+    full_size = simulation.llama_70b
+    simulation.llama_70b = lambda layers: {
         key: tuple(length // 128 // 8 * 8 for length in shape)
         for key, shape in full_size(layers).items()
     }
 
 
 def _hook(benchmark, inputs):
-    from benchmarks.hook import growth
+    from benchmarks.hook import on_cpu
 
-    growth.GROWTH = {"2 → 20 tensors": ([(8, 8)] * 2, [(8, 8)] * 20)}
+    on_cpu.GROWTH = {"2 → 20 tensors": ([(8, 8)] * 2, [(8, 8)] * 20)}
 
 
 def _average(benchmark, inputs):

@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -15,9 +13,15 @@ def gpu():
 
 
 def pytest_collection_modifyitems(config, items):
-    """What needs more cards than a machine has is left out, because a skip fails `make gpu`."""
-    cards = max(1, torch.cuda.device_count())
-    ours = [item for item in items if item.path.is_relative_to(Path(__file__).parent)]
-    if beyond := [i for i in ours if any(m.args[0] > cards for m in i.iter_markers("gpus"))]:
-        items[:] = [item for item in items if item not in beyond]
-        config.hook.pytest_deselected(items=beyond)
+    """Deselect what needs more cards than the machine has, because a skip fails `make gpu`."""
+    if not torch.cuda.is_available():
+        return
+    left_out = []
+    for item in items:
+        marker = item.get_closest_marker("gpus")
+        if marker and marker.args[0] > torch.cuda.device_count():
+            left_out.append(item)
+            line = f"Left out, as it needs {marker.args[0]} GPUs: {item.nodeid}"
+            config.pluginmanager.get_plugin("terminalreporter").write_line(line)
+    items[:] = [item for item in items if item not in left_out]
+    config.hook.pytest_deselected(items=left_out)

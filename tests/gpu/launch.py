@@ -1,5 +1,6 @@
 """NCCL ranks, one for each card. An engine takes long to import, so a launch runs many cases."""
 
+import gc
 import traceback
 from functools import partial
 
@@ -16,6 +17,9 @@ on_gpus = partial(run_ranks, preload="torch")
 def _run_cases(cases, folder):
     failures = {}
     for name, case in cases.items():
+        # The engines collect garbage often, and need not walk what the earlier cases imported.
+        gc.collect()
+        gc.freeze()
         try:
             case(folder / name)
         except (Exception, pytest.fail.Exception) as error:
