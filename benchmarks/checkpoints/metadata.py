@@ -64,7 +64,7 @@ def measure_save(folder: Path, model: Shapes, layout: str, size: int) -> tuple[d
     """A row of the table, and the factor by which DCP's figures are scaled."""
     job, shards_of, counts = (
         SimulatedJob(size),
-        partial(LAYOUTS[layout], model, ranks=size),
+        partial(LAYOUTS[layout], model, world_size=size),
         Counter(),
     )
     with sparse_files():

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -32,7 +33,10 @@ def run(tmp_path):
         report.write()
         return report, report.path.read_text()
 
-    return run
+    # A shell's background job ignores SIGINT, and the pytest that is to be stopped would too.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield run
+    signal.signal(signal.SIGINT, before)
 
 
 def test_a_failure_is_reported_with_its_traceback_and_output(run):
