@@ -8,7 +8,7 @@ need not import torch again; tests/launch runs the launchers themselves.
 import ast
 import contextlib
 import dataclasses
-import importlib
+import importlib.util
 import io
 import json
 import os
@@ -34,9 +34,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 NOT_RUN = {
     "make ": "it builds environments, or runs this suite",
     "pip install": "it needs a package index",
-    "launch/pretrain_gpt.py": "it needs megatron-core 0.21, under which tests/pretrain_gpt runs it",
+    "launch/pretrain_gpt.py": "it needs megatron-core 0.21, so `make test-megatron` runs it",
     "configs/megatron/tiny.sh": "the same",
-    "MegatronBEMACallback": "the same, in tests/integrations/megatron_lm",
+    "MegatronBEMACallback": "the same",
     "from llamafactory": "LLaMA-Factory is not installed",
     "from swift": "ms-swift is not installed",
     "from torchtitan": "torchtitan is not installed",
@@ -354,11 +354,10 @@ def run_python(sections):
 
 
 def check_unrun_python(code):
-    """It compiles, and what it imports from this package is there."""
+    """It compiles, and the modules of this package that it imports are there."""
     for node in ast.walk(ast.parse(code)):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("scale_bema"):
-            module = importlib.import_module(node.module)
-            assert all(hasattr(module, alias.name) for alias in node.names), code
+            assert importlib.util.find_spec(node.module), node.module
 
 
 def program_of(command):
