@@ -20,6 +20,7 @@ class Parser(argparse.ArgumentParser):
         super().error(message)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        # Respell each flag's name as it was declared. Its value, and what follows `--`, stay.
         declared = {flag.replace("_", "-"): flag for flag in self._option_string_actions}
         words = list(args)
         for place, word in enumerate(words):
@@ -38,7 +39,7 @@ def _int64(text: str) -> int:
 
 
 def add_checkpoint_flags(parser: Parser) -> None:
-    """Those that `export` and `average` share."""
+    """Add the flags that `export` and `average` share."""
     add = parser.add_argument
     add("--allow_pickle", action="store_true", help="read pickled checkpoints, which can run code")
     add("--format", choices=["hf", "megatron"], help="safetensors, or a checkpoint for Megatron")

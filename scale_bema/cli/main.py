@@ -1,4 +1,4 @@
-"""Finds the subcommand and runs it. Importing no other keeps torch out of the light ones."""
+"""Runs a subcommand. Only its own module is imported, so the light ones start without torch."""
 
 import argparse
 import importlib

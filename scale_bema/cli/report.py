@@ -5,7 +5,6 @@ from pathlib import Path
 
 from scale_bema.cli.flags import Parser
 from scale_bema.errors import InputError
-from scale_bema.files import atomic_write
 from scale_bema.report.summary import read_run
 from scale_bema.text import printable
 
@@ -32,22 +31,18 @@ def main(argv: list[str]) -> int:
     named = _by_name(folders)
     runs = [read_run(folder, name) for name, folder in named.items()]
 
-    # After reading, so that help and mistakes do not wait for matplotlib.
-    from scale_bema.report import differences, page
-    from scale_bema.report import plots as picture
+    # Imported after reading, so that help and mistakes do not wait for matplotlib.
+    from scale_bema.report.differences import compare
+    from scale_bema.report.page import write_report
 
     target = args.output_dir or (folders[0] if len(folders) == 1 else Path())
     png, html = target / "report.png", target / "report.html"
-    plots, compared = picture.plots(runs), differences.compare(named) if runs[1:] else None
-    contents = {
-        png: picture.png(picture.sheet(runs, plots)),
-        html: page.page(runs, plots, compared).encode(),
-    }
-    _write(contents, picture.MAKER.encode())
+    differences = compare(named) if len(runs) > 1 else None
+    write_report(png, html, runs, differences)
     for run in runs:
         print(*map(printable, [f"{run.name}: {run.status}", *run.lines]), sep="\n")
-    if compared:
-        print(*map(printable, compared.lines()), sep="\n")
+    if differences:
+        print(*map(printable, differences.lines()), sep="\n")
     print(printable(f"Wrote {png} and {html}"))
     return 0
 
@@ -61,18 +56,3 @@ def _by_name(folders: list[Path]) -> dict[str, Path]:
             length += 1
         named[str(Path(*parts[-length:]))] = folder
     return named
-
-
-def _write(contents: dict[Path, bytes], mark: bytes) -> None:
-    try:
-        for path in filter(Path.exists, contents):
-            with path.open("rb") as file:
-                if mark not in file.read(256):
-                    raise InputError(f"{path} is not an earlier report. Choose an --output_dir.")
-        for path, content in contents.items():
-            with atomic_write(path) as partial:
-                partial.write_bytes(content)
-    except OSError as error:
-        raise InputError(
-            f"{path} cannot be written: {error.strerror}. Choose another --output_dir."
-        ) from None

@@ -47,12 +47,12 @@ def main(argv: list[str]) -> int:
 
 
 def _run(command: list[str], snapshot: Path) -> NoReturn:
-    """Becomes the job, so that a scheduler's signals reach it and its exit status is ours."""
+    """Replace this process by the job, so that it gets a scheduler's signals directly."""
     # Ahead of an editable install, which would import from the working tree.
     roots = [snapshot, *filter(Path.is_dir, [snapshot / "src"]), os.environ.get("PYTHONPATH")]
     imports = os.pathsep.join(str(root) for root in roots if root)
     os.chdir(snapshot)
-    # Python ignores these two, and a program that it becomes would inherit that.
+    # Python ignores these two, and the job would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:

@@ -1,8 +1,8 @@
 """One value for each tag and step, however often a run is resumed. Nothing here imports torch."""
 
 from scale_bema.metrics.attempts import Attempt, read_attempts
-from scale_bema.metrics.config import MetricsConfig
 from scale_bema.metrics.hardware import mfu
 from scale_bema.metrics.logger import MetricLogger
+from scale_bema.metrics.sinks import MetricsConfig
 
 __all__ = ["Attempt", "MetricLogger", "MetricsConfig", "mfu", "read_attempts"]

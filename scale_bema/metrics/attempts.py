@@ -17,7 +17,7 @@ from scale_bema.provenance.manifest import describe_changes, describe_launch, re
 from scale_bema.text import printable
 
 FORMAT_VERSION = 2
-"""Also that of the lines which the attempt adds to metrics.jsonl. From 2 on, they may be late."""
+"""It covers the attempt's lines in metrics.jsonl too, which from 2 on may be out of order."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ def read_attempts(folder: Path) -> list[Attempt]:
     if not attempts:
         raise InputError(f"{folder} is not the folder of a run: it records no attempt.")
     logged = sorted(row["step"] for row in sinks.read_rows(folder / file_names.METRICS))
+    # Newest first: each attempt made the steps after its resume that no later attempt claims.
     for index in reversed(range(len(attempts))):
         start = attempts[index].resume_step
         steps = range(start + 1, (logged[-1] if logged else 0) + 1)
@@ -109,6 +110,7 @@ def record_attempt(folder: Path, attempt: Attempt) -> None:
     del record["steps"]
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / file_names.ATTEMPTS).open("a+b") as file:
+        # A kill may have left half a line, which this record must not be joined to.
         file.seek(max(file.tell() - 1, 0))
         ends_mid_line = file.read(1) not in (b"", b"\n")
         file.write(b"\n" * ends_mid_line + json.dumps(record).encode() + b"\n")
@@ -116,9 +118,10 @@ def record_attempt(folder: Path, attempt: Attempt) -> None:
         os.fsync(file.fileno())
 
 
-def change_notice(folder: Path, previous: Attempt, snapshot: Snapshot) -> list[str]:
-    """Lines that say how the code differs from that of the `previous` attempt, if it does."""
-    if previous.snapshot_path is None or previous.snapshot == snapshot.name:
+def change_notice(folder: Path, earlier: list[Attempt], snapshot: Snapshot | None) -> list[str]:
+    """Lines that say how the code differs from the last snapshot of the `earlier` attempts."""
+    previous = next((attempt for attempt in reversed(earlier) if attempt.snapshot), None)
+    if not (snapshot and previous and previous.snapshot_path) or previous.snapshot == snapshot.name:
         return []
     try:
         changes = describe_changes(read_manifest(folder / previous.snapshot_path), snapshot.record)

@@ -1,4 +1,8 @@
-"""Reads the file that checks run on: a dump, a `metrics.jsonl` or a `trainer_state.json`."""
+"""`scale-bema metrics check`: tests expressions such as `mean(data["loss"], -5) < 0.5` on a log.
+
+An expression may use comparisons, arithmetic, `data` and the `_FUNCTIONS` at the end of this file,
+and nothing else of Python. The functions and their ranges mean what NeMo-RL's do.
+"""
 
 import ast
 import difflib
@@ -19,15 +23,42 @@ from scale_bema.errors import InputError
 from scale_bema.metrics.log_history import history_of, is_trainer_state
 from scale_bema.metrics.sinks import parse_row, values_of
 
-# JOINED metrics.checks.series:
-# The `data` of a check, and the functions over its series. Ranges mean what NeMo-RL's do.
+MAX_LENGTH = 2000
+_MAX_DEPTH = 100
+_MAX_BYTES = 2 * 10**9
+_FORM = '{"tag": {"step": value}}, which `scale-bema metrics dump` writes'
+
+_CONSTANTS = {"inf": math.inf, "Infinity": math.inf, "nan": math.nan, "NaN": math.nan}
+_COMPARISONS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Eq, ast.NotEq)
+_ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.USub, ast.UAdd)
+_OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
+    **{kind: DEFAULT_OPERATORS[kind] for kind in (*_COMPARISONS, *_ARITHMETIC, ast.Not)},
+    ast.Pow: math.pow,  # In floats, so that 9**9**9 overflows at once.
+}
+_SYNTAX = (
+    *_OPERATORS,
+    *(ast.BinOp, ast.UnaryOp, ast.Compare, ast.In, ast.NotIn, ast.BoolOp, ast.And, ast.Or),
+    *(ast.Call, ast.keyword, ast.Subscript, ast.Name, ast.Constant, ast.Load),
+)
 
 
-class NotANumber(Exception):
+@dataclass(frozen=True)
+class CheckResult:
+    expression: str
+    status: Literal["PASS", "FAIL", "ERROR"]
+    """ERROR is a mistake in the check, or a tag or step that the file lacks."""
+    values: list[float]
+    """What was compared, without the plain numbers of the expression."""
+    reason: str = ""
+
+
+class _NotANumber(Exception):
     """A check met NaN, and so fails, whatever it would have compared it with."""
 
 
 class Series:
+    """The value of `data["tag"]`."""
+
     def __init__(self, tag: str, points: Mapping[int, float]) -> None:
         self.tag = tag
         self._points = dict(sorted(points.items()))
@@ -70,7 +101,7 @@ class Series:
     def _reject_nan(self, points: Mapping[int, float]) -> list[float]:
         for step, value in points.items():
             if math.isnan(value):
-                raise NotANumber(f"{self.tag!r} is NaN at step {step}.")
+                raise _NotANumber(f"{self.tag!r} is NaN at step {step}.")
         return list(points.values())
 
     def _extent(self) -> str:
@@ -80,6 +111,8 @@ class Series:
 
 
 class Data:
+    """The value of `data`: each tag's series, or its single number."""
+
     def __init__(self, tags: Mapping[str, Series | float]) -> None:
         self._tags = tags
 
@@ -100,230 +133,16 @@ class Data:
         raise InputError(f"There is no tag {tag!r}. {hint}")
 
 
-def as_number(value: Any) -> float:
-    if isinstance(value, Series):
-        raise InputError(
-            f'{value.tag!r} is a whole series. Pick a step, as in ["20"], or take its min, max, '
-            "mean or median."
-        )
-    if not isinstance(value, int | float):
-        raise InputError("A number is needed where the expression has something else.")
-    return float(value)
-
-
-def mean(series: Any, range_start: int = 1, range_end: int = 0, ignore_top_p: float = 0) -> float:
-    """`ignore_top_p` is the share of highest values to leave out, rounded up. One always stays."""
-    if not 0 <= as_number(ignore_top_p) <= 1:
-        raise InputError(f"ignore_top_p is a share from 0 to 1, not {ignore_top_p}.")
-    values = sorted(_as_series(series).between(range_start, range_end))
-    # An exact mean: that of a constant series is the constant, and `== 1e-6` holds.
-    return statistics.mean(values[: max(1, int(len(values) * (1 - ignore_top_p)))])
-
-
-def median(series: Any, range_start: int = 1, range_end: int = 0) -> float:
-    return statistics.median(_as_series(series).between(range_start, range_end))
-
-
-def ratio_above(series: Any, threshold: float) -> float:
-    """The share of values that are at or above `threshold`."""
-    values, limit = _as_series(series).values(), as_number(threshold)
-    return sum(value >= limit for value in values) / len(values)
-
-
-def all_finite(series: Any) -> bool:
-    return all(map(math.isfinite, _as_series(series).values()))
-
-
-def _as_series(value: Any) -> Series:
-    if not isinstance(value, Series):
-        raise InputError('A series is needed, such as data["train/loss"].')
-    return value
-
-
-def _series_or_numbers(first: Any, *others: Any) -> list[float]:
-    return [as_number(item) for item in (first, *others)] if others else _as_series(first).values()
-
-
-FUNCTIONS: dict[str, Callable[..., float]] = {
-    "min": lambda first, *others: min(_series_or_numbers(first, *others)),
-    "max": lambda first, *others: max(_series_or_numbers(first, *others)),
-    "mean": mean,
-    "median": median,
-    "ratio_above": ratio_above,
-    "all_finite": all_finite,
-    "abs": lambda number: abs(as_number(number)),
-    "len": lambda series: len(_as_series(series)),
-}
-
-
-# JOINED metrics.checks.evaluator:
-# Evaluates a check: comparisons and arithmetic over `data`, and nothing else of Python.
-
-MAX_LENGTH = 2000
-MAX_DEPTH = 100
-
-_CONSTANTS = {"inf": math.inf, "Infinity": math.inf, "nan": math.nan, "NaN": math.nan}
-_COMPARISONS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Eq, ast.NotEq)
-_ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.USub, ast.UAdd)
-_OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
-    **{kind: DEFAULT_OPERATORS[kind] for kind in (*_COMPARISONS, *_ARITHMETIC, ast.Not)},
-    ast.Pow: math.pow,  # In floats, so that 9**9**9 overflows at once.
-}
-_SYNTAX = (
-    *_OPERATORS,
-    *(ast.BinOp, ast.UnaryOp, ast.Compare, ast.In, ast.NotIn, ast.BoolOp, ast.And, ast.Or),
-    *(ast.Call, ast.keyword, ast.Subscript, ast.Name, ast.Constant, ast.Load),
-)
-
-
-@dataclass(frozen=True)
-class CheckResult:
-    expression: str
-    status: Literal["PASS", "FAIL", "ERROR"]
-    """ERROR is a mistake in the check, or a tag or step that the file lacks."""
-    values: list[float]
-    """What was compared, without the plain numbers of the expression."""
-    reason: str = ""
-
-
-def run_check(expression: str, data: Data) -> CheckResult:
-    evaluator = _Evaluator(data)
-    try:
-        passed = evaluator.eval(expression, previously_parsed=_parse(expression))
-    except NotANumber as reason:
-        return CheckResult(expression, "FAIL", [*evaluator.compared, math.nan], str(reason))
-    except ArithmeticError as reason:
-        return CheckResult(expression, "FAIL", evaluator.compared, f"It has no value: {reason}.")
-    except (InputError, InvalidExpression) as reason:
-        return CheckResult(expression, "ERROR", [], str(reason))
-    return CheckResult(expression, "PASS" if passed else "FAIL", evaluator.compared)
-
-
-def _parse(expression: str) -> ast.expr:
-    if len(expression) > MAX_LENGTH:
-        raise InputError(f"A check has at most {MAX_LENGTH:,} characters.")
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(expression.strip(), mode="eval").body
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        raise InputError(f"This is not an expression: {getattr(error, 'msg', error)}.") from None
-    _refuse_other_syntax(tree, depth=0)
-    if not _is_condition(tree):
-        raise InputError("A check compares something, as in `... < 0.9`.")
-    return tree
-
-
-def _refuse_other_syntax(node: ast.AST, depth: int) -> None:
-    if depth > MAX_DEPTH:
-        raise InputError(f"A check is nested at most {MAX_DEPTH} deep.")
-    if not isinstance(node, _SYNTAX):
-        raise InputError(f"A check cannot use Python's {type(node).__name__}.")
-    if isinstance(node, ast.Call):
-        _refuse_bad_call(node)
-    if isinstance(node, ast.Name) and node.id not in ("data", *_CONSTANTS, *FUNCTIONS):
-        raise InputError(
-            f'{node.id!r} is unknown. Write data["tag"], and mind the shell\'s quotes.'
-        )
-    for child in ast.iter_child_nodes(node):
-        _refuse_other_syntax(child, depth + 1)
-
-
-def _refuse_bad_call(call: ast.Call) -> None:
-    name = call.func.id if isinstance(call.func, ast.Name) else ""
-    if name not in FUNCTIONS:
-        raise InputError(f"The functions of a check are {', '.join(FUNCTIONS)}.")
-    keywords = {keyword.arg or "**": None for keyword in call.keywords}
-    try:
-        if len(keywords) < len(call.keywords):
-            raise TypeError("an argument is repeated")
-        inspect.signature(FUNCTIONS[name]).bind(*call.args, **keywords)
-    except TypeError as error:
-        raise InputError(f"{name}: {error}.") from None
-
-
-def _is_condition(node: ast.expr) -> bool:
-    """Only comparisons count: in Python, a bare `mean(...)` would be true unless it is 0."""
-    if isinstance(node, ast.BoolOp):
-        return all(map(_is_condition, node.values))
-    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
-        return _is_condition(node.operand)
-    if isinstance(node, ast.Call):
-        return ast.unparse(node.func) == "all_finite"
-    return isinstance(node, ast.Compare)
-
-
-class _Evaluator(SimpleEval):
-    def __init__(self, data: Data) -> None:
-        operators = {kind: _on_numbers(function) for kind, function in _OPERATORS.items()}
-        super().__init__(operators, dict(FUNCTIONS), {"data": data, **_CONSTANTS})
-        self.nodes[ast.BoolOp] = self._eval_all_operands
-        self.nodes[ast.Compare] = self._eval_whole_chain
-        self.nodes[ast.Subscript] = self._eval_lookup
-        self.compared: list[float] = []
-
-    def _eval(self, node: ast.AST) -> Any:
-        result = super()._eval(node)
-        if isinstance(result, float) and math.isnan(result):
-            raise NotANumber(f"`{ast.unparse(node)}` gives NaN.")
-        return result
-
-    # Unlike Python's, these two do not short-circuit, so a NaN or a wrong tag is never skipped.
-    def _eval_all_operands(self, node: ast.BoolOp) -> bool:
-        results = [self._eval(branch) for branch in node.values]
-        return all(results) if isinstance(node.op, ast.And) else any(results)
-
-    def _eval_whole_chain(self, node: ast.Compare) -> bool:
-        if any(isinstance(op, ast.In | ast.NotIn) for op in node.ops):
-            return self._eval_membership(node)
-        sides = []
-        for side in (node.left, *node.comparators):
-            sides.append(as_number(self._eval(side)))
-            if any(isinstance(part, ast.Call | ast.Subscript) for part in ast.walk(side)):
-                self.compared.append(sides[-1])
-        links = zip(node.ops, sides, sides[1:], strict=False)
-        return all(self.operators[type(op)](left, right) for op, left, right in links)
-
-    def _eval_membership(self, node: ast.Compare) -> bool:
-        key, container = self._eval(node.left), self._eval(node.comparators[0])
-        if len(node.ops) > 1 or not isinstance(container, Data | Series):
-            raise InputError('`in` is used as in `"20" in data["tag"]` or `"tag" in data`.')
-        return (key in container) == isinstance(node.ops[0], ast.In)
-
-    def _eval_lookup(self, node: ast.Subscript) -> Any:
-        container = self._eval(node.value)
-        if not isinstance(container, Data | Series):
-            raise InputError(f"{ast.unparse(node.value)} has no steps to pick from.")
-        return container[self._eval(node.slice)]
-
-
-def _on_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
-    def apply(*operands: Any) -> Any:
-        for operand in operands:
-            as_number(operand)
-        try:
-            return function(*operands)
-        except ValueError as error:  # The root of a negative number.
-            raise ArithmeticError(error) from None
-
-    return apply
-
-
-# JOINED metrics.checks.data_file:
-# Reads the file that checks run on: a dump, a `metrics.jsonl` or a `trainer_state.json`.
-
-MAX_BYTES = 2 * 10**9
-_FORM = '{"tag": {"step": value}}, which `scale-bema metrics dump` writes'
-
-
 def read_data(path: Path) -> Data:
+    """Read a dump, a `metrics.jsonl` or a `trainer_state.json`."""
     try:
         if path.is_dir():
             raise InputError(f"{path} is a folder. Give a file of the form {_FORM}.")
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"{path} is larger than the limit of {MAX_BYTES // 10**9} GB.")
+        if path.stat().st_size > _MAX_BYTES:
+            raise InputError(f"{path} is larger than the limit of {_MAX_BYTES // 10**9} GB.")
         is_jsonl = path.suffix.lower() == ".jsonl"
         tags = _read_lines(path) if is_jsonl else json.loads(path.read_bytes())
-    except InputError:
+    except InputError:  # It is a ValueError too.
         raise
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
@@ -339,6 +158,19 @@ def read_data(path: Path) -> Data:
     if not isinstance(tags, dict):
         raise InputError(f"{path} does not have the form {_FORM}.")
     return Data({tag: _entry(path, tag, entry) for tag, entry in tags.items()})
+
+
+def run_check(expression: str, data: Data) -> CheckResult:
+    evaluator = _Evaluator(data)
+    try:
+        passed = evaluator.eval(expression, previously_parsed=_parse(expression))
+    except _NotANumber as reason:
+        return CheckResult(expression, "FAIL", [*evaluator.compared, math.nan], str(reason))
+    except ArithmeticError as reason:
+        return CheckResult(expression, "FAIL", evaluator.compared, f"It has no value: {reason}.")
+    except (InputError, InvalidExpression) as reason:
+        return CheckResult(expression, "ERROR", [], str(reason))
+    return CheckResult(expression, "PASS" if passed else "FAIL", evaluator.compared)
 
 
 def _read_lines(path: Path) -> dict[str, dict[int, Any]]:
@@ -376,3 +208,172 @@ def _number(value: Any, path: Path, tag: str) -> float:
         return float(value)
     except (TypeError, ValueError, OverflowError):
         raise InputError(f"In {path}, {value!r:.40} of {tag!r} is not a number.") from None
+
+
+def _parse(expression: str) -> ast.expr:
+    if len(expression) > MAX_LENGTH:
+        raise InputError(f"A check has at most {MAX_LENGTH:,} characters.")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(expression.strip(), mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise InputError(f"This is not an expression: {getattr(error, 'msg', error)}.") from None
+    _refuse_other_syntax(tree, depth=0)
+    if not _is_condition(tree):
+        raise InputError("A check compares something, as in `... < 0.9`.")
+    return tree
+
+
+def _refuse_other_syntax(node: ast.AST, depth: int) -> None:
+    if depth > _MAX_DEPTH:
+        raise InputError(f"A check is nested at most {_MAX_DEPTH} deep.")
+    if not isinstance(node, _SYNTAX):
+        raise InputError(f"A check cannot use Python's {type(node).__name__}.")
+    if isinstance(node, ast.Call):
+        _refuse_bad_call(node)
+    if isinstance(node, ast.Name) and node.id not in ("data", *_CONSTANTS, *_FUNCTIONS):
+        raise InputError(
+            f'{node.id!r} is unknown. Write data["tag"], and mind the shell\'s quotes.'
+        )
+    for child in ast.iter_child_nodes(node):
+        _refuse_other_syntax(child, depth + 1)
+
+
+def _refuse_bad_call(call: ast.Call) -> None:
+    name = call.func.id if isinstance(call.func, ast.Name) else ""
+    if name not in _FUNCTIONS:
+        raise InputError(f"The functions of a check are {', '.join(_FUNCTIONS)}.")
+    keywords = {keyword.arg or "**": None for keyword in call.keywords}
+    try:
+        if len(keywords) < len(call.keywords):
+            raise TypeError("an argument is repeated")
+        inspect.signature(_FUNCTIONS[name]).bind(*call.args, **keywords)
+    except TypeError as error:
+        raise InputError(f"{name}: {error}.") from None
+
+
+def _is_condition(node: ast.expr) -> bool:
+    """Only comparisons count: in Python, a bare `mean(...)` would be true unless it is 0."""
+    if isinstance(node, ast.BoolOp):
+        return all(map(_is_condition, node.values))
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+        return _is_condition(node.operand)
+    if isinstance(node, ast.Call):
+        return ast.unparse(node.func) == "all_finite"
+    return isinstance(node, ast.Compare)
+
+
+class _Evaluator(SimpleEval):
+    """Fails on any NaN, and notes the values that were compared."""
+
+    def __init__(self, data: Data) -> None:
+        operators = {kind: _on_numbers(function) for kind, function in _OPERATORS.items()}
+        super().__init__(operators, dict(_FUNCTIONS), {"data": data, **_CONSTANTS})
+        self.nodes[ast.BoolOp] = self._eval_all_operands
+        self.nodes[ast.Compare] = self._eval_whole_chain
+        self.nodes[ast.Subscript] = self._eval_lookup
+        self.compared: list[float] = []
+
+    def _eval(self, node: ast.AST) -> Any:
+        result = super()._eval(node)
+        if isinstance(result, float) and math.isnan(result):
+            raise _NotANumber(f"`{ast.unparse(node)}` gives NaN.")
+        return result
+
+    # Unlike Python's, these two do not short-circuit, so a NaN or a wrong tag is never skipped.
+    def _eval_all_operands(self, node: ast.BoolOp) -> bool:
+        results = [self._eval(branch) for branch in node.values]
+        return all(results) if isinstance(node.op, ast.And) else any(results)
+
+    def _eval_whole_chain(self, node: ast.Compare) -> bool:
+        if any(isinstance(op, ast.In | ast.NotIn) for op in node.ops):
+            return self._eval_membership(node)
+        sides = []
+        for side in (node.left, *node.comparators):
+            sides.append(_as_number(self._eval(side)))
+            if any(isinstance(part, ast.Call | ast.Subscript) for part in ast.walk(side)):
+                self.compared.append(sides[-1])
+        links = zip(node.ops, sides, sides[1:], strict=False)
+        return all(self.operators[type(op)](left, right) for op, left, right in links)
+
+    def _eval_membership(self, node: ast.Compare) -> bool:
+        key, container = self._eval(node.left), self._eval(node.comparators[0])
+        if len(node.ops) > 1 or not isinstance(container, Data | Series):
+            raise InputError('`in` is used as in `"20" in data["tag"]` or `"tag" in data`.')
+        return (key in container) == isinstance(node.ops[0], ast.In)
+
+    def _eval_lookup(self, node: ast.Subscript) -> Any:
+        container = self._eval(node.value)
+        if not isinstance(container, Data | Series):
+            raise InputError(f"{ast.unparse(node.value)} has no steps to pick from.")
+        return container[self._eval(node.slice)]
+
+
+def _on_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The operator for numbers only: on a string, `*` could fill the memory."""
+
+    def apply(*operands: Any) -> Any:
+        for operand in operands:
+            _as_number(operand)
+        try:
+            return function(*operands)
+        except ValueError as error:  # The root of a negative number.
+            raise ArithmeticError(error) from None
+
+    return apply
+
+
+def _as_number(value: Any) -> float:
+    if isinstance(value, Series):
+        raise InputError(
+            f'{value.tag!r} is a whole series. Pick a step, as in ["20"], or take its min, max, '
+            "mean or median."
+        )
+    if not isinstance(value, int | float):
+        raise InputError("A number is needed where the expression has something else.")
+    return float(value)
+
+
+def _mean(series: Any, range_start: int = 1, range_end: int = 0, ignore_top_p: float = 0) -> float:
+    """`ignore_top_p` is the share of highest values to leave out, rounded up. One always stays."""
+    if not 0 <= _as_number(ignore_top_p) <= 1:
+        raise InputError(f"ignore_top_p is a share from 0 to 1, not {ignore_top_p}.")
+    values = sorted(_as_series(series).between(range_start, range_end))
+    # An exact mean: that of a constant series is the constant, and `== 1e-6` holds.
+    return statistics.mean(values[: max(1, int(len(values) * (1 - ignore_top_p)))])
+
+
+def _median(series: Any, range_start: int = 1, range_end: int = 0) -> float:
+    return statistics.median(_as_series(series).between(range_start, range_end))
+
+
+def _ratio_above(series: Any, threshold: float) -> float:
+    """The share of values that are at or above `threshold`."""
+    values, limit = _as_series(series).values(), _as_number(threshold)
+    return sum(value >= limit for value in values) / len(values)
+
+
+def _all_finite(series: Any) -> bool:
+    return all(map(math.isfinite, _as_series(series).values()))
+
+
+def _as_series(value: Any) -> Series:
+    if not isinstance(value, Series):
+        raise InputError('A series is needed, such as data["train/loss"].')
+    return value
+
+
+def _series_or_numbers(first: Any, *others: Any) -> list[float]:
+    return [_as_number(item) for item in (first, *others)] if others else _as_series(first).values()
+
+
+_FUNCTIONS: dict[str, Callable[..., float]] = {
+    "min": lambda first, *others: min(_series_or_numbers(first, *others)),
+    "max": lambda first, *others: max(_series_or_numbers(first, *others)),
+    "mean": _mean,
+    "median": _median,
+    "ratio_above": _ratio_above,
+    "all_finite": _all_finite,
+    "abs": lambda number: abs(_as_number(number)),
+    "len": lambda series: len(_as_series(series)),
+}

@@ -1,155 +1,38 @@
-"""Writes merged curves as JSON, or as a TensorBoard folder with nothing else in it."""
+"""`scale-bema metrics dump`: merges any program's event files into one value for each tag and step.
+
+It finds the files, reads their scalars, drops what restarts abandoned, and writes the rest as JSON
+or as a clean TensorBoard folder.
+"""
 
 import contextlib
 import heapq
 import itertools
 import json
-from collections import Counter
+import math
+import os
+import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
+from tensorboard.compat.proto import types_pb2
+from tensorboard.util.tensor_util import make_ndarray
 
 from scale_bema.errors import InputError
 from scale_bema.files import atomic_write
-from scale_bema.metrics.event_logs import Writer, find_event_files, find_writers, read_scalars
-from scale_bema.metrics.rollbacks import are_main_curves, first_superseded, frequent_tags
-from scale_bema.metrics.tensorboard import scalars_record, version_record
-
-# JOINED metrics.tfevents.restarts:
-# A later attempt that logs a tag again supersedes that tag's earlier points from that step on.
-#
-# An event file does not name its job or its launch. So a writer is a later attempt if it comes after
-# another, and has a restart marker or goes over that one's curves again.
-
-SUPERSEDED, PURGED = 1, 2
-"""The fate of a point that an attempt abandons, without a marker and with one."""
-_TOO_MANY_FOR_AN_EVALUATION = 6
-
-
-def supersede(writers: Sequence[Writer]) -> None:
-    """Set the fate of each point. The writers are given oldest first."""
-    lengths: Counter[int] = Counter()
-    for number, new in enumerate(writers):
-        earlier = [old for old in writers[:number] if old.curves and _comes_after(new, old)]
-        for other in writers[:number]:
-            if other.folder != new.folder and other not in earlier:
-                _refuse_two_runs(other, new)
-        if new.marker is not None:
-            _apply_marker(new, new.marker, earlier, is_last=new is writers[-1])
-        _apply_repeats(new, earlier, main=are_main_curves(new.curves, lengths))
-        lengths.update(new.lengths)
-
-
-def _comes_after(new: Writer, old: Writer) -> bool:
-    """Writers that overlap in time are ranks or different jobs, unless one takes over.
-
-    A replaced job may take a while to die, and its node's clock may be ahead.
-    """
-    takes_over = old.end < new.end and _same_job(old, new)
-    shared = frequent_tags(old.lengths) & new.curves.keys()
-    return old.end <= new.start or (takes_over and any(_resumes(new, old, t) for t in shared))
-
-
-def _resumes(new: Writer, old: Writer, tag: int) -> bool:
-    """Otherwise the curve starts over, as a monitor's does whose steps are seconds."""
-    return new.steps(tag)[0] > old.steps(tag)[:2].max()
-
-
-def _same_job(a: Writer, b: Writer) -> bool:
-    """They share most of their frequent tags, and not just one such as `epoch`."""
-    shared = a.curves.keys() & b.curves.keys()
-    frequent = frequent_tags(a.lengths), frequent_tags(b.lengths)
-    return all(2 * len(tags & shared) > len(tags) for tags in frequent)
-
-
-def _refuse_two_runs(a: Writer, b: Writer) -> None:
-    for tag in frequent_tags(a.lengths) & b.curves.keys() if _same_job(a, b) else ():
-        _, in_a, in_b = np.intersect1d(a.steps(tag), b.steps(tag), return_indices=True)
-        values = a.curves[tag]["value"][in_a], b.curves[tag]["value"][in_b]
-        if len(in_a) > 1 and not np.array_equal(*values, equal_nan=True):
-            raise InputError(
-                f"{a.folder} and {b.folder} hold different runs: they logged the same tags at the "
-                f"same time, with different values. Dump each alone."
-            )
-
-
-def _apply_marker(new: Writer, step: int, earlier: Sequence[Writer], *, is_last: bool) -> None:
-    if not new.curves:  # No tag tells its job. One that starts from scratch elsewhere is new.
-        earlier = [old for old in earlier if step > 1 or old.folder == new.folder]
-        earlier = [old for old in earlier if any(old.steps(t).max() >= step for t in old.curves)]
-        if not all(_same_job(old, earlier[0]) for old in earlier):
-            if is_last:
-                raise InputError(
-                    f"{new.path} restarts one of several jobs at step {step}, and has no scalar "
-                    f"that tells which. Dump again once it has logged, or move it away."
-                )
-            return
-    for old in earlier:
-        # The marker counts the steps of the curve that goes on nearest to it, or else the lowest.
-        steps = {tag: old.steps(tag)[-1] for tag in frequent_tags(old.lengths) if not new.curves}
-        steps |= {t: abs(new.steps(t)[0] - step) for t in old.curves.keys() & new.curves.keys()}
-        if steps:
-            tag = min(steps, key=lambda tag: (steps[tag], -old.lengths[tag]))
-            _abandon(old, new, tag, step, PURGED)
-
-
-def _apply_repeats(new: Writer, earlier: Sequence[Writer], *, main: bool) -> None:
-    cuts = {}  # Most tags have the same steps, and one of those is enough.
-    main_tags = frequent_tags(new.lengths) if main else set()
-    for tag in new.curves:
-        if olds := [old for old in earlier if tag in old.curves]:
-            points, steps = np.concatenate([old.curves[tag] for old in olds]), new.steps(tag)
-            standing = np.unique(points["step"][points["fate"] == 0])
-            rising = np.unique(steps[np.logical_and.accumulate(np.diff(steps, prepend=0) >= 0)])
-            if (cut := first_superseded(standing, rising, main=tag in main_tags)) is not None:
-                cuts[cut, standing[-1], len(olds)] = tag, olds
-            elif tag in main_tags and _are_interleaved(standing, rising):
-                raise InputError(
-                    f"{new.path} logs among the steps of {olds[-1].path}, so it may be another "
-                    f"run, a restart without a marker or a late evaluation. Dump each alone."
-                )
-    for (cut, *_), (tag, olds) in cuts.items():
-        for old in olds:
-            _abandon(old, new, tag, cut, SUPERSEDED)
-
-
-def _are_interleaved(old: np.ndarray, new: np.ndarray) -> bool:
-    among = (new > old.min(initial=2**62)) & (new < old.max(initial=0))
-    return among.sum() >= _TOO_MANY_FOR_AN_EVALUATION
-
-
-def _abandon(old: Writer, new: Writer, clock: int, cut: int, fate: int) -> None:
-    """`new` takes up the curve `clock` at step `cut`, and each other tag at its own next step.
-
-    If it is the same job, the rest of what `old` logged for those steps goes too. A tag that ran
-    ahead of the clock counts something else, such as samples, so `cut` says nothing of it.
-    """
-    same_job = not new.curves or are_main_curves(new.curves, old.lengths)
-    resumes = fate == PURGED or _resumes(new, old, clock)
-    times, steps = old.curves[clock]["time"], old.steps(clock)
-    bounds = np.concatenate([[0], steps, [steps[-1] + np.diff(steps, prepend=0).max()]])
-    passed_cut = times[steps >= cut].min(initial=np.inf)
-    for tag, curve in old.curves.items():
-        ahead = curve["step"] > bounds[np.searchsorted(times, curve["time"], "right") + 1]
-        behind = curve["step"] < bounds[np.searchsorted(times, curve["time"], "left")]
-        counts_steps = not ahead.any() and (resumes or not behind.any())
-        if tag == clock or (same_job and counts_steps):
-            gone = curve["step"] >= cut
-        elif tag in new.curves:  # What `new` logs before `cut` is a late evaluation.
-            gone = curve["step"] >= new.steps(tag)[new.steps(tag) >= cut].min(initial=2**62)
-        else:
-            gone = (same_job and resumes) & (curve["step"] >= cut) & (curve["time"] >= passed_cut)
-        if same_job and resumes and tag in new.curves:  # Its steps may count epochs.
-            again = np.isin(curve["step"], new.steps(tag)) & (curve["time"] >= passed_cut)
-            gone |= curve["step"] >= curve["step"][again].min(initial=2**62)
-        curve["fate"][gone] = np.maximum(curve["fate"][gone], fate)
-
-
-# JOINED metrics.tfevents.merge:
-# Merges the event files under a folder into one value for each tag and step.
+from scale_bema.metrics.event_restarts import (
+    KEPT,
+    MARKER,
+    POINT,
+    PURGED,
+    Segment,
+    mark_abandoned,
+    split_at_restarts,
+)
+from scale_bema.metrics.log_history import TRAINER_STATE, find_trainer_state, read_history
+from scale_bema.metrics.tensorboard import EventReader, is_restart, scalars_record, version_record
 
 _CONFLICTS_SHOWN = 5
 
@@ -161,54 +44,34 @@ class MergedLogs:
     tags: set[str]
     """Of all kinds, not only of scalars."""
     curves: dict[str, np.ndarray] = field(default_factory=dict)
-    """Sorted by tag, and each one's points by step."""
+    """Arrays of `POINT` in the order of steps, sorted by tag."""
     abandoned: int = 0
-    """Points that a later attempt supersedes."""
+    """The number of points that restarts dropped."""
     conflicts: int = 0
-    """Pairs of tag and step with different values, of which no marker dropped any."""
+    """The number of times that a tag has different values for a step, with no marker between."""
     examples: list[str] = field(default_factory=list)
     """The first few conflicts, in words."""
 
 
 def merge_logs(log_dir: Path) -> MergedLogs:
-    paths, warnings = find_event_files(log_dir)
+    paths, warnings = _find_log_files(log_dir)
     tag_numbers: dict[str, int] = {}
-    files = [read_scalars(path, tag_numbers) for path in paths]
+    files = [_LogFile(path, tag_numbers) for path in paths]
     warnings += [problem for file in files for problem in file.problems]
-    merged = MergedLogs(paths, warnings, {name for file in files for name in file.names})
     if not tag_numbers:
-        merged.warnings.append(f"The logs under {log_dir} hold no scalar.")
-    writers = find_writers(files)
-    supersede(writers)
+        warnings.append(f"The logs under {log_dir} hold no scalar.")
+
+    segments = []
+    for path, parts in _points_by_writer(files).items():
+        points = np.concatenate(parts)
+        segments += split_at_restarts(path, points[np.argsort(points["time"], kind="stable")])
+    segments.sort(key=lambda segment: (segment.start, segment.path))
+    mark_abandoned(segments)
+
+    merged = MergedLogs(paths, warnings, {tag for file in files for tag in file.tags})
     for name, tag in sorted(tag_numbers.items()):
-        _merge_curve(merged, name, [(w.path, w.curves[tag]) for w in writers if tag in w.curves])
+        _merge_curve(merged, name, tag, [segment for segment in segments if tag in segment.curves])
     return merged
-
-
-def _merge_curve(merged: MergedLogs, name: str, parts: list[tuple[Path, np.ndarray]]) -> None:
-    points = np.concatenate([points for _, points in parts])
-    source = np.repeat(np.arange(len(parts)), [len(points) for _, points in parts])
-    merged.abandoned += int(np.count_nonzero(points["fate"]))
-    # Between points of equal time, the writer that began later wins: the sort is stable.
-    order = np.lexsort((points["time"], points["step"]))
-    order = order[points["fate"][order] != PURGED]
-    points, source = points[order], source[order]
-
-    step, value = points["step"], points["value"]
-    same = np.isclose(value[:-1], value[1:], rtol=0, atol=0, equal_nan=True)
-    changes = np.flatnonzero((step[:-1] == step[1:]) & ~same)
-    changes = changes[np.unique(step[changes], return_index=True)[1]]
-    merged.conflicts += len(changes)
-    for place in changes[: _CONFLICTS_SHOWN - len(merged.examples)]:
-        old, new = (f"{value[i]:.9g} in {parts[source[i]][0]}" for i in (place, place + 1))
-        merged.examples.append(f"{name} at step {step[place]}: {old}, then {new}")
-
-    if len(standing := points[points["fate"] == 0]):
-        merged.curves[name] = standing[np.append(np.diff(standing["step"]) != 0, True)]
-
-
-# JOINED metrics.tfevents.dump:
-# Writes merged curves as JSON, or as a TensorBoard folder with nothing else in it.
 
 
 def write_json(curves: Mapping[str, np.ndarray], path: Path) -> None:
@@ -225,26 +88,163 @@ def write_json(curves: Mapping[str, np.ndarray], path: Path) -> None:
 
 def write_tensorboard(curves: Mapping[str, np.ndarray], folder: Path) -> None:
     """One event file in the order of steps. Each point keeps the time at which it was logged."""
+
+    def points_of(tag: str) -> Iterator[tuple[int, float, str, float]]:
+        for step, time, value in curves[tag][["step", "time", "value"]]:
+            yield int(step), float(time), tag, float(value)
+
     start = min((float(curve["time"].min()) for curve in curves.values()), default=0.0)
-    points = heapq.merge(*(_points(tag, curve) for tag, curve in curves.items()))
+    points = heapq.merge(*map(points_of, curves))
     with _open_output(folder / f"events.out.tfevents.{start:010.0f}.merged") as file:
         file.write(version_record(start))
         for (step, time), group in itertools.groupby(points, key=lambda point: point[:2]):
             file.write(scalars_record(step, {tag: value for _, _, tag, value in group}, time))
 
 
-def _points(tag: str, curve: np.ndarray) -> Iterator[tuple[int, float, str, float]]:
-    for step, time, value in curve[["step", "time", "value"]]:
-        yield int(step), float(time), tag, float(value)
+def _find_log_files(log_dir: Path) -> tuple[list[Path], list[str]]:
+    """Each event file once, or else a Trainer's state; and a warning for each unreadable folder."""
+    if not os.path.exists(log_dir):  # noqa: PTH110 (Path.exists raises on too long a name)
+        raise InputError(f"{log_dir} does not exist. It must be a local folder or event file.")
+    if log_dir.is_file():
+        return [log_dir], []
+    files: dict[Path, Path] = {}
+    visited: set[Path] = set()  # Links may form a loop.
+    errors: list[OSError] = []
+    for top, subfolders, names in os.walk(log_dir, onerror=errors.append, followlinks=True):
+        folder = Path(top)
+        visited.add(folder.resolve())
+        subfolders[:] = sorted(sub for sub in subfolders if (folder / sub).resolve() not in visited)
+        for name in sorted(names):
+            # rsync and macOS leave hidden files beside the real one, and the profiler a stub.
+            is_stray = name.startswith(".") or name.endswith(".profile-empty")
+            if "tfevents" in name and not is_stray and (path := folder / name).is_file():
+                files.setdefault(path.resolve(), path)
+    warnings = [f"{error.filename} cannot be read: {error.strerror}" for error in errors]
+    if files:
+        return list(files.values()), warnings
+    if state := find_trainer_state(log_dir):
+        return [state], warnings
+    raise InputError(
+        f"There is no TensorBoard event file (*tfevents*) under {log_dir}, and no {TRAINER_STATE}."
+    )
+
+
+class _LogFile:
+    """The scalars and restart markers of one file, in the order in which they were written."""
+
+    def __init__(self, path: Path, tag_numbers: dict[str, int]) -> None:
+        """All files share `tag_numbers`, which grows by this one's new tags."""
+        self.path = path
+        self.problems: list[str] = []
+        self.tags: set[str] = set()  # Those of images, histograms and text too.
+        self.created = 0.0
+        # The host and the process id in `events.out.tfevents.TIME.HOST.PID.COUNTER`.
+        self.process = path.name.split(".")[4:-1]
+        read = self._read_trainer_state if path.suffix.lower() == ".json" else self._read_events
+        points = (
+            (MARKER if tag is None else tag_numbers.setdefault(tag, len(tag_numbers)), *rest, KEPT)
+            for tag, *rest in read()
+        )
+        self.points = np.fromiter(points, POINT)
+        # The order in the file counts, even if the clock was set back.
+        self.points["time"] = np.maximum.accumulate(self.points["time"])
+
+    def _read_events(self) -> Iterator[tuple[str | None, int, float, float]]:
+        plugins: dict[str, str] = {}
+        reader = EventReader(self.path)
+        try:
+            for event in reader:
+                self.created = self.created or event.wall_time
+                if is_restart(event):
+                    yield None, event.step, 0.0, event.wall_time
+                for entry in event.summary.value:
+                    self.tags.add(entry.tag)
+                    if (number := _scalar(entry, plugins)) is not None:
+                        yield entry.tag, event.step, number, event.wall_time
+        except OSError as error:
+            reader.problems.append(f"cannot be read: {error.strerror}")
+        self.problems = [f"{self.path} {problem}" for problem in reader.problems]
+
+    def _read_trainer_state(self) -> Iterator[tuple[str | None, int, float, float]]:
+        history = read_history(self.path)
+        time = self.path.stat().st_mtime  # The history has no times of its own.
+        for step, values in history:
+            self.tags.update(values)
+            yield from ((tag, step, value, time) for tag, value in values.items())
+
+
+def _scalar(entry: Any, plugins: dict[str, str]) -> float | None:
+    """The number in a summary's entry, which newer writers store as a tensor of one element."""
+    if entry.HasField("simple_value"):
+        return entry.simple_value
+    if not entry.HasField("tensor"):
+        return None
+    # A writer may name the plugin only in a tag's first event.
+    if plugin := entry.metadata.plugin_data.plugin_name:
+        plugins[entry.tag] = plugin
+    tensor = entry.tensor
+    elements = math.prod(dim.size for dim in tensor.tensor_shape.dim)
+    if plugins.get(entry.tag, "scalars") != "scalars" or elements != 1:
+        return None
+    if len(tensor.float_val) == 1:
+        return tensor.float_val[0]
+    try:
+        if tensor.dtype == types_pb2.DT_BFLOAT16:  # TensorBoard needs TensorFlow to decode it.
+            upper_half = tensor.tensor_content or struct.pack("<H", tensor.half_val[0])
+            return struct.unpack("<f", b"\0\0" + upper_half)[0]
+        element = make_ndarray(tensor).item()
+    except (TypeError, ValueError, LookupError, struct.error):
+        return None
+    return float(element) if isinstance(element, int | float) else None
+
+
+def _points_by_writer(files: Sequence[_LogFile]) -> dict[Path, list[np.ndarray]]:
+    """Join the files of `add_scalars` to their writer's own, whose restarts they share.
+
+    Each series has a file with one tag, in a folder `TAG_SERIES` beside the writer's file.
+    """
+    parts = {file.path: [file.points] for file in files}
+    for series in (file for file in files if len(file.tags) == 1):
+        prefix = f"{min(series.tags).replace('/', '_')}_"
+        folders = {above.parent for above in series.path.parents if above.name.startswith(prefix)}
+        if writers := [
+            f for f in files if f.path.parent in folders and f.created <= series.created
+        ]:
+            writer = max(writers, key=lambda f: (f.process == series.process, f.created))
+            parts.setdefault(writer.path, []).extend(parts.pop(series.path))
+    return parts
+
+
+def _merge_curve(merged: MergedLogs, name: str, tag: int, segments: Sequence[Segment]) -> None:
+    """Add to `merged` the latest value of each step that is kept, and count the conflicts."""
+    points = np.concatenate([segment.curves[tag] for segment in segments])
+    source = np.repeat(np.arange(len(segments)), [segment.lengths[tag] for segment in segments])
+    merged.abandoned += int(np.count_nonzero(points["fate"] != KEPT))
+    # Between points of equal time, the segment that began later wins: the sort is stable.
+    order = np.lexsort((points["time"], points["step"]))
+    order = order[points["fate"][order] != PURGED]
+    points, source = points[order], source[order]
+
+    step, value = points["step"], points["value"]
+    same = np.isclose(value[:-1], value[1:], rtol=0, atol=0, equal_nan=True)
+    conflicts = np.flatnonzero((step[:-1] == step[1:]) & ~same)
+    conflicts = conflicts[np.unique(step[conflicts], return_index=True)[1]]
+    merged.conflicts += len(conflicts)
+    for place in conflicts[: _CONFLICTS_SHOWN - len(merged.examples)]:
+        old, new = (f"{value[i]:.9g} in {segments[source[i]].path}" for i in (place, place + 1))
+        merged.examples.append(f"{name} at step {step[place]}: {old}, then {new}")
+
+    if len(kept := points[points["fate"] == KEPT]):
+        is_last_of_step = np.append(np.diff(kept["step"]) != 0, True)
+        merged.curves[name] = kept[is_last_of_step]
 
 
 @contextlib.contextmanager
 def _open_output(path: Path) -> Iterator[BinaryIO]:
-    """An atomic write, whose failure is an `InputError`."""
     try:
         with atomic_write(path) as partial, partial.open("wb") as file:
             yield file
-    except BrokenPipeError:
+    except BrokenPipeError:  # The path is /dev/stdout, and its reader has left.
         raise
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}.") from None

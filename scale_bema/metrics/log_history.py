@@ -1,4 +1,4 @@
-"""The `log_history` in a Transformers Trainer's `trainer_state.json`."""
+"""Reads the `log_history` in a Transformers Trainer's `trainer_state.json`."""
 
 import json
 import sys
@@ -8,7 +8,7 @@ from typing import Any
 from scale_bema.errors import InputError
 
 TRAINER_STATE = "trainer_state.json"
-MAX_BYTES = 256 << 20
+_MAX_BYTES = 256 << 20
 
 History = list[tuple[int, dict[str, float]]]
 """A step and its values for each call of the Trainer's `log`, oldest first."""
@@ -29,8 +29,8 @@ def find_trainer_state(folder: Path) -> Path | None:
 
 def read_history(path: Path) -> History:
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
+        if path.stat().st_size > _MAX_BYTES:
+            raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MiB")
         state = json.loads(path.read_bytes())
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None

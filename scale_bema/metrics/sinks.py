@@ -1,24 +1,82 @@
-"""Where the logger writes: metrics.jsonl, TensorBoard, W&B and the console."""
+"""The sinks' settings and base classes, and the two plain sinks: `metrics.jsonl` and the console.
+
+`metrics.jsonl` has one line for each step, in order, and W&B's history is replayed from it. A late
+value is appended as a line of its own, so that a kill cannot damage earlier lines. It joins its
+step's line when the attempt ends, or else when the next one begins.
+"""
 
 import contextlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from scale_bema import file_names
+from scale_bema.errors import InputError
 from scale_bema.files import atomic_write
 from scale_bema.metrics.rollbacks import Rollback
 from scale_bema.text import printable
 
-# JOINED metrics.sinks:
-# Where the logger writes: metrics.jsonl, TensorBoard, W&B and the console.
+RESERVED = ("step", "attempt", "wall_time")
+"""The keys of a row that are not tags."""
+
+_MAX_BACKLOG_BYTES = 64 * 2**20
+_CONSOLE_WIDTH = 100
+# On the console, a unit says what these are in less room than their tags do.
+_CONSOLE_FORMATS = {
+    "perf/tokens_per_second": "{:,.0f} tok/s",
+    "perf/peak_memory_gib": "{:.1f} GiB",
+    "perf/mfu": "MFU {:.0%}",
+}
+# These are of little use while watching a run. The other sinks have them.
+_NOT_ON_CONSOLE = ("bema/alpha", "bema/beta", "bema/seconds", "perf/tflops_per_rank")
+
+
+@dataclass
+class MetricsConfig:
+    """Where metrics go besides `metrics.jsonl`, which is always written."""
+
+    console_every: int = 10
+    """Print every this many steps, and also the first step and each evaluation. 0: never."""
+
+    tensorboard: bool = True
+    """Write event files into the run's `tensorboard/`."""
+
+    wandb_project: str | None = None
+    """Log to this Weights & Biases project, or to `team/project`. W&B is off without it."""
+
+    wandb_entity: str | None = None
+    """The W&B team or user. Default: W&B's own."""
+
+    wandb_name: str | None = None
+    """The run's name in W&B. Default: $WANDB_NAME, or else the name of the run's folder."""
+
+    wandb_mode: Literal["online", "offline"] | None = None
+    """`offline` writes files for `wandb sync`. Default: $WANDB_MODE, or else online."""
+
+    wandb_save_code: bool | None = None
+    """Upload the code snapshot and its diffs to W&B. Default: W&B's `save_code`, or else no."""
+
+    def __post_init__(self) -> None:
+        if self.console_every < 0:
+            raise InputError(f"console_every must be 0 or more, not {self.console_every}.")
+        if self.wandb_mode not in (None, "online", "offline"):
+            raise InputError(f"wandb_mode must be online or offline, not {self.wandb_mode!r}.")
+        for name in ("wandb_entity", "wandb_name", "wandb_mode", "wandb_save_code"):
+            if getattr(self, name) and not self.wandb_project:
+                raise InputError(f"{name} is set, but W&B stays off without a wandb_project.")
+        team = (self.wandb_project or "").rpartition("/")[0]
+        if team and self.wandb_entity and team != self.wandb_entity:
+            raise InputError(
+                f"wandb_project names the team {team!r}, and wandb_entity {self.wandb_entity!r}."
+            )
 
 
 class Sink:
     def write(self, step: int, values: Mapping[str, float], wall_time: float) -> None:
-        """A late value comes after later steps. If its tag has that step already, it counts."""
+        """`step` may be an earlier one. A tag's latest value for a step is the one that counts."""
         raise NotImplementedError
 
     def flush(self) -> None:
@@ -28,16 +86,11 @@ class Sink:
         """Release the sink's file or connection, if it has one."""
 
 
-# JOINED metrics.sinks.file:
-# The base of the sinks that write a file: a log that survives a kill and a full disk.
-
-MAX_BACKLOG_BYTES = 64 * 2**20
-
-
 class FileSink(Sink):
-    """Writes without buffering. What a failed write left over is retried with the next one.
+    """A log that survives a kill and a full disk.
 
-    Writing goes on at the byte where it stopped, so half a record is always completed.
+    It writes without buffering. What a failed write left over is retried with the next one, from
+    the byte where it stopped, so half a record is always completed.
     """
 
     def __init__(self, path: Path) -> None:
@@ -46,9 +99,9 @@ class FileSink(Sink):
         self._backlog = bytearray()
         self._open()
 
-    def follow_file(self) -> bool:
-        """Go to the file's end if another logger of this process has changed it. True if so."""
-        with contextlib.suppress(OSError):  # Such as a folder that was moved.
+    def reopen_if_changed(self) -> bool:
+        """Returns whether another logger of this process has written or replaced the file."""
+        with contextlib.suppress(OSError):  # The folder may have been moved.
             status, stale = self.path.stat(), self._descriptor
             if not self._backlog and (status.st_ino, status.st_size) != (self._inode, self._end):
                 self._open()
@@ -58,10 +111,11 @@ class FileSink(Sink):
 
     def append(self, data: bytes, *, replacing: int = 0) -> None:
         """Add `data`, in place of the last `replacing` bytes."""
-        if len(self._backlog) >= MAX_BACKLOG_BYTES:
+        if len(self._backlog) >= _MAX_BACKLOG_BYTES:
             self._drain()  # Raises while the disk is still full, which drops `data`.
             if replacing:  # It would amend a record that was dropped.
                 return
+        # The bytes to replace may still be in the backlog, in whole or in part.
         waiting = min(replacing, len(self._backlog))
         del self._backlog[len(self._backlog) - waiting :]
         self._end -= replacing - waiting
@@ -91,25 +145,6 @@ class FileSink(Sink):
             del self._backlog[:written]
 
 
-def rewrite(path: Path, records: Iterable[bytes]) -> None:
-    """Replace a log if it differs, so that a kill or a crash leaves the old or the new one."""
-    if (content := b"".join(records)) == path.read_bytes():
-        return
-    with atomic_write(path) as partial, partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-# JOINED metrics.sinks.jsonl:
-# `metrics.jsonl`: one line for each step, in order. W&B's history is replayed from it.
-#
-# Late values are appended as a line of their own, which a kill cannot turn into damage. They move
-# to their step's line when the attempt ends, or else when the next one begins.
-
-RESERVED = ("step", "attempt", "wall_time")
-
-
 class JsonlSink(FileSink):
     def __init__(self, folder: Path, attempt: int, last_row: Mapping[str, Any]) -> None:
         super().__init__(folder / file_names.METRICS)
@@ -117,7 +152,7 @@ class JsonlSink(FileSink):
         self._last_row = dict(last_row)
 
     def write(self, step: int, values: Mapping[str, float], wall_time: float) -> None:
-        if self.follow_file():
+        if self.reopen_if_changed():
             self._last_row = {}
         if step == self._last_row.get("step") and self._last_row.keys().isdisjoint(values):
             self._last_row |= values
@@ -128,8 +163,37 @@ class JsonlSink(FileSink):
         self.append(_line(self._last_row))
 
 
+class ConsoleSink(Sink):
+    """Prints the first step, every evaluation, and every `every` steps."""
+
+    def __init__(self, every: int, echo: Callable[[str], None]) -> None:
+        self._every = every
+        self._echo = echo
+        self._started = False
+
+    def write(self, step: int, values: Mapping[str, float], wall_time: float) -> None:
+        evaluated = any(tag.startswith("eval/") for tag in values)
+        if self._started and step % self._every and not evaluated:
+            return
+        self._started = True
+        lines: list[str] = []
+        for tag, value in values.items():
+            if tag in _NOT_ON_CONSOLE:
+                continue
+            if tag in _CONSOLE_FORMATS:
+                cell = _CONSOLE_FORMATS[tag].format(value)
+            else:
+                number = f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.4g}"
+                cell = printable(f"{tag.removeprefix('train/')} {number}")
+            if not lines or len(f"{lines[-1]} | {cell}") > _CONSOLE_WIDTH:
+                lines.append(f"step {step}")
+            lines[-1] += f" | {cell}"
+        for line in lines:
+            self._echo(line)
+
+
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """The file's whole lines, late ones where they stand. A kill may have left a part of one."""
+    """The rows of a `metrics.jsonl` in the file's order, without any that a kill has cut off."""
     if path.is_file():
         with path.open("rb") as lines:
             yield from filter(None, map(parse_row, lines))
@@ -160,9 +224,10 @@ def tidy_rows(folder: Path, next_attempt: int, rollback: Rollback | None = None)
             # Adding tags to the last line needs it to end in "}\n". An editor may change that.
             whole_line = line.rstrip() + b"\n"
             if (row := parse_row(line)) is None:
-                starts_over = rollback == Rollback(0)
-                (abandoned if starts_over or line[-1:] != b"\n" else unreadable).append(whole_line)
-            elif row["step"] in lines:
+                # A line that a kill cut off is set aside. Any other stays for its author to mend.
+                set_aside = not line.endswith(b"\n") or rollback == Rollback(0)
+                (abandoned if set_aside else unreadable).append(whole_line)
+            elif row["step"] in lines:  # A late line joins the first line of its step.
                 earlier = json.loads(lines[row["step"]])
                 changed = {tag for tag in values_of(row) if earlier.get(tag, row[tag]) != row[tag]}
                 abandoned.append(_line_of_tags(earlier, changed))
@@ -184,10 +249,14 @@ def tidy_rows(folder: Path, next_attempt: int, rollback: Rollback | None = None)
     rewrite(path, [*unreadable, *(lines[step] for step in sorted(lines))])
 
 
-def were_abandoned(folder: Path, steps: range) -> bool:
-    """Whether an earlier resume set aside any of these steps."""
-    paths = (folder / file_names.ABANDONED).glob("*.jsonl") if steps else ()
-    return any(row["step"] in steps for path in paths for row in read_rows(path))
+def rewrite(path: Path, records: Iterable[bytes]) -> None:
+    """Replace a log if it differs, so that a kill or a crash leaves the old or the new one."""
+    if (content := b"".join(records)) == path.read_bytes():
+        return
+    with atomic_write(path) as partial, partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _line(row: Mapping[str, Any]) -> bytes:
@@ -197,45 +266,3 @@ def _line(row: Mapping[str, Any]) -> bytes:
 def _line_of_tags(row: Mapping[str, Any], tags: set[str]) -> bytes:
     part = {key: value for key, value in row.items() if key in RESERVED or key in tags}
     return _line(part) if tags else b""
-
-
-# JOINED metrics.sinks.console:
-# A line of metrics for the terminal, now and then.
-
-WIDTH = 100
-
-# A unit says what these are in less room than their tags do.
-_UNITS = {
-    "perf/tokens_per_second": "{:,.0f} tok/s",
-    "perf/peak_memory_gib": "{:.1f} GiB",
-    "perf/mfu": "MFU {:.0%}",
-}
-# Of little use while watching a run. The other sinks have them.
-_HIDDEN_TAGS = ("bema/alpha", "bema/beta", "bema/seconds", "perf/tflops_per_rank")
-
-
-class ConsoleSink(Sink):
-    def __init__(self, every: int, echo: Callable[[str], None]) -> None:
-        self._every = every
-        self._echo = echo
-        self._started = False
-
-    def write(self, step: int, values: Mapping[str, float], wall_time: float) -> None:
-        evaluated = any(tag.startswith("eval/") for tag in values)
-        if self._started and step % self._every and not evaluated:
-            return
-        self._started = True
-        lines: list[str] = []
-        for cell in (_cell(tag, value) for tag, value in values.items() if tag not in _HIDDEN_TAGS):
-            if not lines or len(f"{lines[-1]} | {cell}") > WIDTH:
-                lines.append(f"step {step}")
-            lines[-1] += f" | {cell}"
-        for line in lines:
-            self._echo(line)
-
-
-def _cell(tag: str, value: float) -> str:
-    if tag in _UNITS:
-        return _UNITS[tag].format(value)
-    number = f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.4g}"
-    return printable(f"{tag.removeprefix('train/')} {number}")

@@ -1,4 +1,4 @@
-"""The run's `tensorboard/`: one event file for each attempt.
+"""TensorBoard's event files: the run's `tensorboard/`, with one for each attempt, and their format.
 
 A restart marker alone does not clean a curve: TensorBoard's server keeps an abandoned point until
 a new one replaces it. So abandoned points are also cut from the files. The marker is for readers
@@ -23,11 +23,8 @@ from scale_bema import file_names
 from scale_bema.metrics.rollbacks import Rollback
 from scale_bema.metrics.sinks import FileSink, rewrite
 
-# JOINED metrics.tfevents.events:
-# TensorBoard's event files.
-#
-# The messages and checksums are TensorBoard's. The framing is read here, because its own reader
-# stops silently at a damaged record, and does not give a record's offset in the file.
+_SUFFIX = "scale_bema"
+_BEYOND_ANY_STEP = 2**62
 
 _HEADER = struct.Struct("<QI")  # The data's length, and the checksum of that length.
 _FOOTER = struct.Struct("<I")  # The data's checksum.
@@ -36,50 +33,64 @@ _FOOTER = struct.Struct("<I")  # The data's checksum.
 _ALWAYS_CHECKED_BYTES = 4096
 
 
-def version_record(wall_time: float) -> bytes:
-    """Starts each file. Readers honour restart markers from version 2 on."""
-    return _record(Event(wall_time=wall_time, file_version="brain.Event:2"))
+class TensorBoardSink(FileSink):
+    def __init__(self, folder: Path, attempt: int, rollback: Rollback | None, after: float) -> None:
+        # Readers order files by name and events by time, and this node's clock may be behind
+        # that of the node which ran the last attempt.
+        self._time = max(time.time(), math.nextafter(after, math.inf))
+        name = f"events.out.tfevents.{int(self._time):010d}.{attempt:06d}.{_SUFFIX}"
+        super().__init__(folder / file_names.TENSORBOARD / name)
+        # Every file gets a marker, because one of TensorBoard's readers ignores the first it meets.
+        step = rollback.step if rollback and rollback.tags is None else _BEYOND_ANY_STEP
+        marker = Event(wall_time=self._time, step=step, session_log={"status": SessionLog.START})
+        self.append(version_record(self._time) + _record(marker))
+
+    def write(self, step: int, values: Mapping[str, float], wall_time: float) -> None:
+        self.reopen_if_changed()
+        self._time = max(self._time, wall_time)
+        self.append(scalars_record(step, values, self._time))
 
 
-def restart_record(first_abandoned: int, wall_time: float) -> bytes:
-    marker = SessionLog(status=SessionLog.START)
-    return _record(Event(wall_time=wall_time, step=first_abandoned, session_log=marker))
+def tidy_events(folder: Path, rollback: Rollback | None = None) -> float:
+    """Leave in our own files one point for each tag and step. Returns the last event's time.
 
-
-def scalars_record(step: int, values: Mapping[str, float], wall_time: float) -> bytes:
-    event = Event(wall_time=wall_time, step=step)
-    for tag, value in values.items():
-        event.summary.value.add(tag=tag, simple_value=value)
-    return _record(event)
-
-
-def without_tags(record: bytes, tags: Collection[str]) -> bytes:
-    """The record of a summary without these tags. Empty if it has no other."""
-    event = parse_record(record)
-    kept = [value for value in event.summary.value if value.tag not in tags]
-    if len(kept) == len(event.summary.value):
-        return record
-    if not kept:
-        return b""
-    return _record(Event(wall_time=event.wall_time, step=event.step, summary={"value": kept}))
-
-
-def parse_record(record: bytes) -> Any:
-    return Event.FromString(record[_HEADER.size : -_FOOTER.size])
-
-
-def is_restart(event: Any) -> bool:
-    return event.HasField("session_log") and event.session_log.status == SessionLog.START
+    Late points move to their place, even in an earlier file: TensorBoard takes a step that goes
+    back for a restart, and would hide the tag's later points.
+    """
+    paths = sorted((folder / file_names.TENSORBOARD).glob(f"events.out.tfevents.*.{_SUFFIX}"))
+    contents: dict[Path, list[bytes]] = {path: [] for path in paths}
+    last_steps = dict.fromkeys(paths, -1)
+    summaries: defaultdict[int, list[bytes]] = defaultdict(list)
+    latest = 0.0
+    for path in paths:
+        for event in (reader := EventReader(path, check_data=False)):
+            record, latest = reader.record, max(latest, event.wall_time)
+            if not event.HasField("summary"):
+                contents[path].append(record)
+                continue
+            if rollback and event.step >= rollback.step:
+                record = _without_tags(record, rollback.tags) if rollback.tags else b""
+            if record:
+                summaries[event.step].append(record)
+                last_steps[path] = max(last_steps[path], event.step)
+    for step in sorted(summaries):
+        path = next(path for path in paths if last_steps[path] >= step)
+        contents[path] += _latest_values(summaries[step])
+    for path in paths:  # Oldest first, so that a kill doubles a moved point and does not lose it.
+        rewrite(path, contents[path])
+    return latest
 
 
 class EventReader:
-    """Yields a file's good events. After that, `problems` says what else was in it."""
+    """Yields a file's good events. After that, `problems` says what else was in it.
+
+    TensorBoard's own reader stops silently at a damaged record, and does not give a record's bytes.
+    """
 
     def __init__(self, path: Path, *, check_data: bool = True) -> None:
         self.path = path
-        self.end = 0
         self.record = b""
-        """The record that was read last, as it is in the file. `end` is the offset past it."""
+        """The record that was read last, as it is in the file."""
         self.problems: list[str] = []
         self._check_data = check_data
 
@@ -104,20 +115,64 @@ class EventReader:
         )
 
     def _records(self) -> Iterator[tuple[bytes, int]]:
+        offset = 0
         with self.path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             while len(header := file.read(_HEADER.size)) == _HEADER.size:
                 length, checksum = _HEADER.unpack(header)
                 if checksum != _length_checksum(length):
-                    self.problems.append(f"cannot be read past byte {self.end:,} of {size:,}")
+                    self.problems.append(f"cannot be read past byte {offset:,} of {size:,}")
                     return
-                end = self.end + _HEADER.size + length + _FOOTER.size
-                if end > size or len(body := file.read(length + _FOOTER.size)) <= length + 3:
+                rest = length + _FOOTER.size
+                if offset + _HEADER.size + rest > size or len(body := file.read(rest)) < rest:
                     break
-                self.end, self.record = end, header + body
+                self.record = header + body
+                offset += len(self.record)
                 yield body[:length], _FOOTER.unpack_from(body, length)[0]
-        if self.end < size:
-            self.problems.append(f"is cut off at byte {self.end:,}; the records before it are read")
+        if offset < size:
+            self.problems.append(f"is cut off at byte {offset:,}; the records before it are read")
+
+
+def version_record(wall_time: float) -> bytes:
+    """Starts each file. Readers honour restart markers from version 2 on."""
+    return _record(Event(wall_time=wall_time, file_version="brain.Event:2"))
+
+
+def scalars_record(step: int, values: Mapping[str, float], wall_time: float) -> bytes:
+    event = Event(wall_time=wall_time, step=step)
+    for tag, value in values.items():
+        event.summary.value.add(tag=tag, simple_value=value)
+    return _record(event)
+
+
+def is_restart(event: Any) -> bool:
+    return event.HasField("session_log") and event.session_log.status == SessionLog.START
+
+
+def _latest_values(records: list[bytes]) -> list[bytes]:
+    """The records of one step, with each tag only in the last record that has it."""
+    if len(records) == 1:
+        return records
+    kept, later_tags = [], set[str]()
+    for record in reversed(records):
+        kept.append(_without_tags(record, later_tags))
+        later_tags.update(value.tag for value in _event(record).summary.value)
+    return kept[::-1]
+
+
+def _without_tags(record: bytes, tags: Collection[str]) -> bytes:
+    """The record of a summary without these tags. Empty if it has no other."""
+    event = _event(record)
+    kept = [value for value in event.summary.value if value.tag not in tags]
+    if len(kept) == len(event.summary.value):
+        return record
+    if not kept:
+        return b""
+    return _record(Event(wall_time=event.wall_time, step=event.step, summary={"value": kept}))
+
+
+def _event(record: bytes) -> Any:
+    return Event.FromString(record[_HEADER.size : -_FOOTER.size])
 
 
 def _record(event: Any) -> bytes:
@@ -129,75 +184,3 @@ def _record(event: Any) -> bytes:
 @functools.lru_cache(maxsize=4096)
 def _length_checksum(length: int) -> int:
     return masked_crc32c(struct.pack("<Q", length))
-
-
-# JOINED metrics.sinks.tensorboard:
-# The run's `tensorboard/`: one event file for each attempt.
-#
-# A restart marker alone does not clean a curve: TensorBoard's server keeps an abandoned point until
-# a new one replaces it. So abandoned points are also cut from the files. The marker is for readers
-# that have already loaded them.
-
-_SUFFIX = "scale_bema"
-_BEYOND_ANY_STEP = 2**62
-
-
-class TensorBoardSink(FileSink):
-    def __init__(self, folder: Path, attempt: int, rollback: Rollback | None, after: float) -> None:
-        # Readers order files by name and events by time, and this node's clock may be behind
-        # that of the node which ran the last attempt.
-        self._time = max(time.time(), math.nextafter(after, math.inf))
-        name = f"events.out.tfevents.{int(self._time):010d}.{attempt:06d}.{_SUFFIX}"
-        super().__init__(folder / file_names.TENSORBOARD / name)
-        # Also when nothing is abandoned, because one reader ignores the first marker it meets.
-        step = rollback.step if rollback and rollback.tags is None else _BEYOND_ANY_STEP
-        self.append(version_record(self._time) + restart_record(step, self._time))
-
-    def write(self, step: int, values: Mapping[str, float], wall_time: float) -> None:
-        self.follow_file()
-        self._time = max(self._time, wall_time)
-        self.append(scalars_record(step, values, self._time))
-
-
-def tidy_events(folder: Path, rollback: Rollback | None = None) -> float:
-    """Leave in our own files one point for each tag and step. Gives the last event's time.
-
-    Late points move to their place, even in an earlier file: TensorBoard takes a step that goes
-    back for a restart, and would hide the tag's later points.
-    """
-    paths = sorted((folder / file_names.TENSORBOARD).glob(f"events.out.tfevents.*.{_SUFFIX}"))
-    contents: dict[Path, list[bytes]] = {path: [] for path in paths}
-    last_steps = dict.fromkeys(paths, -1)
-    summaries = defaultdict(list)
-    latest = 0.0
-    for path in paths:
-        for event in (reader := EventReader(path, check_data=False)):
-            record, latest = reader.record, max(latest, event.wall_time)
-            if not event.HasField("summary"):
-                contents[path].append(record)
-                continue
-            if rollback and event.step >= rollback.step:
-                record = without_tags(record, rollback.tags or _tags(record))
-            if record:
-                summaries[event.step].append(record)
-                last_steps[path] = max(last_steps[path], event.step)
-    for step in sorted(summaries):
-        path = next(path for path in paths if last_steps[path] >= step)
-        contents[path] += _latest_values(summaries[step])
-    for path in paths:  # Oldest first, so that a kill doubles a moved point and does not lose it.
-        rewrite(path, contents[path])
-    return latest
-
-
-def _latest_values(records: list[bytes]) -> list[bytes]:
-    if len(records) == 1:
-        return records
-    kept, later_tags = [], set[str]()
-    for record in reversed(records):
-        kept.append(without_tags(record, later_tags))
-        later_tags |= _tags(record)
-    return kept[::-1]
-
-
-def _tags(record: bytes) -> set[str]:
-    return {value.tag for value in parse_record(record).summary.value}

@@ -1,29 +1,28 @@
-"""Reads the listed files, once: the bytes that are hashed are the bytes that are written."""
+"""Reads the listed files and takes their secrets out.
+
+Each is read once, so the bytes that are scanned and hashed are the bytes that are written.
+"""
 
 import codecs
-import logging
 import os
-import shlex
 import stat
-from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from scale_bema.errors import InputError
-from scale_bema.provenance.config import SnapshotConfig
 from scale_bema.provenance.listing import Listing
-from scale_bema.provenance.manifest import MANIFEST, SECRET, Manifest, Secret
-from scale_bema.provenance.rules import NEVER_CODE, is_code, is_private_env, syntax_of
+from scale_bema.provenance.manifest import SECRET, Secret
+from scale_bema.provenance.rules import (
+    MB,
+    OVER_FILE_CAP,
+    OVER_TOTAL_CAP,
+    SnapshotConfig,
+    is_code,
+    is_private_env,
+    syntax_of,
+)
 from scale_bema.provenance.secrets import PRIVATE_KEY, find_secrets_in_all, replace_secrets
 from scale_bema.provenance.store import File, read_file
-from scale_bema.text import first_few, printable
-
-# JOINED provenance.contents:
-# Reads the listed files, once: the bytes that are hashed are the bytes that are written.
-
-MB = 1_000_000
-OVER_FILE_CAP, OVER_TOTAL_CAP = CAPS = ("larger than max_file_mb", "over max_total_mb")
 
 
 def read_files(listing: Listing, config: SnapshotConfig) -> dict[str, File]:
@@ -32,6 +31,7 @@ def read_files(listing: Listing, config: SnapshotConfig) -> dict[str, File]:
     regular, links = _split_by_type(listing)
     files: dict[str, File] = {}
     budget = config.max_total_mb * MB
+    # Code first, then the rest from small to large.
     for path in sorted(regular, key=lambda path: (not is_code(path), regular[path].st_size, path)):
         size, mode = regular[path].st_size, regular[path].st_mode
         if size > config.max_file_mb * MB:
@@ -48,33 +48,6 @@ def read_files(listing: Listing, config: SnapshotConfig) -> dict[str, File]:
             budget -= size
     _take_out_secrets(listing, files)
     return dict(sorted((files | _links(listing, links, files)).items()))
-
-
-def _take_out_secrets(listing: Listing, files: dict[str, File]) -> None:
-    """A file goes whole if it is there to hold secrets, or if a replacement would corrupt it."""
-    texts = {
-        path: _as_utf8(file.data) for path, file in files.items() if path not in listing.allowed
-    }
-    found = find_secrets_in_all([(text, syntax_of(path, text)) for path, text in texts.items()])
-    for (path, text), spans in zip(texts.items(), found, strict=True):
-        if not spans:
-            continue
-        line, position = 1, 0
-        for span in spans:
-            line, position = line + text.count(b"\n", position, span.start), span.start
-            listing.secrets.append(Secret(path, line, span.rule))
-        is_binary = text != files[path].data or b"\0" in text[:8000]
-        if is_binary or is_private_env(path) or any(span.rule == PRIVATE_KEY for span in spans):
-            listing.skip(path, SECRET)
-            del files[path]
-        else:
-            files[path] = replace(files[path], data=replace_secrets(text, spans), original=text)
-
-
-def _as_utf8(data: bytes) -> bytes:
-    """PowerShell writes UTF-16, in which no rule would match."""
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16", "replace").encode() if is_wide else data
 
 
 def with_parent_folders(paths: Collection[str]) -> set[str]:
@@ -101,8 +74,35 @@ def _split_by_type(listing: Listing) -> tuple[dict[str, os.stat_result], list[st
     return regular, links
 
 
+def _take_out_secrets(listing: Listing, files: dict[str, File]) -> None:
+    """Redact each file, or leave it out if it exists to hold secrets or is not plain text."""
+    texts = {
+        path: _as_utf8(file.data) for path, file in files.items() if path not in listing.allowed
+    }
+    found = find_secrets_in_all([(text, syntax_of(path, text)) for path, text in texts.items()])
+    for (path, text), spans in zip(texts.items(), found, strict=True):
+        if not spans:
+            continue
+        line, position = 1, 0
+        for span in spans:
+            line, position = line + text.count(b"\n", position, span.start), span.start
+            listing.secrets.append(Secret(path, line, span.rule))
+        is_binary = text != files[path].data or b"\0" in text[:8000]
+        if is_binary or is_private_env(path) or any(span.rule == PRIVATE_KEY for span in spans):
+            listing.skip(path, SECRET)
+            del files[path]
+        else:
+            files[path] = replace(files[path], data=replace_secrets(text, spans), original=text)
+
+
+def _as_utf8(data: bytes) -> bytes:
+    """PowerShell writes UTF-16, in which no rule would match."""
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16", "replace").encode() if is_wide else data
+
+
 def _links(listing: Listing, links: list[str], files: dict[str, File]) -> dict[str, File]:
-    """A link leads to its target's frozen copy. Without one, an allowed link keeps its target."""
+    """Point each link at its target's copy. Without a copy, only an allowed link is kept."""
     root = listing.rules.root
     present = with_parent_folders(files)
     kept = {}
@@ -119,50 +119,3 @@ def _links(listing: Listing, links: list[str], files: dict[str, File]) -> dict[s
                 path, "link to something left out" if inside else "link that leaves the tree"
             )
     return kept
-
-
-# JOINED provenance.notices:
-# Says at each launch how a snapshot differs from the project that it was taken of.
-
-MAX_NAMED = 50
-
-logger = logging.getLogger(__name__)
-
-
-def refuse_if_altered(manifest: Manifest, stored_in: Path | None) -> None:
-    """`stored_in` is an existing snapshot in which the files are already altered."""
-    if not (paths := manifest.altered):
-        return
-    lines = {secret.path: f"{secret.path}:{secret.line}" for secret in reversed(manifest.secrets)}
-    remedy = (
-        f"Copy each as it is (--allow {printable(shlex.quote(paths[0]))}), leave it out if the job "
-        "does not read it (--exclude), or move the secret into the environment."
-    )
-    if stored_in:
-        remedy = f"Take it again from the project, under another name than {stored_in}. {remedy}"
-    raise InputError(
-        "The command was not started: it would run without what looks secret in "
-        f"{first_few([lines.get(path, path) for path in paths], MAX_NAMED)}. {remedy}"
-    )
-
-
-def report_differences(manifest: Manifest) -> None:
-    """Reads only the manifest, so that a snapshot which is reused says the same again."""
-    found, skipped = defaultdict(list), defaultdict(list)
-    for secret in manifest.secrets:
-        found[secret.path].append(f"{secret.path}:{secret.line} ({secret.rule})")
-    for path, reason in manifest.skipped.items():
-        if path not in found and not (path.endswith("/") and reason in NEVER_CODE):
-            skipped[reason].append(path)
-    lines = [f"leaves out ({why}): {first_few(paths, MAX_NAMED)}" for why, paths in skipped.items()]
-    # Format 1 names the redacted files, but not their lines.
-    for path in dict.fromkeys([*found, *manifest.redacted]):
-        change = "leaves out, for a secret," if path in manifest.skipped else "has REDACTED in"
-        lines.append(f"{change} {first_few(found[path], MAX_NAMED) or printable(path)}")
-    for line in lines:
-        logger.warning("The snapshot %s", line)
-    if found or manifest.redacted or skipped.keys() - CAPS:
-        logger.warning(
-            "To copy a file as it is, name it in the snapshot's `allow`. The full list is in %s.",
-            MANIFEST,
-        )

@@ -8,17 +8,21 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from scale_bema.provenance import listing as git
-from scale_bema.provenance.config import SnapshotConfig
-from scale_bema.provenance.contents import MB, OVER_TOTAL_CAP
+from scale_bema.provenance import git
 from scale_bema.provenance.listing import Listing
 from scale_bema.provenance.manifest import RECORDS, GitState, Secret, changed_files, read_manifest
-from scale_bema.provenance.rules import is_private_env, syntax_of
+from scale_bema.provenance.rules import (
+    MB,
+    OVER_TOTAL_CAP,
+    SnapshotConfig,
+    is_private_env,
+    syntax_of,
+)
 from scale_bema.provenance.secrets import REDACTED, find_secrets, redact, replace_secrets
 from scale_bema.provenance.store import File
 
-HEAD_DIFF = f"{RECORDS}/head.diff"
-MERGE_BASE_DIFF = f"{RECORDS}/merge_base.diff"
+_HEAD_DIFF = f"{RECORDS}/head.diff"
+_MERGE_BASE_DIFF = f"{RECORDS}/merge_base.diff"
 
 # Spelled out so that the user's git settings cannot change the patch, or decrypt a file into it.
 _DIFF = ("diff", "--no-color", "--no-ext-diff", "--no-textconv", "--no-renames", "--full-index")
@@ -36,7 +40,7 @@ def read_history(
     state = None
     try:
         state = _git_state(listing)
-        bases = {HEAD_DIFF: state.commit, MERGE_BASE_DIFF: state.merge_base}
+        bases = {_HEAD_DIFF: state.commit, _MERGE_BASE_DIFF: state.merge_base}
         patches = {base: _patch(listing, files, base, config) for base in {*bases.values()} if base}
     except git.GitError as error:
         logger.warning("The snapshot has no diffs, because %s", error)
@@ -66,7 +70,7 @@ def inherit_history(
         changes = changed_files(manifest.files, entries).values()
         changed = set(state.changed_since_diffs).union(*changes)
         state = replace(state, changed_since_diffs=sorted(changed))
-    present = (name for name in (HEAD_DIFF, MERGE_BASE_DIFF) if (parent / name).is_file())
+    present = (name for name in (_HEAD_DIFF, _MERGE_BASE_DIFF) if (parent / name).is_file())
     return state, {name: File((parent / name).read_bytes()) for name in present}
 
 
@@ -89,6 +93,7 @@ def _patch(
 ) -> tuple[bytes, bytes]:
     """The diff as git gives it, and without its secrets."""
     root = listing.rules.root
+    # Each inner repository is compared with the commit that the outer base pins, or else its HEAD.
     bases: dict[str, str | None] = {"": base}
     for prefix in listing.repositories[1:]:
         outer = max((other for other in bases if prefix.startswith(other)), key=len)
@@ -99,16 +104,17 @@ def _patch(
     for prefix, start in bases.items():
         if start:
             parts += _tracked_changes(listing, files, prefix, start, config)
-    added = b"".join(
-        _new_file(path, file) for path, file in files.items() if not listing.paths[path]
-    )
-    original, clean = (b"".join(part[side] for part in parts) for side in (0, 1))
+    untracked = (path for path in files if not listing.paths[path])
+    added = b"".join(_new_file(path, files[path]) for path in untracked)  # Redacted already.
+    original = b"".join(original for original, _ in parts)
+    clean = b"".join(clean for _, clean in parts)
     return original + added, clean + added
 
 
 def _tracked_changes(
     listing: Listing, files: Mapping[str, File], prefix: str, base: str, config: SnapshotConfig
 ) -> list[tuple[bytes, bytes]]:
+    """Each changed file's part of one repository's diff, with its secrets and without."""
     rules = listing.rules
     folder = rules.root / prefix
 
@@ -126,13 +132,14 @@ def _tracked_changes(
     parts = [(_path_of(part), part) for part in re.split(rb"(?m)^(?=diff --git )", output)[1:]]
     parts = [(path, part) for path, part in parts if belongs_in_diff(path)]
     blobs = [found[1] if (found := _OLD_BLOB.search(part)) else None for _, part in parts]
-    before = git.read_blobs(folder, [blob for blob in blobs if blob])
-    olds = [before[blob] if blob else b"" for blob in blobs]
-    return [
-        (part, _without_secrets(part, path, old, files.get(path)))
-        for (path, part), old in zip(parts, olds, strict=True)
-        if not (is_private_env(path) and find_secrets(old, "settings"))  # As a file, it goes whole.
-    ]
+    old_files = git.read_blobs(folder, [blob for blob in blobs if blob])
+    changes = []
+    for (path, part), blob in zip(parts, blobs, strict=True):
+        old = old_files[blob] if blob else b""
+        # A .env that held a secret stays out of the diff, as it would stay out of the snapshot.
+        if not (is_private_env(path) and find_secrets(old, "settings")):
+            changes.append((part, _without_secrets(part, path, old, files.get(path))))
+    return changes
 
 
 def _path_of(part: bytes) -> str:
@@ -149,7 +156,8 @@ def _without_secrets(part: bytes, path: str, old: bytes, new: File | None) -> by
     versions = [(old, replace_secrets(old, find_secrets(old, syntax_of(path, old))))]
     if new and new.original:
         versions.append((new.original, new.data))
-    # Stripped, because git's filters may change a line's ending or its indentation.
+    # Each line with a secret, and its redacted form. They are stripped, because git's filters may
+    # change a line's ending or its indentation.
     hidden = {
         line.strip(): clean.strip()
         for original, redacted in versions
@@ -161,7 +169,7 @@ def _without_secrets(part: bytes, path: str, old: bytes, new: File | None) -> by
         hidden.pop(line.strip(), None)  # It is in the snapshot: harmless, or allowed.
     if not hidden:
         return part
-    # A hunk's header quotes a line from above it.
+    # A hunk's header quotes a line from above it, which may be one of them.
     lines = re.sub(rb"(?m)^(@@ .*? @@).*", rb"\1", part).split(b"\n")
     return b"\n".join(
         line[:1] + line[1:].replace(text, hidden[text])

@@ -1,16 +1,15 @@
-"""Lists the files that go into a project's snapshot."""
+"""Finds the project that a file belongs to, and lists the files that go into its snapshot."""
 
-import io
 import logging
 import os
-import subprocess
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
-from scale_bema.errors import InputError, ScaleBemaError
+from scale_bema.errors import InputError
+from scale_bema.provenance import git
 from scale_bema.provenance.manifest import Secret, read_manifest
 from scale_bema.provenance.rules import (
     BEHIND_LINK,
@@ -20,94 +19,11 @@ from scale_bema.provenance.rules import (
     is_snapshot,
 )
 
-# JOINED provenance.git:
-# Read-only git commands.
-
-TIMEOUT_SECONDS = 60
-_DEFAULT_BRANCHES = ("origin/HEAD", "origin/main", "origin/master", "main", "master")
-# Set inside a git hook or `git bisect run`, where they would point us at another repository.
-_LOCATION_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
-
-
-class GitError(ScaleBemaError):
-    """Git is missing, refuses the repository or takes too long."""
-
-
-def run(folder: Path, *args: str, stdin: bytes = b"", ok: Sequence[int] = (0,)) -> bytes:
-    env = {name: value for name, value in os.environ.items() if name not in _LOCATION_VARIABLES}
-    env |= {"GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0"}
-    # `git diff` would otherwise rewrite the index, and collide with the user's own commands.
-    command = ["git", "-C", str(folder), "-c", "diff.autoRefreshIndex=false", *args]
-    try:
-        done = subprocess.run(
-            command, input=stdin, capture_output=True, env=env, timeout=TIMEOUT_SECONDS
-        )
-    except subprocess.TimeoutExpired:
-        raise GitError(f"git took more than {TIMEOUT_SECONDS} s in {folder}") from None
-    except OSError as error:
-        raise GitError(f"git cannot be run: {error}") from None
-    if done.returncode not in ok:
-        reason = done.stderr.decode(errors="replace").strip().partition("\n")[0]
-        raise GitError(f"git failed in {folder}: {reason}")
-    return done.stdout
-
-
-def paths(folder: Path, *args: str, stdin: bytes = b"", ok: Sequence[int] = (0,)) -> list[str]:
-    """The paths printed by a command that was given `-z`."""
-    return os.fsdecode(run(folder, *args, stdin=stdin, ok=ok)).split("\0")[:-1]
-
-
-def value(folder: Path, *args: str) -> str | None:
-    """One line of output, or None where git has no answer, as for HEAD before the first commit."""
-    return os.fsdecode(run(folder, *args, ok=(0, 1))).strip() or None
-
-
-def read_blobs(folder: Path, blobs: Sequence[bytes]) -> dict[bytes, bytes]:
-    """The contents of these objects, by their hashes."""
-    output = io.BytesIO(
-        run(folder, "cat-file", "--batch", stdin=b"\n".join(blobs)) if blobs else b""
-    )
-    contents = {}
-    for blob in blobs:
-        header = output.readline().split()
-        if header[-1:] == [b"missing"]:
-            raise GitError(f"{folder} lacks the object {blob.decode()}")
-        contents[blob] = output.read(int(header[-1]) + 1)[:-1]
-    return contents
-
-
-def commit_of(folder: Path, name: str) -> str | None:
-    return value(folder, "rev-parse", "--quiet", "--verify", f"{name}^{{commit}}")
-
-
-def pinned_commit(folder: Path, commit: str, submodule: str) -> str | None:
-    """The submodule's commit that `commit` pins, if it has one and the submodule has fetched it."""
-    pinned = value(folder, "rev-parse", "--quiet", "--verify", f"{commit}:{submodule}")
-    return commit_of(folder / submodule, pinned) if pinned else None
-
-
-def merge_base(folder: Path) -> tuple[str | None, str | None]:
-    """The default branch and the commit at which HEAD left it."""
-    configured = value(folder, "config", "init.defaultBranch")
-    for branch in filter(None, (*_DEFAULT_BRANCHES, configured)):
-        if tip := commit_of(folder, branch):
-            return branch, value(folder, "merge-base", "HEAD", tip)
-    return None, None
-
-
-def ignored_without_repository(folder: Path, files: Sequence[str]) -> set[str]:
-    """Those of `files` that the .gitignore files of a folder without a repository rule out."""
-    with tempfile.TemporaryDirectory() as empty:
-        run(Path(empty), "init", "--quiet", "--bare", "--template=")
-        listed = b"".join(os.fsencode(f"./{path}\0") for path in files)
-        command = (f"--git-dir={empty}", "--work-tree=.", "check-ignore", "-z", "--stdin")
-        return {p.removeprefix("./") for p in paths(folder, *command, stdin=listed, ok=(0, 1))}
-
-
-# JOINED provenance.project:
-# Finds the root of the project that a file belongs to.
-
+MAX_FILES = 200_000
 _PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
+_SUBMODULE_MODE = "160000"
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -118,78 +34,18 @@ class Project:
     """The only entry of `root` to copy, where `root` is shared, as site-packages is."""
 
 
-def find_project(source: Path) -> Project:
-    """The innermost match wins, since a venv or a snapshot may sit inside a repository."""
-    source = Path(source).expanduser().resolve()
-    if not source.exists():
-        raise InputError(f"There is no code at {source}.")
-    folders = [source, *source.parents] if source.is_dir() else list(source.parents)
-    for folder in folders:
-        if is_snapshot(folder):
-            return Project("snapshot", folder)
-        if (folder / ".git").exists() and not _is_dotfiles(folder, source):
-            return _outermost_repository(folder)
-        if folder.name in ("site-packages", "dist-packages") and folder != source:
-            return Project("package", folder, only=source.relative_to(folder).parts[0])
-        if is_environment(folder) and source.parent == folder / "bin":
-            return Project("package", source.parent, only=source.name)
-    return _plain_folder(source, folders)
-
-
-def _is_dotfiles(repository: Path, source: Path) -> bool:
-    """A home folder that is kept in git is not the project of everything below it."""
-    if repository != Path.home().resolve():
-        return False
-    try:
-        return not paths(repository, "--literal-pathspecs", "ls-files", "-z", "--", str(source))
-    except GitError:
-        return True
-
-
-def _outermost_repository(root: Path) -> Project:
-    """Code in a submodule belongs to the outermost repository that pins it."""
-    for outer in root.parents:
-        modules = outer / ".gitmodules"
-        if (outer / ".git").exists() and modules.is_file():
-            lines = modules.read_text(errors="replace").splitlines()
-            if f"path = {root.relative_to(outer).as_posix()}" in map(str.strip, lines):
-                return _outermost_repository(outer)
-    return Project("git", root)
-
-
-def _plain_folder(source: Path, folders: list[Path]) -> Project:
-    shared = {Path.home().resolve(), Path(tempfile.gettempdir()).resolve(), Path(source.anchor)}
-    for folder in folders:
-        if folder not in shared and any((folder / name).is_file() for name in _PROJECT_FILES):
-            return Project("folder", folder)
-    here = Path.cwd()
-    if here in folders and here not in shared and not (here / "__init__.py").exists():
-        return Project("folder", here)
-    # A package keeps its name in the copy, so that it can be imported from there.
-    top = source
-    while (top.parent / "__init__.py").is_file() and top.parent != top:
-        top = top.parent
-    if (top / "__init__.py").is_file() or (top.is_file() and top.parent in shared):
-        return Project("folder", top.parent, only=top.name)
-    return Project("folder", top if top.is_dir() else top.parent)
-
-
-# JOINED provenance.listing:
-# Lists the files that go into a project's snapshot.
-
-MAX_FILES = 200_000
-
-logger = logging.getLogger(__name__)
-
-
 @dataclass
 class Listing:
-    """Paths are relative to the project's root. Those of folders end in a slash."""
+    """What a snapshot takes and skips. Each stage of taking it adds to this.
+
+    Paths are relative to the project's root, and those of folders end in a slash.
+    """
 
     rules: PathFilter
     paths: dict[str, bool] = field(default_factory=dict)
     """Each file to take, and whether it is tracked."""
     skipped: dict[str, str] = field(default_factory=dict)
+    """The reason for each path that is left out."""
     repositories: list[str] = field(default_factory=list)
     """The path prefix of each git repository: the root's is empty, then come nested ones."""
     allowed: set[str] = field(default_factory=set)
@@ -210,7 +66,7 @@ class Listing:
             self.skipped.setdefault(path, reason)
 
     def allow(self, names: Sequence[str]) -> None:
-        """Takes these files and folders, except for the caches, outputs and so on inside one."""
+        """Take these files and folders, except for the caches, outputs and so on inside one."""
         for name in names:
             full, path = self.rules.root / name, PurePosixPath(name).as_posix()
             if full.parent.resolve() != full.parent:  # Its copy would be written through the link.
@@ -225,13 +81,31 @@ class Listing:
             self.paths.setdefault(path, False)
 
 
+def find_project(source: Path) -> Project:
+    """The innermost match wins, since a venv or a snapshot may sit inside a repository."""
+    source = Path(source).expanduser().resolve()
+    if not source.exists():
+        raise InputError(f"There is no code at {source}.")
+    folders = [source, *source.parents] if source.is_dir() else list(source.parents)
+    for folder in folders:
+        if is_snapshot(folder):
+            return Project("snapshot", folder)
+        if (folder / ".git").exists() and not _is_dotfiles(folder, source):
+            return _outermost_repository(folder)
+        if folder.name in ("site-packages", "dist-packages") and folder != source:
+            return Project("package", folder, only=source.relative_to(folder).parts[0])
+        if is_environment(folder) and source.parent == folder / "bin":
+            return Project("package", source.parent, only=source.name)
+    return _plain_folder(source, folders)
+
+
 def list_project(project: Project, rules: PathFilter) -> Listing:
     listing = Listing(rules)
     if project.kind == "git":
         try:
             _list_repository(listing, "")
             return listing
-        except GitError as error:
+        except git.GitError as error:
             logger.warning("The snapshot has no commit and no diffs, because %s", error)
             listing = Listing(rules)
     found = _walk(listing, "", project.only)
@@ -251,22 +125,61 @@ def list_project(project: Project, rules: PathFilter) -> Listing:
     return listing
 
 
+def _is_dotfiles(repository: Path, source: Path) -> bool:
+    """A home folder that is kept in git is not the project of everything below it."""
+    if repository != Path.home().resolve():
+        return False
+    try:
+        return not git.paths(repository, "--literal-pathspecs", "ls-files", "-z", "--", str(source))
+    except git.GitError:
+        return True
+
+
+def _outermost_repository(root: Path) -> Project:
+    """Code in a submodule belongs to the outermost repository that pins it."""
+    for outer in root.parents:
+        modules = outer / ".gitmodules"
+        if (outer / ".git").exists() and modules.is_file():
+            lines = modules.read_text(errors="replace").splitlines()
+            if f"path = {root.relative_to(outer).as_posix()}" in map(str.strip, lines):
+                return _outermost_repository(outer)
+    return Project("git", root)
+
+
+def _plain_folder(source: Path, folders: list[Path]) -> Project:
+    """Without git: a folder with a project file, else the current one, else the code's own."""
+    shared = {Path.home().resolve(), Path(tempfile.gettempdir()).resolve(), Path(source.anchor)}
+    for folder in folders:
+        if folder not in shared and any((folder / name).is_file() for name in _PROJECT_FILES):
+            return Project("folder", folder)
+    here = Path.cwd()
+    if here in folders and here not in shared and not (here / "__init__.py").exists():
+        return Project("folder", here)
+    # A package keeps its name in the copy, so that it can be imported from there.
+    top = source
+    while (top.parent / "__init__.py").is_file() and top.parent != top:
+        top = top.parent
+    if (top / "__init__.py").is_file() or (top.is_file() and top.parent in shared):
+        return Project("folder", top.parent, only=top.name)
+    return Project("folder", top if top.is_dir() else top.parent)
+
+
 def _list_repository(listing: Listing, prefix: str) -> None:
     folder = listing.rules.root / prefix
     listing.repositories.append(prefix)
-    for entry in paths(folder, "ls-files", "-z", "--stage"):
+    for entry in git.paths(folder, "ls-files", "-z", "--stage"):
         details, path = entry.split("\t", 1)
-        if details.startswith("160000"):
+        if details.startswith(_SUBMODULE_MODE):
             _list_inner_repository(listing, f"{prefix}{path}/")
         else:
             listing.add_file(prefix + path, tracked=True)
     untracked = ("ls-files", "-z", "--others", "--exclude-standard")
-    for path in paths(folder, *untracked):
-        if path.endswith("/"):
+    for path in git.paths(folder, *untracked):
+        if path.endswith("/"):  # git lists a folder only if it is a repository of its own.
             _list_inner_repository(listing, prefix + path)
         else:
             listing.add_file(prefix + path, tracked=False)
-    for path in paths(folder, *untracked, "--ignored", "--directory"):
+    for path in git.paths(folder, *untracked, "--ignored", "--directory"):
         reason = path.endswith("/") and listing.rules.folder_skip_reason(prefix + path[:-1])
         listing.skip(prefix + path, reason or "ignored")
 
@@ -274,6 +187,7 @@ def _list_repository(listing: Listing, prefix: str) -> None:
 def _list_inner_repository(listing: Listing, prefix: str) -> None:
     if prefix in listing.repositories or not listing.rules.includes(prefix):
         return
+    # It is left out wherever a new source file in it would be.
     if reason := listing.rules.skip_reason(f"{prefix}__init__.py", tracked=False):
         listing.skip(*reason)
     elif (listing.rules.root / prefix / ".git").exists():
@@ -311,8 +225,8 @@ def _walk(listing: Listing, top: str, only: str | None = None) -> list[str]:
 def _ignored(root: Path, paths: list[str]) -> set[str]:
     try:
         if any(path.endswith(".gitignore") for path in paths):
-            return ignored_without_repository(root, paths)
-    except GitError as error:
+            return git.ignored_without_repository(root, paths)
+    except git.GitError as error:
         logger.warning("The snapshot does not follow .gitignore, because %s", error)
     return set()
 

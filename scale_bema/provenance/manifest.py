@@ -1,4 +1,4 @@
-"""A snapshot's `manifest.json`: its fields, how it is read, and how two of them differ."""
+"""What a snapshot's `manifest.json` records of the code and of its launch, and how two differ."""
 
 import json
 import os
@@ -17,8 +17,13 @@ from scale_bema.errors import InputError
 from scale_bema.provenance.secrets import redact
 from scale_bema.text import first_few
 
-# JOINED provenance.launch:
-# What a process knows about its own launch.
+FORMAT_VERSION = 2
+RECORDS = ".provenance"  # Not ".snapshot", which many NFS servers reserve.
+MANIFEST = f"{RECORDS}/manifest.json"
+SECRET = "secret"  # A reason in `skipped`.
+
+FileEntry = dict[str, str | bool]
+"""A file's `sha256` and whether it is `executable`, or the target of a `link`."""
 
 # Innermost launcher first: the ranks that torchrun or mpirun starts inside a Slurm job all
 # inherit the SLURM_PROCID of the one task that started them.
@@ -45,60 +50,6 @@ class Launch:
     packages: dict[str, str] = field(default_factory=dict)
 
 
-def global_rank() -> int:
-    """This process's rank in the whole job; 0 without a launcher."""
-    # Ask a running process group first: `multiprocessing.spawn` sets no rank variable.
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank()
-    for name in _RANK_VARIABLES:
-        value = os.environ.get(name, "").strip()
-        if value.isdecimal():
-            return int(value)
-    return 0
-
-
-def describe_launch(
-    command: Sequence[str] | str | None = None,
-    run_config: Mapping[str, Any] | None = None,
-    layout: Mapping[str, Any] | None = None,
-) -> Launch:
-    words = shlex.split(command) if isinstance(command, str) else command
-    return Launch(
-        time=datetime.now(UTC).isoformat(timespec="microseconds"),
-        host=platform.node(),
-        cwd=str(Path.cwd()),
-        command=redact([str(word) for word in (sys.orig_argv if words is None else words)]),
-        config=redact(run_config),
-        layout=redact(layout),
-    )
-
-
-def package_versions() -> dict[str, str]:
-    """Python's version and that of every installed distribution."""
-    versions = {"python": platform.python_version()}
-    for distribution in metadata.distributions():
-        # Parsing only the headers skips the long descriptions, which is most of the time.
-        text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or ""
-        fields = dict(re.findall(r"(?m)^(Name|Version): (.*)", text.partition("\n\n")[0]))
-        if len(fields) == 2:
-            # Of two copies, Python imports the first on its path.
-            versions.setdefault(fields["Name"], fields["Version"])
-    return dict(sorted(versions.items(), key=lambda item: item[0].lower()))
-
-
-# JOINED provenance.manifest:
-# A snapshot's `manifest.json`: its fields, how it is read, and how two of them differ.
-
-FORMAT_VERSION = 2
-RECORDS = ".provenance"  # Not ".snapshot", which many NFS servers reserve.
-MANIFEST = f"{RECORDS}/manifest.json"
-SECRET = "secret"  # A reason in `skipped`.
-
-FileEntry = dict[str, str | bool]
-"""A file's `sha256` and whether it is `executable`, or the target of a `link`."""
-
-
 @dataclass(frozen=True)
 class GitState:
     commit: str | None
@@ -122,6 +73,8 @@ class Secret:
 
 @dataclass(frozen=True)
 class Manifest:
+    """Its fields are stored in this order. `skipped` has the reason for each path."""
+
     digest: str
     source: dict[str, str]
     git: GitState | None
@@ -168,7 +121,7 @@ def read_manifest(snapshot: Path) -> Manifest:
 
 
 def changed_files(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, list[str]]:
-    """Compares the `files` of two manifests. Kinds of change that did not occur are left out."""
+    """Compare the `files` of two manifests. Kinds of change that did not occur are left out."""
     changes = {
         "edited": [path for path in new if path in old and old[path] != new[path]],
         "added": [path for path in new if path not in old],
@@ -184,3 +137,45 @@ def describe_changes(old: Manifest, new: Manifest) -> list[str]:
     if old.commit != new.commit:
         lines.append(f"commit: {old.commit or 'none':.12} -> {new.commit or 'none':.12}")
     return lines if changes else [*lines, "the files are the same"]
+
+
+def global_rank() -> int:
+    """This process's rank in the whole job; 0 without a launcher."""
+    # Ask a running process group first: `multiprocessing.spawn` sets no rank variable.
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank()
+    for name in _RANK_VARIABLES:
+        value = os.environ.get(name, "").strip()
+        if value.isdecimal():
+            return int(value)
+    return 0
+
+
+def describe_launch(
+    command: Sequence[str] | str | None = None,
+    run_config: Mapping[str, Any] | None = None,
+    layout: Mapping[str, Any] | None = None,
+) -> Launch:
+    words = shlex.split(command) if isinstance(command, str) else command
+    return Launch(
+        time=datetime.now(UTC).isoformat(timespec="microseconds"),
+        host=platform.node(),
+        cwd=str(Path.cwd()),
+        command=redact([str(word) for word in (sys.orig_argv if words is None else words)]),
+        config=redact(run_config),
+        layout=redact(layout),
+    )
+
+
+def package_versions() -> dict[str, str]:
+    """Python's version and that of every installed distribution."""
+    versions = {"python": platform.python_version()}
+    for distribution in metadata.distributions():
+        # Parsing only the headers skips the long descriptions, which is most of the time.
+        text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or ""
+        fields = dict(re.findall(r"(?m)^(Name|Version): (.*)", text.partition("\n\n")[0]))
+        if len(fields) == 2:
+            # Of two copies, Python imports the first on its path.
+            versions.setdefault(fields["Name"], fields["Version"])
+    return dict(sorted(versions.items(), key=lambda item: item[0].lower()))

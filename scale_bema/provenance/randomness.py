@@ -1,7 +1,8 @@
-"""Tells text that a machine drew at random from text that a person wrote.
+"""Finds long random values. Each is a secret, unless what stands beside it shows a hash or an id.
 
-Entropy would not tell: a long tensor name has as much as a key. So each pair of neighbouring
-characters gets points, roughly the bits by which it is likelier in random text than in a name.
+Entropy cannot tell a key from a name, since a long tensor name has as much. So each pair of
+neighbouring characters gets a score: roughly the bits by which it is likelier in random text than
+in a name. A word is random if some stretch of it scores high enough.
 """
 
 import re
@@ -9,37 +10,15 @@ import string
 from bisect import bisect_right
 from collections.abc import Iterator
 from functools import cache, cached_property, lru_cache
-from typing import Literal, NamedTuple
 
 import numpy as np
 
-# JOINED provenance.patterns:
-# What the rules for secrets have in common.
+_SHORTEST_KEY, _LONGEST_KEY = 16, 4096
+_SUSPICIOUS, _LIKELY, _CERTAIN = 20, 26, 34  # Scores.
+_REACH = 400  # How far from a value its name is looked for. The limit keeps the time linear.
 
-Syntax = Literal["code", "settings", "data"]
-"""A bare word is a variable in code, and a value in settings. Data looks random by nature."""
+# What is random
 
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-
-
-class Span(NamedTuple):
-    start: int
-    end: int
-    rule: str
-
-
-def words_of(name: str) -> str:
-    """`hubToken2` and `HUB_TOKEN` both give "hub token"."""
-    return " ".join(_WORD.findall(name)).lower()
-
-
-# JOINED provenance.randomness:
-# Tells text that a machine drew at random from text that a person wrote.
-#
-# Entropy would not tell: a long tensor name has as much as a key. So each pair of neighbouring
-# characters gets points, roughly the bits by which it is likelier in random text than in a name.
-
-_SUSPICIOUS, _LIKELY, _CERTAIN = 20, 26, 34
 _SEPARATORS = "_-./~%"
 _IN_VALUE = string.ascii_letters + string.digits + "+" + _SEPARATORS
 
@@ -74,6 +53,7 @@ _FOLLOWERS = {
     "z": ("e", "ai"),
 }
 _HEX = re.compile(rb"(?i)[\da-f]{20,}|[\da-f]{4,}+(?:-[\da-f]{4,}+){3,}")
+# A word with symbols in it, as a password generator makes them, after any `NAME=` or `--flag=`.
 _PUNCTUATED = (
     rb"""(?=[\w()=+-]*+[!@#$%^&*])(?:[A-Z_]{3,}=|--[\w-]+=)?+"""
     rb"""([\w()=+!@#$%^&*-]{16,200}+)(?![^\s"'`\\])"""
@@ -85,31 +65,83 @@ _JARGON = re.compile(
     r"|^[a-z]+20[0-3]\d[a-z]+$|^[AC-IK-NP-TVWY]{20,}$"
     r"|(?i:([cdeptv]p\d\d?){2,}|e\dm\d(fnu?z?)?|[acgt]{12,})"
 )
+# What stays of a word around its random part: a flag, a URL's host and folders, a file's suffix.
+_PLAIN_START = re.compile(
+    r"(?:-p|[-+])?(?://|[~.]*/(?=[a-z]{2}))?(?:(?:[a-z_-]{2,20}\d{0,2}|v\d|d|[A-Z]?\d{4,})[./])*+"
+)
+_PLAIN_END = re.compile(r"(?:[./][a-z_-]{2,15})*[./]?$")
+
+# What is random, and yet no secret
+
+_PUBLIC_DATA = [
+    # A notebook's picture, and a data URL.
+    re.compile(rb"""image/[a-z]++\\?"\s*+:\s*+\[?(?:\s*+"(?:[\w+/=]|\\n)*+",?(?!:))++"""),
+    re.compile(rb";base64,[\w+/=\\]++"),
+    re.compile(rb"-----BEGIN (?:CERTIFICATE|[A-Z ]{0,9}PUBLIC KEY[A-Z ]{0,9})-----[^-]*+-----END"),
+    re.compile(rb" AAAA[BCE][23][NV][zj][\w+/]++"),  # An SSH public key.
+    re.compile(rb" h1:[\w+/]{43}="),  # go.sum
+]
+_UUID = re.compile(r"(?i)[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}")
+_FILE_PATH = re.compile(r"(?:[~.]*/[a-z_.-]{2,}|[a-z_-]{4,}|(?:s3|gs|hf|file):/)/")
+_URL = re.compile(r"(?i)(http|ws)s?://|url|\bapi\b|\.com/|/v\d/")
+_REPOSITORY = re.compile(r"git|hugging|/(blob|tree|commits?|raw|resolve)/")
+_FILE_NAME = re.compile(r"[\w/+.-]*\.[a-z][a-z\d]{1,10}(?![\w./@-])")
+# A git command, a patch's header, `action@…`, `package.tgz#…`, and a hash's version, as in "1-…".
+_BEFORE_HASH = re.compile(r'(\bgit [^;&|:#]*|^index (\w+\.\.)?|\w[@#]|"\d-)$')
+# A file's own name, the output of `sha256sum`, and the key of a record.
+_AFTER_HASH = re.compile(rf'{_FILE_NAME.pattern}| [ *][\w-]*[./][\w./-]+\r?(\n|$)|": \{{')
+# These three are matched against `words_of(name)`. The first overrules the others.
+_SECRET_NAME = re.compile(
+    r"(?<!cache )(?<!public )(key|token|secret|password|hook)s?\b"
+    r"|\b(auth|authorization|bearer|cookie|credentials?|hmac|login|pass|salt|session)\b|\bapi ?$"
+)
+_HASH_NAME = re.compile(
+    r"\b(sha|md|blake|hash|checksum|digest|fingerprint|etag|integrity|commit|revision)(e?s)?\b"
+    r"|\b((uu|gu|[oqu])?id[sx]?|(cache|public) key|widgets|authorship tag)$"
+)
+_HEX_NAME = re.compile(
+    r"\b(rev|ref|checkout|merge base|version|tag|sum|snapshot|name|model|run|dir|path|file)s?$"
+)
+# What may stand between a name and its value: `REVISION: Final[str] = "…"`.
+_FILLER = re.compile(r"(?i)str|final|optional|none|type|default|value|hard|or|is|at|[bfr]")
+_FLAG_AT_END = re.compile(r"""--[\w.-]+["',\s\\]*$""")
+
+_ESCAPE = re.compile(rb"\\(?:u[\da-fA-F]{4}|x[\da-fA-F]{2}|[a-z\\])")
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 
-@lru_cache(maxsize=4096)
-def looks_random(word: str) -> bool:
-    """The less a word is spelled like a name, the fewer points it needs."""
-    points = int(_running_points(_JARGON.sub(" ", word).encode()).max(initial=0))
-    if word.islower() and not re.search(r"[a-z\d]{14}", word):  # llama3_8b_lr3e-4
-        return points >= 1.5 * _CERTAIN
-    if re.search(r"[A-Z][a-z]{4}", word):  # Mxfp4HfQuantizer
-        return points >= _CERTAIN
-    is_unbroken = re.search(r"[A-Za-z\d]{20}", word) and len(set(word)) > 10
-    return points >= (_SUSPICIOUS if is_unbroken else _LIKELY)
+def find_random_values(data: bytes, *, in_code: bool) -> Iterator[tuple[int, int]]:
+    """The start and the end of each value that counts as a secret."""
+    # What is dealt with gets overwritten in place, so that all offsets stay.
+    for pattern in (*_PUBLIC_DATA, _ESCAPE):
+        data = pattern.sub(lambda match: b";" * len(match[0]), data)
+    text, without_hex = data.decode("latin-1"), bytearray(data)
+    context = _Context(text)
+    for start, end in _hex_runs(data):
+        without_hex[start:end] = b" " * (end - start)
+        if not context.shows_hash_or_id(start, end, is_hex=True):
+            yield start, end
+    data = bytes(without_hex)
+    for start, end in (*_random_words(data, text), *_punctuated_words(data, in_code=in_code)):
+        if not context.shows_hash_or_id(start, end, is_hex=False):
+            yield start, end
 
 
 def has_random_part(text: str) -> bool:
     data = text.encode(errors="replace")
-    return any(hex_runs(data)) or any(suspicious_words(data))
+    return any(_hex_runs(data)) or any(_suspicious_words(data))
 
 
-def hex_runs(data: bytes) -> Iterator[tuple[int, int]]:
-    """Hex has too few letters to be judged by its pairs, and no word is that long in them."""
+def words_of(name: str) -> str:
+    """`hubToken2` and `HUB_TOKEN` both give "hub token"."""
+    return " ".join(_WORD.findall(name)).lower()
+
+
+def _hex_runs(data: bytes) -> Iterator[tuple[int, int]]:
+    """Hex has too few letters to be scored by pairs, but no word has 20 hex digits in a row."""
     # `re` finds a literal many times faster than a class of characters.
-    for near in re.finditer(
-        rb"xxxxxxxxxxxxxxxxxxxx+", data.translate(_mask(string.hexdigits + "-"))
-    ):
+    masked = data.translate(_mask(string.hexdigits + "-"))
+    for near in re.finditer(rb"xxxxxxxxxxxxxxxxxxxx+", masked):
         for run in _HEX.finditer(data, *near.span()):
             digits = run[0].replace(b"-", b"").lower()
             is_number = len(digits.translate(None, string.digits.encode())) < 2
@@ -118,9 +150,9 @@ def hex_runs(data: bytes) -> Iterator[tuple[int, int]]:
                 yield run.span()
 
 
-def suspicious_words(data: bytes) -> Iterator[tuple[int, int]]:
-    """The words that are worth a call of `looks_random`, found in one pass over a whole file."""
-    is_high = _running_points(data) >= _SUSPICIOUS
+def _suspicious_words(data: bytes) -> Iterator[tuple[int, int]]:
+    """The words that are worth a call of `_looks_random`, found in one pass over a whole file."""
+    is_high = _stretch_scores(data) >= _SUSPICIOUS
     mask, end = data.translate(_mask(_IN_VALUE)) + b" ", 0
     for position in np.flatnonzero(is_high[1:] & ~is_high[:-1]).tolist():
         if position >= end:
@@ -128,18 +160,43 @@ def suspicious_words(data: bytes) -> Iterator[tuple[int, int]]:
             yield mask.rfind(b" ", 0, position) + 1, end
 
 
-def punctuated_words(data: bytes, *, in_code: bool) -> Iterator[tuple[int, int]]:
+def _random_words(data: bytes, text: str) -> Iterator[tuple[int, int]]:
+    """The random part of each word, with any base64 padding."""
+    for start, end in _suspicious_words(data):
+        head = _PLAIN_START.match(text, start, end)
+        tail = _PLAIN_END.search(text, max(start, end - 100), end)
+        assert head and tail
+        start, end = head.end(), tail.start()
+        padding = re.match(r"==?(?![\w\"'])|==?(?=[\"']\W)", text[end : end + 4] + " ")
+        end += len(padding[0]) if padding else 0
+        if end - start >= _SHORTEST_KEY and _looks_random(text[start:end][:_LONGEST_KEY]):
+            yield start, end
+
+
+def _punctuated_words(data: bytes, *, in_code: bool) -> Iterator[tuple[int, int]]:
     """A generated password is random without its symbols. In code, a bare one is a formula."""
     opening = rb"[\"'`]" if in_code else rb"[\"'`\s]"
     for word in re.finditer(opening + _PUNCTUATED, b" " + data):
-        if looks_random(re.sub(r"[\W_]", "", word[1].decode())):
+        if _looks_random(re.sub(r"[\W_]", "", word[1].decode())):
             yield word.start(1) - 1, word.end(1) - 1
 
 
-def _running_points(data: bytes) -> np.ndarray:
-    """For each pair, the most points of any stretch that ends with it."""
+@lru_cache(maxsize=4096)
+def _looks_random(word: str) -> bool:
+    """The less a word is spelled like a name, the lower the score that it needs."""
+    score = int(_stretch_scores(_JARGON.sub(" ", word).encode()).max(initial=0))
+    if word.islower() and not re.search(r"[a-z\d]{14}", word):  # llama3_8b_lr3e-4
+        return score >= 1.5 * _CERTAIN
+    if re.search(r"[A-Z][a-z]{4}", word):  # Mxfp4HfQuantizer
+        return score >= _CERTAIN
+    is_unbroken = re.search(r"[A-Za-z\d]{20}", word) and len(set(word)) > 10
+    return score >= (_SUSPICIOUS if is_unbroken else _LIKELY)
+
+
+def _stretch_scores(data: bytes) -> np.ndarray:
+    """For each character, the highest score of any stretch that ends with it."""
     codes = np.frombuffer(b" " + data, np.uint8).astype(np.uint16)
-    total = _table().take(codes[:-1] << 8 | codes[1:]).cumsum(dtype=np.int64)
+    total = _score_table().take(codes[:-1] << 8 | codes[1:]).cumsum(dtype=np.int64)
     return total - np.minimum.accumulate(total)
 
 
@@ -150,15 +207,15 @@ def _mask(characters: str) -> bytes:
 
 
 @cache
-def _table() -> np.ndarray:
+def _score_table() -> np.ndarray:
     table = np.full((256, 256), -(2**30), np.int32)  # Any other character ends a stretch.
     for first in _IN_VALUE:
         for second in _IN_VALUE:
-            table[ord(first), ord(second)] = _points(first, second)
+            table[ord(first), ord(second)] = _pair_score(first, second)
     return table.ravel()
 
 
-def _points(first: str, second: str) -> int:
+def _pair_score(first: str, second: str) -> int:
     if first in _SEPARATORS or second in _SEPARATORS:
         return -2
     if (first + second).isalnum() and first.isdigit() != second.isdigit():
@@ -174,121 +231,44 @@ def _points(first: str, second: str) -> int:
     return -2 if second.lower() in common else 1 if second.lower() in fair else 4
 
 
-# JOINED provenance.random_values:
-# A long random value is a secret, unless what stands beside it shows it to be a hash or an id.
+class _Context:
+    """Judges a random value by the text around it."""
 
-RULE = "random value"
-_SHORTEST_KEY, _LONGEST_KEY = 16, 4096
-_REACH = 400  # How far from a value its name is looked for. The limit keeps the time linear.
-
-# These are matched against the words of a name. The first overrules the others.
-_SECRET = re.compile(
-    r"(?<!cache )(?<!public )(key|token|secret|password|hook)s?\b"
-    r"|\b(auth|authorization|bearer|cookie|credentials?|hmac|login|pass|salt|session)\b|\bapi ?$"
-)
-_HASH = re.compile(
-    r"\b(sha|md|blake|hash|checksum|digest|fingerprint|etag|integrity|commit|revision)(e?s)?\b"
-    r"|\b((uu|gu|[oqu])?id[sx]?|(cache|public) key|widgets|authorship tag)$"
-)
-_HEX_NAME = re.compile(
-    r"\b(rev|ref|checkout|merge base|version|tag|sum|snapshot|name|model|run|dir|path|file)s?$"
-)
-# What may stand between a name and its value: `REVISION: Final[str] = "…"`.
-_FILLER = re.compile(r"(?i)str|final|optional|none|type|default|value|hard|or|is|at|[bfr]")
-_FLAG_AT_END = re.compile(r"""--[\w.-]+["',\s\\]*$""")
-
-_ESCAPE = re.compile(rb"\\(?:u[\da-fA-F]{4}|x[\da-fA-F]{2}|[a-z\\])")
-_PUBLIC_DATA = [
-    re.compile(rb"""image/[a-z]++\\?"\s*+:\s*+\[?(?:\s*+"(?:[\w+/=]|\\n)*+",?(?!:))++"""),
-    re.compile(rb";base64,[\w+/=\\]++"),
-    re.compile(rb"-----BEGIN (?:CERTIFICATE|[A-Z ]{0,9}PUBLIC KEY[A-Z ]{0,9})-----[^-]*+-----END"),
-    re.compile(rb" AAAA[BCE][23][NV][zj][\w+/]++"),  # An SSH public key.
-    re.compile(rb" h1:[\w+/]{43}="),  # go.sum
-]
-_UUID = re.compile(r"(?i)[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}")
-_PLAIN_START = re.compile(
-    r"(?:-p|[-+])?(?://|[~.]*/(?=[a-z]{2}))?(?:(?:[a-z_-]{2,20}\d{0,2}|v\d|d|[A-Z]?\d{4,})[./])*+"
-)
-_PLAIN_END = re.compile(r"(?:[./][a-z_-]{2,15})*[./]?$")
-_FILE_PATH = re.compile(r"(?:[~.]*/[a-z_.-]{2,}|[a-z_-]{4,}|(?:s3|gs|hf|file):/)/")
-_URL = re.compile(r"(?i)(http|ws)s?://|url|\bapi\b|\.com/|/v\d/")
-_REPOSITORY = re.compile(r"git|hugging|/(blob|tree|commits?|raw|resolve)/")
-_FILE_NAME = re.compile(r"[\w/+.-]*\.[a-z][a-z\d]{1,10}(?![\w./@-])")
-# A git command, a patch's header, `action@…`, `package.tgz#…`, and a hash's version, as in "1-…".
-_BEFORE_HASH = re.compile(r'(\bgit [^;&|:#]*|^index (\w+\.\.)?|\w[@#]|"\d-)$')
-# A file's own name, the output of `sha256sum`, and the key of a record.
-_AFTER_HASH = re.compile(rf'{_FILE_NAME.pattern}| [ *][\w-]*[./][\w./-]+\r?(\n|$)|": \{{')
-
-
-def find_random_values(data: bytes, *, in_code: bool) -> Iterator[Span]:
-    for pattern in (*_PUBLIC_DATA, _ESCAPE):
-        data = pattern.sub(lambda match: b";" * len(match[0]), data)
-    text, rest = _Text(data.decode("latin-1")), bytearray(data)
-    for start, end in hex_runs(data):
-        rest[start:end] = b" " * (end - start)
-        if not text.shows_hash_or_id(start, end, is_hex=True):
-            yield Span(start, end, RULE)
-    data = bytes(rest)
-    for start, end in (*_random_words(data, text.text), *punctuated_words(data, in_code=in_code)):
-        if not text.shows_hash_or_id(start, end, is_hex=False):
-            yield Span(start, end, RULE)
-
-
-def _random_words(data: bytes, text: str) -> Iterator[tuple[int, int]]:
-    """The host and the folders of a URL stay, and so do a full stop and a diff's sign."""
-    for start, end in suspicious_words(data):
-        head = _PLAIN_START.match(text, start, end)
-        tail = _PLAIN_END.search(text, max(start, end - 100), end)
-        assert head and tail
-        start, end = head.end(), tail.start()
-        padding = re.match(r"==?(?![\w\"'])|==?(?=[\"']\W)", text[end : end + 4] + " ")
-        end += len(padding[0]) if padding else 0
-        if end - start >= _SHORTEST_KEY and looks_random(text[start:end][:_LONGEST_KEY]):
-            yield start, end
-
-
-def _last_name(before: str) -> tuple[str, str]:
-    """The name that a value after `before` is given to, and what stands between the two."""
-    for name in reversed(list(re.finditer(r"-*+[A-Za-z][\w.-]*", before))):
-        if not _FILLER.fullmatch(name[0]):
-            return name[0], before[name.end() :]
-    return "", before
-
-
-class _Text:
     def __init__(self, text: str) -> None:
         self.text = text
 
     def shows_hash_or_id(self, start: int, end: int, *, is_hex: bool) -> bool:
+        """The nearest evidence decides: a path, the value's name, its section's, then its form."""
         above, _, before = self.text[max(start - _REACH, 0) : start].rpartition("\n")
         if not before.strip("\t \"'-") and (flag := _FLAG_AT_END.search(above[-80:])):
-            before = flag[0] + before.replace("-", " ")
+            before = flag[0] + before.replace("-", " ")  # Its flag is on the line above.
         after = self.text[end : end + _REACH]
         # `prefix` is the start of the value's own word: `run-`, or the first part of a path.
         prefix = re.split(r"""[\s"'`=,;(\[<>]|:(?!//|\d+/)""", before)[-1]
         name, gap = _last_name(before.removesuffix(prefix))
         own, section = words_of(name), words_of(self._section(start, before))
+
         if "/" in prefix and _is_in_path(prefix, after, is_hex):
             return True
-        if _SECRET.search(f"{own} {words_of(prefix)}"):
+        if _SECRET_NAME.search(f"{own} {words_of(prefix)}"):
             return False
         # After a comma comes the next argument, unless the name is a flag or a variable in quotes.
         is_set_by_next = gap[:2] in ('",', "',") and (name.isupper() or name.startswith("-"))
         if re.search(r"[;&#)]", gap) or ("," in gap and not is_set_by_next):
             own = ""
         names = [own, words_of(prefix[-12:]) if prefix[-1:] in ("-", "_") else ""]
-        if any(_HASH.search(n) or (is_hex and _HEX_NAME.search(n)) for n in names):
+        if any(_HASH_NAME.search(n) or (is_hex and _HEX_NAME.search(n)) for n in names):
             return True
-        if _SECRET.search(section):
+        if _SECRET_NAME.search(section):
             return False
-        if _HASH.search(section) or _UUID.fullmatch(self.text, start, end):
+        if _HASH_NAME.search(section) or _UUID.fullmatch(self.text, start, end):
             return True
         if is_hex:
             return bool(_BEFORE_HASH.search(before) or _AFTER_HASH.match(after))
-        return end - start > _LONGEST_KEY
+        return end - start > _LONGEST_KEY  # Embedded data.
 
     def _section(self, position: int, before: str) -> str:
-        """The name of the list or the mapping around a position, or a flag in the plural."""
+        """The name of the list or the mapping around a position, or a plural flag before it."""
         if flag := re.search(r"(--[\w-]+s)( [^\s;&|-]\S*+)++ $", before):
             return flag[1]
         opened = max(map(before.rfind, "[{"))
@@ -323,3 +303,11 @@ def _is_in_path(prefix: str, after: str, is_hex: bool) -> bool:
     if is_hex:
         return bool(in_repository or names_file or not _URL.search(prefix))
     return bool(in_repository and names_file)
+
+
+def _last_name(before: str) -> tuple[str, str]:
+    """The name that a value after `before` is given to, and what stands between the two."""
+    for name in reversed(list(re.finditer(r"-*+[A-Za-z][\w.-]*", before))):
+        if not _FILLER.fullmatch(name[0]):
+            return name[0], before[name.end() :]
+    return "", before

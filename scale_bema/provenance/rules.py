@@ -1,19 +1,29 @@
-"""Which paths may go into a snapshot, judged by name and place. Paths are relative to the root."""
+"""Which paths go into a snapshot: the user's settings, and our rules by name and place.
+
+Paths are relative to the project's root.
+"""
 
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path, PurePosixPath
 
 from scale_bema import file_names
+from scale_bema.errors import InputError
 from scale_bema.provenance.manifest import MANIFEST, RECORDS, SECRET
-from scale_bema.provenance.randomness import Syntax
+from scale_bema.provenance.secrets import Syntax
 from scale_bema.provenance.store import STAGING_PREFIX
 
+MB = 1_000_000
+
+# Reasons for leaving a path out, as the manifest stores them.
+OVER_FILE_CAP, OVER_TOTAL_CAP = SIZE_CAPS = ("larger than max_file_mb", "over max_total_mb")
 BEHIND_LINK = "behind a link"
 CACHE, ENVIRONMENT, SNAPSHOT = NEVER_CODE = ("cache", "virtual environment", "earlier snapshot")
 
+# Kinds of files and folders, by name.
 _SHELL = re.compile(r"(?i).*\.(sh|bash|zsh|slurm|sbatch|sub|pbs|mk)|(docker|make|just)file(\..*)?")
 _CODE = re.compile(
     r"(?i).*\.(py|pyi|pyx|pxd|ipynb|c|cc|cpp|cxx|h|hpp|cu|cuh|hip|rs|go|jl|lua|r|js|ts|java|scala"
@@ -23,17 +33,18 @@ _CONFIG = re.compile(
     r"(?i).*\.(ya?ml|json|json5|jsonnet|hjson|toml|ini|cfg|conf|gin|properties|xml)"
     r"|\.env\.(example|sample|template)"
 )
-# Scripts source these for plain settings too, so their values decide and not their names.
+# Scripts also source such files for plain settings, so a tracked one is judged by its contents.
 _ENV = re.compile(
     r"(?i)(?P<private>\.env(rc)?|\.env[._-](?!example$|sample$|template$).*|\.deepspeed_env"
     r"|\.?(.*[._-])?(secrets?|credentials?|api[_-]?keys?)\.(sh|env))|.*\.env"
 )
+# Their contents look random by nature.
 _DATA = re.compile(
     r"(?i).*\.(png|jpe?g|gif|webp|ico|svg|pdf|ttf|otf|woff2?|wav|mp[34]|tiktoken|model|spm)"
     r"|(.*[._-])?(vocab\.(json|txt|bpe)|merges\.txt|(tokenizer|tekken)\.json|ignore-revs)"
 )
 _PROJECT_TEXT = re.compile(r"(?i).*\.(md|rst|txt|in|lock|typed)|\.git(ignore|modules)|hostfile")
-_SECRET = re.compile(
+_SECRET_FILES = re.compile(
     r"(?i).*\.(pem|key|p12|pfx|jks|keystore|ppk|kdbx|keytab|tfvars|tfstate)|id_(rsa|dsa|ecdsa|ed25519)"
     r"|[._]netrc|\.(pypirc|npmrc|pgpass|git-credentials|htpasswd|s3cfg|boto)|kubeconfig|kaggle\.json"
     r"|\.?(.*[._-])?(secrets?|credentials?|api[_-]?keys?)(\.(json|ya?ml|toml|ini|cfg|txt))?"
@@ -47,6 +58,43 @@ _CACHES = re.compile(
 _OUTPUT_FOLDERS = re.compile(r"outputs?|runs|results|logs|checkpoints|checkpoint-\d+|multirun")
 _TRACKER_FOLDERS = re.compile(r"(.*/)?(wandb/(offline-)?run-[^/]*|mlruns|lightning_logs)")
 _OUTPUT_FILES = re.compile(rf".*\.safetensors|.*tfevents.*|{re.escape(file_names.ATTEMPTS)}")
+
+
+@dataclass
+class SnapshotConfig:
+    """The copy of the code that global rank 0 takes at each launch."""
+
+    enabled: bool = True
+    """Take a snapshot at each launch."""
+
+    dir: str | None = None
+    """Folder for snapshots. Default: $CODE_SNAPSHOT_DIRNAME, or else the run's `code/`."""
+
+    include: list[str] = field(default_factory=list)
+    """Folders and files to copy, relative to the project's root. Default: the whole project."""
+
+    max_file_mb: float = 10.0
+    """Larger files are left out and listed in the manifest."""
+
+    max_total_mb: float = 200.0
+    """Cap on all files together. Code is taken first, then the rest from small to large."""
+
+    allow: list[str] = field(default_factory=list)
+    """Files and folders to copy as they are, which would otherwise be redacted or left out."""
+
+    def __post_init__(self) -> None:
+        for name in ("max_file_mb", "max_total_mb"):
+            if not getattr(self, name) > 0:
+                raise InputError(f"A snapshot's {name} must be above 0, not {getattr(self, name)}.")
+        for name, paths in (("include", self.include), ("allow", self.allow)):
+            if isinstance(paths, str):
+                raise InputError(f"A snapshot's {name} is a list: write [{paths!r}].")
+            for path in map(PurePosixPath, paths):
+                if path.is_absolute() or ".." in path.parts:
+                    raise InputError(
+                        f"A snapshot cannot {name} {str(path)!r}: name a path inside the project, "
+                        "relative to its root."
+                    )
 
 
 def is_code(path: str) -> bool:
@@ -106,10 +154,11 @@ class PathFilter:
         """What to skip (`path`, or a whole folder above it) and why. None keeps the file."""
         folder, _, name = path.rpartition("/")
         if skipped := self._skipped_folder(folder):
+            # A tracked file is named on its own, since the user may expect it in the copy.
             return (path, skipped[1]) if tracked else skipped
         if path in self._exclude:
             return path, "output"
-        if _SECRET.fullmatch(name) or (not tracked and is_private_env(name)):
+        if _SECRET_FILES.fullmatch(name) or (not tracked and is_private_env(name)):
             return path, SECRET
         if tracked or is_code(path):
             return None
@@ -143,12 +192,14 @@ class PathFilter:
         return (f"{folder}/", reason) if reason else None
 
     def _find_output_folder(self, folder: str) -> str | None:
+        """The outermost folder on the way to `folder` that holds a run's outputs."""
         if not folder:
             return None
         parent, _, name = folder.rpartition("/")
         if outer := self._output_folder(parent):
             return outer
         _, _, names = next(os.walk(self.root / folder), ("", [], []))
+        # A folder such as configs/runs/ holds settings.
         by_name = _OUTPUT_FOLDERS.fullmatch(name) and not folder.startswith("conf")
         return f"{folder}/" if by_name or any(map(_OUTPUT_FILES.fullmatch, names)) else None
 

@@ -1,22 +1,22 @@
-"""Takes a snapshot: find the project, list and read its files, add their history, store them."""
+"""Takes a snapshot: finds the project, lists and reads its files, adds diffs, and stores them."""
 
 import hashlib
 import json
 import logging
 import os
 import re
+import shlex
 import sys
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
 from scale_bema.errors import InputError
-from scale_bema.provenance import contents
-from scale_bema.provenance.config import SnapshotConfig
-from scale_bema.provenance.contents import refuse_if_altered, report_differences
+from scale_bema.provenance.contents import read_files, with_parent_folders
 from scale_bema.provenance.history import inherit_history, read_history
-from scale_bema.provenance.listing import Listing, Project, find_project, list_project
+from scale_bema.provenance.listing import Project, find_project, list_project
 from scale_bema.provenance.manifest import (
     MANIFEST,
     SECRET,
@@ -29,12 +29,13 @@ from scale_bema.provenance.manifest import (
     package_versions,
     read_manifest,
 )
-from scale_bema.provenance.rules import PathFilter
+from scale_bema.provenance.rules import NEVER_CODE, SIZE_CAPS, PathFilter, SnapshotConfig
 from scale_bema.provenance.secrets import load_scanner
 from scale_bema.provenance.store import File, Snapshot, write_named_snapshot, write_snapshot
-from scale_bema.text import first_few
+from scale_bema.text import first_few, printable
 
 FOLDER_VARIABLE = "CODE_SNAPSHOT_DIRNAME"
+_MAX_NAMED = 50
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ def take_snapshot(
 
     The copy goes into `config.dir`, or else $CODE_SNAPSHOT_DIRNAME, or else `default_dir`.
     `exclude` names outputs that lie inside the project. Call this on every rank: it makes no
-    collective call, and gives None off global rank 0. A failure is logged and gives None too.
+    collective call, and returns None off global rank 0. After a failure it warns and returns None.
     """
     config = config or SnapshotConfig()
     try:
@@ -91,27 +92,32 @@ def create_snapshot(
     chosen = config.dir or os.environ.get(FOLDER_VARIABLE) or default_dir
     folder = Path(chosen).expanduser().resolve()
     project = find_project(source)
-    load_scanner()
+    load_scanner()  # It loads while the files are listed.
     listing = list_project(project, PathFilter(project.root, config.include, [*exclude, folder]))
     named = folder / label if label and reuse else None
-    # A snapshot that is reused is compared with the project on its own terms.
+    # To compare like with like, allow what the snapshot that is reused has allowed.
     reused = read_manifest(named) if named and (named / MANIFEST).is_file() else None
     listing.allow(reused.allowed if reused else config.allow)
-    outer = read_manifest(project.root) if project.kind == "snapshot" else None
-    if outer:
-        listing.allow(outer.allowed)
-    files = contents.read_files(listing, config)
+    parent = read_manifest(project.root) if project.kind == "snapshot" else None
+    if parent:
+        listing.allow(parent.allowed)
+
+    files = read_files(listing, config)
     if not files:
         among = f" under {first_few(config.include)}" if config.include else ""
         raise InputError(f"{project.root} has no source or config file{among}.")
-    _warn_if_absent(Path(source), listing, files, config)
+    # A path that the user named is more likely mistyped or ignored than meant to be absent.
+    own = Path(source).expanduser().resolve().relative_to(project.root).as_posix()
+    if absent := _missing([*(config.include or [own]), *config.allow], among=files):
+        logger.warning("The snapshot holds nothing of: %s", first_few(absent))
 
     entries = {path: file.entry() for path, file in files.items()}
     redacted = {path for path, file in files.items() if file.original}
-    if outer:
-        redacted |= files.keys() & outer.redacted
-        listing.secrets += [secret for secret in outer.secrets if secret.path in redacted]
-        for left_out in set(outer.altered) - {*outer.redacted, *files}:
+    if parent:
+        # These files come from a snapshot, so what that one altered is altered here too.
+        redacted |= files.keys() & parent.redacted
+        listing.secrets += [secret for secret in parent.secrets if secret.path in redacted]
+        for left_out in set(parent.altered) - {*parent.redacted, *files}:
             listing.skip(left_out, SECRET)
         git, diffs = inherit_history(project.root, entries)
     else:
@@ -129,28 +135,20 @@ def create_snapshot(
         secrets=sorted(set(listing.secrets), key=astuple),
         allowed=sorted(listing.allowed & files.keys()),
     )
+
     if unaltered and not reused:  # Before the name is taken, so that the remedy works.
-        refuse_if_altered(manifest, stored_in=project.root if outer else None)
+        _refuse_if_altered(manifest, stored_in=project.root if parent else None)
     if named:
         snapshot = write_named_snapshot(named, files | diffs, manifest)
-        if unaltered:
-            refuse_if_altered(snapshot.record, stored_in=named)
-        allowed = contents.with_parent_folders(snapshot.record.allowed)
-        if reused and (late := [path for path in config.allow if str(Path(path)) not in allowed]):
-            logger.warning(
-                "%s was taken without allowing %s. For that, delete it or choose another name.",
-                label,
-                first_few(late),
-            )
-        if snapshot.record.files != entries:
-            changes = "; ".join(describe_changes(snapshot.record, manifest))
-            logger.warning("%s is reused, without the project's later changes: %s", label, changes)
+        if unaltered:  # What is stored may be older, or another job's.
+            _refuse_if_altered(snapshot.record, stored_in=named)
+        _warn_if_outdated(snapshot, manifest, config.allow if reused else [])
     else:
         path = folder / (f"{label}-{manifest.digest[:12]}" if label else manifest.digest[:12])
         snapshot = write_snapshot(
             path, files | diffs, manifest, lambda copy: _has_other_code(copy, files)
         )
-    report_differences(snapshot.record)
+    _warn_of_omissions(snapshot.record)
     return snapshot
 
 
@@ -176,12 +174,64 @@ def _has_other_code(snapshot: Path, files: Mapping[str, File]) -> bool:
     return not listing.paths.keys() <= files.keys()
 
 
-def _warn_if_absent(
-    source: Path, listing: Listing, files: Mapping[str, File], config: SnapshotConfig
-) -> None:
-    """A path that the user named is more likely mistyped or ignored than meant to be absent."""
-    own = source.expanduser().resolve().relative_to(listing.rules.root).as_posix()
-    present = contents.with_parent_folders(files)
-    named = [*(config.include or [own]), *config.allow]
-    if absent := [path for path in named if str(Path(path)) not in present]:
-        logger.warning("The snapshot holds nothing of: %s", first_few(absent))
+def _missing(paths: Sequence[str], among: Collection[str]) -> list[str]:
+    """Those of the files and folders in `paths` of which nothing is `among` these files."""
+    present = with_parent_folders(among)
+    return [path for path in paths if str(Path(path)) not in present]
+
+
+def _warn_if_outdated(snapshot: Snapshot, wanted: Manifest, allow: Sequence[str]) -> None:
+    """Say how a snapshot that is reused by name differs from one that would be taken now."""
+    if not_allowed := _missing(allow, among=snapshot.record.allowed):
+        logger.warning(
+            "%s was taken without allowing %s. For that, delete it or choose another name.",
+            snapshot.name,
+            first_few(not_allowed),
+        )
+    if snapshot.record.files != wanted.files:
+        logger.warning(
+            "%s is reused, without the project's later changes: %s",
+            snapshot.name,
+            "; ".join(describe_changes(snapshot.record, wanted)),
+        )
+
+
+def _refuse_if_altered(manifest: Manifest, stored_in: Path | None) -> None:
+    """`stored_in` is an existing snapshot in which the files are already altered."""
+    if not (paths := manifest.altered):
+        return
+    lines = {secret.path: f"{secret.path}:{secret.line}" for secret in reversed(manifest.secrets)}
+    remedy = (
+        f"Copy each as it is (--allow {printable(shlex.quote(paths[0]))}), leave it out if the job "
+        "does not read it (--exclude), or move the secret into the environment."
+    )
+    if stored_in:
+        remedy = f"Take it again from the project, under another name than {stored_in}. {remedy}"
+    raise InputError(
+        "The command was not started: it would run without what looks secret in "
+        f"{first_few([lines.get(path, path) for path in paths], _MAX_NAMED)}. {remedy}"
+    )
+
+
+def _warn_of_omissions(manifest: Manifest) -> None:
+    """Name what was redacted or left out. It reads only the manifest, so each reuse says it too."""
+    found, skipped = defaultdict(list), defaultdict(list)
+    for secret in manifest.secrets:
+        found[secret.path].append(f"{secret.path}:{secret.line} ({secret.rule})")
+    for path, reason in manifest.skipped.items():
+        if path not in found and not (path.endswith("/") and reason in NEVER_CODE):
+            skipped[reason].append(path)
+    lines = [
+        f"leaves out ({why}): {first_few(paths, _MAX_NAMED)}" for why, paths in skipped.items()
+    ]
+    # Format 1 names the redacted files, but not their lines.
+    for path in dict.fromkeys([*found, *manifest.redacted]):
+        change = "leaves out, for a secret," if path in manifest.skipped else "has REDACTED in"
+        lines.append(f"{change} {first_few(found[path], _MAX_NAMED) or printable(path)}")
+    for line in lines:
+        logger.warning("The snapshot %s", line)
+    if found or manifest.redacted or skipped.keys() - SIZE_CAPS:
+        logger.warning(
+            "To copy a file as it is, name it in the snapshot's `allow`. The full list is in %s.",
+            MANIFEST,
+        )

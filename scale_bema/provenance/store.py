@@ -27,7 +27,7 @@ from scale_bema.provenance.manifest import (
 from scale_bema.text import first_few
 
 STAGING_PREFIX = ".unfinished-snapshot-"
-LAUNCH_VERSION = 1
+_LAUNCH_VERSION = 1
 
 logger = logging.getLogger(__name__)
 
@@ -77,12 +77,12 @@ def write_snapshot(
     has_other_code: Callable[[Path], bool],
 ) -> Snapshot:
     """Write the snapshot at `target`, unless an intact copy is there, and record the launch."""
-    target.parent.mkdir(parents=True, exist_ok=True)
     for copy in itertools.count(1):
         path = target if copy == 1 else target.with_name(f"{target.name}.{copy}")
         if not os.path.lexists(path) and _create(path, files, manifest):
             break
-        if _is_intact(path, files) and not has_other_code(path):
+        unchanged = (_is_same(f"{path}/{name}", file.entry()) for name, file in files.items())
+        if (path / MANIFEST).is_file() and all(unchanged) and not has_other_code(path):
             _record_launch(path, manifest.launch)
             _write_json(path / MANIFEST, manifest.to_json())
             break
@@ -92,14 +92,13 @@ def write_snapshot(
 
 
 def write_named_snapshot(path: Path, files: Mapping[str, File], manifest: Manifest) -> Snapshot:
-    """Write the snapshot at `path`, unless one of any code is there, and record the launch."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    """Write the snapshot at `path`, unless any snapshot is there, and record the launch."""
     if not os.path.lexists(path) and _create(path, files, manifest):
         return Snapshot(path, manifest)
     if not (path / MANIFEST).is_file():
         raise InputError(f"{path} exists and has no {MANIFEST}. Move it, or choose another name.")
     stored = read_manifest(path)
-    # Unlike a name made from the content, this one cannot be given to a fresh copy.
+    # The user chose this name, so an edited copy cannot be replaced by a fresh one beside it.
     if edited := [n for n, entry in stored.files.items() if not _is_same(f"{path}/{n}", entry)]:
         logger.warning("These were changed in %s after it was taken: %s", path, first_few(edited))
     _record_launch(path, manifest.launch)
@@ -107,7 +106,8 @@ def write_named_snapshot(path: Path, files: Mapping[str, File], manifest: Manife
 
 
 def _create(path: Path, files: Mapping[str, File], manifest: Manifest) -> bool:
-    """False if another process has just made the same snapshot."""
+    """Write it aside and rename it. False if another process has just taken that name."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     staging = path.with_name(STAGING_PREFIX + uuid.uuid4().hex)
     try:
         for folder in {name.rpartition("/")[0] for name in files}:
@@ -135,11 +135,6 @@ def _write(path: str, file: File) -> None:
         copy.write(file.data)
 
 
-def _is_intact(snapshot: Path, files: Mapping[str, File]) -> bool:
-    unchanged = (_is_same(f"{snapshot}/{name}", file.entry()) for name, file in files.items())
-    return (snapshot / MANIFEST).is_file() and all(unchanged)
-
-
 def _is_same(path: str, entry: FileEntry) -> bool:
     try:
         mode = os.lstat(path).st_mode
@@ -156,7 +151,7 @@ def _record_launch(snapshot: Path, launch: Launch) -> None:
     """Each launch gets a file of its own, so none needs a lock."""
     stamp = re.sub(r"[^\dT]", "", launch.time[:26])
     path = snapshot / RECORDS / "launches" / f"{stamp}-{uuid.uuid4().hex[:6]}.json"
-    _write_json(path, {"version": LAUNCH_VERSION, **asdict(launch)})
+    _write_json(path, {"version": _LAUNCH_VERSION, **asdict(launch)})
 
 
 def _write_json(path: Path, fields: Mapping[str, Any]) -> None:

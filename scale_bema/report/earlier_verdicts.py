@@ -10,7 +10,7 @@ from scale_bema.averaging.methods import METHODS
 from scale_bema.export.record import read_record
 from scale_bema.export.verdict import Verdict
 from scale_bema.file_names import BEMA_MODEL, BEST_MODEL, POWER_MODEL, TUNED_MODEL, TUNING
-from scale_bema.report import records
+from scale_bema.report.records import read_stored, validated
 from scale_bema.text import against
 
 
@@ -92,11 +92,11 @@ def earlier_verdict(
         )
         if tuning.unseen:
             scores, examples = tuning.unseen, f"{examples} that took no part in tuning"
-    elif power.get("step") in steps and "checkpoints" not in power:  # not `scale-bema average`'s
+    elif power.get("step") in steps and "checkpoints" not in power:  # Not `scale-bema average`'s.
         kind, verdict = "power", EarlierVerdict(power["step"], str(_Trial("power")), POWER_MODEL)
     else:
         verdict = EarlierVerdict(step, str(_Trial(kind)), BEMA_MODEL)
-        if kind in METHODS and kind not in scores:  # a Trainer logs every method as "bema"
+        if kind in METHODS and kind not in scores:  # A Trainer logs every method as "bema".
             kind = "bema"
 
     if kind in scores and "live" in scores:
@@ -104,7 +104,7 @@ def earlier_verdict(
         loses = math.isnan(score) or (score < live if verdict.maximize else score > live)
         figures = f"is {against(score, live)} for the live weights"
         evidence = f"On {examples}, the {verdict.metric} of {verdict.folder}/ {figures}."
-    else:  # those releases advised against an unchecked bema/ too
+    else:  # Those releases advised against an unchecked bema/ too.
         loses = verdict.folder == BEMA_MODEL and bool(live_folder)
         evidence = f"No figure compares {verdict.folder}/ with the live weights."
     if loses:
@@ -117,5 +117,5 @@ def _current_tuning(run: Path, steps: set[int], logged_step: int) -> _Tuning | N
     """None unless both `tuned/` and its record are there, and of the run's end."""
     if read_record(run / TUNED_MODEL).get("step") not in steps or not (run / TUNING).exists():
         return None
-    tuning = records.validated(_Tuning, records.read(run / TUNING), str(run / TUNING))
+    tuning = validated(_Tuning, read_stored(run / TUNING), str(run / TUNING))
     return tuning if tuning.step in {*steps, logged_step} else None

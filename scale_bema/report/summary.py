@@ -1,4 +1,4 @@
-"""What the report says of one run's folder."""
+"""Whether a run has ended, and if so its verdict. The run chose the weights; nothing here does."""
 
 import math
 import shlex
@@ -13,18 +13,26 @@ from scale_bema.export.record import read_record, which_weights
 from scale_bema.export.verdict import Verdict
 from scale_bema.file_names import BEMA_MODEL, LIVE_MODEL, MERGED_MODEL
 from scale_bema.metrics.log_history import TRAINER_STATE
-from scale_bema.report import records
 from scale_bema.report.earlier_verdicts import earlier_verdict
-from scale_bema.report.records import LIVE, Log, Weights, read_log
+from scale_bema.report.records import LIVE, Log, Weights, read_log, read_stored, validated
 
-# JOINED report.ending:
-# Whether a run has ended, and if so its verdict. The run chose the weights; nothing here does.
+__all__ = ["LIVE", "Run", "Weights", "read_run"]
 
 _MODELS = (*file_names.MODELS, file_names.TUNED_MODEL, file_names.POWER_MODEL)
 
 
+@dataclass(kw_only=True)
+class Run(Log):
+    name: str
+    status: str
+    verdict: Verdict | None
+    """None unless it is of the last step."""
+    lines: list[str]
+    """The verdict in the run's own words, or else how to get one."""
+
+
 @dataclass(frozen=True)
-class Plan:
+class _Plan:
     """What the trainer or Megatron's `pretrain` set out to do. Other programs record no plan."""
 
     steps: int
@@ -33,19 +41,48 @@ class Plan:
     lora: bool = False
 
 
-def read_plan(folder: Path) -> Plan | None:
-    planned = records.setting(records.read(folder / file_names.PRETRAIN_PLAN), "steps")
-    if type(planned) is int:
-        return Plan(planned, megatron=True)
-    config = records.read(folder / file_names.CONFIG)
-    planned, averages = records.setting(config, "steps"), records.setting(config, "bema", "enabled")
-    if type(planned) is int and type(averages) is bool:
-        lora = records.setting(config, "lora", "enabled") is True
-        return Plan(planned, averages=averages, lora=lora)
+def read_run(folder: Path, name: str) -> Run:
+    if (log := read_log(folder)) is None:
+        if not read_record(folder / file_names.BEMA_MODEL):
+            raise InputError(
+                f"{folder} is not the folder of a run: it has no {file_names.METRICS}, no "
+                f"{TRAINER_STATE} and no {file_names.BEMA_MODEL}/."
+            )
+        log = Log()
+    plan = _read_plan(folder)
+    verdict = _current_verdict(folder, log, plan)
+    lines = verdict.lines(folder) if verdict else _advice(folder, log, plan)
+    status = _status(folder, log, plan, verdict)
+    if log.damaged_lines:
+        status += f" {log.damaged_lines:,} line(s) of {file_names.METRICS} could not be read."
+    return Run(**vars(log), name=name, status=status, verdict=verdict, lines=lines)
+
+
+def _status(folder: Path, log: Log, plan: _Plan | None, verdict: Verdict | None) -> str:
+    where = f"step {log.last_step:,}" + (f" of {plan.steps:,}" if plan else "")
+    if plan and verdict and log.last_step >= plan.steps:
+        return f"Finished at {where}."
+    if (folder / file_names.STOPPED).exists():
+        return f"Stopped at {where}; the same command goes on from there."
+    if log.losses and math.isnan(log.losses[-1]):
+        return f"The training loss is not finite at {where}, the last one logged."
+    if plan:
+        return f"Not finished: logged up to {where}."
+    return f"Logged up to {where}." if log.last_step else "No losses are logged here."
+
+
+def _read_plan(folder: Path) -> _Plan | None:
+    match read_stored(folder / file_names.PRETRAIN_PLAN):
+        case {"steps": int(planned)}:
+            return _Plan(planned, megatron=True)
+    match read_stored(folder / file_names.CONFIG):
+        case {"steps": int(planned), "bema": {"enabled": bool(averages)}, **others}:
+            has_lora = isinstance(lora := others.get("lora"), dict) and lora.get("enabled") is True
+            return _Plan(planned, averages=averages, lora=has_lora)
     return None
 
 
-def current_verdict(folder: Path, log: Log, plan: Plan | None) -> Verdict | None:
+def _current_verdict(folder: Path, log: Log, plan: _Plan | None) -> Verdict | None:
     """The verdict of the last logged step, if the run ended there and wrote all its folders."""
     if plan:
         exited = plan.megatron and (folder / file_names.STOPPED).exists()
@@ -60,22 +97,23 @@ def current_verdict(folder: Path, log: Log, plan: Plan | None) -> Verdict | None
     elif not record or not _is_of_last_step(folder, record["step"], log, plan):
         return None
     elif "verdict" in record:
-        if record["verdict"] is None:  # withdrawn by a launch that went on
+        if record["verdict"] is None:  # A launch that went on has withdrawn it.
             return None
         name = f"The verdict in {folder / source / file_names.EXPORT_RECORD}"
-        verdict = records.validated(Verdict, record["verdict"], name)
+        verdict = validated(Verdict, record["verdict"], name)
         if verdict.step != record["step"]:
             raise InputError(f"{name} is not of the step of those weights, {record['step']}.")
-    else:
+    else:  # Earlier releases stored no verdict.
         step = log.last_step if plan else record["step"]
         losses = {w.kind: loss for w, loss in log.held_out.get(step, {}).items() if not w.average}
         return earlier_verdict(folder, step, losses, _live_folder(folder, step))
+    # A kill may have come between writing bema/ and merged/.
     shipped = read_record(folder / verdict.folder)
     return verdict if which_weights(shipped) == which_weights(record) else None
 
 
-def way_on(folder: Path, log: Log, plan: Plan | None) -> list[str]:
-    """What to say in place of a verdict."""
+def _advice(folder: Path, log: Log, plan: _Plan | None) -> list[str]:
+    """What to say in place of a verdict: which folders are stale, and how to get weights."""
     lines = []
     for name in _MODELS:
         step = read_record(folder / name).get("step")
@@ -89,12 +127,15 @@ def way_on(folder: Path, log: Log, plan: Plan | None) -> list[str]:
         step = max(saved)
         words = ["scale-bema", "export", str(saved[step].absolute())]
         words.append(f"--output_dir={folder.absolute() / f'step-{step}'}")
-        words += ["--weights=live"] * (not plan.averages) + ["--merge_adapter"] * plan.lora
+        if not plan.averages:
+            words.append("--weights=live")
+        if plan.lora:
+            words.append("--merge_adapter")
         lines.append(f"For the weights of step {step:,}: {shlex.join(words)}")
     return lines
 
 
-def _is_of_last_step(folder: Path, step: int, log: Log, plan: Plan | None) -> bool:
+def _is_of_last_step(folder: Path, step: int, log: Log, plan: _Plan | None) -> bool:
     """Whether `bema/`, which is of `step`, was written when the logged run ended.
 
     A lower step can be right: the best one under `load_best_model_at_end`, or one that leaves out
@@ -103,6 +144,7 @@ def _is_of_last_step(folder: Path, step: int, log: Log, plan: Plan | None) -> bo
     if plan is None:
         logs = [folder / file_names.METRICS, *folder.glob(f"checkpoint-*/{TRAINER_STATE}")]
         return step >= log.applied_steps or _is_newer(folder, logs)
+    # A run that began from another's checkpoint may have skipped steps before its log starts.
     unexplained = log.applied_steps - step
     launches = [folder / file_names.ATTEMPTS]
     return not unexplained or (0 < unexplained < log.first_step and _is_newer(folder, launches))
@@ -114,57 +156,11 @@ def _is_newer(folder: Path, others: Iterable[Path]) -> bool:
 
 
 def _live_folder(folder: Path, step: int) -> str:
-    """The trainer's, Megatron's or a Transformers Trainer's. Empty if there is none."""
+    """The name of the folder with the live weights of `step`. Empty if there is none."""
     # Megatron's checkpoint is complete only once its tracker names it.
     complete = {
         LIVE_MODEL: read_record(folder / LIVE_MODEL).get("step") == step,
-        f"iter_{step:07d}": records.read(folder / "latest_checkpointed_iteration.txt") == step,
+        f"iter_{step:07d}": read_stored(folder / "latest_checkpointed_iteration.txt") == step,
         f"checkpoint-{step}": (folder / f"checkpoint-{step}" / TRAINER_STATE).exists(),
     }
     return next((name for name in complete if complete[name] and (folder / name).is_dir()), "")
-
-
-# JOINED report.run:
-# What the report says of one run's folder.
-
-__all__ = ["LIVE", "Run", "Weights", "read_run"]
-
-
-@dataclass(kw_only=True)
-class Run(Log):
-    name: str
-    status: str
-    verdict: Verdict | None
-    """None unless it is current."""
-    lines: list[str]
-    """The verdict in the run's own words, or else how to get one."""
-
-
-def read_run(folder: Path, name: str) -> Run:
-    if (log := read_log(folder)) is None:
-        if not read_record(folder / file_names.BEMA_MODEL):
-            raise InputError(
-                f"{folder} is not the folder of a run: it has no {file_names.METRICS}, no "
-                f"{TRAINER_STATE} and no {file_names.BEMA_MODEL}/."
-            )
-        log = Log()
-    plan = read_plan(folder)
-    verdict = current_verdict(folder, log, plan)
-    lines = verdict.lines(folder) if verdict else way_on(folder, log, plan)
-    status = _status(folder, log, plan, verdict)
-    if log.damaged_lines:
-        status += f" {log.damaged_lines:,} line(s) of {file_names.METRICS} could not be read."
-    return Run(**vars(log), name=name, status=status, verdict=verdict, lines=lines)
-
-
-def _status(folder: Path, log: Log, plan: Plan | None, verdict: Verdict | None) -> str:
-    where = f"step {log.last_step:,}" + (f" of {plan.steps:,}" if plan else "")
-    if plan and verdict and log.last_step >= plan.steps:
-        return f"Finished at {where}."
-    if (folder / file_names.STOPPED).exists():
-        return f"Stopped at {where}; the same command goes on from there."
-    if log.losses and math.isnan(log.losses[-1]):
-        return f"The training loss is not finite at {where}, the last one logged."
-    if plan:
-        return f"Not finished: logged up to {where}."
-    return f"Logged up to {where}." if log.last_step else "No losses are logged here."

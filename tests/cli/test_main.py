@@ -39,6 +39,15 @@ def test_help_lists_the_commands(capsys):
     assert [name for name in COMMANDS if name not in output] == []
 
 
+@pytest.mark.parametrize(
+    "command", [*COMMANDS, "metrics attempts", "metrics check", "metrics dump"]
+)
+def test_a_listed_command_prints_its_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([*command.split(), "--help"])
+    assert capsys.readouterr().out.startswith(f"usage: scale-bema {command}")
+
+
 @pytest.mark.parametrize("argv", [[], ["nope"], ["metrics"], ["metrics", "check", "file"]])
 def test_wrong_usage(argv, capsys):
     with pytest.raises(SystemExit, match="2"):

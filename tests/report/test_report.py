@@ -4,7 +4,6 @@ import math
 import shlex
 import subprocess
 import sys
-from array import array
 
 import numpy as np
 import pytest
@@ -12,8 +11,7 @@ from matplotlib.figure import Figure
 
 from scale_bema.cli.main import main
 from scale_bema.report import plots
-from scale_bema.report.records import Log
-from scale_bema.report.summary import read_run
+from scale_bema.report.summary import Run, read_run
 from tests import SAMPLES
 from tests.report.runs import Page, make_run, shipped, write_exports
 
@@ -22,17 +20,17 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning:scale_bema", "error:
 LOSSES = {"live": 2, "ema": 3, "bema": 1}
 
 
-def drawn(panel, run):
-    """A panel's lines by label."""
-    axes = Figure().add_subplot()
-    assert panel(axes, run)
-    return axes, {line.get_label(): line.get_xydata().tolist() for line in axes.lines}
+def drawn(draw, run):
+    """A plot's axes, and its lines by label. The crosses have no label, but a group id."""
+    draw(axes := Figure().add_subplot(), [run])
+    lines = (line for line in axes.lines if len(line.get_xydata()))
+    return axes, {line.get_gid() or line.get_label(): line.get_xydata().tolist() for line in lines}
 
 
-def test_the_panels_show_the_runs_numbers(tmp_path):
+def test_the_plots_show_the_runs_numbers(tmp_path):
     held_out = {10: LOSSES | {"slow/dema": 4}, 30: LOSSES | {"ema": math.nan, "tuned": 0.5}}
     run = read_run(make_run(tmp_path / "run", held_out, resumes=[20]), "run")
-    axes, lines = drawn(plots.held_out, run)
+    axes, lines = drawn(plots.draw_held_out_loss, run)
     assert lines["BEMA"] == [[10, 1], [30, 1]] and lines["tuned"] == [[30, 0.5]]
     assert lines["DEMA (slow)"] == [[10, 4]] and lines["not finite"][0][0] == 30
     assert axes.collections[0].get_segments()[0][0, 0] == 20
@@ -44,8 +42,8 @@ def test_the_legend_is_not_cut_off(names, tmp_path):
     folder = make_run(tmp_path / "run", {10: losses, 30: losses}, resumes=[20])
     run = read_run(folder, "run" + "".join(names))
     for image in [
-        *plots.plots([run]).values(),
-        *plots.plots([run] * len(names or "ab")).values(),
+        *plots.plot_images([run]).values(),
+        *plots.plot_images([run] * len(names or "ab")).values(),
     ]:
         pixels = np.asarray(image)
         assert (pixels[:, [0, 1, -2, -1]] == 255).all() and (pixels[[0, 1, -2, -1]] == 255).all()
@@ -54,9 +52,10 @@ def test_the_legend_is_not_cut_off(names, tmp_path):
 def test_a_million_steps_are_thinned_without_losing_a_spike():
     losses = np.ones(10**6)
     losses[[123_456, 900_000]] = 501, np.nan
-    run = Log(array("d", np.arange(1.0, 10**6 + 1).tobytes()))
+    run = Run(name="run", status="", verdict=None, lines=[])
+    run.steps.frombytes(np.arange(1.0, 10**6 + 1).tobytes())
     run.losses.frombytes(losses.tobytes())
-    axes, lines = drawn(plots.training, run)
+    axes, lines = drawn(plots.draw_training_loss, run)
     means = lines["mean and range of 1,000 steps"]
     assert len(means) == 1000 and means[123] == [123_500.5, 1.5] and means[900][1] == 1
     assert axes.get_ylim()[1] >= 501 and [x for x, _ in lines["not finite"]] == [900_500.5]
@@ -75,7 +74,7 @@ def test_names_stay_text(tmp_path, capsys):
     assert {rf"It holds {average}\x1b at step 30.", "<i>", "<script>"} <= set(page.text)
     assert [source[:22] for source in page.images.values()] == ["data:image/png;base64,"] * 2
     assert "\x1b" not in capsys.readouterr().out
-    axes, _ = drawn(plots.held_out, read_run(run, name))
+    axes, _ = drawn(plots.draw_held_out_loss, read_run(run, name))
     assert f"BEMA ({average})" in [text.get_text() for text in axes.figure.legends[0].get_texts()]
 
 

@@ -16,9 +16,8 @@ from scale_bema.cli.main import main
 from scale_bema.metrics.attempts import next_attempt, record_attempt
 from scale_bema.provenance import Snapshot, SnapshotConfig, take_snapshot
 from scale_bema.provenance.manifest import read_manifest
-from scale_bema.report import differences as code_changes
 from scale_bema.report import plots
-from scale_bema.report.differences import compare
+from scale_bema.report.differences import compare, compare_code
 from scale_bema.report.summary import read_run
 from tests import SAMPLES
 from tests.report.runs import Page, make_run, shipped, write_exports, write_trainer_state
@@ -67,7 +66,8 @@ def test_each_run_has_one_colour_and_its_own_numbers(tmp_path):
             read_run(make_run(tmp_path / str(n), held_out, rows=rows), f"{'_' * 30}{n}{'x' * 30}")
         )
     training, held_out = Figure().add_subplot(), Figure().add_subplot()
-    assert plots.overlay_training(training, runs) and plots.overlay_held_out(held_out, runs)
+    plots.draw_training_loss(training, runs)
+    plots.draw_held_out_loss(held_out, runs)
     colours = {line.get_color(): line.get_ydata()[0] for line in training.lines}
     assert [*colours.values()] == [*range(8)]
     for colour, n in colours.items():
@@ -113,7 +113,7 @@ def test_a_diff_turns_one_file_into_the_other(seed, tmp_path):
     lines = [f"{choose.choice(['', '-- ', '++ ', '@@ '])}line {n % 9}\n" for n in range(60)]
     texts = ["".join(line for line in lines if choose.random() < 0.9) for _ in range(2)]
     old, new = (store(tmp_path / str(n), {"f": text}) for n, text in enumerate(texts))
-    [change] = code_changes.compare_code(old, new).files
+    [change] = compare_code(old, new).files
     patch = "\n".join(["--- a/f", "+++ b/f", *change.diff, ""])
     subprocess.run(["git", "apply"], input=patch, cwd=old.path, text=True, check=True)
     assert (old.path / "f").read_text() == texts[1]
@@ -149,7 +149,7 @@ def test_redacted_values_are_not_called_the_same(other, tmp_path, capsys):
 def test_diffs_are_limited(tmp_path):
     files = {"bytes": "x" * 1_000_001, "lines": "\n" * 10_001, "zeros": "\0"}
     files |= {f"file {n}": "x\n" * 500 for n in range(210)}
-    changes = code_changes.compare_code(store(tmp_path / "a", {}), store(tmp_path / "b", files))
+    changes = compare_code(store(tmp_path / "a", {}), store(tmp_path / "b", files))
     assert [len(file.diff) for file in changes.files] == [0] * 3 + [400] * 10 + [0] * 187
     assert changes.unlisted == 13 and all(file.note for file in changes.files)
 

@@ -156,6 +156,10 @@ def test_arithmetic_without_a_value_fails(check, expression):
     assert check(expression)[0] == 1
 
 
+def test_a_check_that_looks_like_a_flag_can_follow_two_hyphens(check):
+    assert check("--", '-data["accuracy"]<0')[0] == 0
+
+
 def test_all_checks_run_and_the_worst_decides(check):
     passing, failing = 'data["[red]a<b"]["1"] < 2', '5 < max(data["eval/loss"]) < 9'
     status, output = check(failing, "oops", passing)

@@ -1,9 +1,16 @@
-"""The checks of `scale-bema doctor`."""
+"""Say which versions, devices, engines and kernels work here, and how to fix those that do not.
 
+Exits with 1 if something is broken. An optional part that is merely absent is no failure.
+"""
+
+import json
 import platform
 import shutil
+import signal
 import subprocess
+import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib import import_module, metadata
 from importlib.util import find_spec
@@ -11,7 +18,10 @@ from typing import Literal, NamedTuple
 
 from packaging.requirements import Requirement
 
-FINDINGS_PREFIX = "\nscale-bema findings: "
+from scale_bema.cli.flags import Parser
+
+TIMEOUT_SECONDS = 300
+_FINDINGS_PREFIX = "\nscale-bema findings: "
 """Starts the line of findings in a check's output, where engines print too."""
 
 
@@ -26,6 +36,60 @@ class Check(NamedTuple):
     run: Callable[[], Iterator[Finding]]
     remedy: str
     """The advice to print if the check itself raises, crashes or hangs."""
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser(prog="scale-bema doctor", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"only these: {', '.join(CHECKS)}")
+    parts = parser.parse_args(argv).parts or list(CHECKS)
+    if unknown := [part for part in parts if part not in CHECKS]:
+        parser.error(f"there is no part {unknown[0]!r}. The parts are {', '.join(CHECKS)}")
+    broken = False
+    with ThreadPoolExecutor(4) as pool:
+        for findings in pool.map(_check_in_subprocess, dict.fromkeys(parts)):
+            for status, subject, detail, remedy in findings:
+                print(f"{status:<8}{subject:<12}{_one_line(detail)}", flush=True)
+                if remedy:
+                    print(f"{'':<20}-> {remedy}")
+                broken |= status == "broken"
+    return int(broken)
+
+
+def _check_in_subprocess(part: str) -> list[Finding]:
+    """A bad driver or a mismatched library may crash or hang the process that loads it."""
+    command = [sys.executable, "-P", "-m", __name__, part]  # This runs `_print_findings`.
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=TIMEOUT_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        problem = f"no answer within {TIMEOUT_SECONDS} s"
+    else:
+        _, marked, answer = done.stdout.rpartition(_FINDINGS_PREFIX)
+        if marked:
+            return [Finding(*finding) for finding in json.loads(answer.partition("\n")[0])]
+        if done.returncode < 0:
+            problem = f"the check crashed: {signal.strsignal(-done.returncode)}"
+        else:
+            last = done.stderr.strip().rpartition("\n")[2]
+            problem = f"the check ended with status {done.returncode}: {last}"
+    return [Finding("broken", part, problem, CHECKS[part].remedy)]
+
+
+def _print_findings(part: str) -> None:
+    findings: list[Finding] = []
+    try:
+        findings.extend(CHECKS[part].run())  # What it yields before an error is kept.
+    except Exception as error:
+        detail = f"{type(error).__name__}: {error}"
+        findings.append(Finding("broken", part, detail, CHECKS[part].remedy))
+    print(_FINDINGS_PREFIX + json.dumps(findings), flush=True)
+
+
+def _one_line(text: str) -> str:
+    """Messages of other libraries may be long, and hold anything."""
+    line = " ".join("".join(c if c.isprintable() else " " for c in text).split())
+    return line if len(line) <= 500 else f"{line[:500]}..."
 
 
 def _versions() -> Iterator[Finding]:
@@ -57,6 +121,7 @@ def _package(requirement: Requirement) -> Finding:
 
 
 def _extra(name: str) -> Finding:
+    """Checks the first requirement of the extra, which is the package that it is named for."""
     return _package(_requirements(name)[0])._replace(subject=name)
 
 
@@ -110,12 +175,12 @@ def _kernels() -> Iterator[Finding]:
         yield Finding("ok", "C kernels", "they are used on a CPU, in ranks that have one thread")
     else:
         remedy = "They need an x86-64 CPU with AVX2, and a C compiler when scale_bema is installed."
-        yield Finding("absent", "C kernels", "torch's own operations stand in", remedy)
+        yield Finding("absent", "C kernels", "torch's own operations are used instead", remedy)
     if (reason := kernels.why_not_fused(device)) is None:
         yield Finding("ok", "triton", "the fused kernels are used")
     else:
         remedy = "They need the triton that torch asks for, a C compiler, and SCALE_BEMA_TRITON≠0."
-        detail = f"{reason}; torch's own operations stand in"
+        detail = f"{reason}; torch's own operations are used instead"
         yield Finding("absent", "triton", detail, remedy if device == "cuda" else "")
 
 
@@ -139,7 +204,7 @@ def _mpi() -> Iterator[Finding]:
     if (found := _extra("mpi")).status != "ok":
         yield found
         return
-    import_module("mpi4py").rc.initialize = False
+    import_module("mpi4py").rc.initialize = False  # Outside a launcher, MPI_Init may hang.
     library = import_module("mpi4py.MPI").Get_library_version().partition("\n")[0].strip("\0")
     detail, launcher = f"{found.detail}, with {library}", _output("mpiexec", "--version")
     remedy = "Put that library's mpiexec first on PATH."
@@ -192,3 +257,6 @@ CHECKS = {
     "mpi": Check(_mpi, "Load your cluster's MPI module, or `pip install mpich`."),
     "tools": Check(_tools, "Install scale_bema again with pip."),
 }
+
+if __name__ == "__main__":
+    _print_findings(sys.argv[1])
