@@ -1,4 +1,4 @@
-"""Finds the secrets that are too short or too human to look random, by the name or command beside.
+"""Finds the secrets that are too short or too plain to look random, by their name or command.
 
 The patterns read a file in lower case, and each starts with a literal, which `re` finds many times
 faster than a choice of words. Repeats are bounded, so the time grows linearly with a line.
@@ -33,16 +33,17 @@ _ASSIGNMENT = rf"""(?P<name>(?:word|wd|phrase|d)?)
     | >(?=[^<>\s]{{1,200}}+</)                                   # XML
     | [ \t]++ )
   (?: (?P<quote>{_QUOTE})(?P<quoted>[^"'\n\\]{{4,200}}+)(?P=quote) | (?P<bare>
+      # In YAML, the rest of the line up to a comment
       (?(block)|(?<=:[ ])) [^\s"'`{{\[|>][^\r\n"'`\\,{{}}]{{3,200}}?
         (?=[ \t]{{0,80}}+(?:(?<=\s)\#|[\r\n]|\Z))
+      # Elsewhere one word, unless it is called or indexed
     | [^\s"'`\\,;&(){{}}\[\]=|<>][^\s"'`\\,;&(){{}}\[\]<]{{3,200}}+(?![(\[]) ))"""
 _ASSIGNMENTS = [
     re.compile(word + _ASSIGNMENT, re.VERBOSE) for word in ("key", "token", "secret", "pass", "pw")
 ]
 _NAME_CHARACTERS = string.ascii_letters + string.digits + "_.-"
 
-# Commands and calls that take a password, each with its rule's name. Kingfisher knows a few, but
-# `redact` loads it only for text that has a random part.
+# Commands and calls that take a password, each with its rule's name. Kingfisher misses most.
 _ARGUMENT = r"""(?P<value>[^\s"'`\\;&|)]{4,200}+)"""
 _SECOND_OF_PAIR = rf"\([^(),\n]{{1,80}}+, ?{_QUOTE}{_ARGUMENT}{_QUOTE}\)"
 _COMMANDS = {
@@ -62,9 +63,14 @@ _COMMANDS = {
 NO_VALUE = re.compile(r"(?i)|true|false|yes|no|null|none|~|<.*>|\[.*\]|\$\{.*\}|\$[A-Z_]+")
 # A variable, a template or a path says where the secret is kept, and the code needs that.
 _REFERENCE = re.compile(
-    r"^[$<{%!*&?@]\W*[A-Za-z_]*\d?([ ./:|)}>-]|\W*$)|^--[a-z]|^[~.]*/[a-z_.-]+(/|$)|\$[{(]|\{\w*\}"
-    r"|^(\$\w+|[A-Z]+\d?(_[A-Z]*\d?)+|[\w/.-]+\.[a-z]{2,5}|[a-z_]+(\.[a-z_]+)+)$"
+    r"^[$<{%!*&?@]\W*[A-Za-z_]*\d?([ ./:|)}>-]|\W*$)"  # $NAME, <name>, !env NAME, ???
+    r"|^--[a-z]"  # The next flag
+    r"|^[~.]*/[a-z_.-]+(/|$)"  # A path
+    r"|\$[{(]|\{\w*\}"  # ${...}, $(...) or {name}, anywhere in the value
+    r"|^(\$\w+|[A-Z]+\d?(_[A-Z]*\d?)+"  # $k8s_db, OPENAI_API_KEY
+    r"|[\w/.-]+\.[a-z]{2,5}|[a-z_]+(\.[a-z_]+)+)$"  # A file's name, args.hub_token
 )
+# What an example puts where the secret goes.
 _DUMMY = re.compile(
     r"(?ai)your|here|example|dummy|fake|placeholder|change.?me|replace|redacted|todo|xxx|\*\*\*|\.\.\."
     r"|^(\W*|[a-z_ -]*(pass(word|wd|phrase)?|pwd?|secret|key|token)([_ ][a-z_ ]+)?\W?"

@@ -14,7 +14,7 @@ from functools import cache, cached_property, lru_cache
 import numpy as np
 
 _SHORTEST_KEY, _LONGEST_KEY = 16, 4096
-_SUSPICIOUS, _LIKELY, _CERTAIN = 20, 26, 34  # Scores.
+_SUSPICIOUS, _LIKELY, _CERTAIN = 20, 26, 34  # Thresholds of a stretch's score.
 _REACH = 400  # How far from a value its name is looked for. The limit keeps the time linear.
 
 # What is random
@@ -58,12 +58,12 @@ _PUNCTUATED = (
     rb"""(?=[\w()=+-]*+[!@#$%^&*])(?:[A-Z_]{3,}=|--[\w-]+=)?+"""
     rb"""([\w()=+!@#$%^&*-]{16,200}+)(?![^\s"'`\\])"""
 )
-# What would pass for random: a short hash or a constant, a citation's key, a parallel layout,
-# an FP8 type, DNA and a protein.
+# What would pass for random.
 _JARGON = re.compile(
-    r"(?<![A-Za-z\d])(0x)?([\da-f]{7,}+|[\dA-F]{7,}+)[ULul]*(?![A-Za-z\d])"
-    r"|^[a-z]+20[0-3]\d[a-z]+$|^[AC-IK-NP-TVWY]{20,}$"
-    r"|(?i:([cdeptv]p\d\d?){2,}|e\dm\d(fnu?z?)?|[acgt]{12,})"
+    r"(?<![A-Za-z\d])(0x)?([\da-f]{7,}+|[\dA-F]{7,}+)[ULul]*(?![A-Za-z\d])"  # A hash or a constant
+    r"|^[a-z]+20[0-3]\d[a-z]+$"  # A citation's key
+    r"|^[AC-IK-NP-TVWY]{20,}$"  # A protein
+    r"|(?i:([cdeptv]p\d\d?){2,}|e\dm\d(fnu?z?)?|[acgt]{12,})"  # A parallel layout, an FP8 type, DNA
 )
 # What stays of a word around its random part: a flag, a URL's host and folders, a file's suffix.
 _PLAIN_START = re.compile(

@@ -80,7 +80,7 @@ def replace_secrets(data: bytes, spans: Sequence[Span]) -> bytes:
 
 @cache
 def load_scanner() -> Future["Scanner"]:
-    """Loads in the background: with an empty cache, compiling the rules takes seconds.
+    """Load Kingfisher in the background: with an empty cache, compiling its rules takes seconds.
 
     It scans offline. Only Kingfisher's `Validator`, which we never make, contacts a provider.
     """
@@ -211,8 +211,10 @@ def _with_flags(items: Sequence[Any]) -> Iterator[tuple[str, Any]]:
     for item in items:
         word = item if isinstance(item, str) else ""
         yield "" if word.startswith("--") else flag, item
-        is_name = re.fullmatch(r"--?[\w.-]+|[A-Z]+(_[A-Z]+)+", word)
-        flag = word if is_name else flag if flag.endswith("s") else ""
+        if re.fullmatch(r"--?[\w.-]+|[A-Z]+(_[A-Z]+)+", word):
+            flag = word
+        elif not flag.endswith("s"):
+            flag = ""
 
 
 def _hides_any_value(name: str, section: str = "") -> bool:

@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from scale_bema.cli.main import main
-from scale_bema.report.summary import LIVE, Weights, read_run
+from scale_bema.report.records import LIVE, Weights
+from scale_bema.report.summary import read_run
 from tests import SAMPLES
 from tests.metrics.logs import dump
 
