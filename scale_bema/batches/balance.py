@@ -11,12 +11,19 @@ from functools import cache
 import numpy as np
 from numpy.typing import ArrayLike
 
-FEW_ROWS = 512
-"""Up to here a heap is quick enough. A change reorders bins of equal tokens, and so moves bits."""
+MAX_HEAP_ROWS = 512
+"""`pack_rows` fills its bins with a heap up to this many rows, and with NumPy beyond.
+
+Both give the same bins, but bins of equal tokens come in a different order, and so go to different
+ranks. Changing this number would change the last bits of a run's gradients.
+"""
 
 
 def stable_argsort(values: np.ndarray) -> np.ndarray:
-    """Of small integers. NumPy's own stable sort lacks the vector instructions of its plain one."""
+    """`np.argsort(values, kind="stable")` for small integers, but faster.
+
+    Only NumPy's plain sort uses vector instructions, so each index is put in its value's low bits.
+    """
     bits = len(values).bit_length()
     return np.sort((values << bits) + np.arange(len(values))) & ((1 << bits) - 1)
 
@@ -51,26 +58,27 @@ def pack_rows(
     lengths = np.asarray(lengths, np.int64)
     longest_first = stable_argsort(-lengths)
     descending = lengths[longest_first]
-    deal = _deal if len(lengths) <= FEW_ROWS else _deal_vectorized
+    fill = _fill_with_heap if len(lengths) <= MAX_HEAP_ROWS else _fill_vectorized
 
     @cache
-    def dealt(rounds: int) -> tuple[np.ndarray, np.ndarray]:
-        return deal(descending, rounds * multiple)
+    def filled(rounds: int) -> tuple[np.ndarray, np.ndarray]:
+        return fill(descending, rounds * multiple)
 
     def fits(rounds: int) -> bool:
-        bin_of_row, tokens = dealt(rounds)
+        bin_of_row, tokens = filled(rounds)
         rows = np.bincount(bin_of_row, minlength=len(tokens))
         return bool(((tokens <= budget) | (rows == 1)).all())
 
+    # A round is `multiple` bins. The lower bound usually fits, and otherwise a search follows.
     fewest = max(1, math.ceil(np.minimum(lengths, budget).sum() / (budget * multiple)))
     most = math.ceil(len(lengths) / multiple)
     rounds = fewest if fits(fewest) else bisect_left(range(most), True, lo=fewest, key=fits)
-    bin_of_row, tokens = dealt(rounds)
+    bin_of_row, tokens = filled(rounds)
     fullest_first = stable_argsort(-tokens)
     return [longest_first[bin_of_row == index].tolist() for index in fullest_first[wanted]]
 
 
-def _deal(lengths: np.ndarray, bins: int) -> tuple[np.ndarray, np.ndarray]:
+def _fill_with_heap(lengths: np.ndarray, bins: int) -> tuple[np.ndarray, np.ndarray]:
     """Put each row in turn into the emptiest bin. Returns each row's bin, and each bin's tokens."""
     heap, chosen = [(0, index) for index in range(bins)], []
     for length in lengths.tolist():
@@ -81,8 +89,8 @@ def _deal(lengths: np.ndarray, bins: int) -> tuple[np.ndarray, np.ndarray]:
     return np.argsort(indices)[chosen], totals
 
 
-def _deal_vectorized(lengths: np.ndarray, bins: int) -> tuple[np.ndarray, np.ndarray]:
-    """The same bins as `_deal`, though in another order, filled many at a time."""
+def _fill_vectorized(lengths: np.ndarray, bins: int) -> tuple[np.ndarray, np.ndarray]:
+    """The same bins as `_fill_with_heap`, though in another order, filled many at a time."""
     # A bin's key has its tokens above its index, so that the first bin wins a tie.
     bits = bins.bit_length()
     keys, sizes = np.arange(bins), lengths << bits

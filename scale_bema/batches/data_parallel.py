@@ -1,7 +1,7 @@
 """The global batch, a data-parallel rank's share of it, a micro-batch and its log-probs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -10,27 +10,26 @@ from jaxtyping import Float, Float32, Int64, Integer
 from torch import Tensor
 from torch.nn.functional import pad
 
-from scale_bema.batches import fields as checked
 from scale_bema.batches.balance import balance_rows
 from scale_bema.batches.fields import (
     Checked,
+    check_argument,
     collate_fields,
     require_pad_id,
     require_positive,
     require_rank,
 )
 from scale_bema.batches.generation import PromptBatch, right_padded_fields
-from scale_bema.batches.rows import FILLER_LEN, RESPONSE_ALIGNED, PaddedBatch, round_up
+from scale_bema.batches.rows import FILLER_LEN, RESPONSE_ALIGNED, PaddedBatch, length_mask, round_up
 from scale_bema.errors import InputError
 from scale_bema.parallel.layout import Layout
 
-# JOINED batches.example:
-# One tokenised example, before any padding.
+PerResponseToken = Annotated[Float[Tensor, "batch response_len"] | None, RESPONSE_ALIGNED]
 
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """A prompt followed by its response."""
+    """A tokenised prompt followed by its response, before any padding."""
 
     tokens: Sequence[int] | np.ndarray
     """The token ids of both."""
@@ -58,10 +57,6 @@ class Example:
         return len(self.tokens) - self.prompt_len
 
 
-# JOINED batches.data_parallel:
-# The global batch, a data-parallel rank's share of it, a micro-batch and its log-probs.
-
-
 @dataclass(frozen=True, eq=False)
 class GlobalBatch(PaddedBatch):
     """Every row of one optimizer step."""
@@ -86,9 +81,9 @@ class GlobalBatch(PaddedBatch):
             loss_mask[row, : example.response_len] = weights
         own: dict[str, Any] = {
             "tokens": torch.from_numpy(tokens),
-            "attention_mask": (torch.arange(seq_len) < (prompts + responses)[:, None]).long(),
+            "attention_mask": length_mask(prompts + responses, seq_len).long(),
             "prompt_len": prompts,
-            "response_mask": (torch.arange(response_len) < responses[:, None]).long(),
+            "response_mask": length_mask(responses, response_len).long(),
             "loss_mask": torch.from_numpy(loss_mask),
             "pad_id": pad_id,
         }
@@ -123,10 +118,36 @@ class GlobalBatch(PaddedBatch):
         return local._as(RankBatch).pad_rows(rows_per_rank(len(self), layout, micro_batch_size))
 
 
-def rows_per_rank(rows: int, layout: Layout, micro_batch_size: int) -> int:
-    """The rows in each share of a global batch, fillers included."""
-    require_positive("micro_batch_size", micro_batch_size)
-    return round_up(rows, layout.data * micro_batch_size) // layout.data
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RLBatch(GlobalBatch):
+    """Rollouts, with the fields that PPO and GRPO need. Each field is None until it is known."""
+
+    rewards: Float[Tensor, " batch"] | None = None
+    """The reward of each whole response, and 0 on filler rows."""
+    token_rewards: PerResponseToken = None
+    """Rewards that fall on single tokens."""
+    advantages: PerResponseToken = None
+    returns: PerResponseToken = None
+    values: PerResponseToken = None
+    """The critic's estimates."""
+    old_log_probs: PerResponseToken = None
+    """Under the policy before this step's updates."""
+    ref_log_probs: PerResponseToken = None
+    """Under the reference policy."""
+    rollout_log_probs: PerResponseToken = None
+    """As the inference engine gave them, for correcting its difference from the trainer."""
+    kl: PerResponseToken = None
+    """The estimate of the divergence from the reference policy."""
+    expert_indices: Integer[Tensor, "batch seq_len layers top_k"] | None = None
+    """The experts that a MoE model chose in the rollout, for replaying its routing."""
+    pixel_values: list[Tensor | None] | None = None
+    """Each row's image patches."""
+    image_grid_thw: list[Tensor | None] | None = None
+    """The time, height and width of each row's images, in patches."""
+    uids: list[Any] | None = None
+    """Each row's id. Rollouts of one prompt may share one."""
+    metadata: dict[str, Any] = field(default_factory=dict)
+    """What holds for the whole batch. Every part gets all of it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -201,52 +222,17 @@ class ScoredBatch(Checked):
         return weighted_loss(self.log_probs, self.loss_mask)
 
 
+def rows_per_rank(rows: int, layout: Layout, micro_batch_size: int) -> int:
+    """The rows in each share of a global batch, fillers included."""
+    require_positive("micro_batch_size", micro_batch_size)
+    return round_up(rows, layout.data * micro_batch_size) // layout.data
+
+
 def check_log_probs(owner: str, value: Tensor, sizes: dict[str, int]) -> None:
     """Check that an argument `token_log_probs` has a float dtype, and `sizes` in their order."""
-    spec = replace(checked.tensor_specs(ScoredBatch)[0], name="token_log_probs", dims=tuple(sizes))
-    checked.check_tensor(owner, spec, value, sizes)
+    check_argument(owner, "token_log_probs", Float[Tensor, " ".join(sizes)], value, sizes)
 
 
 def weighted_loss(log_probs: Tensor, weights: Tensor) -> Tensor:
     # Filled and not just multiplied, because 0 × NaN is NaN.
     return -(log_probs.masked_fill(weights == 0, 0.0) * weights).sum()
-
-
-# JOINED batches.rl:
-# A batch for PPO, GRPO and their kin.
-
-PerResponseToken = Annotated[Float[Tensor, "batch response_len"] | None, RESPONSE_ALIGNED]
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class RLBatch(GlobalBatch):
-    """Rollouts, and what a step works out for them. Each field is None until it is known."""
-
-    rewards: Annotated[Float[Tensor, " batch"] | None, "0 on filler rows"] = None
-    """The reward of each whole response."""
-    token_rewards: PerResponseToken = None
-    """Rewards that fall on single tokens."""
-    advantages: PerResponseToken = None
-    returns: PerResponseToken = None
-    values: PerResponseToken = None
-    """The critic's estimates."""
-    old_log_probs: PerResponseToken = None
-    """Under the policy before this step's updates."""
-    ref_log_probs: PerResponseToken = None
-    """Under the reference policy."""
-    rollout_log_probs: PerResponseToken = None
-    """As the inference engine gave them, for correcting its difference from the trainer."""
-    kl: PerResponseToken = None
-    """The estimate of the divergence from the reference policy."""
-    expert_indices: Annotated[Integer[Tensor, "batch seq_len layers top_k"] | None, "as tokens"] = (
-        None
-    )
-    """The experts that a MoE model chose in the rollout, for replaying its routing."""
-    pixel_values: list[Tensor | None] | None = None
-    """Each row's image patches."""
-    image_grid_thw: list[Tensor | None] | None = None
-    """The time, height and width of each row's images, in patches."""
-    uids: list[Any] | None = None
-    """Each row's id. Rollouts of one prompt may share one."""
-    metadata: dict[str, Any] = field(default_factory=dict)
-    """What holds for the whole batch. Every part gets all of it."""

@@ -53,6 +53,7 @@ def describe_shapes(
             f"the prompt, not {response_len}."
         )
     padded = round_up(seq_len, layout.seq_multiple)
+    # The size of each named dimension: `whole` in the global batch, `micro` in a micro-batch.
     whole = {"batch": global_batch_size, "seq_len": seq_len, "response_len": response_len}
     rows = data_parallel.rows_per_rank(global_batch_size, layout, micro_batch_size)
     micro, examples = whole | {"batch": micro_batch_size}, micro_batch_size
@@ -61,7 +62,7 @@ def describe_shapes(
         multiple = math.lcm(layout.seq_multiple, width_multiple)
         fitting = packed.usable_tokens(max_tokens, multiple) // length
         share = math.ceil(global_batch_size / layout.data)
-        examples = math.ceil(share / math.ceil(share / max(1, fitting)))  # rows are evened out
+        examples = math.ceil(share / math.ceil(share / max(1, fitting)))  # Rows are evened out.
         padded = round_up(examples * length, multiple)
         micro |= {"batch": 1, "bounds": 1 + math.ceil(padded / length)}
     micro |= {

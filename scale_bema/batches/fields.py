@@ -1,4 +1,13 @@
-"""Building the tensors of a subclass's fields from lists of unpadded rows."""
+"""What the annotation of a batch's field means: how the field is checked, and how it follows rows.
+
+    Float[Tensor, "batch ..."]    a row for each example; `seq_len` and `response_len` are padded
+    list[...]                     an item for each example
+    anything else                 one value for the whole batch
+
+A tensor's annotation may carry a note for the table of shapes, as in
+`Annotated[Int64[Tensor, "batch seq_len"], "right-padded"]`. jaxtyping's own checker is not used,
+because it does not say which dimension is wrong or what size it should have.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -16,13 +25,8 @@ from torch.utils._pytree import tree_map_only
 
 from scale_bema.errors import InputError
 
-# JOINED batches.checked:
-# Dataclasses that check their tensors against their jaxtyping annotations when built.
-#
-# A tensor field is written `Annotated[Int64[Tensor, "batch seq_len"], "its padding and alignment"]`.
-# The note is optional. The checks and the table of shapes both read that one line. jaxtyping's own
-# checker is not used because it reports that a value does not match, not which dimension or what
-# size it should have.
+MASKS = {"seq_len": "attention_mask", "response_len": "response_mask"}
+"""The dimensions that are padded, and the field that says where."""
 
 
 @dataclass(frozen=True)
@@ -35,48 +39,6 @@ class TensorSpec:
     dtype_label: str
     optional: bool
     alignment: str
-
-
-@cache
-def tensor_specs(cls: type) -> tuple[TensorSpec, ...]:
-    """The tensor fields of a dataclass, in order."""
-    specs = (tensor_spec(cls.__name__, name, hint) for name, hint in field_hints(cls).items())
-    return tuple(spec for spec in specs if spec is not None)
-
-
-def field_hints(cls: type) -> dict[str, Any]:
-    """The annotation of each field that a dataclass's constructor takes."""
-    hints = get_type_hints(cls, include_extras=True)
-    return {field.name: hints[field.name] for field in fields(cls) if field.init}
-
-
-def tensor_spec(owner: str, name: str, hint: Any) -> TensorSpec | None:
-    """What `hint` says, or None if it is not a jaxtyping annotation."""
-    array, optional, note = unwrap(hint)
-    if not (isinstance(array, type) and issubclass(array, AbstractArray)):
-        return None
-    dims = tuple(array.dim_str.split())
-    if odd := [dim for dim in dims if not (dim.isidentifier() or dim.isdecimal())]:
-        raise InputError(
-            f"{owner}.{name}: a dimension must be a name, a number or _, not {odd[0]!r}."
-        )
-    dtypes = tuple(map(str, array.dtypes)) if isinstance(array.dtypes, tuple) else ()  # Shaped
-    return TensorSpec(name, dims, dtypes, array.dtype.__name__.lower(), optional, note)
-
-
-def unwrap(hint: Any) -> tuple[Any, bool, str]:
-    """The type inside `Annotated` and `| None`, whether None is allowed, and the note."""
-    origin, args = get_origin(hint), get_args(hint)
-    if origin is Annotated:
-        return *unwrap(args[0])[:2], str(args[1])
-    if origin in (Union, UnionType) and len(args) == 2 and NoneType in args:
-        inner, _, note = unwrap(args[args[0] is NoneType])
-        return inner, True, note
-    return hint, False, ""
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,6 +76,43 @@ class Checked:
         return {name: value for name, value in values.items() if value is not None}
 
 
+@cache
+def tensor_specs(cls: type) -> tuple[TensorSpec, ...]:
+    """The tensor fields of a dataclass, in order."""
+    hints = get_type_hints(cls, include_extras=True)
+    specs = (_tensor_spec(cls.__name__, f.name, hints[f.name]) for f in fields(cls) if f.init)
+    return tuple(filter(None, specs))
+
+
+def _tensor_spec(owner: str, name: str, hint: Any) -> TensorSpec | None:
+    """What `hint` says, or None if it is not a jaxtyping annotation."""
+    array, optional, note = _unwrap(hint)
+    if not (isinstance(array, type) and issubclass(array, AbstractArray)):
+        return None
+    dims = tuple(array.dim_str.split())
+    if odd := [dim for dim in dims if not (dim.isidentifier() or dim.isdecimal())]:
+        raise InputError(
+            f"{owner}.{name}: a dimension must be a name, a number or _, not {odd[0]!r}."
+        )
+    dtypes = tuple(map(str, array.dtypes)) if isinstance(array.dtypes, tuple) else ()  # Shaped
+    return TensorSpec(name, dims, dtypes, array.dtype.__name__.lower(), optional, note)
+
+
+def _unwrap(hint: Any) -> tuple[Any, bool, str]:
+    """The type inside `Annotated` and `| None`, whether None is allowed, and the note."""
+    origin, args = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        return *_unwrap(args[0])[:2], str(args[1])
+    if origin in (Union, UnionType) and len(args) == 2 and NoneType in args:
+        inner, _, note = _unwrap(args[args[0] is NoneType])
+        return inner, True, note
+    return hint, False, ""
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def check_tensor(owner: str, spec: TensorSpec, value: object, sizes: dict[str, int]) -> None:
     """Check `value` against `spec`, and add the sizes of dimensions first seen here to `sizes`."""
     where = f"{owner}.{spec.name}"
@@ -121,6 +120,7 @@ def check_tensor(owner: str, spec: TensorSpec, value: object, sizes: dict[str, i
         raise InputError(f"{where}: expected a tensor, got {type(value).__name__}.")
     if (dtype := dtype_name(value.dtype)) not in (spec.dtypes or [dtype]):
         raise InputError(f"{where}: expected dtype {spec.dtype_label}, got {dtype}.")
+    # A dimension is a wildcard, a fixed size, or a name that must have one size throughout.
     found = dict(sizes)
     fits = value.ndim == len(spec.dims) and all(
         dim.startswith("_")
@@ -131,6 +131,13 @@ def check_tensor(owner: str, spec: TensorSpec, value: object, sizes: dict[str, i
         expected = ", ".join(f"{dim}={sizes[dim]}" if dim in sizes else dim for dim in spec.dims)
         raise InputError(f"{where}: expected shape [{expected}], got {list(value.shape)}.")
     sizes.update(found)
+
+
+def check_argument(owner: str, name: str, hint: Any, value: object, sizes: dict[str, int]) -> None:
+    """Like `check_tensor`, for the argument `name` of the function `owner`."""
+    spec = _tensor_spec(owner, name, hint)
+    assert spec is not None
+    check_tensor(owner, spec, value, sizes)
 
 
 def require_positive(name: str, value: int) -> None:
@@ -148,19 +155,13 @@ def require_rank(name: str, rank: int, size: int) -> None:
         raise InputError(f"{name} must be from 0 to {size - 1}, not {rank}.")
 
 
-# JOINED batches.columns:
-# How each field of a batch follows its rows. The field's annotation decides.
-#
-#     Float[Tensor, "batch ..."]    a row for each example, and `seq_len` or `response_len` is padded
-#     list[...]                     an item for each example
-#     anything else                 one value for the whole batch
-#
-# The methods take a field's value, which is never None except in `join`.
-
-
 @dataclass(frozen=True)
 class Column:
-    """A field with one value for the whole batch. Subclasses have a value for each row."""
+    """The row operations on a field that has one value for the whole batch.
+
+    The two subclasses are for fields with a value for each row. The methods take the field's value,
+    which is never None except in `join`.
+    """
 
     owner: str
     name: str
@@ -197,6 +198,8 @@ class Column:
 
 @dataclass(frozen=True)
 class TensorColumn(Column):
+    """A tensor whose first dimension is `batch`."""
+
     spec: TensorSpec
     pad_value: float
 
@@ -214,9 +217,8 @@ class TensorColumn(Column):
         """With `amounts[i]` more places at the end of dimension i. A negative amount cuts."""
         if not any(amounts):
             return value
-        return pad(
-            value, [n for amount in amounts[::-1] for n in (0, amount)], value=self.pad_value
-        )
+        last_dimension_first = [n for amount in amounts[::-1] for n in (0, amount)]
+        return pad(value, last_dimension_first, value=self.pad_value)
 
     def _join(self, values: list[Tensor]) -> Tensor:
         if len({(value.shape[1:], value.device) for value in values}) > 1:
@@ -257,23 +259,24 @@ class ListColumn(Column):
 
 @cache
 def columns_of(cls: type) -> tuple[Column, ...]:
-    hints = field_hints(cls)
+    """A column for each field that the constructor of a batch class takes."""
+    hints = get_type_hints(cls, include_extras=True)
     return tuple(
         _column(cls.__name__, field.name, hints[field.name], field.metadata.get("pad", 0))
         for field in fields(cls)
-        if field.name in hints
+        if field.init
     )
 
 
 def _column(owner: str, name: str, hint: Any, pad_value: float) -> Column:
-    spec = tensor_spec(owner, name, hint)
+    spec = _tensor_spec(owner, name, hint)
     if spec and spec.dims[:1] == ("batch",) and "batch" not in spec.dims[1:]:
         return TensorColumn(owner, name, spec, pad_value)
-    inner = unwrap(hint)[0]
+    inner = _unwrap(hint)[0]
     origin, args = get_origin(inner) or inner, get_args(inner)
     if origin in (list, Sequence) or (origin is tuple and (not args or args[-1] is ...)):
-        return ListColumn(owner, name, tensor_spec(owner, name, args[0]) if args else None)
-    # Passed on whole, such a tensor would no longer line up with the rows of a slice.
+        return ListColumn(owner, name, _tensor_spec(owner, name, args[0]) if args else None)
+    # Any other array would be passed on whole, and no longer line up with the rows of a slice.
     if spec.dims if spec else _holds_arrays(inner):
         raise InputError(
             f"{owner}.{name}: declare a tensor with batch as its first dimension and no other, as "
@@ -301,15 +304,8 @@ def _is_equal(one: Any, other: Any) -> bool:
     return bool(one == other or (one != one and other != other))
 
 
-# JOINED batches.collate:
-# Building the tensors of a subclass's fields from lists of unpadded rows.
-
-MASKS = {"seq_len": "attention_mask", "response_len": "response_mask"}
-"""The dimensions that are padded, and the field that says where."""
-
-
 def collate_fields(cls: type, own: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """`given`, with lists of rows padded into tensors that fit the batch's `own` fields."""
+    """A subclass's `given` fields, with lists of rows padded to fit the base fields in `own`."""
     columns = {column.name: column for column in columns_of(cls) if column.name not in own}
     values = dict(given)
     for name, value in given.items():
@@ -324,6 +320,7 @@ def collate_fields(cls: type, own: dict[str, Any], given: dict[str, Any]) -> dic
 
 
 def _stack(column: TensorColumn, rows: list[Any], own: dict[str, Any]) -> Tensor:
+    """One padded tensor from unpadded rows, each of which must be as long as its example."""
     if len(rows) != len(own["tokens"]):
         raise InputError(f"{column}: expected batch={len(own['tokens'])} rows, got {len(rows)}.")
     dims = column.spec.dims[1:]
@@ -332,14 +329,9 @@ def _stack(column: TensorColumn, rows: list[Any], own: dict[str, Any]) -> Tensor
     padded = []
     for index, row in enumerate(rows):
         tensor = _as_tensor(column, index, row)
-        expected = [lengths[dim][index] if dim in lengths else dim for dim in dims]
-        if tensor.ndim != len(dims) or any(
-            isinstance(length, int) and length != size
-            for length, size in zip(expected, tensor.shape, strict=True)
-        ):
-            shape = ", ".join(
-                f"{dim}={lengths[dim][index]}" if dim in widths else dim for dim in dims
-            )
+        expected = {axis: lengths[dim][index] for axis, dim in enumerate(dims) if dim in lengths}
+        if tensor.ndim != len(dims) or any(tensor.shape[a] != n for a, n in expected.items()):
+            shape = ", ".join(f"{d}={lengths[d][index]}" if d in lengths else d for d in dims)
             raise InputError(
                 f"{column}: expected shape [{shape}] in row {index}, got {list(tensor.shape)}."
             )

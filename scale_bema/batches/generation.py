@@ -12,14 +12,22 @@ import torch
 from jaxtyping import Int64, Integer, Shaped
 from torch import Tensor
 
-from scale_bema.batches import fields
-from scale_bema.batches.fields import MASKS, TensorColumn, collate_fields, columns_of
-from scale_bema.batches.rows import FILLER_LEN, PaddedBatch
+from scale_bema.batches.fields import (
+    MASKS,
+    Checked,
+    TensorColumn,
+    check_argument,
+    check_tensor,
+    collate_fields,
+    columns_of,
+    require_pad_id,
+)
+from scale_bema.batches.rows import FILLER_LEN, PaddedBatch, length_mask
 from scale_bema.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
-class PromptBatch(fields.Checked):
+class PromptBatch(Checked):
     """Prompts padded on the left, under the names that `generate` takes."""
 
     input_ids: Annotated[Int64[Tensor, "batch prompt_width"], "left-padded"]
@@ -28,10 +36,10 @@ class PromptBatch(fields.Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        fields.require_pad_id(self.pad_id)
+        require_pad_id(self.pad_id)
         if self.input_ids.device.type == "cpu":
             lengths = self.attention_mask.sum(1)
-            expected = _first(lengths, self.input_ids.shape[1]).flip(1)
+            expected = length_mask(lengths, self.input_ids.shape[1]).flip(1)
             if (wrong := (self.attention_mask != expected).any(1) | (lengths == 0)).any():
                 row = int(wrong.nonzero()[0])
                 raise InputError(
@@ -45,15 +53,14 @@ class PromptBatch(fields.Checked):
     @classmethod
     def collate(cls, prompts: Sequence[Sequence[int]], pad_id: int) -> Self:
         """Pad `prompts` to the longest of them."""
-        fields.require_pad_id(pad_id)
+        require_pad_id(pad_id)
         lengths = [len(prompt) for prompt in prompts]
         if 0 in lengths:
             raise InputError(f"Prompt {lengths.index(0)} has no tokens. It needs at least a BOS.")
-        mask = _first(torch.tensor(lengths), max([1, *lengths])).flip(1)
+        mask = length_mask(torch.tensor(lengths), max([1, *lengths])).flip(1)
         input_ids = torch.full(mask.shape, pad_id)
-        input_ids[mask] = torch.tensor(
-            [int(token) for prompt in prompts for token in prompt]
-        ).long()
+        tokens = [int(token) for prompt in prompts for token in prompt]
+        input_ids[mask] = torch.tensor(tokens, dtype=torch.int64)
         return cls(input_ids, mask.long(), pad_id)
 
     @classmethod
@@ -65,7 +72,7 @@ class PromptBatch(fields.Checked):
 
 
 @dataclass(frozen=True, eq=False)
-class GeneratedBatch(fields.Checked):
+class GeneratedBatch(Checked):
     """Left-padded prompts followed by right-padded responses, as `generate` returns them."""
 
     sequences: Annotated[Int64[Tensor, "batch width"], "responses start at prompt_width"]
@@ -76,7 +83,7 @@ class GeneratedBatch(fields.Checked):
     def of(cls, batch: PaddedBatch) -> Self:
         """The response-aligned fields of `batch` line up with `sequences[:, prompt_width:]`."""
         width = max([1, *batch.prompt_len.tolist()])
-        prompt_mask = _first(batch.prompt_len, width).flip(1)
+        prompt_mask = length_mask(batch.prompt_len, width).flip(1)
         mask = torch.cat([prompt_mask, batch.response_mask.bool()], dim=1)
         sequences = batch.tokens.new_full(mask.shape, batch.pad_id)
         sequences[mask] = batch.tokens[batch.attention_mask.bool()]
@@ -96,7 +103,7 @@ def right_padded_fields(
     response_mask: Tensor | None,
     given: dict[str, Any],
 ) -> dict[str, Any]:
-    """The fields of `cls.from_generation`."""
+    """The fields for `cls.from_generation`: each row is moved left, over its padding."""
     prompt_mask = _prompt_masks(prompts, sequences)
     responses = sequences[:, prompt_mask.shape[1] :]
     if (eos_id is None) == (response_mask is None):
@@ -106,10 +113,11 @@ def right_padded_fields(
     given = {"loss_mask": response_mask} | given
     sizes = {"batch": len(sequences), "response_len": responses.shape[1]}
     for name, mask in (("response_mask", response_mask), ("loss_mask", given["loss_mask"])):
-        _check(name, Shaped[Tensor, "batch response_len"], mask, sizes)
+        check_argument("from_generation", name, Shaped[Tensor, "batch response_len"], mask, sizes)
     attended = torch.cat([prompt_mask, response_mask.bool()], dim=1)
     lengths = attended.sum(1)
-    kept = _first(lengths, max([FILLER_LEN, *lengths.tolist()]))
+    kept = length_mask(lengths, max([FILLER_LEN, *lengths.tolist()]))
+    # For each padded dimension: where its values are now, and where they go.
     moves = {"seq_len": (attended, kept), "response_len": (response_mask.bool(),) * 2}
     own = {
         "tokens": _move(sequences, attended, kept, prompts.pad_id),
@@ -119,12 +127,14 @@ def right_padded_fields(
         "loss_mask": _move(given.pop("loss_mask").float(), *moves["response_len"], 0),
         "pad_id": prompts.pad_id,
     }
+    # A field given as a list of rows is padded by `collate_fields`. One given as a tensor is in the
+    # layout of generation, and moves as the tokens did.
     values = collate_fields(cls, own, given)
     sizes["seq_len"] = sequences.shape[1]
     for column in columns_of(cls):
         if isinstance(column, TensorColumn) and isinstance(given.get(column.name), Tensor):
             value = given[column.name].to(sequences.device)
-            fields.check_tensor(column.owner, column.spec, value, sizes)
+            check_tensor(column.owner, column.spec, value, sizes)
             for axis, dim in enumerate(column.spec.dims):
                 if dim in MASKS:
                     value = _move(value.movedim(axis, 1), *moves[dim], column.pad_value)
@@ -135,7 +145,7 @@ def right_padded_fields(
 
 def _prompt_masks(prompts: PromptBatch, sequences: Tensor) -> Tensor:
     """The mask of each sequence's prompt. `num_return_sequences` repeats a prompt in place."""
-    _check("sequences", Int64[Tensor, "batch width"], sequences, {})
+    check_argument("from_generation", "sequences", Int64[Tensor, "batch width"], sequences, {})
     rows, width = prompts.input_ids.shape
     repeats = max(1, len(sequences) // max(1, rows))
     if len(sequences) != rows * repeats or sequences.shape[1] <= width:
@@ -167,14 +177,3 @@ def _move(value: Tensor, source: Tensor, target: Tensor, pad_value: float) -> Te
     moved = value.new_full((*target.shape, *value.shape[2:]), pad_value)
     moved[target] = value[source]
     return moved
-
-
-def _first(counts: Tensor, width: int) -> Tensor:
-    """A mask that is true in each row's first `counts` columns."""
-    return torch.arange(width, device=counts.device) < counts[:, None]
-
-
-def _check(name: str, hint: Any, value: object, sizes: dict[str, int]) -> None:
-    spec = fields.tensor_spec("from_generation", name, hint)
-    assert spec is not None
-    fields.check_tensor("from_generation", spec, value, sizes)

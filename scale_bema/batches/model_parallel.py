@@ -55,7 +55,7 @@ class ParallelView(Checked):
         }
 
     def _view_fields(self) -> dict[str, Any]:
-        """For building another view of the same micro-batch."""
+        """The arguments for building another view of the same micro-batch."""
         return {"layout": self.layout, "batch_size": self.batch_size, "seq_len": self.seq_len}
 
 
@@ -147,10 +147,10 @@ class StageInput(ParallelView):
     @classmethod
     def of(cls, batch: ContextBatch, *, first: bool, last: bool) -> Self:
         """`first` and `last` describe the model chunk: a virtual pipeline gives a rank several."""
-        return cls(**cls._taken(batch, first=first, last=last))
+        return cls(**cls._stage_fields(batch, first=first, last=last))
 
     @staticmethod
-    def _taken(batch: ContextBatch, *, first: bool, last: bool) -> dict[str, Any]:
+    def _stage_fields(batch: ContextBatch, *, first: bool, last: bool) -> dict[str, Any]:
         return batch._view_fields() | {
             "tokens": batch.tokens if first else None,
             "position_ids": batch.position_ids if first else None,

@@ -51,7 +51,7 @@ class PackedBatch(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.tokens.device.type != "cpu":  # reading values would stall an accelerator
+        if self.tokens.device.type != "cpu":  # Reading values would stall an accelerator.
             return
         bounds = self.cu_seqlens.tolist()
         if bounds[:1] + bounds[-1:] != [0, self.seq_len] or (self.cu_seqlens.diff() < 1).any():
@@ -73,9 +73,7 @@ class PackedBatch(Checked):
         multiple = example_multiple(layout)
         real = batch._real_lengths()
         lengths = (real + multiple - 1) // multiple * multiple
-        micro = batch._as(MicroBatch)._resized(
-            round_up(batch.seq_len, multiple), batch.response_len
-        )
+        micro = batch._as(MicroBatch).pad_width(round_up(batch.seq_len, multiple))
         kept, used = micro.position_ids < lengths[:, None], int(lengths.sum())
         seq_len = seq_len or round_up(max(used, FILLER_LEN), layout.seq_multiple)
         if seq_len < used or seq_len % layout.seq_multiple:
@@ -83,7 +81,8 @@ class PackedBatch(Checked):
                 f"seq_len: expected a multiple of {layout.seq_multiple} that is at least {used}, "
                 f"got {seq_len}."
             )
-        # No filler is wider than `batch`, so none has a position that the model lacks.
+        # The padding at the end is cut into pieces no longer than the rows of `batch`, so that no
+        # position id is beyond what the model takes.
         ends = [*lengths[real > 0].cumsum(0).tolist(), *range(used, seq_len, micro.seq_len)[1:]]
         cu_seqlens = torch.tensor(sorted({0, *ends, seq_len}), dtype=torch.int32)
 
@@ -147,10 +146,11 @@ def plan_packing(
     multiple = math.lcm(layout.seq_multiple, width_multiple)
     if layout.context > 1:
         lengths = lengths + -lengths % example_multiple(layout)
+    # Bins come fullest first and go to the ranks in turn, so the ranks get about equal tokens.
     budget, wanted = usable_tokens(max_tokens, multiple), slice(data_rank, None, layout.data)
     mine = pack_rows(lengths, budget, layout.data * count_multiple, wanted)
     widths = [round_up(max(FILLER_LEN, int(lengths[rows].sum())), multiple) for rows in mine]
-    if layout.pipeline > 1:  # stages size their receive buffers once for all micro-batches
+    if layout.pipeline > 1:  # Stages size their receive buffers once for all micro-batches.
         widths = [max(widths)] * len(widths)
     return list(zip(mine, widths, strict=True))
 
@@ -193,7 +193,7 @@ class PackedStageInput(StageInput):
     @classmethod
     def of(cls, batch: PackedContextBatch, *, first: bool, last: bool) -> Self:  # type: ignore[override]
         return cls(
-            **cls._taken(batch, first=first, last=last),
+            **cls._stage_fields(batch, first=first, last=last),
             cu_seqlens=batch.cu_seqlens,
             max_seqlen=batch.max_seqlen,
         )

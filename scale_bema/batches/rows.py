@@ -13,56 +13,8 @@ from torch import Tensor
 from scale_bema.batches.fields import Checked, Column, ListColumn, columns_of, require_positive
 from scale_bema.errors import InputError
 
-# JOINED batches.subclasses:
-# The classes of a share and a micro-batch whose global batch has fields of its own.
-
-
-def class_at_level(cls: type, level: type) -> Any:
-    """A subclass of `level`, such as `MicroBatch`, that has all the fields of `cls`.
-
-    Where there is none, it is derived from both, so that a subclass is declared once and its
-    methods and checks hold at every level.
-    """
-    return _derive(vars(cls).get("_declared", cls), level)
-
-
-@cache
-def _derive(declared: Any, level: type) -> type:
-    further = _field_names(declared) - _field_names(level)
-    if not further:
-        return level
-    if issubclass(declared, level):
-        return declared
-    if _field_names(level) - _field_names(declared):
-        raise InputError(f"A {level.__name__} cannot hold {declared.__name__}.{min(further)}.")
-    if taken := [name for name in sorted(further) if hasattr(level, name)]:
-        raise InputError(
-            f"{declared.__name__}.{taken[0]}: a {level.__name__} uses this name. Choose another."
-        )
-
-    def __reduce__(self: object) -> tuple[Any, ...]:
-        # Pickle finds a class by its name, and the receiver may not have derived this one yet.
-        values = {field.name: getattr(self, field.name) for field in fields(declared) if field.init}
-        return _rebuild, (declared, level, values)
-
-    members = {"_declared": declared, "__reduce__": __reduce__, "__module__": declared.__module__}
-    name = declared.__name__.removesuffix("Batch").removesuffix("Global") + level.__name__
-    return type(name, (declared, level), members)
-
-
-def _rebuild(declared: type, level: type, values: dict[str, Any]) -> object:
-    return _derive(declared, level)(**values)
-
-
-def _field_names(cls: type) -> set[str]:
-    return {field.name for field in fields(cls)}
-
-
-# JOINED batches.rows:
-# The fields and row operations that the global batch, a share and a micro-batch have in common.
-
-# Attention over no token is NaN, and a shifted loss over one token is empty.
 FILLER_LEN = 2
+"""A filler row's tokens. Attention over none is NaN, and a shifted loss over one is empty."""
 
 BatchT = TypeVar("BatchT", bound="PaddedBatch")
 RESPONSE_ALIGNED = "right-padded; column j is token prompt_len + j"
@@ -73,7 +25,7 @@ class PaddedBatch(Checked):
     """Examples padded on the right only, so that a causal model needs no attention mask.
 
     A row with no response is a filler: it evens out row counts and adds nothing to the loss.
-    A subclass may add fields, which every operation carries along: see `columns`.
+    A subclass may add fields, which every operation carries along: see `fields`.
     """
 
     tokens: Annotated[Int64[Tensor, "batch seq_len"], "right-padded; prompt, then response"]
@@ -103,9 +55,8 @@ class PaddedBatch(Checked):
 
     def __getitem__(self, rows: int | slice | list[int] | Tensor) -> Self:
         """Some of the rows, at the same widths. One index gives a batch of one row."""
-        index = torch.arange(len(self))[rows.cpu() if isinstance(rows, Tensor) else rows].reshape(
-            -1
-        )
+        rows = rows.cpu() if isinstance(rows, Tensor) else rows
+        index = torch.arange(len(self))[rows].reshape(-1)
         return replace(self, **{c.name: c.take(value, index) for c, value in self._columns()})
 
     @property
@@ -153,7 +104,7 @@ class PaddedBatch(Checked):
         pad_ids = sorted({batch.pad_id for batch in batches})
         if len(pad_ids) > 1:
             raise InputError(f"Batches with different pad ids cannot be joined: {pad_ids}.")
-        kinds = {class_at_level(type(batch), cls) for batch in batches}
+        kinds = {_class_at_level(type(batch), cls) for batch in batches}
         if len(kinds) > 1:
             names = " and ".join(sorted(kind.__name__ for kind in kinds))
             raise InputError(f"Batches with different fields cannot be joined: {names}.")
@@ -161,6 +112,7 @@ class PaddedBatch(Checked):
         seq_len = max(batch.seq_len for batch in batches)
         response_len = max(batch.response_len for batch in batches)
         parts = [batch._resized_values(seq_len, response_len) for batch in batches]
+        # A field that none of the batches has keeps its default.
         return kind(
             **{
                 column.name: column.join([part.get(column.name) for part in parts])
@@ -199,9 +151,10 @@ class PaddedBatch(Checked):
         return self.attention_mask.sum(1) * ~self.is_filler
 
     def _as(self, level: type[BatchT]) -> BatchT:
+        """The same rows and fields as a `level`, such as `MicroBatch`."""
         kind: type = type(self)
         values = {column.name: getattr(self, column.name) for column in columns_of(kind)}
-        return class_at_level(kind, level)(**values)
+        return _class_at_level(kind, level)(**values)
 
     def _min_widths(self, seq_multiple: int = 1) -> tuple[int, int]:
         """The least `seq_len` and `response_len` that hold every row."""
@@ -238,9 +191,55 @@ class PaddedBatch(Checked):
                 )
 
 
-def _is_right_padded(mask: Tensor) -> Tensor:
-    return (mask == (torch.arange(mask.shape[1]) < mask.sum(1, keepdim=True))).all(1)
+def length_mask(lengths: Tensor, width: int) -> Tensor:
+    """A mask that is true in the first `lengths[i]` columns of row i."""
+    return torch.arange(width, device=lengths.device) < lengths[:, None]
 
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
+
+
+def _is_right_padded(mask: Tensor) -> Tensor:
+    return (mask == length_mask(mask.sum(1), mask.shape[1])).all(1)
+
+
+def _class_at_level(cls: type, level: type) -> Any:
+    """A subclass of `level`, such as `MicroBatch`, that has all the fields of `cls`.
+
+    A user declares one subclass of `GlobalBatch`. The classes of its shares and micro-batches are
+    derived from it here, so that its fields, methods and checks hold at every level.
+    """
+    return _derive(vars(cls).get("_declared", cls), level)
+
+
+@cache
+def _derive(declared: Any, level: type) -> type:
+    further = _field_names(declared) - _field_names(level)
+    if not further:
+        return level
+    if issubclass(declared, level):
+        return declared
+    if _field_names(level) - _field_names(declared):
+        raise InputError(f"A {level.__name__} cannot hold {declared.__name__}.{min(further)}.")
+    if taken := [name for name in sorted(further) if hasattr(level, name)]:
+        raise InputError(
+            f"{declared.__name__}.{taken[0]}: a {level.__name__} uses this name. Choose another."
+        )
+
+    def __reduce__(self: object) -> tuple[Any, ...]:
+        # Pickle finds a class by its name, and the receiver may not have derived this one yet.
+        values = {field.name: getattr(self, field.name) for field in fields(declared) if field.init}
+        return _rebuild, (declared, level, values)
+
+    members = {"_declared": declared, "__reduce__": __reduce__, "__module__": declared.__module__}
+    name = declared.__name__.removesuffix("Batch").removesuffix("Global") + level.__name__
+    return type(name, (declared, level), members)
+
+
+def _rebuild(declared: type, level: type, values: dict[str, Any]) -> object:
+    return _derive(declared, level)(**values)
+
+
+def _field_names(cls: type) -> set[str]:
+    return {field.name for field in fields(cls)}
