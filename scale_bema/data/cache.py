@@ -1,8 +1,19 @@
-"""A run's data, memory-mapped from the cache."""
+"""The token cache: tokenised data on disk, so that a relaunch reads no row.
+
+The cache is a folder of entries:
+
+    train-KEY/, eval-KEY/   one role's tokens and catalog. KEY hashes all that the tokens depend on
+    split-KEY/              the index of the training set and of the held-out set
+    order-SIZE-SEED-EPOCH/  one epoch's shuffle
+    stamp-KEY/              the hash of some files' bytes, valid while those files are untouched
+
+An entry appears whole, by a rename, and never changes. There is no lock, so no job waits for
+another and any file system will do. Two jobs that make the same entry write the same bytes, and
+the first to finish wins.
+"""
 
 import hashlib
 import json
-import mmap
 import os
 import shutil
 import sys
@@ -20,175 +31,33 @@ from typing import Any
 import numpy as np
 
 from scale_bema.checkpoint import atomic, integrity
-from scale_bema.data.chat import prints_the_date
-from scale_bema.data.child_process import Say, in_a_child
+from scale_bema.data.chat.template import prints_the_date
+from scale_bema.data.child_process import Say, run_in_child
 from scale_bema.data.config import KEY_SETTINGS, DataConfig
 from scale_bema.data.examples import Data, Heartbeat, Loader
 from scale_bema.data.order import Order, shuffle
 from scale_bema.data.readers.files import stamp
-from scale_bema.data.sources import ARRAYS, Places, Summary, summarise
-from scale_bema.data.store import ENTRY, Examples, describe
+from scale_bema.data.sources import ANSWER_ENTRY, Catalog, Places, build_catalog
+from scale_bema.data.store import INDEX_ENTRY, Examples, byte_ranges, describe
 from scale_bema.errors import CheckpointError, DamagedCheckpointError, InputError, ScaleBemaError
 from scale_bema.provenance.manifest import global_rank
 
-# JOINED data.cache.entries:
-# The folders that the cache consists of. Each appears whole, by a rename, and never changes.
-#
-# There is no lock, so no job waits for another and any file system will do. Two jobs that make the
-# same entry at once write the same bytes, and the first to finish wins.
-
-Facts = dict[str, Any]
-MANIFEST = "entry.json"
-
-
-def read(entry: Path) -> Facts | None:
-    """What its writer returned, or None. An entry whose files were cut or purged is deleted."""
-    if not entry.exists():
-        return None
-    with suppress(DamagedCheckpointError, FileNotFoundError):
-        manifest, _ = integrity.read(entry / MANIFEST)
-        if all((entry / name).stat().st_size == size for name, size in manifest["sizes"].items()):
-            return manifest["facts"]
-    discard(entry)
-    return None
-
-
-def read_or_make(entry: Path, write: Callable[[Path], Facts]) -> Facts:
-    """`write` fills a folder. It may keep work in that folder's parent, which outlasts a kill."""
-    if (facts := read(entry)) is not None:
-        return facts
-    work = entry.with_name(f"{entry.name}.partial")
-    staging = work / uuid.uuid4().hex
-    try:
-        staging.mkdir(parents=True)
-        facts = write(staging)
-        for file in staging.iterdir():
-            atomic.fsync(file)
-        sizes = {file.name: file.stat().st_size for file in staging.iterdir()}
-        integrity.write(staging / MANIFEST, {"facts": facts, "sizes": sizes})
-        staging.rename(entry)
-    except Exception:
-        # Another job may have finished first, and deleted the work.
-        if (facts := read(entry)) is None:
-            raise
-    finally:
-        discard(work)
-    return facts
-
-
-def mapped(path: Path, dtype: Any) -> np.ndarray:
-    return np.asarray(np.memmap(path, dtype, mode="r"))
-
-
-def discard(folder: Path) -> None:
-    """By a rename first, so that no other job finds half of it."""
-    with suppress(OSError):
-        shutil.rmtree(folder.rename(folder.with_name(f"deleted-{uuid.uuid4().hex}")))
-
-
-# JOINED data.cache.keys:
-# Hashes of everything that the tokens depend on. They name the cache's entries.
-
-# Those that read rows, render templates or tokenise, if they are installed.
+VERSION = 2
+MANIFEST, TOKENS, PLACES = "entry.json", "tokens", "places.json"
+# The libraries that read rows, render templates or tokenise. Their versions are part of the key.
 LIBRARIES = (
     *("datasets", "pandas", "pyarrow", "jinja2", "transformers", "tokenizers"),
     *("sentencepiece", "tiktoken", "mistral-common", "sacremoses", "regex", "ftfy"),
 )
+MIN_STORED_ORDER = 2048
+"""Fewer examples are shuffled in no time, and may be run for thousands of epochs."""
+
+Metadata = dict[str, Any]
+"""The small values of an entry, which its manifest holds as JSON."""
 
 
-def key_of(*facts: Any) -> str:
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
-
-
-def software_key() -> str:
-    """It takes in this package's own code for data, so that no change to that can be overlooked."""
-    code = sorted(Path(__file__).parent.rglob("*.py"))
-    versions = [next((d.version for d in metadata.distributions(name=n)), None) for n in LIBRARIES]
-    return key_of(_hash_files(code), sys.version_info, versions)
-
-
-def tokenizer_key(tokenizer: Any) -> str:
-    """From what it saves: its vocabulary, added tokens, settings and chat templates."""
-    tokenizer("a")  # A call without options resets the truncation and padding of the last one.
-    with tempfile.TemporaryDirectory(prefix="scale_bema-") as folder:
-        tokenizer.save_pretrained(folder)
-        files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
-        saved = [path.name for path in files], _hash_files(files)
-    return key_of(type(tokenizer).__name__, getattr(tokenizer, "split_special_tokens", None), saved)
-
-
-def content_key(files: list[Path], root: Path) -> str:
-    """A hash of the files' bytes, which is looked up in `root` while they remain untouched."""
-    before = stamp(files)
-
-    def write(_: Path) -> Facts:
-        key = _hash_files(files)
-        if stamp(files).digest != before.digest:
-            raise OSError("the data changed while it was being read")
-        return {"key": key}
-
-    if before.settled:
-        try:
-            return read_or_make(root / f"stamp-{before.digest}", write)["key"]
-        except OSError:
-            pass  # A cache that is read-only may still hold these files' tokens.
-    return _hash_files(files)
-
-
-def _hash_files(files: Iterable[Path]) -> str:
-    digests = []
-    for path in files:
-        with path.open("rb") as file:
-            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return key_of(digests)
-
-
-# JOINED data.cache.order:
-# The data order, with each epoch's shuffle stored, so that a relaunch need not sort it again.
-
-MIN_STORED = 2048
-"""Fewer examples are sorted in no time, and may be run for thousands of epochs."""
-
-
-@dataclass(frozen=True)
-class StoredOrder(Order):
-    """Each index is stored beside its complement, by which damage shows."""
-
-    root: Path
-
-    def _slice(self, epoch: int, positions: slice) -> np.ndarray:
-        indices, complements = super()._slice(epoch, positions).T
-        if (indices == ~complements).all():
-            return indices
-        discard(self._entry(epoch))
-        return shuffle(self.size, self.seed, epoch)[positions]
-
-    def _shuffle(self, epoch: int) -> np.ndarray:
-        def pairs() -> np.ndarray:
-            indices = shuffle(self.size, self.seed, epoch).astype("<i8")
-            return np.stack([indices, ~indices], axis=1)
-
-        def write(folder: Path) -> Facts:
-            pairs().tofile(folder / "order")
-            return {}
-
-        entry = self._entry(epoch)
-        with suppress(OSError, CheckpointError):  # A cache that cannot take it costs only time.
-            if self.size >= MIN_STORED and global_rank() == 0:
-                read_or_make(entry, write)
-            if read(entry) is not None:
-                return mapped(entry / "order", "<i8").reshape(-1, 2)
-        return pairs()
-
-    def _entry(self, epoch: int) -> Path:
-        return self.root / f"order-{self.size}-{self.seed}-{epoch}"
-
-
-# JOINED data.cache.build:
-# Fills the cache with an entry for the tokens of each role, and one for their split.
-
-VERSION = 2
-TOKENS, PLACES = "tokens.arrow", "places.json"
+class CacheUnusable(ScaleBemaError):
+    """The data can still be read without the cache."""
 
 
 def cache_dir(config: DataConfig) -> str:
@@ -196,96 +65,26 @@ def cache_dir(config: DataConfig) -> str:
     return config.cache_dir or os.environ.get("SCALE_BEMA_CACHE_DIR") or str(default)
 
 
-def build(loader: Loader, say: Callable[[str], None]) -> dict[str, Path]:
-    """The entries "train", "split" and perhaps "eval". Only what is missing is made."""
-    config, roles = loader.config, list(loader.readers)
-    if prints_the_date(loader.tokenizer):
-        raise ValueError("the chat template may print today's date")
-    root = Path(cache_dir(config), f"tokens-v{VERSION}").expanduser().absolute()
-    with suppress(OSError):  # A read-only cache can still be read.
-        root.mkdir(parents=True, exist_ok=True)
-        with (root / ".gitignore").open("x") as file:
-            file.write("*\n")
-
-    method = _method_key(loader)
-    tokens = {role: root / _tokens_name(loader, method, role, root) for role in roles}
-    for role, entry in tokens.items():
-        if read(entry) is None:
-            say(f"Tokenising data.{role} into {root}.")
-            read_or_make(entry, partial(_write_tokens, loader, method, role, entry))
-    settings = config.max_length, config.max_eval_examples, loader.same_sources, loader.earlier
-    split = root / f"split-{key_of([entry.name for entry in tokens.values()], settings)}"
-    read_or_make(split, partial(_write_split, loader, tokens))
-    return tokens | {"split": split}
-
-
-def _method_key(loader: Loader) -> str:
-    """Of all that the tokens depend on, besides the rows."""
-    settings = [getattr(loader.config, name) for name in (*KEY_SETTINGS, "encoding")]
-    tokenizer = tokenizer_key(loader.tokenizer)
-    return key_of(software_key(), tokenizer, settings, vars(loader.limit))
-
-
-def _tokens_name(loader: Loader, method: str, role: str, root: Path) -> str:
-    sources = [(r.source, r.label, content_key(r.files, root)) for r in loader.readers[role]]
-    return f"{role}-{key_of(method, sources)}"
-
-
-def _write_tokens(loader: Loader, method: str, role: str, entry: Path, folder: Path) -> Facts:
-    from scale_bema.data.mapping import Mapper  # `datasets` takes a second to import.
-
-    mapper = Mapper(work=folder.parent)
-    summary, places = summarise(role, loader.sources[role], mapper.encode, loader.limit.tokens)
-    if _tokens_name(loader, method, role, entry.parent) != entry.name:
-        raise OSError("the data changed while it was being read")
-    mapper.join(folder / TOKENS)
-    (folder / PLACES).write_text(json.dumps(places))
-    for name in ARRAYS:
-        getattr(summary, name).tofile(folder / name)
-    return {"sizes": summary.sizes, "notes": summary.notes, "stop_tokens": summary.stop_tokens}
-
-
-def _read_summary(entry: Path) -> Summary:
-    arrays = {name: np.fromfile(entry / name, dtype) for name, dtype in ARRAYS.items()}
-    fields: Facts = {**arrays, **(read(entry) or {})}
-    return Summary(**fields)
-
-
-def _write_split(loader: Loader, tokens: dict[str, Path], folder: Path) -> Facts:
-    split, facts = loader.split({role: _read_summary(entry) for role, entry in tokens.items()})
-    split.train.tofile(folder / "train")
-    split.eval.tofile(folder / "eval")
-    return facts
-
-
-# JOINED data.cache.load:
-# A run's data, memory-mapped from the cache.
-
-
-class CacheUnusable(ScaleBemaError):
-    """The data can still be read without the cache."""
-
-
 def load_cached(
     loader: Loader, heartbeat: Heartbeat = lambda: None, say: Say = lambda text: None
 ) -> Data:
-    """What `loader.load_in_memory` gives. The cache is filled first, if need be."""
-    built = in_a_child(partial(_build_or_fail, loader), heartbeat, say)
-    if isinstance(built, Exception):
-        raise built
+    """The same as `loader.load_in_memory`, from the cache. Missing entries are made first."""
+
+    def fill(say: Say) -> tuple[dict[str, Path], Path] | Exception:
+        try:
+            return _fill(loader, say)
+        except InputError as error:
+            return error
+        except Exception as error:  # If the cache is not the cause, the fallback will meet it too.
+            return _unusable(error)
+
+    entries = run_in_child(fill, heartbeat, say)
+    if isinstance(entries, Exception):
+        raise entries
     try:
-        return _open(built.pop("split"), built)
+        return _open(*entries)
     except OSError as error:
         raise _unusable(error) from error
-
-
-def _build_or_fail(loader: Loader, say: Say) -> dict[str, Path] | Exception:
-    try:
-        return build(loader, say)
-    except InputError as error:
-        return error
-    except Exception as error:  # If it is not the cache's doing, it will come up again.
-        return _unusable(error)
 
 
 def _unusable(cause: Exception) -> CacheUnusable:
@@ -294,66 +93,227 @@ def _unusable(cause: Exception) -> CacheUnusable:
     )
 
 
-def _open(split: Path, tokens: dict[str, Path]) -> Data:
-    if (facts := read(split)) is None:
+def _fill(loader: Loader, say: Say) -> tuple[dict[str, Path], Path]:
+    """Make the entries that are missing. Returns each role's entry, and the split's."""
+    config, roles = loader.config, list(loader.readers)
+    if prints_the_date(loader.tokenizer):
+        raise ValueError("the chat template may print today's date")
+    root = Path(cache_dir(config), f"tokens-v{VERSION}").expanduser().absolute()
+    with suppress(OSError):  # A read-only cache can still be read.
+        root.mkdir(parents=True, exist_ok=True)
+        with (root / ".gitignore").open("x") as file:
+            file.write("*\n")
+    settings = [getattr(config, name) for name in (*KEY_SETTINGS, "encoding")]
+    recipe = _key(_software_key(), _tokenizer_key(loader.tokenizer), settings, vars(loader.limit))
+
+    def entry_of(role: str) -> Path:
+        sources = [(r.source, r.label, _content_key(r.files, root)) for r in loader.readers[role]]
+        return root / f"{role}-{_key(recipe, sources)}"
+
+    def write_tokens(role: str, folder: Path) -> Metadata:
+        from scale_bema.data.mapping import Mapper  # `datasets` takes a second to import.
+
+        mapper = Mapper(work=folder.parent)
+        catalog = build_catalog(role, loader.encoders[role], mapper.encode)
+        if entry_of(role) != entries[role]:
+            raise OSError("the data changed while it was being read")
+        mapper.write_tokens(folder / TOKENS)
+        catalog.index.tofile(folder / "index")
+        catalog.answers.tofile(folder / "answers")
+        (folder / PLACES).write_text(json.dumps(catalog.places))
+        return {"sizes": catalog.sizes, "notes": catalog.notes, "stop_tokens": catalog.stop_tokens}
+
+    def write_split(folder: Path) -> Metadata:
+        catalogs = {
+            role: Catalog(
+                np.fromfile(entry / "index", INDEX_ENTRY),
+                np.fromfile(entry / "answers", ANSWER_ENTRY),
+                **(_read_entry(entry) or {}),
+            )
+            for role, entry in entries.items()
+        }
+        split, fields = loader.split(catalogs)
+        split.train.tofile(folder / "train")
+        split.eval.tofile(folder / "eval")
+        return fields
+
+    entries = {role: entry_of(role) for role in roles}
+    for role, entry in entries.items():
+        if _read_entry(entry) is None:
+            say(f"Tokenising data.{role} into {root}.")
+            _read_or_make_entry(entry, partial(write_tokens, role))
+    options = config.max_length, config.max_eval_examples, loader.same_sources, loader.earlier
+    split = root / f"split-{_key([entry.name for entry in entries.values()], options)}"
+    _read_or_make_entry(split, write_split)
+    return entries, split
+
+
+def _open(entries: dict[str, Path], split: Path) -> Data:
+    if (fields := _read_entry(split)) is None:
         raise OSError(f"{split} was deleted")
-    files = {role: TokenFile(entry, split) for role, entry in tokens.items()}
+    files = {role: _TokenFile(entry, split) for role, entry in entries.items()}
     train, held_out = (
-        Examples(mapped(split / role, ENTRY), files.get(role, files["train"]).read)
+        Examples(_memory_map(split / role, INDEX_ENTRY), files.get(role, files["train"]).read)
         for role in ("train", "eval")
     )
-    order = partial(StoredOrder, root=split.parent)
-    return Data(
-        train, held_out, places=partial(_places, tokens.values()), make_order=order, **facts
-    )
+
+    def places() -> Places:
+        stored = (json.loads((entry / PLACES).read_text()) for entry in entries.values())
+        return {note: rows for each in stored for note, rows in each.items()}
+
+    make_order = partial(_StoredOrder, root=split.parent)
+    return Data(train, held_out, places=places, make_order=make_order, **fields)
 
 
-def _places(tokens: Iterable[Path]) -> Places:
-    stored = (json.loads((entry / PLACES).read_text()) for entry in tokens)
-    return {note: rows for places in stored for note, rows in places.items()}
-
-
-class TokenFile:
-    """The Arrow file of one role's examples. Each is checked against the index when it is read."""
+class _TokenFile:
+    """One role's tokens. Each example is checked against its hash in the index when it is read."""
 
     def __init__(self, entry: Path, split: Path) -> None:
-        import pyarrow.ipc  # `datasets` would add 60 MB to every rank.
-
-        self._entries = entry, split
+        self._entry, self._split = entry, split
+        # Not memory-mapped: each example could then add 2 MB of its neighbours to this process.
         self._descriptor = os.open(entry / TOKENS, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
-        self._map = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
-        self._buffer = pyarrow.py_buffer(self._map)
-        try:
-            self._column = pyarrow.ipc.open_stream(self._buffer).read_all()["packed"]
-        except (pyarrow.ArrowException, OSError, KeyError):
-            raise self._damaged() from None
+        self._size = os.fstat(self._descriptor).st_size
 
-    def read(self, index: np.ndarray) -> list[bytes]:
-        spans = [self._span(number) for number in index["number"].tolist()]
-        for start, end in spans:  # The kernel then fetches all at once.
-            page = start - start % mmap.PAGESIZE
-            self._map.madvise(mmap.MADV_WILLNEED, page, end - page)
-        # Read through the map, each example could add 2 MB of its neighbours to this process.
-        examples = [os.pread(self._descriptor, end - start, start) for start, end in spans]
-        if list(map(describe, examples)) != index[["length", "loss_tokens", "digest"]].tolist():
-            raise self._damaged()
-        return examples
-
-    def _span(self, number: int) -> tuple[int, int]:
-        """Where in the file an example starts and ends."""
-        if 0 <= number < len(self._column):
-            cell = self._column.slice(number, 1).chunk(0)
-            _, offsets, values = cell.buffers()
-            start, end = np.frombuffer(offsets, np.int64, 2, 8 * cell.offset).tolist()
-            if 0 <= start < end <= values.size:
-                position = values.address - self._buffer.address
-                return position + start, position + end
-        raise self._damaged()
-
-    def _damaged(self) -> InputError:
-        for entry in self._entries:
-            discard(entry)
-        return InputError(
-            f"The token cache's {self._entries[0]} is damaged. The next launch makes it again."
+    def read(self, entries: np.ndarray) -> list[bytes]:
+        ranges = byte_ranges(entries)
+        if all(0 <= start < start + size <= self._size for start, size in ranges):
+            for start, size in ranges:  # The kernel then fetches the whole batch at once.
+                os.posix_fadvise(self._descriptor, start, size, os.POSIX_FADV_WILLNEED)
+            examples = [os.pread(self._descriptor, size, start) for start, size in ranges]
+            expected = entries[["length", "loss_tokens", "digest"]].tolist()
+            if all(examples) and list(map(describe, examples)) == expected:
+                return examples
+        # The damage may be in the tokens or in the index.
+        _discard(self._entry)
+        _discard(self._split)
+        raise InputError(
+            f"The token cache's {self._entry} is damaged. The next launch makes it again."
         )
+
+
+@dataclass(frozen=True)
+class _StoredOrder(Order):
+    """An order whose shuffles rank 0 stores, so that a relaunch need not sort all examples again.
+
+    Each index is stored beside its bitwise complement, so damage shows in the part that is read.
+    """
+
+    root: Path
+
+    def _slice(self, epoch: int, positions: slice) -> np.ndarray:
+        indices, complements = super()._slice(epoch, positions).T
+        if (indices == ~complements).all():
+            return indices
+        _discard(self._entry(epoch))
+        return shuffle(self.size, self.seed, epoch)[positions]
+
+    def _shuffle(self, epoch: int) -> np.ndarray:
+        def pairs() -> np.ndarray:
+            indices = shuffle(self.size, self.seed, epoch).astype("<i8")
+            return np.stack([indices, ~indices], axis=1)
+
+        def write(folder: Path) -> Metadata:
+            pairs().tofile(folder / "order")
+            return {}
+
+        entry = self._entry(epoch)
+        with suppress(OSError, CheckpointError):  # A full or read-only cache costs only time.
+            if self.size >= MIN_STORED_ORDER and global_rank() == 0:
+                _read_or_make_entry(entry, write)
+            if _read_entry(entry) is not None:
+                return _memory_map(entry / "order", "<i8").reshape(-1, 2)
+        return pairs()
+
+    def _entry(self, epoch: int) -> Path:
+        return self.root / f"order-{self.size}-{self.seed}-{epoch}"
+
+
+def _key(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]
+
+
+def _software_key() -> str:
+    """Includes this package's own source, so that no change to it can leave stale tokens in use."""
+    code = sorted(Path(__file__).parent.rglob("*.py"))
+    versions = [next((d.version for d in metadata.distributions(name=n)), None) for n in LIBRARIES]
+    return _key(_hash_files(code), sys.version_info, versions)
+
+
+def _tokenizer_key(tokenizer: Any) -> str:
+    """A hash of what the tokenizer saves: vocabulary, added tokens, settings and chat templates."""
+    tokenizer("a")  # A call without options resets the truncation and padding of the last one.
+    with tempfile.TemporaryDirectory(prefix="scale_bema-") as folder:
+        tokenizer.save_pretrained(folder)
+        files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+        saved = [path.name for path in files], _hash_files(files)
+    return _key(type(tokenizer).__name__, getattr(tokenizer, "split_special_tokens", None), saved)
+
+
+def _content_key(files: list[Path], root: Path) -> str:
+    """A hash of the files' bytes. While they remain untouched, it is looked up in `root`."""
+    before = stamp(files)
+
+    def write(_: Path) -> Metadata:
+        key = _hash_files(files)
+        if stamp(files).digest != before.digest:
+            raise OSError("the data changed while it was being read")
+        return {"key": key}
+
+    if before.settled:
+        with suppress(OSError):  # A read-only cache may still hold these files' tokens.
+            return _read_or_make_entry(root / f"stamp-{before.digest}", write)["key"]
+    return _hash_files(files)
+
+
+def _hash_files(files: Iterable[Path]) -> str:
+    digests = []
+    for path in files:
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return _key(digests)
+
+
+def _read_entry(entry: Path) -> Metadata | None:
+    """The entry's metadata, or None. An entry whose files were cut short or purged is deleted."""
+    if not entry.exists():
+        return None
+    with suppress(DamagedCheckpointError, FileNotFoundError):
+        manifest, _ = integrity.read(entry / MANIFEST)
+        if all((entry / name).stat().st_size == size for name, size in manifest["sizes"].items()):
+            return manifest["facts"]
+    _discard(entry)
+    return None
+
+
+def _read_or_make_entry(entry: Path, write: Callable[[Path], Metadata]) -> Metadata:
+    """`write` fills a folder. It may keep work in that folder's parent, which outlasts a kill."""
+    if (found := _read_entry(entry)) is not None:
+        return found
+    work = entry.with_name(f"{entry.name}.partial")
+    staging = work / uuid.uuid4().hex
+    try:
+        staging.mkdir(parents=True)
+        found = write(staging)
+        for file in staging.iterdir():
+            atomic.fsync(file)
+        sizes = {file.name: file.stat().st_size for file in staging.iterdir()}
+        integrity.write(staging / MANIFEST, {"facts": found, "sizes": sizes})
+        staging.rename(entry)
+    except Exception:
+        # Another job may have finished first, and deleted the work folder.
+        if (found := _read_entry(entry)) is None:
+            raise
+    finally:
+        _discard(work)
+    return found
+
+
+def _discard(folder: Path) -> None:
+    """Rename the folder before deleting it, so that no other job finds half of it."""
+    with suppress(OSError):
+        shutil.rmtree(folder.rename(folder.with_name(f"deleted-{uuid.uuid4().hex}")))
+
+
+def _memory_map(path: Path, dtype: Any) -> np.ndarray:
+    return np.asarray(np.memmap(path, dtype, mode="r"))

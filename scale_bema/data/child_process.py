@@ -1,4 +1,8 @@
-"""Work in a child process, which can be stopped at any moment and takes its memory with it."""
+"""Runs a function in a forked child process.
+
+A rank that tokenises this way stays free to answer the other ranks and stop signals. It can end
+the work at any moment, and gets all of its memory back.
+"""
 
 import gc
 import os
@@ -19,15 +23,16 @@ T = TypeVar("T")
 Say = Callable[[str], None]
 
 
-def in_a_child(work: Callable[[Say], T], heartbeat: Callable[[], None], say: Say) -> T:
-    """What `work(say)` returns. `heartbeat` is called meanwhile, and may raise to end the child.
+def run_in_child(work: Callable[[Say], T], heartbeat: Callable[[], None], say: Say) -> T:
+    """Return `work(say)`. `heartbeat` is called meanwhile, and may raise to end the child.
 
-    `multiprocessing` would refuse this in a rank that is itself one of its daemons.
+    This forks by itself, because `multiprocessing` lets none of its daemon processes have children,
+    and a rank may be one.
     """
     ours, theirs = Pipe(duplex=False)
     parent = os.getpid()
     if not (child := os.fork()):
-        _run(work, theirs, parent)
+        _child_main(work, theirs, parent)
     theirs.close()
     try:
         while True:
@@ -38,13 +43,13 @@ def in_a_child(work: Callable[[Say], T], heartbeat: Callable[[], None], say: Say
     finally:
         ours.close()
         os.kill(child, signal.SIGKILL)
-        with suppress(ProcessLookupError, PermissionError):  # It has no workers.
+        with suppress(ProcessLookupError, PermissionError):  # If it has no workers.
             os.killpg(child, signal.SIGKILL)
         os.waitpid(child, 0)
 
 
 def _receive(pipe: Connection, child: int, heartbeat: Callable[[], None]) -> tuple[str, Any]:
-    # The workers of a child that has died would keep the pipe open.
+    # The child's status is checked too, because its workers keep the pipe open after its death.
     while not (pipe.poll(0.05) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE):
         heartbeat()
     with suppress(EOFError):
@@ -55,19 +60,19 @@ def _receive(pipe: Connection, child: int, heartbeat: Callable[[], None]) -> tup
     )
 
 
-def _run(work: Callable[[Say], Any], pipe: Connection, parent: int) -> NoReturn:
+def _child_main(work: Callable[[Say], Any], pipe: Connection, parent: int) -> NoReturn:
     try:
         os.setpgid(0, 0)  # One signal to this group then ends its workers too.
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A pool ends its workers with that.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A pool ends its workers by SIGTERM.
         gc.freeze()  # A collection would copy every page that holds the parent's objects.
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its threads do not survive a fork.
-        threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+        threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
         pipe.send(("returned", work(lambda text: pipe.send(("said", text)))))
     finally:
         os._exit(0)
 
 
-def _end_with(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     """An orphan would go on holding its parent's locks, such as that on the run's folder."""
     while os.getppid() == parent:
         time.sleep(0.05)

@@ -8,7 +8,7 @@ from scale_bema.errors import InputError
 
 KEY_SETTINGS = ("prompt_key", "response_key", "messages_key", "text_key")
 CACHE_SETTINGS = ("cache", "cache_dir")
-"""These change no token, and so are no part of what a run is."""
+"""These change no token, so a resumed run may change them."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class DataConfig:
     """The key or column of plain text. The loss falls on all of it."""
 
     encoding: str | None = None
-    """That of the text files, such as `cp1252` or `utf-16`. By default UTF-8."""
+    """The encoding of the text files, such as `cp1252` or `utf-16`. By default UTF-8."""
 
     max_length: int | None = None
     """Cut rows to this many tokens. Without it, a row that is longer than the model's positions
@@ -62,13 +62,21 @@ class DataConfig:
             texts = value if name in ("train", "eval") and isinstance(value, list) else [value]
             if value is not None and not (texts and all(map(_is_text, texts))):
                 raise InputError(f"data.{name} must be a non-empty string, not {value!r}.")
-        if self.encoding is not None:
-            _require_encoding(self.encoding)
-        if self.max_length is not None:
-            _require_count("max_length", self.max_length, least=2)
-        if self.max_eval_examples is not None:
-            _require_count("max_eval_examples", self.max_eval_examples, least=1)
-        if self.weights is not None:  # One form, so that each spelling names the same run.
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise InputError(
+                f"data.encoding is {self.encoding!r:.80}, which is no text encoding. Usual ones "
+                "are utf-8, utf-16 and cp1252."
+            ) from None
+        for name, least in (("max_length", 2), ("max_eval_examples", 1)):
+            count = getattr(self, name)
+            is_integer = isinstance(count, int) and not isinstance(count, bool)
+            if count is not None and not (is_integer and count >= least):
+                raise InputError(
+                    f"data.{name} must be a whole number of at least {least}, not {count!r}."
+                )
+        if self.weights is not None:  # Parsed here, so that every spelling names the same run.
             weights = _parse_weights(self.weights, len(self.sources()["train"]) or 1)
             object.__setattr__(self, "weights", weights)
         pair = "prompt_key" if self.prompt_key else "response_key"
@@ -87,11 +95,11 @@ class DataConfig:
 
     @property
     def uses_cache(self) -> bool:
-        """The embedded text is too short to gain from it."""
+        """False for the embedded text, which is too short to gain from the cache."""
         return self.cache and self.train is not None
 
     def sources(self) -> dict[str, list[str]]:
-        """Those of "train" and, if it is set, of "eval"."""
+        """The sources of "train" and, if it is set, of "eval". The embedded text has none."""
         given = {"train": self.train or []} | ({"eval": self.eval} if self.eval else {})
         return {role: [*s] if isinstance(s, list) else [s] for role, s in given.items()}
 
@@ -116,18 +124,3 @@ def _parse_weights(given: object, sources: int) -> list[float]:
 
 def _is_text(value: object) -> bool:
     return isinstance(value, str) and bool(value.strip())
-
-
-def _require_encoding(name: str) -> None:
-    try:
-        "a".encode(name)
-    except (LookupError, ValueError):
-        raise InputError(
-            f"data.encoding is {name!r:.80}, which is no text encoding. Usual ones are utf-8, "
-            "utf-16 and cp1252."
-        ) from None
-
-
-def _require_count(name: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise InputError(f"data.{name} must be a whole number of at least {least}, not {value!r}.")

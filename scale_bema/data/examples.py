@@ -1,4 +1,4 @@
-"""A run's tokenised examples, and what is known about them."""
+"""`Data`, a run's tokenised examples, and `Loader`, which makes it from the settings."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -8,21 +8,21 @@ from typing import Any, Self
 
 import numpy as np
 
-from scale_bema.data import held_out
 from scale_bema.data.config import DataConfig
 from scale_bema.data.embedded import EMBEDDED
-from scale_bema.data.order import Mixture, Order, whole_numbers
-from scale_bema.data.readers.source import Reader
-from scale_bema.data.sources import EncodedRow, Places, Source, Summary, open_reader, summarise
-from scale_bema.data.store import Examples
+from scale_bema.data.held_out import Earlier, Split, fingerprint, hold_out
+from scale_bema.data.order import Mixture, Order, integer_ratio
+from scale_bema.data.readers.row_reader import RowReader
+from scale_bema.data.sources import Catalog, EncodedRow, Places, SourceEncoder, build_catalog
+from scale_bema.data.store import Examples, byte_ranges
 from scale_bema.data.tokenization import LengthLimit
 from scale_bema.errors import InputError
 
-# JOINED data.examples:
-# A run's tokenised examples, and what is known about them.
-
 WEIGHTED = ", weights "
-"""In a fingerprint, between the hash and the weights, if there are any."""
+"""In a fingerprint, this separates the hash from the sources' weights, if there are any."""
+
+Heartbeat = Callable[[], None]
+"""Called often during long work. It may raise to stop that work."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Data:
     """A hash of `train`: its tokens, loss masks and order. A resumed run must find the same."""
 
     eval_fingerprint: str
-    """The same of `eval`."""
+    """The same hash of `eval`."""
 
     held_out_rows: list[int]
     """Hashes of the rows that were taken from `data.train` for `eval`."""
@@ -51,10 +51,10 @@ class Data:
     """How many examples of `train` are from each source. They lie in the sources' order."""
 
     longest: int
-    """The tokens of the longest example in `train`."""
+    """The length of the longest example in `train`."""
 
-    places: Callable[[], dict[str, list[str]]]
-    """Gives, for each note that counts rows, where all of them are."""
+    places: Callable[[], Places]
+    """Gives the rows that each note counts. The cache reads them only when asked."""
 
     make_order: Callable[[int, int], Order] = Order
     """Makes `Order(size, seed)`. With a token cache, each epoch's shuffle is kept there too."""
@@ -70,15 +70,16 @@ class Data:
         """The order in which a run takes the examples of `train`."""
         if not self.weights:
             return self.make_order(len(self.train), seed)
-        # A seed for each source, or a set and its translation would be shuffled alike.
+        # Each source has its own seed. Otherwise sources of equal size, such as a set and its
+        # translation, would be shuffled alike.
         seeded = enumerate(self.source_sizes, start=seed * len(self.source_sizes))
         return Mixture([self.make_order(size, seed) for seed, size in seeded], self.weights)
 
     def weighted(self, config: DataConfig) -> Self:
-        """With `config.weights`, which change no token, and so are no part of the cache."""
+        """This data with `config.weights` applied. They change no token, so are never cached."""
         if not isinstance(config.weights, list):
             return self
-        weights, notes = whole_numbers(config.weights), list(self.notes)
+        weights, notes = integer_ratio(config.weights), list(self.notes)
         names = config.sources()["train"] or [EMBEDDED]
         for name, size, weight in zip(names, self.source_sizes, weights, strict=True):
             if not size:
@@ -95,45 +96,44 @@ class Data:
         return replace(self, weights=weights, notes=notes, fingerprint=self.fingerprint + suffix)
 
     def change_since(self, stored: str) -> str:
-        """Why it does not match the `stored` fingerprint."""
+        """Why this data does not match the `stored` fingerprint."""
         before, now = (text.partition(WEIGHTED)[2] for text in (stored, self.fingerprint))
         if before == now:
             return "the tokenised training data differs"
         return f"data.weights was {before or 'not set'} and is now {now or 'not set'}"
 
 
-# JOINED data.loader:
-# The steps from the settings to a run's examples, which are the same with the cache or without.
-
-Heartbeat = Callable[[], None]
-"""Called often during long work. It may raise to stop that work."""
-
-
 @dataclass
 class Loader:
+    """The steps from the settings to `Data`. `cache.load_cached` runs the same ones.
+
+    A role is "train" or "eval". The second is present only if `data.eval` is set.
+    """
+
     config: DataConfig
     tokenizer: Any
     max_positions: int | None
-    earlier: held_out.Earlier | None = None
+    earlier: Earlier | None = None
 
     @cached_property
     def limit(self) -> LengthLimit:
         return LengthLimit(self.config.max_length, self.max_positions)
 
     @cached_property
-    def readers(self) -> dict[str, list[Reader]]:
-        """By role: "train" and, if it is set, "eval". The embedded text has none."""
+    def readers(self) -> dict[str, list[RowReader]]:
+        """By role. These find the files but read no row, which is all that a cache hit needs."""
         return {
-            role: [open_reader(role, name, self.config) for name in names]
+            role: [RowReader(name, role, self.config.encoding) for name in names]
             for role, names in self.config.sources().items()
         }
 
     @cached_property
-    def sources(self) -> dict[str, list[Source]]:
-        """All are opened at once, so that a typo in data.eval does not wait for data.train."""
+    def encoders(self) -> dict[str, list[SourceEncoder]]:
+        """By role. All are made at once, so that a wrong key in data.eval shows at the start."""
         settings = self.config, self.tokenizer, self.limit
         return {
-            role: [Source(role, r, *settings) for r in readers] or [Source(role, None, *settings)]
+            role: [SourceEncoder(role, reader, *settings) for reader in readers]
+            or [SourceEncoder(role, None, *settings)]
             for role, readers in self.readers.items()
         }
 
@@ -145,42 +145,41 @@ class Loader:
         return files["train"] == files.get("eval")
 
     def load_in_memory(self, heartbeat: Heartbeat = lambda: None) -> Data:
-        readers, summaries = {}, {}
-        places: Places = {}
-        for role in self.sources:
-            readers[role], summaries[role], counted = self._tokenise(role, heartbeat)
-            places |= counted
-        split, facts = self.split(summaries)
+        """Tokenise everything in this process, without the cache."""
+        tokens = {role: _TokensInMemory(heartbeat) for role in self.encoders}
+        catalogs = {
+            role: build_catalog(role, encoders, tokens[role].encode)
+            for role, encoders in self.encoders.items()
+        }
+        places = {note: rows for each in catalogs.values() for note, rows in each.places.items()}
+        split, fields = self.split(catalogs)
         return Data(
-            Examples(split.train, readers["train"]),
-            Examples(split.eval, readers.get("eval", readers["train"])),
+            Examples(split.train, tokens["train"].read),
+            Examples(split.eval, tokens.get("eval", tokens["train"]).read),
             places=lambda: places,
-            **facts,
+            **fields,
         )
 
-    def _tokenise(self, role: str, heartbeat: Heartbeat) -> tuple[Callable, Summary, Places]:
-        packed: list[bytes] = []
-
-        def encode(source: Source) -> Iterator[EncodedRow]:
-            for row in source.encode(source.rows()):
-                heartbeat()
-                packed.extend(row["examples"])
-                yield row
-
-        def read(entries: np.ndarray) -> list[bytes]:
-            return [packed[number] for number in entries["number"]]
-
-        return read, *summarise(role, self.sources[role], encode, self.limit.tokens)
-
-    def split(self, summaries: dict[str, Summary]) -> tuple[held_out.Split, dict[str, Any]]:
-        """The index of each side, and the fields of `Data` that are plain values."""
-        whole = summaries["train"]
-        split = held_out.split(
-            whole, summaries.get("eval"), self.earlier, same_sources=self.same_sources
-        )
-        notes = [note for summary in summaries.values() for note in summary.notes] + split.notes
+    def split(self, catalogs: dict[str, Catalog]) -> tuple[Split, dict[str, Any]]:
+        """The training and held-out sets, and those fields of `Data` that JSON can store."""
+        whole = catalogs["train"]
+        split = hold_out(whole, catalogs.get("eval"), self.earlier, same_sources=self.same_sources)
         available = len(split.eval)
         split = split._replace(eval=split.eval[: self.config.max_eval_examples])
+
+        notes = []
+        if self.config.max_length and self.config.max_length != self.limit.tokens:
+            notes.append(
+                f"data.max_length is lowered from {self.config.max_length:,} to the model's "
+                f"{self.max_positions:,} positions."
+            )
+        has_chats = any(catalog.stop_tokens for catalog in catalogs.values())
+        if has_chats and not self.tokenizer.chat_template:
+            notes.append(
+                "The tokenizer has no chat template, so each turn is written as 'User: ...' or "
+                "'Assistant: ...' on a new line, with EOS after the assistant's."
+            )
+        notes += [note for catalog in catalogs.values() for note in catalog.notes] + split.notes
         if len(split.eval) < available:
             notes.append(
                 f"eval: cut to {len(split.eval):,} of {available:,} (data.max_eval_examples)."
@@ -189,29 +188,29 @@ class Loader:
             notes.append(f"{role}: {len(index):,} examples, {index['length'].sum():,} tokens.")
 
         stops = list(dict.fromkeys([self.tokenizer.eos_token, *whole.stop_tokens]))
-        source_starts = np.searchsorted(split.train["number"], np.cumsum([0, *whole.sizes]))
+        source_starts = np.searchsorted(split.train["row_start"], np.cumsum([0, *whole.sizes]))
         return split, {
-            "notes": list(dict.fromkeys(self._notes(summaries) + notes)),
-            "fingerprint": held_out.fingerprint(split.train),
-            "eval_fingerprint": held_out.fingerprint(split.eval),
+            "notes": list(dict.fromkeys(notes)),
+            "fingerprint": fingerprint(split.train),
+            "eval_fingerprint": fingerprint(split.eval),
             "held_out_rows": split.held_out_rows,
             "stop_ids": self.tokenizer.convert_tokens_to_ids(stops),
             "source_sizes": np.diff(source_starts).tolist(),
             "longest": int(split.train["length"].max()),
         }
 
-    def _notes(self, summaries: dict[str, Summary]) -> list[str]:
-        """On what the model and its tokenizer lack."""
-        notes, given = [], self.config.max_length
-        if given and given != self.limit.tokens:
-            notes.append(
-                f"data.max_length is lowered from {given:,} to the model's "
-                f"{self.max_positions:,} positions."
-            )
-        has_chats = any(summary.stop_tokens for summary in summaries.values())
-        if has_chats and not self.tokenizer.chat_template:
-            notes.append(
-                "The tokenizer has no chat template, so each turn is written as 'User: ...' or "
-                "'Assistant: ...' on a new line, with EOS after the assistant's."
-            )
-        return notes
+
+class _TokensInMemory:
+    """Keeps the bytes of the examples that it encodes, as the cache's token file would."""
+
+    def __init__(self, heartbeat: Heartbeat) -> None:
+        self._heartbeat, self._bytes = heartbeat, bytearray()
+
+    def encode(self, source: SourceEncoder) -> Iterator[EncodedRow]:
+        for row in source.encode(source.rows()):
+            self._heartbeat()
+            self._bytes += b"".join(row["examples"])
+            yield row
+
+    def read(self, entries: np.ndarray) -> list[bytes]:
+        return [bytes(self._bytes[start : start + size]) for start, size in byte_ranges(entries)]

@@ -1,5 +1,6 @@
-"""From a row to its text, with the parts that the loss falls on."""
+"""From a row to its text, with the spans of characters that the loss falls on."""
 
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
@@ -8,25 +9,28 @@ from typing import Any
 
 from scale_bema.data.chat import ConversationFormat
 from scale_bema.data.chat.messages import (
-    MARK_VALUES,
     Message,
-    NormalForm,
-    as_object,
     is_masked,
     masked,
+    parse_flag,
     read_history,
     read_messages,
     read_tools,
-    spells_messages,
-    with_marks,
+    with_loss_flags,
 )
+from scale_bema.data.chat.nested import NormalForm, as_object
 from scale_bema.data.rows import TURN_LABELS, Extras, Row, Schema, as_text, required_value, show
 from scale_bema.data.tokenization import RowText
 from scale_bema.errors import InputError
 
-# A system prompt or history among a source's first rows makes conversations of all its rows.
 FIRST_ROWS = 1000
+"""If one of so many first rows has a system prompt or a history, all rows become conversations."""
 MAX_FORMATS = 64
+"""Each row may have other template variables, so only so many `ConversationFormat`s are kept."""
+
+# How a CSV cell holds a list of messages. A prompt in plain text may start with a bracket too.
+LIST_OF_OBJECTS = ("[{", "['{")
+USER_ROLE = re.compile(r"""["'](role|from)["']: ?["'](user|human)["']""")
 
 
 class RowFormatter:
@@ -68,7 +72,7 @@ class RowFormatter:
 
     @cached_property
     def normal_form(self) -> NormalForm:
-        """Takes a pass over all rows, the first time that it is read."""
+        """The form of this source's tools and tool calls. Finding it takes a pass over all rows."""
         form = NormalForm()
         for row in self._rows():
             with suppress(InputError, RecursionError):  # Reported when that row's turn comes.
@@ -76,7 +80,7 @@ class RowFormatter:
         return form
 
     def _is_conversation(self, row: Row) -> bool:
-        return any(self._lists(row)) or self._adds_turns(row) or self._first_rows_add_turns
+        return any(self._holds_messages(row)) or self._adds_turns(row) or self._first_rows_add_turns
 
     def _adds_turns(self, row: Row) -> bool:
         return not TURN_LABELS.isdisjoint(self._schema.extras(row))
@@ -87,17 +91,18 @@ class RowFormatter:
             return any(map(self._adds_turns, islice(self._rows(), FIRST_ROWS)))
         return False
 
-    def _lists(self, row: Row) -> list[bool]:
+    def _holds_messages(self, row: Row) -> list[bool]:
         """Whether each of the schema's keys holds a list of messages."""
         if self._schema.kind == "chat":
             return [True]
         prompt, response = (required_value(row, key) for key in self._schema.keys)
-        if spells_messages(prompt):
-            return [True, str(response).startswith(("[{", "['{"))]
+        may_be_list = isinstance(prompt, str) and prompt.startswith(LIST_OF_OBJECTS)
+        if may_be_list and USER_ROLE.search(prompt):
+            return [True, str(response).startswith(LIST_OF_OBJECTS)]
         return [isinstance(prompt, list), isinstance(response, list)]
 
     def _text(self, row: Row, key: str) -> str:
-        """A response, or a prompt with its second part."""
+        """The response, or the prompt followed by its context column."""
         text = as_text(required_value(row, key), key, row.where)
         second = self._schema.extra_keys(row.values).get("context")
         if second and key == self._schema.keys[0] and row.values[second] not in (None, ""):
@@ -110,8 +115,8 @@ class RowFormatter:
             prompt += "\n"
         text = prompt + response
         answer = {"role": "assistant"}
-        if marks := self._schema.extras(row).get("loss marks"):
-            _, answer = with_marks([{"role": "user"}, answer], *marks, row.where)
+        if flags := self._schema.extras(row).get("loss marks"):
+            _, answer = with_loss_flags([{"role": "user"}, answer], *flags, row.where)
         spans = [(len(prompt), len(text))] if response.strip() and not is_masked(answer) else []
         remarks = () if prompt.strip() else ("no prompt",)
         return RowText(row.where, text, spans, remarks=remarks)
@@ -124,6 +129,7 @@ class RowFormatter:
             for column, turns in enumerate(columns):
                 for turn, calls in zip(turns, normal[str(column)], strict=True):
                     turn.update({"tool_calls": calls} if calls else {})
+        # Where a row has a prompt and a completion, the answers within the prompt get no loss.
         messages = [*map(masked, columns[0] if len(columns) == 2 else []), *columns[-1]]
         messages = _with_extras(messages, extras, row.where)
         chat = self._format_for(bool(tools), _variables(extras, row.where), row.where)
@@ -132,7 +138,8 @@ class RowFormatter:
     def _columns(self, row: Row) -> list[list[Message]]:
         """The messages under each of the schema's keys."""
         columns, roles = [], ("user", "assistant")
-        for key, is_list, role in zip(self._schema.keys, self._lists(row), roles, strict=False):
+        keys = self._schema.keys
+        for key, is_list, role in zip(keys, self._holds_messages(row), roles, strict=False):
             if is_list:
                 columns.append(read_messages(required_value(row, key), key, row.where))
             else:
@@ -146,10 +153,10 @@ class RowFormatter:
     def _format_for(
         self, with_tools: bool, variables: dict[str, Any], where: str
     ) -> ConversationFormat:
-        """A tokenizer may have a second template for tools, and variables change its ways."""
+        """A tokenizer may have a second template for tools, and variables change what it writes."""
         key = repr((with_tools, variables))
         if key not in self._formats:
-            if len(self._formats) == MAX_FORMATS:  # Each row may have other variables.
+            if len(self._formats) == MAX_FORMATS:
                 self._formats.clear()
             try:
                 self._formats[key] = chat = ConversationFormat(
@@ -162,13 +169,13 @@ class RowFormatter:
 
 
 def _with_extras(messages: list[Message], extras: Extras, where: str) -> list[Message]:
-    """Adds the history, the loss marks and the system prompt of a row's other columns."""
+    """Adds the history, the loss flags and the system prompt of a row's other columns."""
     has_system = bool(messages) and messages[0]["role"] in ("system", "developer")
     if "history" in extras:
         history = read_history(*extras["history"], where)
         messages = messages[:has_system] + history + messages[has_system:]
     if "loss marks" in extras:
-        messages = with_marks(messages, *extras["loss marks"], where)
+        messages = with_loss_flags(messages, *extras["loss marks"], where)
     # As in LLaMA-Factory, a system message overrides the column.
     if "system prompt" in extras and not (has_system and messages[0]["content"].strip()):
         key, value = extras["system prompt"]
@@ -185,7 +192,7 @@ def _variables(extras: Extras, where: str) -> dict[str, Any]:
         raise InputError(f"{where}: {show(key)} must be an object, not {show(value)}.")
     if "enable_thinking" in extras:  # verl's own column
         key, value = extras["enable_thinking"]
-        if (thinks := MARK_VALUES.get(str(value).strip().lower())) is None:
+        if (thinks := parse_flag(value)) is None:
             raise InputError(f"{where}: {show(key)} must be true or false, not {show(value)}.")
         variables = {"enable_thinking": thinks} | variables
     # Arrow fills in other rows' variables as nulls, which a template would take for values.

@@ -1,4 +1,4 @@
-"""Which examples are trained on, and which are held out. None is both."""
+"""Splits the examples into a training set and a held-out set, so that none is in both."""
 
 import hashlib
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from scale_bema.data.order import Order
-from scale_bema.data.sources import Summary
+from scale_bema.data.sources import Catalog
 from scale_bema.errors import InputError
 
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.05, 500
@@ -21,11 +21,12 @@ class Earlier(NamedTuple):
 
 
 class Split(NamedTuple):
+    """`train` and `eval` are index entries."""
+
     train: np.ndarray
-    """Index entries, as are those of `eval`."""
     eval: np.ndarray
     held_out_rows: list[int]
-    """The text digests of the rows that were chosen, if there is no `data.eval`."""
+    """The digests of the rows that were taken from `data.train`, if there is no `data.eval`."""
     notes: list[str]
 
 
@@ -34,29 +35,33 @@ def fingerprint(index: np.ndarray) -> str:
     return f"{FINGERPRINT_VERSION}-{hashlib.sha256(digests).hexdigest()[:32]}"
 
 
-def split(
-    whole: Summary, given: Summary | None, earlier: Earlier | None, *, same_sources: bool
+def hold_out(
+    whole: Catalog, given: Catalog | None, earlier: Earlier | None, *, same_sources: bool
 ) -> Split:
-    """`whole` is of `data.train`, and `given` of `data.eval`."""
+    """`whole` describes `data.train`, and `given` describes `data.eval` if that is set."""
     rows: list[int] = []
     if given:
         held_out, notes = given.index, []
     else:
-        held_out, rows = _choose(whole, earlier.held_out_rows if earlier else [])
+        held_out, rows = _choose_rows(whole.index, earlier.held_out_rows if earlier else [])
         notes = [
             f"eval: data.eval is not set, so {len(held_out):,} training examples are held out."
         ]
 
-    # Copies leave the training set, unless none would remain or the run has trained on them.
+    # Copies of held-out examples leave the training set. They stay if nothing would remain, or if
+    # a resumed run has already been training on them.
     train = whole.index[~np.isin(whole.index["digest"], held_out["digest"])]
     if not len(train) or (earlier and earlier.fingerprint == fingerprint(whole.index)):
         train = whole.index
     if (copies := len(whole.index) - len(train) - (0 if given else len(held_out))) > 0:
         notes.append(f"train: {copies:,} copies of held-out examples are left out.")
 
-    # An answer may also be learned as a part of another example, such as a longer conversation.
-    learned = whole.answers["digest"][np.isin(whole.answers["number"], train["number"])]
-    unseen = held_out[~np.isin(_last_answers(given or whole, held_out), learned)]
+    # An example is not evaluated if its last answer is trained on within another example, such as
+    # a longer conversation.
+    learned = whole.answers["digest"][np.isin(whole.answers["offset"], train["offset"])]
+    answers = (given or whole).answers
+    last_answers = answers[np.searchsorted(answers["offset"], held_out["offset"], side="right") - 1]
+    unseen = held_out[~np.isin(last_answers["digest"], learned)]
     if len(unseen):
         if count := len(held_out) - len(unseen):
             notes.append(f"eval: {count:,} examples are left out, as their answers are trained on.")
@@ -76,21 +81,16 @@ def split(
     )
 
 
-def _choose(whole: Summary, held_before: list[int]) -> tuple[np.ndarray, list[int]]:
-    """Some rows' examples and text digests. The seed plays no part, so runs can be compared."""
-    rows, texts = whole.origins["row"], whole.origins["text_digest"]
-    # A row is told by its last example, which has all of a conversation.
-    lasts = np.flatnonzero(np.append(rows[1:] != rows[:-1], True))
-    distinct = lasts[np.sort(np.unique(whole.index["digest"][lasts], return_index=True)[1])]
-    # If the data is largely what it was, any other rows have been trained on.
-    chosen = distinct[np.isin(texts[distinct], np.array(held_before, np.uint64))]
+def _choose_rows(index: np.ndarray, held_before: list[int]) -> tuple[np.ndarray, list[int]]:
+    """The examples and the digests of some rows. The seed plays no part, so runs compare."""
+    starts, digests = index["row_start"], index["row_digest"]
+    # A row is represented by its last example, which has the whole of a conversation.
+    lasts = np.flatnonzero(np.append(starts[1:] != starts[:-1], True))
+    distinct = lasts[np.sort(np.unique(index["digest"][lasts], return_index=True)[1])]
+    # A resumed run keeps its held-out rows if most are still there: it has trained on all others.
+    chosen = distinct[np.isin(digests[distinct], np.array(held_before, np.uint64))]
     if 2 * len(chosen) <= len(held_before):
         count = min(max(round(len(distinct) * HELD_OUT_SHARE), 1), MAX_HELD_OUT)
         chosen = distinct[Order(len(distinct), seed=0).take(0, count)]
-    examples = [whole.index[rows[last] : last + 1] for last in chosen]
-    return np.concatenate(examples), texts[chosen].tolist()
-
-
-def _last_answers(summary: Summary, index: np.ndarray) -> np.ndarray:
-    ends = np.searchsorted(summary.answers["number"], index["number"], side="right")
-    return summary.answers["digest"][ends - 1]
+    examples = [index[starts[last] : last + 1] for last in chosen]
+    return np.concatenate(examples), digests[chosen].tolist()

@@ -1,24 +1,25 @@
-"""Tokenises rows with `Dataset.map`, a part at a time, so that a kill loses one part at most."""
+"""Tokenises rows for the cache with `Dataset.map`, in several processes.
+
+The rows are taken a part at a time, and each finished part is a file. So a job that is killed
+loses at most one part.
+"""
 
 import hashlib
 import os
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import datasets
 import multiprocess
-import pyarrow
-import pyarrow.compute
 
 from scale_bema.data.rows import Row
-from scale_bema.data.sources import EncodedRow, Source
+from scale_bema.data.sources import EncodedRow, SourceEncoder
 
 FIRST_PART_BYTES, MAX_PART_BYTES = 1 << 20, 64 << 20
 """Parts double in size, so that a mistake in the first rows shows at once."""
 BYTES_PER_WORKER, MAX_WORKERS = 1 << 18, 32
-RECORD_BATCH_BYTES = 64 << 20
-"""Large, since to open an Arrow file is to visit each of its record batches."""
 
 _STRINGS = datasets.List(datasets.Value("string"))
 FEATURES = datasets.Features(
@@ -30,12 +31,13 @@ FEATURES = datasets.Features(
     stop_tokens=_STRINGS,
 )
 
-# Workers inherit the part by the fork. `map` would pickle its rows and the tokenizer for each.
-_part: tuple[Source, list[Row]]
+# The part in progress. Forked workers inherit this global, whereas `map` would pickle the rows
+# and the tokenizer for each of them.
+_part: tuple[SourceEncoder, list[Row]]
 
 
 class Mapper:
-    """It changes global settings of `datasets`, and so needs a process of its own."""
+    """Changes global settings of `datasets`, and so must run in a process of its own."""
 
     def __init__(self, work: Path) -> None:
         """Parts that an earlier launch has left in `work` are not made again."""
@@ -44,7 +46,7 @@ class Mapper:
         datasets.disable_progress_bars()
         multiprocess.set_start_method("fork", force=True)
 
-    def encode(self, source: Source) -> Iterator[EncodedRow]:
+    def encode(self, source: SourceEncoder) -> Iterator[EncodedRow]:
         for rows, digest, size in _parts(source):
             part = self._map(source, rows, digest, size)
             self._parts.append(part)
@@ -52,25 +54,22 @@ class Mapper:
                 for row in batch.to_pylist():
                     yield row | {"where": os.fsdecode(row["where"])}
 
-    def join(self, path: Path) -> None:
-        """Write all examples so far to one Arrow file, with a row for each."""
-        rows = datasets.concatenate_datasets(self._parts).select_columns("examples")
-        rows.with_format("arrow").map(
-            lambda batch: pyarrow.table({"packed": pyarrow.compute.list_flatten(batch[0])}),
-            batched=True,
-            batch_size=len(rows) * RECORD_BATCH_BYTES // rows.data.nbytes + 1,
-            writer_batch_size=RECORD_BATCH_BYTES,
-            remove_columns="examples",
-            cache_file_name=str(path),
-            new_fingerprint="joined",
-        )
+    def write_tokens(self, path: Path) -> None:
+        """Write the bytes of all examples so far to one file, end to end."""
+        with path.open("wb") as file:
+            for part in self._parts:
+                for batch in part.select_columns("examples").with_format("arrow").iter(1000):
+                    file.writelines(chain.from_iterable(batch["examples"].to_pylist()))
 
-    def _map(self, source: Source, rows: list[Row], digest: str, size: int) -> datasets.Dataset:
+    def _map(
+        self, source: SourceEncoder, rows: list[Row], digest: str, size: int
+    ) -> datasets.Dataset:
         global _part
         _part = source, rows
         workers = min(_cores(), MAX_WORKERS, size // BYTES_PER_WORKER, len(rows))
         if workers > 1 and any(map(source.formatter.needs_normal_form, rows)):
-            _ = source.formatter.normal_form  # Or each worker would read all of the source for it.
+            # Computed before the fork. Otherwise each worker would read the whole source for it.
+            _ = source.formatter.normal_form
         (self._work / digest).mkdir(exist_ok=True)
         part = datasets.Dataset.from_dict({"number": range(len(rows))}).map(
             _encode,
@@ -95,9 +94,9 @@ def _encode(numbers: list[int]) -> dict[str, list[Any]]:
     return {name: [row[name] for row in stored] for name in FEATURES}
 
 
-def _parts(source: Source) -> Iterator[tuple[list[Row], str, int]]:
-    """Consecutive rows, with a hash of them and their size."""
-    rows, most = source.rows(), FIRST_PART_BYTES
+def _parts(source: SourceEncoder) -> Iterator[tuple[list[Row], str, int]]:
+    """Each part's rows, a hash that names its file, and its size in bytes."""
+    rows, limit = source.rows(), FIRST_PART_BYTES
     while True:
         part, digest, size = [], hashlib.sha256(), 0
         for row in rows:
@@ -105,12 +104,12 @@ def _parts(source: Source) -> Iterator[tuple[list[Row], str, int]]:
             part.append(row)
             digest.update(text)
             size += len(text)
-            if size >= most:
+            if size >= limit:
                 break
         if not part:
             return
         yield part, digest.hexdigest()[:32], size
-        most = min(2 * most, MAX_PART_BYTES)
+        limit = min(2 * limit, MAX_PART_BYTES)
 
 
 def _cores() -> int:

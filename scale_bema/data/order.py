@@ -1,4 +1,8 @@
-"""The order in which examples are trained on."""
+"""The order in which examples are trained on: `Order` for one pool, `Mixture` for weighted sources.
+
+Both are endless streams with no state and no knowledge of ranks. So a run's place in its data is
+one integer, the number of examples taken so far, and it can resume at any world size.
+"""
 
 import hashlib
 import math
@@ -12,17 +16,10 @@ import numpy as np
 
 from scale_bema.errors import InputError
 
-# JOINED data.order:
-# The order in which examples are trained on.
-
 
 @dataclass(frozen=True)
 class Order:
-    """An endless stream of the indices below `size`, shuffled anew for each epoch.
-
-    It has no state and knows nothing of ranks, so a run's place in its data is one integer: the
-    number of examples taken so far.
-    """
+    """An endless stream of the indices below `size`, shuffled anew for each epoch."""
 
     size: int
     seed: int
@@ -33,7 +30,7 @@ class Order:
 
     def take(self, start: int, count: int) -> list[int]:
         """The `count` indices from position `start` on, running into the next epoch if need be."""
-        require_range(start, count)
+        _require_range(start, count)
         taken: list[int] = []
         while len(taken) < count:
             epoch, offset = divmod(start + len(taken), self.size)
@@ -51,11 +48,11 @@ class Order:
 
     @cached_property
     def _latest(self) -> dict[int, np.ndarray]:
-        """The shuffle in use, by its epoch. A run may draw from many orders in turn."""
+        """The shuffle in use, by epoch. A mixture has more orders than `shuffle` can cache."""
         return {}
 
 
-def require_range(start: int, count: int) -> None:
+def _require_range(start: int, count: int) -> None:
     if start < 0 or count < 0:
         raise InputError(f"start and count cannot be negative, but are {start} and {count}.")
 
@@ -71,12 +68,8 @@ def shuffle(size: int, seed: int, epoch: int) -> np.ndarray:
     return np.argsort(np.frombuffer(stream, dtype="<u8"), kind="stable")
 
 
-# JOINED data.mixture:
-# Drawing from several sources in fixed shares, whatever their sizes.
-
-
-def whole_numbers(weights: Sequence[float]) -> list[int]:
-    """The smallest in the ratio of the weights as they are written: 0.7 and 0.3 give 7 and 3."""
+def integer_ratio(weights: Sequence[float]) -> list[int]:
+    """The smallest integers in the ratio of the weights as written: 0.7 and 0.3 give 7 and 3."""
     exact = [Fraction(str(weight)) for weight in weights]
     unit = Fraction(
         math.gcd(*(w.numerator for w in exact)), math.lcm(*(w.denominator for w in exact))
@@ -88,8 +81,7 @@ class Mixture:
     """An endless stream of indices into sources that lie end to end, each with its own `Order`.
 
     A source of weight w has its turns at the times 0.5/w, 1.5/w, 2.5/w and so on, and the earlier
-    source wins a tie. So any position can be reached without replaying those before it, and as
-    with `Order`, a run's place is one integer.
+    source wins a tie. So any position can be reached without replaying those before it.
     """
 
     def __init__(self, orders: Sequence[Order], weights: Sequence[int]) -> None:
@@ -98,7 +90,7 @@ class Mixture:
 
     def take(self, start: int, count: int) -> list[int]:
         """The `count` indices from position `start` on."""
-        require_range(start, count)
+        _require_range(start, count)
         earlier, sources = self._schedule(start, count)
         taken = np.empty(count, np.int64)
         for source, order in enumerate(self._orders):
@@ -108,7 +100,7 @@ class Mixture:
         return taken.tolist()
 
     def _schedule(self, start: int, count: int) -> tuple[list[int], np.ndarray]:
-        """The turns that each source has had before `start`, and whose the next `count` are."""
+        """How many turns each source had before `start`, and the sources of the next `count`."""
         # Each rounding in `_turns_by` is off by at most a half, so these enclose the wanted turns.
         margin = len(self._weights)
         first, last = self._turns_by(max(0, start - margin)), self._turns_by(start + count + margin)
@@ -127,6 +119,6 @@ class Mixture:
         return [a + b for a, b in zip(first, before, strict=True)], sources[skipped:][:count]
 
     def _turns_by(self, position: int) -> list[int]:
-        """Each source's share of so many turns, rounded."""
+        """Each source's share of the first `position` turns, rounded to the nearest integer."""
         total = sum(self._weights)
         return [(2 * position * weight + total) // (2 * total) for weight in self._weights]

@@ -1,4 +1,4 @@
-"""A row of the user's data, and where it came from."""
+"""A row of the user's data, and which of its keys hold the prompt, response, messages or text."""
 
 import json
 import math
@@ -13,57 +13,15 @@ from scale_bema.data.config import KEY_SETTINGS, DataConfig
 from scale_bema.errors import InputError
 from scale_bema.text import first_few
 
-# JOINED data.rows:
-# A row of the user's data, and where it came from.
-
-# About four million tokens.
 MAX_ROW_CHARACTERS = 16_000_000
-
-
-class Row(NamedTuple):
-    where: str
-    """The start of any message about it, such as `train.jsonl, line 12`."""
-
-    values: dict[str, Any]
-
-
-def too_long(where: str) -> InputError:
-    return InputError(
-        f"{where}: the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. "
-        "Split it into several rows."
-    )
-
-
-def date_text(time: datetime) -> str:
-    """The likeliest spelling of a text that Arrow took for a time."""
-    return time.isoformat().removesuffix("T00:00:00")
-
-
-def normalize_key(key: str) -> str:
-    """A key without what people vary when they type it: case, spacing and word separators."""
-    return "".join(key.casefold().replace("_", " ").replace("-", " ").split())
-
-
-def show(value: object) -> str:
-    """A user's value for a message: short, and with control characters escaped."""
-    shortener = reprlib.Repr()
-    shortener.maxstring, shortener.maxlevel = 60, 2
-    return shortener.repr(value)
-
-
-def show_keys(keys: Iterable[str]) -> str:
-    return first_few(map(show, keys), 20) or "none"
-
-
-# JOINED data.schema:
-# Which keys of a row hold the prompt, the response, the messages or the text.
+"""About four million tokens."""
 
 # The usual names, best first.
 MESSAGES_KEYS = ("messages", "conversations", "conversation")
 PROMPT_KEYS = ("prompt", "question", "instruction", "problem", "query", "input")
 RESPONSE_KEYS = ("response", "completion", "output", "solution", "answer", "target")
 TEXT_KEYS = ("text", "content")
-# What any row may have beside a conversation, or beside a prompt and response.
+# Optional columns beside a conversation or a prompt and response, by the label that notes use.
 EXTRA_KEYS = {
     "context": ("input", "context"),  # The second part of an instruction, as in Alpaca and Dolly.
     "system prompt": ("system", "system_prompt", "system_message"),
@@ -74,9 +32,17 @@ EXTRA_KEYS = {
     "loss marks": ("loss_mask", "step_loss_mask", "kto_tag"),
 }
 TURN_LABELS = {"system prompt", "history"}
-"""Those that add turns, and so make a conversation of a prompt and response."""
+"""These columns add turns, and so turn a prompt and response into a conversation."""
 TEMPLATE_LABELS = {"tools", "template variables", "enable_thinking"}
 Extras = dict[str, tuple[str, Any]]
+"""A row's optional columns: by label, the key as the row spells it and the value."""
+
+
+class Row(NamedTuple):
+    where: str
+    """The start of any message about the row, such as `train.jsonl, line 12`."""
+
+    values: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -87,6 +53,7 @@ class Schema:
     keys: tuple[str, ...]
 
     def describe(self, found: Collection[str]) -> str:
+        """For the user: which of the keys `found` in a row are read, and which are not."""
         labels = {"pair": ("prompt", "response"), "chat": ("messages",), "text": ("text",)}
         named = zip(labels[self.kind], self.keys, strict=True)
         parts = [f"{label} from {show(key)}" for label, key in named]
@@ -102,7 +69,7 @@ class Schema:
         return _extra_keys(self, tuple(found))
 
     def extras(self, row: Row) -> Extras:
-        """The key and the value of each of `EXTRA_KEYS` that is not empty in a row."""
+        """The optional columns that are not empty in a row."""
         keys = self.extra_keys(row.values)
         return {
             label: (k, row.values[k]) for label, k in keys.items() if not _is_empty(row.values[k])
@@ -116,7 +83,7 @@ def _extra_keys(schema: Schema, found: tuple[str, ...]) -> dict[str, str]:
         label: key for label, usual in EXTRA_KEYS.items() if (key := _find(others, None, usual))
     }
     if normalize_key(schema.keys[0]) != "instruction":
-        keys.pop("context", None)
+        keys.pop("context", None)  # Beside another kind of prompt, `input` may mean anything.
     return keys
 
 
@@ -161,7 +128,7 @@ def require_schema(row: Row, config: DataConfig) -> Schema:
 
 
 def _is_message(keys: Collection[str]) -> bool:
-    """A row that is one chat message. Read as plain text, the user's turns would be trained on."""
+    """Whether a row is one chat message. As plain text, the user's turns would get a loss."""
     return {"role", "content"} <= set(map(normalize_key, keys))
 
 
@@ -173,7 +140,7 @@ def _find_pair(keys: Collection[str], config: DataConfig) -> Schema | None:
 
 
 def _find(keys: Collection[str], given: str | None, usual: tuple[str, ...]) -> str | None:
-    """The key as this row spells it."""
+    """The `given` key, or else the first of the `usual` ones, as this row spells it."""
     for wanted in (given,) if given else usual:
         if wanted in keys:
             return wanted
@@ -194,7 +161,7 @@ def required_value(row: Row, key: str) -> Any:
 
 
 def as_text(value: Any, key: str, where: str) -> str:
-    """A value as text that a tokenizer takes. A number is an answer too."""
+    """A value as text for the tokenizer. Numbers are accepted, since answers often are numbers."""
     if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return json.dumps(value)
     if not isinstance(value, str):
@@ -202,3 +169,31 @@ def as_text(value: Any, key: str, where: str) -> str:
     if len(value) > MAX_ROW_CHARACTERS:
         raise too_long(where)
     return value
+
+
+def too_long(where: str) -> InputError:
+    return InputError(
+        f"{where}: the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. "
+        "Split it into several rows."
+    )
+
+
+def date_text(time: datetime) -> str:
+    """The likeliest spelling of a text that Arrow took for a time."""
+    return time.isoformat().removesuffix("T00:00:00")
+
+
+def normalize_key(key: str) -> str:
+    """A key without what people vary when they type it: case, spacing and word separators."""
+    return "".join(key.casefold().replace("_", " ").replace("-", " ").split())
+
+
+def show(value: object) -> str:
+    """A user's value for a message: short, and with control characters escaped."""
+    shortener = reprlib.Repr()
+    shortener.maxstring, shortener.maxlevel = 60, 2
+    return shortener.repr(value)
+
+
+def show_keys(keys: Iterable[str]) -> str:
+    return first_few(map(show, keys), 20) or "none"

@@ -1,7 +1,10 @@
-"""Tokenised examples: their bytes, and an index that describes them without reading those."""
+"""How tokenised examples are stored: their bytes end to end, and an index into those bytes.
+
+An example's bytes are its token ids as little-endian int32, followed by its loss mask with one byte
+a token. Checkpoints record hashes of these bytes, so the format cannot change.
+"""
 
 import hashlib
-import re
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, Self, overload
@@ -10,55 +13,29 @@ import numpy as np
 
 from scale_bema.batches import Example
 
-# Token ids, and a byte for each that is 1 where the loss falls on it.
 Encoded = tuple[array, bytes]
+"""An example's token ids, and a mask that is 1 where the loss falls."""
 Rows = Sequence[int] | np.ndarray
 
-TOKEN_BYTES = 5
-ENTRY = np.dtype([("number", "<i8"), ("length", "<i4"), ("loss_tokens", "<i4"), ("digest", "<u8")])
-"""An example's number among all that its sources gave, and what `describe` says of it."""
-
-
-def pack(example: Encoded) -> bytes:
-    """The ids as little-endian int32, and then the loss mask."""
-    ids, mask = example
-    return np.asarray(ids, "<i4").tobytes() + mask
-
-
-def unpack(packed: bytes) -> Example:
-    length = len(packed) // TOKEN_BYTES
-    tokens = np.frombuffer(packed, "<i4", length).astype(np.int64)
-    mask = np.frombuffer(packed[-length:], np.uint8)
-    prompt_len = int(mask.argmax())
-    return Example(tokens, prompt_len, mask[prompt_len:].astype(np.float32))
-
-
-def describe(packed: bytes) -> tuple[int, int, int]:
-    """An example's tokens, those with a loss, and a hash that is the same on any machine."""
-    length = len(packed) // TOKEN_BYTES
-    return length, packed[-length:].count(1), as_number(hashlib.sha256(packed))
-
-
-def answer_digests(packed: bytes) -> list[int]:
-    """For each run of tokens with a loss, a hash of all tokens up to its end."""
-    length = len(packed) // TOKEN_BYTES
-    digests, tokens, start = [], hashlib.sha256(), 0
-    for answer in re.finditer(b"\1+", packed[-length:]):
-        tokens.update(packed[4 * start : 4 * answer.end()])
-        digests.append(as_number(tokens))
-        start = answer.end()
-    return digests
-
-
-def as_number(digest: Any) -> int:
-    return int.from_bytes(digest.digest()[:8], "little")
+BYTES_PER_TOKEN = 5
+INDEX_ENTRY = np.dtype(
+    [
+        ("offset", "<i8"),  # Where the example's bytes start.
+        ("length", "<i4"),
+        ("loss_tokens", "<i4"),
+        ("digest", "<u8"),
+        # One row of the data may give several examples, which are held out together.
+        ("row_start", "<i8"),  # The position of the row's first example in the unsplit index.
+        ("row_digest", "<u8"),  # A hash of the row's text, which `max_length` does not change.
+    ]
+)
 
 
 class Examples(Sequence[Example]):
-    """A read-only sequence of examples."""
+    """A read-only sequence of examples. Only `take` and indexing read their tokens."""
 
     def __init__(self, index: np.ndarray, read: Callable[[np.ndarray], list[bytes]]) -> None:
-        """`read` gives the packed examples for some entries of `index`."""
+        """`read` gives the bytes of some entries of `index`, from memory or from the cache."""
         self._index, self._read = index, read
 
     def __len__(self) -> int:
@@ -75,7 +52,7 @@ class Examples(Sequence[Example]):
 
     def take(self, rows: Rows) -> list[Example]:
         """Several examples. From a disk, that is quicker than one at a time."""
-        return [unpack(packed) for packed in self._read(self._entries(rows))]
+        return [_deserialize(stored) for stored in self._read(self._entries(rows))]
 
     def lengths(self, rows: Rows) -> np.ndarray:
         return self._entries(rows)["length"].astype(np.int64)
@@ -85,3 +62,31 @@ class Examples(Sequence[Example]):
 
     def _entries(self, rows: Rows) -> np.ndarray:
         return self._index.take(np.asarray(rows, np.int64))
+
+
+def serialize(example: Encoded) -> bytes:
+    ids, mask = example
+    return np.asarray(ids, "<i4").tobytes() + mask
+
+
+def _deserialize(stored: bytes) -> Example:
+    length = len(stored) // BYTES_PER_TOKEN
+    tokens = np.frombuffer(stored, "<i4", length).astype(np.int64)
+    mask = np.frombuffer(stored[-length:], np.uint8)
+    prompt_len = int(mask.argmax())
+    return Example(tokens, prompt_len, mask[prompt_len:].astype(np.float32))
+
+
+def byte_ranges(entries: np.ndarray) -> list[tuple[int, int]]:
+    """The offset and the size of each entry's bytes."""
+    return [(offset, BYTES_PER_TOKEN * n) for offset, n in entries[["offset", "length"]].tolist()]
+
+
+def describe(stored: bytes) -> tuple[int, int, int]:
+    """An example's `length`, `loss_tokens` and `digest`, as the index has them."""
+    length = len(stored) // BYTES_PER_TOKEN
+    return length, stored[-length:].count(1), as_uint64(hashlib.sha256(stored))
+
+
+def as_uint64(hasher: Any) -> int:
+    return int.from_bytes(hasher.digest()[:8], "little")

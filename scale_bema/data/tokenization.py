@@ -1,4 +1,4 @@
-"""From text to token ids, with a mask that says which of them the loss falls on."""
+"""From text to token ids and a loss mask, cut or split to fit the length limit."""
 
 from array import array
 from bisect import bisect_left, bisect_right
@@ -9,13 +9,10 @@ from scale_bema.data.rows import MAX_ROW_CHARACTERS, show, too_long
 from scale_bema.data.store import Encoded
 from scale_bema.errors import InputError
 
-# JOINED data.tokenization:
-# From text to token ids, with a mask that says which of them the loss falls on.
-
 # Enough to keep the tokenizer's threads busy, and little enough to keep its memory small.
 BATCH_ROWS, BATCH_CHARACTERS = 1024, 1 << 19
-# A tokenizer takes hundreds of bytes for each character, and aborts the process without them. So a
-# longer row is tokenised in windows, each with a margin on both sides for context.
+# A tokenizer needs hundreds of bytes for each character, and aborts the process if it cannot get
+# them. So a long row is tokenised in windows, each with a margin on both sides for context.
 WINDOW, MARGIN = 1 << 17, 1 << 11
 
 Span = tuple[int, int]
@@ -30,45 +27,20 @@ class RowText(NamedTuple):
     """The ranges of characters that the loss falls on."""
 
     split: bool = False
-    """Plain text, which can go on in another example when it is too long for one."""
+    """True for plain text, which continues in another example if it is too long for one."""
 
     templated: bool = False
-    """Written by the tokenizer's chat template, which places BOS and ends turns itself."""
+    """True if the tokenizer's chat template wrote the text. It places BOS and ends turns itself."""
 
     remarks: tuple[str, ...] = ()
-    """What the user is told about this row, as keys of `summary.REMARKS`."""
+    """What the user is told about this row, as keys of `sources.REMARKS`."""
 
     skipped: bool = False
-    """Turns with a loss follow, but were not rendered: they lie beyond the length limit."""
-
-
-def stop_tokens(tokenizer: Any) -> dict[str, int]:
-    """The tokens that can end a turn. Many are added tokens that are not listed as special."""
-    added = {text: id_ for text, id_ in tokenizer.get_added_vocab().items() if text.strip()}
-    return added | {tokenizer.eos_token: tokenizer.eos_token_id}
-
-
-def common_prefix_len(part: Sequence[Any], whole: Sequence[Any]) -> int:
-    """The length of the start that two strings, or two lists, have in common."""
-    if whole[: len(part)] == part:
-        return len(part)
-    return bisect_left(range(len(part)), True, key=lambda i: part[: i + 1] != whole[: i + 1])
-
-
-def count_tokens(tokenizer: Any, text: str, up_to: int) -> int:
-    """At most the number of tokens in `text`. The count stops once it is beyond `up_to`."""
-    count, size = 0, min(WINDOW, 8 * up_to + MARGIN)
-    for start in range(0, len(text), size):
-        piece = text[start : start + size].encode(errors="replace").decode()
-        # Near its edges, a piece may have more tokens than the whole has there.
-        count += len(tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]) - 32
-        if count > up_to:
-            break
-    return count
+    """True if later turns with a loss were not rendered, as they lie beyond the length limit."""
 
 
 class RowTokenizer:
-    """Tokenises a row's parts together, so that its tokens are those the model sees in use."""
+    """Tokenises a prompt and its response together, so the tokens are those of inference."""
 
     def __init__(self, tokenizer: Any) -> None:
         if tokenizer.eos_token_id is None:
@@ -93,7 +65,7 @@ class RowTokenizer:
         )
 
     def _by_offset(self, row: RowText, window: Any) -> tuple[array, bytearray]:
-        """The ids and the loss mask, from the encoding of the row's first window on."""
+        """The row's ids and loss mask. `window` is the encoding of its first window."""
         ids, mask = array("i"), bytearray()
         origin = first = 0  # Where the window starts in the text, and its first token to keep.
         while True:
@@ -106,7 +78,8 @@ class RowTokenizer:
             mask += _mask(len(window), _spans_by_offset(window, spans))[first:last]
             if is_last:
                 return ids, mask
-            # The next window starts with a token, or it would group a run of digits differently.
+            # The next window starts where a token does. Otherwise it could group a run of digits
+            # differently.
             step = WINDOW - 2 * MARGIN
             if (token := _token_from(window, step)) < last:
                 step = window.token_to_chars(token)[0]
@@ -115,7 +88,7 @@ class RowTokenizer:
             first = _token_from(window, WINDOW - MARGIN - step)
 
     def _by_prefix(self, row: RowText) -> tuple[array, bytearray]:
-        """The same for a tokenizer that gives no offsets."""
+        """The row's ids and loss mask, for a tokenizer that gives no character offsets."""
         ids = self._tokenize(row.text)["input_ids"]
 
         def tokens_before(position: int) -> int:
@@ -140,6 +113,72 @@ class RowTokenizer:
             ids, mask = self.bos + ids, bytearray(len(self.bos)) + mask
         mask[0] = 0  # Nothing predicts the first token.
         return ids, bytes(mask)
+
+
+class Fitted(NamedTuple):
+    """What the length limit has made of one text."""
+
+    examples: list[Encoded]
+    remark: str | None = None
+    """What happened, as a key of `sources.REMARKS`."""
+    lost_tokens: int = 0
+
+
+class LengthLimit:
+    """Plain text is split, which loses nothing. Other rows are cut only if a length was given."""
+
+    def __init__(self, given: int | None, max_positions: int | None) -> None:
+        if max_positions is not None and max_positions < 2:
+            raise InputError(
+                f"An example takes at least 2 positions; the model has {max_positions}."
+            )
+        self.tokens = min(filter(None, (given, max_positions)), default=None)
+        self.may_cut = given is not None
+
+    def fit(self, row: RowText, encoded: Encoded, bos: array) -> Fitted:
+        ids, mask = encoded
+        limit = self.tokens or len(ids)
+        if len(ids) <= limit and not row.skipped:
+            return Fitted([encoded]) if 1 in mask else Fitted([], "empty")
+        if row.split:
+            return Fitted(list(_pieces(ids, bos, limit)), "split")
+        if not self.may_cut:
+            raise InputError(
+                f"{row.where}: the row is longer than the model's {limit:,} positions. Shorten "
+                f"it, or give --data.max_length {limit} to have such rows cut."
+            )
+        # No EOS at the cut: it would teach the model to stop in mid-sentence.
+        if kept := mask.rfind(1, 0, limit) + 1:
+            cut = [(ids[:kept], mask[:kept])]
+            if row.skipped:  # The lost tokens cannot be counted: they were never rendered.
+                return Fitted(cut, "cut turns")
+            return Fitted(cut, "cut", mask.count(1, kept))
+        return Fitted([], "all prompt")
+
+
+def stop_tokens(tokenizer: Any) -> dict[str, int]:
+    """The tokens that can end a turn. Many are added tokens that are not listed as special."""
+    added = {text: id_ for text, id_ in tokenizer.get_added_vocab().items() if text.strip()}
+    return added | {tokenizer.eos_token: tokenizer.eos_token_id}
+
+
+def common_prefix_len(part: Sequence[Any], whole: Sequence[Any]) -> int:
+    """The length of the start that two strings, or two lists, have in common."""
+    if whole[: len(part)] == part:
+        return len(part)
+    return bisect_left(range(len(part)), True, key=lambda i: part[: i + 1] != whole[: i + 1])
+
+
+def count_tokens(tokenizer: Any, text: str, up_to: int) -> int:
+    """A lower bound on the number of tokens in `text`. Counting stops once it is beyond `up_to`."""
+    count, size = 0, min(WINDOW, 8 * up_to + MARGIN)
+    for start in range(0, len(text), size):
+        piece = text[start : start + size].encode(errors="replace").decode()
+        # Near its edges, a piece may have more tokens than the whole has there.
+        count += len(tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]) - 32
+        if count > up_to:
+            break
+    return count
 
 
 def _leading_ids(tokenizer: Any) -> list[int]:
@@ -177,10 +216,19 @@ def _mask(length: int, spans: list[Span]) -> bytearray:
 
 
 def _batches(texts: Iterable[RowText]) -> Iterator[list[RowText]]:
+    """The texts in batches for the tokenizer. A text that it could not take is refused."""
     batch: list[RowText] = []
     characters = 0
     for row in texts:
-        _check_text(row)
+        if len(row.text) > MAX_ROW_CHARACTERS:
+            raise too_long(row.where)
+        try:
+            row.text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"{row.where}: {show(row.text[error.start])} is half of a character, as when "
+                "an emoji is cut in two. Remove it."
+            ) from None
         batch.append(row)
         characters += len(row.text)
         if len(batch) == BATCH_ROWS or characters >= BATCH_CHARACTERS:
@@ -190,63 +238,8 @@ def _batches(texts: Iterable[RowText]) -> Iterator[list[RowText]]:
         yield batch
 
 
-def _check_text(row: RowText) -> None:
-    if len(row.text) > MAX_ROW_CHARACTERS:
-        raise too_long(row.where)
-    try:
-        row.text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(
-            f"{row.where}: {show(row.text[error.start])} is half of a character, as when "
-            "an emoji is cut in two. Remove it."
-        ) from None
-
-
-# JOINED data.truncation:
-# What becomes of a row that is too long for one example.
-
-
-class Fitted(NamedTuple):
-    examples: list[Encoded]
-    remark: str | None = None
-    """What happened, as a key of `summary.REMARKS`."""
-    lost_tokens: int = 0
-
-
-class LengthLimit:
-    """Plain text is split, which loses nothing. Other rows are cut only if a length was given."""
-
-    def __init__(self, given: int | None, max_positions: int | None) -> None:
-        if max_positions is not None and max_positions < 2:
-            raise InputError(
-                f"An example takes at least 2 positions; the model has {max_positions}."
-            )
-        self.tokens = min(filter(None, (given, max_positions)), default=None)
-        self.may_cut = given is not None
-
-    def fit(self, row: RowText, encoded: Encoded, bos: array) -> Fitted:
-        ids, mask = encoded
-        limit = self.tokens or len(ids)
-        if len(ids) <= limit and not row.skipped:
-            return Fitted([encoded]) if 1 in mask else Fitted([], "empty")
-        if row.split:
-            return Fitted(list(_windows(ids, bos, limit)), "split")
-        if not self.may_cut:
-            raise InputError(
-                f"{row.where}: the row is longer than the model's {limit:,} positions. Shorten "
-                f"it, or give --data.max_length {limit} to have such rows cut."
-            )
-        # No EOS at the cut: it would teach the model to stop in mid-sentence.
-        if kept := mask.rfind(1, 0, limit) + 1:
-            cut = [(ids[:kept], mask[:kept])]
-            return (
-                Fitted(cut, "cut turns") if row.skipped else Fitted(cut, "cut", mask.count(1, kept))
-            )
-        return Fitted([], "all prompt")
-
-
-def _windows(ids: array, bos: array, limit: int) -> Iterator[Encoded]:
-    """Pieces that predict each token once. Each opens with BOS, or else the token before."""
+def _pieces(ids: array, bos: array, limit: int) -> Iterator[Encoded]:
+    """Examples that predict each token once. Each starts with BOS, or else the previous token."""
     bos = bos if len(bos) < limit else array("i")
     opening = len(bos) or 1
     step = limit - opening

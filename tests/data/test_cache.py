@@ -5,7 +5,6 @@ import fcntl
 import json
 import multiprocessing
 import os
-import random
 import shutil
 import signal
 import time
@@ -17,8 +16,8 @@ import pytest
 
 from scale_bema.data import DataConfig, Order, cache, load_data, mapping
 from scale_bema.data.order import shuffle
-from scale_bema.data.readers import files, source
-from scale_bema.data.sources import Source
+from scale_bema.data.readers import files, row_reader
+from scale_bema.data.sources import SourceEncoder
 from scale_bema.errors import InputError, ScaleBemaError
 from tests.data.helpers import BYTES, contents, marked, tokenizer_with, write_jsonl, write_pairs
 
@@ -56,7 +55,6 @@ def workers(monkeypatch):
     """Several parts, each shared among processes."""
     monkeypatch.setattr(mapping, "FIRST_PART_BYTES", 20_000)
     monkeypatch.setattr(mapping, "BYTES_PER_WORKER", 10_000)
-    monkeypatch.setattr(mapping, "RECORD_BATCH_BYTES", 20_000)
     monkeypatch.setattr(mapping, "_cores", lambda: 3)
 
 
@@ -122,7 +120,7 @@ def test_a_relaunch_reads_no_row_and_hashes_no_data(config, made, monkeypatch):
     first = cached(config)
     assert made() == 1124
     hash_files = cache._hash_files
-    monkeypatch.setattr(Source, "__init__", lambda *args, **kwargs: pytest.fail("rows were read"))
+    monkeypatch.setattr(SourceEncoder, "__init__", lambda *args: pytest.fail("rows were read"))
     monkeypatch.setattr(
         cache,
         "_hash_files",
@@ -171,14 +169,14 @@ def test_the_first_bad_row_is_named(config, workers):
 def test_each_shard_is_opened_a_fixed_number_of_times(config, tmp_path, workers, monkeypatch):
     for shard in range(9):
         write_pairs(tmp_path / f"shard{shard}.jsonl", 100)
-    open_text = source.open_text
+    open_text = row_reader.open_text
 
     def logged(path, encoding):
         with (tmp_path / "opened").open("a") as log:
             log.write(path.stem[-1])
         return open_text(path, encoding)
 
-    monkeypatch.setattr(source, "open_text", logged)
+    monkeypatch.setattr(row_reader, "open_text", logged)
     cached(replace(config, train=f"{tmp_path}/shard*.jsonl"))
     # The first row gives the keys, and the first thousand say whether there are system prompts.
     assert sorted((tmp_path / "opened").read_text()) == sorted("0" + 2 * "012345678")
@@ -272,11 +270,11 @@ def test_other_settings_tokenizers_templates_and_libraries_are_seen(small, tmp_p
     found = [cached(*case) for case in cases]
     assert found == [uncached(*case) for case in cases]
     assert len({each["fingerprint"] for each in found}) == len(cases)
-    before = cache.software_key()
+    before = cache._software_key()
     (tmp_path / "tokenizers-99.dist-info").mkdir()
     (tmp_path / "tokenizers-99.dist-info/METADATA").write_text("Name: tokenizers\nVersion: 99\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert cache.software_key() != before
+    assert cache._software_key() != before
 
 
 def test_a_template_is_cached_only_if_its_date_is_fixed(small):
@@ -310,7 +308,7 @@ def test_a_full_disk_gives_a_note_and_its_room_back(config, monkeypatch):
     def fill_up(self, path):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(mapping.Mapper, "join", fill_up)
+    monkeypatch.setattr(mapping.Mapper, "write_tokens", fill_up)
     with pytest.warns(UserWarning, match="is not used.*No space left"):
         assert cached(config) == uncached(config)
     assert not list(Path(config.cache_dir).rglob("*.arrow"))
@@ -325,25 +323,24 @@ def test_nothing_is_written_unless_a_folder_is_given(small, tmp_path, monkeypatc
 
 def test_a_file_that_is_cut_short_or_purged_is_made_again(small):
     expected = cached(small)
-    for pattern in ("train-*/tokens.arrow", "split-*/train", "stamp-*/entry.json"):
+    for pattern in ("train-*/tokens", "split-*/train", "stamp-*/entry.json"):
         os.truncate(stored(small, pattern), 9)
         assert cached(small) == expected
         stored(small, pattern).unlink()
         assert cached(small) == expected
 
 
-@pytest.mark.parametrize("pattern", ["train-*/tokens.arrow", "split-*/train"])
-def test_a_flipped_bit_is_never_trained_on(small, pattern):
-    expected, rng, refused = cached(small), random.Random(0), 0
-    for _ in range(4):
-        path = stored(small, pattern)
-        flip(path, rng.randrange(path.stat().st_size))
-        try:
-            assert cached(small) == expected
-        except InputError as error:
-            refused += "is damaged. The next launch makes it again" in str(error)
-        assert cached(small) == expected
-    assert refused
+@pytest.mark.parametrize(
+    ("pattern", "position"),
+    [("train-*/tokens", 40), *[("split-*/train", byte) for byte in (0, 6, 8, 11, 12, 16)]],
+    ids=["token", "offset", "huge offset", "length", "huge length", "loss tokens", "digest"],
+)
+def test_a_flipped_bit_is_never_trained_on(small, pattern, position):
+    expected = cached(small)
+    flip(stored(small, pattern), position)
+    with pytest.raises(InputError, match=r"is damaged\. The next launch makes it again"):
+        cached(small)
+    assert cached(small) == expected
 
 
 def test_the_stored_order_is_the_order_even_if_damaged_or_not_writable(small, monkeypatch):

@@ -7,7 +7,7 @@ from itertools import count
 
 import pytest
 
-from scale_bema.data.chat import answers as examples
+from scale_bema.data.chat import answers
 from scale_bema.data.formatting import RowFormatter
 from scale_bema.data.rows import Row, Schema
 from scale_bema.data.tokenization import RowTokenizer
@@ -147,6 +147,6 @@ def test_the_messages_rendered_grow_linearly_and_not_beyond_the_cut(name, monkey
 
 
 def test_examples_that_would_fill_the_memory_are_refused(monkeypatch):
-    monkeypatch.setattr(examples, "MAX_CHARACTERS", 1000)
+    monkeypatch.setattr(answers, "MAX_CHARACTERS", 1000)
     with pytest.raises(InputError, match=r"row: .*more than 1,000 characters"):
         texts_of(random_chat(0, 8), tokenizer_for("system last"))

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scale_bema.data import DataConfig, Order, load_data
-from scale_bema.data.order import Mixture, whole_numbers
+from scale_bema.data.order import Mixture, integer_ratio
 from scale_bema.errors import InputError
 from scale_bema.train.config import parse_config
 from scale_bema.train.resolve import output_dir
@@ -53,8 +53,8 @@ def test_the_shares_are_exact_however_long_the_run(sources, rounds):
 
 
 def test_weights_are_taken_as_they_are_written():
-    assert whole_numbers([0.7, 0.3]) == whole_numbers([70.0, 30.0]) == [7, 3]
-    assert mixture([1, 1], whole_numbers([1e-300, 1e300])).take(10**12, 3) == [1, 1, 1]
+    assert integer_ratio([0.7, 0.3]) == integer_ratio([70.0, 30.0]) == [7, 3]
+    assert mixture([1, 1], integer_ratio([1e-300, 1e300])).take(10**12, 3) == [1, 1, 1]
 
 
 @pytest.mark.filterwarnings("ignore:.*use of fork")

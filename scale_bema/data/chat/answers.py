@@ -1,4 +1,13 @@
-"""Finds an answer in a rendered chat, and tells whether it stands there as it would in use."""
+"""Divides a chat into examples, so that each answer is trained after its inference prompt.
+
+Templates rewrite history: they strip earlier reasoning, or move the system prompt into the last
+user turn. So the rendering of a whole chat may show an earlier answer in a form that the model
+never writes, or after a prompt that it never gets.
+
+An example therefore ends with one answer, and takes in the answers before it for as long as each is
+complete there and follows its own prompt. The first that is not becomes the end of another example.
+Most chats make one example.
+"""
 
 import re
 from bisect import bisect_left
@@ -7,38 +16,169 @@ from copy import deepcopy
 from itertools import accumulate
 from typing import NamedTuple
 
-from scale_bema.data.chat.messages import Message, function_of
+from scale_bema.data.chat.dialect import END_THINK, HIDDEN_END_THINK, Dialect
+from scale_bema.data.chat.messages import Message, function_of, separate_reasoning
 from scale_bema.data.chat.template import (
-    END_THINK,
-    HIDDEN_END_THINK,
     MARK,
     QUESTION,
     ChatTemplate,
-    Dialect,
-    Marked,
+    TextAndSpans,
     Tools,
     TurnEnds,
-    separate_reasoning,
 )
 from scale_bema.data.rows import MAX_ROW_CHARACTERS, show
 from scale_bema.data.tokenization import Span, common_prefix_len
 from scale_bema.errors import InputError
 
-# JOINED data.chat.answers:
-# Finds an answer in a rendered chat, and tells whether it stands there as it would in use.
-
 MARKED_ANSWER = {"role": "assistant", "content": MARK}
 # Such as <think> and [THINK], which a template may rewrite without losing what they enclose.
 TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]")
 
-# A prompt may end by opening the reasoning, or by closing it so that the model does not reason.
+# A generation prompt may end with a "thinking switch": it opens the reasoning, or closes it at once
+# so that the model does not reason.
 _OPEN = r"(?:<[^<>/]*think[^<>/]*>|\[THINK\]|<\|channel>thought)\s*"
 _CLOSE = r"(?:</[^<>]*think[^<>]*>|\[/THINK\]|<channel\|>)\s*"
 THINKING_SWITCH = re.compile(rf"(?:{_OPEN})?(?P<off>{_CLOSE})?\Z")
 
+# An excerpt that leaves out fewer messages than this saves no time.
+MIN_LEFT_OUT = 8
+# With an example for each answer, the text grows with the square of a chat's length.
+MAX_CHARACTERS = 16 * MAX_ROW_CHARACTERS
+DIGITS = re.compile(r"\d+")
 
-class Rendering:
-    """The text of some messages. With `prompted`, it ends with the prompt for another answer."""
+
+class ChatExample(NamedTuple):
+    text: str
+    spans: list[Span]
+    turns: list[int]
+    """The answers that it trains, in order."""
+
+
+class Splitter:
+    """Splits one chat. `numbers` has the number by which the user knows each message."""
+
+    def __init__(
+        self,
+        template: ChatTemplate,
+        dialect: Dialect,
+        ends: TurnEnds,
+        messages: list[Message],
+        numbers: list[int],
+        tools: Tools,
+    ) -> None:
+        self._template, self._dialect, self._ends = template, dialect, ends
+        self._messages, self._numbers, self._tools = messages, numbers, tools
+        self._first_answer = [message["role"] for message in messages].index("assistant")
+
+    def examples(self, answers: list[int]) -> list[ChatExample]:
+        """The examples that train each of the turns `answers` once, found from the chat's end."""
+        examples, characters = [], 0
+        left, stop = list(answers), len(self._messages)
+        while left:
+            last = left.pop()
+            history = self._prompt(last)
+            text, spans = self._ending_with(last, history.text, stop)
+            earlier = dict(self._earlier_answers(text, history, reversed(left)))
+            del left[len(left) - len(earlier) :]
+            earlier_spans = sorted(span for each in earlier.values() for span in each)
+            history.require_calls(list(earlier), earlier_spans)
+            text = text.replace(HIDDEN_END_THINK, END_THINK)
+            examples.append(ChatExample(text, earlier_spans + spans, [*reversed(earlier), last]))
+            stop, characters = (left[-1] + 1 if left else 0), characters + len(text)
+            if characters > MAX_CHARACTERS:
+                raise InputError(
+                    "the chat template needs an example for each answer, and they have more than "
+                    f"{MAX_CHARACTERS:,} characters. Split the conversation."
+                )
+        return examples[::-1]
+
+    def _prompt(self, turn: int, left_out: int = 0) -> "_Rendering":
+        """The prompt of `turn`. An excerpt omits `left_out` messages, from the first answer on."""
+        first = self._first_answer
+        messages = self._messages[:first] + self._messages[first + left_out : turn]
+        return _Rendering(self._template, self._ends, messages, self._tools, prompted=True)
+
+    def _ending_with(self, turn: int, prompt: str, stop: int) -> TextAndSpans:
+        """An example's text and the spans of its last answer, from the messages before `stop`."""
+        answer = self._dialect.with_reasoning_kept(self._messages[turn])
+        messages = _replaced(self._messages[:stop], turn, answer)
+        chat = _Rendering(self._template, self._ends, messages, self._tools)
+        spans = chat.find(turn, prompt)
+        if stop > turn + 1 and not self._is_intact(chat, turn, spans, prompt):
+            return self._ending_with(turn, prompt, turn + 1)
+        if not spans or self._follows_prompt(chat, turn, prompt):
+            return chat.last_answer(turn, spans, prompt, self._numbers[turn])
+        # The answer itself changes the text before it, as when the system prompt goes only into a
+        # last user turn. So it is rendered after a sample question, and grafted onto its prompt.
+        chat = _Rendering(self._template, self._ends, [QUESTION, answer], None)
+        sample = self._template.render([QUESTION], prompted=True)
+        text, spans = chat.last_answer(1, chat.find(1, sample), sample, self._numbers[turn])
+        return _graft(prompt, answer, sample, text, spans)
+
+    def _earlier_answers(
+        self, text: str, history: "_Rendering", turns: Iterable[int]
+    ) -> Iterator[tuple[int, list[Span]]]:
+        """Each of `turns` with its spans in `text`, up to the first that is not intact there.
+
+        `text` starts with `history`, and with the prompt of each answer that has been taken. So an
+        answer is sought in the prompt of the one after it, or in an excerpt of that prompt.
+        """
+        following, end = len(history.messages), _stable_length(history)
+        prompt = history
+        for turn in turns:
+            # First in an excerpt. If that does not match `text`, then in the whole prompt.
+            for left_out in (self._skippable_messages(turn, following), 0):
+                is_rendered = not left_out and len(prompt.messages) == following
+                chat = prompt if is_rendered else self._prompt(following, left_out)
+                prompt = self._prompt(turn, left_out)
+                spans = chat.find(turn - left_out, prompt.text)
+                if not self._is_intact(chat, turn - left_out, spans, prompt.text):
+                    return
+                shift = _offset_in_text(chat, spans, text, end) if left_out else 0
+                if shift is not None:
+                    yield turn, [(start + shift, stop + shift) for start, stop in spans]
+                    following, end = turn, _stable_length(prompt) + shift
+                    break
+
+    def _skippable_messages(self, turn: int, following: int) -> int:
+        """How many earlier messages an excerpt can omit and still render `turn` the same.
+
+        Excerpts keep the time linear in the chat's length. An excerpt has the chat's start, and
+        everything from the answer before `turn` on. A new user message may change how all turns
+        since the previous one are rendered, so if one follows, the excerpt reaches back that far.
+        """
+        messages, start = self._messages, turn - 1
+        if any(message["role"] == "user" for message in messages[turn:following]):
+            while start > 0 and messages[start]["role"] != "user":
+                start -= 1
+        while start > 0 and messages[start]["role"] != "assistant":
+            start -= 1
+        return left_out if (left_out := start - self._first_answer) >= MIN_LEFT_OUT else 0
+
+    def _is_intact(self, chat: "_Rendering", turn: int, spans: list[Span], prompt: str) -> bool:
+        """Whether the answer is complete in `chat`, and follows its inference prompt."""
+        is_there = bool(spans) and _is_complete(chat.messages[turn], chat.written(spans, prompt))
+        return is_there and self._follows_prompt(chat, turn, prompt)
+
+    def _follows_prompt(self, chat: "_Rendering", turn: int, prompt: str) -> bool:
+        """Whether the text starts with the prompt.
+
+        The prompt's thinking switch may be missing if the template never writes this answer after
+        it, as when the prompt forces `<think>` and the answer has no reasoning.
+        """
+        if chat.text.startswith(prompt.rstrip()):
+            return True
+        answer = chat.messages[turn]
+        if not chat.text.startswith(_without_switch(prompt).rstrip()):
+            return False
+        if _is_prompted_not_to_think(prompt, answer):
+            return False
+        as_last = [*chat.messages[:turn], self._dialect.with_reasoning_kept(answer)]
+        return not self._template.try_render(as_last, self._tools).startswith(prompt.rstrip())
+
+
+class _Rendering:
+    """The text of some messages, and where each answer is in it. `prompted` is as in `render`."""
 
     def __init__(
         self,
@@ -53,10 +193,10 @@ class Rendering:
         self.text, self._tagged = template.render_tagged(messages, tools, prompted)
 
     def find(self, turn: int, prompt: str) -> list[Span]:
-        """The parts of the text that the model writes in a turn. Empty if the turn is left out."""
+        """The spans that the model writes in a turn. Empty if the template leaves the turn out."""
         if self._template.has_tags:
             parts = [self._ends.whole_turn(self.text, s) for s in self._tagged_parts(turn)]
-            if parts and _switch(prompt)["off"] and _reasons(self.messages[turn]):
+            if parts and _thinking_switch(prompt)["off"] and _has_reasoning(self.messages[turn]):
                 # The tags leave out what this prompt fills in, and here that is the reasoning.
                 parts[0] = min(parts[0][0], common_prefix_len(prompt, self.text)), parts[0][1]
             return _merged(parts)
@@ -73,18 +213,18 @@ class Rendering:
         return [span, self._ends.whole_turn(self.text, later)] if later else [span]
 
     def written(self, spans: list[Span], prompt: str) -> str:
-        """An answer's text, with any that generation tags leave without a loss."""
+        """All text of an answer, including any that generation tags leave without a loss."""
         if not spans:
             return ""
         return self.text[min(spans[0][0], common_prefix_len(prompt, self.text)) : spans[-1][1]]
 
-    def last_answer(self, turn: int, spans: list[Span], prompt: str, number: int) -> Marked:
-        """The text and the spans of an example's last answer, which must be whole there."""
+    def last_answer(self, turn: int, spans: list[Span], prompt: str, number: int) -> TextAndSpans:
+        """The text, and the spans of an example's last answer. Raises if part of that is lost."""
         answer, written = self.messages[turn], self.written(spans, prompt)
         self.require_calls([turn], spans)
-        if spans and is_whole(answer, written):
+        if spans and _is_complete(answer, written):
             return self._ends.close(self.text, spans, "tool_calls" in answer)
-        if is_whole({"content": answer["content"]}, written) and separate_reasoning(answer):
+        if _is_complete({"content": answer["content"]}, written) and separate_reasoning(answer):
             lost, advice = "the reasoning", "Put it into the content, or remove it."
         elif "tool_calls" in answer:
             lost, advice = "the text beside the tool call", "Remove that text."
@@ -95,7 +235,8 @@ class Rendering:
     def require_calls(self, turns: list[int], spans: list[Span]) -> None:
         """Each tool call of `turns` must lie in one of the sorted `spans`.
 
-        Each name is marked and rendered, since a name such as `message` may occur anywhere.
+        A tool's name, such as `message`, may occur anywhere in the text. So the chat is rendered
+        again with a mark after each call's name.
         """
         marked, names = list(self.messages), []
         for turn in (turn for turn in turns if "tool_calls" in marked[turn]):
@@ -107,6 +248,7 @@ class Rendering:
         pieces = re.split(rf"{MARK}(\d+)n", text)
         if "".join(pieces[::2]) != self.text:  # No calls, or the template goes by a tool's name.
             return
+        # A place is inside a span if an odd number of edges lie before it.
         edges = [edge for span in spans for edge in span]
         places = zip(accumulate(map(len, pieces[::2])), map(int, pieces[1::2]), strict=False)
         found = {call for place, call in places if bisect_left(edges, place) % 2}
@@ -117,6 +259,7 @@ class Rendering:
             )
 
     def _tagged_parts(self, turn: int) -> list[Span]:
+        """The spans of one turn under generation tags. A turn may have several, or none."""
         turns = [i for i, message in enumerate(self.messages) if message["role"] == "assistant"]
         number = turns.index(turn)
         if len(self._tagged) == len(turns):
@@ -156,7 +299,7 @@ class Rendering:
         message = self.messages[turn]
         if not ("tool_calls" in message and message["content"]):
             return None
-        marked = replaced(self.messages, turn, message | {"content": MARK})
+        marked = _replaced(self.messages, turn, message | {"content": MARK})
         before, found, after = self._around_mark(marked, self._prompted)
         start, end = len(before), len(self.text) - common_prefix_len(after[::-1], self.text[::-1])
         is_later = found and call_end <= start < end and self.text.startswith(before)
@@ -164,6 +307,25 @@ class Rendering:
 
     def _around_mark(self, messages: list[Message], prompted: bool = False) -> tuple[str, str, str]:
         return self._template.render(messages, self._tools, prompted).partition(MARK)
+
+
+def _stable_length(prompt: _Rendering) -> int:
+    """A prompt's length without its thinking switch, which an example may lack."""
+    return len(_without_switch(prompt.text).rstrip())
+
+
+def _offset_in_text(excerpt: _Rendering, spans: list[Span], text: str, end: int) -> int | None:
+    """What to add to an excerpt's `spans` to get those in `text`, or None if the two differ.
+
+    The excerpt's end corresponds to position `end` of `text`. Only numbers may differ after the
+    answer, since some templates count the turns.
+    """
+    start, stop = spans[0][0], _stable_length(excerpt)
+    answer, latest = excerpt.text[start : min(spans[-1][1], stop)], start + end - stop
+    found = text.rfind(answer, max(latest - 64, 0), latest + len(answer))
+    if found < 0 or DIGITS.sub("", text[found:end]) != DIGITS.sub("", excerpt.text[start:stop]):
+        return None
+    return found - start
 
 
 def _merged(spans: Iterable[Span]) -> list[Span]:
@@ -176,12 +338,12 @@ def _merged(spans: Iterable[Span]) -> list[Span]:
     return merged
 
 
-def replaced(messages: list[Message], index: int, message: Message) -> list[Message]:
+def _replaced(messages: list[Message], index: int, message: Message) -> list[Message]:
     return [*messages[:index], message, *messages[index + 1 :]]
 
 
-def is_whole(answer: Message, text: str) -> bool:
-    """Whether `text` has an answer's content, reasoning and calls, but for tags and white space."""
+def _is_complete(answer: Message, text: str) -> bool:
+    """Whether `text` has an answer's content, reasoning and calls, ignoring tags and spaces."""
     names = [function_of(call)["name"] for call in answer.get("tool_calls", ())]
     if any(text.count(name) < names.count(name) for name in set(names)):
         return False
@@ -192,186 +354,32 @@ def is_whole(answer: Message, text: str) -> bool:
     return all("".join(TAG.sub("", part).split()) in squeezed for part in parts)
 
 
-def without_switch(prompt: str) -> str:
-    return prompt[: _switch(prompt).start()]
+def _without_switch(prompt: str) -> str:
+    return prompt[: _thinking_switch(prompt).start()]
 
 
-def is_prompted_not_to_think(prompt: str, answer: Message) -> bool:
+def _is_prompted_not_to_think(prompt: str, answer: Message) -> bool:
     """Whether the prompt turns reasoning off, for an answer that indeed has none."""
-    return bool(_switch(prompt)["off"]) and not _reasons(answer)
+    return bool(_thinking_switch(prompt)["off"]) and not _has_reasoning(answer)
 
 
-def _reasons(answer: Message) -> bool:
+def _has_reasoning(answer: Message) -> bool:
     return bool(separate_reasoning(answer)) or END_THINK in (answer["content"] or "")
 
 
-def _switch(prompt: str) -> re.Match[str]:
+def _thinking_switch(prompt: str) -> re.Match[str]:
     found = THINKING_SWITCH.search(prompt, max(len(prompt) - 80, 0))
     assert found  # If only the empty text at the end.
     return found
 
 
-# JOINED data.chat.examples:
-# Shares a chat's answers out among examples, so that each follows the prompt it gets in use.
-#
-# An example ends with an answer, and takes the answers before it for as long as each follows its own
-# prompt there and is whole. The first that does not ends the next example. Most chats make one.
-
-# An excerpt that leaves out fewer messages than this saves no time.
-MIN_LEFT_OUT = 8
-# With an example for each answer, the text grows with the square of a chat's length.
-MAX_CHARACTERS = 16 * MAX_ROW_CHARACTERS
-DIGITS = re.compile(r"\d+")
-
-
-class Example(NamedTuple):
-    text: str
-    spans: list[Span]
-    turns: list[int]
-    """The answers that it trains, in order."""
-
-
-class Splitter:
-    """Splits one chat. `numbers` has the number by which the user knows each message."""
-
-    def __init__(
-        self,
-        template: ChatTemplate,
-        dialect: Dialect,
-        ends: TurnEnds,
-        messages: list[Message],
-        numbers: list[int],
-        tools: Tools,
-    ) -> None:
-        self._template, self._dialect, self._ends = template, dialect, ends
-        self._messages, self._numbers, self._tools = messages, numbers, tools
-        self._first_answer = [message["role"] for message in messages].index("assistant")
-
-    def examples(self, answers: list[int]) -> list[Example]:
-        """The examples that train each of `answers` once. They are found from the chat's end."""
-        examples, characters = [], 0
-        left, stop = list(answers), len(self._messages)
-        while left:
-            last = left.pop()
-            history = self._prompt(last)
-            text, spans = self._ending_with(last, history.text, stop)
-            earlier = dict(self._earlier_answers(text, history, reversed(left)))
-            del left[len(left) - len(earlier) :]
-            earlier_spans = sorted(span for each in earlier.values() for span in each)
-            history.require_calls(list(earlier), earlier_spans)
-            text = text.replace(HIDDEN_END_THINK, END_THINK)
-            examples.append(Example(text, earlier_spans + spans, [*reversed(earlier), last]))
-            stop, characters = (left[-1] + 1 if left else 0), characters + len(text)
-            if characters > MAX_CHARACTERS:
-                raise InputError(
-                    "the chat template needs an example for each answer, and they have more than "
-                    f"{MAX_CHARACTERS:,} characters. Split the conversation."
-                )
-        return examples[::-1]
-
-    def _prompt(self, turn: int, left_out: int = 0) -> Rendering:
-        """The prompt of `turn`, less `left_out` messages from the chat's first answer on."""
-        first = self._first_answer
-        messages = self._messages[:first] + self._messages[first + left_out : turn]
-        return Rendering(self._template, self._ends, messages, self._tools, prompted=True)
-
-    def _ending_with(self, turn: int, prompt: str, stop: int) -> Marked:
-        """An example's text and the spans of its last answer, from the messages before `stop`."""
-        answer = self._dialect.with_reasoning_kept(self._messages[turn])
-        messages = replaced(self._messages[:stop], turn, answer)
-        chat = Rendering(self._template, self._ends, messages, self._tools)
-        spans = chat.find(turn, prompt)
-        if stop > turn + 1 and not self._stands(chat, turn, spans, prompt):
-            return self._ending_with(turn, prompt, turn + 1)
-        if not spans or self._follows(chat, turn, prompt):
-            return chat.last_answer(turn, spans, prompt, self._numbers[turn])
-        # The answer itself changes the text before it, as when the system prompt goes only into a
-        # last user turn. So it is rendered after a sample, and joined to its prompt.
-        chat = Rendering(self._template, self._ends, [QUESTION, answer], None)
-        sample = self._template.render([QUESTION], prompted=True)
-        text, spans = chat.last_answer(1, chat.find(1, sample), sample, self._numbers[turn])
-        return _join(prompt, answer, sample, text, spans)
-
-    def _earlier_answers(
-        self, text: str, history: Rendering, turns: Iterable[int]
-    ) -> Iterator[tuple[int, list[Span]]]:
-        """Each of `turns` with its spans in `text`, up to one that is not there as it is in use.
-
-        `text` starts with `history`, and with the prompt of each answer that has been taken. So an
-        answer is sought in the prompt of the one after it, or in an excerpt of that prompt.
-        """
-        following, end = len(history.messages), _end_of(history)
-        prompt = history
-        for turn in turns:
-            for left_out in (self._can_leave_out(turn, following), 0):
-                is_at_hand = not left_out and len(prompt.messages) == following
-                chat = prompt if is_at_hand else self._prompt(following, left_out)
-                prompt = self._prompt(turn, left_out)
-                spans = chat.find(turn - left_out, prompt.text)
-                if not self._stands(chat, turn - left_out, spans, prompt.text):
-                    return
-                if (shift := _shift(chat, spans, text, end) if left_out else 0) is not None:
-                    yield turn, [(start + shift, stop + shift) for start, stop in spans]
-                    following, end = turn, _end_of(prompt) + shift
-                    break
-
-    def _can_leave_out(self, turn: int, following: int) -> int:
-        """How many earlier messages an excerpt can lack, and show all that matters for `turn`.
-
-        Excerpts keep the time linear. One has the chat's start, and all from the answer before
-        `turn`. A user's message may change all since the one before it, so then it has that too.
-        """
-        messages, start = self._messages, turn - 1
-        if any(message["role"] == "user" for message in messages[turn:following]):
-            while start > 0 and messages[start]["role"] != "user":
-                start -= 1
-        while start > 0 and messages[start]["role"] != "assistant":
-            start -= 1
-        return left_out if (left_out := start - self._first_answer) >= MIN_LEFT_OUT else 0
-
-    def _stands(self, chat: Rendering, turn: int, spans: list[Span], prompt: str) -> bool:
-        is_there = bool(spans) and is_whole(chat.messages[turn], chat.written(spans, prompt))
-        return is_there and self._follows(chat, turn, prompt)
-
-    def _follows(self, chat: Rendering, turn: int, prompt: str) -> bool:
-        """Whether the text starts with the prompt, but for a switch that does not fit the answer.
-
-        A forced `<think>` does not fit an answer that the template never writes after one.
-        """
-        if chat.text.startswith(prompt.rstrip()):
-            return True
-        answer = chat.messages[turn]
-        if not chat.text.startswith(without_switch(prompt).rstrip()):
-            return False
-        if is_prompted_not_to_think(prompt, answer):
-            return False
-        as_last = [*chat.messages[:turn], self._dialect.with_reasoning_kept(answer)]
-        return not self._template.try_render(as_last, self._tools).startswith(prompt.rstrip())
-
-
-def _end_of(prompt: Rendering) -> int:
-    """The length of that part of a prompt which every example of its answer has."""
-    return len(without_switch(prompt.text).rstrip())
-
-
-def _shift(excerpt: Rendering, spans: list[Span], text: str, end: int) -> int | None:
-    """How much later `spans` are in `text`, where the excerpt ends at `end`. None if they differ.
-
-    Only numbers may differ after the answer: some templates count the turns.
-    """
-    start, stop = spans[0][0], _end_of(excerpt)
-    answer, latest = excerpt.text[start : min(spans[-1][1], stop)], start + end - stop
-    found = text.rfind(answer, max(latest - 64, 0), latest + len(answer))
-    if found < 0 or DIGITS.sub("", text[found:end]) != DIGITS.sub("", excerpt.text[start:stop]):
-        return None
-    return found - start
-
-
-def _join(prompt: str, answer: Message, sample_prompt: str, text: str, spans: list[Span]) -> Marked:
+def _graft(
+    prompt: str, answer: Message, sample_prompt: str, text: str, spans: list[Span]
+) -> TextAndSpans:
     """`prompt`, and then what `text` has after `sample_prompt`."""
-    opening, head = without_switch(sample_prompt), without_switch(prompt)
+    opening, head = _without_switch(sample_prompt), _without_switch(prompt)
     start = common_prefix_len(opening, text) if text.startswith(opening.rstrip()) else spans[0][0]
-    if is_prompted_not_to_think(prompt, answer) and not (head + text[start:]).startswith(prompt):
+    if _is_prompted_not_to_think(prompt, answer) and not (head + text[start:]).startswith(prompt):
         head = prompt
     joined, shift = head + text[start:], len(head) - start
     first = len(prompt) if joined.startswith(prompt) else len(head)

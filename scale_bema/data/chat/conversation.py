@@ -1,22 +1,26 @@
-"""A conversation as the texts that its model should learn."""
+"""Renders a conversation into training texts, and refuses one of which a template loses a part."""
 
 from bisect import bisect_left
 from typing import Any, NamedTuple
 
 from scale_bema.data.chat.answers import Splitter
-from scale_bema.data.chat.messages import Message, arguments_of, function_of, is_masked
+from scale_bema.data.chat.dialect import END_THINK, Dialect
+from scale_bema.data.chat.messages import (
+    Message,
+    arguments_of,
+    function_of,
+    is_masked,
+    separate_reasoning,
+)
 from scale_bema.data.chat.template import (
     ANSWER,
-    END_THINK,
     MARK,
     QUESTION,
     SYSTEM,
     TOOL,
     ChatTemplate,
-    Dialect,
     Tools,
     TurnEnds,
-    separate_reasoning,
 )
 from scale_bema.data.rows import show, show_keys
 from scale_bema.data.tokenization import RowText, count_tokens
@@ -25,18 +29,22 @@ from scale_bema.errors import InputError
 USUAL_ROLES = {"system", "user", "assistant", "tool"}
 
 
-class Frame(NamedTuple):
-    """What a template writes around the answer of a single exchange, from the question's end on."""
+class _Frame(NamedTuple):
+    """What a template writes around the answer of a single exchange.
+
+    After the question come `header`, `opening`, the answer, `closing` and `rest`. The loss falls on
+    the middle three.
+    """
 
     header: str
     opening: str
     closing: str
-    """With `opening`, what gets a loss beside the answer."""
-
     rest: str
 
 
 class ConversationFormat:
+    """One chat template with one set of variables. Building it renders dozens of samples."""
+
     def __init__(self, tokenizer: Any, with_tools: bool, variables: dict[str, Any]) -> None:
         self._tokenizer = tokenizer
         self._template = template = ChatTemplate(tokenizer, with_tools, variables)
@@ -50,6 +58,7 @@ class ConversationFormat:
     def format(
         self, where: str, messages: list[Message], tools: Tools, max_length: int | None
     ) -> list[RowText]:
+        """A text for each example. Turns beyond `max_length` tokens may be skipped."""
         if not tools and (row := self._one_exchange(where, messages)):
             return [row]
         by_number = self._dialect.translate(where, messages)
@@ -75,7 +84,8 @@ class ConversationFormat:
         self._require_roles_and_tools(messages, tools)
         skipped = False
         if max_length and (cut := self._turn_beyond(max_length, messages[: answers[-1]], tools)):
-            # The next answer takes that turn's place, so the text still goes beyond the cut.
+            # Later turns would be cut off anyway, so they are not rendered. One answer is kept in
+            # their place, so that the text is still too long and the row counts as truncated.
             kept = bisect_left(answers, cut)
             following, skipped = answers[kept], kept + 1 < len(answers)
             messages = [*messages[:cut], messages[following]]
@@ -100,8 +110,8 @@ class ConversationFormat:
             )
         return texts
 
-    def _frame(self, exchange: list[Message]) -> Frame | None:
-        """None unless a sample exchange makes one span, in the template's own text."""
+    def _frame(self, exchange: list[Message]) -> _Frame | None:
+        """None unless the sample gives a single span, in text that the template wrote unchanged."""
         try:
             (row,) = self._format("", exchange, [0] * len(exchange), None, None)
         except InputError:
@@ -111,10 +121,10 @@ class ConversationFormat:
         (start, end), asked = row.spans[0], row.text.rfind(QUESTION["content"])
         opening, _, closing = row.text[start:end].partition(ANSWER["content"])
         header = row.text[asked + len(QUESTION["content"]) : start]
-        return Frame(header, opening, closing, row.text[end:])
+        return _Frame(header, opening, closing, row.text[end:])
 
     def _one_exchange(self, where: str, messages: list[Message]) -> RowText | None:
-        """A short cut for the most common chat, which takes one rendering instead of four."""
+        """A fast path for one question and its answer, with one rendering instead of four."""
         frame = self._frames.get(_roles(messages))
         if not frame or any(len(message) > 2 for message in messages):
             return None
@@ -142,6 +152,7 @@ class ConversationFormat:
                 tokens = count_tokens(self._tokenizer, text, up_to=max_length)
                 if tokens > max_length:
                     return turn
+                # Counting is slow, so the next count waits until the text may be long enough.
                 shortfall = max_length / max(tokens, 1)
                 enough = characters * min(max(shortfall, 1.25), 2)
             characters += len(str(message))  # Its keys stand for the template's own text.
@@ -168,12 +179,15 @@ class ConversationFormat:
     def _require_inputs(
         self, messages: list[Message], numbers: list[int], tools: Tools, start: int
     ) -> None:
-        """The prompt needs each message from `start` on, or the model learns to make it up."""
+        """Refuse a template that drops a system message or a tool's result, from turn `start` on.
+
+        The model would learn to make up what its prompt lacks.
+        """
         marks: dict[int, str] = {}
         needs_results = True
         for turn in reversed(range(start, len(messages))):
             role = messages[turn]["role"]
-            if role == "assistant":  # Old results may go, if their answer is only context.
+            if role == "assistant":  # Results may be dropped if their answer gets no loss.
                 needs_results = _is_trained(messages[turn])
             elif role != "user" and (role != "tool" or needs_results):
                 marks |= {turn: f"{MARK}{turn}{MARK}"} if messages[turn]["content"].strip() else {}

@@ -1,28 +1,22 @@
-"""Runs a tokenizer's chat template. Nothing declares a template's ways, so samples show them."""
+"""Runs a tokenizer's chat template, and finds the tokens with which it ends a turn.
+
+A template is a program that declares nothing about itself. So all that is known about one comes
+from rendering the sample messages below and looking at the result.
+"""
 
 import inspect
-import json
 import re
 from datetime import datetime
-from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
-from scale_bema.data.chat.messages import (
-    CALL_ROLES,
-    Message,
-    arguments_of,
-    function_of,
-    is_masked,
-    read_calls,
-)
+from scale_bema.data.chat.messages import REASONING_KEYS, Message
 from scale_bema.data.rows import show_keys
 from scale_bema.data.tokenization import Span, stop_tokens
 from scale_bema.errors import InputError
 
-# JOINED data.chat.template:
-# Runs a tokenizer's chat template. Nothing declares a template's ways, so samples show them.
-
 Tools = list[Any] | None
+TextAndSpans = tuple[str, list[Span]]
+"""A text, and the parts of it that get a loss."""
 
 FALLBACK_TEMPLATE = (
     "{% if tools %}Tools: {{ tools | tojson }}{{ '\\n' }}{% endif %}"
@@ -34,7 +28,7 @@ FALLBACK_TEMPLATE = (
     "{% else %} {{ message.content }}{% endif %}{{ '\\n' }}{% endfor %}"
 )
 
-# Samples, with text that no dataset holds and that a template passes through as it is.
+# Sample messages, with text that no dataset holds and that a template passes through as it is.
 MARK, TAG_MARK = "7f3a9c1e5d2b8064", "5b0e7c1d9a3f4e62"
 SYSTEM = {"role": "system", "content": "d84f3b0a"}
 QUESTION = {"role": "user", "content": "a51c0e7d"}
@@ -80,6 +74,7 @@ class ChatTemplate:
         if not self.is_fallback:
             source = tokenizer.get_chat_template(tools=[] if with_tools else None)
         source = DATE_CALL.sub(lambda call: repr(FIXED_DATE.strftime(call[2])), source)
+        # Each {% generation %} tag is made to print a mark, which shows where its text is.
         self.source, tags = GENERATION_TAG.subn(rf"\1 print '{TAG_MARK}' \2", source)
         self.has_tags = tags > 0
 
@@ -96,18 +91,19 @@ class ChatTemplate:
 
         before, _, after = self.try_render([QUESTION, ANSWER]).partition(ANSWER["content"])
         self.answer_ending = after.rstrip()
+        """What the template writes after the content of a last answer."""
         asked, prompted = self.try_render([QUESTION]), self.try_render([QUESTION], prompted=True)
         self.writes_after_prompt = bool(before) and prompted not in (asked, before)
         """Whether the model must write something before an answer's content, such as `<think>`."""
 
     def render(self, messages: list[Message], tools: Tools = None, prompted: bool = False) -> str:
-        """The text. With `prompted`, it is the prompt for the answer that comes next."""
+        """The text. `prompted` is Transformers' `add_generation_prompt`."""
         return self._apply(messages, tools, prompted).replace(TAG_MARK, "")
 
     def try_render(
         self, messages: list[Message], tools: Tools = None, prompted: bool = False
     ) -> str:
-        """The same, or "" if the template refuses the messages."""
+        """Like `render`, but "" if the template refuses the messages."""
         try:
             return self.render(messages, tools, prompted)
         except InputError:
@@ -141,7 +137,7 @@ class ChatTemplate:
                 **self._variables,
             )
         except Exception as error:  # A template is a program, and can raise anything.
-            if prompted:  # One that was written only for training may demand an answer.
+            if prompted:  # A template written only for training may demand an answer.
                 answered = self._apply([*messages, ANSWER], tools, prompted=False)
                 return answered.rpartition(ANSWER["content"])[0]
             raise InputError(f"the chat template cannot take this row: {error}") from error
@@ -151,160 +147,6 @@ class ChatTemplate:
         # Twice, for a template that takes the first message to be the system's.
         text = self.try_render([QUESTION, ANSWER] * 2)
         return [m["role"] for m in (QUESTION, ANSWER) if m["content"] not in text] if text else None
-
-
-# JOINED data.chat.dialect:
-# Rewrites a conversation in the terms that one chat template understands.
-
-RESULT_ROLES = "observation function function_response tool_response tool_result ipython"
-STANDARD_ROLES = {"developer": "system"} | dict.fromkeys(RESULT_ROLES.split(), "tool")
-
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-THINK, END_THINK = "<think>", "</think>"
-HIDDEN_END_THINK = "</th\ue000nk>"
-"""Stands for `</think>` while a template runs. It is as long, so that no position moves."""
-
-
-class CallStyle(NamedTuple):
-    """One way to hand a template a turn with tool calls."""
-
-    arguments_as_text: bool
-    empty_content: str | None
-    nested: bool
-    """Whether a call's name and arguments are under the key `function`."""
-
-    def write(self, turn: Message) -> Message:
-        calls = [self._call(call) for call in turn["tool_calls"]]
-        return turn | {"content": turn["content"] or self.empty_content, "tool_calls": calls}
-
-    def _call(self, call: dict[str, Any]) -> dict[str, Any]:
-        function, arguments = function_of(call), arguments_of(call)
-        if self.arguments_as_text and not isinstance(arguments, str):
-            arguments = json.dumps(arguments, ensure_ascii=False, default=str)
-        function = function | {"arguments": arguments}
-        if not self.nested:
-            return {key: call[key] for key in call if key != "function"} | function
-        return (call if "function" in call else call | {"type": "function"}) | {
-            "function": function
-        }
-
-
-class Dialect:
-    def __init__(self, template: ChatTemplate) -> None:
-        self._template = template
-        # Templates spell 'function' as a key of calls, not as a role.
-        spelled = set(re.findall(r"""["'](\w+)["']""", template.source)) - {"function"}
-        self._roles = {role: to for role, to in STANDARD_ROLES.items() if role not in spelled}
-
-        turn = ANSWER | {"content": "", "tool_calls": [CALL]}
-        styles = map(CallStyle._make, product((False, True), ("", None), (True, False)))
-        self._styles = [style for style in styles if self._writes_as_json(style.write(turn))]
-        self.sample_call = self._styles[0].write(turn) if self._styles else None
-        """An assistant's turn that calls a tool, if the template can write one."""
-
-        keys = (key for key in REASONING_KEYS if MARK in self._sample(ANSWER | {key: MARK}))
-        self._reasoning_key = next(keys, None)
-        text = self._sample(ANSWER | {"content": f"{THINK}{MARK}{END_THINK}{ANSWER['content']}"})
-        _, _, answer = text.partition(QUESTION["content"])
-        strips = bool(answer) and MARK not in answer and END_THINK not in answer
-        opens = template.try_render([QUESTION], prompted=True).rstrip().endswith(THINK)
-        opens = opens and END_THINK not in self._sample(ANSWER)
-        self._reasons_in_content = (strips or opens) and not self._reasoning_key
-        self._adds_own_reasoning = answer.count(END_THINK) > 1
-
-    def translate(self, where: str, messages: list[Message]) -> dict[int, Message]:
-        """The turns, by the number of the first message of each.
-
-        A call that is a message of its own joins the assistant's turn before it, unless only one
-        of them is to get a loss.
-        """
-        turns: dict[int, Message] = {}
-        last = 0
-        for number, message in enumerate(messages, 1):
-            turn = self._with_known_role(message, f"{where}, message {number}")
-            if message["role"] in CALL_ROLES and last and _continues(turns[last], turn):
-                turns[last] = _joined(turns[last], turn)
-            else:
-                last, turns[number] = number, turn
-        for number, turn in turns.items():
-            if turn["role"] == "assistant":
-                turns[number] = self._with_calls(self._with_reasoning(turn))
-        return turns
-
-    def with_reasoning_kept(self, answer: Message) -> Message:
-        """An example's last answer, for a template that strips even that one's reasoning.
-
-        Its rendering may hold `HIDDEN_END_THINK`. Earlier answers are left to the template: in
-        use, the model sees them stripped.
-        """
-        reasoning, content = separate_reasoning(answer), answer["content"] or ""
-        if not (self._reasons_in_content and (reasoning or END_THINK in content)):
-            return answer
-        if END_THINK not in content:
-            content = f"{THINK}\n{reasoning}\n{END_THINK}\n\n{content}"
-        elif THINK not in content:  # The generation prompt had it.
-            content = f"{THINK}\n{content}"
-        return answer | {"content": content.replace(END_THINK, HIDDEN_END_THINK)}
-
-    def _sample(self, answer: Message) -> str:
-        return self._template.try_render([QUESTION, answer])
-
-    def _writes_as_json(self, turn: Message) -> bool:
-        """False too for a template that expects text, and prints an object as Python does."""
-        text = self._sample(turn)
-        return MARK in text and repr(ARGUMENTS) not in text
-
-    def _with_known_role(self, message: Message, where: str) -> Message:
-        role = message["role"]
-        if role not in CALL_ROLES:
-            return message | {"role": self._roles.get(role, role)}
-        if not self._styles:  # Then the call's JSON is the answer.
-            return message | {"role": "assistant"}
-        thought, mark, text = message["content"].rpartition(END_THINK)
-        calls = [{"type": "function", "function": function_of(c)} for c in read_calls(text, where)]
-        return message | {"role": "assistant", "content": thought + mark, "tool_calls": calls}
-
-    def _with_calls(self, turn: Message) -> Message:
-        if "tool_calls" not in turn or not self._styles:
-            return turn
-        best = self._styles[0]
-        as_given = best._replace(nested="function" in turn["tool_calls"][0])
-        return (as_given if as_given in self._styles else best).write(turn)
-
-    def _with_reasoning(self, turn: Message) -> Message:
-        if not self._reasoning_key:
-            return turn
-        reasoning, content = separate_reasoning(turn), turn["content"]
-        if self._adds_own_reasoning and END_THINK in content and not reasoning:
-            thought, _, answer = content.partition(END_THINK)
-            reasoning, content = thought.replace(THINK, "", 1).strip(), answer.lstrip("\n")
-        return turn | {"content": content} | ({self._reasoning_key: reasoning} if reasoning else {})
-
-
-def _continues(turn: Message, call: Message) -> bool:
-    return turn["role"] == "assistant" and is_masked(turn) == is_masked(call)
-
-
-def _joined(first: Message, second: Message) -> Message:
-    joined = second | first
-    for key in ("content", *REASONING_KEYS):
-        if texts := [str(turn[key]) for turn in (first, second) if turn.get(key)]:
-            joined[key] = "\n".join(texts)
-    calls = first.get("tool_calls", []) + second.get("tool_calls", [])
-    return joined | {"tool_calls": calls} if calls else joined
-
-
-def separate_reasoning(turn: Message) -> str:
-    """The reasoning that a turn holds beside its content."""
-    values = (turn.get(key) for key in REASONING_KEYS)
-    return next((value for value in values if value and isinstance(value, str)), "")
-
-
-# JOINED data.chat.turn_ends:
-# The tokens with which a model ends its turn under one chat template.
-
-Marked = tuple[str, list[Span]]
-"""A text, and the parts of it that get a loss."""
 
 
 class TurnEnds:
@@ -322,6 +164,7 @@ class TurnEnds:
 
         alone = template.try_render([QUESTION, ANSWER])
         self._unclosed = alone.rstrip().endswith(ANSWER["content"])
+        # A last answer and an earlier one may be closed by different tokens.
         last, _ = self._closing(alone)
         earlier, opener = self._closing(template.try_render([QUESTION, ANSWER, QUESTION]))
         self._ends = tuple(filter(None, (self._eos, last, earlier)))
@@ -332,10 +175,10 @@ class TurnEnds:
         reasoned = template.try_render([QUESTION, ANSWER | dict.fromkeys(REASONING_KEYS, MARK)])
         within = reasoned.partition(MARK)[2].partition(ANSWER["content"])[0]
         self.stop_tokens = [token for token in self._ends if token not in within]
-        """Those at which generation must stop."""
+        """The tokens at which generation must stop."""
 
     def whole_turn(self, text: str, span: Span, calls: bool = False) -> Span:
-        """`span` up to the token that ends its turn, and no further: the model learns to stop."""
+        """`span` extended through the token that ends its turn, so the model learns to stop."""
         start = span[0]
         end = self._past_token(text, self._past_closing(text, *span))
         following = self._token.match(text, end)
@@ -347,8 +190,8 @@ class TurnEnds:
             end = start + len(before + token) if token and rest.strip() else end
         return start, end
 
-    def close(self, text: str, spans: list[Span], calls: bool) -> Marked:
-        """Ends a last turn, which lacks the next speaker's token that might have ended it."""
+    def close(self, text: str, spans: list[Span], calls: bool) -> TextAndSpans:
+        """End the last turn explicitly, where the template leaves that to the next speaker."""
         start, end = spans[-1]
         closing = self._after_call if calls else ""
         closing = closing or (self._eos if self._unclosed else "")
@@ -380,7 +223,7 @@ class TurnEnds:
         return next((t.end() for t in near if t.start(1) < position < t.end()), position)
 
     def _leading_tokens(self, text: str) -> list[str]:
-        """The first two added tokens, if nothing but white space comes before. Else ""."""
+        """The two added tokens at the start of `text`, after white space. "" for a missing one."""
         first = self._token.match(text)
         second = first and self._token.match(text, first.end())
         return [found[1] if found else "" for found in (first, second)]

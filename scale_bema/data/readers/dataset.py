@@ -1,4 +1,4 @@
-"""Hub datasets and dataset folders, through the `datasets` library."""
+"""Rows that come as Arrow tables: hub datasets, dataset folders and Parquet files."""
 
 import codecs
 import json
@@ -11,78 +11,33 @@ from scale_bema.data.readers.files import (
     ARROW_BATCH_ROWS,
     TEXT_FORMATS,
     check_expansion,
-    check_text,
     format_of,
+    open_text,
     stamp,
 )
 from scale_bema.data.rows import Row, date_text, show, show_keys
 from scale_bema.errors import InputError
 from scale_bema.provenance.manifest import global_rank
 
-# JOINED data.readers.arrow:
-# Rows from Parquet files and from Arrow, in which the `datasets` library keeps its tables.
-
-
-def read_parquet(path: Path) -> Iterator[Row]:
-    import pyarrow.parquet
-
-    try:
-        check_expansion(path)
-        with pyarrow.parquet.ParquetFile(path) as file:
-            yield from arrow_rows(file.iter_batches(ARROW_BATCH_ROWS, use_threads=False), str(path))
-    except pyarrow.ArrowException as error:
-        raise InputError(f"{path} cannot be read as Parquet: {error}") from error
-
-
-def arrow_rows(batches: Iterable[Any], name: str) -> Iterator[Row]:
-    number = 0
-    for batch in batches:
-        encoded = {field.name: field.type for field in batch.schema if _is_encoded(field.type)}
-        for stored in batch.to_pylist():
-            number += 1
-            decoded = {key: _decode(stored[key], kind) for key, kind in encoded.items()}
-            yield Row(f"{name}, row {number}", stored | decoded)
-
-
-def _is_encoded(kind: Any) -> bool:
-    return any(name in str(kind) for name in ("arrow.json", "timestamp[s]", "timestamp[ms]"))
-
-
-def _decode(value: Any, kind: Any) -> Any:
-    """`datasets` stores objects whose keys vary as JSON text, and text like a date as a time."""
-    if value is None:
-        return None
-    if isinstance(value, dict):
-        return {field.name: _decode(value[field.name], field.type) for field in kind}
-    if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [_decode(item, kind.value_type) for item in value]
-    if str(kind) == "extension<arrow.json>":
-        try:
-            return json.loads(value)
-        except (ValueError, RecursionError):  # The library checks only a column's first cells.
-            return value
-    return date_text(value) if str(kind).startswith("timestamp") else value
-
-
-# JOINED data.readers.dataset:
-# Hub datasets and dataset folders, through the `datasets` library.
-
 # Our name for each option, and `load_dataset`'s.
 OPTIONS = {"subset": "name", "split": "split", "revision": "revision"}
+DEFAULT_SPLITS = {"train": ("train",), "eval": ("validation", "test")}
 
 
-class Split:
-    """One split of a dataset. `options` are such as `split=test`."""
+class DatasetSplit:
+    """One split of a dataset, read by `datasets`. `options` are such as `split=test`."""
 
-    def __init__(
-        self, name: str, options: list[str], splits: tuple[str, ...], encoding: str | None
-    ) -> None:
+    def __init__(self, name: str, options: list[str], role: str, encoding: str | None) -> None:
         arguments = _parse_options(name, options)
         loaded = _load(name, arguments, encoding)
         split, self._notes = arguments.get("split"), []
         if isinstance(loaded, dict):
             if split is None:
-                split = _choose_split(name, list(loaded), splits)
+                usual = [each for each in DEFAULT_SPLITS[role] if each in loaded]
+                if not (split := next(iter(loaded if len(loaded) == 1 else usual), None)):
+                    raise InputError(
+                        f"{name} has the splits {show_keys(loaded)}. Name one: {name},split=SPLIT."
+                    )
                 self._notes.append(f"{name}: no split was given, so {split!r} is read.")
             if split not in loaded:
                 raise InputError(f"{name} has no split {show(split)}. It has: {show_keys(loaded)}.")
@@ -95,7 +50,7 @@ class Split:
     def rows(self, notes: list[str]) -> Iterator[Row]:
         notes += self._notes
         # Arrow batches, so that images and audio in other columns are not decoded.
-        return arrow_rows(self._dataset.with_format("arrow").iter(ARROW_BATCH_ROWS), self._name)
+        return _arrow_rows(self._dataset.with_format("arrow").iter(ARROW_BATCH_ROWS), self._name)
 
 
 def _parse_options(name: str, options: list[str]) -> dict[str, str]:
@@ -144,9 +99,9 @@ def _load(name: str, arguments: dict[str, str], encoding: str | None) -> Any:
 
 
 def _folder_arguments(name: str, subset: str | None, encoding: str | None) -> dict[str, str]:
-    """The encoding of a folder's text files, and where `datasets` is to keep their rows as Arrow.
+    """The `encoding` and `cache_dir` for `load_dataset` on a folder, whose files are checked first.
 
-    Left to itself it goes by modification times alone, and so can serve a file's earlier rows.
+    The default cache of `datasets` goes by modification times alone, and so can serve old rows.
     """
     import datasets
 
@@ -156,10 +111,13 @@ def _folder_arguments(name: str, subset: str | None, encoding: str | None) -> di
     folder = Path(datasets.config.HF_DATASETS_CACHE, "scale_bema", stamp(files).digest)
     encoding = codecs.lookup(encoding or "utf-8").name
     is_text = hasattr(config, "encoding")
-    if not (folder / encoding).exists():  # Otherwise these very files have passed.
+    if not (folder / encoding).exists():  # If it exists, these same files were checked before.
         for file in files:
             if is_text and format_of(file) in TEXT_FORMATS:
-                check_text(file, encoding)  # The library's own error names no line.
+                # Decoded here once, because the library's own error names no line.
+                with open_text(file, encoding) as text:
+                    while text.read(1 << 20):
+                        pass
             else:
                 check_expansion(file)
     arguments = {"cache_dir": str(folder / encoding)}
@@ -170,8 +128,43 @@ def _folder_arguments(name: str, subset: str | None, encoding: str | None) -> di
     return arguments
 
 
-def _choose_split(name: str, found: list[str], wanted: tuple[str, ...]) -> str:
-    candidates = found if len(found) == 1 else [split for split in wanted if split in found]
-    if candidates:
-        return candidates[0]
-    raise InputError(f"{name} has the splits {show_keys(found)}. Name one: {name},split=SPLIT.")
+def read_parquet(path: Path) -> Iterator[Row]:
+    import pyarrow.parquet
+
+    try:
+        check_expansion(path)
+        with pyarrow.parquet.ParquetFile(path) as file:
+            batches = file.iter_batches(ARROW_BATCH_ROWS, use_threads=False)
+            yield from _arrow_rows(batches, str(path))
+    except pyarrow.ArrowException as error:
+        raise InputError(f"{path} cannot be read as Parquet: {error}") from error
+
+
+def _arrow_rows(batches: Iterable[Any], name: str) -> Iterator[Row]:
+    number = 0
+    for batch in batches:
+        encoded = {field.name: field.type for field in batch.schema if _is_encoded(field.type)}
+        for stored in batch.to_pylist():
+            number += 1
+            decoded = {key: _decode(stored[key], kind) for key, kind in encoded.items()}
+            yield Row(f"{name}, row {number}", stored | decoded)
+
+
+def _is_encoded(kind: Any) -> bool:
+    return any(name in str(kind) for name in ("arrow.json", "timestamp[s]", "timestamp[ms]"))
+
+
+def _decode(value: Any, kind: Any) -> Any:
+    """Undo two conversions of `datasets`: uneven objects to JSON text, and text to timestamps."""
+    if value is None:
+        return None
+    if isinstance(value, dict):
+        return {field.name: _decode(value[field.name], field.type) for field in kind}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_decode(item, kind.value_type) for item in value]
+    if str(kind) == "extension<arrow.json>":
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):  # The library checks only a column's first cells.
+            return value
+    return date_text(value) if str(kind).startswith("timestamp") else value

@@ -1,4 +1,4 @@
-"""JSON Lines and JSON. People give either one the other's suffix, so the content decides."""
+"""JSON Lines and JSON. Files often have the other one's suffix, so the content decides."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from scale_bema.errors import InputError
 # A document is held in memory whole, by every rank. JSON Lines are streamed and have no limit.
 MAX_DOCUMENT_CHARACTERS = 2_000_000_000
 BLOCK = 1 << 20
-# Parsed, `{},` takes 24 times its length. Real rows have many more characters to a bracket.
+# A parsed `{},` takes 24 times its length in memory. Real rows have far fewer brackets than that.
 FREE_BRACKETS, MIN_BRACKET_SPACING = 5_000_000, 5
 
 # Keys under which exports keep their list of rows.
@@ -35,7 +35,13 @@ def read_json(file: TextIO, name: str, by_line: bool) -> Iterator[Row]:
     else:
         is_document = not (first.startswith("{") and first.endswith("}") and rest.strip())
     del head, rest
-    return _read_document(file, name) if is_document else _read_lines(file, name)
+    if is_document:
+        yield from _read_document(file, name)
+        return
+    for number, line in numbered_lines(file, name):
+        if line.strip():
+            where = f"{name}, line {number}"
+            yield _row(where, parse_json(line.rstrip(), where))
 
 
 def parse_json(text: str, where: str) -> Any:
@@ -43,13 +49,6 @@ def parse_json(text: str, where: str) -> Any:
         return DECODER.decode(text)
     except (ValueError, RecursionError) as error:
         raise _invalid(where, error) from None
-
-
-def _read_lines(file: TextIO, name: str) -> Iterator[Row]:
-    for number, line in numbered_lines(file, name):
-        if line.strip():
-            where = f"{name}, line {number}"
-            yield _row(where, parse_json(line.rstrip(), where))
 
 
 def _read_document(file: TextIO, name: str) -> Iterator[Row]:
@@ -66,19 +65,16 @@ def _read_document(file: TextIO, name: str) -> Iterator[Row]:
             f"{name} has over {FREE_BRACKETS:,} objects and lists, nearly all empty, which is too "
             "many for one JSON document. Save it as JSON Lines."
         )
-    cursor = JsonCursor(text, name)
+    cursor = _Cursor(text, name)
     while not cursor.at_end():
-        if cursor.skip("["):
-            yield from _read_array(cursor)
-        else:
+        if not cursor.skip("["):
             yield from _unwrap(_row(*cursor.value()), name)
-
-
-def _read_array(cursor: "JsonCursor") -> Iterator[Row]:
-    while not cursor.skip("]"):
-        yield _row(*cursor.value())
-        if not cursor.skip(",") and not cursor.peek("]"):
-            raise InputError(f"{cursor.where()}: not valid JSON: expected ',' or ']' after a row.")
+            continue
+        while not cursor.skip("]"):
+            yield _row(*cursor.value())
+            if not cursor.skip(",") and not cursor.peek("]"):
+                where = cursor.where()
+                raise InputError(f"{where}: not valid JSON: expected ',' or ']' after a row.")
 
 
 def _unwrap(outer: Row, name: str) -> Iterator[Row]:
@@ -107,8 +103,11 @@ def _is_column(value: Any, first: Any) -> bool:
     return False
 
 
-class JsonCursor:
-    """Walks a document one value at a time, because `json.load` keeps no line numbers."""
+class _Cursor:
+    """Parses a document one row at a time.
+
+    `json.load` would hold every row in memory at once, and keeps no line numbers for messages.
+    """
 
     def __init__(self, text: str, name: str) -> None:
         self._text, self._name = text, name

@@ -1,4 +1,4 @@
-"""From what the user typed for `data.train` or `data.eval` to its rows."""
+"""Reads the rows of one source: what the user gave for `data.train` or `data.eval`."""
 
 import difflib
 import glob
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from scale_bema.data.readers.dataset import Split, read_parquet
+from scale_bema.data.readers.dataset import DatasetSplit, read_parquet
 from scale_bema.data.readers.files import (
     CSV,
     ENCODING_ADVICE,
@@ -30,25 +30,26 @@ HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 DATASET_OPTION = re.compile(r",\s*(?=\w+=)")
 
 
-class Reader:
+class RowReader:
     """A file, a glob, a dataset folder or a hub dataset, whose rows can be read more than once.
 
-    `splits` are those to look for in a dataset, best first, when `source` names none.
+    `role` is "train" or "eval". It picks a dataset's split if `source` names none.
     """
 
-    def __init__(self, source: str, splits: tuple[str, ...], encoding: str | None) -> None:
+    def __init__(self, source: str, role: str, encoding: str | None) -> None:
         self.source, self._split, self._encoding = source, None, encoding or "utf-8"
-        with self._explained():
+        with explain_memory_error(source), self._explain_read_error():
             self.files = _find_files(source)
             if not self.files:
                 name, *options = DATASET_OPTION.split(source)
-                self._split = Split(_dataset_name(name), options, splits, encoding)
+                self._split = DatasetSplit(_dataset_name(name), options, role, encoding)
                 self.files = self._split.files
         self.label = self._split.label if self._split else list(map(str, self.files))
-        """All that the rows and their places depend on, besides the bytes of `files`."""
+        """For the cache's key: all that the rows depend on, besides the bytes of `files`."""
 
     def rows(self, is_header: HeaderTest, notes: list[str]) -> Iterator[Row]:
-        with self._explained():
+        """The rows from the start. What had to be assumed about them is added to `notes`."""
+        with self._explain_read_error():
             if self._split:
                 yield from self._split.rows(notes)
             else:
@@ -56,11 +57,22 @@ class Reader:
                     yield from _read_file(path, self._encoding, is_header, notes)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explain_read_error(self) -> Iterator[None]:
         try:
             yield
         except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error) as error:
             raise InputError(f"Cannot read {self.source}: {error}") from error
+
+
+@contextmanager
+def explain_memory_error(source: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise InputError(
+            f"{source} does not fit in the memory that this process may use. JSON Lines with short "
+            "rows take the least."
+        ) from None
 
 
 def _find_files(source: str) -> list[Path]:
@@ -103,7 +115,7 @@ def _read_file(path: Path, encoding: str, is_header: HeaderTest, notes: list[str
         file.seek(0)
         if head.startswith("version https://git-lfs"):
             raise InputError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-        if head.count("\0") > len(head) // 10:  # Valid UTF-8, but nothing to train on.
+        if head.count("\0") > len(head) // 10:  # NULs are valid UTF-8, so decoding passes.
             raise InputError(f"{path}, line 1: this is binary, or UTF-16. {ENCODING_ADVICE}")
         if suffix in CSV:
             yield from read_csv(file, str(path), is_header, notes)
