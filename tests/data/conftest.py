@@ -1,5 +1,12 @@
 import pytest
 
+from tests.data.helpers import write_jsonl
+
+
+@pytest.fixture
+def file(tmp_path):
+    return lambda *rows: str(write_jsonl(tmp_path / "a.jsonl", rows))
+
 
 @pytest.fixture
 def datasets(tmp_path, monkeypatch):

@@ -105,7 +105,7 @@ def edit_unnoticeably(path, old, new):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-def test_the_data_is_what_it_was_before_there_was_a_cache(config, workers):
+def test_the_cache_gives_the_same_data_as_memory(config, workers):
     data = load_data(config, BYTES)
     assert data.fingerprint == "1-f116bbfd168ac2cf185894e58c500712"  # from the first release
     cut = next(note for note in data.notes if "truncated" in note)

@@ -54,7 +54,7 @@ class ChatExample(NamedTuple):
     """The answers that it trains, in order."""
 
 
-class Splitter:
+class ChatSplitter:
     """Splits one chat. `numbers` has the number by which the user knows each message."""
 
     def __init__(
@@ -73,18 +73,19 @@ class Splitter:
     def examples(self, answers: list[int]) -> list[ChatExample]:
         """The examples that train each of the turns `answers` once, found from the chat's end."""
         examples, characters = [], 0
-        left, stop = list(answers), len(self._messages)
-        while left:
-            last = left.pop()
+        remaining, stop = list(answers), len(self._messages)
+        while remaining:
+            last = remaining.pop()
             history = self._prompt(last)
             text, spans = self._ending_with(last, history.text, stop)
-            earlier = dict(self._earlier_answers(text, history, reversed(left)))
-            del left[len(left) - len(earlier) :]
+            earlier = dict(self._earlier_answers(text, history, reversed(remaining)))
+            del remaining[len(remaining) - len(earlier) :]
             earlier_spans = sorted(span for each in earlier.values() for span in each)
             history.require_calls(list(earlier), earlier_spans)
             text = text.replace(HIDDEN_END_THINK, END_THINK)
             examples.append(ChatExample(text, earlier_spans + spans, [*reversed(earlier), last]))
-            stop, characters = (left[-1] + 1 if left else 0), characters + len(text)
+            stop = remaining[-1] + 1 if remaining else 0
+            characters += len(text)
             if characters > MAX_CHARACTERS:
                 raise InputError(
                     "the chat template needs an example for each answer, and they have more than "
@@ -200,6 +201,7 @@ class _Rendering:
                 # The tags leave out what this prompt fills in, and here that is the reasoning.
                 parts[0] = min(parts[0][0], common_prefix_len(prompt, self.text)), parts[0][1]
             return _merged(parts)
+        # Without generation tags, the turn is found by replacing it and comparing the texts.
         if not (span := self._changed_part(turn)):
             return []
         (start, end), calls = span, "tool_calls" in self.messages[turn]
@@ -279,9 +281,8 @@ class _Rendering:
         text, earlier, later = self.text, self.messages[:turn], self.messages[turn + 1 :]
         through = self.messages[: turn + 1]
         try:
-            before, found, after = self._around_mark(
-                [*earlier, MARKED_ANSWER, *later], self._prompted
-            )
+            marked = [*earlier, MARKED_ANSWER, *later]
+            before, found, after = self._around_mark(marked, self._prompted)
             start = common_prefix_len(before, text)
             end = len(text) - common_prefix_len(after[::-1], text[start:][::-1])
         except InputError:  # Some templates refuse a tool's result that follows no call.
@@ -369,7 +370,7 @@ def _has_reasoning(answer: Message) -> bool:
 
 def _thinking_switch(prompt: str) -> re.Match[str]:
     found = THINKING_SWITCH.search(prompt, max(len(prompt) - 80, 0))
-    assert found  # If only the empty text at the end.
+    assert found  # The pattern also matches the empty text at the end.
     return found
 
 

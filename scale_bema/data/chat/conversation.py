@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from typing import Any, NamedTuple
 
-from scale_bema.data.chat.answers import Splitter
+from scale_bema.data.chat.answers import ChatSplitter
 from scale_bema.data.chat.dialect import END_THINK, Dialect
 from scale_bema.data.chat.messages import (
     Message,
@@ -91,7 +91,7 @@ class ConversationFormat:
             messages = [*messages[:cut], messages[following]]
             numbers, answers = [*numbers[:cut], numbers[following]], [*answers[:kept], cut]
 
-        splitter = Splitter(self._template, self._dialect, self._ends, messages, numbers, tools)
+        splitter = ChatSplitter(self._template, self._dialect, self._ends, messages, numbers, tools)
         texts, start = [], 0
         for text, spans, turns in splitter.examples(answers):
             self._require_inputs(messages[: turns[-1]], numbers, tools, start)

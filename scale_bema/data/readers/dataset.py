@@ -34,10 +34,12 @@ class DatasetSplit:
         if isinstance(loaded, dict):
             if split is None:
                 usual = [each for each in DEFAULT_SPLITS[role] if each in loaded]
-                if not (split := next(iter(loaded if len(loaded) == 1 else usual), None)):
+                candidates = list(loaded) if len(loaded) == 1 else usual
+                if not candidates:
                     raise InputError(
                         f"{name} has the splits {show_keys(loaded)}. Name one: {name},split=SPLIT."
                     )
+                split = candidates[0]
                 self._notes.append(f"{name}: no split was given, so {split!r} is read.")
             if split not in loaded:
                 raise InputError(f"{name} has no split {show(split)}. It has: {show_keys(loaded)}.")

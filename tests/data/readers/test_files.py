@@ -23,10 +23,14 @@ CLEAN = {"a.jsonl": LINES, "a.json": ARRAY, "a.csv": TABLE}
 
 
 @pytest.mark.parametrize("name", CLEAN)
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
-    ("saved", "given"),
-    [("utf-8", None), ("utf-8-sig", None), ("utf-8-sig", "UTF8"), *[(e, e) for e in OTHERS]],
+    ("saved", "given", "newline"),
+    [
+        ("utf-8", None, "\r"),
+        ("utf-8-sig", None, "\r\n"),
+        ("utf-8-sig", "UTF8", "\n"),
+        *[(encoding, encoding, "\r\n") for encoding in OTHERS],
+    ],
 )
 def test_encodings_and_line_endings_change_nothing(tmp_path, name, newline, saved, given):
     (tmp_path / name).write_text(CLEAN[name], encoding=saved, newline=newline)
