@@ -94,7 +94,8 @@ def _tensor_spec(owner: str, name: str, hint: Any) -> TensorSpec | None:
         raise InputError(
             f"{owner}.{name}: a dimension must be a name, a number or _, not {odd[0]!r}."
         )
-    dtypes = tuple(map(str, array.dtypes)) if isinstance(array.dtypes, tuple) else ()  # Shaped
+    # `Shaped` allows any dtype, and has no tuple of them.
+    dtypes = tuple(map(str, array.dtypes)) if isinstance(array.dtypes, tuple) else ()
     return TensorSpec(name, dims, dtypes, array.dtype.__name__.lower(), optional, note)
 
 

@@ -24,9 +24,9 @@ from scale_bema.data.tokenization import RowText
 from scale_bema.errors import InputError
 
 FIRST_ROWS = 1000
-"""If one of so many first rows has a system prompt or a history, all rows become conversations."""
+"""If any of these first rows has a system prompt or a history, all rows become conversations."""
 MAX_FORMATS = 64
-"""Each row may have other template variables, so only so many `ConversationFormat`s are kept."""
+"""The most `ConversationFormat`s to keep. Each row may have different template variables."""
 
 # How a CSV cell holds a list of messages. A prompt in plain text may start with a bracket too.
 LIST_OF_OBJECTS = ("[{", "['{")
