@@ -1,4 +1,7 @@
-"""Saving a run."""
+"""Saving a run, and choosing and restoring the checkpoint that it goes on from.
+
+The checkpoint's format is in `scale_bema.checkpoint`. Every rank calls every method here.
+"""
 
 import copy
 import tempfile
@@ -25,16 +28,16 @@ from scale_bema.parallel import ranks
 from scale_bema.sharding import assembly, live
 from scale_bema.sharding.adapter import Adapter
 from scale_bema.train import config_file
-from scale_bema.train.config import ResolvedConfig
 from scale_bema.train.job import Job
-from scale_bema.train.resolve import EARLIER_MAX_LENGTH, IDENTITY, LATER_IDENTITY
+from scale_bema.train.resolve import ResolvedConfig
+from scale_bema.train.settings import FIXED_ON_RESUME
 
-# JOINED train.checkpoints:
-# Saving a run.
+EARLIER_MAX_LENGTH = 1024
+"""The default of `data.max_length` in earlier releases."""
 
 
 class Checkpointer:
-    """Leaving its `with` block waits for the last write. Every rank calls every method."""
+    """Writes a job's checkpoints. Leaving its `with` block waits for the last write."""
 
     def __init__(self, job: Job) -> None:
         self._job, self.saver = job, Saver()
@@ -57,10 +60,11 @@ class Checkpointer:
             return
         model, run = self._model, self._record()
         counts, state = trainer_state.contents(job.backend.adapter, job.backend.optimizer_states())
-        if job.lora:
+        if job.lora:  # a resume loads the frozen weights from `--model` again
             state = {**state, "unaveraged": []}
         record, average = saved_contents(job.bema) if job.bema else (None, {})
 
+        # Under `async_save` this runs in a thread, on copies of the state, while training goes on.
         def write(state: Groups, average: Groups) -> None:
             with atomic.staged(steps.folder_for(root, run.step)) as staging:
                 if record:
@@ -83,21 +87,21 @@ class Checkpointer:
             step=job.step,
             examples=job.examples,
             data=job.data.fingerprint,
-            settings={name: getattr(job.config, name) for name in (*IDENTITY, *LATER_IDENTITY)},
+            settings={name: getattr(job.config, name) for name in FIXED_ON_RESUME},
             batching=job.backend.batching.as_settings(),
             optimization=job.config.backend.optimization(),
             bema=job.bema.averages.as_json() if job.bema else None,
             counters=copy.deepcopy(job.backend.counters()),  # a scheduler goes on changing its own
             held_out_rows=job.data.held_out_rows,
             max_length=job.config.data.max_length,
-            resume_from=job.resumed_from,
+            resume_from=job.resume_from_history,
             relative=job.config.relative,
             lora=job.lora,
         )
 
 
 def _describe_model(adapter: Adapter, model_format: ModelFormat) -> ModelDescription:
-    """A collective."""
+    """What an export needs besides the weights. A collective. Only rank 0 gets the files."""
     trained = assembly.global_specs(live.trained_shards(adapter))
     others = assembly.global_specs(live.unaveraged_shards(adapter))
     files = {}
@@ -111,21 +115,16 @@ def _describe_model(adapter: Adapter, model_format: ModelFormat) -> ModelDescrip
     return ModelDescription(dtypes, model_format.renames(trained | others), files)
 
 
-# JOINED train.resume:
-# Choosing the checkpoint that a run goes on from, and restoring it.
-
-
 class Resume:
-    """The run's newest good checkpoint or, if it has none yet, the one that `resume_from` names.
-
-    Every rank calls every method.
-    """
+    """The run's newest good checkpoint or, if it has none yet, the one that `resume_from` names."""
 
     def __init__(self, folder: Path, own: list[Path], resume_from: str | None) -> None:
         """`own` are the checkpoints in `folder`, newest first."""
         self.own = bool(own)
+        """Whether the run has a checkpoint of its own."""
         self.saved: TrainerCheckpoint | None = None
-        self._folder, self._left, self._asked = folder, list(own), resume_from
+        """None for a run that starts at step 0."""
+        self._folder, self._untried, self._resume_from = folder, list(own), resume_from
         self._damaged: dict[Path, str] = {}
         if own:
             self._open_newest()
@@ -140,15 +139,26 @@ class Resume:
         self._pass_over(damage)
         self._open_newest()
 
-    def obeyed(self) -> list[str]:
-        """Every `--resume_from` of the run. Raises if the present one would be ignored."""
+    def resume_from_history(self) -> list[str]:
+        """Every `--resume_from` that the run has been launched with, the present one included.
+
+        A requeued job repeats its first command, so a value from the history is accepted although
+        the run now goes on from its own checkpoint. A new value would be ignored, and is refused.
+        """
         with ranks.raise_on_all_ranks(InputError, "Reading --resume_from"):
-            obeyed = self._obeyed_earlier()
-            if self._asked is None or {*obeyed} & _spellings(self._asked):
-                return obeyed
+            history, asked = self._saved_history(), self._resume_from
+            if asked is None or {*history} & _spellings(asked):
+                return history
             if self.own and self.saved:
-                self._refuse_other(self._asked, self.saved.path)
-            return [*obeyed, *sorted(_spellings(self._asked))]
+                same = (self.saved.path, self._folder, self._folder / CHECKPOINTS)
+                if Path(asked).resolve() not in map(Path.resolve, same):
+                    refusal = (
+                        f"--resume_from is {asked}, but the run in {self._folder} would go on from "
+                        f"its own {self.saved.path}. Leave --resume_from out for that, or choose "
+                        f"another --output_dir for a new run."
+                    )
+                    raise InputError(" ".join([*self._damaged.values(), refusal]))
+            return [*history, *sorted(_spellings(asked))]
 
     def max_length(self) -> int | None:
         """The `data.max_length` of the checkpoint's run."""
@@ -161,8 +171,8 @@ class Resume:
             return int(stored["data"]["max_length"] or EARLIER_MAX_LENGTH)
         return EARLIER_MAX_LENGTH
 
-    def finish(self) -> list[str]:
-        """Set the damaged checkpoints aside, now that a good one is loaded. Returns notes."""
+    def set_damaged_aside(self) -> list[str]:
+        """Call it once a good checkpoint is loaded. Returns notes on the resume."""
         notes = []
         with ranks.raise_on_all_ranks(CheckpointError, "Setting a damaged checkpoint aside"):
             if ranks.rank() == 0:
@@ -172,10 +182,10 @@ class Resume:
                 ]
         if self.saved:
             notes.append(f"Resuming after step {self.saved.run.step}, from {self.saved.path}.")
-        if self.own and self._asked is not None:
+        if self.own and self._resume_from is not None:
             notes.append(
                 f"That is the run's own newest checkpoint, which takes the place of --resume_from "
-                f"{self._asked}."
+                f"{self._resume_from}."
             )
         return notes
 
@@ -183,21 +193,21 @@ class Resume:
         while True:
             try:
                 with ranks.raise_on_all_ranks(CheckpointError, "Reading the checkpoint"):
-                    self.saved = _open_own(self._left[0])
+                    self.saved = _open_own(self._untried[0])
                 return
             except DamagedCheckpointError as damage:
                 self._pass_over(damage)
 
     def _pass_over(self, damage: DamagedCheckpointError) -> None:
-        self._damaged[self._left.pop(0)] = str(damage)
-        if not self._left:
+        self._damaged[self._untried.pop(0)] = str(damage)
+        if not self._untried:
             advice = (
                 "The run has no good checkpoint to go on from, and nothing was changed. To start "
                 "again, choose another --output_dir."
             )
             raise DamagedCheckpointError(" ".join([*self._damaged.values(), advice]))
 
-    def _obeyed_earlier(self) -> list[str]:
+    def _saved_history(self) -> list[str]:
         if not (self.own and self.saved):
             return []
         if self.saved.run.resume_from is not None:
@@ -208,19 +218,9 @@ class Resume:
                 return sorted(_spellings(value))
         return []
 
-    def _refuse_other(self, asked: str, newest: Path) -> None:
-        same = (newest, self._folder, self._folder / CHECKPOINTS)
-        if Path(asked).resolve() not in map(Path.resolve, same):
-            refusal = (
-                f"--resume_from is {asked}, but the run in {self._folder} would go on from its own "
-                f"{newest}. Leave --resume_from out for that, or choose another --output_dir for a "
-                f"new run."
-            )
-            raise InputError(" ".join([*self._damaged.values(), refusal]))
-
 
 def _open_own(path: Path) -> TrainerCheckpoint:
-    """Under too high a number, a checkpoint would pass for the newest at every launch."""
+    """A folder that is named for a later step would pass for the newest at every launch."""
     saved = TrainerCheckpoint.open(path)
     if steps.step_of(path) != saved.run.step:
         raise DamagedCheckpointError(f"{path} is misnamed: it holds step {saved.run.step}.")
@@ -235,7 +235,11 @@ def _spellings(path: str) -> set[str]:
 def check_resumable(
     saved: TrainerCheckpoint, config: ResolvedConfig, data: Data, *, own: bool
 ) -> None:
-    """Raise if `config` describes another run. `own` is False for `--resume_from`."""
+    """Raise if `config` describes another run than the checkpoint's.
+
+    `own` is False for `--resume_from`, under which only the engine, the kind of optimizer and the
+    averages must stay the same.
+    """
     record = saved.run
     changes = [
         f"{name} was {value} and is now {getattr(config, name)}"
@@ -274,15 +278,8 @@ def how_to_change_data(saved: TrainerCheckpoint) -> str:
     )
 
 
-def restore_training(job: Job, saved: TrainerCheckpoint) -> None:
-    """Load all but the average."""
-    saved.restore(job.backend.adapter, job.backend.optimizer_states())
-    job.backend.load_counters(saved.run.counters)
-    job.step, job.examples = saved.run.step, saved.run.examples
-
-
 def restore_average(bema: BEMA, saved: TrainerCheckpoint) -> list[str]:
-    """Returns notes on the averages that start or end here."""
+    """Load the averages' state. Returns notes on the averages that start or end here."""
     if saved.run.bema is None:
         step = max(saved.run.step, bema.config.update_after)
         return [f"The checkpoint has no BEMA state, so the average starts at step {step}."]

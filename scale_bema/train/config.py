@@ -1,48 +1,52 @@
-"""A run's config: its settings and its engine's, read from YAML files and flags."""
+"""Parsing the command line and its YAML files into a `RunConfig`.
 
-import contextlib
+jsonargparse converts the values to their fields' types. The code here settles what it leaves open:
+bare switches, repeated flags, empty values, and which settings the user gave.
+"""
+
 import json
 import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, fields
 from pathlib import Path
-from types import NoneType
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, get_args, get_origin
 
 import yaml
-from jsonargparse import ArgumentError, ArgumentParser
+from jsonargparse import ArgumentError, ArgumentParser, Namespace
 
 from scale_bema.errors import InputError
-from scale_bema.train import config_file, settings
+from scale_bema.train import config_file
 from scale_bema.train.backends.base import BackendSettings
-from scale_bema.train.backends.deepspeed.settings import DeepSpeedSettings
-from scale_bema.train.backends.megatron.settings import MegatronSettings
 from scale_bema.train.config_file import EMPTY
-from scale_bema.train.help import format_help, is_foreign_spelling, suggestion
-from scale_bema.train.settings import ResolvedSettings, Settings
+from scale_bema.train.flags import (
+    BACKENDS,
+    OTHER_FLAGS,
+    SECTIONS,
+    TYPES,
+    format_help,
+    is_optional,
+    is_switch,
+    may_be_megatron_flag,
+    setting_name,
+)
+from scale_bema.train.settings import MUTUALLY_EXCLUSIVE, Settings
 
-BACKENDS = {"deepspeed": DeepSpeedSettings, "megatron": MegatronSettings}
 _MAX_SIZE = 2**20
 _NULL = ("null", "Null", "NULL", "~")
-_EXPECTED = {bool: "true or false", int: "a whole number", float: "a number"}
+_TYPES_IN_WORDS = {bool: "true or false", int: "a whole number", float: "a number"}
 _OFF_BY_DEFAULT = ("bema", "lora", "exact_match", "profile")
-_MEGATRON_HINT = (
-    " Megatron's own flags, such as --num-layers and --data-path, go to launch/pretrain_gpt.py, "
-    "which takes all of them: see configs/megatron/tiny.sh."
-)
 
 
 @dataclass(kw_only=True)
 class RunConfig(Settings):
-    """What the user asked for."""
+    """What the user asked for. `resolve` fills in what that leaves open."""
 
     backend: BackendSettings
     given: frozenset[str]
     """The dotted names of the settings that have their value from a flag or a file."""
-    listed: frozenset[str]
-    """Those of them from a run's own config.yaml, which also lists what that run did not use."""
-    last_eval_flag: str | None
-    """The value of the last `--data.eval`, if that flag was repeated."""
+    from_saved_config: frozenset[str]
+    """Those of them from a run's config.yaml, which also lists the settings that it did not use."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -51,128 +55,116 @@ class RunConfig(Settings):
             raise InputError(f"global_batch_size must be at most {_MAX_SIZE:,}, not {batch}.")
 
 
-@dataclass(kw_only=True)
-class ResolvedConfig(ResolvedSettings):
-    """What a job runs with. `resolve` makes it from a `RunConfig`."""
-
-    backend: BackendSettings
-
-    def as_settings(self) -> dict[str, Any]:
-        """All settings in a form that `--config` accepts. Other engines' have their defaults."""
-        values = {name: value for name, value in asdict(self).items() if name in _GROUPS | _TYPES}
-        for kind in BACKENDS.values():
-            values |= asdict(kind())
-        return values | self.backend.resolved()
-
-    def describe_engine(self) -> str:
-        layout = self.layout
-        return (
-            f"{self.backend} on {layout.world_size:,} rank(s) (data {layout.data} × tensor "
-            f"{layout.tensor} × pipeline {layout.pipeline} × context {layout.context}"
-            f"{', sequence parallel' if layout.sequence_parallel else ''})"
-        )
-
-
 def parse_config(argv: Sequence[str]) -> RunConfig:
     """Flags override files, and a later `--config` overrides an earlier one."""
     files, flags = _split_argv(argv)
-    if "help" in flags:
-        print(format_help(BACKENDS.values()), end="")
-        raise SystemExit(0)
     parser = ArgumentParser(exit_on_error=False, allow_abbrev=False)
     for kind in (Settings, *BACKENDS.values()):
         parser.add_class_arguments(kind)
     values = parser.get_defaults()
-    named: set[str] = set()
-    listed: set[str] = set()
-    try:
-        for path in files:
-            source, entries = str(path), _dotted_settings(path)
-            values = parser.parse_object(entries, namespace=values)
-            _check_source(entries, values)
-            named |= entries.keys()
-            listed = listed | entries.keys() if _is_listing(entries) else listed - entries.keys()
-        source = "the command line"
-        texts = {name: _flag_text(name, typed) for name, typed in flags.items()}
-        values = parser.parse_args([f"--{n}={text}" for n, text in texts.items()], namespace=values)
-        _correct_nulls(texts, values)
-        _check_source(flags, values)
-        named |= flags.keys()
-        listed -= flags.keys()
-    except InputError:
-        raise
-    except (ArgumentError, ValueError, OverflowError, RecursionError) as error:
-        raise InputError(f"In {source}: {_reason(error)}") from None
 
-    given = {name for name in named if values[name] is not None}
+    # The settings that were named, and whether the last to name each was a run's config.yaml.
+    named: dict[str, bool] = {}
+    for path in files:
+        with _errors_in(str(path)):
+            entries = _read_settings(path)
+            values = parser.parse_object(entries, namespace=values)
+            _check_values(entries, values)
+        # Only a run's config.yaml, or a copy of it, has the settings of both engines.
+        is_saved = entries.keys() >= {"deepspeed_config", "zero_stage", "transformer_impl"}
+        named |= dict.fromkeys(entries, is_saved)
+        _unset_alternatives(entries, values, named)
+    with _errors_in("the command line"):
+        values = parser.parse_args([f"--{n}={text}" for n, text in flags.items()], namespace=values)
+        _correct_nulls(flags, values)
+        _check_values(flags, values)
+    named |= dict.fromkeys(flags, False)
+    _unset_alternatives(flags, values, named)
+
+    given = frozenset(name for name in named if values[name] is not None)
+    saved = frozenset(name for name in named if named[name])
     if "profile.first_step" not in named and given & {"profile.steps", "profile.ranks"}:
         raise InputError("Profiling has settings, but is off without profile.first_step.")
     nested = values.as_dict()
-    nested |= {name: kind(**nested[name]) for name, kind in _GROUPS.items()}
-    held_out = flags.get("data.eval", [])
+    nested |= {name: kind(**nested[name]) for name, kind in SECTIONS.items()}
+    backend = _backend_settings(nested, given, saved)
     return RunConfig(
-        **_fields_of(Settings, nested),
-        backend=_backend_settings(nested, given, listed),
-        given=frozenset(given),
-        listed=frozenset(listed),
-        last_eval_flag=held_out[-1] if held_out[1:] and values["data.eval"] else None,
+        **_fields_of(Settings, nested), backend=backend, given=given, from_saved_config=saved
     )
 
 
-def _flag_text(name: str, typed: list[str]) -> str:
-    """A repeated source of data adds to the others. Any other flag replaces its earlier value."""
-    last = typed[-1]
-    if name in ("data.train", "data.eval") and len(typed) > 1 and last not in _NULL:
-        return json.dumps([each for text in typed for each in _sources(text)], ensure_ascii=False)
-    return {"0": "false", "1": "true"}.get(last, last) if _is_switch(name) else last
+@contextmanager
+def _errors_in(source: str) -> Iterator[None]:
+    """Turn a parser's error into one line that names the file or the command line."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (ArgumentError, ValueError, OverflowError, RecursionError) as error:
+        reason = config_file.one_line(error)
+        # jsonargparse would describe a simple type in the terms of `typing`.
+        if (key := re.match(r'Parser key "(.*?)"', reason)) and (words := _type_in_words(key[1])):
+            reason = f"{key[1]} must be {words}."
+        raise InputError(f"In {source}: {reason}") from None
 
 
-def _sources(text: str) -> list[str]:
-    """One flag may hold a list, such as `[a, b]`."""
-    with contextlib.suppress(yaml.YAMLError):
-        if isinstance(sources := yaml.load(text, yaml.BaseLoader), list):
-            return sources
-    return [text]
+def _type_in_words(name: str) -> str | None:
+    for option in (TYPES.get(name), *get_args(TYPES.get(name))):
+        if get_origin(option) is Literal:
+            *others, last = map(str, get_args(option))
+            return f"{', '.join(others)} or {last}"
+        if option in _TYPES_IN_WORDS:
+            return _TYPES_IN_WORDS[option]
+    return None
 
 
-def _correct_nulls(texts: dict[str, str], values: Any) -> None:
-    """jsonargparse reads a flag as YAML, in which a blank and a comment such as `#1` are null."""
-    for name, text in texts.items():
-        if values[name] is not None:
-            continue
-        if text.strip() not in _NULL:
-            if str not in get_args(_TYPES[name]):
-                raise ValueError(f"{name} cannot be {text!r:.80}.")
-            values[name] = text
-        elif name.endswith(".enabled"):
-            values[name] = False
+def _check_text(name: str, value: object) -> None:
+    """jsonargparse tries to read any text as YAML, so text has the limits of a config file."""
+    for text in value if isinstance(value, list) else [value]:
+        if isinstance(text, str):
+            if "\0" in text:
+                raise InputError(f"The value of {name} has a NUL character.")
+            with suppress(yaml.YAMLError):
+                config_file.check_yaml_size(text, f"The value of {name}")
 
 
-def _check_source(names: Collection[str], values: Any) -> None:
-    """Check what one file or the flags have just set, and unset the rivals that they replace."""
+def _check_values(names: Collection[str], values: Namespace) -> None:
     for name in names:
         config_file.refuse_huge_integers(values[name], name)
-        if values[name] is None and not _is_optional(name):
+        if values[name] is None and not is_optional(name):
             raise ValueError(f"{name} cannot be null. Give it a value, or leave it out.")
-    for name in settings.overridden({name: values[name] for name in names}):
-        values[name] = getattr(Settings, name)
 
 
-def _is_switch(name: str) -> bool:
-    return bool in (_TYPES.get(name), *get_args(_TYPES.get(name)))
+def _unset_alternatives(names: Collection[str], values: Namespace, named: dict[str, bool]) -> None:
+    """Let `names`, from one file or the flags, replace the other of their pair in earlier files.
+
+    `--epochs` thus overrides a file's `steps`. Raises if `names` has both of a pair.
+    """
+    here = {name: values[name] for name in names if values[name] is not None}
+    # A batch and an accumulation may stand together if they agree, which `resolve` checks.
+    for relative, what in (("epochs", "length"), ("warmup_ratio", "warm-up")):
+        direct = MUTUALLY_EXCLUSIVE[relative]
+        if relative in here and direct in here and (here[relative] or here[direct]):
+            raise InputError(
+                f"{relative} is {here[relative]} and {direct} is {here[direct]}, but both set "
+                f"the run's {what}. Give one of them."
+            )
+    for pair in MUTUALLY_EXCLUSIVE.items():
+        for name, other in (pair, pair[::-1]):
+            if name in here and other not in here:
+                values[other] = getattr(Settings, other)
+                named.pop(other, None)
 
 
-def _is_optional(name: str) -> bool:
-    return NoneType in get_args(_TYPES[name])
-
-
-def _backend_settings(values: dict[str, Any], given: set[str], listed: set[str]) -> BackendSettings:
+def _backend_settings(
+    values: dict[str, Any], given: Collection[str], saved: Collection[str]
+) -> BackendSettings:
     """The chosen engine's settings. Those of another would have no effect, and are refused."""
     for engine, kind in BACKENDS.items():
         for name, value in _fields_of(kind, values).items():
             # A run's config.yaml lists the other engine's defaults, and may have been edited.
-            only_listed = name in listed and value == getattr(kind, name)
-            if engine != values["engine"] and name in given and not only_listed:
+            is_listed_default = name in saved and value == getattr(kind, name)
+            if engine != values["engine"] and name in given and not is_listed_default:
                 raise InputError(
                     f"{name} is a setting of --engine {engine}, and this run's engine is "
                     f"{values['engine']}."
@@ -187,56 +179,28 @@ def _fields_of(kind: type, values: dict[str, Any]) -> dict[str, Any]:
     return {field.name: values[field.name] for field in fields(kind)}
 
 
-def _dotted_types(cls: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, kind in get_type_hints(cls).items():
-        if isinstance(kind, type) and is_dataclass(kind):
-            yield from _dotted_types(kind, f"{name}.")
-        else:
-            yield prefix + name, kind
+# The command line
 
 
-_TYPES = dict(pair for kind in (Settings, *BACKENDS.values()) for pair in _dotted_types(kind))
-_GROUPS: dict[str, Any] = {n: k for n, k in get_type_hints(Settings).items() if is_dataclass(k)}
-
-
-def _setting_name(name: str, source: str, *, among_megatrons: bool = False) -> str:
-    """The canonical spelling. Hyphens count as underscores, and `bema` means `bema.enabled`."""
-    spelled = name.replace("-", "_")
-    spelled = f"{spelled}.enabled" if f"{spelled}.enabled" in _TYPES else spelled
-    if spelled not in _TYPES:
-        cutoff = 0.85 if among_megatrons and "-" in name else 0.75
-        hint = f" {suggestion(spelled, _TYPES, cutoff) or '--help lists them.'}"
-        hint += _MEGATRON_HINT if among_megatrons else ""
-        raise InputError(f"In {source}: there is no setting {name!r:.80}.{hint}")
-    return spelled
-
-
-def _may_be_megatrons(word: str) -> bool:
-    """Megatron's flags number a thousand and change with each release, so go by their spelling."""
-    if not (flag := re.fullmatch(r"--([a-zA-Z\d-]+)(=.*)?", word)):
-        return False
-    name = flag[1].replace("-", "_")
-    return name not in {*_TYPES, *_GROUPS, "config", "local_rank"} and not is_foreign_spelling(name)
-
-
-def _split_argv(argv: Sequence[str]) -> tuple[list[Path], dict[str, list[str]]]:
-    """The config files, and for each other flag the values that it was given."""
+def _split_argv(argv: Sequence[str]) -> tuple[list[Path], dict[str, str]]:
+    """The config files, and the text of each setting that has a flag. `--help` ends the process."""
     files, rest = [], list(argv)
     flags: dict[str, list[str]] = {}
-    among_megatrons = any(map(_may_be_megatrons, argv))
+    among_megatron_flags = any(map(may_be_megatron_flag, argv))
     while rest:
         word = rest.pop(0)
         if word in ("-h", "--help"):
-            return [], {"help": []}
+            print(format_help(), end="")
+            raise SystemExit(0)
         if not word.startswith("--"):
             raise InputError(f"Expected a flag such as --steps, but found {word!r}.")
         name, equals, value = word[2:].partition("=")
-        if name not in ("config", "local_rank", "local-rank"):  # launchers add the last two
-            name = _setting_name(name, "the command line", among_megatrons=among_megatrons)
+        if name not in OTHER_FLAGS:
+            name = setting_name(name, "the command line", among_megatron_flags=among_megatron_flags)
         if not equals:
             if rest and not rest[0].startswith("--"):
                 value = rest.pop(0)
-            elif _is_switch(name):
+            elif is_switch(name):
                 value = "true"
             else:
                 raise InputError(f"{word} needs a value.")
@@ -244,103 +208,107 @@ def _split_argv(argv: Sequence[str]) -> tuple[list[Path], dict[str, list[str]]]:
             value += f",{rest.pop(0)}"
         if name == "config":
             files.append(Path(value))
-        elif name in _TYPES:
+        elif name in TYPES:
             _check_text(name, value)
             flags.setdefault(name, []).append(value)
-    return files, flags
+    return files, {name: _flag_text(name, texts) for name, texts in flags.items()}
 
 
-def _check_text(name: str, value: object) -> None:
-    """jsonargparse tries all text as YAML, so it has a config's limits."""
-    for text in value if isinstance(value, list) else [value]:
-        if isinstance(text, str):
-            if "\0" in text:
-                raise InputError(f"The value of {name} has a NUL character.")
-            with contextlib.suppress(yaml.YAMLError):
-                config_file.check_yaml_size(text, f"The value of {name}")
+def _flag_text(name: str, texts: list[str]) -> str:
+    """A repeated source of data adds to the others. Any other flag replaces its earlier value."""
+    last = texts[-1]
+    if name in ("data.train", "data.eval") and len(texts) > 1 and last not in _NULL:
+        return json.dumps([each for text in texts for each in _sources(text)], ensure_ascii=False)
+    return {"0": "false", "1": "true"}.get(last, last) if is_switch(name) else last
 
 
-def _reason(error: Exception) -> str:
-    """jsonargparse's message, unless it would describe a simple type in the terms of `typing`."""
-    message = config_file.one_line(error)
-    key = re.match(r'Parser key "(.*?)"', message)
-    kind = _TYPES.get(key[1]) if key else None
-    for option in (kind, *get_args(kind)):
-        if key and get_origin(option) is Literal:
-            *others, last = map(str, get_args(option))
-            return f"{key[1]} must be {', '.join(others)} or {last}."
-        if key and option in _EXPECTED:
-            return f"{key[1]} must be {_EXPECTED[option]}."
-    return message
+def _sources(text: str) -> list[str]:
+    """One flag may hold a list, such as `[a, b]`."""
+    with suppress(yaml.YAMLError):
+        if isinstance(sources := yaml.load(text, yaml.BaseLoader), list):
+            return sources
+    return [text]
 
 
-def _dotted_settings(path: Path) -> dict[str, Any]:
+def _correct_nulls(flags: dict[str, str], values: Namespace) -> None:
+    """jsonargparse reads a flag as YAML, in which a blank and a comment such as `#1` are null."""
+    for name, text in flags.items():
+        if values[name] is not None:
+            continue
+        if text.strip() not in _NULL:
+            if str not in get_args(TYPES[name]):
+                raise ValueError(f"{name} cannot be {text!r:.80}.")
+            values[name] = text
+        elif name.endswith(".enabled"):  # `--bema null` turns it off, whatever else is set
+            values[name] = False
+
+
+# A YAML file
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
     """A config file's settings, under their dotted names."""
     if not isinstance(content := config_file.read_config(path, "YAML"), dict):
         raise InputError(f"{path} must map the names of settings to their values.")
-    flat = {}
-    for name, value in _entries(content, path):
-        if (key := _setting_name(name, str(path))) in flat:
-            raise InputError(f"In {path}: {key} is given twice.")
+    entries = {}
+    for key, value in _flattened(content, path):
+        if (name := setting_name(key, str(path))) in entries:
+            raise InputError(f"In {path}: {name} is given twice.")
         if value != EMPTY:
-            levels = 2 if key == "bema.extra" else int(isinstance(value, list))
+            levels = 2 if name == "bema.extra" else int(isinstance(value, list))
             if config_file.is_deeper(value, levels):
-                raise InputError(f"In {path}: {key} is nested too deeply, or has an empty entry.")
-            config_file.refuse_huge_integers(value, f"In {path}: {key}")
-            _check_text(key, value)
-        flat[key] = bool(value) if _is_switch(key) and value in (0, 1) else value
-    return _upgraded(_without_empty_values(flat, path), path)
+                raise InputError(f"In {path}: {name} is nested too deeply, or has an empty entry.")
+            config_file.refuse_huge_integers(value, f"In {path}: {name}")
+            _check_text(name, value)
+        entries[name] = bool(value) if is_switch(name) and value in (0, 1) else value
+    entries = _without_empty_values(entries, path)
+
+    # In a run's config.yaml of format version 1, the settings of tuning had other meanings.
+    header = b"# The resolved settings of a scale_bema run. Format version 1."
+    if path.is_file() and path.read_bytes().startswith(header):
+        if entries.get("bema.tune_examples"):
+            entries["bema.tune"] = True
+        if entries.get("bema.method") == "bema" and entries.get("bema.tune"):
+            entries["bema.method"] = "auto"
+    return entries
 
 
-def _entries(content: dict[Any, Any], path: Path) -> Iterator[tuple[str, Any]]:
+def _flattened(content: dict[Any, Any], path: Path) -> Iterator[tuple[str, Any]]:
+    """The file's entries, with those of a section such as `bema:` under their dotted names."""
     for key, value in content.items():
         name = str(key).replace("-", "_")
-        if name not in _GROUPS:
+        if name not in SECTIONS:
             yield str(key), value
         elif value == EMPTY and name in _OFF_BY_DEFAULT:
             raise _empty_section(name, path)
         elif isinstance(value, dict):
             yield from ((f"{name}.{inner}", entry) for inner, entry in value.items())
-        elif value is not None:
+        elif value is not None:  # as in `bema: true`
             yield name, value
-        elif f"{name}.enabled" in _TYPES:
+        elif f"{name}.enabled" in TYPES:  # A section that is null is off.
             yield name, False
         elif name == "profile":
             yield "profile.first_step", None
 
 
-def _without_empty_values(flat: dict[str, Any], path: Path) -> dict[str, Any]:
+def _without_empty_values(entries: dict[str, Any], path: Path) -> dict[str, Any]:
     """An empty value is the default, unless it leaves open whether a feature is on."""
-    filled = {name: value for name, value in flat.items() if value != EMPTY or name == "bema.extra"}
-    sections = {name.partition(".")[0] for name, value in flat.items() if value != EMPTY}
-    for name in (name for name, value in flat.items() if value == EMPTY):
-        if (section := name.partition(".")[0]) in _OFF_BY_DEFAULT and section not in sections:
+    empty = [name for name, value in entries.items() if value == EMPTY]
+    filled_sections = {name.partition(".")[0] for name in entries if name not in empty}
+    kept = {name: v for name, v in entries.items() if name not in empty or name == "bema.extra"}
+    for name in empty:
+        section = name.partition(".")[0]
+        if section in _OFF_BY_DEFAULT and section not in filled_sections:
             raise _empty_section(section, path)
-        if _is_switch(name):
+        if is_switch(name):
             raise InputError(f"In {path}: {name} is empty. Write true or false.")
         if name == "data.train":
             raise InputError(f"In {path}: data.train is empty. Name the data, or remove it.")
-        if _is_optional(name):
-            filled[name] = None
-    return filled
+        if is_optional(name):
+            kept[name] = None
+    return kept
 
 
 def _empty_section(name: str, path: Path) -> InputError:
     switch = "first_step a value" if name == "profile" else "it a setting, write true or false"
     return InputError(f"In {path}: the section {name} is empty. Give {switch}, or remove it.")
-
-
-def _is_listing(entries: dict[str, Any]) -> bool:
-    """Whether they are a run's config.yaml, or a copy: only that has both engines' settings."""
-    return entries.keys() >= {"deepspeed_config", "zero_stage", "transformer_impl"}
-
-
-def _upgraded(flat: dict[str, Any], path: Path) -> dict[str, Any]:
-    """In a run's config.yaml of version 1, the settings of tuning had other meanings."""
-    header = b"# The resolved settings of a scale_bema run. Format version 1."
-    if path.is_file() and path.read_bytes().startswith(header):
-        if flat.get("bema.tune_examples"):
-            flat["bema.tune"] = True
-        if flat.get("bema.method") == "bema" and flat.get("bema.tune"):
-            flat["bema.method"] = "auto"
-    return flat

@@ -1,9 +1,9 @@
-"""Reading a YAML or DeepSpeed config within limits on size, nesting and numbers.
+"""Reading a YAML or DeepSpeed config, within limits on its size, nesting and numbers.
 
 A repeated key is refused: both parsers would silently keep its last value.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,32 +23,6 @@ EMPTY: dict[str, Any] = {}
 """What a YAML key with nothing after it is read as. Only a written `null` is None."""
 
 _TOO_DEEP = f"is nested too deeply: a config may be {MAX_DEPTH} levels deep"
-
-
-def is_deeper(value: object, levels: int) -> bool:
-    """Whether lists and mappings are nested more than `levels` deep in `value`."""
-    items = [value]
-    for _ in range(levels):
-        items = [child for item in items for child in _children(item)]
-    return any(isinstance(item, list | dict) for item in items)
-
-
-def refuse_huge_integers(value: object, name: str) -> None:
-    """Beyond 64 bits, torch and Python's own floats fail with errors that name no setting."""
-    if isinstance(value, int) and abs(value) >= 2**63:
-        raise InputError(f"{name} is too large: whole numbers must be below 2^63.")
-    for child in _children(value):
-        refuse_huge_integers(child, name)
-
-
-def _children(value: object) -> Iterator[object]:
-    yield from value.values() if isinstance(value, dict) else value if type(value) is list else ()
-
-
-def one_line(error: Exception) -> str:
-    """A parser's message, which may have many lines and quote a value of any length."""
-    text = printable(" ".join(str(error).split()))
-    return text if len(text) <= 400 else f"{text[:250]} … {text[-150:]}"
 
 
 def read_config(path: Path, language: Literal["YAML", "JSON"]) -> Any:
@@ -75,7 +49,7 @@ def read_config(path: Path, language: Literal["YAML", "JSON"]) -> Any:
         raise
     except RecursionError:
         raise InputError(f"{path} {_TOO_DEEP}.") from None
-    except IndexError:
+    except IndexError:  # Hjson reads past the end of the text
         raise InputError(
             f"{path} is not valid {language}: a comment or value has no end."
         ) from None
@@ -112,6 +86,34 @@ def check_yaml_size(text: str, name: str) -> None:
             raise InputError(f"{name} {_TOO_DEEP}.")
         if total > MAX_VALUES:
             raise InputError(f"{name} has more than {MAX_VALUES:,} values, aliases included.")
+
+
+def is_deeper(value: object, levels: int) -> bool:
+    """Whether lists and mappings are nested more than `levels` deep in `value`."""
+    items = [value]
+    for _ in range(levels):
+        items = [child for item in items for child in _children(item)]
+    return any(isinstance(item, list | dict) for item in items)
+
+
+def refuse_huge_integers(value: object, name: str) -> None:
+    """Beyond 64 bits, torch and Python's own floats fail with errors that name no setting."""
+    if isinstance(value, int) and abs(value) >= 2**63:
+        raise InputError(f"{name} is too large: whole numbers must be below 2^63.")
+    for child in _children(value):
+        refuse_huge_integers(child, name)
+
+
+def one_line(error: Exception) -> str:
+    """A parser's message, which may have many lines and quote a value of any length."""
+    text = printable(" ".join(str(error).split()))
+    return text if len(text) <= 400 else f"{text[:250]} … {text[-150:]}"
+
+
+def _children(value: object) -> Iterable[object]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if type(value) is list else ()
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,4 +1,8 @@
-"""A launch's tokenizer and data, read by all ranks together."""
+"""Reading a launch's tokenizer and data, on all ranks together.
+
+`scale_bema.data` turns rows into tokens in one process. Here the ranks share that work through the
+token cache, and a resumed run keeps its length limit and its held-out examples.
+"""
 
 import socket
 import time
@@ -6,7 +10,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 from scale_bema import file_names
@@ -20,12 +23,15 @@ from scale_bema.parallel import ranks
 from scale_bema.train import model
 from scale_bema.train.checkpoints import Resume, how_to_change_data
 from scale_bema.train.config import RunConfig
-from scale_bema.train.evaluation import Interrupted
-from scale_bema.train.preemption import StopSignals
-from scale_bema.train.resolve import output_dir
+from scale_bema.train.preemption import Interrupted, StopSignals
+from scale_bema.train.run_name import output_dir
 
 T = TypeVar("T")
-PULSE_SECONDS = 0.5
+HEARTBEAT_SECONDS = 0.5
+
+
+class _RankFailed(Exception):
+    """Another rank's loading has failed, so this one need not go on."""
 
 
 def read_data(
@@ -45,12 +51,16 @@ def read_data(
 
     def load(settings: DataConfig, earlier: Earlier | None = None) -> Data:
         loader = Loader(settings, tokenizer, positions, earlier)
-        return _load(loader, signals, say).weighted(settings)
+        return _load_in_turns(loader, signals, say).weighted(settings)
 
     try:
-        data, settings = _continuing(start, config.data, load)
+        data, settings = _load_for_resume(start, config.data, load)
     except Interrupted:
-        _mark_stopped(output_dir(config))
+        folder = output_dir(config)
+        # Without its config file, the next launch would not take the folder for this trainer's.
+        if ranks.broadcast_object(not (folder / file_names.CONFIG).exists()):
+            claim.write_text(folder / file_names.CONFIG, claim.CONFIG_HEADER)
+        claim.write_text(folder / file_names.STOPPED, "")
         say("Stopped while reading the data. The same command goes on from here.")
         raise
     if settings != config.data:
@@ -62,10 +72,14 @@ def read_data(
     return tokenizer, data, settings
 
 
-def _continuing(
+def _load_for_resume(
     start: Resume, given: DataConfig, load: Callable[..., Data]
 ) -> tuple[Data, DataConfig]:
-    """The same data keeps the checkpoint's length. Any data keeps what it held out, if it can."""
+    """The data, and the settings with which it was read.
+
+    If it is the checkpoint's data, it keeps that run's `max_length`. Other data, under
+    `--resume_from`, does not. Either way, the rows that the run held out stay held out.
+    """
     if not start.saved:
         return load(given), given
     record = start.saved.run
@@ -83,7 +97,7 @@ def _continuing(
     return load(given, earlier), given
 
 
-def _load(loader: Loader, signals: StopSignals, say: Callable[[str], None]) -> Data:
+def _load_in_turns(loader: Loader, signals: StopSignals, say: Callable[[str], None]) -> Data:
     """Rank 0 fills the cache, then one rank on each host that does not see it. Then all read."""
     loaded: list[Data] = []
 
@@ -103,38 +117,28 @@ def _load(loader: Loader, signals: StopSignals, say: Callable[[str], None]) -> D
     return _on_all_ranks(loader.load_in_memory, signals)
 
 
-def _mark_stopped(folder: Path) -> None:
-    # Without its config file, the next launch would not take the folder for this trainer's.
-    if ranks.broadcast_object(not (folder / file_names.CONFIG).exists()):
-        claim.write_text(folder / file_names.CONFIG, claim.CONFIG_HEADER)
-    claim.write_text(folder / file_names.STOPPED, "")
-
-
-class _RankFailed(Exception):
-    pass
-
-
 def _on_all_ranks(load: Callable[[Heartbeat], T], signals: StopSignals) -> T:
     """Run `load(heartbeat)`, which may take hours on one rank and no time on another.
 
-    The ranks meet twice a second until all are done. So no collective runs into its timeout, and
-    an error or a signal on one rank soon ends the work of all.
+    `load` calls `heartbeat` often, which joins an all-reduce twice a second. Ranks that are done
+    wait in the same all-reduce. So no collective times out, and an error or a signal on one rank
+    soon ends the work of all.
     """
-    due = time.monotonic() + PULSE_SECONDS
+    due = time.monotonic() + HEARTBEAT_SECONDS
 
-    def meet(*, working: bool, failed: bool = False) -> bool:
+    def any_rank_working(*, working: bool, failed: bool = False) -> bool:
         nonlocal due
         busy, failures, stop = ranks.all_reduce_sum([working, failed, signals.received])
         if stop:
             raise Interrupted
         if failures:
             raise _RankFailed
-        due = time.monotonic() + PULSE_SECONDS
+        due = time.monotonic() + HEARTBEAT_SECONDS
         return bool(busy)
 
     def heartbeat() -> None:
         if time.monotonic() > due:
-            meet(working=True)
+            any_rank_working(working=True)
 
     error = None
     with suppress(_RankFailed):
@@ -144,7 +148,7 @@ def _on_all_ranks(load: Callable[[Heartbeat], T], signals: StopSignals) -> T:
             raise
         except Exception as raised:
             error = raised
-        while meet(working=False, failed=error is not None):
+        while any_rank_working(working=False, failed=error is not None):
             pass
     with ranks.raise_on_all_ranks(InputError, "Reading the data"):
         if error:

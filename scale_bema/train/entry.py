@@ -1,4 +1,7 @@
-"""The trainer as a program: flags in, exit status out."""
+"""The trainer as a program: flags in, exit status out.
+
+It imports torch only after the flags are parsed, so that `--help` and a mistyped flag are quick.
+"""
 
 import errno
 import os
@@ -21,13 +24,13 @@ QUIET_SECONDS = 20.0
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    # All before the slow imports, during which a signal may already come.
+    # Set up before the slow imports, during which a signal may already come.
     with (
         StopSignals() as signals,
         redirect_stdout(_Output(sys.stdout)) as output,
         redirect_stderr(_Output(sys.stderr)),
-        on_launcher_exit(partial(_stop, signals)),
-        _breaking_silence(output),
+        on_launcher_exit(partial(_stop_without_launcher, signals)),
+        _still_working_lines(output),
     ):
         try:
             from scale_bema.train.config import parse_config
@@ -59,16 +62,17 @@ def main(argv: Sequence[str] | None = None) -> None:
             _exit(1)
 
 
-def _stop(signals: StopSignals) -> None:
+def _stop_without_launcher(signals: StopSignals) -> None:
     print(f"Rank {global_rank()} stops, because its launcher has ended.", file=sys.stderr)
     signals.received = True
     # Until the ranks have met there is nothing to save, and some of them may never start.
-    if not getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)():
+    dist = sys.modules.get("torch.distributed")  # absent, or half imported, early in a launch
+    if not (dist and hasattr(dist, "is_initialized") and dist.is_initialized()):
         _exit(1)
 
 
 class _Output:
-    """A stream that outlives its reader, so that a rank whose ssh or terminal has gone can save."""
+    """A stream that survives a broken pipe, so that a rank can still save after its ssh is gone."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -90,19 +94,23 @@ class _Output:
 
 
 @contextmanager
-def _breaking_silence(output: _Output) -> Iterator[None]:
-    """Print a line when rank 0 has printed none for a while, as in imports, loads and exports."""
+def _still_working_lines(output: _Output) -> Iterator[None]:
+    """Print a line whenever rank 0 has printed none for a while, so a log never looks hung.
+
+    This covers the work that reports no progress: imports, the ranks' rendezvous, tokenising,
+    loading and exporting.
+    """
     started, ended = time.monotonic(), threading.Event()
 
     def watch() -> None:
         while not ended.wait(QUIET_SECONDS / 4):
             now = time.monotonic()
-            # Always longer than the pause between two lines of progress, which also grows.
+            # Longer than the pause between two progress lines, which also grows with the run.
             limit = min(max(QUIET_SECONDS, (now - started) / 30), 70)
             if now - output.written_at > limit and global_rank() == 0:
                 output.write(f"Still working after {timedelta(seconds=round(now - started))}.\n")
 
-    threading.Thread(target=watch, name="scale_bema silence", daemon=True).start()
+    threading.Thread(target=watch, name="scale_bema still working", daemon=True).start()
     try:
         yield
     finally:

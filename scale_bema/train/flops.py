@@ -18,7 +18,7 @@ _TOP_K_NAMES = ("num_experts_per_tok", "moe_top_k", "moe_topk", "top_k_experts")
 
 
 def causal_pairs(length: np.ndarray, window: int | None = None) -> np.ndarray:
-    """The queries and keys that meet, if a query sees `window` tokens up to and with itself."""
+    """The query-key pairs that attention scores, if a query sees the last `window` tokens."""
     width = np.minimum(length, window) if window else length
     return width * (width + 1) // 2 + (length - width) * width
 
@@ -34,9 +34,9 @@ class Flops:
     per_token: int
     per_loss_token: int
     per_pair: dict[str, int]
-    """For a query and a key that meet, summed over the attention layers of each kind."""
+    """For one query-key pair, summed over the attention layers of each kind."""
     pairs: dict[str, Callable[[np.ndarray], np.ndarray]]
-    """For each kind, how many meet in each example, from their lengths."""
+    """For each kind of attention, the query-key pairs of examples with the given lengths."""
 
     @classmethod
     def of(cls, model: Any) -> Self:
@@ -77,7 +77,7 @@ def _own_flops(module: nn.Module, config: Any) -> int:
 
 
 def _is_attention(module: nn.Module) -> bool:
-    """Not a wrapper around another, and not a linear kind that forms no pairs."""
+    """An innermost attention module, other than linear attention, which scores no pairs."""
     inner = [m for m in module.modules() if type(m).__name__.endswith(("Attention", "MLA"))]
     return inner == [module] and not any(
         k in type(module).__name__ for k in ("Linear", "Lightning")

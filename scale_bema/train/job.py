@@ -1,4 +1,4 @@
-"""What one rank of a running job holds."""
+"""What one rank of a running job holds, which the loop, evaluation and checkpoints share."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +15,7 @@ from scale_bema.export.model_format import ModelFormat
 from scale_bema.hook import BEMA
 from scale_bema.train.backends.base import TrainBackend
 from scale_bema.train.backends.batching import MicroBatches
-from scale_bema.train.config import ResolvedConfig
+from scale_bema.train.resolve import ResolvedConfig
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,9 @@ class Batch:
 
     share: MicroBatches
     lengths: np.ndarray
+    """Of every example in the global batch."""
     loss_tokens: int
-
-    @property
-    def real_tokens(self) -> int:
-        return int(self.lengths.sum())
+    """The global batch's tokens that have a loss."""
 
 
 @dataclass
@@ -48,8 +46,8 @@ class Job:
     """The position in the data order."""
     saved_step: int | None = None
     """The step of the newest checkpoint in `folder`, which may still be on its way to disk."""
-    resumed_from: list[str] = field(default_factory=list)
-    """Every `--resume_from` that the run has obeyed."""
+    resume_from_history: list[str] = field(default_factory=list)
+    """Every `--resume_from` that the run has been launched with."""
 
     def batch(self, examples: Examples, rows: ArrayLike) -> Batch:
         """The batch of these `rows`. This rank reads the tokens of its own share only."""

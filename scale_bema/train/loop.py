@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop: each step, and the checkpoints and evaluations between steps."""
 
 import hashlib
 import math
@@ -9,43 +9,11 @@ from scale_bema.metrics import MetricLogger
 from scale_bema.parallel import ranks
 from scale_bema.train import malloc
 from scale_bema.train.checkpoints import Checkpointer
-from scale_bema.train.evaluation import Evaluator, Interrupted
-from scale_bema.train.exact_match import ExactMatch
+from scale_bema.train.evaluation import Evaluator, ExactMatch
 from scale_bema.train.job import Job
-from scale_bema.train.preemption import StopSignals
-from scale_bema.train.profiling import Profiler
-from scale_bema.train.progress import Display, StepMeter
+from scale_bema.train.preemption import Interrupted, StopSignals
+from scale_bema.train.progress import Display, Profiler, StepMeter
 from scale_bema.train.settings import ResolvedSettings
-
-# JOINED train.schedule:
-# The learning rate and the random seed of a step. Both follow from its number alone.
-
-
-def learning_rate(settings: ResolvedSettings, step: int) -> float:
-    """For `step`, counted from 1. The first step after warm-up has the peak."""
-    warmup = settings.lr_warmup_iters
-    if step <= warmup:
-        return settings.lr * step / warmup
-    decay = settings.steps - warmup
-    if settings.lr_decay_style == "wsd":
-        decay = settings.lr_wsd_decay_iters or min(decay, math.ceil(settings.steps / 10))
-    progress = max(0, step - 1 - (settings.steps - decay)) / decay
-    remaining = {
-        "constant": 1.0,
-        "linear": 1 - progress,
-        "wsd": 1 - progress,
-        "cosine": (1 + math.cos(math.pi * progress)) / 2,
-    }[settings.lr_decay_style]
-    return settings.min_lr + (settings.lr - settings.min_lr) * remaining
-
-
-def step_seed(seed: int, step: int) -> int:
-    """Hashed, so that adding a rank's number never gives the seed of a neighbouring step."""
-    return 1 + int.from_bytes(hashlib.sha256(f"{seed}/{step}".encode()).digest()[:4]) // 4
-
-
-# JOINED train.loop:
-# The training loop.
 
 MAX_SKIPS = 5
 """Steps in a row that the engine may skip before the run counts as diverged."""
@@ -54,6 +22,8 @@ MAX_FP16_SKIPS = 100
 
 
 class Loop:
+    """Every rank calls every method."""
+
     def __init__(
         self, job: Job, signals: StopSignals, metrics: MetricLogger, display: Display
     ) -> None:
@@ -62,12 +32,12 @@ class Loop:
         self._meter, self._checkpointer = StepMeter(job), Checkpointer(job)
         kinds = [Evaluator, ExactMatch] if job.config.exact_match.on else [Evaluator]
         self.evaluators = [kind(job, signals) for kind in kinds]
-        self._skips = 0
+        self._skips = 0  # steps in a row that the engine has skipped
 
     def run(self, profiler: Profiler) -> None:
         """Train to the last step. When asked to stop sooner, save and raise `Interrupted`."""
         job, config = self._job, self._job.config
-        leave_at = job.step + (config.exit_after_steps or math.inf)
+        stop_at = job.step + (config.exit_after_steps or math.inf)
         malloc.empty_cache()
         malloc.keep_freed_memory()
         with self._checkpointer:
@@ -79,24 +49,24 @@ class Loop:
                 with self._display.progress("Training", config.steps - job.step) as advance:
                     while job.step < config.steps:
                         with profiler.step(job.step + 1):
-                            self._advance(leave_at)
+                            self._step_and_save(stop_at)
                         advance(1)
                 self._evaluate_if_due()
             except Interrupted:
                 self._save(blocking=True)
                 raise
 
-    def _advance(self, leave_at: float) -> None:
+    def _step_and_save(self, stop_at: float) -> None:
         """One step, and the checkpoint and evaluation that are due after it."""
         job, config = self._job, self._job.config
         signalled = self.step()
-        if signalled or leave_at <= job.step < config.steps:
+        if signalled or stop_at <= job.step < config.steps:
             raise Interrupted
         # Weights that overflow must not push good checkpoints out of retention.
         last = job.step == config.steps
         if last or (self._due(config.save_every) and not self._skips):
             self._save(blocking=last)
-        if not last:  # the last evaluation is no part of the time left for training
+        if not last:  # `run` makes the last evaluation, outside training's progress bar
             self._evaluate_if_due()
 
     def step(self) -> bool:
@@ -110,8 +80,10 @@ class Loop:
 
         job.backend.reseed(step_seed(config.seed, job.step))
         lr = learning_rate(config, job.step)
+        # The hook updates the averages in here, right after the optimizer's step.
         result = job.backend.train_step(batch.share, batch.loss_tokens, lr)
 
+        # One all-reduce sums the losses, and tells all ranks of a signal or failed save on any.
         saver = self._checkpointer.saver
         loss_sum, router_loss, signalled, save_failed = ranks.all_reduce_sum(
             [result.loss_sum, result.router_aux_loss or 0.0, self._signals.received, saver.failed]
@@ -127,7 +99,7 @@ class Loop:
         return bool(signalled)
 
     def _check_health(self, loss: float, *, applied: bool) -> None:
-        """A skipped step now and then is routine. A run that only skips would never say so."""
+        """Raise if training has diverged: the loss is not finite, or every step is skipped."""
         self._skips = 0 if applied else self._skips + 1
         if applied and not math.isfinite(loss):
             problem = f"The loss is {loss}"
@@ -160,3 +132,29 @@ class Loop:
     def _due(self, every: int) -> bool:
         step = self._job.step
         return step == self._job.config.steps or (every > 0 and step > 0 and step % every == 0)
+
+
+def learning_rate(settings: ResolvedSettings, step: int) -> float:
+    """The rate of `step`, counted from 1. The first step after warm-up has the peak."""
+    warmup = settings.lr_warmup_iters
+    if step <= warmup:
+        return settings.lr * step / warmup
+    decay = settings.steps - warmup
+    if settings.lr_decay_style == "wsd":
+        decay = settings.lr_wsd_decay_iters or min(decay, math.ceil(settings.steps / 10))
+    progress = max(0, step - 1 - (settings.steps - decay)) / decay
+    remaining = {
+        "constant": 1.0,
+        "linear": 1 - progress,
+        "wsd": 1 - progress,
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+    }[settings.lr_decay_style]
+    return settings.min_lr + (settings.lr - settings.min_lr) * remaining
+
+
+def step_seed(seed: int, step: int) -> int:
+    """The random seed of a step, so that a checkpoint needs no generator state.
+
+    It is a hash, so that adding a rank's number never gives the seed of a neighbouring step.
+    """
+    return 1 + int.from_bytes(hashlib.sha256(f"{seed}/{step}".encode()).digest()[:4]) // 4

@@ -1,4 +1,4 @@
-"""LoRA in the trainer: adding PEFT's adapters, and checking what a run is resumed on."""
+"""LoRA in the trainer: adding PEFT's adapters, and checking them and their base at a resume."""
 
 import warnings
 from pathlib import Path
@@ -79,8 +79,8 @@ def _linear_layers(model: Any) -> str:
     return ", ".join(dict.fromkeys(names))
 
 
-def record(settings: ResolvedSettings, adapter: Adapter) -> LoRARecord | None:
-    """A collective."""
+def lora_record(settings: ResolvedSettings, adapter: Adapter) -> LoRARecord | None:
+    """What a checkpoint keeps in place of the frozen weights. A collective."""
     if (adapters := settings.lora.adapters()) is None:
         return None
     return LoRARecord(
@@ -91,7 +91,7 @@ def record(settings: ResolvedSettings, adapter: Adapter) -> LoRARecord | None:
 
 
 def check_same_adapters(saved: TrainerCheckpoint, settings: ResolvedSettings) -> None:
-    """Unlike other settings, these cannot change under `--resume_from` either."""
+    """Raise if the adapters' settings have changed, which not even `--resume_from` allows."""
     before, now = saved.run.lora and saved.run.lora["settings"], settings.lora.adapters()
     if before == now:
         return
@@ -111,10 +111,12 @@ def check_same_adapters(saved: TrainerCheckpoint, settings: ResolvedSettings) ->
 def check_same_base(
     saved: TrainerCheckpoint, settings: ResolvedSettings, now: LoRARecord | None
 ) -> None:
-    # fp16 rounds the weights in another way, so a change of precision changes the checksum.
-    if not (now and saved.run.lora) or (
-        {settings.precision, saved.run.settings["precision"]} > {"fp16"}
-    ):
+    """Raise if the frozen weights are not those that the checkpoint's adapters were trained on."""
+    if not (now and saved.run.lora):
+        return
+    # fp16 rounds the weights in its own way, so a change to or from it changes the checksum.
+    precisions = {settings.precision, saved.run.settings["precision"]}
+    if "fp16" in precisions and len(precisions) > 1:
         return
     if now["base_checksum"] != saved.run.lora["base_checksum"]:
         raise InputError(

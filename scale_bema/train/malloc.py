@@ -1,11 +1,14 @@
-"""A caching allocator for training on a CPU, as torch has for a GPU."""
+"""Making glibc's malloc cache memory for training on a CPU, as torch's allocator does on a GPU.
+
+Python has no binding for `mallopt`, and glibc reads its environment variables only at start-up.
+"""
 
 import ctypes
 import platform
 
 import torch
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 
 
 def keep_freed_memory() -> None:
@@ -16,7 +19,7 @@ def keep_freed_memory() -> None:
 
 
 def empty_cache() -> None:
-    """Give back what is free. For a change of work, whose tensors would not fit the old holes."""
+    """Return free memory to the system, before work whose tensors have other sizes."""
     if libc := _glibc():
         libc.malloc_trim(0)
 

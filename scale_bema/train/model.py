@@ -61,7 +61,7 @@ def add_stop_ids(model: Any, stop_ids: list[int]) -> list[int]:
 
 @contextmanager
 def pretrained(name: str | None, seed: int) -> Iterator[str]:
-    """A name or folder that an engine can load. Each rank builds the same tiny model itself."""
+    """Yields a name or folder that an engine can load. Each rank builds the tiny model itself."""
     if name is not None:
         yield name
         return

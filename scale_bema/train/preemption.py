@@ -1,4 +1,8 @@
-"""Turning a scheduler's warning signal into a request to save and stop."""
+"""Turning a scheduler's warning signal into a request to save and stop.
+
+A signal may reach only some ranks, so its handler just sets a flag. Each training step, evaluation
+batch and heartbeat of the data loader all-reduces that flag, and then all ranks stop together.
+"""
 
 import signal
 from contextlib import ExitStack
@@ -7,8 +11,12 @@ from typing import Self
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
+class Interrupted(Exception):
+    """The run is to stop before its end. Raised on all ranks."""
+
+
 class StopSignals(ExitStack):
-    """Sets `received` on a signal inside a `with` block. The training loop all-reduces it."""
+    """Sets `received` on a signal inside a `with` block."""
 
     received = False
 

@@ -1,4 +1,4 @@
-"""The numbers that are logged for each step."""
+"""Watching a run: what rank 0 prints, the metrics of each step, and profiler traces."""
 
 import copy
 import math
@@ -6,15 +6,21 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 from rich.table import Table
+from torch import profiler
 from transformers import AutoModelForCausalLM
 
+from scale_bema import file_names
+from scale_bema.errors import InputError
+from scale_bema.files import atomic_write
 from scale_bema.hook import reporting
 from scale_bema.hook.reporting import Advance, heartbeat
 from scale_bema.metrics import mfu
@@ -24,15 +30,13 @@ from scale_bema.train import lora
 from scale_bema.train.backends.base import StepResult
 from scale_bema.train.flops import Flops
 from scale_bema.train.job import Batch, Job
-
-# JOINED train.display:
-# What a person sees of a run. Only rank 0 prints.
+from scale_bema.train.settings import ProfileSettings
 
 _TITLES = {"loss": "Held-out loss per response token", "exact_match": "Share of exact answers"}
 
 
 class Display:
-    """Lines of text, and progress: as bars on a terminal, and as more lines in a log."""
+    """Lines of text, and progress: bars on a terminal, and lines in a log. Only rank 0 prints."""
 
     def __init__(self) -> None:
         self._console = Console(quiet=ranks.rank() != 0, markup=False, emoji=False, highlight=False)
@@ -45,8 +49,9 @@ class Display:
             speed_estimate_period=math.inf,  # or steps of over 30 s would give no time left
         )
 
-    def say(self, text: str) -> None:
-        self._console.print(text, soft_wrap=True)
+    def say(self, *lines: str) -> None:
+        for line in lines:
+            self._console.print(line, soft_wrap=True)
 
     @contextmanager
     def progress(self, name: str, total: float) -> Iterator[Advance]:
@@ -54,6 +59,7 @@ class Display:
             with heartbeat(name, total) as advance:
                 yield advance
             return
+        # An evaluation's bar appears under that of training, whose display is already running.
         with nullcontext() if self._bars.tasks else self._bars:
             task = self._bars.add_task(name, total=total)
             try:
@@ -78,12 +84,8 @@ class Display:
         self._console.print(table)
 
 
-# JOINED train.step_metrics:
-# The numbers that are logged for each step.
-
-
 class StepMeter:
-    """Every rank calls every method."""
+    """Times a step, and gives its metrics. Every rank calls every method."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -100,7 +102,7 @@ class StepMeter:
         seconds = time.perf_counter() - self._started
         in_hook = self._bema_seconds() - self._bema_before
         memory, bema_seconds = ranks.all_reduce_max([reporting.peak_bytes(), in_hook])
-        rate = batch.real_tokens / seconds
+        rate = int(batch.lengths.sum()) / seconds
         values = {
             "train/loss": loss,
             "train/lr": result.lr,
@@ -110,9 +112,8 @@ class StepMeter:
             "perf/peak_memory_gib": memory / 2**30,
         }
         if self._flops:
-            flops = (
-                self._flops.step(batch.lengths, batch.loss_tokens) / seconds / ranks.world_size()
-            )
+            step_flops = self._flops.step(batch.lengths, batch.loss_tokens)
+            flops = step_flops / seconds / ranks.world_size()
             values["perf/tflops_per_rank"] = flops / 1e12
             values["perf/mfu"] = mfu(flops, self._device, self._job.config.precision)
         if bema := self._job.bema:
@@ -125,7 +126,7 @@ class StepMeter:
 
 
 def _model_flops(job: Job) -> Flops | None:
-    """From a model without weights: the engine's own is split, or is not Transformers' at all."""
+    """Counted on a copy without weights, since the engine's model is sharded or is Megatron's."""
     try:
         with torch.device("meta"):
             whole = AutoModelForCausalLM.from_config(
@@ -139,3 +140,45 @@ def _model_flops(job: Job) -> Flops | None:
                 f"This model's FLOPs and MFU are not logged: {error!r:.200}", stacklevel=1
             )
         return None
+
+
+class Profiler(ExitStack):
+    """Enter it around the loop, and `step` around each step. An early exit saves the trace too."""
+
+    def __init__(self, config: ProfileSettings, run: Path, rank: int, world_size: int) -> None:
+        super().__init__()
+        if max(config.ranks) >= world_size:
+            raise InputError(
+                f"profile.ranks has rank {max(config.ranks)}, and this job's last is "
+                f"{world_size - 1}."
+            )
+        first = config.first_step if rank in config.ranks else None
+        self._window = range(first, first + config.steps) if first else range(0)
+        self._folder, self._rank = run / file_names.PROFILES, rank
+        self._traced: list[int] = []
+
+    @contextmanager
+    def step(self, number: int) -> Iterator[None]:
+        if number not in self._window:
+            yield
+            return
+        if not self._traced:
+            profile = profiler.profile()
+            with warnings.catch_warnings():  # about later cycles, of which there are none
+                warnings.filterwarnings("ignore", ".*Profiler clears events")
+                profile.start()
+            self.callback(self._stop_and_save, profile)
+        self._traced.append(number)
+        with profiler.record_function(f"step {number}"):
+            yield
+        if number == self._window[-1]:
+            self.close()
+
+    def _stop_and_save(self, profile: Any) -> None:
+        profile.stop()
+        name = f"rank{self._rank}.steps{self._traced[0]}-{self._traced[-1]}.pt.trace.json.gz"
+        try:
+            with atomic_write(self._folder / name) as staged:
+                profile.export_chrome_trace(str(staged))
+        except (OSError, RuntimeError) as error:  # a failed trace must not end the run
+            warnings.warn(f"The trace {self._folder / name} was not written: {error}", stacklevel=1)

@@ -1,8 +1,11 @@
-"""The trainer's settings that every engine takes. The optimizer's have Megatron's names."""
+"""The trainer's settings. Each field is a flag and a YAML key, and its docstring is its `--help`.
+
+`data`, `metrics` and `snapshot` are the configs of those packages, and each engine adds its own
+fields in `backends/ENGINE/settings.py`. The optimizer's settings have Megatron's names.
+"""
 
 import math
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
@@ -13,12 +16,62 @@ from scale_bema.errors import InputError, UnsupportedError
 from scale_bema.metrics import MetricsConfig
 from scale_bema.parallel.layout import Layout
 from scale_bema.provenance import SnapshotConfig
-from scale_bema.train.profiling import ProfileConfig
 
-# JOINED train.bema_settings:
-# The trainer's settings under `bema`.
+Precision = Literal["fp32", "bf16", "fp16"]
+DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+FIXED_ON_RESUME = (
+    *("engine", "model", "precision", "seed", "global_batch_size", "clip_grad", "weight_decay"),
+    *("lr", "min_lr", "lr_decay_style", "lr_warmup_iters", "adam_beta1", "adam_beta2", "adam_eps"),
+    "lr_wsd_decay_iters",
+)
+"""A checkpoint records these. The layout, the length and the reporting may change at a resume."""
+
+MUTUALLY_EXCLUSIVE = {
+    "epochs": "steps",
+    "warmup_ratio": "lr_warmup_iters",
+    "gradient_accumulation_steps": "global_batch_size",
+}
+"""Pairs of settings that give the same quantity: one relative to the run, and one directly."""
+
+
+ALL_LINEAR = "all-linear"
+MAX_LORA_RANK = 4096
+MAX_LORA_ALPHA = 2**20
+MAX_PROFILED_STEPS = 1000
+
 
 _AVERAGE_SETTINGS = [setting.name for setting in fields(BEMAConfig)]
+
+
+# Names of settings, the test that their values must pass, and that test in words.
+_RANGES: list[tuple[str, Any, str]] = [
+    (
+        "steps micro_batch_size global_batch_size keep_checkpoints exit_after_steps "
+        "gradient_accumulation_steps lr_wsd_decay_iters",
+        lambda value: value >= 1 and value == int(value),
+        "a whole number from 1 up",
+    ),
+    (
+        "eval_every save_every lr min_lr lr_warmup_iters weight_decay clip_grad",
+        lambda value: value >= 0,
+        "0 or more",
+    ),
+    ("epochs adam_eps distributed_timeout_minutes", lambda value: value > 0, "above 0"),
+    ("warmup_ratio", lambda value: 0 <= value <= 1, "from 0 to 1"),
+    ("max_tokens_per_micro_batch", lambda value: 1 <= value < 2**31, "from 1 to 2^31 − 1"),
+    # Far above any real run's, and below what overflows fp32, a timer or the host's memory.
+    (
+        "micro_batch_size gradient_accumulation_steps",
+        lambda value: value <= 2**16,
+        "at most 65,536",
+    ),
+    ("epochs distributed_timeout_minutes", lambda value: value <= 1e7, "at most 10,000,000"),
+    ("lr min_lr weight_decay adam_eps", lambda value: value <= 1e30, "at most 1e30"),
+    ("adam_beta1 adam_beta2", lambda value: 0 <= value < 1, "at least 0 and below 1"),
+    ("seed", lambda value: 0 <= value < 2**32, "from 0 to 2^32 − 1"),
+]
 
 
 @dataclass
@@ -72,7 +125,7 @@ class BEMASettings:
                     f"bema.extra.{name} has no setting {min(unknown)!r}. It takes "
                     f"{', '.join(_AVERAGE_SETTINGS)}."
                 )
-        self.averages()
+        self.averages()  # raises if a value is out of range
 
     @property
     def tunes(self) -> bool:
@@ -92,14 +145,6 @@ class BEMASettings:
         return AverageSet.from_json(self.given()) if on else None
 
 
-# JOINED train.lora_settings:
-# The trainer's settings under `lora`.
-
-ALL_LINEAR = "all-linear"
-MAX_RANK = 4096
-MAX_ALPHA = 2**20
-
-
 @dataclass
 class LoRASettings:
     """Training low-rank adapters with PEFT, on a frozen model. Needs `--engine deepspeed`."""
@@ -116,11 +161,11 @@ class LoRASettings:
     `all-linear`: every linear layer but the output layer."""
 
     def __post_init__(self) -> None:
-        if self.r is not None and not 1 <= self.r <= MAX_RANK:
-            raise InputError(f"lora.r must be from 1 to {MAX_RANK:,}, not {self.r}.")
-        if self.alpha is not None and not 0 < self.alpha <= MAX_ALPHA:
+        if self.r is not None and not 1 <= self.r <= MAX_LORA_RANK:
+            raise InputError(f"lora.r must be from 1 to {MAX_LORA_RANK:,}, not {self.r}.")
+        if self.alpha is not None and not 0 < self.alpha <= MAX_LORA_ALPHA:
             raise InputError(
-                f"lora.alpha must be above 0 and at most {MAX_ALPHA:,}, not {self.alpha}."
+                f"lora.alpha must be above 0 and at most {MAX_LORA_ALPHA:,}, not {self.alpha}."
             )
         if not (targets := self._targets()) or (ALL_LINEAR in targets and len(targets) > 1):
             raise InputError(
@@ -143,12 +188,6 @@ class LoRASettings:
         return sorted(set(re.findall(r"[^\s,\[\]'\"]+", text)))
 
 
-# JOINED train.exact_match.settings:
-# The trainer's settings under `exact_match`.
-
-_LIMITS = {"max_new_tokens": 2**20, "batch_size": 2**16}
-
-
 @dataclass
 class ExactMatchSettings:
     """Scoring greedy answers to the held-out prompts. Needs `--engine deepspeed`."""
@@ -167,7 +206,7 @@ class ExactMatchSettings:
     """Tune the weights to ship by exact match in place of loss. Needs `--bema`."""
 
     def __post_init__(self) -> None:
-        for name, limit in _LIMITS.items():
+        for name, limit in (("max_new_tokens", 2**20), ("batch_size", 2**16)):
             if (value := getattr(self, name)) is not None and not 1 <= value <= limit:
                 raise InputError(f"exact_match.{name} must be from 1 to {limit:,}, not {value}.")
         if self.answer_after.isspace():
@@ -183,43 +222,31 @@ class ExactMatchSettings:
         return self.on and self.tune
 
 
-# JOINED train.rivals:
-# Pairs of settings that give the same quantity, one directly and one relative to the run.
+@dataclass
+class ProfileSettings:
+    """A torch.profiler trace of a few steps, in the run's `profiles/`."""
 
-RIVALS = {
-    "epochs": "steps",
-    "warmup_ratio": "lr_warmup_iters",
-    "gradient_accumulation_steps": "global_batch_size",
-}
+    first_step: int | None = None
+    """The first step to trace, counted from 1. Profiling is off without it."""
+    steps: int = 3
+    """How many steps to trace. A trace stays in memory until its last step."""
+    ranks: list[int] = field(default_factory=lambda: [0])
+    """The global ranks that trace, such as `[0,8]`. Each writes its own file. By default 0."""
 
-
-def overridden(given: Mapping[str, Any]) -> list[str]:
-    """The settings of earlier config files that `given`, one file or the flags, replaces.
-
-    Raises if it has both of a pair. A batch's two may agree, which `resolve` checks.
-    """
-    for relative, what in (("epochs", "length"), ("warmup_ratio", "warm-up")):
-        both = given.get(relative), given.get(direct := RIVALS[relative])
-        if None not in both and any(both):
+    def __post_init__(self) -> None:
+        if self.first_step is not None and self.first_step < 1:
+            raise InputError(f"profile.first_step counts from 1, and cannot be {self.first_step}.")
+        if not 1 <= self.steps <= MAX_PROFILED_STEPS:
             raise InputError(
-                f"{relative} is {given[relative]} and {direct} is {given[direct]}, but both set "
-                f"the run's {what}. Give one of them."
+                f"profile.steps must be from 1 to {MAX_PROFILED_STEPS}, not {self.steps}."
             )
-    pairs = RIVALS | {direct: relative for relative, direct in RIVALS.items()}
-    names = [name for name in pairs if given.get(name) is not None]
-    return [pairs[name] for name in names if given.get(pairs[name]) is None]
-
-
-# JOINED train.settings:
-# The trainer's settings that every engine takes. The optimizer's have Megatron's names.
-
-Precision = Literal["fp32", "bf16", "fp16"]
-DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+        if not self.ranks or min(self.ranks) < 0:
+            raise InputError(f"profile.ranks must list ranks from 0 up, not {self.ranks}.")
 
 
 @dataclass(kw_only=True)
 class Settings:
-    """Supervised fine-tuning with BEMA. Every setting is both a YAML key and a flag."""
+    """The settings that every engine takes."""
 
     engine: Literal["deepspeed", "megatron"] = "deepspeed"
     """What trains the model."""
@@ -228,6 +255,9 @@ class Settings:
     precision: Precision | None = None
     """The dtype of the working weights and the exports. By default bf16 on GPUs that have it, fp16
     on others, and fp32 on a CPU."""
+    activation_checkpointing: bool = False
+    """Recompute each layer's activations in the backward pass, to save memory."""
+
     steps: int = 100
     """Optimizer steps in the whole run."""
     epochs: float | None = None
@@ -246,6 +276,7 @@ class Settings:
     max_tokens_per_micro_batch: int | None = None
     """Tokens in one packed forward pass. By default `micro_batch_size` times the length of the
     longest training example."""
+
     lr: float | None = None
     """Peak learning rate. By default 1e-4, and 3e-3 for the tiny model."""
     min_lr: float = 0.0
@@ -269,14 +300,13 @@ class Settings:
     """AdamW's epsilon."""
     clip_grad: float = 1.0
     """Largest global gradient norm. 0 turns clipping off."""
-    activation_checkpointing: bool = False
-    """Recompute each layer's activations in the backward pass, to save memory."""
+
+    output_dir: str | None = None
+    """The run's folder. A run that is already there is resumed. By default one under `runs/`."""
     seed: int = 0
     """Seeds the data order, dropout and the tiny model's weights."""
     distributed_timeout_minutes: float = 30
     """How long a rank waits for the others before it ends the job."""
-    output_dir: str | None = None
-    """The run's folder. A run that is already there is resumed. By default one under `runs/`."""
     eval_every: int = 0
     """Steps between evaluations. There is always one at the end."""
     save_every: int = 500
@@ -289,12 +319,13 @@ class Settings:
     """Another run's checkpoint to go on from, until this run has one. Settings may differ."""
     exit_after_steps: int | None = None
     """Save and stop once this launch has taken so many steps."""
+
     bema: BEMASettings = field(default_factory=BEMASettings)
     lora: LoRASettings = field(default_factory=LoRASettings)
     data: DataConfig = field(default_factory=DataConfig)
     exact_match: ExactMatchSettings = field(default_factory=ExactMatchSettings)
     metrics: MetricsConfig = field(default_factory=MetricsConfig)
-    profile: ProfileConfig = field(default_factory=ProfileConfig)
+    profile: ProfileSettings = field(default_factory=ProfileSettings)
     snapshot: SnapshotConfig = field(default_factory=SnapshotConfig)
 
     def __post_init__(self) -> None:
@@ -318,10 +349,8 @@ class Settings:
                 raise UnsupportedError(f"--{name} needs --engine deepspeed, not {self.engine}.")
         if self.exact_match.tunes and not (self.bema.averages() and self.bema.tunes):
             raise InputError("exact_match.tune needs --bema, with bema.tune left on.")
-        if self.epochs is None:
-            self._check_against_length()
-
-    def _check_against_length(self) -> None:
+        if self.epochs is not None:
+            return  # The steps are not known yet. The resolved settings come here again.
         if (first := self.profile.first_step or 0) > self.steps:
             raise InputError(f"profile.first_step is {first}, in a run of {self.steps} steps.")
         if (decay := self.lr_wsd_decay_iters) and self.lr_warmup_iters + decay > self.steps:
@@ -343,32 +372,4 @@ class ResolvedSettings(Settings):
     output_dir: str
     layout: Layout
     relative: dict[str, float] = field(default_factory=dict)
-    """What the batch and the warm-up were derived from. Those settings themselves are unset."""
-
-
-_RANGES: list[tuple[str, Any, str]] = [
-    (
-        "steps micro_batch_size global_batch_size keep_checkpoints exit_after_steps "
-        "gradient_accumulation_steps lr_wsd_decay_iters",
-        lambda value: value >= 1 and value == int(value),
-        "a whole number from 1 up",
-    ),
-    (
-        "eval_every save_every lr min_lr lr_warmup_iters weight_decay clip_grad",
-        lambda value: value >= 0,
-        "0 or more",
-    ),
-    ("epochs adam_eps distributed_timeout_minutes", lambda value: value > 0, "above 0"),
-    ("warmup_ratio", lambda value: 0 <= value <= 1, "from 0 to 1"),
-    ("max_tokens_per_micro_batch", lambda value: 1 <= value < 2**31, "from 1 to 2^31 − 1"),
-    # Far above any real run's, and below what overflows fp32, a timer or the host's memory.
-    (
-        "micro_batch_size gradient_accumulation_steps",
-        lambda value: value <= 2**16,
-        "at most 65,536",
-    ),
-    ("epochs distributed_timeout_minutes", lambda value: value <= 1e7, "at most 10,000,000"),
-    ("lr min_lr weight_decay adam_eps", lambda value: value <= 1e30, "at most 1e30"),
-    ("adam_beta1 adam_beta2", lambda value: 0 <= value < 1, "at least 0 and below 1"),
-    ("seed", lambda value: 0 <= value < 2**32, "from 0 to 2^32 − 1"),
-]
+    """The `warmup_ratio` and the examples per rank that gave the warm-up and the batch, if any."""

@@ -17,6 +17,7 @@ from tests.train.runs import (
     assert_weights,
     curve,
     export,
+    launch,
     record,
     refusal,
     run,
@@ -63,15 +64,7 @@ def test_by_its_command_it_gains_a_power_average_and_is_tuned(trajectory, tmp_pa
 
 
 @pytest.mark.slow
-def test_it_goes_on_from_its_own_config_and_on_other_ranks(tmp_path):
-    shutil.copytree(SAMPLE, tmp_path / "copy")
-    run(1, ["--config", "run/config.yaml", "--exit_after_steps", "null"], cwd=tmp_path / "copy")
-    assert_same_weights(tmp_path / "copy/run/bema", SAMPLE / "bema-at-6", tolerance=1e-5)
-    assert list(curve(tmp_path / "copy/run", "train/loss")) == [1, 2, 3, 4, 5, 6]
-
-
-@pytest.mark.slow
-def test_the_resume_from_in_its_config_counts_as_the_same(tmp_path):
+def test_it_goes_on_from_its_own_config_whose_resume_from_counts_as_the_same(tmp_path):
     shutil.copytree(SAMPLE, tmp_path / "copy")
     config = tmp_path / "copy/run/config.yaml"
     config.write_text(config.read_text().replace("resume_from: null", "resume_from: old/run"))
@@ -79,6 +72,17 @@ def test_the_resume_from_in_its_config_counts_as_the_same(tmp_path):
     assert "--resume_from is other" in refusal(1, [*argv, "--resume_from", "other"])
     run(1, ["--config", config, "--exit_after_steps", "null"], cwd=tmp_path / "copy")
     assert_same_weights(tmp_path / "copy/run/bema", SAMPLE / "bema-at-6", tolerance=1e-5)
+    assert list(curve(tmp_path / "copy/run", "train/loss")) == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.slow
+def test_under_its_old_default_name_it_is_not_started_again(tmp_path):
+    copy = shutil.copytree(SAMPLE, tmp_path / "copy")
+    (copy / "runs").mkdir()
+    (copy / "run").rename(copy / "runs/model-0f1ae4b4")
+    errors = on_ranks(2, launch, COMMAND[:-2], copy)
+    assert all("give --output_dir runs/model-0f1ae4b4." in str(error) for error in errors)
+    assert [path.name for path in (copy / "runs").iterdir()] == ["model-0f1ae4b4"]
 
 
 @pytest.mark.slow
@@ -90,9 +94,8 @@ def test_a_tuned_run_exports(trajectory, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("steps", [4, 6])
 @pytest.mark.parametrize(
-    "argv", [COMMAND, ["--config", "run/config.yaml"]], ids=["command", "file"]
+    ("argv", "steps"), [(COMMAND, 4), (["--config", "run/config.yaml"], 6)], ids=["command", "file"]
 )
 def test_a_tuned_run_goes_on_with_its_whole_state(argv, steps, trajectory, tmp_path):
     copy = shutil.copytree(SAMPLE, tmp_path / "copy", ignore=shutil.ignore_patterns("run"))

@@ -13,8 +13,8 @@ from scale_bema.checkpoint.claim import CONFIG_HEADER
 from scale_bema.errors import InputError, ScaleBemaError
 from scale_bema.train.backends.deepspeed.engine_config import engine_config
 from scale_bema.train.config import parse_config
-from scale_bema.train.resolve import output_dir, resolve
-from tests import SAMPLES
+from scale_bema.train.resolve import resolve
+from tests import ROOT, SAMPLES
 
 ASKS = {"output_router_logits": True}
 WARMUP = {
@@ -73,25 +73,6 @@ def test_only_an_earlier_releases_tuned_bema_is_read_as_auto(header, tune, metho
     text = f"{header}bema: {{method: bema, tune: {tune}}}"
     assert from_yaml(tmp_path, text).bema.method == method
     assert from_yaml(tmp_path, text, "--bema.method=bema").bema.method == "bema"
-
-
-def test_the_default_folder_is_the_one_that_the_first_release_chose():
-    for more in ([], ["--bema.tune=false"]):
-        assert str(output_dir(parse_config(["--bema", *more]))) == "runs/tiny-0f1ae4b4"
-
-
-@pytest.mark.parametrize("more", ["--data.max_length=1024", "--data.eval=a"])
-def test_a_folder_that_an_earlier_release_named_is_kept(more, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    config, earlier = (
-        parse_config([more, "--data.eval=b"]),
-        output_dir(parse_config(["--data.eval=b"])),
-    )
-    own = output_dir(config)
-    earlier.mkdir(parents=True)
-    assert output_dir(config) == earlier != own
-    own.mkdir()
-    assert output_dir(config) == own
 
 
 def test_the_ways_to_switch_averaging(tmp_path):
@@ -222,11 +203,6 @@ def test_update_freq_suits_the_run(steps, update_freq):
     assert f"update_freq={update_freq}," in notes[0]
 
 
-def test_only_the_same_command_shares_a_default_folder():
-    folders = [output_dir(parse_config(f)) for f in (["--bema"], ["--bema"], ["--seed=1"], [])]
-    assert folders[0] == folders[1] and len(set(folders)) == 3
-
-
 @pytest.mark.parametrize(
     ("flags", "counters", "one_gpu", "stage"),
     [
@@ -282,6 +258,15 @@ def test_auto_values_follow_the_settings(tmp_path):
     assert filled["zero_optimization"] == {"stage": 2, "reduce_bucket_size": 100}
     assert filled["fp16"] == {"enabled": True, "loss_scale_window": 1000}
     assert filled["bf16"] == {"enabled": False}
+
+
+@pytest.mark.parametrize("name", ["zero2", "zero3", "zero3_offload"])
+def test_a_shipped_json_takes_the_settings_and_has_no_auto_left(name, tmp_path):
+    text = (ROOT / f"configs/deepspeed/{name}.json").read_text()
+    config, _ = resolved(tmp_path, text, "--precision=bf16", "--clip_grad=0.5")
+    filled = engine_config(config, config.backend, 10, on_cpu=False)
+    assert (filled["bf16"], filled["gradient_clipping"]) == ({"enabled": True}, 0.5)
+    assert filled["zero_optimization"]["stage"] == int(name[4]) and "auto" not in str(filled)
 
 
 def test_a_deepspeed_config_may_have_comments_and_trailing_commas(tmp_path):
@@ -495,7 +480,7 @@ def test_the_routers_loss_comes_from_the_models_config(kind, options, flags, sav
 
     model = AutoConfig.for_model(kind, **ASKS | options)
     backend = parse_config(flags.split()).backend
-    assert backend.for_model(model, saved, []).router_aux_loss_coef == coef
+    assert backend.with_model_defaults(model, saved, []).router_aux_loss_coef == coef
 
 
 def test_a_value_that_looks_like_a_comment_stays_text():

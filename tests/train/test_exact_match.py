@@ -14,8 +14,7 @@ from scale_bema.data import DataConfig, load_data
 from scale_bema.errors import ScaleBemaError
 from scale_bema.hook.finish import HeldOut
 from scale_bema.train.config import parse_config
-from scale_bema.train.exact_match import final_answer
-from scale_bema.train.resolve import output_dir
+from scale_bema.train.evaluation import final_answer
 from tests.engines.deepspeed.launch import on_ranks
 from tests.train import plain, runs
 from tests.train.test_architectures import write_model
@@ -43,11 +42,10 @@ def test_the_answer_after_a_marker(text, answer):
 
 
 @pytest.mark.parametrize("marker", ["####", "#### ", "Answer:", "=", "A: [", "-"])
-def test_a_marker_stays_text_and_the_folder_stays(marker, tmp_path):
+def test_a_marker_stays_text(marker, tmp_path):
     typed = parse_config(["--exact_match.answer_after", marker])
     for config in (typed, from_yaml(tmp_path, f"exact_match: {{answer_after: '{marker}'}}")):
         assert config.exact_match.on and config.exact_match.answer_after == marker
-    assert output_dir(typed) == output_dir(parse_config([]))
 
 
 @pytest.mark.parametrize(
@@ -71,7 +69,7 @@ def write_rows(path, rows):
 
 def last_turns(path):
     from scale_bema.data.embedded import embedded_tokenizer
-    from scale_bema.train.exact_match import AnswerReader
+    from scale_bema.train.evaluation import AnswerReader
 
     tokenizer = embedded_tokenizer()
     data = load_data(DataConfig(train=str(path), eval=str(path), max_length=120), tokenizer)
@@ -182,16 +180,16 @@ def test_whole_answers_under_autotp_of_a_run_that_is_over(learnt, tmp_path, caps
 
 
 def launch_and_signal_while_generating(argv):
-    from scale_bema.train import exact_match
+    from scale_bema.train import evaluation
 
-    greedy = exact_match.greedy
+    greedy = evaluation.greedy
 
     def signalling(*arguments):
         if dist.get_rank() == 1:
             os.kill(os.getpid(), signal.SIGTERM)
         return greedy(*arguments)
 
-    exact_match.greedy = signalling
+    evaluation.greedy = signalling
     return runs.launch(argv)
 
 

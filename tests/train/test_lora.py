@@ -14,7 +14,7 @@ from scale_bema.hook.finish import HeldOut
 from scale_bema.train.config import parse_config
 from scale_bema.train.lora import add_adapters
 from scale_bema.train.model import model_config
-from scale_bema.train.resolve import output_dir, resolve
+from scale_bema.train.resolve import resolve
 from tests import oracle
 from tests.engines.deepspeed.launch import on_ranks
 from tests.train import plain, runs
@@ -33,14 +33,7 @@ def test_targets_as_people_type_them(typed, tmp_path):
     config = parse_config(["--lora.target_modules", *typed, "--lora.r", "4"])
     same = from_yaml(tmp_path, "lora: {r: 4, alpha: 8, target_modules: [a, b]}")
     assert config.lora.adapters() == {"r": 4, "alpha": 8, "target_modules": ["a", "b"]}
-    assert output_dir(config) == output_dir(same)
-
-
-def test_the_default_folder_follows_the_adapters():
-    flags = ("", "--lora", "--lora.r 4", "--lora.alpha 4", "--lora.target_modules a")
-    names = [output_dir(parse_config(each.split())) for each in flags]
-    assert len(set(names)) == len(names)
-    assert output_dir(parse_config(["--lora.r=4", "--lora=false"])) == names[0]
+    assert same.lora.adapters() == config.lora.adapters()
 
 
 @pytest.mark.parametrize(
@@ -102,7 +95,7 @@ def losses_as_users_load_them(inputs, adapter, merged, numbers):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("killed", "resumed"), [(3, 1), (0, 2), (2, 3)])
+@pytest.mark.parametrize(("killed", "resumed"), [(3, 2), (0, 3)])
 def test_killed_and_resumed_under_another_stage(killed, resumed, inputs, expected, tmp_path):
     argv = runs.flags(inputs, tmp_path, *LORA, "--bema.update_freq=2", "--bema.tune_examples=4")
     plain.kill_in(4, [*argv, "--zero_stage", killed, "--activation_checkpointing"])

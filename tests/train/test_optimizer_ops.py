@@ -105,7 +105,7 @@ def _step_with(builds, path, cases):
     import deepspeed
 
     from scale_bema.engines.deepspeed import cpu
-    from scale_bema.train.backends.deepspeed.engine_config import build_or_replace, engine_config
+    from scale_bema.train.backends.deepspeed.engine_config import build_optimizer_op, engine_config
     from scale_bema.train.config import parse_config
     from scale_bema.train.resolve import resolve
 
@@ -117,7 +117,7 @@ def _step_with(builds, path, cases):
         )
         try:
             config = engine_config(settings, settings.backend, 4, on_cpu=True)
-            build_or_replace(config, [], offloaded=settings.backend.masters_on_host())
+            build_optimizer_op(config, [], offloaded=settings.backend.masters_on_host())
         except InputError as error:
             return str(error), None
         model = torch.nn.Linear(4, 1, bias=False)

@@ -220,12 +220,3 @@ def test_what_the_model_lacks_is_refused_on_all_ranks(more, message, inputs, tmp
 def test_a_bad_value_is_named(argv, message):
     with pytest.raises(InputError, match=message):
         resolve.resolve(parse_config(argv.split()), 1, None)
-
-
-def test_only_the_routers_loss_makes_another_run():
-    def folder(argv):
-        return resolve.output_dir(parse_config(argv.split()))
-
-    same = "--max_tokens_per_micro_batch 9 --attn_implementation eager --router_aux_loss_coef 0"
-    assert folder("") == folder(same) == folder("--packing false")
-    assert folder("") != folder("--router_aux_loss_coef 0.01")

@@ -8,7 +8,8 @@ import pytest
 
 from scale_bema.errors import InputError
 from scale_bema.train.config import parse_config
-from scale_bema.train.profiling import ProfileConfig, Profiler
+from scale_bema.train.progress import Profiler
+from scale_bema.train.settings import ProfileSettings
 from tests.engines.deepspeed.launch import on_ranks
 from tests.train import runs
 
@@ -41,7 +42,7 @@ def test_the_chosen_rank_traces_the_window_with_bemas_work_labelled(tmp_path):
 
 @pytest.mark.slow
 def test_a_run_that_fails_in_the_window_keeps_its_trace(tmp_path):
-    profiler = Profiler(ProfileConfig(first_step=1), tmp_path, rank=0, world_size=1)
+    profiler = Profiler(ProfileSettings(first_step=1), tmp_path, rank=0, world_size=1)
     with pytest.raises(ZeroDivisionError), profiler:
         for step in (1, 2):
             with profiler.step(step):
@@ -53,7 +54,7 @@ def test_a_run_that_fails_in_the_window_keeps_its_trace(tmp_path):
 @pytest.mark.slow
 def test_a_trace_that_cannot_be_written_does_not_end_the_run(tmp_path):
     (tmp_path / "profiles").write_text("a file in the way")
-    profiler = Profiler(ProfileConfig(first_step=1, steps=1), tmp_path, rank=0, world_size=1)
+    profiler = Profiler(ProfileSettings(first_step=1, steps=1), tmp_path, rank=0, world_size=1)
     with pytest.warns(UserWarning, match="was not written"), profiler.step(1):
         pass
 
@@ -75,4 +76,4 @@ def test_settings_that_would_trace_nothing_are_refused(flags, message):
 
 def test_a_rank_that_the_job_lacks_is_refused(tmp_path):
     with pytest.raises(InputError, match="has rank 2, and this job's last is 1"):
-        Profiler(ProfileConfig(first_step=1, ranks=[0, 2]), tmp_path, rank=0, world_size=2)
+        Profiler(ProfileSettings(first_step=1, ranks=[0, 2]), tmp_path, rank=0, world_size=2)

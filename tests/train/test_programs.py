@@ -1,18 +1,24 @@
-"""The commands of the README, as real processes under real launchers."""
+"""The trainer as a program: the README's commands, crashes and signals under real launchers."""
 
 import json
+import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from scale_bema.cli.main import main as cli
 from scale_bema.metrics import read_attempts
 from tests import ROOT
-from tests.ranks import free_port
+from tests.engines.deepspeed.launch import on_ranks
+from tests.launch import test_scripts as scripts
+from tests.launch.test_other_hosts import wait_until
+from tests.ranks import RankFailed, free_port
 from tests.train import runs
 
 pytestmark = pytest.mark.slow
@@ -55,19 +61,25 @@ def test_the_deepspeed_example(tmp_path):
 
 KILLED_AFTER_STEP_5 = """
 import os, signal
-from scale_bema.train import main, schedule
+from scale_bema.train import loop, main
 
-def seed_or_die(seed, step, step_seed=schedule.step_seed):
+def seed_or_die(seed, step, step_seed=loop.step_seed):
     if step == 6:
         os.kill(os.getpid(), signal.SIGKILL)
     return step_seed(seed, step)
 
-schedule.step_seed = seed_or_die
+loop.step_seed = seed_or_die
 main()
 """
 
 
-def test_a_killed_and_edited_run_has_one_curve_and_says_which_code_made_it(inputs, tmp_path):
+def run_script(script, argv):
+    os.chdir(script.parent)
+    sys.argv[1:] = map(str, argv)
+    runpy.run_path(str(script), run_name="__main__")
+
+
+def test_a_killed_and_edited_run_has_one_curve_and_names_its_code(inputs, tmp_path, capsys):
     project, folder = tmp_path / "project", tmp_path / "run"
     project.mkdir()
     subprocess.run(["git", "init", "--quiet"], cwd=project, check=True)
@@ -75,12 +87,12 @@ def test_a_killed_and_edited_run_has_one_curve_and_says_which_code_made_it(input
     flags = runs.flags(inputs, folder, *more, "--snapshot.enabled", "true")
 
     (project / "train.py").write_text(KILLED_AFTER_STEP_5)
-    assert finish(deepspeed(2, "train.py", *flags), project).returncode != 0
+    with pytest.raises(RankFailed):
+        on_ranks(2, run_script, project / "train.py", flags)
     assert list(runs.curve(folder, "train/loss")) == [1, 2, 3, 4, 5]
     shutil.copy(ROOT / "launch/train.py", project / "train.py")
-    resumed = finish(deepspeed(2, "train.py", *flags), project)
-    assert resumed.returncode == 0, resumed.stderr
-    assert "train.py" in resumed.stdout.partition("Resuming after step 3")[2]
+    on_ranks(2, run_script, project / "train.py", flags)
+    assert "train.py" in capsys.readouterr().out.partition("Resuming after step 3")[2]
 
     runs.run(2, runs.flags(inputs, tmp_path / "whole", *more))
     dumps = []
@@ -96,3 +108,60 @@ def test_a_killed_and_edited_run_has_one_curve_and_says_which_code_made_it(input
     assert (first.steps, second.steps) == (range(1, 4), range(4, 7))
     codes = [(folder / "code" / a.snapshot / "train.py").read_text() for a in (first, second)]
     assert codes == [KILLED_AFTER_STEP_5, (ROOT / "launch/train.py").read_text()]
+
+
+RANK_1_DIES_ONCE = """
+import os, signal
+from scale_bema.train import loop, main
+
+def seed_or_die(seed, step, step_seed=loop.step_seed):
+    if (step, os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == (5, "1", "0"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return step_seed(seed, step)
+
+loop.step_seed = seed_or_die
+main()
+"""
+
+
+def test_torchrun_restarts_a_run_on_two_nodes_and_it_ends_as_if_unbroken(inputs, whole, tmp_path):
+    (tmp_path / "train.py").write_text(RANK_1_DIES_ONCE)
+    more = [*runs.BEMA, "--save_every", 3, "--async_save", "false"]
+    words = [ROOT / "launch/torchrun.sh", tmp_path / "train.py"]
+    command = [*words, *map(str, runs.flags(inputs, tmp_path / "run", *more))]
+    env = scripts.meeting_point() | {"NODES": "2", "RANKS_PER_NODE": "1", "PET_MAX_RESTARTS": "1"}
+    nodes = [scripts.start(command, NODE_RANK=node, **env) for node in "01"]
+    for status, errors in map(scripts.finish, nodes):
+        assert status == 0, errors
+    assert [a.steps for a in read_attempts(tmp_path / "run")] == [range(1, 4), range(4, 7)]
+    runs.assert_same_run(tmp_path / "run", whole)
+
+
+def test_sigterm_to_deepspeed_ends_its_ranks_after_a_checkpoint(inputs, tmp_path):
+    """Their output's reader goes too, as a terminal or an ssh connection would."""
+    flags = runs.flags(inputs, tmp_path, "--bema", "--steps", 10**5, "--save_every", 10**5)
+    command = deepspeed(2, ROOT / "launch/train.py", *flags)
+    job = subprocess.Popen(command, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    metrics, family = tmp_path / "metrics.jsonl", []
+    try:
+        wait_until(lambda: metrics.exists() and "train/loss" in metrics.read_text(), job)
+        family = psutil.Process(job.pid).children(recursive=True)
+        assert len(family) >= 3
+        job.terminate()
+        job.stdout.close()
+        job.wait()
+        # An orphan may stay a zombie, where nobody reaps it.
+        wait_until(lambda: not any(map(is_running, family)))
+    finally:
+        for process in filter(is_running, family):
+            process.kill()
+        job.kill()
+    assert (tmp_path / "stopped").exists()
+    assert runs.saved_steps(tmp_path) == [f"step-{max(runs.curve(tmp_path, 'train/loss')):08d}"]
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -91,7 +91,7 @@ def launch_and_die(argv, victim, module, function):
     [
         (1, "checkpoint.store", "write"),
         (0, "checkpoint.atomic", "_replace"),
-        (0, "train.results", "export"),
+        (0, "train.trainer", "export"),
     ],
     ids=str,
 )

@@ -10,7 +10,7 @@ import yaml
 from scale_bema.errors import InputError
 from scale_bema.train.config import parse_config
 from scale_bema.train.loop import learning_rate
-from scale_bema.train.resolve import output_dir, resolve
+from scale_bema.train.resolve import resolve
 from tests.engines.deepspeed.launch import on_ranks
 from tests.train import plain, runs
 from tests.train.test_config import from_yaml, resolved
@@ -70,7 +70,7 @@ def test_contradictions_are_refused_by_name(flags, message):
         settled(flags)
 
 
-def test_a_flag_overrides_its_rival_in_a_file(tmp_path):
+def test_a_flag_overrides_the_other_of_its_pair_in_a_file(tmp_path):
     direct = "steps: 7\nlr_warmup_iters: 3\nglobal_batch_size: 5"
     relative = "epochs: 2\nwarmup_ratio: 0.5\ngradient_accumulation_steps: 5"
     for file, other, expected in ((direct, relative, (10, 5, 20)), (relative, direct, (7, 3, 5))):
@@ -99,19 +99,6 @@ def test_a_deepspeed_files_accumulation_gives_way_only_to_a_change_of_ranks(tmp_
         return resolve(config, world_size, None, earlier, resumes=resumes)[0].global_batch_size
 
     assert (batch(3, 2), batch(3, 5), batch(4, 2), batch(3, 5, resumes=False)) == (12, 12, 16, 30)
-
-
-def test_the_default_folder_follows_each_setting():
-    def name(flags):
-        return output_dir(parse_config(flags.split()))
-
-    different = [
-        *("", "--warmup_ratio .1", "--warmup_ratio .2", "--gradient_accumulation_steps 2"),
-        *("--epochs 1", "--epochs 2", "--gradient_accumulation_steps 2 --micro_batch_size 3"),
-        *("--lr_decay_style wsd", "--lr_decay_style wsd --lr_wsd_decay_iters 3"),
-    ]
-    assert len({*map(name, different)}) == len(different)
-    assert name("--steps 7") == name("--warmup_ratio 0") == name("")
 
 
 def test_a_resume_keeps_what_the_same_settings_first_came_to():

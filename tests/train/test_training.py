@@ -103,7 +103,6 @@ def expected(inputs):
                 "3-ranks-recomputing": (3, ["--activation_checkpointing", "--micro_batch_size", 1]),
                 "zero0-1-rank": (1, ["--zero_stage", 0]),
                 "zero2-json": (2, ["--deepspeed_config", CONFIGS / "zero2.json"]),
-                "zero3-json": (2, ["--deepspeed_config", CONFIGS / "zero3.json"]),
                 "offload-json": (2, ["--deepspeed_config", CONFIGS / "zero3_offload.json"]),
                 "autotp": (2, ["--deepspeed_config", Path(__file__).with_name("autotp.json")]),
             }.items()

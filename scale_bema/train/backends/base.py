@@ -5,10 +5,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Set
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 from scale_bema.parallel.layout import Layout
-from scale_bema.train.settings import ResolvedSettings, Settings
+from scale_bema.train.settings import Settings
 
 if TYPE_CHECKING:  # these need torch, which `--help` and a mistyped flag should not wait for
     from scale_bema.batches import FieldShape
@@ -19,6 +19,9 @@ if TYPE_CHECKING:  # these need torch, which `--help` and a mistyped flag should
 @dataclass(kw_only=True)
 class BackendSettings(ABC):
     """One engine's flags, and what follows from them without importing the engine."""
+
+    names_the_run: ClassVar[tuple[str, ...]] = ()
+    """The fields that change what is trained, and so count in the default folder's name."""
 
     @abstractmethod
     def __str__(self) -> str:
@@ -43,28 +46,13 @@ class BackendSettings(ABC):
     def layout(self, world_size: int, model_config: Any) -> Layout:
         """How `world_size` ranks divide the model. Raises if they cannot."""
 
-    @abstractmethod
-    def local_elements(self, layout: Layout, model: Any) -> int:
-        """How many master weights the fullest rank holds. `model` may be on the meta device."""
-
-    @abstractmethod
-    def uses_batch_field(self, field: FieldShape, layout: Layout) -> bool:
-        """Whether the engine's ranks ever hold this tensor of a batch."""
-
-    @abstractmethod
-    def build(
-        self, settings: ResolvedSettings, source: str, model_config: Any, longest: int
-    ) -> TrainBackend:
-        """Import the engine and load the pretrained model `source`. Every rank calls it.
-
-        `longest` is the tokens of the run's longest example, trained on or held out.
-        """
-
     def with_defaults(self, counters: dict[str, Any] | None, *, one_gpu: bool) -> Self:
         """Choose what the user left open. `counters` are those of a run that is being resumed."""
         return self
 
-    def for_model(self, model_config: Any, saved: dict[str, Any] | None, notes: list[str]) -> Self:
+    def with_model_defaults(
+        self, model_config: Any, saved: dict[str, Any] | None, notes: list[str]
+    ) -> Self:
         """Add what the model's config asks for. `saved` is a resumed run's `optimization()`."""
         return self
 
@@ -84,11 +72,8 @@ class BackendSettings(ABC):
         """Settings of the optimizer and scheduler beyond `Settings`. A resume must keep them."""
         return {}
 
-    def identity(self) -> dict[str, Any]:
-        """Its own settings that make a run what it is, for the default folder's name, if set."""
-        return {}
-
     def config_file(self) -> str | None:
+        """The engine's own config file, if the user gave one."""
         return None
 
     def accumulation_steps(self) -> int | None:
@@ -96,7 +81,18 @@ class BackendSettings(ABC):
         return None
 
     def masters_on_host(self) -> bool:
+        """Whether the optimizer is offloaded, and with it the averages."""
         return False
+
+    # For `scale-bema plan` and `scale-bema shapes`, which start no ranks.
+
+    @abstractmethod
+    def local_elements(self, layout: Layout, model: Any) -> int:
+        """How many master weights the fullest rank holds. `model` may be on the meta device."""
+
+    @abstractmethod
+    def uses_batch_field(self, field: FieldShape, layout: Layout) -> bool:
+        """Whether the engine's ranks ever hold this tensor of a batch."""
 
     def batch_layout(self, layout: Layout) -> Layout:
         """`layout`, less the groups that divide no tensor of a batch."""

@@ -19,7 +19,7 @@ from scale_bema.train.settings import ResolvedSettings
 
 MicroBatches = list[MicroBatch] | list[PackedBatch]
 Collate = Callable[[list[int]], GlobalBatch]
-"""Reads and pads the examples at some places in a step."""
+"""Reads and pads the examples at the given indices of a step's global batch."""
 
 GPU_WIDTH_MULTIPLE = 128
 """With few distinct widths, kernels are not planned anew for each micro-batch."""
@@ -27,6 +27,8 @@ GPU_WIDTH_MULTIPLE = 128
 
 @dataclass(frozen=True)
 class Batching:
+    """Every rank plans the whole step from its examples' lengths, and reads only its own share."""
+
     layout: Layout
     data_rank: int
     micro_batch_size: int
@@ -74,16 +76,17 @@ class Batching:
         )
         # The padding at a row's end is cut into pieces as long as the step's longest example.
         mine = collate([row for rows, _ in plan for row in rows]).pad_width(int(lengths.max()))
-        places = torch.arange(len(mine)).split([len(rows) for rows, _ in plan])
+        indices = torch.arange(len(mine)).split([len(rows) for rows, _ in plan])
         return [
             PackedBatch.of(mine[rows], layout, width)
-            for rows, (_, width) in zip(places, plan, strict=True)
+            for rows, (_, width) in zip(indices, plan, strict=True)
         ]
 
     def _padded(self, lengths: np.ndarray, collate: Collate, longest: int) -> list[MicroBatch]:
         layout, size = self.layout, self.micro_batch_size
         mine = collate(balance_rows(lengths, layout.data, self.data_rank))
         rows = rows_per_rank(len(lengths), layout, size * self.count_multiple)
+        # Rows without a loss fill this rank's share up to whole micro-batches.
         share = RankBatch.concatenate([mine]).pad_rows(rows)
         # Wider than the longest example, a row could have positions that the model lacks.
         widest = round_up(longest, layout.seq_multiple)
@@ -94,7 +97,7 @@ class Batching:
         ]
 
     def budget(self, longest: int) -> int:
-        """By default the positions of the widest padded micro-batch, to need no more memory."""
+        """The tokens in a packed micro-batch. By default as many as in the widest padded one."""
         padded = self.micro_batch_size * round_up(longest, self.layout.seq_multiple)
         multiple = math.lcm(self.layout.seq_multiple, self.width_multiple)
         return self.max_tokens or round_up(padded, multiple)

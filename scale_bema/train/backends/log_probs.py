@@ -20,7 +20,10 @@ def chunk_len(local_vocab: int) -> int:
 
 
 def loss_positions(loss_weights: Float32[Tensor, "batch seq_len"]) -> Int64[Tensor, " positions"]:
-    """Flat indices. There is always one, so that every rank has a gradient for every weight."""
+    """The flat indices of the positions that have a loss.
+
+    There is always at least one, so that every rank has a gradient for every weight.
+    """
     positions = loss_weights.flatten().nonzero()[:, 0]
     return positions if len(positions) else positions.new_zeros(1)
 

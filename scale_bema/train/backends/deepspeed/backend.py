@@ -22,9 +22,8 @@ from scale_bema.parallel import ranks
 from scale_bema.train import lora, malloc
 from scale_bema.train.backends.base import StepResult
 from scale_bema.train.backends.batching import Batching, MicroBatches
-from scale_bema.train.backends.deepspeed import engine_config as optimizer_ops
 from scale_bema.train.backends.deepspeed import probes, workarounds
-from scale_bema.train.backends.deepspeed.engine_config import engine_config
+from scale_bema.train.backends.deepspeed.engine_config import build_optimizer_op, engine_config
 from scale_bema.train.backends.deepspeed.forward import Forward, causal_lm
 from scale_bema.train.backends.deepspeed.router import RouterLoss, router_loss_for, routing
 from scale_bema.train.backends.deepspeed.settings import DeepSpeedSettings
@@ -34,93 +33,9 @@ _ENGINE_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 _SCALER_COUNTERS = ("cur_scale", "cur_iter", "cur_hysteresis", "last_overflow_iter")
 
 
-def build_engine(
-    settings: ResolvedSettings,
-    ds: DeepSpeedSettings,
-    source: str,
-    model_config: Any,
-    notes: list[str],
-) -> Any:
-    cpu.prepare()
-    deepspeed.logger.setLevel(logging.WARNING)
-    # DeepSpeed's older names for collectives would otherwise be reported on every call.
-    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-    deepspeed.init_distributed(verbose=False)
-    hidden_size = getattr(model_config.get_text_config(), "hidden_size", None)
-    config = engine_config(settings, ds, hidden_size, on_cpu=cpu.on_cpu())
-    if cpu.on_cpu() and not ds.json:
-        # ZeRO-3's step copies this many gradients at once, by default into memory of their own.
-        config["zero_optimization"]["sub_group_size"] = 2**22
-    optimizer_ops.build_or_replace(config, notes, offloaded=ds.masters_on_host())
-    try:
-        model = _load_model(settings, ds, source, config)
-        if settings.layout.tensor > 1:
-            _split_layers(model, settings, config["tensor_parallel"])
-        trained = [p for p in model.parameters() if p.requires_grad]
-        matrices = [p for p in trained if len(getattr(p, "ds_shape", p.shape)) > 1]
-        vectors = [p for p in trained if len(getattr(p, "ds_shape", p.shape)) <= 1]
-        parameters = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
-        parameters = parameters if vectors else parameters[:1]  # as under LoRA
-        engine = deepspeed.initialize(model=model, model_parameters=parameters, config=config)[0]
-    except ValidationError as error:
-        raise InputError(f"DeepSpeed rejects {ds.deepspeed_config}: {error}") from error
-    workarounds.apply(engine)
-    if ds.use_kernels:
-        _fetch_kernels(causal_lm(model))
-    return engine
-
-
-def _fetch_kernels(model: Any) -> None:
-    """Transformers chooses them by the model's device, and anew for training and evaluation."""
-    with ranks.raise_on_all_ranks(InputError, "Fetching the Hub's kernels for --use_kernels"):
-        model.set_use_kernels(True)
-        model.train()
-        model.eval()
-
-
-def _load_model(
-    settings: ResolvedSettings, ds: DeepSpeedSettings, source: str, config: dict[str, Any]
-) -> Any:
-    # While this object lives, Transformers partitions each layer under ZeRO-3 as it builds it.
-    partitioning = HfDeepSpeedConfig(config)
-    torch.manual_seed(settings.seed)
-    attention = ds.attn_implementation
-    options = {"attn_implementation": attention} if attention else {}
-    try:
-        model = AutoModelForCausalLM.from_pretrained(
-            source,
-            dtype=DTYPE_NAMES[settings.precision],
-            trust_remote_code=False,
-            use_kernels=False,
-            **options,
-        )
-    except OSError as error:
-        raise InputError(f"Cannot load the weights of {source}: {error}") from error
-    except (ValueError, ImportError) as error:
-        if not attention and "kernel" not in str(error):  # the model's config may name one
-            raise
-        chosen = f" with attn_implementation {attention!r:.80}" if attention else ""
-        hint = "" if ds.use_kernels else " --use_kernels allows kernels from the Hub."
-        raise InputError(f"Cannot load the model{chosen}: {error!s:.600}{hint}") from error
-    finally:
-        unset_hf_deepspeed_config()
-        del partitioning
-    lora.add_adapters(model, settings)
-    if settings.activation_checkpointing:
-        # Transformers 5 has renamed the method, and warns of the older name.
-        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
-    return model
-
-
-def _split_layers(model: Any, settings: ResolvedSettings, autotp: dict[str, Any]) -> None:
-    # The loss needs whole logits, and the releases that have this setting would split a tied head.
-    if "vocab_parallel_lm_head" in TPTrainingConfig.model_fields:
-        autotp["vocab_parallel_lm_head"] = False
-    # Early 0.18 splits the layers here. Later releases leave it to `initialize`.
-    deepspeed.tp_model_init(model, settings.layout.tensor, model.dtype)
-
-
 class DeepSpeedBackend:
+    """A `TrainBackend`. Each data rank runs its own micro-batches through the whole model."""
+
     def __init__(
         self,
         settings: ResolvedSettings,
@@ -130,7 +45,7 @@ class DeepSpeedBackend:
         longest: int,
     ) -> None:
         self.notes: list[str] = []
-        engine = build_engine(settings, ds, source, model_config, self.notes)
+        engine = _build_engine(settings, ds, source, model_config, self.notes)
         self._engine, self._layout = engine, settings.layout
         self.adapter = build_adapter(engine)
         self.data_rank = deepspeed.comm.get_rank(engine.data_parallel_group)
@@ -138,6 +53,7 @@ class DeepSpeedBackend:
         tensor_rank = groups.get_tensor_model_parallel_rank() if self._layout.tensor > 1 else 0
         self._reports_loss = tensor_rank == 0
         self._router_coef = ds.router_aux_loss_coef or 0.0
+        # A few tiny forward passes find out whether this model can be packed and scored in chunks.
         engine.eval()
         with self._outside_training():
             plain = Forward(engine)
@@ -175,9 +91,9 @@ class DeepSpeedBackend:
             engine.backward(loss * self._layout.data, scale_wrt_gas=False)
             if micro is batch[-1] and engine.global_steps == 0:
                 malloc.empty_cache()  # the optimizer is about to make its state
-            engine.step()
+            engine.step()  # runs the optimizer, and the hook, only after the last micro-batch
             loss_sums.append(loss_sum.detach())
-            # The graph's nodes lie between the freed activations, and would keep those apart.
+            # Free the graph now, or its nodes fragment the memory that the activations had.
             del log_probs, router_logits, loss_sum, loss
         norm = engine.get_global_grad_norm()
         return StepResult(
@@ -239,7 +155,10 @@ class DeepSpeedBackend:
             yield
 
     def _expert_choices(self, router: RouterLoss, batch: MicroBatches) -> torch.Tensor:
-        """The first micro-batch's gradient needs them all, which costs one more forward pass."""
+        """How often each expert is chosen in the whole step.
+
+        The first micro-batch's gradient already needs that, so it costs one more forward pass.
+        """
         with self._outside_training():
             routings = (routing(m, self._forward(m, router_logits=True)[1]) for m in batch)
             return router.all_choices(routings, self._layout.tensor)
@@ -253,3 +172,82 @@ def _loss_sum(micro: MicroBatch | PackedBatch, log_probs: torch.Tensor) -> torch
     if isinstance(micro, PackedBatch):
         return micro.loss_sum(log_probs)
     return micro.score(log_probs).loss_sum
+
+
+def _build_engine(
+    settings: ResolvedSettings,
+    ds: DeepSpeedSettings,
+    source: str,
+    model_config: Any,
+    notes: list[str],
+) -> Any:
+    cpu.prepare()
+    deepspeed.logger.setLevel(logging.WARNING)
+    # DeepSpeed's older names for collectives would otherwise be reported on every call.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    deepspeed.init_distributed(verbose=False)
+    hidden_size = getattr(model_config.get_text_config(), "hidden_size", None)
+    config = engine_config(settings, ds, hidden_size, on_cpu=cpu.on_cpu())
+    if cpu.on_cpu() and not ds.json:
+        # ZeRO-3's step copies this many gradients at once, by default into memory of their own.
+        config["zero_optimization"]["sub_group_size"] = 2**22
+    build_optimizer_op(config, notes, offloaded=ds.masters_on_host())
+    try:
+        model = _load_model(settings, ds, source, config)
+        if settings.layout.tensor > 1:
+            # The loss needs whole logits, and releases with this setting would split a tied head.
+            if "vocab_parallel_lm_head" in TPTrainingConfig.model_fields:
+                config["tensor_parallel"]["vocab_parallel_lm_head"] = False
+            # Early 0.18 splits the layers here. Later releases leave it to `initialize`.
+            deepspeed.tp_model_init(model, settings.layout.tensor, model.dtype)
+        # Only matrices decay. Under ZeRO-3, a parameter's whole shape is its `ds_shape`.
+        trained = [p for p in model.parameters() if p.requires_grad]
+        matrices = [p for p in trained if len(getattr(p, "ds_shape", p.shape)) > 1]
+        vectors = [p for p in trained if len(getattr(p, "ds_shape", p.shape)) <= 1]
+        parameters = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+        parameters = parameters if vectors else parameters[:1]  # as under LoRA
+        engine = deepspeed.initialize(model=model, model_parameters=parameters, config=config)[0]
+    except ValidationError as error:
+        raise InputError(f"DeepSpeed rejects {ds.deepspeed_config}: {error}") from error
+    workarounds.apply(engine)
+    if ds.use_kernels:
+        # Transformers fetches them for the model's device, and anew for training and evaluation.
+        with ranks.raise_on_all_ranks(InputError, "Fetching the Hub's kernels for --use_kernels"):
+            causal_lm(model).set_use_kernels(True)
+            causal_lm(model).train()
+            causal_lm(model).eval()
+    return engine
+
+
+def _load_model(
+    settings: ResolvedSettings, ds: DeepSpeedSettings, source: str, config: dict[str, Any]
+) -> Any:
+    # While this object lives, Transformers partitions each layer under ZeRO-3 as it builds it.
+    partitioning = HfDeepSpeedConfig(config)
+    torch.manual_seed(settings.seed)
+    attention = ds.attn_implementation
+    options = {"attn_implementation": attention} if attention else {}
+    try:
+        model = AutoModelForCausalLM.from_pretrained(
+            source,
+            dtype=DTYPE_NAMES[settings.precision],
+            trust_remote_code=False,
+            use_kernels=False,
+            **options,
+        )
+    except OSError as error:
+        raise InputError(f"Cannot load the weights of {source}: {error}") from error
+    except (ValueError, ImportError) as error:
+        if not attention and "kernel" not in str(error):  # the model's config may name one
+            raise
+        chosen = f" with attn_implementation {attention!r:.80}" if attention else ""
+        hint = "" if ds.use_kernels else " --use_kernels allows kernels from the Hub."
+        raise InputError(f"Cannot load the model{chosen}: {error!s:.600}{hint}") from error
+    finally:
+        unset_hf_deepspeed_config()
+        del partitioning
+    lora.add_adapters(model, settings)
+    if settings.activation_checkpointing:
+        # Transformers 5 has renamed the method, and warns of the older name.
+        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+    return model

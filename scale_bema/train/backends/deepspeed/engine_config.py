@@ -1,4 +1,8 @@
-"""The complete config for `deepspeed.initialize`, from the user's JSON and the settings."""
+"""The complete config for `deepspeed.initialize`, from the user's JSON and the settings.
+
+Most of the work is choosing the optimizer. Adam is either torch's or DeepSpeed's compiled op, which
+take different entries, and torch's stands in where the op cannot be built.
+"""
 
 import copy
 import inspect
@@ -20,10 +24,7 @@ from scale_bema.train.backends.deepspeed.settings import (
 from scale_bema.train.config_file import one_line
 from scale_bema.train.settings import ResolvedSettings
 
-# JOINED train.backends.deepspeed.adam:
-# Choosing between torch's Adam and DeepSpeed's compiled op, which take different entries.
-
-# Entries that only one of the two can honour, each with the value at which the other can too.
+# Entries that only one kind of Adam can honour, each with the value at which it has no effect.
 _NEED_THE_OP = {
     "optimizer.params.bias_correction": True,
     "zero_optimization.offload_optimizer.ratio": 1,
@@ -36,49 +37,6 @@ _NEED_TORCH = {
     "optimizer.params.foreach": False,
 }
 
-
-def choose(config: dict[str, Any], *, prefer_torch: bool, fused: bool, offloaded: bool) -> None:
-    """Set `config` to the Adam that can honour all its entries. `fused` is for torch's."""
-    params = config["optimizer"]["params"]
-    for_op, for_torch = entry_for_the_op(config), _first_needing(config, _NEED_TORCH)
-    if params.get("torch_adam") is True:
-        for_torch = "optimizer.params.torch_adam"
-    elif params.get("torch_adam") is False:
-        for_op = "optimizer.params.torch_adam"
-    if for_op and for_torch:
-        raise InputError(
-            f"In the DeepSpeed config, {for_op} needs DeepSpeed's Adam, and {for_torch} needs "
-            f"torch's. Leave one of them out."
-        )
-    params.pop("set_grad_none", None)  # the engine clears the gradients itself
-    if for_torch or (prefer_torch and not for_op):
-        use_torch(params, fused=fused)
-        return
-    for name in ("fused", *(entry.rpartition(".")[2] for entry in _NEED_TORCH)):
-        params.pop(name, None)
-    if not offloaded:  # FusedAdam, like torch's, keeps its state in the masters' dtype
-        params.pop("fp32_optimizer_states", None)
-
-
-def use_torch(params: dict[str, Any], *, fused: bool) -> None:
-    params.pop("bias_correction", None)
-    params.pop("fp32_optimizer_states", None)
-    params["torch_adam"] = True
-    if fused and not params.get("foreach"):
-        params.setdefault("fused", True)
-
-
-def entry_for_the_op(config: dict[str, Any]) -> str | None:
-    """The first entry that torch's Adam cannot honour."""
-    return _first_needing(config, _NEED_THE_OP)
-
-
-def _first_needing(config: dict[str, Any], neutral: dict[str, Any]) -> str | None:
-    return next((e for e, value in neutral.items() if lookup(config, e) not in (None, value)), None)
-
-
-# JOINED train.backends.deepspeed.optimizer_ops:
-# DeepSpeed's compiled optimizers, and torch's Adam in their place where they cannot be built.
 
 # The op of each optimizer: on the device, and with the masters offloaded to the host.
 _OPS = {
@@ -96,66 +54,6 @@ _CLASSES = {
     "FusedLion": ops.lion.FusedLion,
     "CPULion": ops.lion.DeepSpeedCPULion,
 }
-
-
-def build_or_replace(config: dict[str, Any], notes: list[str], *, offloaded: bool) -> None:
-    """Build the op that `config` needs. If any rank cannot, all change `config` to torch's Adam."""
-    kind, params = config["optimizer"]["type"], config["optimizer"]["params"]
-    is_torch = kind.startswith("Adam") and params.get("torch_adam")
-    op = None if is_torch else _OPS.get(kind, (None, None))[offloaded]
-    _check_optimizer(kind, op, params)
-    if scheduler := config.get("scheduler"):
-        _check_scheduler(str(scheduler["type"]), scheduler.setdefault("params", {}))
-    if op is None or not (failure := _build_failure(op)):
-        return
-    if not op.endswith("Adam"):
-        raise UnsupportedError(f"{failure} Only Adam and AdamW can do without their op.")
-    if entry := entry_for_the_op(config):
-        raise UnsupportedError(f"{failure} {entry} in the DeepSpeed config needs it.")
-    use_torch(params, fused=True)
-    notes.append(f"{failure} torch's fused Adam takes its place, with the same settings.")
-
-
-def _check_optimizer(kind: str, op: str | None, params: dict[str, Any]) -> None:
-    """DeepSpeed hands the entries to the optimizer's class, where a wrong one is a traceback."""
-    entries, name = dict(params), kind
-    if kind.startswith("Adam"):  # the engine reads these two itself
-        entries.pop("torch_adam", None)
-        name = "AdamW" if entries.pop("adam_w_mode", True) else kind
-    try:
-        if op:  # only its signature, since its constructor compiles
-            inspect.signature(_CLASSES[op]).bind([], **entries)
-        else:
-            weight = torch.zeros(1, requires_grad=True)
-            weight.grad = torch.zeros(1)
-            getattr(torch.optim, name)([weight], **entries).step()
-    except (TypeError, ValueError, RuntimeError, AssertionError) as error:
-        raise InputError(f"The DeepSpeed config's {kind} is wrong: {one_line(error)}") from None
-
-
-def _check_scheduler(kind: str, params: dict[str, Any]) -> None:
-    if not (
-        scheduler := getattr(lr_schedules, kind, getattr(torch.optim.lr_scheduler, kind, None))
-    ):
-        raise InputError(f"Neither DeepSpeed nor torch has the scheduler {kind!r:.80}.")
-    try:
-        inspect.signature(scheduler).bind(None, **params)
-    except TypeError as error:
-        raise InputError(f"The DeepSpeed config's {kind} is wrong: {one_line(error)}") from None
-
-
-def _build_failure(op: str) -> str | None:
-    """The same on all ranks. `is_compatible` does not look for a compiler: only a build tells."""
-    try:
-        with ranks.raise_on_all_ranks(UnsupportedError, f"Building DeepSpeed's {op}"):
-            getattr(op_builder, f"{op}Builder")().load(verbose=False)
-    except UnsupportedError as error:
-        return one_line(error).rstrip(".") + "."
-    return None
-
-
-# JOINED train.backends.deepspeed.engine_config:
-# The complete config for `deepspeed.initialize`, from the user's JSON and the settings.
 
 
 def engine_config(
@@ -184,7 +82,8 @@ def engine_config(
     rows_at_once = settings.micro_batch_size * layout.data
     accumulation = -(-settings.global_batch_size // rows_at_once)
     if settings.max_tokens_per_micro_batch:
-        # The back end marks a step's last micro-batch. At 1, an offloading ZeRO-2 keeps no others.
+        # A token budget may give more micro-batches than this, so `train_step` marks the last one
+        # itself. But at 1, ZeRO-2 with offload would drop the gradients of all the others.
         accumulation = max(2, accumulation)
     config.pop("train_batch_size", None)  # DeepSpeed derives it
     config.update(
@@ -194,22 +93,6 @@ def engine_config(
     )
     _choose_optimizer(config, on_cpu=on_cpu, offloaded=ds.masters_on_host())
     return _fill_auto(config, _auto_values(settings, buckets))
-
-
-def _choose_optimizer(config: dict[str, Any], *, on_cpu: bool, offloaded: bool) -> None:
-    """AdamW unless the JSON names another; torch's own where DeepSpeed's would need compiling."""
-    is_named = lookup(config, "optimizer.type") is not None
-    optimizer = config.setdefault("optimizer", {})
-    optimizer["type"] = optimizer_type(config)
-    params = optimizer.setdefault("params", {})
-    params.setdefault("lr", "auto")
-    params.setdefault("weight_decay", "auto")
-    if optimizer["type"] in ("Adam", "AdamW"):
-        params.setdefault("betas", "auto")
-        params.setdefault("eps", "auto")
-        prefer_torch = on_cpu or not (is_named or offloaded)
-        choose(config, prefer_torch=prefer_torch, fused=not is_named, offloaded=offloaded)
-    config.setdefault("zero_allow_untested_optimizer", True)
 
 
 def _auto_values(settings: ResolvedSettings, buckets: dict[str, int]) -> dict[str, Any]:
@@ -241,3 +124,109 @@ def _fill_auto(section: dict[str, Any], values: dict[str, Any], prefix: str = ""
             raise InputError(f'{path} in the DeepSpeed config cannot be "auto": give it a value.')
         # Any other "auto" is left out, which gives DeepSpeed's default.
     return filled
+
+
+def _choose_optimizer(config: dict[str, Any], *, on_cpu: bool, offloaded: bool) -> None:
+    """AdamW unless the JSON names another; torch's own where DeepSpeed's would need compiling."""
+    is_named = lookup(config, "optimizer.type") is not None
+    optimizer = config.setdefault("optimizer", {})
+    optimizer["type"] = optimizer_type(config)
+    params = optimizer.setdefault("params", {})
+    params.setdefault("lr", "auto")
+    params.setdefault("weight_decay", "auto")
+    if optimizer["type"] in ("Adam", "AdamW"):
+        params.setdefault("betas", "auto")
+        params.setdefault("eps", "auto")
+        prefer_torch = on_cpu or not (is_named or offloaded)
+        _choose_adam(config, prefer_torch=prefer_torch, fused=not is_named, offloaded=offloaded)
+    config.setdefault("zero_allow_untested_optimizer", True)
+
+
+def _choose_adam(
+    config: dict[str, Any], *, prefer_torch: bool, fused: bool, offloaded: bool
+) -> None:
+    """Set `config` to the Adam that can honour all its entries. `fused` is for torch's."""
+    params = config["optimizer"]["params"]
+    for_op, for_torch = _first_set(config, _NEED_THE_OP), _first_set(config, _NEED_TORCH)
+    if params.get("torch_adam") is True:
+        for_torch = "optimizer.params.torch_adam"
+    elif params.get("torch_adam") is False:
+        for_op = "optimizer.params.torch_adam"
+    if for_op and for_torch:
+        raise InputError(
+            f"In the DeepSpeed config, {for_op} needs DeepSpeed's Adam, and {for_torch} needs "
+            f"torch's. Leave one of them out."
+        )
+    params.pop("set_grad_none", None)  # the engine clears the gradients itself
+    if for_torch or (prefer_torch and not for_op):
+        _use_torch_adam(params, fused=fused)
+        return
+    for name in ("fused", *(entry.rpartition(".")[2] for entry in _NEED_TORCH)):
+        params.pop(name, None)
+    if not offloaded:  # FusedAdam, like torch's, keeps its state in the masters' dtype
+        params.pop("fp32_optimizer_states", None)
+
+
+def _use_torch_adam(params: dict[str, Any], *, fused: bool) -> None:
+    params.pop("bias_correction", None)
+    params.pop("fp32_optimizer_states", None)
+    params["torch_adam"] = True
+    if fused and not params.get("foreach"):
+        params.setdefault("fused", True)
+
+
+def _first_set(config: dict[str, Any], neutral: dict[str, Any]) -> str | None:
+    """The first of the entries in `neutral` that has another value in `config`."""
+    return next((e for e, value in neutral.items() if lookup(config, e) not in (None, value)), None)
+
+
+def build_optimizer_op(config: dict[str, Any], notes: list[str], *, offloaded: bool) -> None:
+    """Build the op that `config` needs. If any rank cannot, all change `config` to torch's Adam."""
+    kind, params = config["optimizer"]["type"], config["optimizer"]["params"]
+    is_torch = kind.startswith("Adam") and params.get("torch_adam")
+    op = None if is_torch else _OPS.get(kind, (None, None))[offloaded]
+    _check_optimizer(kind, op, params)
+    if scheduler := config.get("scheduler"):
+        _check_scheduler(str(scheduler["type"]), scheduler.setdefault("params", {}))
+    if op is None:
+        return
+    # The builder's `is_compatible` does not look for a compiler, so only a build tells.
+    try:
+        with ranks.raise_on_all_ranks(UnsupportedError, f"Building DeepSpeed's {op}"):
+            getattr(op_builder, f"{op}Builder")().load(verbose=False)
+        return
+    except UnsupportedError as error:
+        failure = one_line(error).rstrip(".") + "."
+    if not op.endswith("Adam"):
+        raise UnsupportedError(f"{failure} Only Adam and AdamW can do without their op.")
+    if entry := _first_set(config, _NEED_THE_OP):
+        raise UnsupportedError(f"{failure} {entry} in the DeepSpeed config needs it.")
+    _use_torch_adam(params, fused=True)
+    notes.append(f"{failure} torch's fused Adam takes its place, with the same settings.")
+
+
+def _check_optimizer(kind: str, op: str | None, params: dict[str, Any]) -> None:
+    """Try the entries on the optimizer's class. In DeepSpeed, a wrong one gives a traceback."""
+    entries, name = dict(params), kind
+    if kind.startswith("Adam"):  # the engine reads these two itself
+        entries.pop("torch_adam", None)
+        name = "AdamW" if entries.pop("adam_w_mode", True) else kind
+    try:
+        if op:  # only its signature, since its constructor compiles
+            inspect.signature(_CLASSES[op]).bind([], **entries)
+        else:
+            weight = torch.zeros(1, requires_grad=True)
+            weight.grad = torch.zeros(1)
+            getattr(torch.optim, name)([weight], **entries).step()
+    except (TypeError, ValueError, RuntimeError, AssertionError) as error:
+        raise InputError(f"The DeepSpeed config's {kind} is wrong: {one_line(error)}") from None
+
+
+def _check_scheduler(kind: str, params: dict[str, Any]) -> None:
+    scheduler = getattr(lr_schedules, kind, getattr(torch.optim.lr_scheduler, kind, None))
+    if not scheduler:
+        raise InputError(f"Neither DeepSpeed nor torch has the scheduler {kind!r:.80}.")
+    try:
+        inspect.signature(scheduler).bind(None, **params)
+    except TypeError as error:
+        raise InputError(f"The DeepSpeed config's {kind} is wrong: {one_line(error)}") from None

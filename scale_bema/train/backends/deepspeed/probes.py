@@ -1,4 +1,4 @@
-"""Finding out by a few tiny forward passes which short cuts leave a model's results as they are.
+"""Finding out by a few tiny forward passes whether packing and chunked logits suit a model.
 
 Every rank calls every function, and all get the same answer.
 """
@@ -57,7 +57,7 @@ def packing_obstacle(forward: Forward, longest: int) -> str | None:
 
 
 def _obstacle_in_config(model: Any, longest: int) -> str | None:
-    """These may show only in a row of thousands of tokens."""
+    """The obstacles that would show only in a row of thousands of tokens, which no probe has."""
     config = model.config.get_text_config()
     ropes = getattr(config, "rope_parameters", None) or {}
     if others := set(getattr(config, "layer_types", None) or ()) - PACKABLE_LAYERS:
@@ -82,6 +82,7 @@ def with_chunked_logits(forward: Forward, notes: list[str]) -> Forward:
     head, batch = causal_lm(forward.engine.module).get_output_embeddings(), probe_batch(forward)
     chunked, given = forward, []
 
+    # Replace the head's output with known values, and read the scale and cap off the logits.
     def known_logits(module: Any, args: Any, logits: Tensor) -> Tensor:
         values = torch.linspace(-200, 200, logits.numel(), device=logits.device)
         values[:2] = torch.tensor([2.0**-10, 2.0**20])  # far below and far above any cap
@@ -113,6 +114,7 @@ def with_chunked_logits(forward: Forward, notes: list[str]) -> Forward:
 
 
 def _holds(check: Callable[[], bool]) -> bool:
+    """Whether `check` is true on every rank. A collective."""
     try:
         held = check()
     except (AttributeError, TypeError, ValueError, RuntimeError, IndexError):

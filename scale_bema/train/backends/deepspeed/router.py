@@ -25,7 +25,7 @@ Routing = Float[Tensor, "tokens_in_all_layers experts"]
 
 
 def routing(micro: MicroBatch | PackedBatch, router_logits: Iterable[Tensor]) -> Routing:
-    """From each layer's logits, without padding."""
+    """The routers' probabilities for all layers and real tokens, without those of padding."""
     if isinstance(micro, PackedBatch):
         real = micro.token_mask
     else:
@@ -42,7 +42,7 @@ class RouterLoss:
 
     @classmethod
     def of(cls, forward: Forward) -> Self | None:
-        """With the `top_k` at which this is the loss that the model reports, if there is one."""
+        """The one whose `top_k` reproduces the loss that the model reports, if any does."""
         batch = probe_batch(forward)
         output = forward.outputs(batch, output_router_logits=True)
         own = getattr(output, "aux_loss", None)
@@ -62,7 +62,7 @@ class RouterLoss:
         return chosen.bincount(minlength=probabilities.shape[1]).float()
 
     def all_choices(self, routings: Iterable[Routing], copies: int) -> Float[Tensor, " experts"]:
-        """The choices of the whole step, whose every token `copies` ranks have. A collective."""
+        """The choices in the whole step. A collective. `copies` ranks hold each token."""
         mine = torch.stack([*map(self.choices, routings)]).sum(0)
         return mine.new_tensor(ranks.all_reduce_sum(mine.tolist())) / copies
 

@@ -19,7 +19,11 @@ with warnings.catch_warnings():
 
     from scale_bema.engines.megatron.adapter import MegatronAdapter
     from scale_bema.train.backends.megatron.forward import Pipeline
-    from scale_bema.train.backends.megatron.model import build_chunks
+    from scale_bema.train.backends.megatron.model import (
+        build_chunks,
+        load_pretrained,
+        pretrained_generation_config,
+    )
 
 from scale_bema.engines.megatron import cpu
 from scale_bema.engines.megatron.hf_config import HuggingFaceModel
@@ -29,7 +33,6 @@ from scale_bema.sharding import live
 from scale_bema.sharding.shard import with_tensors
 from scale_bema.train.backends.base import StepResult
 from scale_bema.train.backends.batching import Batching, MicroBatches
-from scale_bema.train.backends.megatron import model as pretrained
 from scale_bema.train.backends.megatron.settings import MegatronSettings
 from scale_bema.train.settings import ResolvedSettings
 
@@ -46,6 +49,8 @@ _IGNORED_WARNINGS = (
 
 
 class MegatronBackend:
+    """A `TrainBackend`. Each rank holds its tensor slice of its pipeline stage's layers."""
+
     def __init__(
         self,
         settings: ResolvedSettings,
@@ -61,11 +66,13 @@ class MegatronBackend:
         self._weight_decay, self._applied_steps = settings.weight_decay, 0
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.reseed(settings.seed)
+
         chunks = build_chunks(settings, megatron, model_config, device)
         self._chunks = _wrap_in_ddp(chunks, megatron)
         self._optimizer = _build_adam(self._chunks, settings, megatron)
         _set_schedule_callbacks(self._chunks, self._optimizer, megatron)
         self._pipeline = Pipeline(self._chunks, self._layout, model_config.vocab_size, device)
+
         obstacle = None
         if self._chunks[0].config.transformer_impl != "local" and settings.precision == "fp32":
             obstacle = "Transformer Engine's kernels for packed rows need bf16 or fp16"
@@ -73,13 +80,16 @@ class MegatronBackend:
         count_multiple = self._layout.pipeline if len(chunks) > 1 else 1
         self.batching = Batching.of(settings, self.data_rank, obstacle, count_multiple)
         self.notes = self.batching.notes(longest)
+
+        # The weights are read into the masters through the adapter, which has their Hugging Face
+        # names and places. `rewriting` then copies them to the working weights.
         hf_model = HuggingFaceModel(model_config)
         self.adapter = MegatronAdapter(self._chunks, self._optimizer, hf_model)
         action = f"Loading {source}"
         with live.rewriting(self.adapter), ranks.raise_on_all_ranks(InputError, action):
-            hf_model.generation_config = pretrained.generation_config(source)
+            hf_model.generation_config = pretrained_generation_config(source)
             targets = with_tensors(self.adapter.shards, self.adapter.masters())
-            pretrained.read_into(targets, source, tied=model_config.tie_word_embeddings)
+            load_pretrained(targets, source, tied=model_config.tie_word_embeddings)
 
     def train_step(self, batch: MicroBatches, loss_tokens: float, lr: float) -> StepResult:
         for chunk in self._chunks:

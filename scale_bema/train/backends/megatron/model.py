@@ -1,4 +1,9 @@
-"""Building this rank's chunks of a GPTModel that computes what a Hugging Face model does."""
+"""This rank's chunks of a GPTModel that computes what a Hugging Face model does, and their weights.
+
+Without Transformer Engine, two layers are our own. Megatron's fallback norm refuses sequence
+parallelism. Its fallback attention refuses context parallelism, and stores a score for every pair
+of positions.
+"""
 
 from collections.abc import Collection, Iterable
 from contextlib import nullcontext
@@ -33,108 +38,11 @@ from scale_bema.sharding.shard import Shard
 from scale_bema.train.backends.megatron.settings import MegatronSettings, uses_transformer_engine
 from scale_bema.train.settings import DTYPE_NAMES, ResolvedSettings
 
-# JOINED train.backends.megatron.layers:
-# The two layers that Megatron lacks without Transformer Engine.
-#
-# Its fallback norm refuses sequence parallelism. Its fallback attention refuses context parallelism
-# and stores a score for every pair of positions.
-
-_UNPLANNED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-class RMSNorm(nn.RMSNorm):
-    def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
-        super().__init__(hidden_size, eps)
-        # Tells Megatron to sum the gradient over the tensor ranks, which see different positions.
-        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
-
-
-class CausalAttention(nn.Module):
-    """torch's fused attention. Context ranks trade positions for heads, as in DeepSpeed-Ulysses.
-
-    Each then has whole examples, so the kernel's own causal mask serves and none is built.
-    """
-
-    def __init__(self, config: Any, **unused: Any) -> None:
-        super().__init__()
-        self.config = config
-
-    def forward(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        *mask: Any,
-        packed_seq_params: Any = None,
-        **unused: Any,
-    ) -> Tensor:
-        """Takes [positions, batch, heads, head_dim], without `batch` if the row is packed."""
-        ranks, lengths = self.config.context_parallel_size, [len(query)]
-        if packed_seq_params is not None:
-            query, key, value = query[:, None], key[:, None], value[:, None]
-            lengths = [length // ranks for length in packed_seq_params.lengths]
-        heads = query.shape[2]
-        if key.shape[2] % ranks:  # then a group of query heads may be split between ranks
-            key, value = _repeat_heads(key, heads), _repeat_heads(value, heads)
-        parts = (_scatter_heads(part, ranks).split(lengths, 1) for part in (query, key, value))
-        # cuDNN's kernel would be planned anew for each length of an example.
-        with sdpa_kernel(_UNPLANNED) if packed_seq_params is not None else nullcontext():
-            outputs = [self._attend(*example) for example in zip(*parts, strict=True)]
-        return _gather_heads(torch.cat(outputs, 1))[:, :, :heads].flatten(2)
-
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """One example, as [context ranks, positions, batch, heads, head_dim], right-padded."""
-        ranks, heads = len(query), query.shape[3]
-        query, key, value = (
-            _repeat_heads(_in_order(part), heads).permute(1, 2, 0, 3)
-            for part in (query, key, value)
-        )
-        dropout = self.config.attention_dropout if self.training else 0.0
-        # Tensor ranks hold different heads, so each draws from a stream of its own.
-        with tensor_parallel.get_cuda_rng_tracker().fork() if dropout else nullcontext():
-            output = scaled_dot_product_attention(
-                query, key, value, dropout_p=dropout, is_causal=True
-            )
-        return _by_rank(output.permute(2, 0, 1, 3), ranks)
-
-
-def _repeat_heads(part: Tensor, heads: int) -> Tensor:
-    return part if part.shape[2] == heads else part.repeat_interleave(heads // part.shape[2], 2)
-
-
-def _scatter_heads(part: Tensor, ranks: int) -> Tensor:
-    """Every context rank's positions, for this rank's heads. Heads of zeros even out the shares."""
-    if ranks == 1:
-        return part[None]
-    part = pad(part, (0, 0, 0, -part.shape[2] % ranks))
-    return _all_to_all(part.unflatten(2, (ranks, -1)).movedim(2, 0))
-
-
-def _gather_heads(part: Tensor) -> Tensor:
-    return part[0] if len(part) == 1 else _all_to_all(part).movedim(0, 2).flatten(2, 3)
-
-
-def _all_to_all(part: Tensor) -> Tensor:
-    return tensor_parallel.all_to_all(parallel_state.get_context_parallel_group(), part)
-
-
-def _in_order(part: Tensor) -> Tensor:
-    """Of 2·CP chunks, `ContextBatch` gives rank r the r-th from the start and from the end."""
-    if len(part) == 1:
-        return part[0]
-    early, late = part.chunk(2, 1)
-    return torch.cat([early, late.flip(0)]).flatten(0, 1)
-
-
-def _by_rank(whole: Tensor, ranks: int) -> Tensor:
-    if ranks == 1:
-        return whole[None]
-    early, late = whole.unflatten(0, (2, ranks, -1))
-    return torch.cat([early, late.flip(0)], 1)
-
-
-# JOINED train.backends.megatron.model:
-# Building this rank's chunks of a GPTModel that computes what a Hugging Face model does.
+_SDPA_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def build_chunks(
@@ -242,6 +150,7 @@ def _scale_rope(chunk: GPTModel, hf_config: Any) -> None:
 
 
 def _drop_absent_biases(chunk: GPTModel, model: Architecture) -> None:
+    """Megatron has one switch for the biases of attention and the MLP, where a model has two."""
     for layer in chunk.decoder.layers:
         if model.mlp_bias and not model.attention_output_bias:
             layer.self_attention.linear_qkv.bias = layer.self_attention.linear_proj.bias = None
@@ -261,15 +170,10 @@ def _freeze_pad_embedding(token: int, chunk: GPTModel, layout: Layout) -> None:
     chunk.embedding.register_forward_hook(detach, with_kwargs=True)
 
 
-# JOINED train.backends.megatron.pretrained:
-# Reading a Hugging Face model's files, each rank only the slices that it trains.
-
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-
-
-def read_into(targets: Iterable[tuple[Shard, torch.Tensor]], source: str, *, tied: bool) -> None:
-    """Fill each shard's box in its local tensor. Files that hold none of them are not fetched."""
+def load_pretrained(
+    targets: Iterable[tuple[Shard, torch.Tensor]], source: str, *, tied: bool
+) -> None:
+    """Fill this rank's shards, each in its local tensor. Files that hold none are not fetched."""
     targets = list(targets)
     keys = {shard.key for shard, _ in targets}
     if tied and _EMBEDDING in keys:
@@ -289,7 +193,7 @@ def read_into(targets: Iterable[tuple[Shard, torch.Tensor]], source: str, *, tie
         assembly.fill(shard, shard.view(local.data), [stored])
 
 
-def generation_config(source: str) -> GenerationConfig | None:
+def pretrained_generation_config(source: str) -> GenerationConfig | None:
     found = _find(source, "generation_config.json")
     return GenerationConfig.from_pretrained(Path(found).parent) if found else None
 
@@ -316,3 +220,99 @@ def _find(source: str, name: str) -> str | None:
         _raise_exceptions_for_missing_entries=False,
         _raise_exceptions_for_connection_errors=False,
     )
+
+
+class RMSNorm(nn.RMSNorm):
+    def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
+        super().__init__(hidden_size, eps)
+        # Tells Megatron to sum the gradient over the tensor ranks, which see different positions.
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+
+class CausalAttention(nn.Module):
+    """torch's fused attention. Context ranks trade positions for heads, as in DeepSpeed-Ulysses.
+
+    Each then has whole examples, so the kernel's own causal mask serves and none is built.
+    """
+
+    def __init__(self, config: Any, **unused: Any) -> None:
+        super().__init__()
+        self.config = config
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *mask: Any,
+        packed_seq_params: Any = None,
+        **unused: Any,
+    ) -> Tensor:
+        """Takes [positions, batch, heads, head_dim], without `batch` if the row is packed."""
+        ranks, lengths = self.config.context_parallel_size, [len(query)]
+        if packed_seq_params is not None:
+            query, key, value = query[:, None], key[:, None], value[:, None]
+            lengths = [length // ranks for length in packed_seq_params.lengths]
+        heads = query.shape[2]
+        if key.shape[2] % ranks:  # then a group of query heads may be split between ranks
+            key, value = _repeat_heads(key, heads), _repeat_heads(value, heads)
+        parts = (_scatter_heads(part, ranks).split(lengths, 1) for part in (query, key, value))
+        # cuDNN's kernel would be planned anew for each length of an example.
+        is_packed = packed_seq_params is not None
+        with sdpa_kernel(_SDPA_WITHOUT_CUDNN) if is_packed else nullcontext():
+            outputs = [self._attend(*example) for example in zip(*parts, strict=True)]
+        return _gather_heads(torch.cat(outputs, 1))[:, :, :heads].flatten(2)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """One example, as [context ranks, positions, batch, heads, head_dim], right-padded."""
+        ranks, heads = len(query), query.shape[3]
+        query, key, value = (
+            _repeat_heads(_in_order(part), heads).permute(1, 2, 0, 3)
+            for part in (query, key, value)
+        )
+        dropout = self.config.attention_dropout if self.training else 0.0
+        # Tensor ranks hold different heads, so each draws from a stream of its own.
+        with tensor_parallel.get_cuda_rng_tracker().fork() if dropout else nullcontext():
+            output = scaled_dot_product_attention(
+                query, key, value, dropout_p=dropout, is_causal=True
+            )
+        return _by_rank(output.permute(2, 0, 1, 3), ranks)
+
+
+def _repeat_heads(part: Tensor, heads: int) -> Tensor:
+    return part if part.shape[2] == heads else part.repeat_interleave(heads // part.shape[2], 2)
+
+
+def _scatter_heads(part: Tensor, ranks: int) -> Tensor:
+    """Every context rank's positions, for this rank's heads. Heads of zeros even out the shares."""
+    if ranks == 1:
+        return part[None]
+    part = pad(part, (0, 0, 0, -part.shape[2] % ranks))
+    return _all_to_all(part.unflatten(2, (ranks, -1)).movedim(2, 0))
+
+
+def _gather_heads(part: Tensor) -> Tensor:
+    return part[0] if len(part) == 1 else _all_to_all(part).movedim(0, 2).flatten(2, 3)
+
+
+def _all_to_all(part: Tensor) -> Tensor:
+    return tensor_parallel.all_to_all(parallel_state.get_context_parallel_group(), part)
+
+
+def _in_order(part: Tensor) -> Tensor:
+    """Join the context ranks' positions in the order of the sequence.
+
+    Of 2·CP chunks, `ContextBatch` gives rank r the r-th from the start and the r-th from the end.
+    """
+    if len(part) == 1:
+        return part[0]
+    early, late = part.chunk(2, 1)
+    return torch.cat([early, late.flip(0)]).flatten(0, 1)
+
+
+def _by_rank(whole: Tensor, ranks: int) -> Tensor:
+    """The inverse of `_in_order`."""
+    if ranks == 1:
+        return whole[None]
+    early, late = whole.unflatten(0, (2, ranks, -1))
+    return torch.cat([early, late.flip(0)], 1)

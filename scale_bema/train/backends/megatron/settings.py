@@ -8,8 +8,15 @@ from typing import Any, Literal
 from scale_bema.engines.megatron.architecture import DENSE_TYPES, Architecture, unsupported_feature
 from scale_bema.errors import InputError, UnsupportedError
 from scale_bema.parallel.layout import Layout
-from scale_bema.train.backends.base import BackendSettings, TrainBackend
-from scale_bema.train.settings import ResolvedSettings, Settings
+from scale_bema.train.backends.base import BackendSettings
+from scale_bema.train.settings import Settings
+
+_PARALLEL_SIZES = (
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "virtual_pipeline_model_parallel_size",
+    "context_parallel_size",
+)
 
 
 @dataclass(kw_only=True)
@@ -103,6 +110,7 @@ class MegatronSettings(BackendSettings):
         hidden, columns = shape.hidden_size, shape.intermediate_size
         queries = shape.heads * shape.head_dim
         qkv = queries + 2 * shape.kv_heads * shape.head_dim
+        # In one layer: the weights that tensor ranks split, and those that each of them holds.
         split = hidden * (qkv + queries + 3 * columns)
         split += shape.qkv_bias * qkv + shape.mlp_bias * 2 * columns
         replicated = hidden * (2 + shape.attention_output_bias + shape.mlp_bias)
@@ -119,13 +127,6 @@ class MegatronSettings(BackendSettings):
         unused = ("ScoredBatch",) if layout.pipeline > 1 else ("ScoredBatch", "StageActivation")
         return field.group != "global" and field.cls not in unused
 
-    def build(
-        self, settings: ResolvedSettings, source: str, model_config: Any, longest: int
-    ) -> TrainBackend:
-        from scale_bema.train.backends.megatron.backend import MegatronBackend
-
-        return MegatronBackend(settings, self, source, model_config, longest)
-
     def padded_vocab_size(self, vocab_size: int) -> int:
         multiple = self.make_vocab_size_divisible_by * self.tensor_model_parallel_size
         return -(-vocab_size // multiple) * multiple
@@ -133,27 +134,6 @@ class MegatronSettings(BackendSettings):
     def smallest_model(self) -> tuple[int, int]:
         layers = self.pipeline_model_parallel_size * self.chunks_per_rank
         return layers, max(1, self.tensor_model_parallel_size)
-
-
-_PARALLEL_SIZES = (
-    "tensor_model_parallel_size",
-    "pipeline_model_parallel_size",
-    "virtual_pipeline_model_parallel_size",
-    "context_parallel_size",
-)
-
-
-def _trainable(config: Any) -> Architecture:
-    """The trainer builds fewer kinds of model than the hook exports."""
-    # These kinds of scaling change only the frequencies, and so fit Megatron's plain rotary layer.
-    feature = unsupported_feature(config, DENSE_TYPES, ("default", "linear", "llama3"))
-    if feature or (model := Architecture.of(config)).windows:
-        raise UnsupportedError(
-            f"The Megatron engine cannot run a model with {feature or 'sliding-window attention'}. "
-            f"It runs dense {', '.join(DENSE_TYPES)} models; `--engine deepspeed` runs any causal "
-            f"LM."
-        )
-    return model
 
 
 def uses_transformer_engine(
@@ -176,6 +156,19 @@ def uses_transformer_engine(
     if obstacle:
         raise UnsupportedError(f"{obstacle} needs transformer_impl=local.")
     return True
+
+
+def _trainable(config: Any) -> Architecture:
+    """Raises unless the trainer can build the model. The hook exports more kinds than that."""
+    # These kinds of scaling change only the frequencies, and so fit Megatron's plain rotary layer.
+    feature = unsupported_feature(config, DENSE_TYPES, ("default", "linear", "llama3"))
+    if feature or (model := Architecture.of(config)).windows:
+        raise UnsupportedError(
+            f"The Megatron engine cannot run a model with {feature or 'sliding-window attention'}. "
+            f"It runs dense {', '.join(DENSE_TYPES)} models; `--engine deepspeed` runs any causal "
+            f"LM."
+        )
+    return model
 
 
 def _layout_errors(settings: MegatronSettings, world_size: int, model: Architecture) -> list[str]:

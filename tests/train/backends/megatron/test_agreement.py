@@ -1,13 +1,10 @@
 """From the same weights and data, every layout trains what one process of plain torch does."""
 
-from importlib.util import find_spec
-
 import pytest
 import torch
 import transformers
 
 from tests.engines.megatron.launch import launch
-from tests.ranks import run_ranks
 from tests.train.backends.megatron import runs
 
 pytestmark = pytest.mark.slow
@@ -19,9 +16,6 @@ DISTRIBUTED = {"use_distributed_optimizer": True}
 OVERLAP = DISTRIBUTED | {"overlap_grad_reduce": True, "overlap_param_gather": True}
 
 LAYOUTS = {
-    "one-rank": (1, {"make_vocab_size_divisible_by": 1, "recompute_granularity": "selective"}),
-    "tp2": (2, TP2),
-    "pp2": (2, PP2),
     "tp2-pp2": (4, TP2 | PP2),
     "tp2-dp2-distributed": (4, TP2 | DISTRIBUTED),
     "pp2-virtual-dp2-overlap": (4, PP2 | VIRTUAL | OVERLAP | {"activation_checkpointing": True}),
@@ -52,15 +46,10 @@ def _timeout_of_megatrons_groups(argv):
     return backend.options._timeout.total_seconds()
 
 
-def test_megatrons_groups_wait_as_long_as_the_run_says(llama, data, tmp_path):
-    argv = runs.flags(llama, data, tmp_path, steps=1, distributed_timeout_minutes=1.5)
+def test_one_rank_whose_groups_wait_as_long_as_the_run_says(llama, data, reference, tmp_path):
+    settings = {"make_vocab_size_divisible_by": 1, "recompute_granularity": "selective"}
+    argv = runs.flags(llama, data, tmp_path, distributed_timeout_minutes=1.5, **settings)
     assert launch(1, _timeout_of_megatrons_groups, argv) == [90]
-
-
-@pytest.mark.skipif(find_spec("deepspeed") is None, reason="DeepSpeed is not installed")
-def test_zero3(llama, data, reference, tmp_path):
-    argv = runs.flags(llama, data, tmp_path, "deepspeed", zero_stage=3)
-    run_ranks(2, runs.train, argv, preload="tests.engines.deepspeed.preload")
     assert_agrees(tmp_path, reference)
 
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from scale_bema.errors import CheckpointError, InputError
 from scale_bema.sharding.shard import Shard
-from scale_bema.train.backends.megatron.model import read_into
+from scale_bema.train.backends.megatron.model import load_pretrained
 from tests.engines.megatron.launch import launch
 from tests.train.backends.megatron import runs
 
@@ -18,7 +18,7 @@ WHOLE = torch.arange(24.0).view(4, 6)
 
 def read(folder, key="a", shape=(4, 6), tied=False):
     local = torch.zeros(8)
-    read_into([(Shard(key, shape, (1, 2), (2, 3), start=2), local)], str(folder), tied=tied)
+    load_pretrained([(Shard(key, shape, (1, 2), (2, 3), start=2), local)], str(folder), tied=tied)
     return local.tolist()
 
 

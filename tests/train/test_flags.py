@@ -1,21 +1,18 @@
 """`--help`, and what a wrong name is answered with."""
 
 import re
-from dataclasses import dataclass, field
 
 import pytest
 
 from scale_bema.errors import InputError
-from scale_bema.train import config, help
-from scale_bema.train import help as trainer_help
-from scale_bema.train.config import BACKENDS, parse_config
-from scale_bema.train.help import suggestion
+from scale_bema.train.config import parse_config
+from scale_bema.train.flags import FOREIGN_NAMES, TYPES, format_help
 
 
-def test_no_option_lacks_a_description():
-    options = list(trainer_help.options(BACKENDS.values()))
-    assert [o.name for o in options] == [n.removesuffix(".enabled") for n in config._TYPES]
-    assert [option.name for option in options if len(option.description.split()) < 2] == []
+def test_every_setting_is_in_the_help_with_a_description():
+    entries = re.split(r"^  --", format_help(), flags=re.MULTILINE)[2:]  # after --config
+    assert [entry.split()[0] for entry in entries] == [n.removesuffix(".enabled") for n in TYPES]
+    assert [entry for entry in entries if not re.match(r"\S+ \S+\s+(?!None|Default)", entry)] == []
 
 
 @pytest.mark.parametrize("flags", ["--help", "--engine megatron -h", "--engine=deepspeed --help"])
@@ -40,32 +37,6 @@ def test_help_shows_each_option_in_its_group(flags, capsys):
         assert title in found
 
 
-@dataclass
-class Gadget:
-    """A new group."""
-
-    enabled: bool = False
-    """Use 100% of it."""
-
-
-@dataclass
-class Grown:
-    """Settings."""
-
-    lr: float = 0
-    """The rate."""
-    nesterov: bool = False
-    """Look ahead."""
-    gadget: Gadget = field(default_factory=Gadget)
-
-
-def test_new_settings_need_no_entry_in_the_help(monkeypatch):
-    monkeypatch.setattr(trainer_help, "Settings", Grown)
-    text = " ".join(trainer_help.format_help([]).split())
-    assert "loss: --lr X The rate. Default: 0. --nesterov true|false Look ahead." in text
-    assert "A new group: --gadget true|false Use 100% of it. Default: false." in text
-
-
 @pytest.mark.parametrize(
     ("name", "answer"),
     [
@@ -83,7 +54,12 @@ def test_new_settings_need_no_entry_in_the_help(monkeypatch):
         ("data.max_seq_length", "Did you mean data.max_length?"),
         ("bema_update_freq", "Did you mean bema.update_freq?"),
         ("bema.freq", "Did you mean bema.update_freq?"),
-        ("batch_size", "Did you mean micro_batch_size or global_batch_size?"),
+        ("batch_size", "Did you mean micro_batch_size or global_batch_size or"),
+        ("num_train_epochs", "Did you mean epochs?"),
+        ("lora_r", "Did you mean lora.r?"),
+        ("lora.lora_alpha", "Did you mean lora.alpha?"),
+        ("use_peft", "Did you mean lora?"),
+        ("data.seed", "Did you mean seed?"),
         ("data", "Did you mean data.train?"),
         ("LR", "Did you mean lr?"),
         ("sede", "Did you mean seed?"),
@@ -102,25 +78,10 @@ def test_a_wrong_flag_or_key_gets_the_right_suggestion(name, answer, tmp_path):
             parse_config(flags)
 
 
-@pytest.mark.parametrize(
-    ("name", "meant"),
-    [
-        ("num_train_epochs", "epochs"),
-        ("lora_r", "lora.r"),
-        ("lora_target_modules", "lora.target_modules"),
-        ("lora.lora_alpha", "lora.alpha"),
-        ("use_peft", "lora"),
-    ],
-)
-def test_only_settings_that_exist_are_suggested(name, meant):
-    known = ["epochs", "lora.enabled", "lora.r", "lora.alpha", "lora.target_modules"]
-    assert suggestion(name, known, 0.75) == f"Did you mean {meant}?"
-    assert suggestion(name, ["steps"], 0.75) is None
-
-
-def test_no_foreign_spelling_is_a_setting_and_each_note_has_its_spelling():
-    noted = {name for names in help._NOTES for name in names.split()}
-    assert noted <= help._OURS.keys() - config._TYPES.keys() == help._OURS.keys()
+def test_a_foreign_name_is_no_setting_and_points_to_one():
+    settings = {name.removesuffix(".enabled") for name in TYPES}
+    assert not settings & FOREIGN_NAMES.keys()
+    assert set(re.findall(r"Did you mean (\S+)\?", " ".join(FOREIGN_NAMES.values()))) <= settings
 
 
 def test_a_groups_name_stands_for_its_switch():
