@@ -63,6 +63,7 @@ def _has_loss(example: Example) -> np.ndarray:
 
 
 def _marked(example: Example, tokenizer: Any) -> str:
+    """The example's text, with « and » around the tokens that have a loss."""
     text, end, shown = "", 0, 0
     for has_loss, run in groupby(_has_loss(example)):
         end += len(list(run))

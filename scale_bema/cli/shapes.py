@@ -22,6 +22,7 @@ from scale_bema.train.settings import DTYPE_NAMES
 UNKNOWN_LENGTH = 1024
 """Shown if neither the settings nor the model give a length."""
 _FROM_THE_MODEL = ("hidden_size", "local_vocab", "chunk_len")
+"""The dimensions that are shown by name if the model's config cannot be fetched."""
 
 
 def main(argv: list[str]) -> int:
@@ -35,6 +36,7 @@ def main(argv: list[str]) -> int:
     limit = LengthLimit(config.data.max_length, max_positions(model)).tokens or UNKNOWN_LENGTH
     seq_len = limit if args.seq_len is None else args.seq_len
     response_len = seq_len // 2 if args.response_len is None else args.response_len
+
     batching = Batching.of(config, data_rank=0, obstacle=None)
     max_tokens = batching.budget(seq_len) if config.packing else None
     vocab_size = config.backend.padded_vocab_size(text.vocab_size)
@@ -52,6 +54,7 @@ def main(argv: list[str]) -> int:
         width_multiple=batching.width_multiple,
         chunk_len=chunk_len(vocab_size // layout.tensor),
     )
+
     packing = f" Packed into micro-batches of up to {max_tokens} tokens." if max_tokens else ""
     print(
         f"{config.describe_engine()}. Longest row: seq_len={seq_len}, "

@@ -37,11 +37,11 @@ class _RankFailed(Exception):
 def read_data(
     config: RunConfig,
     model_config: Any,
-    start: Resume,
+    resume: Resume,
     signals: StopSignals,
     say: Callable[[str], None],
 ) -> tuple[Any, Data, DataConfig]:
-    """The tokenizer, data and data settings of a run that goes on from `start`. A collective.
+    """The tokenizer, data and data settings of a new or resumed run. A collective.
 
     After a stop signal it marks the run's folder as stopped, and raises `Interrupted`.
     """
@@ -54,7 +54,7 @@ def read_data(
         return _load_in_turns(loader, signals, say).weighted(settings)
 
     try:
-        data, settings = _load_for_resume(start, config.data, load)
+        data, settings = _load_for_resume(resume, config.data, load)
     except Interrupted:
         folder = output_dir(config)
         # Without its config file, the next launch would not take the folder for this trainer's.
@@ -73,27 +73,27 @@ def read_data(
 
 
 def _load_for_resume(
-    start: Resume, given: DataConfig, load: Callable[..., Data]
+    resume: Resume, given: DataConfig, load: Callable[..., Data]
 ) -> tuple[Data, DataConfig]:
     """The data, and the settings with which it was read.
 
     If it is the checkpoint's data, it keeps that run's `max_length`. Other data, under
     `--resume_from`, does not. Either way, the rows that the run held out stay held out.
     """
-    if not start.saved:
+    if not resume.saved:
         return load(given), given
-    record = start.saved.run
+    record = resume.saved.run
     earlier = Earlier(record.data.partition(WEIGHTED)[0], record.held_out_rows)
-    as_before = replace(given, max_length=given.max_length or start.max_length())
+    as_before = replace(given, max_length=given.max_length or resume.max_length())
     try:
         data = load(as_before)  # A run that never changed its data finds its split in the cache.
         if data.fingerprint != record.data:
             data = load(as_before, earlier)
-        if start.own or data.fingerprint == record.data:
+        if resume.own or data.fingerprint == record.data:
             return data, as_before
     except InputError as error:
-        if start.own:
-            raise InputError(f"{error} {how_to_change_data(start.saved)}") from error
+        if resume.own:
+            raise InputError(f"{error} {how_to_change_data(resume.saved)}") from error
     return load(given, earlier), given
 
 

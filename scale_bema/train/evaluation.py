@@ -32,7 +32,6 @@ from scale_bema.train.settings import ResolvedSettings
 PROMPTS_PER_RANK = 16
 GSM8K_MARKER = "####"
 
-
 _NUMBER = re.compile(r"(-?)\$?((?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)\.?")
 
 

@@ -188,20 +188,22 @@ def _suggestion(name: str, cutoff: float) -> str:
     flat, without_section = name.replace(".", "_"), name.rpartition(".")[2]
     settings = [setting.removesuffix(".enabled") for setting in TYPES]
     ours = {setting.replace(".", "_"): f"Did you mean {setting}?" for setting in settings}
-    if hint := ours.get(flat) or FOREIGN_NAMES.get(flat) or FOREIGN_NAMES.get(without_section):
-        return hint
 
-    # A part of a name, such as max_length, batch_size or warmup.
+    # A whole name, ours or another trainer's. The match must be close, since Transformers has many
+    # names that are alike and mean different things.
+    hints = ours | FOREIGN_NAMES
+    for spelling in (flat, without_section):
+        if close := get_close_matches(spelling, hints, cutoff=0.85):
+            return hints[close[0]]
+
+    # Some of a name's words, such as max_length, batch_size or warmup.
     words = set(flat.split("_"))
     wider = [setting for setting in settings if words <= set(re.split("[._]", setting))]
     if 1 <= len(wider) <= 3:
         return f"Did you mean {' or '.join(wider)}?"
 
-    # A typo, or the wrong section. Transformers has many names that are alike and mean different
-    # things, so a match with one of those must be close.
+    # A larger typo in one of ours, with or without its section.
     ours = {s.rpartition(".")[2]: f"Did you mean {s}?" for s in reversed(settings)} | ours
-    hints = ours | FOREIGN_NAMES
-    close = [without_section] if without_section in ours else []
-    close += get_close_matches(flat, hints, cutoff=0.85)
-    close += get_close_matches(flat, ours, cutoff=cutoff)
-    return hints[close[0]] if close else "--help lists them."
+    close = get_close_matches(flat, ours, cutoff=cutoff)
+    close += get_close_matches(without_section, ours, cutoff=cutoff)
+    return ours[close[0]] if close else "--help lists them."

@@ -62,8 +62,8 @@ class Loop:
         signalled = self.step()
         if signalled or stop_at <= job.step < config.steps:
             raise Interrupted
-        # Weights that overflow must not push good checkpoints out of retention.
         last = job.step == config.steps
+        # No save after a skipped step: weights that overflow must not displace good checkpoints.
         if last or (self._due(config.save_every) and not self._skips):
             self._save(blocking=last)
         if not last:  # `run` makes the last evaluation, outside training's progress bar

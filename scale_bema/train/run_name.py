@@ -2,6 +2,8 @@
 
 The name is a hash of the settings that the user gave, so no new setting or changed default alters
 it. Settings that are free to change at a resume, such as the layout and `steps`, are left out.
+`epochs` counts, so that runs of different epochs can stand side by side, and so does `data.eval`,
+since it decides which rows are left to train on.
 """
 
 import hashlib
@@ -23,8 +25,8 @@ _DATA_SETTINGS = (*KEY_SETTINGS, "max_length", "weights")
 _FEATURES = ("bema", "lora")
 """Whether each is on counts in the name, whichever setting turned it on."""
 
-# An older run must agree in the settings that were given, and in these. Not in the three whose
-# defaults follow the hardware or the length of the run.
+# A run under an older name counts as the same if it agrees in the given settings and in these. The
+# three that are taken out have defaults that follow the hardware or the length of the run.
 _ALWAYS_COMPARED = {*FIXED_ON_RESUME, *_FEATURES, "data.train", "resume_from"}
 _ALWAYS_COMPARED -= {"precision", "global_batch_size", "lr_warmup_iters"}
 # A config.yaml holds these in another form than they are given in.

@@ -20,7 +20,6 @@ from scale_bema.provenance import SnapshotConfig
 Precision = Literal["fp32", "bf16", "fp16"]
 DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
-
 FIXED_ON_RESUME = (
     *("engine", "model", "precision", "seed", "global_batch_size", "clip_grad", "weight_decay"),
     *("lr", "min_lr", "lr_decay_style", "lr_warmup_iters", "adam_beta1", "adam_beta2", "adam_eps"),
@@ -35,15 +34,12 @@ MUTUALLY_EXCLUSIVE = {
 }
 """Pairs of settings that give the same quantity: one relative to the run, and one directly."""
 
-
 ALL_LINEAR = "all-linear"
 MAX_LORA_RANK = 4096
 MAX_LORA_ALPHA = 2**20
 MAX_PROFILED_STEPS = 1000
 
-
 _AVERAGE_SETTINGS = [setting.name for setting in fields(BEMAConfig)]
-
 
 # Names of settings, the test that their values must pass, and that test in words.
 _RANGES: list[tuple[str, Any, str]] = [

@@ -181,6 +181,7 @@ def _build_engine(
     model_config: Any,
     notes: list[str],
 ) -> Any:
+    """Load the pretrained model `source`, and wrap it with its optimizer in an engine."""
     cpu.prepare()
     deepspeed.logger.setLevel(logging.WARNING)
     # DeepSpeed's older names for collectives would otherwise be reported on every call.

@@ -37,7 +37,6 @@ _NEED_TORCH = {
     "optimizer.params.foreach": False,
 }
 
-
 # The op of each optimizer: on the device, and with the masters offloaded to the host.
 _OPS = {
     "Adam": ("FusedAdam", "CPUAdam"),
