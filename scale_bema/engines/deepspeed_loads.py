@@ -1,6 +1,7 @@
-"""Noting which checkpoint a DeepSpeed engine loads, so that a later `attach` finds its state.
+"""Recording which checkpoint a DeepSpeed engine loads, so that a later `attach` finds its state.
 
-The engine keeps no record of that. Nothing here imports DeepSpeed: it waits until the program does.
+The engine keeps no such record, so `import scale_bema` wraps its `load_checkpoint`. This module is
+outside `engines.deepspeed` because it must not import DeepSpeed: it waits until the program does.
 """
 
 import functools
@@ -14,8 +15,9 @@ _ENGINE = "deepspeed.runtime.engine"
 
 
 def start_noting() -> None:
+    """Record every load from now on, whether or not DeepSpeed has been imported yet."""
     if _ENGINE in sys.modules:
-        _note_loads(sys.modules[_ENGINE].DeepSpeedEngine)
+        _record_loads(sys.modules[_ENGINE].DeepSpeedEngine)
     else:
         sys.meta_path.insert(0, _AfterImport())
 
@@ -26,7 +28,7 @@ def loaded_folder(engine: Any) -> Path | None:
     return folder if step == engine.global_steps else None
 
 
-def _note_loads(engine_class: Any) -> None:
+def _record_loads(engine_class: Any) -> None:
     load = engine_class.load_checkpoint
 
     @functools.wraps(load)
@@ -40,18 +42,18 @@ def _note_loads(engine_class: Any) -> None:
 
 
 class _AfterImport:
-    """An import finder that leaves the finding to the others."""
+    """An import hook that wraps the engine's class as soon as its module has run."""
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
         if name != _ENGINE:
             return None
-        sys.meta_path.remove(self)
+        sys.meta_path.remove(self)  # so that the usual finders do the finding
         spec: Any = find_spec(name)
         execute = spec.loader.exec_module
 
         def exec_module(module: Any) -> None:
             execute(module)
-            _note_loads(module.DeepSpeedEngine)
+            _record_loads(module.DeepSpeedEngine)
 
         spec.loader.exec_module = exec_module
         return spec

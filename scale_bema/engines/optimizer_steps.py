@@ -1,21 +1,29 @@
-"""The step signal of torch optimizers. Three rules say what a step is:
+"""The step signal for torch optimizers: which calls of `optimizer.step()` make a training step.
 
-1. It ends when each optimizer of the step before has stepped, and any wrapper has returned.
-2. An optimizer that `attach` was not given counts if it first steps after the second step, or has
-   the given ones' weights and more. Others take turns with them, as a critic's or an inner loop's.
-3. A step waits no longer for the others when a given optimizer has repeated itself `_PATIENCE`
-   times in it, or when a new one repeats itself at all.
+With one optimizer, each call is a step. `StepWatcher.after` then calls the listener's `after_step`
+(in `hook/listener.py`), which updates the average. A loop may also have several optimizers, or
+replace them, and then these rules apply:
+
+1. The main optimizers are those that `attach` was given, and their successors.
+2. Another optimizer of the model is a successor if it first steps after training step 2, or if it
+   holds all of the given ones' weights and more. Otherwise it is auxiliary, as a critic's or an
+   inner loop's is, and it never ends a step.
+3. A step ends when each main optimizer of the previous step has stepped again. A newcomer may step
+   in place of those whose weights it holds.
+4. A step stops waiting for the missing ones at the 20th repeated call of a given optimizer, or at
+   the first of a successor.
+5. If a wrapper such as Lookahead made the last call, the step ends when its own `step` returns.
+
+Every rank applies the rules to its own optimizers, without communication.
 """
 
 import functools
 import inspect
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from types import MethodType
-from typing import Any, Protocol
-from unittest.mock import patch
+from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -25,209 +33,177 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from scale_bema.callers import called_by
+from scale_bema.engines import optimizer_state
 from scale_bema.errors import UnsupportedError, UsageError
 from scale_bema.sharding.adapter import Adapter, Listener
-from scale_bema.sharding.shard import local
 
-# JOINED engines.optimizer_hooks:
-# Hearing of the `step` calls of every torch optimizer, and of wrappers around them.
-
+_MAX_REPEATS = 20
+"""See rule 4."""
 _PLAIN_WRAPPERS = ("accelerate.", "lightning", "pytorch_lightning.")
-"""The packages whose wrappers of an optimizer never move a weight."""
+"""The packages whose optimizer wrappers never move a weight, so that rule 5 can ignore them."""
+
+_Weights = frozenset[int]
+"""The ids of an optimizer's parameters."""
+_Key = int | _Weights
+"""A given optimizer's index, or another one's weights: a loop may rebuild it at every step."""
+
+_watchers: WeakSet["StepWatcher"] = WeakSet()
 
 
-class Watcher(Protocol):
-    given: Sequence[Any]
-    """The optimizers that keep this watcher alive."""
+class StepWatcher:
+    """Hears the calls of every optimizer, and reports one model's steps to `listener`."""
 
-    def before(self, optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> None: ...
-    def after(self, optimizer: Any, *_: Any) -> None: ...
-    def catch_up(self) -> None: ...
-    def loaded(self, optimizer: Any) -> None: ...
+    def __init__(
+        self,
+        adapter: Adapter,
+        given: Sequence[Any],
+        listener: Listener,
+        prepare: Callable[[], None] = lambda: None,
+    ) -> None:
+        """It listens until `adapter` disconnects. `prepare` runs before each optimizer's step."""
+        self.given, self._listener, self._prepare = given, listener, prepare
+        self._modules = adapter.modules
+        self._successors: WeakSet[Optimizer] = WeakSet()
+        self._auxiliary: set[_Weights] = set()
+        self._steps = self._most_calls_in_a_step = 0
+        self._autograd_mark = optimizer_state.autograd_mark()
 
+        # The present step: the main optimizers that it waits for, and those that have stepped.
+        self._awaited: dict[_Key, _Weights] = dict(enumerate(map(_weights, given)))
+        self._stepped: dict[_Key, _Weights] = {}
+        self._calls = self._repeats = 0
 
-_watchers: WeakSet[Watcher] = WeakSet()
+        # The calls that have begun, by the optimizer's id, and what to report of the last one.
+        self._running: dict[int, _Weights] = {}
+        self._skipped: torch.Tensor | None = None
+        self._idle = False
 
+        _install_hooks(self, adapter.on_disconnect)
 
-def connect(watcher: Watcher, undo: ExitStack) -> None:
-    for optimizer in watcher.given:
-        # Hooks where there are any: LR schedulers and Accelerate replace `optimizer.step`.
-        if _has_hooks(optimizer):
-            undo.enter_context(optimizer.register_step_pre_hook(watcher.before))
-            undo.enter_context(optimizer.register_step_post_hook(watcher.after))
-            undo.enter_context(optimizer.register_load_state_dict_post_hook(watcher.loaded))
+    @torch.compiler.disable
+    def before(self, optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+        """An optimizer's `step` begins. `args` starts with the optimizer itself."""
+        optimizer = self._credited_to(optimizer)
+        self._running.pop(id(optimizer), None)  # left behind if its last call raised
+        weights = _weights(optimizer)
+        if optimizer not in self.optimizers and self._is_unrelated(weights):
+            return
+        closure = kwargs.get("closure") or (args[1:] and args[1])
+        if not closure and optimizer_state.is_dummy_step(optimizer, self._autograd_mark):
+            return
+        self._listener.refuse_in_swap("The optimizer's step")
+        refuse_graph_capture()
+
+        self.catch_up()
+        if self._key(optimizer, weights) in self._stepped:  # rule 4
+            self._repeats += 1
+            if self._repeats >= _MAX_REPEATS or optimizer not in self.given:
+                self._end_step(late=True)
+
+        self._prepare()
+        self._listener.before_step()
+        gradients = (parameter.grad for parameter in optimizer_state.parameters(optimizer))
+        self._idle = not closure and all(gradient is None for gradient in gradients)
+        self._running[id(optimizer)] = weights
+
+    @torch.compiler.disable
+    def after(self, optimizer: Any, *_: Any) -> None:
+        """An optimizer's or a wrapper's `step` has returned."""
+        optimizer = self._credited_to(optimizer)
+        # A subclass's `step` that calls its parent's runs the hooks twice. Only the first counts.
+        weights = self._running.pop(id(optimizer), None)
+        if weights is not None and self._awaited:
+            self._record_call(optimizer, weights)
+        if not self._awaited and not _inside_a_wrapper():  # rules 3 and 5
+            self._end_step(late=False)
+
+    def _record_call(self, optimizer: Any, weights: _Weights) -> None:
+        # GradScaler calls a fused optimizer even after an overflow, and has it do nothing. A flag
+        # on a GPU is passed on unread, since reading it would wait for the device.
+        found_inf: Any = getattr(optimizer, "found_inf", None)
+        self._skipped = None if getattr(found_inf, "is_cpu", True) else found_inf
+        if self._skipped is None and found_inf:
+            return
+        self._calls += 1
+
+        if optimizer not in self.given:  # rule 2
+            may_succeed = self._steps >= 2 or weights > _weights(*self.given)
+            if not may_succeed or weights in self._auxiliary:
+                self._auxiliary.add(weights)
+                return
+            self._successors.add(optimizer)
+
+        key = self._key(optimizer, weights)  # rule 3
+        self._stepped[key] = weights
+        if key in self._awaited:
+            del self._awaited[key]
         else:
-            _replace_step(optimizer, _watched_step)
-    _watch_all_optimizers()
-    _watchers.add(watcher)
-    undo.callback(_watchers.discard, watcher)
+            self._awaited = {k: held for k, held in self._awaited.items() if not held <= weights}
 
+    def _end_step(self, *, late: bool) -> None:
+        """A step ends `late` if the loop has had control since its last call."""
+        self._awaited, self._stepped = self._stepped, {}
+        self._steps += 1
+        self._most_calls_in_a_step = max(self._most_calls_in_a_step, self._calls)
+        self._calls = self._repeats = 0
+        self._running.clear()  # an optimizer that wraps this one must not start the next step
+        self._autograd_mark = optimizer_state.autograd_mark()
+        if late:
+            self._listener.check_weights()  # the loop may have loaded others meanwhile
+        self._listener.after_step(self._skipped, idle=self._idle)
 
-def inside_a_wrapper() -> bool:
-    """Whether the `step` of something like an optimizer is running, and may yet move weights.
+    def catch_up(self) -> None:
+        """End a step that waits only for a wrapper, whose first return cannot be heard."""
+        if not self._awaited:
+            self._end_step(late=True)
 
-    From its next call on, watchers hear when that `step` returns.
-    """
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    steps = (f for f in frames if f.f_code.co_name == "step" and f.f_code.co_argcount)
-    wrappers = [
-        caller
-        for caller in (frame.f_locals.get(frame.f_code.co_varnames[0]) for frame in steps)
-        if all(hasattr(caller, name) for name in ("step", "param_groups", "__dict__"))
-        and not type(caller).__module__.startswith(_PLAIN_WRAPPERS)
-    ]
-    if wrappers and not _has_hooks(wrappers[-1]):
-        _replace_step(wrappers[-1], _surrounding_step)
-    return bool(wrappers)
+    def check(self) -> None:
+        """Raise if the present step has already taken more calls than two ordinary ones."""
+        if self._calls <= 2 * self._most_calls_in_a_step + 1:
+            return
+        given = _weights(*self.given)
+        critic_warms_up = not self._steps and all(map(given.isdisjoint, self._auxiliary))
+        if not critic_warms_up:
+            raise UsageError(
+                f"Optimizers have made {self._calls} steps while one that `attach` was given made "
+                f"none, so the average has missed them. Detach, and attach with the optimizers "
+                f"that train the model. `bema.state_dict()` carries the average over."
+            )
 
+    def loaded(self, optimizer: Optimizer) -> None:
+        """A given optimizer's `load_state_dict` has returned."""
+        if optimizer_state.has_trained(optimizer):
+            self._listener.optimizer_restored()
 
-def _replace_step(optimizer: Any, step: Callable[..., Any]) -> None:
-    """`step` refers to no watcher, so that a deep copy of the optimizer steps itself."""
-    if "_unwatched_step" not in vars(optimizer):
-        optimizer._unwatched_step = optimizer.step
-        optimizer.step = MethodType(step, optimizer)
+    @property
+    def optimizers(self) -> list[Any]:
+        """The main ones."""
+        return [*self.given, *self._successors]
 
+    def weights(self) -> _Weights:
+        """The parameters that any of the model's optimizers holds."""
+        return _weights(*self.optimizers).union(*self._auxiliary)
 
-def _has_hooks(optimizer: Any) -> bool:
-    """Only `Optimizer.__init__` installs them, which wrappers often leave out."""
-    return isinstance(optimizer, Optimizer) and "_zero_grad_profile_name" in vars(optimizer)
+    def is_schedule_free(self) -> bool:
+        return any(map(optimizer_state.is_schedule_free, self.optimizers))
 
+    def _key(self, optimizer: Any, weights: _Weights) -> _Key:
+        return self.given.index(optimizer) if optimizer in self.given else weights
 
-@torch.compiler.disable
-def _tell(event: str, optimizer: Any, *call: Any) -> None:
-    for watcher in list(_watchers):
-        if not (optimizer in watcher.given and _has_hooks(optimizer)):
-            getattr(watcher, event)(optimizer, *call)
+    def _credited_to(self, optimizer: Any) -> Any:
+        """Whose call this is. A given wrapper such as SAM may step its inner optimizer directly."""
+        if optimizer in self.given:
+            return optimizer
+        for wrapper in self.given:
+            holds_it = any(optimizer is value for value in vars(wrapper).values())
+            if holds_it and not _inside_a_wrapper():
+                return wrapper
+        return optimizer
 
-
-@functools.cache
-def _watch_all_optimizers() -> None:
-    register_optimizer_step_pre_hook(functools.partial(_tell, "before"))
-    register_optimizer_step_post_hook(functools.partial(_tell, "after"))
-
-
-def _watched_step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    _tell("before", optimizer, (optimizer, *args), kwargs)
-    result = optimizer._unwatched_step(*args, **kwargs)
-    _tell("after", optimizer)
-    return result
-
-
-def _surrounding_step(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-    """Of a wrapper whose calls are no steps in themselves."""
-    for watcher in list(_watchers):
-        watcher.catch_up()
-    result = wrapper._unwatched_step(*args, **kwargs)
-    _tell("after", wrapper)
-    return result
-
-
-# Or the wrapper's LR scheduler would warn that its own replacement of `step` is gone.
-vars(_surrounding_step)["_wrapped_by_lr_sched"] = True
-
-
-# JOINED engines.optimizer_state:
-# What a torch optimizer's state tells about the run.
-
-_UNCOUNTED_STEPS = 8
-"""Stands in for the count that SGD lacks. Building and loading a weight writes it less often."""
-
-
-def parameters(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def autograd_mark() -> int:
-    """A number that grows with each forward pass that records gradients."""
-    return torch._C._autograd._get_sequence_nr()
-
-
-def has_gradients(optimizer: Optimizer) -> bool:
-    return any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
-
-
-def is_dummy_step(optimizer: Optimizer, mark_of_last_step: int) -> bool:
-    """Whether the coming step only makes the optimizer allocate its state.
-
-    Such a step has a rate of 0 and gradients of 0. A warm-up's first step has that rate too, but
-    follows a forward pass, so its gradients are not read, which would wait for the device.
-    """
-    rates = (group.get("lr") for group in optimizer.param_groups)
-    if not all(getattr(rate, "is_cpu", True) and rate == 0 for rate in rates):
-        return False
-    if called_by("torch.distributed.checkpoint.state_dict", "_init_optim_state"):
-        return True
-    if getattr(optimizer, "state", None) or autograd_mark() != mark_of_last_step:
-        return False
-    gradients = [local(p.grad) for p in parameters(optimizer) if p.grad is not None]
-    return bool(gradients) and not any(map(torch.any, gradients))
-
-
-def has_trained(optimizer: Optimizer) -> bool:
-    """Whether the optimizer has more state than a dummy step leaves."""
-    return any(_steps(state) > 1 for state in optimizer.state.values())
-
-
-def was_restored(optimizer: Optimizer) -> bool:
-    """Whether the optimizer counts more steps than its weights have had in this process."""
-    states = [
-        state for state in getattr(optimizer, "state", {}).values() if isinstance(state, dict)
-    ]
-    written: list[Any] = [t for p in parameters(optimizer) for t in (p, local(p))]
-    if any(group.get("fused") for group in optimizer.param_groups):  # its writes are not counted
-        written = [state.get("step") for state in states]
-    writes = max((t._version for t in written if isinstance(t, torch.Tensor)), default=0)
-    return any(_steps(state) > writes for state in states)
-
-
-def _steps(state: Any) -> float:
-    if not isinstance(state, dict):
-        return 0
-    if "step" in state:
-        return float(state["step"])
-    momentum = state.get("momentum_buffer")
-    return _UNCOUNTED_STEPS if momentum is not None and local(momentum).any() else 0
-
-
-def is_schedule_free(optimizer: Any) -> bool:
-    holders = (vars(optimizer), *optimizer.param_groups)
-    return hasattr(optimizer, "eval") and any("train_mode" in holder for holder in holders)
-
-
-@contextmanager
-def deferring_mode_switches(optimizers: Sequence[Any]) -> Iterator[None]:
-    """Surround a swap, and put off the `eval()` and `train()` calls inside it until its end.
-
-    A schedule-free optimizer moves the weights in those, which are meant for the live ones.
-    """
-    calls: list[Callable[[], None]] = []
-    try:
-        with ExitStack() as undo:
-            for optimizer in optimizers:
-                for name in ("eval", "train") if is_schedule_free(optimizer) else ():
-                    method = getattr(optimizer, name)
-                    undo.enter_context(patch.object(optimizer, name, partial(calls.append, method)))
-            yield
-    finally:
-        for call in calls:
-            call()
-
-
-# JOINED engines.optimizer_steps:
-# The step signal of torch optimizers. Three rules say what a step is:
-#
-# 1. It ends when each optimizer of the step before has stepped, and any wrapper has returned.
-# 2. An optimizer that `attach` was not given counts if it first steps after the second step, or has
-#    the given ones' weights and more. Others take turns with them, as a critic's or an inner loop's.
-# 3. A step waits no longer for the others when a given optimizer has repeated itself `_PATIENCE`
-#    times in it, or when a new one repeats itself at all.
-
-_PATIENCE = 20
-
-Weights = frozenset[int]
-Role = int | Weights
-"""A given optimizer's index. Others are known by their weights, since loops rebuild them."""
+    def _is_unrelated(self, weights: _Weights) -> bool:
+        """Another model's optimizer, or one that adapts the averaged weights inside a swap."""
+        ours = (id(p) for module in self._modules for p in module.parameters())
+        return self._listener.in_swap or weights.isdisjoint(ours)
 
 
 def refuse_graph_capture() -> None:
@@ -238,142 +214,91 @@ def refuse_graph_capture() -> None:
         )
 
 
-class StepWatcher:
-    def __init__(
-        self,
-        adapter: Adapter,
-        given: Sequence[Any],
-        listener: Listener,
-        prepare: Callable[[Optimizer], None] = lambda _: None,
-    ) -> None:
-        """`prepare` runs before each optimizer's step."""
-        self.given, self._listener, self._prepare = given, listener, prepare
-        self._modules = adapter.modules
-        self._successors: WeakSet[Optimizer] = WeakSet()
-        self._taking_turns: set[Weights] = set()
-        self._running: dict[int, Weights] = {}
-        self._awaited: dict[Role, Weights] = dict(enumerate(map(_weights, given)))
-        self._stepped: dict[Role, Weights] = {}
-        self._steps = self._repeats = self._calls = self._most_calls = 0
-        self._skipped: torch.Tensor | None = None
-        self._idle = False
-        self._autograd_mark = autograd_mark()
-        adapter.step_watcher = self
-        connect(self, adapter.on_disconnect)
-
-    @property
-    def optimizers(self) -> list[Any]:
-        return [*self.given, *self._successors]
-
-    def is_schedule_free(self) -> bool:
-        return any(map(is_schedule_free, self.optimizers))
-
-    def weights(self) -> Weights:
-        """The parameters that any of the model's optimizers holds."""
-        return frozenset().union(*map(_weights, self.optimizers), *self._taking_turns)
-
-    def catch_up(self) -> None:
-        """Count a step that ended inside the first call of a wrapper."""
-        if not self._awaited:
-            self._count(late=True)
-
-    def check(self) -> None:
-        """Raise if training has gone on without the steps that count."""
-        if self._calls <= 2 * self._most_calls + 1:
-            return
-        given = self._given_weights()
-        critic_warms_up = not self._steps and all(map(given.isdisjoint, self._taking_turns))
-        if not critic_warms_up:
-            raise UsageError(
-                f"Optimizers have made {self._calls} steps while one that `attach` was given made "
-                f"none, so the average has missed them. Detach, and attach with the optimizers "
-                f"that train the model. `bema.state_dict()` carries the average over."
-            )
-
-    @torch.compiler.disable
-    def before(self, optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-        optimizer = self._stands_for(optimizer)
-        self._running.pop(id(optimizer), None)
-        weights = _weights(optimizer)
-        if optimizer not in self.optimizers and self._is_unrelated(weights):
-            return
-        closure = kwargs.get("closure") or (args[1:] and args[1])
-        if not closure and is_dummy_step(optimizer, self._autograd_mark):
-            return
-        self._listener.refuse_in_swap("The optimizer's step")
-        refuse_graph_capture()
-        role = self._role(optimizer, weights)
-        self._repeats += role in self._stepped
-        patience = _PATIENCE if optimizer in self.given else 1
-        if not self._awaited or (role in self._stepped and self._repeats >= patience):
-            self._count(late=True)
-        self._prepare(optimizer)
-        self._listener.before_step()
-        self._idle = not closure and not has_gradients(optimizer)
-        self._running[id(optimizer)] = weights
-
-    @torch.compiler.disable
-    def after(self, optimizer: Any, *_: Any) -> None:
-        optimizer = self._stands_for(optimizer)
-        # A subclass's `step` that calls its parent's runs the hooks twice.
-        weights = self._running.pop(id(optimizer), None)
-        if weights is not None and self._awaited:
-            self._note_step(optimizer, weights)
-        if not self._awaited and not inside_a_wrapper():
-            self._count(late=False)
-
-    def _note_step(self, optimizer: Any, weights: Weights) -> None:
-        # GradScaler calls a fused optimizer even after an overflow, and has it do nothing.
-        found_inf: Any = getattr(optimizer, "found_inf", None)
-        self._skipped = None if getattr(found_inf, "is_cpu", True) else found_inf
-        if self._skipped is None and found_inf:
-            return
-        self._calls += 1
-        role = self._role(optimizer, weights)
-        if optimizer not in self.given:
-            is_early = self._steps < 2 and not weights > self._given_weights()
-            if is_early or weights in self._taking_turns:
-                self._taking_turns.add(weights)
-                return
-            self._successors.add(optimizer)
-        self._stepped[role] = weights
-        if self._awaited.pop(role, None) is None:  # it stands in for those whose weights it has
-            self._awaited = {r: own for r, own in self._awaited.items() if not own <= weights}
-
-    def _count(self, *, late: bool) -> None:
-        self._awaited, self._stepped = self._stepped, {}
-        self._steps += 1
-        self._most_calls = max(self._most_calls, self._calls)
-        self._calls = self._repeats = 0
-        self._running.clear()  # an optimizer that wraps this one must not start the next step
-        self._autograd_mark = autograd_mark()
-        if late:
-            self._listener.check_weights()
-        self._listener.after_step(self._skipped, idle=self._idle)
-
-    def _stands_for(self, optimizer: Any) -> Any:
-        """A given wrapper, if the loop steps its inner optimizer by another way, as under SAM."""
-        for wrapper in () if optimizer in self.given else self.given:
-            holds_it = any(optimizer is value for value in vars(wrapper).values())
-            if holds_it and not inside_a_wrapper():
-                return wrapper
-        return optimizer
-
-    def _given_weights(self) -> Weights:
-        return frozenset().union(*map(_weights, self.given))
-
-    def _role(self, optimizer: Any, weights: Weights) -> Role:
-        return self.given.index(optimizer) if optimizer in self.given else weights
-
-    def _is_unrelated(self, weights: Weights) -> bool:
-        """Another model's optimizer, or one that adapts the averaged weights inside a swap."""
-        ours = (id(p) for module in self._modules for p in module.parameters())
-        return self._listener.in_swap or weights.isdisjoint(ours)
-
-    def loaded(self, optimizer: Optimizer) -> None:
-        if has_trained(optimizer):
-            self._listener.optimizer_restored()
+def _weights(*optimizers: Optimizer) -> _Weights:
+    return frozenset(id(p) for each in optimizers for p in optimizer_state.parameters(each))
 
 
-def _weights(optimizer: Optimizer) -> Weights:
-    return frozenset(map(id, parameters(optimizer)))
+# How the calls reach the watchers.
+
+
+def _install_hooks(watcher: StepWatcher, undo: ExitStack) -> None:
+    for optimizer in watcher.given:
+        # Hooks are safer than replacing `optimizer.step`, which LR schedulers and Accelerate do
+        # too. They also keep the watcher alive for as long as the optimizer.
+        if _has_hooks(optimizer):
+            undo.enter_context(optimizer.register_step_pre_hook(watcher.before))
+            undo.enter_context(optimizer.register_step_post_hook(watcher.after))
+            undo.enter_context(optimizer.register_load_state_dict_post_hook(watcher.loaded))
+        else:
+            _replace_step(optimizer, _step_with_hooks)
+    _install_global_hooks()
+    _watchers.add(watcher)
+    undo.callback(_watchers.discard, watcher)
+
+
+@functools.cache
+def _install_global_hooks() -> None:
+    """These bring the calls of the optimizers that `attach` was not given."""
+    register_optimizer_step_pre_hook(functools.partial(_notify, "before"))
+    register_optimizer_step_post_hook(functools.partial(_notify, "after"))
+
+
+@torch.compiler.disable
+def _notify(event: str, optimizer: Any, *call: Any) -> None:
+    for watcher in list(_watchers):
+        has_own_hook = optimizer in watcher.given and _has_hooks(optimizer)
+        if not has_own_hook:
+            getattr(watcher, event)(optimizer, *call)
+
+
+def _has_hooks(optimizer: Any) -> bool:
+    """Whether `step` calls torch's hooks. That takes `Optimizer.__init__`, which wrappers skip."""
+    return isinstance(optimizer, Optimizer) and "_zero_grad_profile_name" in vars(optimizer)
+
+
+def _inside_a_wrapper() -> bool:
+    """Whether the `step` of something like an optimizer is running, and may yet move weights.
+
+    An optimizer does not refer to its wrappers, so they are looked for on the call stack. If the
+    outermost has no hooks, its `step` is replaced, so that its later returns are heard.
+    """
+    wrappers = []
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        code = frame.f_code
+        if code.co_name != "step" or not code.co_argcount:
+            continue
+        caller = frame.f_locals.get(code.co_varnames[0])  # its `self`
+        is_optimizer = all(hasattr(caller, name) for name in ("step", "param_groups", "__dict__"))
+        if is_optimizer and not type(caller).__module__.startswith(_PLAIN_WRAPPERS):
+            wrappers.append(caller)
+    if wrappers and not _has_hooks(wrappers[-1]):
+        _replace_step(wrappers[-1], _wrapper_step)
+    return bool(wrappers)
+
+
+def _replace_step(optimizer: Any, step: Callable[..., Any]) -> None:
+    """`step` refers to no watcher, so that a deep copy of the optimizer steps itself."""
+    if "_unwatched_step" not in vars(optimizer):
+        optimizer._unwatched_step = optimizer.step
+        optimizer.step = MethodType(step, optimizer)
+
+
+def _step_with_hooks(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Replaces the `step` of a given optimizer that has no hooks."""
+    _notify("before", optimizer, (optimizer, *args), kwargs)
+    result = optimizer._unwatched_step(*args, **kwargs)
+    _notify("after", optimizer)
+    return result
+
+
+def _wrapper_step(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    """Replaces the `step` of a wrapper that `attach` was not given, for rule 5."""
+    for watcher in list(_watchers):
+        watcher.catch_up()
+    result = wrapper._unwatched_step(*args, **kwargs)
+    _notify("after", wrapper)
+    return result
+
+
+# Without this mark, the wrapper's LR scheduler would warn that its replacement of `step` is gone.
+vars(_wrapper_step)["_wrapped_by_lr_sched"] = True

@@ -12,38 +12,48 @@ from megatron.training import arguments, training
 from scale_bema.engines.megatron.cpu import patch_if_no_gpu
 from scale_bema.provenance.manifest import global_rank
 
-_SETTINGS = {
-    "distributed_backend": "gloo",
-    "transformer_impl": "local",
-    "no_persist_layer_norm": True,
-}
-# Besides every setting whose name ends in "_fusion".
+# Switches that need a GPU, besides all whose names end in "_fusion".
 _KERNELS = ("moe_grouped_gemm", "tp_comm_overlap", "use_flash_attn", "fused_residual_rmsnorm")
 _MONITORS = ("profile", "log_memory_to_tensorboard", "record_memory_history", "log_energy")
 
 
-def patch_pretrain() -> None:
-    """Call it before Megatron parses its flags."""
+def patch_pretrain(*, transformer_engine: bool = False) -> None:
+    """Call it before Megatron parses its flags.
+
+    Args:
+        transformer_engine: Keep its layers and its Adam, for a process that has stand-ins for their
+            kernels. Otherwise Megatron's local layers and torch's Adam are used.
+    """
     patch_if_no_gpu()
     training.initialize_megatron = partial(training.initialize_megatron, allow_no_cuda=True)
     training.set_jit_fusion_options = training.warmup_training_kernels = _nothing
     training.report_memory = _nothing
-    arguments.get_device_arch_version = lambda: 10  # for which no GPU setting is demanded
-    arguments.validate_args = partial(_validate_without_kernels, arguments.validate_args)
+    arguments.get_device_arch_version = lambda: 10  # for which Megatron demands no setting
+    arguments.validate_args = partial(
+        _validate_without_kernels, arguments.validate_args, transformer_engine
+    )
     cuda: Any = torch.cuda
     cuda.device_count = lambda: 1  # with none, Megatron leaves its random streams unseeded
     cuda.set_device = _nothing
     cuda.set_rng_state = lambda state, device=None: torch.set_rng_state(state)
     _allow_sequence_parallel_norms()
-    _allow_resuming_torch_adam()
+    if not transformer_engine:
+        _allow_resuming_torch_adam()
 
 
-def _validate_without_kernels(validate: Any, args: Namespace, defaults: dict[str, Any]) -> Any:
+def _validate_without_kernels(
+    validate: Any, transformer_engine: bool, args: Namespace, defaults: dict[str, Any]
+) -> Any:
     fused = [name for name, on in vars(args).items() if on is True and name.endswith("_fusion")]
     off = [*fused, *(name for name in (*_KERNELS, *_MONITORS) if getattr(args, name))]
     if args.use_pytorch_profiler and args.profile:  # unlike Nsight, it works here
         off.remove("profile")
-    vars(args).update(_SETTINGS | dict.fromkeys(off, False))
+    if not transformer_engine:
+        args.transformer_impl = "local"
+    elif args.moe_grouped_gemm:
+        off.remove("moe_grouped_gemm")
+    vars(args).update(dict.fromkeys(off, False))
+    args.distributed_backend, args.no_persist_layer_norm = "gloo", True
     args.async_ckpt_use_cpu_shm |= args.async_save  # otherwise its worker opens a CUDA context
     if global_rank() == 0:
         print(
@@ -55,7 +65,7 @@ def _validate_without_kernels(validate: Any, args: Namespace, defaults: dict[str
 
 
 def _allow_sequence_parallel_norms() -> None:
-    """Megatron's fallback norm refuses sequence parallelism, and lacks only a mark for it."""
+    """Megatron's fallback norm refuses sequence parallelism, though it lacks only a flag."""
     build = torch_norm.WrappedTorchNorm.__new__
 
     def marked(cls: type, config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -74,7 +84,7 @@ def _allow_resuming_torch_adam() -> None:
     describe, load = DistributedOptimizer.state_dict, DistributedOptimizer.load_state_dict
 
     def state_dict(self: Any) -> Any:
-        """A load asks for it before any step, and it asserts that there is a count."""
+        """A load calls this before any step, and Megatron asserts that there is a count."""
         adam = self.optimizer
         if adam.state:
             return describe(self)
@@ -86,7 +96,7 @@ def _allow_resuming_torch_adam() -> None:
             adam.state.clear()
 
     def load_state_dict(self: Any, state_dict: Any) -> None:
-        """It leaves all parameters one count, which a step would raise once for each."""
+        """Megatron gives all parameters one count tensor, which each of them would increment."""
         load(self, state_dict)
         for state in self.optimizer.state.values():
             state["step"] = state["step"].clone()

@@ -1,4 +1,4 @@
-"""The program: it checks what it can before the slow imports, and prints errors once."""
+"""The entry point: it checks what it can before the slow imports, and prints each error once."""
 
 import argparse
 import multiprocessing
@@ -15,7 +15,7 @@ from scale_bema.provenance.manifest import global_rank
 
 
 def main() -> None:
-    not_ours = set(multiprocessing.active_children())  # a fork inherits its parent's list
+    inherited = set(multiprocessing.active_children())  # a fork copies its parent's list
     try:
         check_megatron()
         set_connections(sys.argv[1:])  # before CUDA starts, which an import may cause
@@ -32,7 +32,7 @@ def main() -> None:
             time.sleep(5)  # rank 0 usually has the same error, and the launcher then ends this one
         print(f"error: {error}", file=sys.stderr, flush=True)
         sys.stdout.flush()
-        for worker in set(multiprocessing.active_children()) - not_ours:
+        for worker in set(multiprocessing.active_children()) - inherited:
             worker.kill()  # those of --async-save would stay behind
         os._exit(2)  # a clean exit could wait for ranks that are inside a collective
     except Exception as error:
@@ -43,15 +43,22 @@ def main() -> None:
 
 
 def set_connections(argv: Sequence[str]) -> None:
-    """Megatron demands one for tensor and context parallelism, unless a feature needs several."""
+    """Set CUDA_DEVICE_MAX_CONNECTIONS=1 where Megatron demands it, unless the user has set it.
+
+    That is under tensor and context parallelism, except with a feature that needs several.
+    """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for flag in ("--tensor-model-parallel-size", "--context-parallel-size"):
         parser.add_argument(flag, type=int, default=1)
     parser.add_argument("--pipeline-model-parallel-comm-backend", dest="backend")
-    several = ("--use-torch-fsdp2", "--use-megatron-fsdp", "--overlap-moe-expert-parallel-comm")
+    need_several = (
+        "--use-torch-fsdp2",
+        "--use-megatron-fsdp",
+        "--overlap-moe-expert-parallel-comm",
+    )
     args, others = parser.parse_known_args(argv)
     overlaps = args.tensor_model_parallel_size > 1 or args.context_parallel_size > 1
-    if overlaps and args.backend != "ucc" and not {*several} & {*others}:
+    if overlaps and args.backend != "ucc" and not {*need_several} & {*others}:
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 
 

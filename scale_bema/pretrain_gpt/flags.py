@@ -14,6 +14,7 @@ from scale_bema.averaging.placement import Offload
 from scale_bema.errors import InputError
 from scale_bema.provenance import SnapshotConfig
 
+# The parser of each of `BEMAConfig`'s settings.
 _TYPES = {
     field.name: field.type if field.type in (int, str) else float for field in fields(BEMAConfig)
 }
@@ -25,7 +26,7 @@ _SWITCHES = {
 
 
 def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    """Flags that are not given stay out of the namespace, which Megatron stores in checkpoints."""
+    """Megatron stores its namespace in checkpoints, so flags that are not given stay out of it."""
     add = parser.add_argument_group("BEMA", argument_default=argparse.SUPPRESS).add_argument
     add(
         "--keep-pretrained-iteration",
@@ -33,6 +34,7 @@ def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         help="Go on at the iteration and data position of --pretrained-checkpoint, and not at 0.",
     )
     add("--bema", action="store_true", help="Average the weights. The flags below need this one.")
+    # One flag for each setting of `BEMAConfig`, with the help from its docstring.
     described = {p.arg_name: p.description for p in parse_from_object(BEMAConfig).params}
     special: dict[str, dict[str, Any]] = {
         "update_freq": {
@@ -75,7 +77,7 @@ def callback_options(argv: Sequence[str]) -> dict[str, Any] | None:
     parser = add_flags(argparse.ArgumentParser(add_help=False, allow_abbrev=False))
     namespace, _ = parser.parse_known_args(argv)
     given = {name.removeprefix("bema_"): value for name, value in vars(namespace).items()}
-    given.pop("keep_pretrained_iteration", None)  # it is the entry's, and needs no --bema
+    given.pop("keep_pretrained_iteration", None)  # not for the callback, and needs no --bema
     if not given.pop("bema", False):
         # A flag such as --no-bema-tune only turns off what is off already.
         if unused := [name for name, value in given.items() if value is not False]:
@@ -89,7 +91,7 @@ def callback_options(argv: Sequence[str]) -> dict[str, Any] | None:
     for name, *pairs in given.pop("extra", []):
         if name in extra:
             raise InputError(f"--bema-extra names {name} twice.")
-        extra[name] = dict(_setting(name, pair) for pair in pairs)
+        extra[name] = dict(_extra_setting(name, pair) for pair in pairs)
     return {
         "config": AverageSet.from_json(settings | {"extra": extra}).main,
         "update_freq": update_freq,
@@ -100,7 +102,7 @@ def callback_options(argv: Sequence[str]) -> dict[str, Any] | None:
     }
 
 
-def _setting(average: str, pair: str) -> tuple[str, Any]:
+def _extra_setting(average: str, pair: str) -> tuple[str, Any]:
     name, _, value = pair.partition("=")
     name = name.replace("-", "_")
     try:

@@ -1,4 +1,7 @@
-"""Hands Megatron's own parser, builders and loss to its `pretrain`."""
+"""The training script: Megatron's own parser, builders and loss, handed to its `pretrain`.
+
+The forward step is written here, since it is the one part that Megatron's wheel lacks.
+"""
 
 from argparse import Namespace
 from collections.abc import Callable
@@ -21,176 +24,60 @@ from megatron.training.utils import is_first_or_last_pipeline_stage
 
 from scale_bema.integrations.megatron_lm import MegatronBEMACallback
 from scale_bema.integrations.megatron_lm.loop import TensorBoardCleaner
-from scale_bema.integrations.megatron_lm.records import lock_save_folder
-from scale_bema.pretrain_gpt import cpu, flags, repairs
-
-# JOINED pretrain_gpt.forward:
-# The forward step, the one part of GPT pre-training that Megatron's wheel lacks.
+from scale_bema.pretrain_gpt import cpu, flags, patches
 
 # The batch's keys, and the names of the same tensors in `GPTModel.forward`.
 _INPUTS = {"tokens": "input_ids"} | {
     key: key for key in ("labels", "loss_mask", "attention_mask", "position_ids")
 }
-_PACKING = ("cu_seqlens", "cu_seqlens_padded", "max_seqlen", "local_cp_size", "dynamic_cp_group")
-
-
-def forward_step(
-    loss_func: Callable, data_iterator: Any, model: Any, return_schedule_plan: bool = False
-) -> tuple[Any, Callable]:
-    timer = global_vars.get_timers()("batch-generator", log_level=2)
-    timer.start()
-    with training.stimer(bdata=True):
-        inputs = _next_inputs(data_iterator, model)
-    timer.stop()
-    with training.stimer:
-        output = (model.build_schedule_plan if return_schedule_plan else model)(**inputs)
-    return output, partial(loss_func, inputs["loss_mask"], model=model)
-
-
-def _next_inputs(data_iterator: Any, model: Any) -> dict[str, Any]:
-    """This rank's part of the next micro-batch, as the model's arguments."""
-    run = global_vars.get_run_config()
-    config, stage = run.model.transformer, utils.get_attr_wrapped_model(model, "vp_stage")
-    predicts_ahead = mtp_on_this_rank(
-        layout=config.pipeline_model_parallel_layout,
-        mtp_num_layers=config.mtp_num_layers,
-        ignore_virtual=False,
-        vp_stage=stage,
-        pp_group=mpu.get_pipeline_model_parallel_group(),
-    )
-    if config.sequence_packing_scheduler is not None:
-        values = get_batch_on_this_rank_for_sequence_packing(
-            data_iterator,
-            vpp_size=config.virtual_pipeline_model_parallel_size,
-            mtp_on_this_rank=predicts_ahead,
-            vp_stage=stage,
-            dynamic_cp=config.dynamic_context_parallel,
-            pg_collection=utils.get_attr_wrapped_model(model, "pg_collection"),
-            config=config,
-        )
-        names = (*_INPUTS.values(), "packed_seq_params", "padding_mask")
-        return dict(zip(names, values, strict=True))
-    # The middle stages need only the boundaries of packed sequences.
-    if not (is_first_or_last_pipeline_stage(stage) or predicts_ahead or run.data.has_cu_seqlens()):
-        return dict.fromkeys(_INPUTS.values())
-
-    batch = _broadcast(data_iterator, run, stage, predicts_ahead, training=model.training)
-    batch = utils.flatten_batch_for_packed_sequences(batch)
-    if batch["cu_seqlens"] is not None and model.training:
-        training.update_seqlen_stats_from_cu_seqlens(batch["cu_seqlens"][0])
-    mine = get_batches_on_this_cp_rank(
-        batch,
-        "zigzag",
-        config.dynamic_context_parallel,
-        mpu.get_context_parallel_group(),
-        dynamic_cp_group_func=mpu.get_dynamic_data_context_parallel_groups,
-        use_per_sequence_balancing=run.data.use_per_sequence_balancing(),
-        sequence_parallel=config.sequence_parallel,
-        tp_group=mpu.get_tensor_model_parallel_group(),
-        tokens_per_sample=config.max_seq_length_per_sample,
-    )
-    inputs = {name: mine.get_batch()[key] for key, name in _INPUTS.items()}
-    inputs["padding_mask"] = mine.get_batch().get("padding_mask")
-    return inputs | {"packed_seq_params": mine.get_packed_seq_params()}
-
-
-def _broadcast(
-    data_iterator: Any, run: Any, stage: int | None, predicts_ahead: bool, *, training: bool
-) -> dict[str, Any]:
-    """The first tensor rank reads the micro-batch, and sends it to the others."""
-    config, rank = run.model.transformer, mpu.get_tensor_model_parallel_rank()
-    read = next(data_iterator) if rank == 0 else {}
-    batch = {
-        key: None if read.get(key) is None else read[key].cuda(non_blocking=True)
-        for key in (*_INPUTS, *_PACKING)
-    }
-    size = run.train.micro_batch_size if training else run.validation.eval_micro_batch_size
-    return utils.get_batch_on_this_tp_rank(
-        batch,
-        has_cu_seqlens=run.data.has_cu_seqlens(),
-        dynamic_cp=config.dynamic_context_parallel,
-        create_attention_mask_in_dataloader=run.data.creates_attention_mask(),
-        broadcast_src_rank=mpu.get_tensor_model_parallel_src_rank(),
-        broadcast_group=mpu.get_tensor_model_parallel_group(),
-        cp_size=config.context_parallel_size,
-        tp_rank=rank,
-        micro_batch_size=size,
-        seq_length=config.max_seq_length_per_sample,
-        mtp_on_this_rank=predicts_ahead,
-        pipeline_model_parallel_size=config.pipeline_model_parallel_size,
-        is_pipeline_first_stage=mpu.is_pipeline_first_stage(),
-        is_pipeline_last_stage=mpu.is_pipeline_last_stage(),
-    )
-
-
-# JOINED pretrain_gpt.start:
-# Locks `--save` before Megatron writes anything there, with or without `--bema`.
-
-_WRITERS = ("_set_wandb_writer", "_set_tensorboard_writer")
-
-
-def lock_at_start(held: ExitStack) -> None:
-    """Have `pretrain` take the lock, which lasts until `held` is closed."""
-    training.initialize_megatron = partial(_initialize, training.initialize_megatron, held)
-
-
-def _initialize(initialize: Callable[..., Any], held: ExitStack, *args: Any, **kwargs: Any) -> Any:
-    """Megatron opens its logs before the ranks connect, when they cannot yet hear of a refusal."""
-    writers = {name: getattr(global_vars, name) for name in _WRITERS}
-    vars(global_vars).update(dict.fromkeys(writers, lambda args: None))
-    try:
-        groups = initialize(*args, **kwargs)
-    finally:
-        vars(global_vars).update(writers)
-    held.enter_context(lock_save_folder())
-    flags = global_vars.get_args()
-    # An evaluation logs only its flags, and these logs may be those of a run that is training.
-    if not (flags.skip_train and "bema" in flags):
-        for open_log in writers.values():
-            open_log(flags)
-    return groups
-
-
-# JOINED pretrain_gpt.run:
-# Hands Megatron's own parser, builders and loss to its `pretrain`.
+_PACKING_KEYS = (
+    "cu_seqlens",
+    "cu_seqlens_padded",
+    "max_seqlen",
+    "local_cp_size",
+    "dynamic_cp_group",
+)
 
 
 def run(callback_options: dict[str, Any] | None) -> None:
-    callback = TensorBoardCleaner()  # which the BEMA callback is too
-    if callback_options is not None:
-        callback = MegatronBEMACallback(**callback_options)
-    run_with(callback)
+    """Pre-train with the BEMA callback, or without it if `callback_options` is None."""
+    if callback_options is None:
+        run_with(TensorBoardCleaner())  # the BEMA callback includes this one
+    else:
+        run_with(MegatronBEMACallback(**callback_options))
 
 
 def run_with(callback: Callback, adjust: Callable[[Namespace], None] | None = None) -> None:
     """Pre-train as `sys.argv` says. `adjust` may change the flags once Megatron has parsed them."""
     if not torch.cuda.is_available():
         cpu.patch_pretrain()
-    repairs.apply()
+    patches.repair_flags()
     # Megatron runs `make` for its dataset helpers. The wheel has them built, and no Makefile.
     if not Path(datasets.__file__).with_name("Makefile").exists():
         training.initialize_megatron = partial(
             training.initialize_megatron, skip_dependency_compilation=True
         )
+
     args = arguments.parse_and_validate_args(extra_args_provider=flags.add_flags)
     if adjust:
         adjust(args)
     if "keep_pretrained_iteration" in args:
-        repairs.keep_pretrained_iteration(args)
+        patches.keep_pretrained_iteration(args)
     config = argument_utils.pretrain_cfg_container_from_args(
         args,
         argument_utils.gpt_config_from_args(args),
         data_cfg=argument_utils.gpt_data_config_from_args(args),
     )
     global_vars.set_run_config(config)
+
     pretrain, store = inprocess_restart.maybe_wrap_for_inprocess_restart(training.pretrain)
     with ExitStack() as held:
-        lock_at_start(held)
+        patches.lock_at_start(held)
         pretrain(
             config,
             _datasets,
             ModelType.encoder_or_decoder,
-            partial(forward_step, build_loss_func(config)),
+            partial(_forward_step, build_loss_func(config)),
             get_embedding_ranks=_embedding_ranks,
             store=store,
             callbacks=[callback],
@@ -209,3 +96,94 @@ def _embedding_ranks(stages: list[int]) -> list[int]:
     model = global_vars.get_run_config().model
     tied = stages[-1:] if model.share_embeddings_and_output_weights else []
     return sorted({stages[0], *tied, *get_mtp_ranks(stages, model.transformer)})
+
+
+def _forward_step(
+    loss_func: Callable, data_iterator: Any, model: Any, return_schedule_plan: bool = False
+) -> tuple[Any, Callable]:
+    timer = global_vars.get_timers()("batch-generator", log_level=2)
+    timer.start()
+    with training.stimer(bdata=True):
+        inputs = _next_inputs(data_iterator, model)
+    timer.stop()
+    with training.stimer:
+        output = (model.build_schedule_plan if return_schedule_plan else model)(**inputs)
+    return output, partial(loss_func, inputs["loss_mask"], model=model)
+
+
+def _next_inputs(data_iterator: Any, model: Any) -> dict[str, Any]:
+    """This rank's part of the next micro-batch, as the model's arguments."""
+    run = global_vars.get_run_config()
+    config, stage = run.model.transformer, utils.get_attr_wrapped_model(model, "vp_stage")
+    # A stage with multi-token prediction layers needs the tokens, even in the middle of a pipeline.
+    has_mtp = mtp_on_this_rank(
+        layout=config.pipeline_model_parallel_layout,
+        mtp_num_layers=config.mtp_num_layers,
+        ignore_virtual=False,
+        vp_stage=stage,
+        pp_group=mpu.get_pipeline_model_parallel_group(),
+    )
+    if config.sequence_packing_scheduler is not None:
+        values = get_batch_on_this_rank_for_sequence_packing(
+            data_iterator,
+            vpp_size=config.virtual_pipeline_model_parallel_size,
+            mtp_on_this_rank=has_mtp,
+            vp_stage=stage,
+            dynamic_cp=config.dynamic_context_parallel,
+            pg_collection=utils.get_attr_wrapped_model(model, "pg_collection"),
+            config=config,
+        )
+        names = (*_INPUTS.values(), "packed_seq_params", "padding_mask")
+        return dict(zip(names, values, strict=True))
+    # The middle stages need only the boundaries of packed sequences.
+    if not (is_first_or_last_pipeline_stage(stage) or has_mtp or run.data.has_cu_seqlens()):
+        return dict.fromkeys(_INPUTS.values())
+
+    batch = _broadcast_batch(data_iterator, run, stage, has_mtp, training=model.training)
+    batch = utils.flatten_batch_for_packed_sequences(batch)
+    if batch["cu_seqlens"] is not None and model.training:
+        training.update_seqlen_stats_from_cu_seqlens(batch["cu_seqlens"][0])
+    # Each context-parallel rank keeps its own part of every sequence.
+    mine = get_batches_on_this_cp_rank(
+        batch,
+        "zigzag",
+        config.dynamic_context_parallel,
+        mpu.get_context_parallel_group(),
+        dynamic_cp_group_func=mpu.get_dynamic_data_context_parallel_groups,
+        use_per_sequence_balancing=run.data.use_per_sequence_balancing(),
+        sequence_parallel=config.sequence_parallel,
+        tp_group=mpu.get_tensor_model_parallel_group(),
+        tokens_per_sample=config.max_seq_length_per_sample,
+    )
+    inputs = {name: mine.get_batch()[key] for key, name in _INPUTS.items()}
+    inputs["padding_mask"] = mine.get_batch().get("padding_mask")
+    return inputs | {"packed_seq_params": mine.get_packed_seq_params()}
+
+
+def _broadcast_batch(
+    data_iterator: Any, run: Any, stage: int | None, has_mtp: bool, *, training: bool
+) -> dict[str, Any]:
+    """The first tensor rank reads the micro-batch, and sends it to the others."""
+    config, rank = run.model.transformer, mpu.get_tensor_model_parallel_rank()
+    read = next(data_iterator) if rank == 0 else {}
+    batch = {
+        key: None if read.get(key) is None else read[key].cuda(non_blocking=True)
+        for key in (*_INPUTS, *_PACKING_KEYS)
+    }
+    size = run.train.micro_batch_size if training else run.validation.eval_micro_batch_size
+    return utils.get_batch_on_this_tp_rank(
+        batch,
+        has_cu_seqlens=run.data.has_cu_seqlens(),
+        dynamic_cp=config.dynamic_context_parallel,
+        create_attention_mask_in_dataloader=run.data.creates_attention_mask(),
+        broadcast_src_rank=mpu.get_tensor_model_parallel_src_rank(),
+        broadcast_group=mpu.get_tensor_model_parallel_group(),
+        cp_size=config.context_parallel_size,
+        tp_rank=rank,
+        micro_batch_size=size,
+        seq_length=config.max_seq_length_per_sample,
+        mtp_on_this_rank=has_mtp,
+        pipeline_model_parallel_size=config.pipeline_model_parallel_size,
+        is_pipeline_first_stage=mpu.is_pipeline_first_stage(),
+        is_pipeline_last_stage=mpu.is_pipeline_last_stage(),
+    )

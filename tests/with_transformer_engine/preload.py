@@ -7,6 +7,7 @@ import enum
 import os
 import sys
 import warnings
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 from unittest.mock import MagicMock, patch
@@ -96,9 +97,7 @@ def undo_fallbacks():
     from scale_bema.pretrain_gpt import cpu
 
     optimizer_config.is_te_min_version = utils.is_te_min_version  # or it stores no remainders
-    del cpu._SETTINGS["transformer_impl"]
-    cpu._KERNELS = tuple(name for name in cpu._KERNELS if name != "moe_grouped_gemm")
-    cpu._allow_resuming_torch_adam = lambda: None
+    cpu.patch_pretrain = partial(cpu.patch_pretrain, transformer_engine=True)
 
 
 replace_forward_passes(import_transformer_engine())

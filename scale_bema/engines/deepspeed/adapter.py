@@ -1,8 +1,8 @@
-"""The hook's view of a DeepSpeed engine."""
+"""The shards, step signal and swap of a DeepSpeed engine, and its part in engine checkpoints."""
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,23 +14,21 @@ from deepspeed.runtime.activation_checkpointing.checkpointing import get_cuda_rn
 
 from scale_bema.checkpoint import live_weights
 from scale_bema.engines import deepspeed_loads
-from scale_bema.engines.deepspeed import cpu, releases
-from scale_bema.engines.deepspeed import placement as autotp
+from scale_bema.engines.deepspeed import cpu, release
 from scale_bema.engines.deepspeed.partitions import partitions_of
-from scale_bema.engines.deepspeed.placement import Placement, place
+from scale_bema.engines.deepspeed.placement import Placement, check_even_splits, place
 from scale_bema.engines.deepspeed.zero3 import Gathered
-from scale_bema.errors import InputError, UnsupportedError, UsageError
+from scale_bema.errors import UnsupportedError, UsageError
 from scale_bema.file_names import LIVE_WEIGHTS
 from scale_bema.sharding.adapter import Adapter, Listener, ReferenceAdapter
 from scale_bema.sharding.shard import Shard
 
-# JOINED engines.deepspeed.forward_state:
-# What a forward pass changes in a DeepSpeed engine, for a swap to put back.
-#
-# Attributes are listed by name, so that a setting which the user changes inside a swap stays.
+_STATE_FOLDER = "bema"
+"""Where the average goes in each tag folder of an engine checkpoint."""
+_TESTED = "scale_bema is tested with DeepSpeed 0.18 to 0.20"
 
 # `eval_batch` fixes the shapes that stages exchange, and leaves its data behind if it raises.
-_PIPELINE = (
+_PIPELINE_ATTRIBUTES = (
     "data_iterator",
     "eval_return_logits",
     "first_output_send",
@@ -45,72 +43,37 @@ _PIPELINE = (
 )
 
 
-@contextmanager
-def preserved(engine: Any) -> Iterator[None]:
-    owners = [(owner, names) for owner, names in _attributes(engine) if owner is not None]
-    saved = [(vars(owner), _copy(owner, names)) for owner, names in owners]
-    try:
-        yield
-    finally:
-        for attributes, values in saved:
-            attributes.update(values)
-
-
-def _attributes(engine: Any) -> Iterator[tuple[Any, tuple[str, ...] | None]]:
-    """Objects with the attributes that a pass may change. None stands for all of them."""
-    yield engine, _PIPELINE
-    # ZeRO takes a forward pass for the start of the next micro-batch.
-    yield engine.optimizer, ("micro_step_id",)
-    yield getattr(engine.optimizer, "_backward_hook_state", None), None
-    yield get_cuda_rng_tracker(), ("states_",)  # dropout under model parallelism
-    yield getattr(engine, "random_ltd_scheduler", None), ("state",)
-    # A timer would count the pass as training, and one that an error left running cannot start.
-    yield engine.tput_timer, None
-    yield engine.timers, ("timers",)
-    yield from ((timer, None) for timer in engine.timers.timers.values())
-
-
-def _copy(owner: Any, names: tuple[str, ...] | None) -> dict[str, Any]:
-    """Releases and kinds of engine differ in which of `names` they have."""
-    return {
-        name: copy.copy(value) if isinstance(value, dict | list) else value
-        for name, value in vars(owner).items()
-        if names is None or name in names
-    }
-
-
-# JOINED engines.deepspeed.adapter:
-# The hook's view of a DeepSpeed engine.
-
-STATE_FOLDER = "bema"
-"""Where the average goes in each tag folder of an engine checkpoint."""
-
-
-def build_adapter(engine: Any, optimizer: Any = None, **options: Any) -> "DeepSpeedAdapter":
-    if options:
-        raise InputError(f"A DeepSpeed engine takes no option {next(iter(options))!r} in attach.")
-    releases.check_tested()
+def build_adapter(engine: Any, optimizer: Any = None) -> "DeepSpeedAdapter":
+    """`optimizer` is not used, since the engine holds its own."""
+    if not (0, 18) <= release() < (0, 21):
+        raise UnsupportedError(
+            f"{_TESTED}, and this is {deepspeed.__version__}. The hook reads names that are "
+            f"private to DeepSpeed, so the average could be wrong. Install "
+            f"'deepspeed>=0.18,<0.21'."
+        )
     try:
         return DeepSpeedAdapter(engine)
     except (AttributeError, ImportError) as error:
         raise UnsupportedError(
             f"DeepSpeed {deepspeed.__version__} lacks an internal name that scale_bema reads "
-            f"({error}). {releases.TESTED}."
+            f"({error}). {_TESTED}."
         ) from error
 
 
 class DeepSpeedAdapter(Adapter):
+    """Under ZeRO, each data-parallel rank averages its own slice. At stage 0, each has a copy."""
+
     def __init__(self, engine: Any) -> None:
         super().__init__()
         self._engine = engine
         self.modules = [getattr(engine.module, "_orig_mod", engine.module)]
         placements = {id(p.tensor): p for p in place(engine, self.modules[0])}
         if engine.autotp_size() > 1:
-            autotp.check_shapes_agree(
-                {s.key: s.shape for p in placements.values() for s in p.shards}
-            )
+            check_even_splits(placements.values())
+        # These shapes show later whether AutoTP has gathered a parameter.
         unpartitioned = (p for p in self.modules[0].parameters() if not hasattr(p, "ds_id"))
         self._shapes = {parameter: parameter.shape for parameter in unpartitioned}
+
         self.partitions = partitions_of(engine)
         self.refresh_is_collective = self.partitions.refresh_is_collective
         self.unmapped_masters = self.partitions.unmapped_masters
@@ -125,6 +88,8 @@ class DeepSpeedAdapter(Adapter):
 
         self.shards = self.partitions.shards(locate)
 
+    # Shards
+
     def masters(self) -> list[torch.Tensor]:
         return self.partitions.masters()
 
@@ -138,22 +103,42 @@ class DeepSpeedAdapter(Adapter):
         others = (p for p in place(self._engine, self.modules[0]) if id(p.tensor) not in trained)
         return [pair for placement in others for pair in placement.local_shards()]
 
+    # Step signal
+
+    def connect(self, listener: Listener) -> None:
+        engine = self._engine
+        # Both `step` and a pipeline's `train_batch` end here, once for each accumulation boundary.
+        self.intercept(engine, "_take_model_step", partial(self._take_step, listener))
+        self.intercept(engine, "save_checkpoint", partial(self._save, listener))
+        self.intercept(engine, "load_checkpoint", partial(self._load, listener))
+        # Inside a swap these raise on entry, before they change a gradient or a step counter.
+        calls = {"step": "step", "backward": "backward", "_backward_prologue": "backward"}
+        if engine.pipeline_parallelism:
+            calls["train_batch"] = "train_batch"
+        for name, public_name in calls.items():
+            self.intercept(
+                engine, name, partial(_refuse_in_swap, listener, f"engine.{public_name}()")
+            )
+
+    def _take_step(self, listener: Listener, step: Callable, *args: Any, **kwargs: Any) -> None:
+        # Under `torch_autocast`, torch's scaler skips a step without DeepSpeed knowing. It then
+        # lowers its scale, which is the only sign.
+        zero_scaler = getattr(self._engine.optimizer, "torch_autocast_gradscaler", None)
+        scaler = self._engine.torch_autocast_z0_gradscaler or zero_scaler
+        scale = getattr(scaler, "_scale", None)  # `get_scale` would wait for the device
+        before = None if scale is None else scale.clone()
+        listener.before_step()
+        step(*args, **kwargs)
+        if self._engine.was_step_applied():
+            listener.after_step(skipped=None if before is None else scale < before)
+
     def applied_steps(self) -> int:
         return self._engine.global_steps - self._engine.skipped_steps
 
     def seems_resumed(self) -> bool:
         return self._engine.loaded_checkpoint_mp_world_size is not None  # None for weights alone
 
-    def saved_state(self) -> Path | None:
-        folder = deepspeed_loads.loaded_folder(self._engine)
-        return folder and self._state_in(folder)
-
-    def _state_in(self, tag_folder: Path) -> Path:
-        state = tag_folder / STATE_FOLDER
-        if self._engine.load_universal_checkpoint() and not state.exists():
-            # `ds_to_universal` leaves it in the source folder.
-            return tag_folder.with_name(tag_folder.name.removesuffix("_universal")) / STATE_FOLDER
-        return state
+    # Swap
 
     def prepare_write(self) -> None:
         self.partitions.prepare_write()
@@ -171,29 +156,7 @@ class DeepSpeedAdapter(Adapter):
         with preserved(self._engine), self.partitions.swapping():
             yield
 
-    def connect(self, listener: Listener) -> None:
-        engine = self._engine
-        # Both `step` and a pipeline's `train_batch` end here, once for each accumulation boundary.
-        self.intercept(engine, "_take_model_step", partial(self._take_step, listener))
-        self.intercept(engine, "save_checkpoint", partial(self._save, listener))
-        self.intercept(engine, "load_checkpoint", partial(self._load, listener))
-        # Inside a swap these raise on entry, before they change a gradient or a step counter.
-        calls = {"step": "step", "backward": "backward", "_backward_prologue": "backward"}
-        if engine.pipeline_parallelism:
-            calls["train_batch"] = "train_batch"
-        for name, public_name in calls.items():
-            self.intercept(engine, name, partial(_swap_guard, listener, f"engine.{public_name}()"))
-
-    def _take_step(self, listener: Listener, step: Callable, *args: Any, **kwargs: Any) -> None:
-        # Under `torch_autocast`, torch's scaler skips a step without DeepSpeed knowing.
-        zero_scaler = getattr(self._engine.optimizer, "torch_autocast_gradscaler", None)
-        scaler = self._engine.torch_autocast_z0_gradscaler or zero_scaler
-        scale = getattr(scaler, "_scale", None)  # `get_scale` would wait for the device
-        before = None if scale is None else scale.clone()
-        listener.before_step()
-        step(*args, **kwargs)
-        if self._engine.was_step_applied():
-            listener.after_step(skipped=None if before is None else scale < before)
+    # The engine's checkpoints
 
     def _save(self, listener: Listener, save: Callable, *args: Any, **kwargs: Any) -> Any:
         given = _bind_arguments(deepspeed.DeepSpeedEngine.save_checkpoint, *args, **kwargs)
@@ -201,16 +164,19 @@ class DeepSpeedAdapter(Adapter):
         if not given["save_dir"]:
             return save(*args, **kwargs)  # DeepSpeed refuses it
         folder = Path(given["save_dir"], str(tag))
-        with listener.saving(folder / STATE_FOLDER):
-            if self._hides_masters():
+        with listener.saving(folder / _STATE_FOLDER):
+            if self._checkpoint_hides_masters():
                 parameters = self.modules[0].named_parameters()
                 frozen = {name for name, parameter in parameters if not parameter.requires_grad}
                 without = frozen if given["exclude_frozen_parameters"] else set()
                 live_weights.save(self, folder / LIVE_WEIGHTS, without)
             return save(*args, **kwargs)
 
-    def _hides_masters(self) -> bool:
-        """Whether zero_to_fp32.py, and so `scale-bema export`, finds none in the engine's files."""
+    def _checkpoint_hides_masters(self) -> bool:
+        """Whether `scale-bema export`, like zero_to_fp32.py, cannot read them from the checkpoint.
+
+        They are then saved a second time, in our own format.
+        """
         engine = self._engine
         splits_model = (
             engine.pipeline_parallelism or engine.has_moe_layers or engine.mp_world_size > 1
@@ -232,24 +198,21 @@ class DeepSpeedAdapter(Adapter):
         with listener.loading(None if given["load_module_only"] else state):
             return load(*args, **kwargs)
 
+    def saved_state(self) -> Path | None:
+        folder = deepspeed_loads.loaded_folder(self._engine)
+        return folder and self._state_in(folder)
 
-def _swap_guard(listener: Listener, name: str, call: Callable, *args: Any, **kwargs: Any) -> Any:
-    listener.refuse_in_swap(name)
-    return call(*args, **kwargs)
-
-
-def _bind_arguments(method: Callable, *args: Any, **kwargs: Any) -> dict[str, Any]:
-    """The arguments of a call to an engine's method by name, with their defaults."""
-    bound = inspect.signature(method).bind(None, *args, **kwargs)
-    bound.apply_defaults()
-    return bound.arguments
-
-
-# JOINED engines.deepspeed.reference:
-# Writing averaged weights into a reference model under DeepSpeed, which needs no optimizer.
+    def _state_in(self, tag_folder: Path) -> Path:
+        state = tag_folder / _STATE_FOLDER
+        if self._engine.load_universal_checkpoint() and not state.exists():
+            # `ds_to_universal` leaves the state in the folder that it converted.
+            return tag_folder.with_name(tag_folder.name.removesuffix("_universal")) / _STATE_FOLDER
+        return state
 
 
-class Reference(ReferenceAdapter):
+class DeepSpeedReference(ReferenceAdapter):
+    """An engine that averaged weights are copied into. It needs no optimizer."""
+
     module: Any
 
     def __init__(self, engine: Any) -> None:
@@ -269,3 +232,56 @@ class Reference(ReferenceAdapter):
         gathered.release()
         yield
         gathered.regather()
+
+
+@contextmanager
+def preserved(engine: Any) -> Iterator[None]:
+    """Put back what the block's forward passes change in the engine.
+
+    Attributes are listed by name, so that a setting which the user changes in the block stays.
+    """
+    timers = engine.timers.timers.values()
+    saved = [
+        _snapshot(engine, _PIPELINE_ATTRIBUTES),
+        # ZeRO takes a forward pass for the start of the next micro-batch.
+        _snapshot(engine.optimizer, ["micro_step_id"]),
+        _snapshot(getattr(engine.optimizer, "_backward_hook_state", None)),
+        _snapshot(get_cuda_rng_tracker(), ["states_"]),  # dropout under model parallelism
+        _snapshot(getattr(engine, "random_ltd_scheduler", None), ["state"]),
+        # A timer would count the pass as training, and one that an error left running cannot start.
+        _snapshot(engine.tput_timer),
+        _snapshot(engine.timers, ["timers"]),
+        *map(_snapshot, timers),
+    ]
+    try:
+        yield
+    finally:
+        for attributes, values in saved:
+            attributes.update(values)
+
+
+def _snapshot(owner: Any, names: Collection[str] | None = None) -> tuple[dict, dict]:
+    """The object's `__dict__`, and a copy of all its entries or of those in `names`.
+
+    Releases and kinds of engine differ in which objects and names they have.
+    """
+    attributes = {} if owner is None else vars(owner)
+    return attributes, {
+        name: copy.copy(value) if isinstance(value, dict | list) else value
+        for name, value in attributes.items()
+        if names is None or name in names
+    }
+
+
+def _refuse_in_swap(
+    listener: Listener, name: str, call: Callable, *args: Any, **kwargs: Any
+) -> Any:
+    listener.refuse_in_swap(name)
+    return call(*args, **kwargs)
+
+
+def _bind_arguments(method: Callable, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """The arguments of a call to an engine's method by name, with their defaults."""
+    bound = inspect.signature(method).bind(None, *args, **kwargs)
+    bound.apply_defaults()
+    return bound.arguments

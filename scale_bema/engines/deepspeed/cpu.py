@@ -6,7 +6,7 @@ from typing import Any
 import deepspeed
 from deepspeed.accelerator import get_accelerator
 
-from scale_bema.engines.deepspeed.releases import release
+from scale_bema.engines.deepspeed import release
 
 
 def on_cpu() -> bool:
@@ -23,7 +23,7 @@ def prepare() -> None:
 
 @functools.cache
 def wait_for_every_gather() -> None:
-    """Mend a race in ZeRO-3 of 0.18 and early 0.19, which shows weights before they arrive.
+    """Fix a race in ZeRO-3 of 0.18 and early 0.19, which uses weights before they arrive.
 
     It starts one all-gather for each parameter and waits only for the last. NCCL finishes them in
     order, but gloo runs them on several threads.

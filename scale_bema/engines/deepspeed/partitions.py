@@ -1,6 +1,8 @@
 """Where each of DeepSpeed's optimizers keeps the master and working weights.
 
-Nearly every name here is private to DeepSpeed, and is used nowhere else in the package.
+At stage 0, every data-parallel rank has all of both. At stages 1 and 2, it has all working weights
+and one slice of the masters. At stage 3, it has one slice of each. Nearly every attribute that is
+read here is private to DeepSpeed.
 """
 
 from abc import ABC, abstractmethod
@@ -19,16 +21,16 @@ from scale_bema.errors import UnsupportedError
 from scale_bema.sharding.shard import Shard, slice_shards
 
 Locate = Callable[[torch.Tensor], Placement]
+"""Finds a parameter's place in the whole model."""
 Tensors = list[torch.Tensor]
 
 
 class Partitions(ABC):
     """One kind of optimizer's tensors. Entry i of each list describes the same weights."""
 
+    # The adapter passes these two on, and the methods that have the same names as its own.
     refresh_is_collective = False
-    """Whether `refresh_model` waits for other ranks."""
     unmapped_masters: str | None = None
-    """See `Adapter.unmapped_masters`."""
 
     def __init__(self, engine: Any) -> None:
         self.optimizer = engine.optimizer
@@ -59,10 +61,10 @@ class Partitions(ABC):
         return self.optimizer.optimizer
 
     def prepare_write(self) -> None:  # noqa: B027
-        """See `Adapter.prepare_write`."""
+        """Comes before a write to `working()`."""
 
     def refresh_model(self) -> None:  # noqa: B027
-        """See `Adapter.refresh_model`."""
+        """Comes after it, and sends what this rank wrote to the others that need it."""
 
     def swapping(self) -> AbstractContextManager[None]:
         """Surround a swap, with all of its writes."""
@@ -142,7 +144,7 @@ class Zero12(Flat):
     """Stages 1 and 2: every rank has a group's flat working weights, and masters of one slice."""
 
     refresh_is_collective = True
-    # The optimizer's attributes.
+    # The names of the optimizer's attributes.
     _groups, _flat_groups = "bit16_groups", "bit16_groups_flat"
     _masters, _slices = "single_partition_of_fp32_groups", "parallel_partitioned_bit16_groups"
 
@@ -169,6 +171,7 @@ class Zero12(Flat):
                         f"{placement.shards[0].key} has been moved out of ZeRO's flat buffer, so "
                         f"the optimizer no longer trains it."
                     )
+                # This rank's slice, counted from the parameter's start. It may miss the parameter.
                 begin = int(own.storage_offset() - parameter.storage_offset())
                 shards += slice_shards(placement.shards, begin, begin + own.numel())
             result.append(shards)
@@ -202,7 +205,7 @@ class Zero3(Partitions):
         cpu.wait_for_every_gather()
         self._engine = engine
         self._trained = [p for group in self.optimizer.fp16_groups for p in group]
-        self._swaps: list[Gathered] = []  # the innermost is last
+        self._swaps: list[Gathered] = []  # one for each open swap, with the innermost last
 
     def parameters(self) -> Sequence[Tensors]:
         return self.optimizer.fp16_groups
@@ -245,7 +248,10 @@ class Zero3(Partitions):
 
 
 class SuperOffload(Zero3):
-    """Another process steps the masters during the backward pass, and may roll them back."""
+    """Another process steps the masters during the backward pass, and may roll them back.
+
+    So the average follows the working weights.
+    """
 
     unmapped_masters = "SuperOffload"
 
@@ -265,7 +271,7 @@ class NVMe(Zero3):
 
     def masters(self) -> Tensors:
         if self.unmapped_masters:
-            return self.working()
+            return self.working()  # the masters are on disk between steps
         groups = self.optimizer.fp16_partitioned_groups
         return [
             master
@@ -274,7 +280,7 @@ class NVMe(Zero3):
         ]
 
     def working(self) -> Tensors:
-        return [zero3.partition(parameter) for parameter in self._trained]
+        return [zero3.local_partition(parameter) for parameter in self._trained]
 
     def shards(self, locate: Locate) -> list[list[Shard]]:
         return [locate(parameter).zero3_slice() for parameter in self._trained]
@@ -292,7 +298,7 @@ _BY_OPTIMIZER: dict[str, type[Partitions]] = {
 
 
 def partitions_of(engine: Any) -> Partitions:
-    """The layout of this engine's optimizer. An unsupported set-up raises an error, by name."""
+    """The layout of this engine's optimizer. An unsupported set-up is refused by name."""
     optimizer = engine.optimizer
     name = type(optimizer).__name__
     if optimizer is None or name == "DeepSpeedZeRoOffload":

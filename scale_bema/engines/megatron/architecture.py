@@ -1,4 +1,7 @@
-"""What a Hugging Face config says about a model that Megatron's GPTModel can reproduce."""
+"""What a Hugging Face config says about a model that Megatron's GPTModel can reproduce.
+
+It imports neither torch nor Megatron, so that the trainer can check its settings quickly.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -78,6 +81,7 @@ def unsupported_feature(
     model_types: tuple[str, ...] = EXPORTED_TYPES,
     rope_types: tuple[str, ...] = ROPE_TYPES,
 ) -> str | None:
+    """The first thing in a Hugging Face config that a GPTModel cannot do, for a message."""
     if config.model_type not in model_types:
         return f"model_type={config.model_type!r}"
     if config.hidden_act not in ("silu", "swish"):

@@ -68,6 +68,8 @@ def _type_as_on_gpu(tensor: torch.Tensor, dtype: Any = None, **kwargs: Any) -> A
 
 
 class _CpuOnlyTorch:
+    """The `torch` module, except that every device is the CPU."""
+
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)
 

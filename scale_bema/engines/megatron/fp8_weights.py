@@ -14,21 +14,28 @@ from unittest.mock import patch
 import torch
 from megatron.core.fp8_utils import post_all_gather_processing
 
-from scale_bema.engines.megatron.optimizers import DROP_FP8, Master, leaves
+from scale_bema.engines.megatron.optimizers import DROP_FP8, Master, Masters, leaves, megatron_class
 from scale_bema.errors import UnsupportedError
 
 # Transformer Engine's classes whose bytes Megatron keeps in its buckets: those of delayed and
 # tensorwise scaling, and that of blockwise scaling.
 _CLASSES = ("Float8Tensor", "Float8BlockwiseQTensor")
-_SAMPLE = 4096
+_SAMPLE_ELEMENTS = 4096
 """About how many elements of each weight the trial swap compares."""
+
+
+def is_used_in(chunks: Sequence[Any]) -> bool:
+    """A pipeline stage may have no FP8 weight, and still has to join the others' collectives."""
+    configs = (getattr(chunk, "ddp_config", None) for chunk in chunks)
+    is_on = any(getattr(config, "fp8_param_gather", False) for config in configs)
+    return is_on or any(map(is_fp8, chunks[0].parameters()))
 
 
 def is_fp8(parameter: torch.Tensor) -> bool:
     return type(parameter).__name__ in _CLASSES
 
 
-def stored(parameter: Any) -> torch.Tensor:
+def storage_of(parameter: Any) -> torch.Tensor:
     """The tensor that has a parameter's memory. An FP8 one has none itself."""
     if not is_fp8(parameter):
         return parameter
@@ -37,12 +44,16 @@ def stored(parameter: Any) -> torch.Tensor:
 
 
 class FP8Weights:
-    def __init__(self, chunks: Sequence[Any], optimizer: Any, masters: Sequence[Master]) -> None:
-        self._optimizer, self._masters = optimizer, masters
+    """A swap calls `prepare_write`, writes to `working`, and calls `quantise`, then `restore`."""
+
+    def __init__(self, chunks: Sequence[Any], optimizer: Any, masters: Masters) -> None:
+        _require_fp32_masters(optimizer, masters)
+        self._optimizer, self._masters = optimizer, masters.local
         self._parameters: list[Any] = [p for c in chunks for p in c.parameters() if is_fp8(p)]
         if not all(parameter.requires_grad for parameter in self._parameters):
             raise UnsupportedError(f"A frozen weight exists only in FP8. {DROP_FP8}")
         self._staged: dict[Master, torch.Tensor] = {}
+        """In a swap, this rank's slices of the FP8 weights, in bf16."""
         self._live: list[tuple[torch.Tensor, torch.Tensor]] = []
         """In a swap, each tensor of bytes or scales with the values that it had before."""
 
@@ -56,7 +67,7 @@ class FP8Weights:
 
     def prepare_write(self) -> None:
         if self._live:
-            return
+            return  # an earlier write of this swap has saved them
         own = [master for master in self._masters if is_fp8(master.parameter)]
         self._staged = {master: self.working(master) for master in own}
         changed = [master.working() for master in own]
@@ -70,6 +81,7 @@ class FP8Weights:
         for part in leaves(self._optimizer):
             if part.is_stub_optimizer:
                 continue
+            # Megatron's copy reads the masters, so the staged weights stand in for those.
             sources = [[working[p] for p in group] for group in part.model_float16_groups]
             with patch.object(part, "shard_fp32_from_float16_groups", sources):
                 part._copy_main_params_to_model_params()
@@ -109,6 +121,20 @@ class FP8Weights:
         return None
 
 
+def _require_fp32_masters(optimizer: Any, masters: Masters) -> None:
+    """FP8 weights are too coarse to stand in for masters, and only one optimizer quantises them."""
+    parts = leaves(optimizer)
+    if others := {megatron_class(part) for part in parts} - {"DistributedOptimizer"}:
+        obstacle = f"the optimizer {min(others)}, or without training"
+    elif any(part.config.use_precision_aware_optimizer_no_fp8_or_ds_fp8 for part in parts):
+        obstacle = "this recipe with --use-precision-aware-optimizer"
+    elif masters.hidden_by:
+        obstacle = masters.hidden_by
+    else:
+        return
+    raise UnsupportedError(f"scale_bema cannot average FP8 weights under {obstacle}. {DROP_FP8}")
+
+
 def _tensors(parameter: Any) -> list[torch.Tensor]:
     """Its bytes, their transposed copy and its scales, with those of its quantiser."""
     held = parameter.get_metadata() | vars(parameter._get_quantizer())
@@ -125,4 +151,4 @@ def _checksums(parameter: Any) -> list[int]:
 
 
 def _sample(parameter: Any) -> torch.Tensor:
-    return parameter.dequantize().flatten()[:: parameter.numel() // _SAMPLE | 1].clone()
+    return parameter.dequantize().flatten()[:: parameter.numel() // _SAMPLE_ELEMENTS | 1].clone()

@@ -42,7 +42,7 @@ _REQUIRED = {
 
 
 def wraps(chunk: nn.Module) -> bool:
-    """Whether the chunk has a wrapper of 0.21 or later. Earlier ones are refused as an option."""
+    """Whether the chunk has the wrapper of 0.21. `refuse_options` catches earlier ones."""
     names = {cls.__name__ for cls in type(chunk).__mro__}
     is_recent = (package_info.MAJOR, package_info.MINOR) >= (0, 21)
     return is_recent and bool(names & {"FullyShardedDataParallelV1", "FullyShardedDataParallelV2"})
@@ -86,6 +86,7 @@ def _master(bucket: Any, parameter: nn.Parameter) -> Master:
     if bucket.sharding_strategy == "no_shard":  # every data-parallel rank steps all of it
         values = main.get_item(index).view(parameter.shape)
         return Master(parameter, lambda: values, parameter.detach, stepped=values, fixed=values)
+    # Otherwise each rank has a range of its own, and so stores it.
     values = main.get_item(index, only_shard=True)
     working = partial(model.get_item, index, only_shard=True)
     begin, _ = main.locate_item_shard_in_global_item(index)

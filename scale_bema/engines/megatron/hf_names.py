@@ -60,6 +60,8 @@ class _RowRange(NamedTuple):
 
 
 class HuggingFaceNames:
+    """Renames the shards of one architecture, and refuses those that it does not have."""
+
     def __init__(self, model: Architecture) -> None:
         self.shapes = tensor_shapes(model)
         self._kv_heads, self._inside_layers = model.kv_heads, dict(_INSIDE_LAYERS)
@@ -103,10 +105,10 @@ class HuggingFaceNames:
                 yield part, (index, row)
 
     def _split_rows(self, shard: Shard, expert: int | None = None) -> Iterator[tuple[Shard, int]]:
-        ranges = self._row_ranges(shard, expert)
+        """The Hugging Face parts of a shard of one matrix, each with its first row in the shard."""
         top, bottom = shard.offset[0], shard.offset[0] + shard.size[0]
-        position = 0
-        for run in ranges:
+        position = 0  # where the next range starts in the whole Megatron matrix
+        for run in self._row_ranges(shard, expert):
             low, high = max(top, position), min(bottom, position + run.rows)
             if low < high:
                 part = replace(
@@ -151,6 +153,7 @@ class HuggingFaceNames:
 
 
 def _read_rows(source: LazyShard, part: Shard, corner: Shape, region: Region) -> torch.Tensor:
+    """A `region` of the renamed `part`, which starts at `corner` in the box of `source`."""
     *expert, first = corner
     top, bottom, _ = region[0].indices(part.size[0])
     box = (*(slice(n, n + 1) for n in expert), slice(first + top, first + bottom), *region[1:])

@@ -1,7 +1,11 @@
-"""Where each of Megatron's optimizers keeps its master weights."""
+"""Where each of Megatron's optimizers keeps its master weights.
+
+Without the distributed optimizer, every data-parallel rank has a master for each whole parameter of
+its model chunks. With it, a rank has masters for one slice of each bucket, which may begin or end
+inside a parameter. Where masters cannot be reached, the working weights take their place.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,67 +15,6 @@ import torch.distributed as dist
 from torch import nn
 
 from scale_bema.errors import UnsupportedError
-
-# JOINED engines.megatron.buckets:
-# The buckets of Megatron's data-parallel wrapper, and the all-gathers that fill them.
-
-
-def gathering(chunks: Sequence[Any]) -> list[Any]:
-    """The chunks whose wrapper gathers weights after a step."""
-    options = "use_distributed_optimizer", "overlap_param_gather"
-    configs = ((chunk, getattr(chunk, "ddp_config", None)) for chunk in chunks)
-    return [chunk for chunk, config in configs if any(getattr(config, o, False) for o in options)]
-
-
-def is_sharded(group: Any) -> bool:
-    """Whether a bucket group has flat weights, of which each rank updates a slice."""
-    compact = getattr(group, "num_optimizer_shards", 1) is None  # a layer-wise optimizer's layout
-    return group.ddp_config.use_distributed_optimizer and not compact
-
-
-def finish_gathers(chunks: Sequence[Any]) -> None:
-    """Otherwise `gather` would only wait for a pending one, and would not send the new weights."""
-    for group in _groups(chunks):
-        if group.param_gather_handle is not None:
-            group.start_param_sync(force_sync=True)
-
-
-def gather(chunks: Sequence[Any]) -> None:
-    """Send each rank's slices of the sharded buckets to the others. The caller sends the rest."""
-    for chunk in chunks:
-        groups = _groups([chunk])
-        if all(map(is_sharded, groups)):
-            chunk.start_param_sync(force_sync=True)
-            continue
-        for group in groups:
-            if is_sharded(group):
-                chunk._start_bucket_group_param_sync(group, force_sync=True)
-            else:  # its own gather would pass through the gradient buffer, and zero it
-                group.param_gather_dispatched = True
-
-
-@contextmanager
-def preserve_due_gathers(chunks: Sequence[Any]) -> Iterator[None]:
-    """Backward flags each bucket for an all-gather after the optimizer's step.
-
-    A swap between backward and step would clear the flag, and leave the weights one step behind.
-    """
-    flagged = [group for group in _groups(chunks) if not group.param_gather_dispatched]
-    try:
-        yield
-    finally:
-        for group in flagged:
-            group.param_gather_dispatched = group.param_gather_handle is not None
-
-
-def _groups(chunks: Sequence[Any]) -> list[Any]:
-    return [
-        g for chunk in chunks for g in chunk.bucket_groups + chunk.expert_parallel_bucket_groups
-    ]
-
-
-# JOINED engines.megatron.optimizers:
-# Where each of Megatron's optimizers keeps its master weights.
 
 DROP_FP8 = "Drop --fp8-param-gather: the matrix products stay in FP8."
 # Options of the optimizer's or the data-parallel wrapper's config, and why each is refused.
@@ -102,7 +45,7 @@ class Master:
     owned: bool | None = None
     """Whether this rank stores them. None leaves that to the first data-parallel rank."""
     fixed: torch.Tensor | None = None
-    """What `values` returns, if that is always the same tensor."""
+    """What `values` returns, if that is always the same tensor. It saves a call per update."""
 
 
 @dataclass
@@ -113,19 +56,21 @@ class Masters:
     hidden_by: str | None = None
     """What hides the fp32 masters, if working weights stand in for them."""
     gathers: list[Callable[[], None]] = field(default_factory=list)
-    """Collectives that spread the working weights which the data-parallel wrapper does not."""
+    """Collectives that send this rank's working weights on, where the wrapper does not."""
 
 
-class UnmappedOptimizer(Exception):
-    """Its argument names an optimizer or an option whose masters cannot be mapped."""
+class _UnreachableMasters(Exception):
+    """Its argument names the optimizer or the option that hides them."""
 
 
-def masters_of(optimizer: Any) -> Masters:
+def masters_of(chunks: Sequence[nn.Module], optimizer: Any) -> Masters:
     found = Masters()
     try:
         _collect(optimizer, found)
+    except _UnreachableMasters as cause:
+        return _working_weights(chunks, str(cause))
     except AttributeError as error:
-        raise UnmappedOptimizer(f"this release's {_megatron_class(optimizer)} ({error})") from error
+        return _working_weights(chunks, f"this release's {megatron_class(optimizer)} ({error})")
     return found
 
 
@@ -139,30 +84,13 @@ def refuse_options(optimizer: Any, chunks: Sequence[nn.Module]) -> None:
                 )
 
 
-def gathers_fp8(chunks: Sequence[nn.Module]) -> bool:
-    return any(getattr(getattr(c, "ddp_config", None), "fp8_param_gather", False) for c in chunks)
-
-
-def require_fp32_masters(optimizer: Any, masters: Masters) -> None:
-    """FP8 weights are too coarse to stand in for masters, and only one optimizer quantises them."""
-    parts = leaves(optimizer)
-    if others := {_megatron_class(part) for part in parts} - {"DistributedOptimizer"}:
-        obstacle = f"the optimizer {min(others)}, or without training"
-    elif any(part.config.use_precision_aware_optimizer_no_fp8_or_ds_fp8 for part in parts):
-        obstacle = "this recipe with --use-precision-aware-optimizer"
-    elif masters.hidden_by:
-        obstacle = masters.hidden_by
-    else:
-        return
-    raise UnsupportedError(f"scale_bema cannot average FP8 weights under {obstacle}. {DROP_FP8}")
-
-
-def steps_taken(optimizer: Any) -> Iterator[int]:
-    return map(int, _step_counters(optimizer))
+def steps_taken(optimizer: Any) -> int:
+    """This rank's count, or -1 if it has none."""
+    return max(map(int, _step_counters(optimizer)), default=-1)
 
 
 def may_be_restored(optimizer: Any) -> bool:
-    """Only a tensor can show that it was counted up in this process, by its number of writes."""
+    """Whether a step count exceeds the writes that it has had in this process. An int has none."""
     return any(int(step) > getattr(step, "_version", 0) for step in _step_counters(optimizer))
 
 
@@ -177,12 +105,28 @@ def _step_counters(optimizer: Any) -> Iterator[Any]:
 
 
 def leaves(optimizer: Any) -> list[Any]:
+    """The optimizers inside a chained one, such as those of the dense and the expert weights."""
     parts = getattr(optimizer, "chained_optimizers", None)
     return [optimizer] if parts is None else [leaf for part in parts for leaf in leaves(part)]
 
 
+def megatron_class(optimizer: Any) -> str:
+    """The name of the most derived Megatron class, because each has a layout of its own."""
+    own = [cls for cls in type(optimizer).__mro__ if cls.__module__.startswith("megatron.")]
+    return (own[0] if own else type(optimizer)).__name__
+
+
+def is_sharded(group: Any) -> bool:
+    """Whether a bucket group has flat weights, of which each rank updates a slice."""
+    compact = getattr(group, "num_optimizer_shards", 1) is None  # a layer-wise optimizer's layout
+    return group.ddp_config.use_distributed_optimizer and not compact
+
+
+# The masters of each kind of optimizer
+
+
 def _collect(optimizer: Any, found: Masters) -> None:
-    kind = _megatron_class(optimizer)
+    kind = megatron_class(optimizer)
     if isinstance(optimizer, torch.optim.Optimizer):
         found.local += _torch_masters(optimizer)
     elif kind in ("ChainedOptimizer", _LAYER_WISE):
@@ -194,37 +138,32 @@ def _collect(optimizer: Any, found: Masters) -> None:
             if getattr(optimizer, "param_layout", None) != "padded":
                 found.gathers.append(optimizer.allgather_params)
     elif kind not in _READERS:
-        raise UnmappedOptimizer(f"the optimizer {kind}")
+        raise _UnreachableMasters(f"the optimizer {kind}")
     elif getattr(optimizer.config, "offload_optimizer_states", False):
-        raise UnmappedOptimizer("Megatron's offload_optimizer_states")  # frees them between steps
+        raise _UnreachableMasters("Megatron's offload_optimizer_states")  # frees them between steps
     else:
         config = optimizer.config
-        # Transformer Engine keeps them, as scaled fp16 or as what bf16 rounds away.
-        in_engine = config.use_precision_aware_optimizer_no_fp8_or_ds_fp8
-        if in_engine and (config.bf16 or config.fp16) and not config.optimizer_cpu_offload:
+        # Transformer Engine's Adam then keeps the masters, as scaled fp16 or as the bits that bf16
+        # rounds away. What it is given to step, and so what is averaged, is the working weights.
+        precision_aware = config.use_precision_aware_optimizer_no_fp8_or_ds_fp8
+        if precision_aware and (config.bf16 or config.fp16) and not config.optimizer_cpu_offload:
             found.hidden_by = "Megatron's use_precision_aware_optimizer"
         if not optimizer.is_stub_optimizer:  # a stub's parameters are all frozen
             found.local += _READERS[kind](optimizer)
 
 
-def _megatron_class(optimizer: Any) -> str:
-    """The name of the most derived Megatron class, because each has a layout of its own."""
-    own = [cls for cls in type(optimizer).__mro__ if cls.__module__.startswith("megatron.")]
-    return (own[0] if own else type(optimizer)).__name__
-
-
 def _master(
     parameter: nn.Parameter, inner: Any, stepped: torch.Tensor, working: Callable, **place: Any
 ) -> Master:
+    if not hasattr(inner, "param_to_fp32_param"):
+        return Master(parameter, lambda: stepped, working, inner, stepped, fixed=stepped, **place)
+
     def values() -> torch.Tensor:
         # Under CPU offload, the inner optimizer makes its own fp32 copy of a 16-bit tensor, and a
         # new one whenever it loads a checkpoint.
-        return inner.param_to_fp32_param.get(stepped, stepped) if offloaded else stepped
+        return inner.param_to_fp32_param.get(stepped, stepped)
 
-    offloaded = hasattr(inner, "param_to_fp32_param")
-    return Master(
-        parameter, values, working, inner, stepped, fixed=None if offloaded else stepped, **place
-    )
+    return Master(parameter, values, working, inner, stepped, **place)
 
 
 def _torch_masters(inner: torch.optim.Optimizer) -> Iterator[Master]:
@@ -278,11 +217,7 @@ _READERS: dict[str, Callable[[Any], Iterator[Master]]] = {
 }
 
 
-# JOINED engines.megatron.working_weights:
-# Following the working weights, under an optimizer whose masters cannot be mapped.
-#
-# Each bucket is split over its data-parallel ranks as the distributed optimizer would split it. Under
-# `overlap_param_gather`, a rank's own slice is the only one that is fresh after a step.
+# Working weights in place of masters
 
 
 class _Slice(NamedTuple):
@@ -297,7 +232,11 @@ class _Slice(NamedTuple):
         return self.parameter.detach().view(-1)[self.begin : self.end]
 
 
-def as_masters(chunks: Sequence[Any], hidden_by: str) -> Masters:
+def _working_weights(chunks: Sequence[Any], hidden_by: str) -> Masters:
+    """Split each bucket over its data-parallel ranks, as the distributed optimizer would.
+
+    Under `overlap_param_gather`, a rank's own slice is the only one that is fresh after a step.
+    """
     found = Masters(hidden_by=hidden_by)
     for chunk in chunks:
         if not hasattr(chunk, "expert_parallel_buffers"):  # no wrapper, so no group to split over
@@ -305,6 +244,7 @@ def as_masters(chunks: Sequence[Any], hidden_by: str) -> Masters:
             found.local += (Master(p, p.detach, p.detach) for p in trained)
             continue
         config = chunk.ddp_config
+        # With several optimizer instances, each has all of the slices. The first stores them.
         owned = config.num_distributed_optimizer_instances == 1
         owned = owned or chunk.inter_dist_opt_group.rank() == 0
         for buffer in chunk.buffers + chunk.expert_parallel_buffers:
@@ -315,7 +255,7 @@ def as_masters(chunks: Sequence[Any], hidden_by: str) -> Masters:
                 if s.rank == group.rank()
             )
             if is_sharded(chunk.param_to_bucket_group[buffer.params[0]]):
-                continue
+                continue  # the wrapper's own all-gather spreads these slices
             if config.overlap_param_gather:
                 raise UnsupportedError(
                     f"Under {hidden_by} with overlap_param_gather, scale_bema cannot tell which "
@@ -326,6 +266,7 @@ def as_masters(chunks: Sequence[Any], hidden_by: str) -> Masters:
 
 
 def _slices(buffer: Any) -> Iterator[_Slice]:
+    """The slices of all ranks."""
     for parameter, (start, stop, index) in buffer.param_index_map.items():
         bucket = buffer.buckets[index]
         share = -(-bucket.grad_data.numel() // buffer.data_parallel_group.size())

@@ -1,4 +1,8 @@
-"""Where a rank's tensors lie in the whole model, as Megatron's own checkpoints would put them."""
+"""Where a rank's tensors lie in the whole model, as Megatron's own checkpoints would put them.
+
+A model's `sharded_state_dict` says which block of each whole tensor this rank holds under tensor,
+pipeline and expert parallelism, and whether another rank has the same block.
+"""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -50,7 +54,7 @@ def place(chunks: Sequence[nn.Module]) -> list[Placement]:
 def _plain_stand_ins(chunk: nn.Module) -> Iterator[dict[torch.Tensor, torch.Tensor]]:
     """Put plain parameters in place of FP8 ones and Megatron-FSDP's, whose views have no address.
 
-    Yields the original of each. Their memory is never touched, so it costs nothing.
+    Yields the original of each. The stand-ins' memory is never touched, so it costs nothing.
     """
     if fsdp.wraps(chunk):
         originals = fsdp.originals(chunk)
@@ -118,6 +122,8 @@ def _sharded_tensors(chunk: nn.Module) -> Iterator[ShardedTensor]:
 
 
 def _add_shard(holder: Placement, entry: ShardedTensor, start: int) -> None:
+    # The last part of a replica id is the data-parallel rank. The others number the copies on other
+    # tensor ranks and pipeline stages, as of a norm or a tied embedding. Copy 0 is the one stored.
     replica = entry.replica_id if isinstance(entry.replica_id, tuple) else (entry.replica_id,)
     *model_parallel_replica, data_rank = replica
     holder.first_replica = data_rank == 0

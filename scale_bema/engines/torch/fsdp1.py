@@ -1,4 +1,9 @@
-"""The hook's view of a trained or reference model under FSDP1 (`FullyShardedDataParallel`)."""
+"""The shards and swap of a model under FSDP1 (`FullyShardedDataParallel`).
+
+FSDP1 lays each unit's parameters end to end in one flat parameter, and gives each rank one range of
+that. A rank may so hold all of a parameter, a part that starts in the middle of a row, or none of
+it. Only this file uses FSDP1's private names.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -11,21 +16,101 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from scale_bema.engines.torch import base, placement
+from scale_bema.engines.torch import placement
 from scale_bema.engines.torch.base import Part, TorchOptimizerAdapter
 from scale_bema.engines.torch.placement import shards_of
 from scale_bema.errors import InputError, UnsupportedError, UsageError
 from scale_bema.parallel import ranks
 from scale_bema.sharding.adapter import ReferenceAdapter
 from scale_bema.sharding.names import first_names, named_tensors, unwrap
-from scale_bema.sharding.shard import Shape, Shard, local, slice_shards, with_tensors
+from scale_bema.sharding.shard import Shard, local, slice_shards, with_tensors
 
-# JOINED engines.torch.flat_parameters:
-# FSDP1's flat parameters and what it keeps beside them. Only this file uses its private names.
+PIPELINE_REFUSAL = "Pipeline stages under FSDP1 are not supported. Use FSDP2 (`fully_shard`)."
+
+
+def is_used_in(model: nn.Module) -> bool:
+    return bool(_units(model))
+
+
+class FSDP1Adapter(TorchOptimizerAdapter):
+    """The masters are views of this rank's flat shards. Mixed precision casts only their copies."""
+
+    def __init__(self, wrapped: nn.Module, optimizers: list[Any], shard_state: bool) -> None:
+        self._model, self._first_rank = unwrap(wrapped)[0], ranks.members()[0]
+        super().__init__([self._model], optimizers)
+        with ranks.raise_on_all_ranks():
+            if shard_state:
+                raise InputError("`shard_state=True` is for DDP. FSDP1 shards the state anyway.")
+            self._map_model()
+        _, is_pipeline = placement.find_stages([self.exported_model])
+        if is_pipeline:
+            raise UnsupportedError(PIPELINE_REFUSAL)
+
+    # Shards
+
+    def masters(self) -> list[torch.Tensor]:
+        return _local_tensors(self._parts)
+
+    def some_masters(self, indices: Iterable[int]) -> dict[int, torch.Tensor]:
+        parts = {index: self._parts[index] for index in indices}
+        return dict(zip(parts, _local_tensors([*parts.values()]), strict=True))
+
+    def unaveraged(self) -> list[tuple[Shard, torch.Tensor]]:
+        weights = _Weights(self._model)
+        self._check_names({key: weights.source(key) for key in weights.whole})
+        return weights.local_shards(self._first_rank, without=self._names)
+
+    @property
+    def exported_model(self) -> nn.Module:
+        return _Weights(self._model).unwrapped
+
+    def _parameters(self, named: Collection[str]) -> dict[str, Any]:
+        weights = _Weights(self._model)
+        placement.check_trained(weights.unwrapped, weights.whole, named)
+        keys = (key for key, tensor in weights.whole.items() if isinstance(tensor, nn.Parameter))
+        return {key: weights.source(key) for key in keys}
+
+    def _parts_of(self, parameters: dict[str, Any]) -> list[Part]:
+        return _parts(parameters, self._first_rank)
+
+    def _trained_as(self, source: Any) -> torch.Tensor:
+        return source if isinstance(source, torch.Tensor) else source.trained_as
+
+    def _tables(self, layer: nn.Module) -> list[Any]:
+        return [layer._modules]  # FSDP1 rewrites a layer's parameters in each pass
+
+    # Swap
+
+    def prepare_write(self) -> None:
+        _reshard(self._model)
+
+    def preserve_engine_state(self) -> AbstractContextManager[None]:
+        _refuse_summoned(self._model)
+        return _gradients_stashed(self._model)
+
+
+class FSDP1Reference(ReferenceAdapter):
+    """An FSDP1 model that averaged weights are copied into."""
+
+    def __init__(self, model: nn.Module) -> None:
+        _refuse_summoned(model)
+        self._model, self.module = model, _Weights(model).unwrapped
+        placement.check_model(self.module)
+
+    def tensors(self) -> list[tuple[Shard, torch.Tensor]]:
+        return _Weights(self._model).local_shards(ranks.members()[0])
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        _reshard(self._model)
+        yield
+
+
+# Finding the model's parameters in the flat ones
 
 
 @dataclass(frozen=True)
-class Flattened:
+class _Flattened:
     """One of the model's parameters, as a range of a flat parameter."""
 
     handle: Any
@@ -53,7 +138,9 @@ class Flattened:
             return []
         owned = dist.get_rank() == first_rank
         if self.handle.uses_sharded_strategy:
+            # Under hybrid sharding, several groups hold the same shards. The first stores them.
             owned = first_rank in dist.get_process_group_ranks(self.handle.process_group)
+        # Cut the range into boxes with the dimensions in memory order, and then put those back.
         order = sorted(range(len(shape)), key=self.strides.__getitem__, reverse=True)
         in_memory = Shard.whole(key, [shape[dim] for dim in order], owned=owned)
         span = place.intra_param_start_idx, place.intra_param_end_idx + 1
@@ -67,26 +154,27 @@ class Flattened:
         ]
 
 
-def is_used_in(model: nn.Module) -> bool:
-    return bool(_units(model))
+class _Weights:
+    """A wrapped model's parameters and persistent buffers, under their names before wrapping."""
+
+    def __init__(self, model: nn.Module) -> None:
+        skeleton, self._flattened = _unflattened_skeleton(model)
+        self.unwrapped, _ = unwrap(skeleton)
+        self.whole = named_tensors(self.unwrapped)
+
+    def source(self, key: str) -> Any:
+        """Its place in a flat parameter, or the tensor itself if FSDP1 does not flatten it."""
+        return self._flattened.get(id(self.whole[key]), self.whole[key])
+
+    def local_shards(
+        self, first_rank: int, without: Collection[Any] = ()
+    ) -> list[tuple[Shard, torch.Tensor]]:
+        sources = {key: self.source(key) for key in first_names(self.whole)}
+        parts = _parts({key: s for key, s in sources.items() if s not in without}, first_rank)
+        return with_tensors((part.shards for part in parts), _local_tensors(parts))
 
 
-def handles(model: nn.Module) -> list[Any]:
-    return [unit._handle for unit in _units(model) if unit._handle is not None]
-
-
-def local_shard(handle: Any) -> torch.Tensor:
-    """This rank's part of a flat parameter, in full precision, wherever it has been moved."""
-    flat = handle.flat_param
-    if not hasattr(flat, "_local_shard"):  # before the first pass
-        return flat.data
-    # A value assigned to an original parameter's `data` would reach it only in the next pass.
-    if handle._use_orig_params and _is_idle(handle):
-        handle._writeback_orig_params()
-    return flat._local_shard
-
-
-def unflattened_skeleton(model: nn.Module) -> tuple[nn.Module, dict[int, Flattened]]:
+def _unflattened_skeleton(model: nn.Module) -> tuple[nn.Module, dict[int, _Flattened]]:
     """`model` as it was before wrapping, with meta tensors for the flattened parameters.
 
     It shares everything else with `model`, whose own `state_dict` would gather all weights. Also
@@ -94,7 +182,7 @@ def unflattened_skeleton(model: nn.Module) -> tuple[nn.Module, dict[int, Flatten
     """
     metas: dict[nn.Module, dict[str, nn.Parameter]] = defaultdict(dict)
     flattened = {}
-    for handle in handles(model):
+    for handle in _handles(model):
         flat = handle.flat_param
         dtype = getattr(flat, "_local_shard", flat).dtype
         for index, (name, module, _) in enumerate(flat._param_infos):
@@ -103,7 +191,7 @@ def unflattened_skeleton(model: nn.Module) -> tuple[nn.Module, dict[int, Flatten
                     f"{flat._fqns[index]} is split by tensor parallelism under FSDP1, which "
                     f"scale_bema cannot map. Use FSDP2 (`fully_shard`)."
                 )
-            source = Flattened(handle, index)
+            source = _Flattened(handle, index)
             values = torch.empty(flat._shapes[index], dtype=dtype, device="meta")
             meta = metas[module][name] = nn.Parameter(values, source.trained_as.requires_grad)
             flattened[id(meta)] = source
@@ -115,6 +203,7 @@ def unflattened_skeleton(model: nn.Module) -> tuple[nn.Module, dict[int, Flatten
             return rebuild(module.module)
         if module is None:
             return None
+        # A shallow copy, in which the meta tensors replace the flat parameter and its views.
         twin, own = object.__new__(type(module)), metas[module]
         vars(twin).update({k: v for k, v in vars(module).items() if k not in own})
         vars(twin).update(
@@ -126,7 +215,56 @@ def unflattened_skeleton(model: nn.Module) -> tuple[nn.Module, dict[int, Flatten
     return rebuild(model), flattened
 
 
-def refuse_summoned(model: nn.Module) -> None:
+def _parts(sources: dict[str, Any], first_rank: int) -> list[Part]:
+    """One master for each box. Its `index` is the box's size, strides and start in the shard."""
+    parts = []
+    for key, source in sources.items():
+        if isinstance(source, torch.Tensor):
+            parts.append(Part(shards_of(key, source, first_rank), source))
+            continue
+        for box in source.shards(key, first_rank):
+            view = box.size, source.strides, box.start
+            parts.append(Part([replace(box, start=0)], source, view))
+    return parts
+
+
+def _local_tensors(parts: Sequence[Part]) -> list[torch.Tensor]:
+    handles = {source.handle for _, source, view in parts if view}
+    flat_shards = {handle: _local_shard(handle) for handle in handles}
+    tensors = []
+    for _, source, view in parts:
+        if view is None:
+            tensors.append(local(source))
+        else:
+            size, strides, start = view
+            tensors.append(flat_shards[source.handle][start:].as_strided(size, strides))
+    return tensors
+
+
+def _local_shard(handle: Any) -> torch.Tensor:
+    """This rank's part of a flat parameter, in full precision, wherever it has been moved."""
+    flat = handle.flat_param
+    if not hasattr(flat, "_local_shard"):  # before the first pass
+        return flat.data
+    # A value assigned to an original parameter's `data` would reach it only in the next pass.
+    is_sharded = flat.data_ptr() == flat._local_shard.data_ptr()
+    if handle._use_orig_params and is_sharded and handle._training_state.name == "IDLE":
+        handle._writeback_orig_params()
+    return flat._local_shard
+
+
+def _handles(model: nn.Module) -> list[Any]:
+    return [unit._handle for unit in _units(model) if unit._handle is not None]
+
+
+def _units(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, FullyShardedDataParallel)]
+
+
+# Resetting FSDP1 for a swap
+
+
+def _refuse_summoned(model: nn.Module) -> None:
     if any(unit.training_state.name == "SUMMON_FULL_PARAMS" for unit in _units(model)):
         raise UsageError(
             "Weights cannot be swapped or overwritten inside `summon_full_params`, which would "
@@ -134,7 +272,7 @@ def refuse_summoned(model: nn.Module) -> None:
         )
 
 
-def reshard(model: nn.Module) -> None:
+def _reshard(model: nn.Module) -> None:
     """Drop every gathered copy of the weights, so that the next pass gathers the shards anew.
 
     The root keeps its copy after a forward pass, as do all units under SHARD_GRAD_OP.
@@ -147,7 +285,7 @@ def reshard(model: nn.Module) -> None:
         unit.training_state = type(unit.training_state).IDLE  # an error may have ended a pass
         if (handle := unit._handle) is None:
             continue
-        local_shard(handle)
+        _local_shard(handle)  # takes in any values assigned to the original parameters
         handle._training_state, handle._prefetched = type(handle._training_state).IDLE, False
         handle._use_sharded_flat_param()
         for name in ("_full_param_padded", "_full_prec_full_param_padded", "_mp_shard"):
@@ -156,9 +294,9 @@ def reshard(model: nn.Module) -> None:
 
 
 @contextmanager
-def gradients_stashed(model: nn.Module) -> Iterator[None]:
+def _gradients_stashed(model: nn.Module) -> Iterator[None]:
     """The block starts without gradients. Its own are dropped, and the earlier ones come back."""
-    flats = [handle.flat_param for handle in handles(model)]
+    flats = [handle.flat_param for handle in _handles(model)]
     with ExitStack() as undo:
         for parameter in {*flats, *model.parameters()}:
             undo.callback(_set_gradient, parameter, parameter.grad)
@@ -182,133 +320,7 @@ def _set_gradient(parameter: torch.Tensor, gradient: torch.Tensor | None) -> Non
 
 
 def _set_pending(flat: Any, gradient: torch.Tensor | None) -> None:
+    """Set the accumulated gradient shard. FSDP1 tests whether the attribute exists."""
     vars(flat).pop("_saved_grad_shard", None)
     if gradient is not None:
         flat._saved_grad_shard = gradient
-
-
-def _is_idle(handle: Any) -> bool:
-    flat = handle.flat_param
-    return handle._training_state.name == "IDLE" and flat.data_ptr() == flat._local_shard.data_ptr()
-
-
-def _units(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if isinstance(module, FullyShardedDataParallel)]
-
-
-# JOINED engines.torch.fsdp1:
-# The hook's view of a trained or reference model under FSDP1 (`FullyShardedDataParallel`).
-
-PIPELINE_REFUSAL = "Pipeline stages under FSDP1 are not supported. Use FSDP2 (`fully_shard`)."
-
-
-class _Weights:
-    """A wrapped model's parameters and persistent buffers, under their names before wrapping."""
-
-    def __init__(self, model: nn.Module) -> None:
-        skeleton, self._flattened = unflattened_skeleton(model)
-        self.unwrapped, _ = unwrap(skeleton)
-        self.whole = named_tensors(self.unwrapped)
-
-    def source(self, key: str) -> Any:
-        """Its place in a flat parameter, or the tensor itself if FSDP1 does not flatten it."""
-        return self._flattened.get(id(self.whole[key]), self.whole[key])
-
-    def local_shards(
-        self, first_rank: int, without: Collection[Any] = ()
-    ) -> list[tuple[Shard, torch.Tensor]]:
-        sources = {key: self.source(key) for key in first_names(self.whole)}
-        parts = _parts({key: s for key, s in sources.items() if s not in without}, first_rank)
-        return with_tensors((part.shards for part in parts), _local_tensors(parts))
-
-
-def _parts(sources: dict[str, Any], first_rank: int) -> list[Part]:
-    """A box in a flat parameter is found by its size, strides and start in the local shard."""
-    parts = []
-    for key, source in sources.items():
-        if isinstance(source, torch.Tensor):
-            parts.append(Part(shards_of(key, source, first_rank), source))
-            continue
-        for box in source.shards(key, first_rank):
-            view = box.size, source.strides, box.start
-            parts.append(Part([replace(box, start=0)], source, view))
-    return parts
-
-
-def _local_tensors(parts: Sequence[Part]) -> list[torch.Tensor]:
-    handles = {source.handle for _, source, view in parts if view}
-    flat = {handle: local_shard(handle) for handle in handles}
-    return [_box(flat[each.handle], *view) if view else local(each) for _, each, view in parts]
-
-
-def _box(flat: torch.Tensor, size: Shape, strides: Shape, start: int) -> torch.Tensor:
-    return flat[start:].as_strided(size, strides)
-
-
-class FSDP1Adapter(TorchOptimizerAdapter):
-    """The masters are views of the flat shards, which FSDP1 casts as it gathers them."""
-
-    def __init__(self, wrapped: nn.Module, optimizers: list[Any], shard_state: bool) -> None:
-        self._model, self._first_rank = unwrap(wrapped)[0], ranks.members()[0]
-        super().__init__([self._model], optimizers)
-        with ranks.raise_on_all_ranks():
-            if shard_state:
-                raise InputError("`shard_state=True` is for DDP. FSDP1 shards the state anyway.")
-            self._start()
-        _, is_pipeline = placement.find([self.exported_model])
-        if is_pipeline:
-            raise UnsupportedError(PIPELINE_REFUSAL)
-
-    @property
-    def exported_model(self) -> nn.Module:
-        return _Weights(self._model).unwrapped
-
-    def masters(self) -> list[torch.Tensor]:
-        return _local_tensors(self._parts)
-
-    def some_masters(self, indices: Iterable[int]) -> dict[int, torch.Tensor]:
-        parts = {index: self._parts[index] for index in indices}
-        return dict(zip(parts, _local_tensors([*parts.values()]), strict=True))
-
-    def unaveraged(self) -> list[tuple[Shard, torch.Tensor]]:
-        weights = _Weights(self._model)
-        self._check_names({key: weights.source(key) for key in weights.whole})
-        return weights.local_shards(self._first_rank, without=self._names)
-
-    def prepare_write(self) -> None:
-        reshard(self._model)
-
-    def preserve_engine_state(self) -> AbstractContextManager[None]:
-        refuse_summoned(self._model)
-        return gradients_stashed(self._model)
-
-    def _parameters(self, named: Collection[str]) -> dict[str, Any]:
-        weights = _Weights(self._model)
-        base.check_model(weights.unwrapped)
-        base.check_trained(weights.unwrapped, weights.whole, named)
-        keys = (key for key, tensor in weights.whole.items() if isinstance(tensor, nn.Parameter))
-        return {key: weights.source(key) for key in keys}
-
-    def _parts_of(self, parameters: dict[str, Any]) -> list[Part]:
-        return _parts(parameters, self._first_rank)
-
-    def _trained_as(self, source: Any) -> torch.Tensor:
-        return source if isinstance(source, torch.Tensor) else source.trained_as
-
-    def _tables(self, layer: nn.Module) -> list[Any]:
-        return [layer._modules]  # FSDP1 rewrites a layer's parameters in each pass
-
-
-class FSDP1Reference(ReferenceAdapter):
-    def __init__(self, model: nn.Module) -> None:
-        refuse_summoned(model)
-        self._model, self.module = model, _Weights(model).unwrapped
-        base.check_model(self.module)
-
-    def tensors(self) -> list[tuple[Shard, torch.Tensor]]:
-        return _Weights(self._model).local_shards(ranks.members()[0])
-
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        reshard(self._model)
-        yield

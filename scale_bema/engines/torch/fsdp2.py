@@ -1,17 +1,12 @@
-"""Protecting training's gradients from a backward pass inside a swap."""
+"""FSDP2's gathered weights and pending gradients. Only this file uses its private names."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DistributedDataParallel
-
-# JOINED engines.torch.fsdp:
-# FSDP2's gathered weights and pending gradients. Only this file uses its private names.
 
 Slot = tuple[Any, str, object]
 """An object, the name of its attribute, and the value that this has without gradients."""
@@ -69,37 +64,3 @@ def _groups(module: Any) -> list[Any]:
     if hasattr(state, "_fsdp_param_groups"):
         return state._fsdp_param_groups
     return [state._fsdp_param_group] if state._fsdp_param_group else []  # older releases have one
-
-
-# JOINED engines.torch.gradients:
-# Protecting training's gradients from a backward pass inside a swap.
-
-
-@contextmanager
-def stashed(model: nn.Module, ddp: DistributedDataParallel | None) -> Iterator[None]:
-    """The block starts without gradients. Its own are dropped, and the earlier ones come back."""
-    kept = [(owner, name, getattr(owner, name)) for owner, name, _ in _slots(model)]
-    copies = []
-    if ddp is not None:
-        # A no-grad forward clears this flag, and DDP would then skip its next buffer broadcast.
-        kept.append((ddp, "require_forward_param_sync", ddp.require_forward_param_sync))
-        if ddp.gradient_as_bucket_view:  # a backward pass writes to the same buckets
-            copies = [(p.grad, p.grad.clone()) for p in model.parameters() if p.grad is not None]
-    _clear(model)
-    try:
-        yield
-    finally:
-        _clear(model)
-        for gradient, values in copies:
-            gradient.copy_(values)
-        for owner, name, value in kept:
-            setattr(owner, name, value)
-
-
-def _slots(model: nn.Module) -> list[Slot]:
-    return [*((p, "grad", None) for p in model.parameters()), *gradient_slots(model)]
-
-
-def _clear(model: nn.Module) -> None:
-    for owner, name, blank in _slots(model):
-        setattr(owner, name, blank)

@@ -1,11 +1,17 @@
-"""Where this rank's part of a plain tensor or of a DTensor lies in the whole."""
+"""Where a rank's tensors lie in the whole model, and which rank stores each.
+
+A model is one stage, or several in a pipeline. Ranks with the same stage are replicas, and the
+first of them stores it. A trained parameter belongs to one stage. A frozen one or a buffer may be
+in several, if the copies are equal, and the first stage's is stored. Within a stage, a DTensor's
+placements say which part of it a rank holds. Every other tensor is whole.
+"""
 
 import gc
 import hashlib
 import itertools
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,27 +21,66 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from scale_bema.engines.torch import base as checks
 from scale_bema.errors import InputError, UnsupportedError
 from scale_bema.parallel import ranks
 from scale_bema.sharding.names import named_tensors, unwrap
 from scale_bema.sharding.shard import Shard, local
 
-# JOINED engines.torch.placement:
-# Where this rank's part of a plain tensor or of a DTensor lies in the whole.
-
-MAX_BOXES = 1 << 16
+_MAX_BOXES = 1 << 16
 """The most shards of one tensor on one rank. A fused gate and up projection has two per expert."""
+_SAMPLE_ELEMENTS = 16
+"""Elements of each tensor that are compared with its other copies."""
+_KEEP_NAMES = (
+    "Keep the whole model's names: delete the other stages' layers and parameters, or set them to "
+    "None. Put separate models in an `nn.ModuleDict`."
+)
 
-Run = tuple[int, int]
+_Run = tuple[int, int]
 """Consecutive indices, as (start, length)."""
 
 
-def local_shards(
-    tensors: Mapping[str, torch.Tensor], first_rank: int
-) -> list[tuple[Shard, torch.Tensor]]:
-    """What this rank holds of `tensors`, each shard with the local tensor that it lies in."""
-    return [(s, local(t)) for key, t in tensors.items() for s in shards_of(key, t, first_rank)]
+# Which models can be mapped
+
+
+def check_model(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, nn.UninitializedParameter):
+            raise UnsupportedError(f"{name} belongs to a lazy module: run one forward pass first.")
+        if hasattr(parameter, "ds_id"):
+            raise UnsupportedError(
+                f"{name} is partitioned by DeepSpeed. Pass the engine that `deepspeed.initialize` "
+                f"returned instead of the model."
+            )
+
+
+def check_trained(
+    model: nn.Module, tensors: Mapping[str, torch.Tensor], named: Collection[str]
+) -> None:
+    """Raise unless each parameter that is trained or `named` is a plain one among `tensors`."""
+    check_model(model)
+    stored = set(map(id, tensors.values()))
+    also = {id(tensors[name]) for name in named if name in tensors}
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad and id(parameter) not in also:
+            continue
+        if id(parameter) not in stored:
+            raise UnsupportedError(
+                f"{name} is trained, but the model's `state_dict` leaves it out or transforms it, "
+                f"so its average could not be exported."
+            )
+        if not _is_plain(values := local(parameter)):
+            raise UnsupportedError(
+                f"{name} is a {type(values).__name__} with layout {values.layout}. Only plain "
+                f"dense weights can be averaged: no quantised, float8 or sparse ones."
+            )
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    subclass = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return not subclass and tensor.layout is torch.strided
+
+
+# A tensor's shards
 
 
 def shards_of(key: str, tensor: torch.Tensor, first_rank: int) -> list[Shard]:
@@ -50,7 +95,8 @@ def shards_of(key: str, tensor: torch.Tensor, first_rank: int) -> list[Shard]:
     if coordinate is None:
         raise UnsupportedError(f"{key} is a DTensor whose mesh leaves out rank {ranks.rank()}.")
     runs = [_runs(indices) for indices in _local_indices(key, tensor, list(coordinate))]
-    # With data parallelism outside the mesh, there are several meshes.
+    # With data parallelism outside the mesh, there are several meshes. The one with `first_rank`
+    # stores the tensor, on the ranks that come first along each of its replicated axes.
     owned = first_rank in tensor.device_mesh.mesh and all(
         index == 0
         for index, placement in zip(coordinate, tensor.placements, strict=True)
@@ -91,38 +137,28 @@ def _local_indices(key: str, tensor: DTensor, coordinate: list[int]) -> list[tor
     return indices
 
 
-def _runs(indices: torch.Tensor) -> list[Run]:
+def _runs(indices: torch.Tensor) -> list[_Run]:
     breaks = (indices.diff() != 1).nonzero().flatten() + 1
     return [(int(part[0]), len(part)) for part in indices.tensor_split(breaks) if len(part)]
 
 
-def _row_major(key: str, runs: list[list[Run]]) -> list[list[Run]]:
+def _row_major(key: str, runs: list[list[_Run]]) -> list[list[_Run]]:
     """Cut `runs` further, until each box of their product is contiguous in the local tensor."""
     last = max((dim for dim, some in enumerate(runs) if len(some) > 1), default=0)
     singles = [[(first + i, 1) for first, n in some for i in range(n)] for some in runs[:last]]
     cut = [*singles, *runs[last:]]
-    if math.prod(map(len, cut)) > MAX_BOXES:
-        raise UnsupportedError(f"{key} is split into more than {MAX_BOXES} blocks on each rank.")
+    if math.prod(map(len, cut)) > _MAX_BOXES:
+        raise UnsupportedError(f"{key} is split into more than {_MAX_BOXES} blocks on each rank.")
     return cut
 
 
-# JOINED engines.torch.stages:
-# The parts of a model that the ranks hold, and which rank stores each tensor.
-#
-# A model without a pipeline is one stage. Ranks with the same stage are replicas, and the first of
-# them is the owner. A trained parameter belongs to one stage. A frozen one or a buffer may be in
-# several, if the copies are equal, and the first stage's is stored.
-
-_SAMPLE = 16
-"""Elements of each tensor that are compared with its other copies."""
-_KEEP_NAMES = (
-    "Keep the whole model's names: delete the other stages' layers and parameters, or set them to "
-    "None. Put separate models in an `nn.ModuleDict`."
-)
+# Pipeline stages
 
 
 @dataclass(eq=False)
 class Stage:
+    """A part of the model that this rank runs."""
+
     module: nn.Module
     ddp: DistributedDataParallel | None
     first_rank: int = 0
@@ -132,7 +168,7 @@ class Stage:
     _samples: dict[str, torch.Tensor] | None = None
 
     def sample_copies(self) -> None:
-        """Once, at the first step, since a checkpoint may be loaded after `attach`."""
+        """Sample the copied buffers at the first step, since a load may follow `attach`."""
         if self._samples is None:
             self._samples = self._sample_buffers()
 
@@ -154,6 +190,67 @@ class Stage:
         }
 
 
+class _Label(NamedTuple):
+    """Identifies a stage: it is equal among its replicas, and differs between stages."""
+
+    names_hash: str
+    stage_index: int | None = None
+    num_stages: int | None = None
+
+
+class _Entry(NamedTuple):
+    """What one stage on one rank has under a name."""
+
+    rank: int
+    label: _Label
+    shape: tuple[int, ...]
+    is_parameter: bool
+    is_trained: bool
+    sample: str
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, label: _Label) -> "_Entry":
+        is_parameter, sample = isinstance(tensor, nn.Parameter), _as_text(_sample(tensor))
+        shape = tuple(tensor.shape)
+        return cls(ranks.rank(), label, shape, is_parameter, _is_trained(tensor), sample)
+
+
+def find_stages(parts: Sequence[nn.Module]) -> tuple[list[Stage], bool]:
+    """This rank's stages, and whether the job has more than one. A collective."""
+    stages = [Stage(*unwrap(part)) for part in parts]
+    with ranks.raise_on_all_ranks():
+        for stage in stages:
+            check_model(stage.module)
+        numbers = _stage_numbers()
+        labels = [_label(stage.module, numbers) for stage in stages]
+        entries = [
+            (stage, name, tensor, _Entry.of(tensor, label))
+            for stage, label in zip(stages, labels, strict=True)
+            for name, tensor in named_tensors(stage.module).items()
+        ]
+
+    # All ranks learn the first rank of each stage, and the first entry under each name.
+    first_ranks = _from_first_rank(dict.fromkeys(labels, ranks.members()[ranks.rank()]))
+    firsts = _from_first_rank({name: entry for _, name, _, entry in reversed(entries)})
+    for stage, label in zip(stages, labels, strict=True):
+        stage.first_rank = first_ranks[label]
+
+    # Each rank compares its own entries with those, whether they are replicas or copies.
+    seen: dict[str, torch.Tensor] = {}
+    with ranks.raise_on_all_ranks():
+        for stage, name, tensor, entry in entries:
+            if name in seen or entry.label != firsts[name].label:
+                stage.copies.add(name)
+            if seen.get(name) is not tensor:  # two stages of a rank may share a layer
+                _check_same(name, firsts[name], entry, is_copy=name in stage.copies)
+            seen.setdefault(name, tensor)
+    _check_complete([*first_ranks])
+    trains = any(p.requires_grad for stage in stages for p in stage.module.parameters())
+    if not ranks.all_reduce_max([trains])[0]:
+        raise InputError("The model has no trainable parameters, so there is nothing to average.")
+    return stages, len(first_ranks) > 1
+
+
 def stored_tensors(stages: Sequence[Stage]) -> dict[str, tuple[torch.Tensor, Stage]]:
     """The parameters and persistent buffers that `stages` store, by name."""
     found: dict[str, tuple[torch.Tensor, Stage]] = {}
@@ -167,57 +264,6 @@ def stored_tensors(stages: Sequence[Stage]) -> dict[str, tuple[torch.Tensor, Sta
                 raise UnsupportedError(f"{name} is in two pipeline stages. {_KEEP_NAMES}")
             found[name] = tensor, stage
     return found
-
-
-class _Label(NamedTuple):
-    """What is equal among the replicas of a stage."""
-
-    names: str
-    number: int | None = None
-    of: int | None = None
-
-
-class _Entry(NamedTuple):
-    """What one stage on one rank has under a name."""
-
-    rank: int
-    label: _Label
-    shape: tuple[int, ...]
-    is_parameter: bool
-    is_trained: bool
-    sample: str
-
-
-def find(parts: Sequence[nn.Module]) -> tuple[list[Stage], bool]:
-    """This rank's stages, and whether the job has more than one. A collective."""
-    stages = [Stage(*unwrap(part)) for part in parts]
-    with ranks.raise_on_all_ranks():
-        for stage in stages:
-            checks.check_model(stage.module)
-        numbers = _stage_numbers()
-        labels = [_label(stage.module, numbers) for stage in stages]
-        entries = [
-            (stage, name, tensor, _entry(tensor, label))
-            for stage, label in zip(stages, labels, strict=True)
-            for name, tensor in named_tensors(stage.module).items()
-        ]
-    first_ranks = _from_first_rank(dict.fromkeys(labels, ranks.members()[ranks.rank()]))
-    firsts = _from_first_rank({name: entry for _, name, _, entry in reversed(entries)})
-    for stage, label in zip(stages, labels, strict=True):
-        stage.first_rank = first_ranks[label]
-    seen: dict[str, torch.Tensor] = {}
-    with ranks.raise_on_all_ranks():
-        for stage, name, tensor, entry in entries:
-            if name in seen or entry.label != firsts[name].label:
-                stage.copies.add(name)
-            if seen.get(name) is not tensor:  # as it is when two stages of a rank share a layer
-                _check_same(name, firsts[name], entry, is_copy=name in stage.copies)
-            seen.setdefault(name, tensor)
-    _check_complete([*first_ranks])
-    trains = any(p.requires_grad for stage in stages for p in stage.module.parameters())
-    if not ranks.all_reduce_max([trains])[0]:
-        raise InputError("The model has no trainable parameters, so there is nothing to average.")
-    return stages, len(first_ranks) > 1
 
 
 def _from_first_rank(mine: dict[Any, Any]) -> dict[Any, Any]:
@@ -246,12 +292,6 @@ def _label(module: nn.Module, numbers: dict[nn.Module, tuple[int, int]]) -> _Lab
     return _Label(digest, *numbers.get(module, ()))
 
 
-def _entry(tensor: torch.Tensor, label: _Label) -> _Entry:
-    is_parameter, sample = isinstance(tensor, nn.Parameter), _as_text(_sample(tensor))
-    shape = tuple(tensor.shape)
-    return _Entry(ranks.rank(), label, shape, is_parameter, _is_trained(tensor), sample)
-
-
 def _check_same(name: str, first: _Entry, mine: _Entry, *, is_copy: bool) -> None:
     where = f"ranks {first.rank} and {mine.rank}"
     if first.rank == mine.rank:
@@ -274,10 +314,11 @@ def _check_same(name: str, first: _Entry, mine: _Entry, *, is_copy: bool) -> Non
 
 
 def _check_complete(labels: Sequence[_Label]) -> None:
-    counts = {label.of for label in labels}
+    """Raise if the ranks together lack a stage of the pipeline."""
+    counts = {label.num_stages for label in labels}
     if ranks.group() is not None or None in counts or len(counts) > 1:
         return  # a group may average its own stage
-    if missing := set(range(counts.pop() or 0)) - {label.number for label in labels}:
+    if missing := set(range(counts.pop() or 0)) - {label.stage_index for label in labels}:
         raise InputError(
             f"No rank passed pipeline stage {min(missing)} to `attach`, so exports would lack it. "
             f"Pass a list of all the rank's model parts."
@@ -289,12 +330,13 @@ def _is_trained(tensor: torch.Tensor) -> bool:
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    """Empty if the values cannot be compared. A mesh's first rank speaks for a DTensor."""
+    """A few elements to compare between ranks, or none if the values cannot be compared."""
     values = local(tensor).detach()
-    speaks = not isinstance(tensor, DTensor) or not any(tensor.device_mesh.get_coordinate() or ())
-    if not speaks or values.is_meta or values.is_quantized or not checks.is_plain(values):
+    # Of a DTensor, only the mesh's first rank has the elements that other stages sample too.
+    is_first = not isinstance(tensor, DTensor) or not any(tensor.device_mesh.get_coordinate() or ())
+    if not is_first or values.is_meta or values.is_quantized or not _is_plain(values):
         return torch.empty(0, device="cpu")
-    sample = values.flatten()[:: 1 + values.numel() // _SAMPLE]
+    sample = values.flatten()[:: 1 + values.numel() // _SAMPLE_ELEMENTS]
     return sample.new_empty(sample.shape).copy_(sample)
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from scale_bema import BEMAConfig, attach
 from scale_bema.checkpoint import atomic
-from scale_bema.errors import CheckpointError, UnsupportedError, UsageError
+from scale_bema.errors import CheckpointError, InputError, UnsupportedError, UsageError
 from scale_bema.parallel.ranks import StoreBarrier
 from tests import oracle
 from tests.contract.suite import (
@@ -28,7 +28,7 @@ pytestmark = pytest.mark.slow
 
 
 def skips_overflows():
-    from scale_bema.engines.deepspeed.releases import release
+    from scale_bema.engines.deepspeed import release
 
     bf16 = [(3, "bf16")] if release() >= (0, 20) else []  # older releases apply its overflow
     for stage, precision in ((0, "fp16"), (2, "fp16"), (3, "fp16"), *bf16):
@@ -181,6 +181,8 @@ def refuses_by_name():
         attach(engine)
 
     run = job("EngineJob", 0)
+    with pytest.raises(InputError, match="no option 'shard_state'"):
+        attach(run.engine, shard_state=True)
     before = set(vars(run.engine))
     run.attach(CONFIG).detach()
     assert set(vars(run.engine)) == before

@@ -1,7 +1,8 @@
-"""Flags that Megatron 0.21 accepts and then fails on, with or without a GPU."""
+"""Changes to Megatron 0.21's `pretrain` that its callbacks cannot make, with or without a GPU."""
 
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -13,13 +14,83 @@ from megatron.training.config import container
 from megatron.training.datasets.utils import get_training_data_sequence_length
 
 from scale_bema.errors import InputError
+from scale_bema.integrations.megatron_lm.records import lock_save_folder
 from scale_bema.parallel import ranks
 
-# JOINED pretrain_gpt.repairs:
-# Flags that Megatron 0.21 accepts and then fails on, with or without a GPU.
+_LOG_OPENERS = ("_set_wandb_writer", "_set_tensorboard_writer")
 
 
-def apply() -> None:
+# The lock on `--save`
+
+
+def lock_at_start(held: ExitStack) -> None:
+    """Have `pretrain` lock `--save` before it writes there. The lock lasts until `held` closes."""
+    training.initialize_megatron = partial(_initialize_and_lock, training.initialize_megatron, held)
+
+
+def _initialize_and_lock(
+    initialize: Callable[..., Any], held: ExitStack, *args: Any, **kwargs: Any
+) -> Any:
+    """Connect the ranks, then take the lock, and only then open the logs.
+
+    Megatron opens its logs before the ranks connect, when they cannot yet hear of a refusal.
+    """
+    writers = {name: getattr(global_vars, name) for name in _LOG_OPENERS}
+    vars(global_vars).update(dict.fromkeys(writers, lambda args: None))
+    try:
+        groups = initialize(*args, **kwargs)
+    finally:
+        vars(global_vars).update(writers)
+    held.enter_context(lock_save_folder())
+    flags = global_vars.get_args()
+    # An evaluation logs only its flags, and these logs may be those of a run that is training.
+    if not (flags.skip_train and "bema" in flags):
+        for open_log in writers.values():
+            open_log(flags)
+    return groups
+
+
+# `--keep-pretrained-iteration`
+
+
+def keep_pretrained_iteration(args: Namespace) -> None:
+    """Go on from weights without an optimizer, at the iteration where their run was.
+
+    Megatron's `--no-load-optim` would start the schedule again, and would drop the optimizer at
+    every requeue. Its `--override-ckpt-iteration` would go back to one iteration at every requeue.
+    """
+    if not args.pretrained_checkpoint or args.finetune:
+        raise InputError(
+            "--keep-pretrained-iteration needs --pretrained-checkpoint, and no --finetune."
+        )
+    training.load_checkpoint = partial(_load_pretrained, training.load_checkpoint)
+
+
+def _load_pretrained(
+    load: Callable, model: Any, optimizer: Any, scheduler: Any, **kwargs: Any
+) -> Any:
+    settings = global_vars.get_run_config().checkpoint
+    root, is_pretrained = checkpointing.resolve_checkpoint_load_dir(settings)
+    if not is_pretrained:  # a requeue, for which --load has a checkpoint
+        return load(model, optimizer, scheduler, **kwargs)
+    # In other formats, Megatron exits if the checkpoint has no random state.
+    load_rng = settings.load_rng and settings.ckpt_format == "torch_dist"
+    kwargs |= {"load_dir": root, "load_optim": False, "load_rng": load_rng}
+    loaded = load(model, optimizer, scheduler, **kwargs)
+    # A finished run has also counted its validation after training, for which this run's data has
+    # no room. Megatron works out a count of 0 again from the iteration.
+    state = global_vars.get_train_state()
+    state.consumed_valid_samples = 0
+    training.backfill_consumed_samples_from_iteration()
+    if scheduler is not None:
+        scheduler.step(increment=state.consumed_train_samples)
+    return loaded
+
+
+# Flags that Megatron accepts and then fails on
+
+
+def repair_flags() -> None:
     container.update_train_iters = partial(_count_iterations, container.update_train_iters)
     training.evaluate_and_print_results = partial(_validate, training.evaluate_and_print_results)
     _allow_no_validation_set()
@@ -45,7 +116,7 @@ def _count_iterations(count: Callable[[Any], None], train: Any) -> None:
 
 
 def _validate(validate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """`--full-validation` of one set needs its length in a list, and takes it out again itself."""
+    """Under `--full-validation` of one set, Megatron expects a list of lengths, and unpacks it."""
     settings = global_vars.get_run_config().validation
     if settings.full_validation and not settings.multiple_validation_sets:
         # The test set has --eval-iters batches, where Megatron has put the validation set's length.
@@ -55,7 +126,7 @@ def _validate(validate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _allow_no_validation_set() -> None:
-    """Under `--split 100,0,0` it skips the test, and fails at the first validation."""
+    """Under `--split 100,0,0`, Megatron skips the test, but fails at the first validation."""
     build, found = training.build_train_valid_test_data_loaders, False
 
     def build_loaders(*args: Any, **kwargs: Any) -> Any:
@@ -88,37 +159,3 @@ def _allow_resuming_remainders() -> None:
         restore(self, parameter, tensors)
 
     DistributedOptimizer._set_main_param_and_optimizer_states = restore_as_int16
-
-
-# JOINED pretrain_gpt.keep_iteration:
-# `--keep-pretrained-iteration`: going on from weights without an optimizer, where their run was.
-#
-# Megatron's `--no-load-optim` would start the schedule again, and would drop the optimizer at every
-# requeue. Its `--override-ckpt-iteration` would go back to the same iteration at every requeue.
-
-
-def keep_pretrained_iteration(args: Namespace) -> None:
-    if not args.pretrained_checkpoint or args.finetune:
-        raise InputError(
-            "--keep-pretrained-iteration needs --pretrained-checkpoint, and no --finetune."
-        )
-    training.load_checkpoint = partial(_load, training.load_checkpoint)
-
-
-def _load(load: Callable, model: Any, optimizer: Any, scheduler: Any, **kwargs: Any) -> Any:
-    settings = global_vars.get_run_config().checkpoint
-    root, is_pretrained = checkpointing.resolve_checkpoint_load_dir(settings)
-    if not is_pretrained:  # a requeue, for which --load has a checkpoint
-        return load(model, optimizer, scheduler, **kwargs)
-    # In other formats, Megatron exits if the checkpoint has no random state.
-    load_rng = settings.load_rng and settings.ckpt_format == "torch_dist"
-    kwargs |= {"load_dir": root, "load_optim": False, "load_rng": load_rng}
-    loaded = load(model, optimizer, scheduler, **kwargs)
-    # A finished run has also counted its validation after training, for which this run's data has
-    # no room. Megatron works out a count of 0 again from the iteration.
-    state = global_vars.get_train_state()
-    state.consumed_valid_samples = 0
-    training.backfill_consumed_samples_from_iteration()
-    if scheduler is not None:
-        scheduler.step(increment=state.consumed_train_samples)
-    return loaded
