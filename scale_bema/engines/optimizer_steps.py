@@ -7,9 +7,9 @@ replace them, and then these rules apply:
 1. The main optimizers are those that `attach` was given, and their successors.
 2. Another optimizer of the model is a successor if it first steps after training step 2, or if it
    holds all of the given ones' weights and more. Otherwise it is auxiliary, as a critic's or an
-   inner loop's is, and it never ends a step.
-3. A step ends when each main optimizer of the previous step has stepped again. A newcomer may step
-   in place of those whose weights it holds.
+   inner loop's is. It never ends a step, and nor does a later one with the same weights.
+3. A step ends when each main optimizer of the previous step has stepped again. The first step waits
+   for all given ones. A newcomer may step in place of those whose weights it holds.
 4. A step stops waiting for the missing ones at the 20th repeated call of a given optimizer, or at
    the first of a successor.
 5. If a wrapper such as Lookahead made the last call, the step ends when its own `step` returns.

@@ -1,6 +1,7 @@
-"""What the hook promises under every engine. An engine's tests supply a `Job` and run CHECKS.
+"""What the hook promises under every engine. An engine's tests supply a `Job`.
 
-Each check runs on every rank, and takes a function that builds the same job afresh.
+They call `run_layout` for each way of laying out the weights, and `run_all` for a few. Each check
+runs on every rank, and takes a function that builds the same job afresh.
 """
 
 import contextlib
@@ -283,23 +284,31 @@ def _from_all(value):
     return values
 
 
-CHECKS = [
+LAYOUT_CHECKS = [
     matches_the_oracle,
     leaves_training_bit_identical,
     adds_no_collective,
-    gives_live_weights_before_the_first_update,
     saves_and_loads,
+]
+"""Between them, these use all that an adapter supplies."""
+CHECKS = [
+    *LAYOUT_CHECKS,
+    gives_live_weights_before_the_first_update,
     keeps_several_averages,
     ships_the_fitted_mix,
 ]
 
 
-def run_all(build, folder):
-    """Run every check in one launch."""
-    for check in CHECKS:
+def run_all(build, folder, checks=CHECKS):
+    """Run the checks in one launch."""
+    for check in checks:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", ALARMS)
             check(build, folder / check.__name__)
+
+
+def run_layout(build, folder):
+    run_all(build, folder, LAYOUT_CHECKS)
 
 
 def save_state(build, folder):

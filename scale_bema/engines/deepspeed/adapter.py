@@ -48,8 +48,8 @@ def build_adapter(engine: Any, optimizer: Any = None) -> "DeepSpeedAdapter":
     if not (0, 18) <= release() < (0, 21):
         raise UnsupportedError(
             f"{_TESTED}, and this is {deepspeed.__version__}. The hook reads names that are "
-            f"private to DeepSpeed, so the average could be wrong. Install "
-            f"'deepspeed>=0.18,<0.21'."
+            f"private to DeepSpeed, so the average could be wrong. "
+            f"Install 'deepspeed>=0.18,<0.21'."
         )
     try:
         return DeepSpeedAdapter(engine)
@@ -116,9 +116,8 @@ class DeepSpeedAdapter(Adapter):
         if engine.pipeline_parallelism:
             calls["train_batch"] = "train_batch"
         for name, public_name in calls.items():
-            self.intercept(
-                engine, name, partial(_refuse_in_swap, listener, f"engine.{public_name}()")
-            )
+            guard = partial(_refuse_in_swap, listener, f"engine.{public_name}()")
+            self.intercept(engine, name, guard)
 
     def _take_step(self, listener: Listener, step: Callable, *args: Any, **kwargs: Any) -> None:
         # Under `torch_autocast`, torch's scaler skips a step without DeepSpeed knowing. It then

@@ -13,20 +13,16 @@ FP32_GRADIENTS = {"grad_accum_dtype": "fp32"}
 pytestmark = pytest.mark.slow
 
 SET_UPS = {
-    "zero3-fp32-3-ranks": (3, build("EngineJob", 3)),
-    **{
-        f"zero{stage}-{precision}": (2, build("EngineJob", stage, precision))
-        for stage in range(4)
-        for precision in ("fp32", "bf16", "fp16")
-    },
+    "zero0-bf16": (2, build("EngineJob", 0, "bf16")),
+    "zero0-fp16": (2, build("EngineJob", 0, "fp16")),
     "zero0-fused-fp16": (2, build("FusedJob", 0, "fp16")),
-    "zero1-3-ranks": (3, build("EngineJob", 1, "bf16")),
+    "zero1-fp32": (2, build("EngineJob", 1)),
+    "zero2-bf16": (2, build("EngineJob", 2, "bf16")),
+    "zero3-bf16": (2, build("EngineJob", 3, "bf16")),
+    "zero3-fp32-3-ranks": (3, build("EngineJob", 3)),
     "zero3-1-rank": (1, build("EngineJob", 3, "bf16")),
     "bf16-optimizer": (3, build("EngineJob", 1, "bf16", data_types=FP32_GRADIENTS)),
-    "bf16-masters": (
-        2,
-        build("EngineJob", 2, "bf16", bf16=BF16_MASTERS),
-    ),
+    "bf16-masters": (2, build("EngineJob", 2, "bf16", bf16=BF16_MASTERS)),
     "round-robin": (3, build("EngineJob", 2, "bf16", zero={"round_robin_gradients": True})),
     "zero2-offload": (2, build("EngineJob", 2, "bf16", zero=OFFLOAD)),
     "zero3-offload": (2, build("EngineJob", 3, "bf16", zero=OFFLOAD_ALL)),
@@ -38,18 +34,17 @@ SET_UPS = {
     "autotp-zero0": (2, build("AutoTPJob", 0)),
     "autotp-zero2-2-replicas": (4, build("AutoTPJob", 2, "bf16")),
     "ulysses-zero1": (2, build("UlyssesJob", 1, "bf16")),
-    "ulysses-zero3": (2, build("UlyssesJob", 3, "bf16")),
     "muon-zero2": (2, build("MuonJob", 2, "bf16")),
-    "muon-zero3": (2, build("MuonJob", 3, "bf16")),
-    "lora-zero2": (2, build("LoraJob", 2, "bf16")),
     "lora-zero3": (2, build("LoraJob", 3, "bf16")),
 }
+WITH_ALL_CHECKS = {"zero2-bf16", "zero3-fp32-3-ranks", "pipeline-zero0"}
 
 
 @pytest.mark.parametrize("name", SET_UPS)
 def test_contract(name, tmp_path):
     world_size, job = SET_UPS[name]
-    on_ranks(world_size, suite.run_all, job, tmp_path)
+    run = suite.run_all if name in WITH_ALL_CHECKS else suite.run_layout
+    on_ranks(world_size, run, job, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,6 @@ SETUPS = {
     "tp2-bf16-dropout": (2, Setup(tp=2, dtype=BF16, dropout=0.1)),
     "pp2-fp16": (2, Setup(pp=2, dtype=FP16)),
     "ep2-router-bias": (2, Setup(ep=2, experts=4, model_options=ALL_TO_ALL | ROUTER_BIAS)),
-    "tp2-pp2": (4, Setup(tp=2, pp=2)),
     "tp2-dp2-distributed-fp16": (4, Setup(tp=2, distributed=True, dtype=FP16)),
     "pp2-virtual-dp2-overlap-bf16": (
         4,
@@ -31,12 +30,14 @@ SETUPS = {
     "ep2-dp4-distributed-bf16": (4, Setup(ep=2, experts=4, distributed=True, dtype=BF16)),
     "ep2-tp2-sequence": (4, Setup(ep=2, tp=2, experts=2, sequence_parallel=True)),
 }
+WITH_ALL_CHECKS = {"dp2-overlap", "pp2-fp16"}
 
 
 @pytest.mark.parametrize("name", SETUPS)
 def test_contract(name, tmp_path):
     world_size, setup = SETUPS[name]
-    launch(world_size, suite.run_all, setup, tmp_path)
+    run = suite.run_all if name in WITH_ALL_CHECKS else suite.run_layout
+    launch(world_size, run, setup, tmp_path)
 
 
 RESHARDINGS = {

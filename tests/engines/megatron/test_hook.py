@@ -256,6 +256,8 @@ def _refusals():
         setattr(config, option, False)
     with pytest.raises(InputError, match="takes an optimizer, not a OptimizerConfig"):
         attach(job.chunks, optimizer=job.optimizer.config)
+    with pytest.raises(InputError, match=r"no option 'shard_state' .* hf_config, hf_overrides"):
+        job.attach(EVERY_STEP, shard_state=True)
     with pytest.raises(InputError, match="Pass all of this rank's model chunks"):
         attach(job.chunks[0], optimizer=job.optimizer)
 
@@ -307,10 +309,35 @@ def test_with_a_hugging_face_config_the_export_loads_in_transformers(tmp_path):
     launch(2, _hugging_face_export, Setup(tp=2, distributed=True), tmp_path / "bema")
 
 
+# It runs in a process of its own, because the ranks of the other tests are patched for the CPU.
+UNPATCHED_JOB = """
+import torch, torch._dynamo
+from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.transformer.module import MegatronModule
+
+owners = torch, torch.cuda, torch.distributed, torch.Tensor
+before = [(o, name, value) for o in owners for name, value in vars(o).items() if callable(value)]
+
+import scale_bema, scale_bema.engines.megatron.cpu
+
+class Model(MegatronModule):
+    def sharded_state_dict(self, metadata):
+        return {"weight": ShardedTensor.from_rank_offsets("key", self.weight)}
+
+model = Model(config=None)
+model.weight = torch.nn.Parameter(torch.ones(2))
+optimizer = torch.optim.SGD(model.parameters())
+bema = scale_bema.attach(model, scale_bema.BEMAConfig(update_freq=1), optimizer=optimizer)
+model.weight.sum().backward()
+optimizer.step()
+with bema.swapped():
+    assert bema.step == 1 and [*dict(bema.named_tensors())] == ["key"]  # Megatron's name for it
+
+patched = [name for owner, name, value in before if vars(owner)[name] is not value]
+assert not patched, patched
+"""
+
+
 def test_attach_patches_nothing():
-    program = (
-        "import torch; before = torch.zeros, torch.cuda.current_device, torch.Tensor.type\n"
-        "import scale_bema.engines.megatron.adapter, scale_bema.engines.megatron.cpu\n"
-        "assert before == (torch.zeros, torch.cuda.current_device, torch.Tensor.type)"
-    )
-    subprocess.run([sys.executable, "-W", "ignore", "-c", program], check=True, timeout=120)
+    """Neither the imports nor the hook replace any of torch's functions, as `cpu` does."""
+    subprocess.run([sys.executable, "-W", "ignore", "-c", UNPATCHED_JOB], check=True, timeout=120)

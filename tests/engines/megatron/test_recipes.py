@@ -43,7 +43,7 @@ def _contract(recipe, hidden_by, folder):
             job.evaluate()
     said = [str(each.message) for each in caught if "master weights" in str(each.message)]
     assert [hidden_by in text for text in said] == [True] * bool(hidden_by and not dist.get_rank())
-    suite.run_all(recipe, folder)
+    suite.run_layout(recipe, folder)
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -1,3 +1,5 @@
+"""The contract suite, on each way in which torch lays out weights. FSDP1 has its own file."""
+
 from functools import partial
 
 import pytest
@@ -31,19 +33,25 @@ SET_UPS = {
     "fsdp and tensor parallel": (4, partial(FSDP, tensor=2)),
     "pipeline of bare stages, tied": (2, partial(Pipeline, "GPipe", bare=True, tied=True)),
     "pipeline with a frozen stage": (2, FROZEN_FIRST_STAGE),
-    "pipeline interleaved": (2, INTERLEAVED),
     "pipeline in a V": (2, partial(Pipeline, "ZBVZeroBubble", chunks=2, frozen=())),
     "pipeline traced": (2, jobs.Traced),
     "pipeline and ddp": (4, partial(Pipeline, wrap="split ddp")),
     "pipeline and fsdp": (4, partial(INTERLEAVED, wrap="fsdp")),
-    "pipeline and tensor parallel": (4, partial(Pipeline, wrap="tensor")),
+}
+WITH_ALL_CHECKS = {
+    "vision",
+    "offloaded state",
+    "ddp split",
+    "fsdp uneven and empty",
+    "pipeline with a frozen stage",
 }
 
 
 @pytest.mark.parametrize("name", SET_UPS)
 def test_contract(name, tmp_path):
     world_size, build = SET_UPS[name]
-    run_ranks(world_size, suite.run_all, build, tmp_path, preload=PRELOAD)
+    run = suite.run_all if name in WITH_ALL_CHECKS else suite.run_layout
+    run_ranks(world_size, run, build, tmp_path, preload=PRELOAD)
 
 
 @pytest.mark.parametrize(

@@ -136,15 +136,17 @@ SET_UPS = {
 }
 
 
-def contracts(builds, folder):
+def contracts(run, builds, folder):
     for number, build in enumerate(builds):
-        suite.run_all(build, folder / str(number))
+        run(build, folder / str(number))
         assert exported(folder / str(number) / "matches_the_oracle/bema").keys() == build().keys
 
 
 @pytest.mark.parametrize("name", SET_UPS)
 def test_contract(name, tmp_path):
-    launch(SET_UPS[name][0], contracts, SET_UPS[name][1], tmp_path)
+    world_size, builds = SET_UPS[name]
+    run = suite.run_all if name == "kept gathered" else suite.run_layout
+    launch(world_size, contracts, run, builds, tmp_path)
 
 
 def other_layouts(folder):

@@ -21,28 +21,33 @@ def backward(job, index, *, sync):
         job.loss(index).backward()
 
 
-def accumulate_around_a_swap(build, hybrid=False):
+def assert_no_trace(accumulate, build, hybrid=False):
+    """`accumulate` makes the gradients of one step: once without swaps, and once with them."""
     results = []
-    for disturbed in (False, True):
+    for with_swaps in (False, True):
         job = build()
         job.reduces_in_shard_group = hybrid
         bema = job.attach(CONFIG)
         train(job, range(3))
-        job.optimizer.zero_grad(set_to_none=False)
-        backward(job, 3, sync=False)
-        for sync in (True, False) if disturbed else ():
-            with bema.swapped():
-                assert all(p.grad is None for p in job.trained.values())
-                backward(job, 50, sync=sync)
-                assert not sync or all(p.grad is not None for p in job.trained.values())
-        backward(job, 4, sync=True)
+        accumulate(job, bema if with_swaps else None)
         job.optimizer.step()
         results.append(arrays(job.masters()))
     assert_same(*results)
 
 
+def around_a_swap(job, bema):
+    job.optimizer.zero_grad(set_to_none=False)
+    backward(job, 3, sync=False)
+    for sync in (True, False) if bema else ():
+        with bema.swapped():
+            assert all(p.grad is None for p in job.trained.values())
+            backward(job, 50, sync=sync)
+            assert not sync or all(p.grad is not None for p in job.trained.values())
+    backward(job, 4, sync=True)
+
+
 def test_gradients_from_inside_a_swap_are_dropped():
-    accumulate_around_a_swap(partial(Plain, Vision))
+    assert_no_trace(around_a_swap, partial(Plain, Vision))
 
 
 @pytest.mark.slow
@@ -57,31 +62,22 @@ def test_gradients_from_inside_a_swap_are_dropped():
     ],
 )
 def test_unreduced_gradients_survive_a_swap(world_size, build, hybrid):
-    run_ranks(world_size, accumulate_around_a_swap, build, hybrid, preload=PRELOAD)
+    run_ranks(world_size, assert_no_trace, around_a_swap, build, hybrid, preload=PRELOAD)
 
 
 def fail(*_):
     raise KeyError
 
 
-def accumulate_around_an_error(build, hybrid):
-    results = []
-    for disturbed in (False, True):
-        job = build()
-        job.reduces_in_shard_group = hybrid
-        bema = job.attach(CONFIG)
-        train(job, range(3))
-        job.optimizer.zero_grad()
-        backward(job, 3, sync=True)
-        backward(job, 4, sync=False)
-        if disturbed:
-            failing = job.model.block.down.register_forward_hook(fail)
-            with failing, pytest.raises(KeyError), bema.swapped():
-                job.evaluate()
-        backward(job, 5, sync=True)
-        job.optimizer.step()
-        results.append(arrays(job.masters()))
-    assert_same(*results)
+def around_an_error(job, bema):
+    job.optimizer.zero_grad()
+    backward(job, 3, sync=True)
+    backward(job, 4, sync=False)
+    if bema:
+        failing = job.model.block.down.register_forward_hook(fail)
+        with failing, pytest.raises(KeyError), bema.swapped():
+            job.evaluate()
+    backward(job, 5, sync=True)
 
 
 @pytest.mark.slow
@@ -90,34 +86,25 @@ def accumulate_around_an_error(build, hybrid):
     [(2, partial(FSDP, mp_policy=MIXED), False), (4, partial(FSDP, replicas=2), True)],
 )
 def test_unreduced_gradients_survive_a_failed_pass_in_a_swap(world_size, build, hybrid):
-    run_ranks(world_size, accumulate_around_an_error, build, hybrid, preload=PRELOAD)
+    run_ranks(world_size, assert_no_trace, around_an_error, build, hybrid, preload=PRELOAD)
 
 
-def finalize_after_a_swap():
-    results = []
-    for disturbed in (False, True):
-        job = FSDP()
-        job.reduces_in_shard_group = False
-        bema = job.attach(CONFIG)
-        train(job, range(3))
-        job.optimizer.zero_grad()
-        job.model.set_manual_backward_finalization(True)
-        backward(job, 3, sync=False)
-        if disturbed:
-            with bema.swapped():
-                backward(job, 50, sync=True)
-                job.model.finalize_backward()
-        job.model.set_requires_gradient_sync(True)
-        job.model.finalize_backward()
-        job.optimizer.step()
-        results.append(arrays(job.masters()))
-    assert_same(*results)
+def finalized_after_a_swap(job, bema):
+    job.optimizer.zero_grad()
+    job.model.set_manual_backward_finalization(True)
+    backward(job, 3, sync=False)
+    if bema:
+        with bema.swapped():
+            backward(job, 50, sync=True)
+            job.model.finalize_backward()
+    job.model.set_requires_gradient_sync(True)
+    job.model.finalize_backward()
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not hasattr(FSDPModule, "finalize_backward"), reason="needs a newer torch")
 def test_a_reduction_that_the_loop_puts_off_survives_a_swap():
-    run_ranks(2, finalize_after_a_swap, preload=PRELOAD)
+    run_ranks(2, assert_no_trace, finalized_after_a_swap, FSDP, preload=PRELOAD)
 
 
 def disturb_fsdp():
