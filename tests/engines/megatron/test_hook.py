@@ -313,7 +313,7 @@ def test_with_a_hugging_face_config_the_export_loads_in_transformers(tmp_path):
 UNPATCHED_JOB = """
 import torch, torch._dynamo
 from megatron.core.dist_checkpointing import ShardedTensor
-from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer import MegatronModule, TransformerConfig
 
 owners = torch, torch.cuda, torch.distributed, torch.Tensor
 before = [(o, name, value) for o in owners for name, value in vars(o).items() if callable(value)]
@@ -324,7 +324,7 @@ class Model(MegatronModule):
     def sharded_state_dict(self, metadata):
         return {"weight": ShardedTensor.from_rank_offsets("key", self.weight)}
 
-model = Model(config=None)
+model = Model(TransformerConfig(num_layers=1, hidden_size=2, num_attention_heads=1))
 model.weight = torch.nn.Parameter(torch.ones(2))
 optimizer = torch.optim.SGD(model.parameters())
 bema = scale_bema.attach(model, scale_bema.BEMAConfig(update_freq=1), optimizer=optimizer)
