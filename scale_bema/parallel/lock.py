@@ -55,6 +55,13 @@ class Lock:
         self.release()
 
 
+def release_all() -> None:
+    """Give up every lock of this process. Call it before `os._exit`, which runs no finalizers."""
+    for file in list(_held.values()):
+        file.users = 1
+        file.leave()
+
+
 def check_folders_of(path: Path) -> None:
     """Raise if this job locked a folder above `path`, and has lost that lock."""
     for folder in path.absolute().parents:

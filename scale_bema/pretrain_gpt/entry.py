@@ -11,6 +11,7 @@ from importlib import metadata
 from packaging.version import Version
 
 from scale_bema.errors import ScaleBemaError, UnsupportedError
+from scale_bema.parallel import lock
 from scale_bema.provenance.manifest import global_rank
 
 
@@ -34,6 +35,7 @@ def main() -> None:
         sys.stdout.flush()
         for worker in set(multiprocessing.active_children()) - inherited:
             worker.kill()  # those of --async-save would stay behind
+        lock.release_all()
         os._exit(2)  # a clean exit could wait for ranks that are inside a collective
     except Exception as error:
         # Python would keep the traceback, and with it the data loaders. It then waits for ever on

@@ -215,7 +215,7 @@ def _on_a_bucket_mount(folder, flags):
 def test_a_folder_that_cannot_be_renamed_is_refused_before_the_first_step(data, tmp_path):
     with pytest.raises(RankFailed, match=r"error: The file system of .* cannot rename a folder"):
         launch(2, _on_a_bucket_mount, tmp_path, f"{data} {BEMA}")
-    assert {path.name for path in tmp_path.iterdir()} <= {".lock"}
+    assert not [*tmp_path.iterdir()]
 
 
 def refused(folder, flags):
