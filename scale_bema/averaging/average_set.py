@@ -1,4 +1,8 @@
-"""The averages of one run: when each is due, and which weights can be read from them."""
+"""The averages of one run, how far they have come, and which weights can be read from them.
+
+A `Choice` names some weights, such as "the EMA of the average slow". `AverageSet.blend` turns that
+name into the `Blend` that computes them.
+"""
 
 import math
 import re
@@ -8,15 +12,22 @@ from functools import cached_property
 from numbers import Real
 from typing import Any, NamedTuple
 
-from scale_bema.averaging.blend import LIVE, THETA0, Blend, Update, mixed
+from scale_bema.averaging.blend import LIVE, THETA0, Blend, mixed
 from scale_bema.averaging.config import SCHEDULE_OF_BETA, BEMAConfig
 from scale_bema.averaging.methods import EMA, METHODS, Clock, Method, Power
 from scale_bema.errors import InputError
 
-# JOINED averaging.choice:
-# Naming one of the sets of weights that a run holds.
+MAX_AVERAGES = 32
+ADAPTER_GAMMA = 3
+"""γ of a PEFT adapter's second power average. An adapter gains from a wider window than a whole
+model does, and its state is tiny."""
 
-_NAMES = {"live": "the live weights", "power": "the power average", "standard": "standard BEMA"}
+
+_DESCRIPTIONS = {
+    "live": "the live weights",
+    "power": "the power average",
+    "standard": "standard BEMA",
+}
 
 
 @dataclass(frozen=True)
@@ -44,15 +55,15 @@ class Choice:
 
     @property
     def values(self) -> dict[str, float]:
-        """The numbers that it sets in place of the standard ones."""
+        """`alpha` and `shrink`, where they are set."""
         given = {"alpha": self.alpha, "shrink": self.shrink}
         return {name: value for name, value in given.items() if value is not None}
 
     def __str__(self) -> str:
         if self.mix:
-            terms = " ".join(_term(name, weight) for name, weight in self.mix)
+            terms = " ".join(_format_term(name, weight) for name, weight in self.mix)
             return f"the mix {terms.removeprefix('+ ')}"
-        words = _NAMES.get(self.weights, f"the {self.weights.upper()}")
+        words = _DESCRIPTIONS.get(self.weights, f"the {self.weights.upper()}")
         words += f" of the average {self.average}" if self.average else ""
         return words + "".join(f" at {name} = {value:.3g}" for name, value in self.values.items())
 
@@ -67,6 +78,7 @@ class Choice:
 
     @classmethod
     def of(cls, weights: "str | Choice", **details: Any) -> "Choice":
+        """From the arguments of `BEMA.swapped`, whose `weights` may be a result of `tune`."""
         if not isinstance(weights, Choice):
             return cls(weights, **details)
         if any(value is not None for value in details.values()):
@@ -74,22 +86,8 @@ class Choice:
         return weights
 
 
-def _term(ingredient: str, weight: float) -> str:
-    """As in "+ 0.20·wide", or for an extra average's "− 0.05·wide[slow]"."""
-    average, _, kind = ingredient.rpartition(".")
-    return f"{'−' if weight < 0 else '+'} {abs(weight):.2f}·{kind}{average and f'[{average}]'}"
-
-
-# JOINED averaging.average_set:
-# The averages of one run: when each is due, and which weights can be read from them.
-
-MAX_AVERAGES = 32
-ADAPTER_GAMMA = 3
-"""An adapter gains from a wider window than a whole model does, and its state is tiny."""
-
-
 class Fit(NamedTuple):
-    """What `tune` chose. It holds at its own step only."""
+    """What `tune` chose. It applies only until the next optimizer step."""
 
     step: int
     choice: Choice
@@ -102,11 +100,11 @@ class Progress:
     step: int = 0
     """t, the number of applied optimizer steps."""
     origins: Mapping[str, int] = field(default_factory=dict)
-    """The step at which each average started, by its key. One that a loaded state lacked starts
-    later than the others."""
+    """The step at which each average started, by its key. An average that is added at a resume
+    starts later than the others."""
     fit: Fit | None = None
     run: str | None = None
-    """A callback's random name for the run, by which it knows its own exports after a resume."""
+    """A random id of the run, by which a resumed job recognises its own exports."""
 
     @property
     def origin(self) -> int | None:
@@ -141,21 +139,21 @@ class AverageSet:
                     f"{self.main.update_after}, not {config.update_after}."
                 )
         single = {
-            name: _single(config, has_gamma="gamma" in config.given())
+            name: _without_auto(config, has_gamma="gamma" in config.given())
             for name, config in self.extra.items()
         }
         object.__setattr__(self, "extra", single)
 
     @classmethod
     def from_json(cls, settings: Mapping[str, Any], *, for_adapter: bool = False) -> "AverageSet":
-        """The settings that an extra average leaves out are the main one's."""
+        """An extra average inherits from the main one the settings that it leaves out."""
         main = {name: value for name, value in settings.items() if name != "extra"}
         config, extra = BEMAConfig(**main), {}
         for name, own in settings.get("extra", {}).items():
             replaced = SCHEDULE_OF_BETA if own.get("decay") is not None else ()
             inherited = {key: value for key, value in main.items() if key not in replaced}
             try:
-                extra[name] = _single(BEMAConfig(**inherited | own), has_gamma="gamma" in own)
+                extra[name] = _without_auto(BEMAConfig(**inherited | own), has_gamma="gamma" in own)
             except InputError as error:
                 raise InputError(f"In the average {name}: {error}") from None
         return cls(config, extra, for_adapter)
@@ -183,33 +181,22 @@ class AverageSet:
         return _state_names(self.methods)
 
     def started(self, progress: Progress) -> list[str]:
-        """The tensors of the state that hold an average, and not just their allocation."""
+        """The `state_names` whose averages have started. The others are only allocated."""
         return _state_names(method for method in self.methods if method.key in progress.origins)
 
     def start(self, progress: Progress) -> list[str]:
-        """Start what should start before the next step. Returns the tensors to set to θ."""
+        """From `update_after` on, note in `progress` that the waiting averages start at this step.
+
+        Returns the names of the tensors that the caller must set to θ.
+        """
         if len(progress.origins) == len(self.methods) or progress.step < self.main.update_after:
             return []
         before = self.started(progress)
         progress.origins = {m.key: progress.origins.get(m.key, progress.step) for m in self.methods}
         return [name for name in self.state_names if name not in before]
 
-    def due(self, progress: Progress) -> list[Update]:
-        """The updates that are due at this step."""
-        updates = []
-        for method in self.methods:
-            clock = self.clock(method, progress)
-            if clock and clock.updated == clock.step:
-                before = clock.origin + method.last_update(clock.step - clock.origin - 1)
-                updates += method.updates(clock._replace(updated=before))
-        return updates
-
     def clock(self, method: Method, progress: Progress) -> Clock | None:
-        """None before the average's first update."""
-        origin = progress.origins.get(method.key)
-        if origin is None or not (updated := method.last_update(progress.step - origin)):
-            return None
-        return Clock(progress.step, origin, origin + updated)
+        return method.clock(progress)
 
     def ingredients(self, progress: Progress) -> dict[str, Blend]:
         """What a mix is made of: each average that has been updated, θ, and θ₀ if it is kept."""
@@ -217,13 +204,13 @@ class AverageSet:
         averages = dict(
             method.ingredient(clock, has_theta0=self._began_at_theta0(clock, progress))
             for method in self.methods
-            if (clock := self.clock(method, progress))
+            if (clock := method.clock(progress))
         )
         initial = {"initial": Blend(THETA0)} if averages and has_theta0 else {}
         return averages | {"live": LIVE} | initial
 
     def _began_at_theta0(self, clock: Clock, progress: Progress) -> bool:
-        """An average that was added at a resume began at the weights of that step."""
+        """False for an average that was added at a resume, and began at that step's weights."""
         keepers = (method.key for method in self.methods if THETA0 in method.state_names())
         taken = (progress.origins[key] for key in keepers if key in progress.origins)
         return clock.origin == min(taken, default=None)
@@ -246,7 +233,7 @@ class AverageSet:
                 raise InputError(f"This run has no {min(missing)!r} weights for {choice}.")
             return mixed({ingredients[name]: weight for name, weight in choice.mix})
         method = self.method(choice)
-        if choice.weights == "live" or not (clock := self.clock(method, progress)):
+        if choice.weights == "live" or not (clock := method.clock(progress)):
             return LIVE
         return method.read(choice.weights, clock, *choice.values.values())
 
@@ -254,11 +241,12 @@ class AverageSet:
         """`blend` with no negative share of any step, which could make a variance negative."""
         wanted = blend.shares()
         shares = {name: max(share, 0.0) for name, share in wanted.items()}
+        # The EMAs still hold some θ₀, so θ₀ itself may have a negative share up to that amount.
         inside_emas = sum(
             shares[method.key] * method.share_of_theta0(clock)
             for method in self.methods
             if isinstance(method, EMA) and method.key in shares
-            if (clock := self.clock(method, progress)) and self._began_at_theta0(clock, progress)
+            if (clock := method.clock(progress)) and self._began_at_theta0(clock, progress)
         )
         shares[THETA0] = max(wanted[THETA0], -inside_emas)
         total = sum(shares.values())
@@ -293,6 +281,7 @@ class AverageSet:
         )
 
     def no_update_warning(self, choice: Choice, progress: Progress) -> str:
+        """Says why `choice` is still the live weights, and when that changes."""
         method = self.method(choice)
         config, origin = method.config, progress.origins.get(method.key)
         if origin is None and progress.origins and not choice.average:
@@ -314,7 +303,7 @@ class AverageSet:
         )
 
     def changes_since(self, earlier: "AverageSet") -> list[str]:
-        """The settings that differ in a way that keeps `earlier`'s state from being used."""
+        """Describes each change of settings that rules out resuming from `earlier`'s state."""
         if not earlier.extra.keys() <= self.extra.keys():
             return [f"extra was {sorted(earlier.extra)} and is now {sorted(self.extra)}"]
         pairs = [("", earlier.main, self.main)]
@@ -329,14 +318,20 @@ class AverageSet:
         ]
 
 
+def _format_term(ingredient: str, weight: float) -> str:
+    """As in "+ 0.20·wide", or for an extra average's "− 0.05·wide[slow]"."""
+    average, _, kind = ingredient.rpartition(".")
+    return f"{'−' if weight < 0 else '+'} {abs(weight):.2f}·{kind}{average and f'[{average}]'}"
+
+
 def _must_match(setting: str, before: BEMAConfig, now: BEMAConfig) -> bool:
     if setting == "method":  # "auto" keeps the state of "bema", and starts what that lacks
         return {before.method, now.method} != {"auto", "bema"}
     return before.uses(setting) and now.uses(setting)
 
 
-def _single(config: BEMAConfig, *, has_gamma: bool) -> BEMAConfig:
-    """An extra average is one average. "auto" is a power average if it sets γ, and else BEMA."""
+def _without_auto(config: BEMAConfig, *, has_gamma: bool) -> BEMAConfig:
+    """An extra average is a single one: "auto" means a power average if γ is set, else BEMA."""
     if config.method != "auto":
         return config
     return replace(config, method="power" if has_gamma else "bema")

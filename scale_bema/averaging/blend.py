@@ -1,7 +1,8 @@
-"""The one formula behind every read and update, over named tensors. No tensor is touched here.
+"""Linear combinations of named tensors, in which every method states its updates and its reads.
 
-The hook, `scale-bema export` and `scale-bema average` therefore share each method's few lines, and
-one kernel serves all methods.
+No tensor is touched here. The hook, `scale-bema export` and `scale-bema average` therefore share
+each method's few lines, and one kernel serves all methods. BEMA's read, EMA + α·(θ − θ₀), is
+`Blend("ema", (Move(α, THETA, THETA0),))`.
 """
 
 from collections import defaultdict
@@ -29,11 +30,12 @@ class Blend(NamedTuple):
     def of(cls, shares: Mapping[str, float]) -> "Blend":
         """The blend that gives each tensor its share. The shares add up to 1."""
         used = {name: share for name, share in shares.items() if share}
+        # The base becomes each move's `minus`, so it is a tensor of the state if there is one.
         base = next((name for name in used if name != THETA), THETA)
         return cls(base, tuple(Move(used[name], name, base) for name in used if name != base))
 
     def moved(self, alpha: float, plus: str = THETA, minus: str = THETA0) -> "Blend":
-        """A move of zero is left out, so its tensors need not exist."""
+        """This blend plus one more move. A move of zero is left out: its tensors may not exist."""
         return Blend(self.base, (*self.moves, Move(alpha, plus, minus))) if alpha else self
 
     @property
@@ -46,6 +48,7 @@ class Blend(NamedTuple):
         return tuple(move.alpha for move in self.moves)
 
     def shares(self) -> dict[str, float]:
+        """The coefficient of each tensor."""
         shares = defaultdict(float, {self.base: 1.0})
         for alpha, plus, minus in self.moves:
             shares[plus] += alpha

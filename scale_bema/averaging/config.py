@@ -18,7 +18,10 @@ _Class = TypeVar("_Class", bound=type)
 
 
 def remembers_arguments(cls: _Class) -> _Class:
-    """Have `arguments_of` tell an argument that equals its default from one that was left out."""
+    """Record which arguments a constructor was passed, for `arguments_of`.
+
+    Their values cannot tell an argument that equals its default from one that was left out.
+    """
     init = vars(cls)["__init__"]
     signature = inspect.signature(init)
 
@@ -36,6 +39,7 @@ def arguments_of(instance: object) -> frozenset[str]:
 
 
 def refuse_schedule_beside_decay(given: Collection[str]) -> None:
+    """`given` names the settings that the user set together with `decay`."""
     for name in SCHEDULE_OF_BETA:
         if name in given:
             raise InputError(f"decay replaces the schedule that {name} shapes. Set only one.")
@@ -73,7 +77,9 @@ class BEMAConfig:
         for field in fields(self):
             value = getattr(self, field.name)
             if field.name != "method" and not (field.name == "decay" and value is None):
-                object.__setattr__(self, field.name, _checked(field.name, value, field.type is int))
+                object.__setattr__(
+                    self, field.name, _checked_number(field.name, value, field.type is int)
+                )
         if self.update_freq < 1:
             raise InputError("update_freq must be at least 1, not 0.")
         if self.min_ema_multiplier > 1:
@@ -81,7 +87,12 @@ class BEMAConfig:
                 f"min_ema_multiplier is a floor under β and cannot exceed 1, "
                 f"but it is {self.min_ema_multiplier}."
             )
-        self._check_decay()
+        if self.decay is not None:
+            if self.decay >= 1:
+                raise InputError(
+                    f"decay must be below 1 for the average to move, not {self.decay}."
+                )
+            refuse_schedule_beside_decay(self.given())
         self._check_first_update()
         for kind in METHODS[self.method]:
             kind(self).check()
@@ -93,30 +104,23 @@ class BEMAConfig:
     def given(self) -> set[str]:
         """The names of the settings that the caller chose.
 
-        A copy, made by `replace` or from a saved state, is passed them all. Only their values then
-        tell which were chosen.
+        A copy that `replace` or a saved state made was passed every setting. There, only the
+        settings that differ from their defaults count.
         """
         names = {field.name for field in fields(self)}
         changed = {name for name in names if getattr(self, name) != getattr(BEMAConfig, name)}
         is_copy = arguments_of(self) >= names - {"gamma"}  # `as_json` may leave γ out
         return changed if is_copy else changed | (names & arguments_of(self))
 
-    def _check_decay(self) -> None:
-        if self.decay is None:
-            return
-        if self.decay >= 1:
-            raise InputError(f"decay must be below 1 for the average to move, not {self.decay}.")
-        refuse_schedule_beside_decay(self.given())
-
     def _check_first_update(self) -> None:
         """Both schedules only fall, so the first update is the worst case."""
         first = self.update_after + self.update_freq
         clock = self._clock(first)
-        too_heavy = clock < 1 and self.ema_power > 0 and self.decay is None
-        if too_heavy or (clock == 0 and self.bias_power > 0):
+        beta_exceeds_1 = clock < 1 and self.ema_power > 0 and self.decay is None
+        if beta_exceeds_1 or (clock == 0 and self.bias_power > 0):
             raise InputError(
                 f"lag + multiplier·t is {clock:g} at the first update (t = {first}), so "
-                f"{'β would exceed 1' if too_heavy else 'α would be infinite'}. "
+                f"{'β would exceed 1' if beta_exceeds_1 else 'α would be infinite'}. "
                 f"Raise lag or multiplier until it is at least 1."
             )
 
@@ -138,7 +142,7 @@ class BEMAConfig:
         return self.lag + self.multiplier * step
 
 
-def _checked(name: str, value: object, whole: bool) -> float:
+def _checked_number(name: str, value: object, whole: bool) -> float:
     """`value` as a plain int or float, so that NumPy's numbers can be stored as JSON too."""
     if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
         raise InputError(f"{name} must be a finite number, not {value!r}.")
@@ -154,9 +158,10 @@ def _checked(name: str, value: object, whole: bool) -> float:
 
 
 def suited_update_freq(steps: int) -> int:
-    """An `update_freq` for a run of `steps`, fitted to a short full fine-tune.
+    """An `update_freq` for a run of `steps`: at least four updates, and at most TRL's 400 apart.
 
     Under the default schedules the EMA's lag depends on √steps / update_freq: see docs/methods.md.
+    The factor was fitted to a short full fine-tune.
     """
     suited = min(round(2.5 * math.sqrt(max(steps, 0))), steps // 4, BEMAConfig.update_freq)
     return max(1, suited)

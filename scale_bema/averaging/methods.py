@@ -1,17 +1,24 @@
-"""The averaging methods. A new one is a file in this folder and an entry in `AVERAGES`."""
+"""The averaging methods: the state that each keeps, how it is updated, and how it is read.
+
+A method touches no tensor. It states its updates and reads as a `Blend` of named tensors, so a new
+one is a subclass of `Method` here and an entry in `AVERAGES`, and needs no kernel.
+
+θ is the live weights, θ₀ the weights at which averaging began, and t the optimizer steps applied.
+"""
 
 import functools
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from scale_bema.averaging.blend import LIVE, THETA, THETA0, Blend, Update, mixed
 from scale_bema.errors import InputError
 
-# JOINED averaging.methods.base:
-# What an averaging method defines: the state it keeps, its update, and how it is read.
+if TYPE_CHECKING:
+    from scale_bema.averaging.average_set import Progress
+    from scale_bema.averaging.config import BEMAConfig
 
 
 class Clock(NamedTuple):
@@ -28,8 +35,7 @@ class Clock(NamedTuple):
 class Method(ABC):
     """One average of a run. Each tensor of its state starts as a copy of θ₀."""
 
-    config: Any
-    """Its `BEMAConfig`."""
+    config: "BEMAConfig"
     average: str | None = None
     """Its name, if it is an extra average."""
 
@@ -37,12 +43,9 @@ class Method(ABC):
     offers: ClassVar[tuple[str, ...]]
     """The weights that can be read from its state, its own first."""
     ignores: ClassVar[tuple[str, ...]] = ("gamma",)
-    """The settings that have no effect on it."""
+    """The fields of `BEMAConfig` that have no effect on it."""
     takes: ClassVar[str | None] = None
-    """The field of `Choice` that sets a number in a read of its own weights. It needs θ₀."""
-
-    def check(self) -> None:  # noqa: B027
-        """Raise if the settings do not suit this method."""
+    """The argument, "alpha" or "shrink", with which a read may move its weights along θ − θ₀."""
 
     @abstractmethod
     def state_names(self) -> tuple[str, ...]:
@@ -50,20 +53,18 @@ class Method(ABC):
 
     @abstractmethod
     def updates(self, clock: Clock) -> list[Update]:
-        """What an update does, in order."""
+        """The changes to make at `clock.step`, in order. `clock.updated` is the last one."""
 
     @abstractmethod
     def read(self, weights: str, clock: Clock, value: float | None = None) -> Blend:
-        """`weights` is one that it `offers`, and `value` the number that it `takes`."""
+        """How to compute `weights`, one of its `offers`. `value` is the argument that it `takes`."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raise if the settings do not suit this method."""
 
     def ingredient(self, clock: Clock, *, has_theta0: bool) -> tuple[str, Blend]:
-        """What it adds to the mix that tuning fits, and the name of that."""
+        """The name and the weights with which it enters the mix that tuning fits."""
         return self.own(self.name), self.read(self.name, clock)
-
-    @cached_property
-    def key(self) -> str:
-        """Its name among the averages of a run."""
-        return self.state_names()[0]
 
     def last_update(self, elapsed: int) -> int:
         """The latest update up to `elapsed`, or 0. Both count steps from the average's start."""
@@ -72,16 +73,36 @@ class Method(ABC):
     def first_update(self) -> int:
         return self.config.update_freq
 
+    # A subclass has no reason to override what follows.
+
+    def due(self, progress: "Progress") -> list[Update]:
+        """Its updates at the present step. At most steps there are none."""
+        clock = self.clock(progress)
+        if clock is None or clock.updated != clock.step:
+            return []
+        previous = clock.origin + self.last_update(clock.step - clock.origin - 1)
+        return self.updates(clock._replace(updated=previous))
+
+    def clock(self, progress: "Progress") -> Clock | None:
+        """Where it stands, or None before its first update."""
+        origin = progress.origins.get(self.key)
+        if origin is None or not (updated := self.last_update(progress.step - origin)):
+            return None
+        return Clock(progress.step, origin, origin + updated)
+
+    @cached_property
+    def key(self) -> str:
+        """Its name among the averages of a run."""
+        return self.state_names()[0]
+
     def own(self, tensor: str) -> str:
-        """A tensor's name in the state, apart from those of the run's other averages."""
+        """A tensor's name in the state. An extra average prefixes it with its own name."""
         return f"{self.average}.{tensor}" if self.average else tensor
 
 
-# JOINED averaging.methods.ema:
-# The exponential moving average: EMA ← EMA + β·(θ − EMA).
-
-
 class EMA(Method):
+    """The exponential moving average: EMA ← EMA + β·(θ − EMA)."""
+
     name = "ema"
     offers: ClassVar[tuple[str, ...]] = ("ema",)
 
@@ -102,6 +123,7 @@ class EMA(Method):
         return self.own("wide"), Blend(ema).moved(share / (1 - share), ema, THETA0)
 
     def share_of_theta0(self, clock: Clock) -> float:
+        """The EMA starts at θ₀, and each update keeps 1 − β of what it held."""
         share, every = 1.0, self.config.update_freq
         for step in range(clock.origin + every, clock.updated + 1, every):
             share *= 1 - self.config.beta(step)
@@ -110,11 +132,9 @@ class EMA(Method):
         return share
 
 
-# JOINED averaging.methods.bema:
-# The bias-corrected EMA: EMA + α·(θ − θ₀), computed when it is read.
+class BiasCorrectedEMA(EMA):
+    """BEMA (Block and Zhang, arXiv 2508.00180): EMA + α·(θ − θ₀), computed when it is read."""
 
-
-class BEMA(EMA):
     name = "bema"
     offers = ("standard", "ema")
     takes = "alpha"
@@ -127,11 +147,9 @@ class BEMA(EMA):
         return Blend(self.own("ema")).moved(0.0 if weights == "ema" else alpha)
 
 
-# JOINED averaging.methods.dema:
-# The double EMA: 2·EMA − EMA(EMA).
-
-
 class DEMA(EMA):
+    """The double EMA: 2·EMA − EMA(EMA)."""
+
     name = "dema"
     offers = ("dema", "ema")
 
@@ -152,11 +170,9 @@ class DEMA(EMA):
     ingredient = Method.ingredient  # its own weights, not the EMA's
 
 
-# JOINED averaging.methods.ouema:
-# The Ornstein-Uhlenbeck EMA: an EMA of (θ − α·θ₀)/(1 − α).
-
-
 class OUEMA(Method):
+    """The Ornstein-Uhlenbeck EMA: an EMA of (θ − α·θ₀)/(1 − α)."""
+
     name = "ouema"
     offers = ("ouema",)
 
@@ -180,18 +196,22 @@ class OUEMA(Method):
         return Blend(self.own("ouema"))
 
 
-# JOINED averaging.methods.power:
-# The power average (Karras et al., arXiv 2312.02696), which weighs step τ by τ^γ.
-#
-# Its window is a fixed share of the run so far, so it needs neither θ₀ nor the run's length.
-
-
 class Power(Method):
+    """The power average (Karras et al., arXiv 2312.02696), which weighs step τ by τ^γ.
+
+    Its window is a fixed share of the run so far, so it needs neither θ₀ nor the run's length.
+    """
+
     name = "power"
     offers = ("power",)
     ignores = (
-        *("update_freq", "ema_power", "bias_power", "lag", "multiplier"),
-        *("min_ema_multiplier", "decay"),
+        "update_freq",
+        "ema_power",
+        "bias_power",
+        "lag",
+        "multiplier",
+        "min_ema_multiplier",
+        "decay",
     )
     takes = "shrink"
 
@@ -220,7 +240,7 @@ class Power(Method):
 
 
 def update_steps(elapsed: int) -> list[int]:
-    """0, then the step of each update up to `elapsed`."""
+    """0, then the step of each update of a power average, up to `elapsed`."""
     return _schedule()[: bisect_right(_schedule(), elapsed)]
 
 
@@ -233,13 +253,12 @@ def _schedule() -> list[int]:
     return steps
 
 
-# JOINED averaging.methods:
-# The averaging methods. A new one is a file in this folder and an entry in `AVERAGES`.
-
-AVERAGES: dict[str, type[Method]] = {kind.name: kind for kind in (BEMA, EMA, OUEMA, DEMA, Power)}
+AVERAGES: dict[str, type[Method]] = {
+    kind.name: kind for kind in (BiasCorrectedEMA, EMA, OUEMA, DEMA, Power)
+}
 
 METHODS: dict[str, tuple[type[Method], ...]] = {
-    "auto": (Power, BEMA),
+    "auto": (Power, BiasCorrectedEMA),
     **{name: (kind,) for name, kind in AVERAGES.items()},
 }
 """The averages that each `method` keeps. Until `tune` has fitted a mix, a read gives the first."""

@@ -16,7 +16,7 @@ from scale_bema.sharding.shard import Shard, local
 _BUFFERS = ("running_mean", "running_var")
 
 Place = tuple[nn.Module, str]
-"""A layer and the name of its buffer, which moves and casts replace."""
+"""A layer and the name of its buffer. The tensor itself is replaced by every `.to()`."""
 
 
 def is_statistic(key: str) -> bool:
@@ -24,6 +24,8 @@ def is_statistic(key: str) -> bool:
 
 
 class NormStatistics:
+    """For each such buffer, one fp32 tensor under each of the `state_names`."""
+
     def __init__(self, adapter: Adapter, state_names: Sequence[str]) -> None:
         self._adapter, self._names = adapter, state_names
         self.shards: dict[Place, list[Shard]] = {}
@@ -56,7 +58,7 @@ class NormStatistics:
             self._state[place] = {n: values.to(torch.float32, copy=True) for n in self._names}
 
     def keep_only(self, keys: Collection[str]) -> None:
-        """After a load that lacked the others, whose live values may not be restored yet."""
+        """Drop the state of buffers that a load did not bring. The next step starts them again."""
         self._state = {p: s for p, s in self._state.items() if self.shards[p][0].key in keys}
 
     def live(self) -> dict[Place, torch.Tensor]:
@@ -71,7 +73,7 @@ class NormStatistics:
             self._state[place][name].copy_(values)
 
     def update(self, update: Update, beta: float | torch.Tensor) -> None:
-        """It leaves out a move of the target, which could make a variance negative."""
+        """Move toward the target's base only: extrapolating could give a negative variance."""
         live = self.live()
         states = [self._state[place][update.state] for place in live]
         targets = [self._term(update.target.base, place, live) for place in live]

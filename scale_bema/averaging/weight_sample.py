@@ -1,6 +1,6 @@
-"""A few elements of each trained tensor, which tell whether weights and an average belong together.
+"""A few elements of each trained tensor, saved with a state to tell which weights it belongs to.
 
-They are the start of the tensor's first row, and so the same elements in every layout.
+They are the start of the tensor's first row, and so the same elements in every parallel layout.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,46 +12,43 @@ import torch
 from scale_bema.sharding.shard import Shard, with_tensors
 
 GROUP = "fingerprint"
-"""Its name beside the tensors of a saved state."""
+"""The sample's name in a saved state. It is part of the stored format."""
 ELEMENTS = 64
 
 
 class Part(NamedTuple):
-    """What one shard holds of its tensor's fingerprint."""
+    """What one shard holds of its tensor's sample."""
 
     stored: Shard
-    """Its place in the fingerprint, which is a vector."""
+    """Its place in the sample, which is a vector."""
     master: int
+    """The index of the master that holds `shard`."""
     shard: Shard
     region: Any
+    """The index of the sampled elements within `shard`."""
 
     def read(self, master: torch.Tensor) -> torch.Tensor:
         return self.shard.view(master.detach())[self.region]
 
 
 def parts(shards: Iterable[Iterable[Shard]]) -> list[Part]:
-    return [
-        Part(place[0], master, shard, place[1])
-        for master, some in enumerate(shards)
-        for shard in some
-        if (place := _place(shard))
-    ]
-
-
-def _place(shard: Shard) -> tuple[Shard, Any] | None:
-    *rows, first = shard.offset or (0,)
-    if any(rows) or first >= ELEMENTS or not shard.numel:
-        return None
-    width, held = (shard.shape or (1,))[-1], (shard.size or (1,))[-1]
-    shape, size = (min(width, ELEMENTS),), (min(held, ELEMENTS - first),)
-    stored = replace(shard, shape=shape, offset=(first,), size=size, start=0)
-    return stored, (*rows, slice(*size)) if shard.shape else None
+    found = []
+    for master, some in enumerate(shards):
+        for shard in some:
+            *row, column = shard.offset or (0,)  # a scalar counts as a vector of one element
+            if any(row) or column >= ELEMENTS or not shard.numel:
+                continue
+            width = min((shard.shape or (1,))[-1], ELEMENTS)
+            held = min((shard.size or (1,))[-1], ELEMENTS - column)
+            stored = replace(shard, shape=(width,), offset=(column,), size=(held,), start=0)
+            found.append(Part(stored, master, shard, (*row, slice(held)) if shard.shape else None))
+    return found
 
 
 def take(
     shards: Iterable[Iterable[Shard]], masters: Sequence[torch.Tensor]
 ) -> list[tuple[Shard, torch.Tensor]]:
-    """This rank's share of the fingerprint, on the host."""
+    """This rank's share of the sample, on the host."""
     views = ((part.stored, part.read(masters[part.master])) for part in parts(shards))
     return [(stored, view.to("cpu", torch.float32, copy=True)) for stored, view in views]
 
@@ -62,9 +59,10 @@ def matches(
     *,
     roughly: bool = False,
 ) -> bool:
-    """Equal where both have values, but for the rounding of weights that were stored in 16 bits.
+    """Whether two samples agree where both have values, up to the rounding of 16-bit weights.
 
-    `roughly` allows for FP8 and a schedule-free optimizer's other mode, and only tells runs apart.
+    With `roughly` it only tells different runs apart. That allows for weights that were stored in
+    FP8, and for those of a schedule-free optimizer, which differ between its train and eval modes.
     """
     pairs = [(values, saved[shard]) for shard, values in taken if shard in saved]
     if not pairs:
@@ -86,6 +84,7 @@ class Packer:
     def take(
         self, shards: Sequence[Sequence[Shard]], masters: Sequence[torch.Tensor]
     ) -> list[tuple[Shard, torch.Tensor]]:
+        # The indices are computed once, and again only when the shards have changed.
         if (current := [list(some) for some in shards]) != self._shards:
             self._shards, self._stored, self._indices = list(current), [], []
             for some in shards:

@@ -6,17 +6,17 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal, TypeVar, cast, overload
+from typing import Any, Literal, TextIO, TypeVar, cast, overload
 
 import torch
 
 from scale_bema.averaging.average_set import AverageSet, Choice, Fit, Progress
-from scale_bema.averaging.blend import LIVE, THETA, Blend, Move
-from scale_bema.averaging.config import BEMAConfig
-from scale_bema.averaging.placement import Offload, StatePlacement, state_device
+from scale_bema.averaging.config import BEMAConfig, suited_update_freq
+from scale_bema.averaging.placement import Offload, StatePlacement
 from scale_bema.averaging.state import AverageState
 from scale_bema.checkpoint import local_parts
 from scale_bema.checkpoint.saver import Groups
@@ -26,26 +26,11 @@ from scale_bema.export.writer import MAX_FILE_BYTES
 from scale_bema.hook import exporting, saved_state, state_dict, tuning
 from scale_bema.hook.listener import EngineListener, is_attached
 from scale_bema.hook.reference import ReferenceWriter
-from scale_bema.hook.swap import WeightCaches, preserve_module_state
+from scale_bema.hook.reporting import say
 from scale_bema.parallel import ranks
 from scale_bema.sharding.adapter import Adapter
 
-Method = TypeVar("Method", bound=Callable[..., Any])
-Swapped = Callable[[Choice], AbstractContextManager[None]]
-
-_COPY_OF_LIVE = Blend(THETA, (Move(0.0, THETA, THETA),))
-"""The live weights, swapped in like an average, so that an evaluation's writes are undone."""
-
-
-def _collective(method: Method) -> Method:
-    """Keep a method's collectives among the ranks that train."""
-
-    @functools.wraps(method)
-    def among_ranks(self: "BEMA", *args: Any, **kwargs: Any) -> Any:
-        with ranks.use_process_group(self.process_group):
-            return method(self, *args, **kwargs)
-
-    return cast(Method, among_ranks)
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 def attach(
@@ -55,6 +40,7 @@ def attach(
     optimizer: Any = None,
     extra: Mapping[str, BEMAConfig] | None = None,
     offload: Offload | None = None,
+    device: str | torch.device | None = None,
     process_group: "torch.distributed.ProcessGroup | None" = None,
     step: int | None = None,
     **options: Any,
@@ -62,13 +48,15 @@ def attach(
     """Start averaging a model's weights. Every rank calls it, and the loop stays as it is.
 
     Args:
-        model: A DeepSpeed engine, Megatron-Core model chunks, or a torch module (plain, DDP or
-            FSDP).
+        model: A DeepSpeed engine, Megatron-Core model chunks, a torch module (plain, DDP or FSDP),
+            or an `Adapter` that was already built for one of them.
         config: BEMA's settings.
         optimizer: The optimizer that trains `model`. A DeepSpeed engine has its own.
         extra: More averages of the same run, by name. They share θ₀ with the main one.
         offload: What to keep in pinned host memory instead of beside the weights: "theta0",
             which only reads need, or "all" of the state.
+        device: Where to keep the state instead of beside the weights, as in TRL's callback. With
+            "cpu", the often updated power average still moves to the GPU if that has room.
         process_group: The ranks that train, if the job has others. Only these then call `attach`
             and the methods.
         step: The optimizer steps made so far, from a caller that restores the average itself.
@@ -81,97 +69,73 @@ def attach(
             f"Pass an optimizer as `optimizer=`, and more averages as `extra=`."
         )
     ranks.check_member(process_group)
-    with ranks.use_process_group(process_group):
+    # A callback may already have narrowed the ranks, as Lightning's does for a one-device Trainer.
+    with ranks.use_process_group(process_group or ranks.group()):
         adapter = adapter_for(model, optimizer, **options)
-        bema = BEMA(adapter, config or BEMAConfig(), extra=extra, offload=offload, step=step)
-        if step is None:
-            bema._attached_listener.find_saved_state()
-    return bema
-
-
-def saved_contents(bema: "BEMA") -> tuple[saved_state.Record, Groups]:
-    """What `bema.save` would write, for a caller that makes it part of a larger checkpoint."""
-    return bema._attached_listener.contents()
-
-
-def lacks_saved_weights(bema: "BEMA", *, rounded_to_fp8: bool = False) -> bool:
-    """Whether this rank's weights differ from those that the state just loaded was saved with."""
-    bema._average.continuity.after_load(roughly=rounded_to_fp8)
-    return not bema._average.continuity.fits
-
-
-@contextmanager
-def swapping_in_turn(bema: "BEMA") -> Iterator[Swapped]:
-    """Yields a `swapped` that goes from one choice straight to the next.
-
-    The live weights come back once, at the end. All else is put back after each choice.
-    """
-    adapter, swap = bema._average.adapter, bema._attached_listener.swap
-
-    @contextmanager
-    def swapped(choice: Choice) -> Iterator[None]:
-        blend = bema._average.blend(choice)
-        swap.show(_COPY_OF_LIVE if blend == LIVE else blend)
-        with (
-            preserve_module_state(adapter.modules),
-            adapter.preserve_engine_state(),
-            caches.rebuilt(),
-        ):
-            yield
-
-    with bema._swap(_COPY_OF_LIVE) as caches:
-        yield swapped
-
-
-class BEMA:
-    """A running average of one model. Made by `attach`; every rank calls every method."""
-
-    def __init__(
-        self,
-        adapter: Adapter,
-        config: BEMAConfig,
-        *,
-        extra: Mapping[str, BEMAConfig] | None = None,
-        offload: Offload | None = None,
-        device: str | torch.device | None = None,
-        step: int | None = None,
-    ) -> None:
-        """Takes what `attach` does, and what the trainer and the callbacks need besides.
-
-        Args:
-            device: Where the state is kept, in place of beside the weights.
-            step: Where t starts, in place of the engine's count.
-        """
         if is_attached(adapter):
             raise UsageError("BEMA is already attached to this model. Call `detach()` on it first.")
-        self.config = config
-        modules = (module for chunk in adapter.modules for module in chunk.modules())
-        for_adapter = any(vars(module).get("peft_config") for module in modules)
-        self.averages = AverageSet(config, {} if extra is None else extra, for_adapter)
-        self._detached_at: int | None = None
-        average = AverageState(
-            adapter, self.averages, StatePlacement(offload, state_device(device)), step
-        )
-        self._replicated = state_dict.is_replicated(adapter.shards)
-        self._listener: EngineListener | None = EngineListener(average, sharded=self.sharded)
+        layers = (layer for module in adapter.modules for layer in module.modules())
+        is_peft = any(vars(layer).get("peft_config") for layer in layers)
+        averages = AverageSet(config or BEMAConfig(), {} if extra is None else extra, is_peft)
+        average = AverageState(adapter, averages, StatePlacement(offload, device), step)
+        listener = EngineListener(average, sharded=state_dict.is_sharded(adapter.shards))
         if adapter.unmapped_masters and ranks.rank() == 0:
             warnings.warn(
                 f"BEMA cannot reach the master weights under {adapter.unmapped_masters}, so it "
                 f"averages the weights that the model computes with, in fp32.",
                 stacklevel=2,
             )
+        if step is None:
+            listener.find_saved_state()
+    return BEMA(listener)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "BEMA":
-        """The copy averages the copies of the model and the optimizer."""
-        twin = memo[id(self)] = copy.copy(self)
-        if self._listener is not None:
-            adapter = self._average.adapter
-            alone = id(adapter.modules[0]) not in memo
-            if adapter.process_group is not None:
-                memo[id(adapter.process_group)] = adapter.process_group
-            twin._listener = copy.deepcopy(self._listener, memo)
-            twin._listener.copied_alone = alone
-        return twin
+
+def with_auto_update_freq(
+    config: BEMAConfig,
+    *,
+    step: int,
+    last_step: int,
+    saved: int | None,
+    file: TextIO | None = None,
+) -> BEMAConfig:
+    """`config` with the frequency that `update_freq="auto"` means, which rank 0 prints to `file`.
+
+    Args:
+        step: The optimizer steps made so far.
+        last_step: The step at which the run is to end.
+        saved: The `update_freq` of the state that the run resumes. Its average must keep that.
+    """
+    if saved is not None:
+        update_freq, why = saved, "as before"
+    else:
+        steps = max(0, last_step - max(config.update_after, step))
+        update_freq, why = suited_update_freq(steps), f"chosen for {steps} steps"
+    if config.uses("update_freq"):
+        say(f"BEMA: update_freq={update_freq}, {why}.", file=file)
+    return replace(config, update_freq=update_freq)
+
+
+def _collective(method: _Method) -> _Method:
+    """Keep a method's collectives among the ranks that train."""
+
+    @functools.wraps(method)
+    def among_ranks(self: "BEMA", *args: Any, **kwargs: Any) -> Any:
+        with ranks.use_process_group(self.process_group):
+            return method(self, *args, **kwargs)
+
+    return cast(_Method, among_ranks)
+
+
+class BEMA:
+    """A running average of one model. Made by `attach`; every rank calls every method."""
+
+    def __init__(self, listener: EngineListener) -> None:
+        self.averages = listener.average.averages
+        self.config = self.averages.main
+        self.sharded = listener.sharded
+        """Whether a rank's `state_dict` is only a part of the state."""
+        self._listener: EngineListener | None = listener
+        self._detached_at: int | None = None
 
     @property
     def step(self) -> int:
@@ -190,18 +154,17 @@ class BEMA:
         return sum(tensor.nbytes for tensor in chain(*state.values(), averaged_statistics))
 
     @property
-    def process_group(self) -> "torch.distributed.ProcessGroup | None":
-        return self._average.adapter.process_group
-
-    @property
-    def sharded(self) -> bool:
-        """Whether a rank's `state_dict` is only a part of the state."""
-        return not self._replicated
-
-    @property
     def seconds(self) -> float:
         """The host time that the hook has added to this rank's optimizer steps."""
-        return self._unconfirmed_listener.seconds
+        return self._require_listener().seconds
+
+    @property
+    def adapter(self) -> Adapter:
+        return self._require_listener().average.adapter
+
+    @property
+    def process_group(self) -> "torch.distributed.ProcessGroup | None":
+        return self.adapter.process_group
 
     @contextmanager
     def swapped(
@@ -225,31 +188,11 @@ class BEMA:
             average: The name of an extra average to read.
         """
         choice = Choice.of(weights, average=average, alpha=alpha, shrink=shrink)
-        # Replicas need not swap together.
+        # A rank that holds the whole state may swap alone, as when only rank 0 evaluates.
         with ranks.use_process_group(self.process_group if self.sharded else ranks.SELF):
-            self._attached_listener.verify()
-        with self._swap(self._average.blend(choice)) as caches, caches.rebuilt():
+            self.listener.verify()
+        with self.listener.swap.evaluating(choice):
             yield
-
-    @contextmanager
-    def _swap(self, blend: Blend) -> Iterator[WeightCaches]:
-        """All of a swap but the layers' caches."""
-        listener, adapter = self._attached_listener, self._average.adapter
-        if listener.copied_alone:
-            raise UsageError(
-                "This hook is a deep copy, which would swap its own copy of the model and not the "
-                "original. To fork a run, copy `(model, optimizer, bema)` in one call. To keep an "
-                "average, copy `bema.state_dict()`."
-            )
-        caches = listener.weight_caches()
-        with (
-            ranks.use_process_group(adapter.process_group),
-            preserve_module_state(adapter.modules),
-            adapter.preserve_engine_state(),
-            caches.dropped(),
-            listener.swap.swapped_in(blend),
-        ):
-            yield caches
 
     @_collective
     def tune(
@@ -263,12 +206,12 @@ class BEMA:
             evaluate: Called inside a swap for each candidate, and returns a number. The numbers
                 of the ranks are averaged; a rank that has none returns None.
             maximize: Whether a larger number is better.
-            probes: The most refinements after the first trials, of which "auto" has 12.
+            probes: The most evaluations after the first, fixed ones, of which "auto" has 12.
         """
-        self._attached_listener.verify()
+        self.listener.verify()
         self._average.blend(Choice())  # warns if there is nothing to tune yet
         search = tuning.Search(self.averages, self.progress, probes)
-        with swapping_in_turn(self) as swapped:
+        with self.listener.swap.evaluating_in_turn() as swapped:
 
             def score(choice: Choice) -> Any:
                 with swapped(choice):
@@ -291,11 +234,11 @@ class BEMA:
             adapter: Copy only the trained PEFT adapter, into the adapter of this name.
                 `reference` may then be the trained model itself.
         """
-        source = self._average.adapter
-        with exporting.reading(self._attached_listener):
+        source = self.adapter
+        with exporting.reading(self.listener):
             with ranks.raise_on_all_ranks(action="Reading the weights"):
                 destination = ReferenceWriter(reference_adapter_for(reference), adapter)
-                pieces = exporting.pieces(self._attached_listener, Choice.of(weights))
+                pieces = exporting.pieces(self.listener, Choice.of(weights))
             destination.check(source.exported_model, pieces, source.working())
             destination.fill(source.exported_model, pieces)
 
@@ -325,7 +268,7 @@ class BEMA:
         """
         choice = Choice.of(weights, average=average, alpha=alpha, shrink=shrink)
         options = {"tokenizer": tokenizer, "dtype": dtype, "merge_adapter": merge_adapter}
-        exporting.export(self._attached_listener, Path(path), choice, max_file_bytes, **options)
+        exporting.export(self.listener, Path(path), choice, max_file_bytes, **options)
 
     @_collective
     def named_tensors(
@@ -345,7 +288,7 @@ class BEMA:
         """
         choice = Choice.of(weights, average=average, alpha=alpha, shrink=shrink)
         return exporting.named_tensors(
-            lambda: self._attached_listener, choice, dtype=dtype, merge_adapter=merge_adapter
+            lambda: self.listener, choice, dtype=dtype, merge_adapter=merge_adapter
         )
 
     @overload
@@ -364,34 +307,33 @@ class BEMA:
                 The future's `result()` waits for that, and raises its error. Otherwise the next
                 `save`, `load` or `detach` does both.
         """
-        future = self._attached_listener.save(Path(path), blocking=blocking)
+        future = self.listener.save(Path(path), blocking=blocking)
         return None if blocking else future
 
     @_collective
     def load(self, path: str | os.PathLike[str]) -> None:
         """Take over a saved state, from any world size or layout. A failure changes nothing."""
-        self._attached_listener.refuse_in_swap("bema.load()")
-        self._attached_listener.saver.wait()
+        self.listener.refuse_in_swap("bema.load()")
+        self.listener.saver.wait()
         saved_state.PendingState.from_folder(self._average, Path(path)).apply()
 
     def state_dict(self) -> dict[str, Any]:
-        """Views of this rank's share of the state, which only a library's saver may gather."""
-        listener = self._attached_listener
+        """Views of this rank's share of the state. It is gathered only for savers that need all."""
+        listener = self.listener
         if not listener.in_swap:
-            listener.look_at_model()
-        masters = listener.swap.live_masters()
-        state = state_dict.build(self._average, masters, replicated=self._replicated)
-        return state if self._replicated else local_parts.for_caller(state, self.process_group)
+            listener.verify_locally()
+        state = state_dict.build(self._average, listener.swap.live_masters(), sharded=self.sharded)
+        return local_parts.for_caller(state, self.process_group) if self.sharded else state
 
     @_collective
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take over a `state_dict` that holds at least this rank's share."""
-        self._attached_listener.refuse_in_swap("bema.load_state_dict()")
+        self.listener.refuse_in_swap("bema.load_state_dict()")
         state_dict.load(self._average, state)
 
     def restart(self) -> None:
         """Forget the average, and start a new one at the weights that the next step finds."""
-        self._attached_listener.refuse_in_swap("bema.restart()")
+        self.listener.refuse_in_swap("bema.restart()")
         self._average.restart(Progress(self.step))
 
     def detach(self) -> None:
@@ -399,22 +341,40 @@ class BEMA:
         if self._listener is not None:
             self._listener.refuse_in_swap("bema.detach()")
             self._listener.saver.close()
-            self._average.adapter.on_disconnect.close()
+            self.adapter.on_disconnect.close()
             self._detached_at = self.step
             self._average.release()
             self._listener = None
 
-    @property
-    def _attached_listener(self) -> EngineListener:
-        self._unconfirmed_listener.catch_up()
-        return self._unconfirmed_listener
+    def __deepcopy__(self, memo: dict[int, Any]) -> "BEMA":
+        """The copy averages the copies of the model and the optimizer."""
+        twin = memo[id(self)] = copy.copy(self)
+        if self._listener is not None:
+            adapter = self._average.adapter
+            alone = id(adapter.modules[0]) not in memo
+            if adapter.process_group is not None:  # which cannot be copied
+                memo[id(adapter.process_group)] = adapter.process_group
+            twin._listener = copy.deepcopy(self._listener, memo)
+            twin._listener.swap.copied_alone = alone
+        return twin
 
     @property
-    def _unconfirmed_listener(self) -> EngineListener:
+    def listener(self) -> EngineListener:
+        """The hook's inside, for callbacks. Its step count is exact, which may wait for a GPU."""
+        listener = self._require_listener()
+        listener.catch_up()
+        return listener
+
+    @property
+    def _average(self) -> AverageState:
+        return self.listener.average
+
+    def _require_listener(self) -> EngineListener:
         if self._listener is None:
             raise UsageError("This BEMA hook has been detached, and its state is gone.")
         return self._listener
 
-    @property
-    def _average(self) -> AverageState:
-        return self._attached_listener.average
+
+def saved_contents(bema: BEMA) -> tuple[saved_state.Record, Groups]:
+    """What `bema.save` would write, for a caller that makes it part of a larger checkpoint."""
+    return bema.listener.contents()

@@ -1,6 +1,5 @@
 """Getting the weights out: into a folder, or one whole tensor after another."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,10 +11,11 @@ import torch
 from scale_bema.averaging.average_set import Choice
 from scale_bema.checkpoint import atomic
 from scale_bema.checkpoint.tensor_file import DTYPE_CODES
-from scale_bema.errors import CheckpointError, ScaleBemaError, UnsupportedError, UsageError
+from scale_bema.errors import CheckpointError, UnsupportedError, UsageError
 from scale_bema.export import tensors, writer
 from scale_bema.export.model_format import ModelFormat, format_for
 from scale_bema.export.record import ExportRecord
+from scale_bema.hook.layers import Layers
 from scale_bema.hook.listener import EngineListener
 from scale_bema.parallel import ranks
 from scale_bema.sharding import assembly, live
@@ -27,11 +27,11 @@ def export(
     listener: EngineListener,
     path: Path,
     choice: Choice,
-    max_file_bytes: int,
+    max_file_bytes: int = writer.MAX_FILE_BYTES,
     verdict: dict[str, Any] | None = None,
     **options: Any,
 ) -> None:
-    """`options` are those of `format_for`."""
+    """The work of `BEMA.export`. `options` are those of `format_for`."""
     average = listener.average
     with reading(listener):
         record = ExportRecord.of(average.averages, choice, average.progress)
@@ -41,12 +41,23 @@ def export(
         writer.export(path, mine, model_format, replace(record, verdict=verdict), max_file_bytes)
 
 
-@contextmanager
-def reading(listener: EngineListener) -> Iterator[None]:
-    """Surround a read of the whole model, whose frozen weights must hold no merged adapter."""
-    listener.verify()
-    with listener.weight_caches().unmerged():
-        yield
+def check(adapter: Adapter, tokenizer: Any = None, target: Path | None = None) -> None:
+    """Before training, raise on all ranks if the export at its end would fail.
+
+    It writes all files but the weights to a temporary folder beside `target`. Whether `target` may
+    be replaced is for `writer.check_target` to say.
+    """
+    with ranks.raise_on_all_ranks(CheckpointError, "A trial of the final export"):
+        model_format = _format(adapter, tokenizer=tokenizer)
+        for shard, tensor in adapter.unaveraged():
+            if tensor.dtype not in DTYPE_CODES:
+                raise UnsupportedError(
+                    f"{shard.key} has dtype {tensor.dtype}, which is not exported."
+                )
+        if ranks.rank() == 0:
+            writer.rehearse(model_format, target)
+    if target is not None:
+        atomic.check_renames(target.parent)
 
 
 class TensorStream(Iterator[tuple[str, torch.Tensor]]):
@@ -70,9 +81,10 @@ class TensorStream(Iterator[tuple[str, torch.Tensor]]):
 def named_tensors(
     attached_listener: Callable[[], EngineListener], choice: Choice, **options: Any
 ) -> TensorStream:
-    """Checks its arguments at once. Between two tensors no collective is open, so a loop may end.
+    """The work of `BEMA.named_tensors`. `attached_listener` raises once the hook is detached.
 
-    `attached_listener` raises once the hook is detached.
+    The arguments are checked at once. No collective is open between two tensors, so the caller may
+    leave its loop early.
     """
     listener, action = attached_listener(), "Reading the weights"
     listener.verify()
@@ -108,6 +120,14 @@ def named_tensors(
     return TensorStream({name: tensors.spec_of(weights[name]) for name in names}, stream())
 
 
+@contextmanager
+def reading(listener: EngineListener) -> Iterator[None]:
+    """Surround a read of the whole model, whose frozen weights must hold no merged adapter."""
+    listener.verify()
+    with Layers(listener.average.adapter.modules, sharded=listener.sharded).unmerged():
+        yield
+
+
 def pieces(
     listener: EngineListener,
     choice: Choice,
@@ -118,7 +138,8 @@ def pieces(
     blend, swap = average.blend(choice), listener.swap
     averaged = average.adapter.as_exported(average.pieces(blend, swap.live_masters()))
     others = {piece.shard: piece for piece in live.unaveraged_shards(average.adapter)}
-    # A model that holds these weights has their statistics, and the user may have recomputed them.
+    # Inside a swap to these weights, the model's own norm statistics are exported: the user may
+    # have recomputed them. Otherwise they are averaged like the weights.
     if blend != swap.in_model:
         for place, values in average.blended_statistics(blend, swap.live_statistics()).items():
             for shard in average.statistics.shards[place]:
@@ -128,36 +149,6 @@ def pieces(
         *(assembly.finite(assembly.cast(piece, dtype_of(piece))) for piece in averaged),
         *(assembly.cast(piece, dtype_of(piece)) for piece in unaveraged),
     ]
-
-
-def check(adapter: Adapter, tokenizer: Any = None, target: Path | None = None) -> None:
-    """Raise on all ranks if an export would fail, for a caller that exports after training.
-
-    It also tries to write beside `target`. What `target` holds is for `writer.check_target`.
-    """
-    with ranks.raise_on_all_ranks(CheckpointError, "A trial of the final export"):
-        _rehearse(adapter, tokenizer, target)
-    if target is not None:
-        atomic.check_renames(target.parent)
-
-
-def warn_if_unexportable(adapter: Adapter) -> None:
-    """For `attach`, whose user may never export. It makes no collective of its own."""
-    try:
-        _rehearse(adapter, None, None)
-    except Exception as error:  # of any library that writes the model's files
-        if ranks.rank() == 0:
-            cause = error if isinstance(error, ScaleBemaError) else repr(error)
-            warnings.warn(f"`bema.export()` will fail for this model: {cause}", stacklevel=3)
-
-
-def _rehearse(adapter: Adapter, tokenizer: Any, target: Path | None) -> None:
-    model_format = _format(adapter, tokenizer=tokenizer)
-    for shard, tensor in adapter.unaveraged():
-        if tensor.dtype not in DTYPE_CODES:
-            raise UnsupportedError(f"{shard.key} has dtype {tensor.dtype}, which is not exported.")
-    if ranks.rank() == 0:
-        writer.rehearse(model_format, target)
 
 
 def _format(adapter: Adapter, **options: Any) -> ModelFormat:

@@ -1,12 +1,15 @@
-"""The end of a run, for the trainer and every callback: choosing the weights to ship, and writing
-them. Every rank calls every function.
+"""The end of a run, for the trainer and every callback: choosing the weights to ship.
+
+A framework supplies its held-out data as a `HeldOut`. `finish` fits a mix on the selection split,
+tests it on the test split against the untuned average and the live weights, and exports the winner
+with a verdict. Every rank calls every function.
 """
 
 import math
 import random
 import secrets
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -17,21 +20,20 @@ from scale_bema.averaging.blend import LIVE
 from scale_bema.errors import ScaleBemaError
 from scale_bema.export.earlier_outputs import set_aside, withdraw_verdict
 from scale_bema.export.verdict import Comparison, Verdict
-from scale_bema.export.writer import MAX_FILE_BYTES
 from scale_bema.file_names import BEMA_MODEL
 from scale_bema.hook import exporting, tuning
-from scale_bema.hook.bema import BEMA, Swapped, swapping_in_turn
+from scale_bema.hook.bema import BEMA
 from scale_bema.hook.reporting import Advance, ShowProgress, heartbeat
+from scale_bema.hook.swap import Swapped
 from scale_bema.parallel import ranks
-from scale_bema.text import printable
-
-# JOINED hook.held_out:
-# A framework's held-out data: dividing it, and comparing two sets of weights on it.
 
 MAX_SELECTION_EXAMPLES = 256
 MAX_TEST_EXAMPLES = 1024
 TEST_GROUPS = 16
 """The test split is scored in groups, whose spread gives the standard error."""
+
+
+_LIVE = Choice("live")
 
 
 class CannotScore(ScaleBemaError):
@@ -45,7 +47,7 @@ class Score(NamedTuple):
 
 
 class Splits(NamedTuple):
-    """Numbers of units."""
+    """The indices of the units that fit the mix, and of those that test it."""
 
     selection: list[int]
     test_groups: list[list[int]]
@@ -89,62 +91,11 @@ class HeldOut:
         return Splits(selection, [group for group in groups if group])
 
 
-def _spread(units: Sequence[int], count: int, shuffler: random.Random) -> list[int]:
-    """A random one from each of `count` equal stretches. A fixed stride could follow a pattern."""
-    edges = [len(units) * part // max(count, 1) for part in range(count + 1)]
-    return [units[shuffler.randrange(start, end)] for start, end in pairwise(edges)]
+def claim_outputs(bema: BEMA, *targets: Path) -> None:
+    """Make sure that no earlier export in `targets` passes for the result of this run, if it dies.
 
-
-def mean(scores: Sequence[Score]) -> float:
-    total = sum(score.weight for score in scores)
-    return sum(score.value * score.weight for score in scores) / total if total else math.nan
-
-
-def standard_error(groups: Sequence[Score]) -> float:
-    """Of their mean. NaN without two groups."""
-    groups = [group for group in groups if group.weight]
-    if len(groups) < 2:
-        return math.nan
-    centre, total = mean(groups), sum(group.weight for group in groups)
-    spread = math.hypot(*(group.weight / total * (group.value - centre) for group in groups))
-    return spread * math.sqrt(len(groups) / (len(groups) - 1))
-
-
-@contextmanager
-def users_evaluation(barrier: ranks.StoreBarrier) -> Iterator[None]:
-    """Turn an error in the user's own evaluation into `CannotScore`, so the run keeps its weights.
-
-    An error on some ranks, while the others wait for them in a collective, can only go up.
-    """
-    why = None
-    try:
-        yield
-    except Exception as error:
-        if not barrier.arrive(wait=True):
-            raise
-        why = f"an evaluation raised {type(error).__name__}: {printable(str(error)[:300])}"
-    else:
-        barrier.arrive(wait=False)
-    with ranks.raise_on_all_ranks():
-        if why:
-            raise CannotScore(why)
-
-
-# JOINED hook.finish:
-# The end of a run, for the trainer and every callback: choosing the weights to ship, and writing
-# them. Every rank calls every function.
-
-_LIVE = Choice("live")
-
-INTERRUPTED = "the job ended while it was tuning"
-"""The reason in a verdict that is written beforehand, where no checkpoint would be left."""
-
-
-def claim(bema: BEMA, *targets: Path) -> None:
-    """Before training, set aside the exports in `targets` that this run does not go on from, and
-    withdraw the verdict of those that it does.
-
-    Otherwise a kill would leave them looking like its result. Call it after loading any state.
+    Another run's export is moved aside. One that this run goes on from loses its verdict. Call it
+    before training, after loading any state.
     """
     with ranks.use_process_group(bema.process_group):
         bema.progress.run = bema.progress.run or ranks.broadcast_object(secrets.token_hex(8))
@@ -173,21 +124,20 @@ def finish(
         ship: The folder that the verdict names, if that is one of the copies.
     """
     with ranks.use_process_group(bema.process_group):
-        bema._attached_listener.verify()
+        bema.listener.verify()
         verdict = replace(decide(bema, held_out, progress), folder=ship or name)
         set_aside(folder / name, bema.progress.run)
         if write_copies:
             withdraw_verdict(folder / name)
             write_copies()
-        options = {"tokenizer": tokenizer, "verdict": asdict(verdict)}
         exporting.export(
-            bema._attached_listener, folder / name, Choice(), MAX_FILE_BYTES, **options
+            bema.listener, folder / name, Choice(), verdict=asdict(verdict), tokenizer=tokenizer
         )
     return verdict
 
 
 def decide(bema: BEMA, held_out: HeldOut | str, progress: ShowProgress = heartbeat) -> Verdict:
-    """Make the weights to ship the hook's default at this step."""
+    """Choose the weights to ship, and make them what reads give by default at this step."""
     bema.progress.fit = None
     untuned = bema.averages.resolve(Choice(), bema.progress)
     if bema.averages.blend(untuned, bema.progress) == LIVE:
@@ -209,10 +159,11 @@ def _tune_and_test(
 ) -> tuple[Choice, Verdict]:
     splits, search = held_out.splits(), tuning.Search(bema.averages, bema.progress)
     verdict = Verdict(bema.step, "", metric=held_out.metric, maximize=held_out.maximize)
+    # Three candidates are tested: by groups, and for a metric that is no mean also as a whole.
     test_passes = 3 if held_out.is_mean else 6
     work = search.most_trials * len(splits.selection) + test_passes * len(splits.test)
 
-    with progress("Tuning", work) as advance, swapping_in_turn(bema) as swapped:
+    with progress("Tuning", work) as advance, bema.listener.swap.evaluating_in_turn() as swapped:
         scorer = _Scorer(swapped, held_out, splits, advance)
         fit = untuned
         why_untuned: str | None = "the held-out data is too small to split"
@@ -231,7 +182,7 @@ def _tune_and_test(
     # A fit to a few examples is mostly their noise, so it must show that it is worth shipping.
     plain = _LIVE if scorer.compare(untuned, _LIVE).loses else untuned
     chosen = fit if fit != _LIVE and scorer.compare(fit, plain).clearly_wins else plain
-    # If the live weights are shipped, the figures are those of their closest rival.
+    # The verdict compares an average with the live weights, even if those are shipped.
     tested = next((choice for choice in (chosen, fit, untuned) if choice != _LIVE), None)
     return chosen, replace(
         verdict,
@@ -244,6 +195,8 @@ def _tune_and_test(
 
 
 class _Scorer:
+    """Swaps in each candidate, scores it, and keeps its scores on the test split."""
+
     def __init__(
         self, swapped: Swapped, held_out: HeldOut, splits: Splits, advance: Advance
     ) -> None:
@@ -265,7 +218,7 @@ class _Scorer:
             self._groups = {c: self._scores(c, splits.test_groups) for c in choices}
 
     def compare(self, choice: Choice, rival: Choice) -> Comparison:
-        """Rank 0's figures, so that no rank ships other weights."""
+        """On the test split. All ranks get rank 0's figures, and so make the same choice."""
         # A group that no weights can score, as one without labels, says nothing about them.
         kept = [
             index
@@ -280,7 +233,7 @@ class _Scorer:
             score, rivals, units = self._whole[choice], self._whole[rival], self._splits.test
         gain = score - rivals if self._held_out.maximize else rivals - score
         gaps = [Score(a.value - b.value, a.weight) for a, b in zip(own, other, strict=True)]
-        figures = _finite(score), _finite(rivals), _finite(gain), _finite(standard_error(gaps))
+        figures = _finite(score), _finite(rivals), _finite(gain), _finite(_standard_error(gaps))
         examples = self._held_out.examples(units)
         return ranks.broadcast_object(Comparison(examples, *figures, groups=len(kept)))
 
@@ -291,6 +244,28 @@ class _Scorer:
                 scores.append(self._held_out.score(units))
                 self._advance(len(units))
         return scores
+
+
+def _spread(units: Sequence[int], count: int, shuffler: random.Random) -> list[int]:
+    """A random one from each of `count` equal stretches. A fixed stride could follow a pattern."""
+    edges = [len(units) * part // max(count, 1) for part in range(count + 1)]
+    return [units[shuffler.randrange(start, end)] for start, end in pairwise(edges)]
+
+
+def mean(scores: Sequence[Score]) -> float:
+    """Each counts by its weight."""
+    total = sum(score.weight for score in scores)
+    return sum(score.value * score.weight for score in scores) / total if total else math.nan
+
+
+def _standard_error(groups: Sequence[Score]) -> float:
+    """The standard error of the groups' `mean`. NaN with fewer than two groups."""
+    groups = [group for group in groups if group.weight]
+    if len(groups) < 2:
+        return math.nan
+    centre, total = mean(groups), sum(group.weight for group in groups)
+    spread = math.hypot(*(group.weight / total * (group.value - centre) for group in groups))
+    return spread * math.sqrt(len(groups) / (len(groups) - 1))
 
 
 def _finite(value: float) -> float | None:

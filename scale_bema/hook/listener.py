@@ -1,4 +1,8 @@
-"""What the hook does when its engine steps, saves or loads."""
+"""What the hook does when its engine steps, saves or loads.
+
+`EngineListener` ties together the parts of one hook: the `AverageState`, its `Swap` and its saver.
+The engine's adapter calls it from one side, and the methods of `BEMA` from the other.
+"""
 
 import functools
 import logging
@@ -6,7 +10,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakMethod, WeakValueDictionary
@@ -22,58 +25,13 @@ from scale_bema.checkpoint import atomic
 from scale_bema.checkpoint.saver import Groups, Saver
 from scale_bema.errors import CheckpointError, UsageError
 from scale_bema.hook import saved_state
-from scale_bema.hook.swap import Swap, WeightCaches
+from scale_bema.hook.swap import Swap
 from scale_bema.parallel import ranks
 from scale_bema.sharding.adapter import Adapter
 from scale_bema.sharding.shard import local
 
-# JOINED hook.load_hooks:
-# Hearing of `load_state_dict`, on a model or on any of its layers.
-
-
-def watch_loads(adapter: Adapter, before: Callable[..., None], after: Callable[..., None]) -> None:
-    """Call one method before each layer's load, and another after that of a whole model."""
-    undo = adapter.on_disconnect.enter_context
-    for module in adapter.modules:
-        for layer in module.modules():
-            if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
-                undo(layer.register_load_state_dict_pre_hook(_Hook(before)))
-        undo(module.register_load_state_dict_post_hook(_Hook(after)))
-
-
-def unverifiable(
-    layer: nn.Module, state: Mapping[str, Any], prefix: str, *, sharded: bool
-) -> set[int]:
-    """The parameters of which this rank cannot tell whether the coming load changes them.
-
-    Other ranks hold parts of them, or DCP has already read into them.
-    """
-    return {
-        id(parameter)
-        for name, parameter in layer.named_parameters(recurse=False)
-        if isinstance(values := state.get(prefix + name), torch.Tensor)
-        and (sharded or local(values).data_ptr() == local(parameter).data_ptr())
-    }
-
-
-class _Hook:
-    def __init__(self, method: Callable[..., None]) -> None:
-        self._method = WeakMethod(method)
-
-    def __call__(self, *args: Any) -> None:
-        if method := self._method():
-            method(*args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copied or pickled model gets a call that does nothing and needs no scale_bema."""
-        return functools.partial, (logging.root.log, logging.NOTSET, "")
-
-
-# JOINED hook.listener:
-# What the hook does when its engine steps, saves or loads.
-
 _attached: WeakValueDictionary[int, "EngineListener"] = WeakValueDictionary()
-"""By the id of a module. An entry goes when both its hook and its optimizer are gone."""
+"""The listener of each model, by the module's id. An entry goes with its hook and optimizer."""
 
 
 def is_attached(adapter: Adapter) -> bool:
@@ -81,36 +39,29 @@ def is_attached(adapter: Adapter) -> bool:
 
 
 class EngineListener:
-    """Implements the `Listener` that adapters call."""
+    """The `Listener` that an adapter calls. That protocol says when each event comes."""
 
     def __init__(self, average: AverageState, *, sharded: bool) -> None:
-        self._sharded = sharded
-        self.average, self.swap, self.saver = average, Swap(average), Saver()
+        self.average, self.sharded = average, sharded
+        self.swap, self.saver = Swap(average, sharded=sharded), Saver()
         self.seconds = 0.0
-        self.copied_alone = False
-        """Whether this is a deep copy that came with a model which its user does not hold."""
-        self.connect()
+        """The host time spent in `before_step` and `after_step`."""
+        self._connect()
         self._watch_loads()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Let a deep copy follow the copied optimizer, which torch has left without hooks."""
         vars(self).update(state, _watches_loads=False)  # the model may be only half copied yet
-        self.connect()
+        self._connect()
 
-    def connect(self) -> None:
+    def _connect(self) -> None:
         adapter = self.average.adapter
         adapter.connect(self)
         for module in adapter.modules:
             _attached[id(module)] = self
             adapter.on_disconnect.callback(_attached.pop, id(module), None)
 
-    def _watch_loads(self) -> None:
-        watch_loads(self.average.adapter, self._before_load, self._after_load)
-        self._watches_loads = True
-
-    @property
-    def in_swap(self) -> bool:
-        return self.swap.depth > 0
+    # The optimizer's step
 
     def before_step(self) -> None:
         self.refuse_in_swap("The optimizer's step")
@@ -122,12 +73,9 @@ class EngineListener:
 
     def after_step(self, skipped: torch.Tensor | None = None, *, idle: bool = False) -> None:
         started = time.perf_counter()
-        self.copied_alone = False
+        self.swap.copied_alone = False
         self.average.after_step(skipped, idle=idle)
         self.seconds += time.perf_counter() - started
-
-    def check_weights(self) -> None:
-        self.average.continuity.before_step()
 
     def catch_up(self) -> None:
         """Count the steps that a wrapper or a loss scaler has left open. It may wait."""
@@ -135,23 +83,54 @@ class EngineListener:
             watcher.catch_up()
         self.average.confirm_steps()
 
+    @property
+    def in_swap(self) -> bool:
+        return self.swap.depth > 0
+
+    def refuse_in_swap(self, action: str) -> None:
+        self.swap.refuse(action)
+
+    # Changes of the weights between two steps
+
+    def check_weights(self) -> None:
+        self.average.continuity.before_step()
+
+    def _watch_loads(self) -> None:
+        """Hear of `load_state_dict`, on the model or on any of its layers."""
+        adapter = self.average.adapter
+        undo = adapter.on_disconnect.enter_context
+        for module in adapter.modules:
+            for layer in module.modules():
+                if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
+                    undo(layer.register_load_state_dict_pre_hook(_WeakHook(self._before_load)))
+            undo(module.register_load_state_dict_post_hook(_WeakHook(self._after_load)))
+        self._watches_loads = True
+
     def _before_load(
         self, layer: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any
     ) -> None:
-        if not self.in_swap:
-            self.catch_up()
-            with suppress(UsageError):  # the engine has offloaded its masters, which stay the same
-                blind = unverifiable(layer, state, prefix, sharded=self._sharded)
-                self.average.continuity.before_load(blind)
+        if self.in_swap:
+            return
+        self.catch_up()
+        # This rank cannot tell whether the load changes a parameter of which other ranks hold
+        # parts, or one that `torch.distributed.checkpoint` has already read into.
+        unverifiable = {
+            id(parameter)
+            for name, parameter in layer.named_parameters(recurse=False)
+            if isinstance(values := state.get(prefix + name), torch.Tensor)
+            and (self.sharded or local(values).data_ptr() == local(parameter).data_ptr())
+        }
+        with suppress(UsageError):  # the engine has offloaded its masters, which stay the same
+            self.average.continuity.before_load(unverifiable)
 
     def _after_load(self, *_: Any) -> None:
         if not self.in_swap:
             with suppress(UsageError):
-                self.average.continuity.after_load()
+                self.average.continuity.compare_with_sample()
 
     def optimizer_restored(self) -> None:
         if self.average.continuity.is_new:
-            self.average.continuity.obstacle = NOT_LOADED
+            self.average.continuity.stop_reason = NOT_LOADED
 
     def mask_applied(self, master: int, mask: torch.Tensor) -> None:
         self.average.placement.synchronize()
@@ -162,15 +141,6 @@ class EngineListener:
     def weights_replaced(self, cause: str) -> None:
         self.average.continuity.start_again(cause)
 
-    def save(self, folder: Path, *, blocking: bool = True) -> Future[None]:
-        record, tensors = self.contents()
-        write = partial(saved_state.replace, folder.absolute(), record)
-        return self.saver.save(write, tensors, blocking=blocking)
-
-    def contents(self) -> tuple[saved_state.Record, Groups]:
-        self.verify(saving=True)
-        return saved_state.contents(self.average, self.swap.live_masters())
-
     def verify(self, *, saving: bool = False) -> None:
         """Before a read or a save, make sure that the average is of these weights. A collective."""
         self.catch_up()
@@ -178,26 +148,36 @@ class EngineListener:
             return
         continuity, watcher = self.average.continuity, self.average.adapter.step_watcher
         with ranks.raise_on_all_ranks(action="Checking the weights"):
-            cause = self.look_at_model()
+            cause = self.verify_locally()
             continuity.require_state()
-            if not saving:  # a loaded state keeps its fingerprint, and so needs no weights for that
-                continuity.require_fit()
+            if not saving:  # a loaded state is saved again with the weight sample that it came with
+                continuity.require_matching_weights()
             if watcher:
                 watcher.check()
-        continuity.agree()
+        continuity.agree_on_origins()
         if cause:
-            continuity.announce(cause)
+            continuity.warn_of_restart(cause)
 
-    def look_at_model(self) -> str | None:
+    def verify_locally(self) -> str | None:
         """The part of `verify` that needs no other rank. Returns why the average starts again."""
         self.average.follow_model()
         return self.average.continuity.before_read()
 
-    def weight_caches(self) -> WeightCaches:
-        return WeightCaches(self.average.adapter.modules, sharded=self._sharded)
+    # Checkpoints
 
-    def refuse_in_swap(self, action: str) -> None:
-        self.swap.refuse(action)
+    def save(self, folder: Path, *, blocking: bool = True) -> Future[None]:
+        record, tensors = self.contents()
+        write = functools.partial(saved_state.replace_folder, folder.absolute(), record)
+        return self.saver.save(write, tensors, blocking=blocking)
+
+    def contents(self) -> tuple[saved_state.Record, Groups]:
+        """What `saved_state.write` stores of the present step. A collective."""
+        self.verify(saving=True)
+        average, thetas = self.average, self.swap.live_masters()
+        with ranks.raise_on_all_ranks(CheckpointError, "Reading the average"):
+            names = average.averages.started(average.progress)
+            tensors = saved_state.groups(average, names, thetas, writable=False)
+        return saved_state.Record.of(average, average.adapter.applied_steps()), tensors
 
     @contextmanager
     def saving(self, folder: Path) -> Iterator[None]:
@@ -206,7 +186,7 @@ class EngineListener:
         self.saver.wait()
         replacing = bool(_saved_states(folder))
         self.save(_pending(folder) if replacing else folder)
-        with self.swap.swapped_in(LIVE):
+        with self.swap.weights_only(LIVE):
             yield
         with ranks.raise_on_all_ranks(CheckpointError, f"Writing {folder}"):
             if replacing and ranks.rank() == 0:
@@ -219,6 +199,7 @@ class EngineListener:
         self.catch_up()
         self.average.placement.synchronize()
         places = [] if folder is None else _saved_states(folder)
+        # Checked before the engine's load, so that a bad state leaves the model as it was.
         loads = [saved_state.PendingState.from_folder(self.average, place) for place in places]
         yield
         step = self.average.adapter.applied_steps()
@@ -226,17 +207,22 @@ class EngineListener:
             if load.engine_step is None or step in (None, load.engine_step):
                 load.apply()
                 return
+        # No state fits. A resume stops, unless it is from before the average began. A load in
+        # mid-run that brings no state at all starts the average again.
         continuity = self.average.continuity
         is_resume = folder is not None and continuity.is_new
         self.average.restart(Progress(step or 0))
         found = f"the BEMA state of step {loads[-1].engine_step}" if loads else "no BEMA state"
         if loads or (is_resume and (step or 0) > self.average.averages.main.update_after):
-            continuity.obstacle = f"The checkpoint of step {step} has {found}."
+            continuity.stop_reason = f"The checkpoint of step {step} has {found}."
         elif not is_resume:
-            continuity.announce(f"the load brought {found}")
+            continuity.warn_of_restart(f"the load brought {found}")
 
     def find_saved_state(self) -> None:
-        """For an `attach` that follows a resume. `load` or `restart` may overrule a failure."""
+        """If the engine resumed before `attach`, load the state from the same checkpoint.
+
+        A failure only stops the next step, so that the user can still call `load` or `restart`.
+        """
         average, step = self.average, self.average.progress.step
         if not ranks.all_reduce_max([average.adapter.seems_resumed()])[0]:
             return
@@ -245,10 +231,25 @@ class EngineListener:
                 with self.loading(folder):
                     return
         except CheckpointError as error:
-            average.continuity.obstacle = str(error)
+            average.continuity.stop_reason = str(error)
             return
         if not 0 < step <= average.averages.main.update_after:
-            average.continuity.obstacle = NOT_LOADED
+            average.continuity.stop_reason = NOT_LOADED
+
+
+class _WeakHook:
+    """Calls a method without keeping its object alive through the model."""
+
+    def __init__(self, method: Callable[..., None]) -> None:
+        self._method = WeakMethod(method)
+
+    def __call__(self, *args: Any) -> None:
+        if method := self._method():
+            method(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copied or pickled model gets a call that does nothing and needs no scale_bema."""
+        return functools.partial, (logging.root.log, logging.NOTSET, "")
 
 
 def _pending(folder: Path) -> Path:

@@ -20,7 +20,7 @@ from scale_bema.sharding.adapter import ReferenceAdapter
 from scale_bema.sharding.names import plain_name
 from scale_bema.sharding.shard import LazyShard, Shard, TensorSpec
 
-KIND = "scale_bema reference model"
+_KIND = "scale_bema reference model"
 
 Target = tuple[Shard, torch.Tensor]
 
@@ -41,6 +41,7 @@ class ReferenceWriter:
         with ranks.raise_on_all_ranks():
             for shard, local in targets:
                 _check_target(shard, local, specs.get(shard.key), trained)
+        # Under a pipeline each rank holds only some tensors, so all ranks count together.
         held = {shard.key for shard, _ in targets}
         holders = ranks.all_reduce_sum([key in held for key in specs])
         for key, count in zip(specs, holders, strict=True):
@@ -56,6 +57,7 @@ class ReferenceWriter:
         with self._reference.writing():
             for shard, local in self._targets():
                 wanted[shard.key].append((shard, shard.view(local.data)))
+            # A tensor is sent only if some rank needs a part of it that it does not hold.
             lacking = [not all(_covers(mine[key], s) for s, _ in wanted[key]) for key in specs]
             from_other_ranks = dict(zip(specs, ranks.all_reduce_sum(lacking), strict=True))
             with ranks.raise_on_all_ranks(action="Copying to the reference model"):
@@ -69,16 +71,17 @@ class ReferenceWriter:
     def save(self, folder: Path) -> None:
         with atomic.staged(folder) as staging:
             weights = [LazyShard.of(*target) for target in self._targets()]
-            store.write(staging, KIND, {"weights": weights}, meta=None)
+            store.write(staging, _KIND, {"weights": weights}, meta=None)
 
     def load(self, folder: Path) -> None:
         with ranks.raise_on_all_ranks(CheckpointError, f"Reading {folder}"):
-            restore = PendingLoad(store.Store(folder, KIND))
+            restore = PendingLoad(store.Store(folder, _KIND))
         with self._reference.writing():
             restore.check("weights", self._targets())
             restore.apply()
 
     def _targets(self) -> list[Target]:
+        """This rank's shards of what is to be overwritten."""
         return [
             (replace(shard, key=plain_name(shard.key)), local)
             for shard, local in self._reference.tensors()

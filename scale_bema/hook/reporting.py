@@ -1,4 +1,4 @@
-"""What the trainer and the Megatron callback both log about a run with averages."""
+"""What the trainer and the callbacks print on rank 0, and the metrics that they all log."""
 
 import resource
 import sys
@@ -7,16 +7,16 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 import torch
 
 from scale_bema.averaging.average_set import Choice
-from scale_bema.hook.bema import BEMA
 from scale_bema.parallel import ranks
 
-# JOINED hook.console:
-# What rank 0 prints: lines of text, and the progress of work that takes a while.
+if TYPE_CHECKING:
+    from scale_bema.hook.bema import BEMA
+
 
 Advance = Callable[[float], None]
 """Takes the amount of work done since its last call."""
@@ -37,7 +37,7 @@ def say(*lines: str, file: TextIO | None = None) -> None:
 def heartbeat(name: str, total: float, file: TextIO | None = None) -> Iterator[Advance]:
     """Print the share done and the time left every 15 s, and in long work every minute.
 
-    A thread prints, so that one slow step or pass is no silence either.
+    A thread does the printing, so lines keep coming during one slow step or evaluation.
     """
     started = time.monotonic()
     done, done_at, ended = 0.0, started, threading.Event()
@@ -50,10 +50,10 @@ def heartbeat(name: str, total: float, file: TextIO | None = None) -> Iterator[A
         pause = FIRST_SECONDS
         while not ended.wait(pause):
             elapsed = time.monotonic() - started
-            line = f"{name}: {done / max(total, 1):.0%} after {_clock(elapsed)}"
+            line = f"{name}: {done / max(total, 1):.0%} after {_duration(elapsed)}"
             if done:
                 left = (done_at - started) * total / done - elapsed
-                line += f", about {_clock(max(left, 1))} left"
+                line += f", about {_duration(max(left, 1))} left"
             _print(line, file)
             pause = min(max(15, elapsed / 40), 60)
 
@@ -68,27 +68,19 @@ def heartbeat(name: str, total: float, file: TextIO | None = None) -> Iterator[A
             thread.join()
 
 
-def _clock(seconds: float) -> timedelta:
+def _duration(seconds: float) -> timedelta:
     return timedelta(seconds=round(seconds))
 
 
 def _print(text: str, file: TextIO | None) -> None:
-    """One write, so that two threads' lines stay whole. A console that lacks θ₀ must not raise."""
+    """In one write, so that two threads' lines stay whole. What the console lacks is escaped."""
     file = file or sys.stdout
     encoding = getattr(file, "encoding", None) or "utf-8"
-    print(
-        f"{text}\n".encode(encoding, "backslashreplace").decode(encoding),
-        end="",
-        file=file,
-        flush=True,
-    )
+    text = f"{text}\n".encode(encoding, "backslashreplace").decode(encoding)
+    print(text, end="", file=file, flush=True)
 
 
-# JOINED hook.measurements:
-# What the trainer and the Megatron callback both log about a run with averages.
-
-
-def reported(bema: BEMA | None) -> dict[str, Choice]:
+def reported(bema: "BEMA | None") -> dict[str, Choice]:
     """The weights that an evaluation covers, by their name in `eval/<name>/loss`."""
     choices = {"live": Choice("live")}
     if bema is None:
@@ -97,8 +89,8 @@ def reported(bema: BEMA | None) -> dict[str, Choice]:
     return choices | {"bema": Choice()} | extra
 
 
-def schedules(bema: BEMA) -> dict[str, float]:
-    """α and β by their tags. They are only checked, and only matter, from the first update on."""
+def schedules(bema: "BEMA") -> dict[str, float]:
+    """α and β by their tags, from the first update on. Before that they may be undefined."""
     config = bema.config
     if bema.step < config.update_after + config.update_freq or not config.uses("update_freq"):
         return {}
@@ -106,6 +98,7 @@ def schedules(bema: BEMA) -> dict[str, float]:
 
 
 def peak_bytes() -> int:
+    """This rank's peak memory: on its GPU, or without one on the host."""
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated()
     unit = 1 if sys.platform == "darwin" else 1024

@@ -1,4 +1,7 @@
-"""Saving and loading the average."""
+"""The average's saved form: a shard store with one group for each tensor of the state.
+
+Each rank writes the shards that it owns, and reads those that it needs, at any world size.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -24,7 +27,7 @@ KIND = "scale_bema average"
 
 @dataclass(frozen=True)
 class Record:
-    """The store's `meta`."""
+    """All of a saved state but its tensors. The store keeps it as `meta`, under these names."""
 
     config: dict[str, Any]
     progress: dict[str, Any]
@@ -67,50 +70,56 @@ def groups(
     *,
     writable: bool = True,
 ) -> Groups:
-    """The tensors of the state that have these `names`, and the fingerprint of `thetas`.
+    """The tensors of the state that have these `names`, and the weight sample of `thetas`.
 
-    If `writable`, each part of the fingerprint is a tensor of its own, on the host.
+    If `writable`, each part of the sample is a tensor of its own, on the host.
     """
     average.placement.synchronize()
-    shards = average.adapter.shards
+    shards, continuity = average.adapter.shards, average.continuity
     state = {
         name: with_tensors(shards, average.state[name]) + average.statistics.pairs(name)
         for name in names
     }
-    take = weight_sample.take if writable else average.fingerprint_packer.take
-    # A loaded state that does not fit the weights must not be saved as if it did.
-    kept = {} if average.continuity.fits else average.continuity.fingerprint
-    taken = [(s, kept[s].clone() if s in kept else values) for s, values in take(shards, thetas)]
-    return state | {weight_sample.GROUP: taken}
-
-
-def contents(average: AverageState, thetas: Sequence[torch.Tensor]) -> tuple[Record, Groups]:
-    """What `write` stores of the present step. `thetas` are the live masters."""
-    with ranks.raise_on_all_ranks(CheckpointError, "Reading the average"):
-        names = average.averages.started(average.progress)
-        tensors = groups(average, names, thetas, writable=False)
-    return Record.of(average, average.adapter.applied_steps()), tensors
+    if not continuity.matches_sample:
+        # A loaded state that does not fit the weights must not be saved as if it did.
+        saved, taken = continuity.saved_sample, weight_sample.take(shards, thetas)
+        sample = [(shard, saved.get(shard, values).clone()) for shard, values in taken]
+    elif writable:
+        sample = weight_sample.take(shards, thetas)
+    else:
+        sample = average.sample_packer.take(shards, thetas)
+    return state | {weight_sample.GROUP: sample}
 
 
 def write(folder: Path, record: Record, tensors: Groups) -> None:
-    """Write `contents` inside a folder that is being staged. A collective."""
+    """Write a state inside a folder that is being staged. A collective."""
     pieces = {name: [LazyShard.of(*pair) for pair in pairs] for name, pairs in tensors.items()}
     for name in pieces.keys() - {weight_sample.GROUP}:
         pieces[name] = [*map(assembly.finite, pieces[name])]
     store.write(folder, KIND, pieces, vars(record))
 
 
-def replace(target: Path, record: Record, tensors: Groups) -> None:
-    """Replace `target` with `contents`, in one step. A collective."""
+def replace_folder(target: Path, record: Record, tensors: Groups) -> None:
+    """Write a state to `target` atomically. It may replace only another state. A collective."""
     with ranks.raise_on_all_ranks(CheckpointError, f"Writing {target}"):
-        if ranks.rank() == 0:
-            _check_replaceable(target)
+        for entry in target.iterdir() if ranks.rank() == 0 and target.exists() else ():
+            if entry.name != store.MANIFEST and not entry.match("rank-[0-9]*.*"):
+                raise CheckpointError(
+                    f"{target} holds {entry.name}, which saving there would delete. Give the state "
+                    f"a folder of its own, such as {target / 'bema_state'}."
+                )
     with atomic.staged(target) as staging:
         write(staging, record, tensors)
 
 
+def averages_in(folder: Path) -> AverageSet:
+    """The settings of the state in `folder`. A collective."""
+    with ranks.raise_on_all_ranks(CheckpointError, f"Reading {folder}"):
+        return settings(store.Store(atomic.readable(folder), KIND).meta)[0]
+
+
 def settings(meta: Mapping[str, Any], weights: str = "bema") -> tuple[AverageSet, Progress]:
-    """`weights` are those that the caller will read."""
+    """Read the `Record` of any release. `weights` are those that the caller will ask for."""
     record = Record(**meta)
     config = {"method": "bema"} | record.config  # the oldest states name no method
     step, origin = record.progress["step"], record.progress["origin"]
@@ -129,7 +138,7 @@ def settings(meta: Mapping[str, Any], weights: str = "bema") -> tuple[AverageSet
 
 
 class PendingState:
-    """A saved state that all ranks have checked against `average`, ready to be taken over."""
+    """A saved state that all ranks have checked against `average`. `apply` takes it over."""
 
     @classmethod
     def from_folder(cls, average: AverageState, folder: Path) -> "PendingState":
@@ -148,19 +157,22 @@ class PendingState:
                 )
             self._keys = {key for keys in saved.tensors.values() for key in keys}
             average.follow_model(self._keys)
+
         origins, kept = self._progress.origins, [m.key for m in average.averages.methods]
         self._progress.origins = {key: origins[key] for key in kept if key in origins}
         if self._progress.origins != origins:
             self._progress.fit = None  # it may mix in an average that this run drops
+
         self.engine_step = Record(**saved.meta).engine_step
         self._average, self._restore = average, PendingLoad(saved)
         self._names = average.averages.started(self._progress)
         targets = groups(average, self._names, average.adapter.masters())
         for name in self._names:
             self._restore.check(name, (pair for pair in targets[name] if pair[0].key in self._keys))
-        self._fingerprint, fits = self._read_fingerprint(saved)
-        # If the model has the saved run's weights, a tensor that the state lacks was frozen there,
-        # unless it was stored under the name of a tensor that it is tied to.
+        self._sample, fits = self._read_sample(saved)
+
+        # The state may lack a tensor that was frozen in the saved run. That is believed only if
+        # the model has that run's weights, and no tied weight could be stored under another name.
         with ranks.raise_on_all_ranks(CheckpointError, f"Reading {folder}"):
             lacking = {s.key for some in average.adapter.shards for s in some} - self._keys
             if self._names and lacking and (not fits or average.adapter.splits_ties):
@@ -169,8 +181,8 @@ class PendingState:
                     f"frozen in the saved run, restore the weights before the state."
                 )
 
-    def _read_fingerprint(self, saved: SavedTensors) -> tuple[dict[Shard, torch.Tensor], bool]:
-        """This rank's part, and whether the model has those weights on all ranks."""
+    def _read_sample(self, saved: SavedTensors) -> tuple[dict[Shard, torch.Tensor], bool]:
+        """This rank's part of the weight sample, and whether the model matches it on all ranks."""
         if weight_sample.GROUP not in saved.tensors:  # the first release kept none
             return {}, False
         adapter = self._average.adapter
@@ -183,7 +195,7 @@ class PendingState:
         return stored, not differs
 
     def apply(self) -> None:
-        """What the state lacks starts at its live values, as if it had always had them."""
+        """Take over the state. A tensor that it lacks was frozen, so its average is its value."""
         average = self._average
         self._restore.apply()
         average.statistics.keep_only(self._keys if self._names else ())
@@ -193,13 +205,4 @@ class PendingState:
             for (shard, state), (_, theta) in zip(states, thetas, strict=True):
                 if shard.key not in self._keys:
                     shard.view(state).copy_(shard.view(theta.detach()))
-        average.restart(self._progress, self._fingerprint)
-
-
-def _check_replaceable(target: Path) -> None:
-    for entry in target.iterdir() if target.exists() else ():
-        if entry.name != store.MANIFEST and not entry.match("rank-[0-9]*.*"):
-            raise CheckpointError(
-                f"{target} holds {entry.name}, which saving there would delete. Give the state a "
-                f"folder of its own, such as {target / 'bema_state'}."
-            )
+        average.restart(self._progress, self._sample)

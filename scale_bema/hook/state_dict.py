@@ -1,4 +1,7 @@
-"""The average as a `state_dict`: docs/hook.md describes its entries."""
+"""The average as a `state_dict`, whose entries docs/hook.md describes.
+
+It holds views of the state, so `torch.distributed.checkpoint` (DCP) saves and loads it in place.
+"""
 
 import json
 from collections import defaultdict
@@ -22,31 +25,60 @@ from scale_bema.sharding.shard import LazyShard, Shard, TensorSpec
 VERSION = 1
 
 _ENTRIES = {"version", "meta", "step", "names"}
-_SHARDED = "Save a sharded state with `torch.distributed.checkpoint` or `bema.save`."
+_SHARDED_ADVICE = "Save a sharded state with `torch.distributed.checkpoint` or `bema.save`."
 
 
-def is_replicated(shards: Iterable[Iterable[Shard]]) -> bool:
-    """Whether every rank holds all of the state. A collective."""
+def is_sharded(shards: Iterable[Iterable[Shard]]) -> bool:
+    """Whether any rank holds less than all of the state. A collective."""
     mine = [shard for some in shards for shard in some]
     [total] = ranks.all_reduce_sum([sum(shard.numel for shard in mine if shard.owned)])
-    [partial] = ranks.all_reduce_max([sum(shard.numel for shard in mine) < total])
-    return not partial
+    [is_partial] = ranks.all_reduce_max([sum(shard.numel for shard in mine) < total])
+    return bool(is_partial)
 
 
 def build(
-    average: AverageState, thetas: Sequence[torch.Tensor], *, replicated: bool
+    average: AverageState, thetas: Sequence[torch.Tensor], *, sharded: bool
 ) -> dict[str, Any]:
     """Views of the state. The entries are the same at every step, so that a load can fill them."""
     groups = _entries(average, thetas)
-    # Each replica has statistics of its own, and only rank 0's may reach a checkpoint.
-    alike = {s.key for some in average.adapter.shards for s in some} if replicated else set()
+    trained = {shard.key for some in average.adapter.shards for shard in some}
+    # Replicas have the same weights, but norm statistics of their own, of which rank 0's are saved.
+    replicated = set() if sharded else trained
     return {
         "version": VERSION,
         "meta": _meta(average),
         "step": average.live_step,
-        "names": json.dumps(sorted({s.key for some in average.adapter.shards for s in some})),
-        "tensors": {name: _by_key(pairs, alike) for name, pairs in groups.items()},
+        "names": json.dumps(sorted(trained)),
+        "tensors": {name: _by_key(pairs, replicated) for name, pairs in groups.items()},
     }
+
+
+def load(average: AverageState, state: Mapping[str, Any]) -> None:
+    """Take over `state`, once every rank has found all that it needs there."""
+    source = _StateDictTensors(state)
+    # DCP hands back the very dict that `build` gave it, after reading into its views.
+    in_place = state["step"] is average.live_step
+    if in_place and average.progress.origin is None and state["meta"] == _meta(average):
+        average.restart(Progress(average.progress.step))  # DCP found no state, and allowed that
+        return
+    try:
+        source.check_names(state["names"])
+        pending = saved_state.PendingState(average, source)
+    except CheckpointError as error:
+        if not in_place:
+            raise
+        # The old state is overwritten, so there is nothing to go back to.
+        average.restart(Progress(average.progress.step))
+        raise CheckpointError(f"{error} The average in memory starts again.") from error
+    pending.apply()
+
+
+def check_version(version: int) -> None:
+    if version != VERSION:
+        raise CheckpointError(
+            f"The state dict has format version {version}, and this release reads version "
+            f"{VERSION}. Upgrade scale_bema."
+        )
 
 
 def _meta(average: AverageState) -> str:
@@ -56,7 +88,8 @@ def _meta(average: AverageState) -> str:
 def _entries(average: AverageState, thetas: Sequence[torch.Tensor]) -> Groups:
     """All of the state, or while DCP loads, the entries that its checkpoint has.
 
-    DCP would refuse a whole checkpoint for one that is missing, and pass over one that is frozen.
+    DCP would refuse the whole checkpoint if we asked for an entry that it lacks. And it would skip
+    the state of a tensor that is frozen here but was trained there, unless we ask for that.
     """
     names = average.averages.state_names
     if not (saved := _saved_by_dcp(names)):
@@ -82,49 +115,25 @@ def _saved_by_dcp(names: Sequence[str]) -> set[tuple[str, str]]:
 
 
 def _by_key(
-    pairs: Iterable[tuple[Shard, torch.Tensor]], alike: set[str]
+    pairs: Iterable[tuple[Shard, torch.Tensor]], replicated: set[str]
 ) -> dict[str, torch.Tensor]:
-    """`alike` are the keys of which every rank has the same, whole tensor."""
+    """A plain tensor where this rank holds all of one, and else `LocalParts`.
+
+    `replicated` are the keys of which every rank has the same, whole tensor.
+    """
     views: dict[str, dict[Shard, torch.Tensor]] = defaultdict(dict)
     for shard, local in pairs:
         views[shard.key][shard] = shard.view(local)
     tensors = {}
     for key, parts in views.items():
         first = next(iter(parts))
-        if first.size == first.shape and (first.owned or key in alike) and not first.padded:
+        if first.size == first.shape and (first.owned or key in replicated) and not first.padded:
             tensors[key] = parts[first]
         else:
             by_offset = {shard.offset: view for shard, view in parts.items()}
             owned = [shard.offset for shard in parts if shard.owned]
             tensors[key] = LocalParts(first.shape, by_offset, owned, first.padded)
     return tensors
-
-
-def load(average: AverageState, state: Mapping[str, Any]) -> None:
-    """Take over `state`, once every rank has found all that it needs there."""
-    source = _StateDictTensors(state)
-    in_place = state["step"] is average.live_step
-    if in_place and average.progress.origin is None and state["meta"] == _meta(average):
-        average.restart(Progress(average.progress.step))  # DCP found no state, and allowed that
-        return
-    try:
-        source.check_names(state["names"])
-        pending = saved_state.PendingState(average, source)
-    except CheckpointError as error:
-        if not in_place:
-            raise
-        # `torch.distributed.checkpoint` has read into the views, so the old state is gone.
-        average.restart(Progress(average.progress.step))
-        raise CheckpointError(f"{error} The average in memory starts again.") from error
-    pending.apply()
-
-
-def check_version(version: int) -> None:
-    if version != VERSION:
-        raise CheckpointError(
-            f"The state dict has format version {version}, and this release reads version "
-            f"{VERSION}. Upgrade scale_bema."
-        )
 
 
 class _StateDictTensors:
@@ -148,6 +157,7 @@ class _StateDictTensors:
                 group: {key: TensorSpec(tuple(t.shape), t.dtype) for key, t in tensors.items()}
                 for group, tensors in self._tensors.items()
             }
+        # Like a store's index, `tensors` lists what any rank has.
         merged: dict[str, dict[str, TensorSpec]] = {}
         steps = set()
         for their_step, theirs in ranks.gather_object((step, mine)):
@@ -170,7 +180,7 @@ class _StateDictTensors:
         if tensor is None:
             raise CheckpointError(
                 f"The state dict has no {shard.key}: it is from another model, or holds only "
-                f"another rank's part. {_SHARDED}"
+                f"another rank's part. {_SHARDED_ADVICE}"
             )
         whole = Shard.whole(shard.key, tensor.shape)
         first_dim = 1 if shard.padded else 0
@@ -187,6 +197,6 @@ class _StateDictTensors:
         if sum(shard.overlap_numel(p.shard) for p in pieces) < shard.overlap_numel(whole):
             raise CheckpointError(
                 f"The state dict holds only another rank's part of {shard.key}, and rank "
-                f"{ranks.rank()} needs its own. {_SHARDED}"
+                f"{ranks.rank()} needs its own. {_SHARDED_ADVICE}"
             )
         return pieces

@@ -1,176 +1,115 @@
-"""Swapping averaged weights into the model, and restoring it exactly afterwards."""
+"""Swapping averaged weights into the model, and restoring the live ones bit for bit.
 
-import itertools
-import random
+A swap writes to the engine's working weights, the copy that the model computes with. In mixed
+precision those are the masters rounded, so the masters restore them and no backup is needed. Only
+masters that double as working weights are backed up, as in fp32 training.
+"""
+
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import pairwise
-from typing import Any
 
-import numpy as np
 import torch
-from torch import nn
-from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 from torch.profiler import record_function
 
 from scale_bema.averaging import kernels
-from scale_bema.averaging.blend import LIVE, Blend
+from scale_bema.averaging.average_set import Choice
+from scale_bema.averaging.blend import LIVE, THETA, Blend, Move
 from scale_bema.averaging.norm_statistics import Place
 from scale_bema.averaging.placement import huge_pages_like
 from scale_bema.averaging.state import AverageState
 from scale_bema.errors import RESTART, NonFiniteError, UsageError
-from scale_bema.parallel.ranks import StoreBarrier
-from scale_bema.sharding.shard import local
+from scale_bema.hook.layers import Layers
+from scale_bema.parallel import ranks
 
-# JOINED hook.module_state:
-# What an evaluation changes in a model besides its weights.
+Swapped = Callable[[Choice], AbstractContextManager[None]]
 
-
-@contextmanager
-def preserve_module_state(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Put back modes, buffers and the random state of torch, numpy and Python."""
-    gpus = {p.get_device() for module in modules for p in module.parameters() if p.is_cuda}
-    if not gpus and torch.cuda.is_initialized():  # offloaded weights compute on the current one
-        gpus = {torch.cuda.current_device()}
-    with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(gpus))
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        for layer in (layer for module in modules for layer in module.modules()):
-            stack.enter_context(_preserve_layer(layer))
-        yield
-
-
-@contextmanager
-def _preserve_layer(layer: nn.Module) -> Iterator[None]:
-    training, attributes, buffers = layer.training, dict(vars(layer)), dict(layer._buffers)
-    copies = [(b, b.detach().clone()) for b in buffers.values() if b is not None and not b.is_meta]
-    try:
-        yield
-    finally:
-        layer.training = training
-        # A layer that rebuilds a cache, such as a rotary table, notes its size in an attribute.
-        # Elsewhere attributes stay: they may hold the evaluation's results, as in torchmetrics.
-        caches = layer._non_persistent_buffers_set
-        if any(layer._buffers.get(name) is not buffers.get(name) for name in caches):
-            vars(layer).clear()
-            vars(layer).update(attributes)
-        for name in set(layer._buffers.keys()) - buffers.keys():
-            del layer._buffers[name]
-        for name, buffer in buffers.items():
-            layer._buffers[name] = buffer
-        for original, values in copies:
-            with torch.inference_mode(original.is_inference()):
-                if original.shape != values.shape or original.device != values.device:
-                    original.data = values
-                elif not (original.layout is torch.strided and 0 in original.stride()):  # expanded
-                    original.data.copy_(values)
-
-
-# JOINED hook.weight_caches:
-# What layers derive from their weights: tables kept in eval mode, and merged adapters.
-#
-# Layers drop both in `train()` and `unmerge()`, so those are called at each end of a swap. Others
-# compare a weight's count of writes, which is therefore another one inside each swap.
-
-_swap_versions = itertools.count(1 << 30)
-
-
-class WeightCaches:
-    """Remembers the layers' modes, and which adapters are merged."""
-
-    def __init__(self, modules: Sequence[nn.Module], *, sharded: bool) -> None:
-        layers = (layer for module in modules for layer in module.modules())
-        self._modes: dict[Any, bool] = {layer: layer.training for layer in layers}
-        self._merged = {
-            layer: list(getattr(layer, "merged_adapters", ()))
-            for layer in filter(_is_merged, self._modes)
-        }
-        if any(sharded or not _can_unmerge(layer) for layer in self._merged):
-            raise UsageError(
-                "The live adapter is merged into the model, and would hide the average. Unmerge "
-                "it first, and merge inside `with bema.swapped()`."
-            )
-
-    @contextmanager
-    def dropped(self) -> Iterator[None]:
-        """Afterwards the layers are as they were, without the rounding of a second merge."""
-        merged = (local(weight).data for layer in self._merged for weight in layer.parameters())
-        copies = [(weight, weight.to("cpu", copy=True)) for weight in merged]
-        self._drop()
-        try:
-            yield
-        finally:
-            self._rebuild()
-            for weight, values in copies:
-                weight.copy_(values)
-
-    def unmerged(self) -> AbstractContextManager[None]:
-        return self.dropped() if self._merged else nullcontext()
-
-    @contextmanager
-    def rebuilt(self) -> Iterator[None]:
-        """For other weights, inside `dropped`."""
-        parameters = {p for layer in self._modes for p in layer.parameters(recurse=False)}
-        weights = tuple(p for p in parameters if not p.is_inference())
-        # The counts must come back, or autograd would refuse a backward pass across the swap.
-        with _unsafe_preserve_version_counter(weights):
-            versions = (next(_swap_versions),) * len(weights)
-            torch._C._autograd._unsafe_set_version_counter(weights, versions)
-            self._rebuild()
-            try:
-                yield
-            finally:
-                self._drop()
-
-    def _drop(self) -> None:
-        for layer in self._modes:
-            if not layer.training and _reacts_to_train(layer):
-                layer.train()
-            if _is_merged(layer) and hasattr(layer, "unmerge"):
-                layer.unmerge()
-
-    def _rebuild(self) -> None:
-        for layer, training in self._modes.items():
-            if layer.training != training:
-                layer.train(training)
-        for layer, adapters in self._merged.items():
-            if not _is_merged(layer):
-                layer.merge(adapter_names=adapters) if adapters else layer.merge()
-
-
-def _is_merged(layer: nn.Module) -> bool:
-    return getattr(layer, "merged", None) is True
-
-
-def _reacts_to_train(layer: nn.Module) -> bool:
-    return type(layer).train is not nn.Module.train
-
-
-def _can_unmerge(layer: nn.Module) -> bool:
-    return hasattr(layer, "unmerge") or (not layer.training and _reacts_to_train(layer))
-
-
-# JOINED hook.swap:
-# Swapping averaged weights into the model, and restoring it exactly afterwards.
-
+_COPY_OF_LIVE = Blend(THETA, (Move(0.0, THETA, THETA),))
+"""The live weights, swapped in like an average, so that an evaluation's writes are undone."""
 _CHUNK = 1 << 20
 """The most elements that a CPU compares at a time."""
 
 
 class Swap:
-    def __init__(self, average: AverageState) -> None:
-        self._average, self._adapter = average, average.adapter
-        self._barrier = StoreBarrier() if self._adapter.refresh_is_collective else None
+    """Knows which weights the model holds on this rank, and how to get the live ones back."""
+
+    def __init__(self, average: AverageState, *, sharded: bool) -> None:
+        self._average, self._adapter, self._sharded = average, average.adapter, sharded
+        self._barrier = ranks.StoreBarrier() if self._adapter.refresh_is_collective else None
         self.depth = 0
+        """How many swaps are open. They may nest."""
         self.in_model = LIVE
-        self._backups: dict[int, torch.Tensor] = {}  # masters that double as working weights
+        self.copied_alone = False
+        """Whether the hook is a deep copy, made without its model, that has seen no step."""
+        self._backups: dict[int, torch.Tensor] = {}
+        """The masters that double as working weights, by index."""
         self._edits: list[tuple[int, int, torch.Tensor]] = []
-        """Chunks of the working weights that differ from their masters: tensor, start, values."""
+        """Chunks of the working weights that differ from their masters: index, start, values."""
         self._live_statistics: dict[Place, torch.Tensor] = {}
-        self._written: list[torch.Tensor] = []  # a sample of what the swap put in the model
+        self._written: list[torch.Tensor] = []
+        """A sample of what the swap put in the model, to notice writes inside the block."""
         self._restore_failed = False
+
+    @contextmanager
+    def evaluating(self, choice: Choice) -> Iterator[None]:
+        """The model has the weights of `choice` inside, and afterwards all is as it was."""
+        with self._preserving(self._average.blend(choice)) as layers, layers.caches_rebuilt():
+            yield
+
+    @contextmanager
+    def evaluating_in_turn(self) -> Iterator[Swapped]:
+        """Yields a function like `evaluating` that goes from one choice straight to the next.
+
+        The live weights come back once, at the end. All else is put back after each choice.
+        """
+
+        @contextmanager
+        def swapped(choice: Choice) -> Iterator[None]:
+            blend = self._average.blend(choice)
+            self._show(_COPY_OF_LIVE if blend == LIVE else blend)
+            with layers.preserved(), self._adapter.preserve_engine_state(), layers.caches_rebuilt():
+                yield
+
+        with self._preserving(_COPY_OF_LIVE) as layers:
+            yield swapped
+
+    @contextmanager
+    def _preserving(self, blend: Blend) -> Iterator[Layers]:
+        if self.copied_alone:
+            raise UsageError(
+                "This hook is a deep copy, which would swap its own copy of the model and not the "
+                "original. To fork a run, copy `(model, optimizer, bema)` in one call. To keep an "
+                "average, copy `bema.state_dict()`."
+            )
+        layers = Layers(self._adapter.modules, sharded=self._sharded)
+        with (
+            ranks.use_process_group(self._adapter.process_group),
+            layers.preserved(),
+            self._adapter.preserve_engine_state(),
+            layers.caches_dropped(),
+            self.weights_only(blend),
+        ):
+            yield layers
+
+    @contextmanager
+    def weights_only(self, blend: Blend) -> Iterator[None]:
+        """The model has the weights that `blend` gives inside, and the former ones afterwards."""
+        self._check_restored()
+        outer, failed = self.in_model, False
+        overwrites_live = blend != LIVE and outer == LIVE
+        with self._adapter.around_weight_swap() if overwrites_live else nullcontext():
+            self.depth += 1
+            try:
+                self._show(blend)
+                yield
+            except BaseException:
+                failed = True
+                raise
+            finally:
+                self.depth -= 1
+                if self.in_model != outer:
+                    self._return_to(outer, failed=failed)
 
     def refuse(self, action: str) -> None:
         """Raise inside a swap. `action` names the call, for the message."""
@@ -189,30 +128,7 @@ class Swap:
     def live_statistics(self) -> dict[Place, torch.Tensor]:
         return self._live_statistics or self._average.statistics.live()
 
-    @contextmanager
-    def swapped_in(self, blend: Blend) -> Iterator[None]:
-        """Let the model compute with the weights that `blend` gives. Swaps may nest."""
-        self._check_restored()
-        writes = blend != LIVE and self.in_model == LIVE
-        with self._adapter.around_weight_swap() if writes else nullcontext(), self._showing(blend):
-            yield
-
-    @contextmanager
-    def _showing(self, blend: Blend) -> Iterator[None]:
-        outer, failed = self.in_model, False
-        self.depth += 1
-        try:
-            self.show(blend)
-            yield
-        except BaseException:
-            failed = True
-            raise
-        finally:
-            self.depth -= 1
-            if self.in_model != outer:
-                self._return_to(outer, failed=failed)
-
-    def show(self, blend: Blend) -> None:
+    def _show(self, blend: Blend) -> None:
         """Change to other weights inside a swap, without the live ones in between."""
         finite = blend == self.in_model or self._write_to_model(blend)
         if not finite and (culprit := self._average.name_non_finite(self._adapter.working())):
@@ -245,6 +161,7 @@ class Swap:
         was_live, statistics = self.in_model == LIVE, self._average.statistics.live()
         if was_live:
             self._live_statistics = {place: t.clone() for place, t in statistics.items()}
+
         written, self._written = self._written, []
         undoes_a_write = bool(written) and not all(map(_close, _sample(workings), written))
         self.in_model, finite = blend, True
@@ -258,7 +175,8 @@ class Swap:
             finite = self._read(blend, workings, back_up=was_live)
             self._written = [sample.clone() for sample in _sample(workings)]
             self._adapter.refresh_model()
-        torch.clear_autocast_cache()
+        torch.clear_autocast_cache()  # which holds casts of the former weights
+
         if undoes_a_write:
             warnings.warn(
                 "The weights were changed in place inside `with bema.swapped()`. That changed the "
@@ -270,7 +188,7 @@ class Swap:
 
     @record_function("bema.read")
     def _read(self, blend: Blend, workings: Sequence[torch.Tensor], *, back_up: bool) -> bool:
-        """With `back_up`, first copy whatever the masters cannot restore."""
+        """Write `blend` to `workings`. With `back_up`, first copy what no master can restore."""
         reader, masters = kernels.Reader(*blend.alphas), self.live_masters()
         room = self._room_for_backups(workings, masters) if back_up else {}
 
@@ -280,8 +198,8 @@ class Swap:
             else:
                 self._keep_edits(index, workings[index], masters[index])
 
-        # A tensor that is backed up right before its write is still in the cache for that. But if
-        # weights share memory, one's write would come before another's backup.
+        # Each tensor is backed up right before its write, while it is in the CPU's cache. But if
+        # weights share memory, one's write would come before another's backup, so all go first.
         if back_up and _may_overlap(workings):
             for index in range(len(workings)):
                 back_up_tensor(index)
@@ -298,7 +216,7 @@ class Swap:
     def _room_for_backups(
         self, workings: Sequence[torch.Tensor], masters: Sequence[torch.Tensor]
     ) -> dict[int, torch.Tensor]:
-        """For the masters that a swap overwrites, as in fp32. Each lies where its state does."""
+        """Empty tensors for the masters that a swap overwrites, each on its state's device."""
         state = next(iter(self._average.state.values()))
         overwritten = [i for i, m in enumerate(masters) if m.data_ptr() == workings[i].data_ptr()]
         on_host = [index for index in overwritten if state[index].is_cpu]
@@ -333,7 +251,7 @@ def _may_overlap(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def _differs(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """By bits, which on a CPU takes a tenth of the time of `torch.equal`, and lets NaN pass."""
+    """Compares bits, which on a CPU is ten times as fast as `torch.equal`. NaN equals NaN."""
     return bool((a.view(torch.uint8) ^ b.view(torch.uint8)).max())
 
 
@@ -344,7 +262,7 @@ def _sample(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _close(now: torch.Tensor, before: torch.Tensor) -> bool:
-    """Equal but for rounding, such as a cast leaves, or a move and its reverse."""
+    """Equal up to the rounding that a cast leaves, or a change that was reversed."""
     before = before.to(now)
     if now.shape != before.shape or torch.equal(now, before):
         return True

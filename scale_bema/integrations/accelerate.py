@@ -35,19 +35,15 @@ def register(accelerator: Accelerator, bema: BEMA) -> ExitStack:
     name = next(name for name in names if name not in in_use)
 
     def save(models: Any, weights: Any, checkpoint: str) -> None:
-        listener = bema._attached_listener
-        listener.refuse_in_swap("accelerator.save_state()")
-        if bema.sharded:
-            with ranks.use_process_group(bema.process_group):
-                local_parts.check_all_ranks_save()
-            bema.save(Path(checkpoint, name))
-            return
-        # Many scripts save on the main process only, so it must not wait for the others.
+        bema.listener.refuse_in_swap("accelerator.save_state()")
         with ranks.use_process_group(bema.process_group):
-            is_first = ranks.rank() == 0
-        if is_first:
-            with ranks.use_process_group(ranks.SELF):
-                listener.save(Path(checkpoint, name))
+            if bema.sharded:
+                local_parts.check_all_ranks_save()
+                bema.save(Path(checkpoint, name))
+            elif ranks.rank() == 0:
+                # Many scripts save on the main process only, so it must not wait for the others.
+                with ranks.use_process_group(ranks.SELF):
+                    bema.listener.save(Path(checkpoint, name))
 
     def load(models: Any, checkpoint: str) -> None:
         folder = Path(checkpoint, name)
@@ -56,7 +52,7 @@ def register(accelerator: Accelerator, bema: BEMA) -> ExitStack:
         if found:
             bema.load(folder)
         else:
-            bema._attached_listener.optimizer_restored()
+            bema.listener.optimizer_restored()  # so that a resume without the average stops
 
     in_use.add(name)
     undo.callback(in_use.remove, name)

@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import nn
 
 from scale_bema import BEMAConfig, attach
-from scale_bema.errors import InputError, UsageError
+from scale_bema.errors import InputError, UnsupportedError, UsageError
+from scale_bema.hook import exporting
 from scale_bema.sharding import assembly
 from tests import oracle
 from tests.contract.suite import arrays, assert_close, exported
@@ -134,11 +135,14 @@ def test_the_configs_of_all_parts_name_the_dtype(tmp_path):
     assert model.config.dtype == torch.float32
 
 
-def test_attach_only_warns_of_a_model_that_cannot_be_exported():
+def test_a_model_that_cannot_be_exported_is_attached_and_fails_the_trial_export(tmp_path):
     model = nn.Linear(1, 1)
     model.register_buffer("phases", torch.ones(1, dtype=torch.complex128))
-    with pytest.warns(UserWarning, match="will fail for this model: phases has dtype"):
-        attach(model, optimizer=torch.optim.SGD(model.parameters()))
+    with warnings.catch_warnings(action="error"):
+        bema = attach(model, optimizer=torch.optim.SGD(model.parameters()))
+    with pytest.raises(UnsupportedError, match="phases has dtype"):
+        exporting.check(bema.adapter, target=tmp_path / "bema")
+    assert not list(tmp_path.iterdir())
 
 
 def stream_on_rank_1_alone():

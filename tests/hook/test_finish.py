@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from scale_bema.errors import CheckpointError
 from scale_bema.hook import reporting
-from scale_bema.hook.finish import CannotScore, HeldOut, Score, claim, finish
+from scale_bema.hook.finish import CannotScore, HeldOut, Score, claim_outputs, finish
 from tests.averaging.scripted import read, scripted
 from tests.contract.suite import exported
 
@@ -124,11 +124,11 @@ def test_examples_that_no_weights_can_score_are_not_counted(tmp_path):
 
 def test_a_verdict_stays_with_its_weights_until_the_run_goes_on(tmp_path):
     _, _, bema = trained()
-    claim(bema, tmp_path / "bema")
+    claim_outputs(bema, tmp_path / "bema")
     finish(bema, tmp_path, "none")
     bema.export(tmp_path / "bema", max_file_bytes=1)
     assert shipped(tmp_path / "bema")[1]["verdict"]["step"] == 2
-    claim(bema, tmp_path / "bema")
+    claim_outputs(bema, tmp_path / "bema")
     weight, record = shipped(tmp_path / "bema")
     assert (weight, record["verdict"]) == (POWER, None)
 
@@ -176,7 +176,7 @@ def test_a_run_replaces_only_what_it_goes_on_from(tmp_path):
         _, optimizer, bema = scripted([values[0]], method="power", gamma=1)
         if resume:
             bema.load(tmp_path / resume)
-        claim(bema, out / "bema")
+        claim_outputs(bema, out / "bema")
         for value in values[1:]:
             optimizer.step([[value]])
         bema.save(tmp_path / f"at-{values[-1]:g}")

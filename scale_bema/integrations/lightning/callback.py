@@ -15,17 +15,19 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from scale_bema.averaging.average_set import AverageSet, Choice, Progress
-from scale_bema.averaging.config import BEMAConfig, suited_update_freq
-from scale_bema.averaging.placement import Offload, StatePlacement, state_device
+from scale_bema.averaging.average_set import AverageSet, Choice
+from scale_bema.averaging.config import BEMAConfig
+from scale_bema.averaging.placement import Offload
 from scale_bema.checkpoint import atomic
 from scale_bema.checkpoint.claim import locked
 from scale_bema.errors import CheckpointError, InputError, UsageError
 from scale_bema.export.writer import check_target
 from scale_bema.file_names import BEMA_MODEL
 from scale_bema.hook import BEMA, exporting
-from scale_bema.hook.finish import INTERRUPTED, HeldOut, claim, finish
+from scale_bema.hook.bema import with_auto_update_freq
+from scale_bema.hook.finish import HeldOut, claim_outputs, finish
 from scale_bema.hook.reporting import heartbeat, say
+from scale_bema.integrations.common import check_arguments, held_out_for_tuning
 from scale_bema.integrations.lightning.held_out import Metric, held_out_of, named_metric
 from scale_bema.integrations.lightning.hook import ModuleHook, close_hooks_of
 from scale_bema.parallel import ranks
@@ -73,19 +75,17 @@ class BEMACallback(Callback):
         self._auto = update_freq == "auto"
         steps = BEMAConfig.update_freq if update_freq == "auto" else update_freq
         config = BEMAConfig(update_freq=steps, **settings)
-        if not isinstance(tune, bool):
-            raise InputError(f"tune is True or False, not {tune!r}.")
         if mode not in ("min", "max", None) or (mode == "max" and monitor is None):
             raise InputError(f'mode is "min", or "max" together with `monitor`, not {mode!r}.')
         self._averages = AverageSet(config, {} if extra is None else extra)
         if isinstance(evaluate, bool):
             evaluate = "bema" if evaluate else "live"
         self._evaluated = Choice(evaluate)
-        self._averages.blend(self._evaluated, Progress())  # refuses a bad value now
-        StatePlacement(offload)  # and so does this
-        device = state_device(device)
+        check_arguments(
+            self._averages, tune=tune, offload=offload, device=device, evaluate=evaluate
+        )
         self._options: dict[str, Any] = {
-            "device": None if offload and device and device.type == "cpu" else device,
+            "device": device,
             "offload": offload,
             "shard_state": shard_state,
         }
@@ -93,6 +93,7 @@ class BEMACallback(Callback):
         self._metric: Metric | None = None
         self._output_dir = output_dir
         self._folder: Path | None = None
+        """Where this fit writes `bema/`. None in a `fast_dev_run`."""
         self._hook: ModuleHook | None = None
         self._loaded: dict[str, Any] | None = None
         """The state in the checkpoint that Lightning has just read."""
@@ -110,25 +111,23 @@ class BEMACallback(Callback):
         return self._hook.bema
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        with _among_ranks_of(trainer):
-            self._set_up(trainer, pl_module, stage)
-
-    def _set_up(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Decide what becomes of the hook that an earlier call of a Trainer left attached."""
         hook, self._loaded, self._carried = self._hook, None, None
-        current = hook is not None and hook.still_follows(pl_module)
-        if stage == "fit":
-            _refuse_other_averaging(trainer)
-            if self._monitor:
-                self._metric = named_metric(trainer, self._monitor, self._mode)
-            if hook and current and hook.trainer is trainer:  # a second fit goes on from the first
-                self._carried = hook.entry() | {"state": hook.bema.state_dict()}
-            trial = trainer.fast_dev_run  # type: ignore[attr-defined]
-            self._folder = None if trial else self._checked_folder(trainer)
-            close_hooks_of(pl_module)
-        if stage == "fit" or not current or _rewraps(trainer):
-            self._close()
+        with _among_ranks_of(trainer):
+            is_current = hook is not None and hook.still_follows(pl_module)
+            if stage == "fit":
+                _refuse_other_averaging(trainer)
+                if self._monitor:
+                    self._metric = named_metric(trainer, self._monitor, self._mode)
+                if hook and is_current and hook.trainer is trainer:  # a second fit goes on
+                    self._carried = hook.header() | {"state": hook.bema.state_dict()}
+                trial = trainer.fast_dev_run  # type: ignore[attr-defined]
+                self._folder = None if trial else self._checked_folder(trainer)
+                close_hooks_of(pl_module)
+            if stage == "fit" or not is_current or _rewraps(trainer):
+                self._close()
         # No event follows the restore of a checkpoint, and a finished run that is resumed has
-        # neither `on_train_start` nor `on_train_end`.
+        # neither `on_train_start` nor `on_train_end`. So the Trainer's whole loop is wrapped.
         vars(trainer)["_run_stage"] = functools.partial(self._run_stage, trainer)
 
     def state_dict(self) -> dict[str, Any]:
@@ -157,29 +156,31 @@ class BEMACallback(Callback):
     on_test_end = on_predict_end = on_validation_end
 
     def _seen_by(self, trainer: Trainer) -> Choice:
-        """A monitored score must be of the weights in its checkpoint. Sharded, those are live."""
+        """The weights to validate on.
+
+        A score that ModelCheckpoint monitors must be of the weights in its checkpoint, and a
+        sharded checkpoint always holds the live ones.
+        """
         sharded = _rewraps(trainer) or hasattr(trainer.strategy, "_save_distributed_checkpoint")
         return Choice("live") if sharded and _is_monitored(trainer) else self._evaluated
 
     def _run_stage(self, trainer: Trainer) -> Any:
         """Surround the loop of `fit`, `validate`, `test` or `predict`."""
-        del trainer._run_stage
+        del trainer._run_stage  # which uncovers the Trainer's own
         folder = self._folder if trainer.state.fn == "fit" else None
         with _among_ranks_of(trainer), locked(folder) if folder else nullcontext():
-            return self._run_with_hook(trainer)
-
-    def _run_with_hook(self, trainer: Trainer) -> Any:
-        self._restore(trainer)
-        try:
-            result = trainer._run_stage()
-            if trainer.state.fn == "fit" and self._hook and self._folder:
-                self._ship(self._hook, self._folder)
-            return result
-        finally:
-            if self._hook:
-                self._hook.after_stage()
+            self._restore(trainer)
+            try:
+                result = trainer._run_stage()
+                if self._hook and folder:
+                    self._ship(self._hook, folder)
+                return result
+            finally:
+                if self._hook:
+                    self._hook.after_stage()
 
     def _restore(self, trainer: Trainer) -> None:
+        """Attach with the state from `ckpt_path` or from the last fit, or say why there is none."""
         fitting, checkpoint = trainer.state.fn == "fit", trainer.ckpt_path
         saved = self._loaded if checkpoint else self._carried
         self._loaded = self._carried = None
@@ -202,27 +203,32 @@ class BEMACallback(Callback):
 
     def _attach(self, trainer: Trainer, saved: dict[str, Any] | None) -> None:
         config = self._averages.main
-        if self._auto and saved:
-            config = replace(config, update_freq=saved["update_freq"])
-        elif self._auto and 0 <= (steps := trainer.estimated_stepping_batches) < math.inf:
-            left = int(steps) - max(config.update_after, trainer.global_step)
-            config = replace(config, update_freq=suited_update_freq(left))
-            if config.uses("update_freq"):
-                _say(f"BEMA: update_freq={config.update_freq}, chosen for {max(left, 0)} steps.")
+        if self._auto:
+            last_step = 0 if saved else trainer.estimated_stepping_batches
+            if 0 <= last_step < math.inf:  # a run of unknown length keeps the default
+                config = with_auto_update_freq(
+                    config,
+                    step=trainer.global_step,
+                    last_step=int(last_step),
+                    saved=saved["update_freq"] if saved else None,
+                    file=sys.stderr,
+                )
         averages = replace(self._averages, main=config)
         self._hook = ModuleHook(trainer, averages, saved, **self._options)
         exporting.check(self._hook.adapter)
         if trainer.state.fn == "fit" and self._folder:
-            claim(self._hook.bema, self._folder / BEMA_MODEL)
+            claim_outputs(self._hook.bema, self._folder / BEMA_MODEL)
 
     def _ship(self, hook: ModuleHook, folder: Path) -> None:
         held_out: HeldOut | str = "the callback has tune=False"
         with isolate_rng():
             if self._tune:
-                if ranks.world_size() > 1 and not hook.trainer.checkpoint_callbacks:
-                    # A validation that fails on one rank ends the job, and nothing else is saved.
-                    finish(hook.bema, folder, INTERRUPTED)
-                held_out = held_out_of(hook.trainer, hook.bema, self._metric)
+                held_out = held_out_for_tuning(
+                    hook.bema,
+                    folder,
+                    functools.partial(held_out_of, hook.trainer, hook.bema, self._metric),
+                    has_checkpoints=bool(hook.trainer.checkpoint_callbacks),
+                )
             progress = functools.partial(heartbeat, file=sys.stderr)
             verdict = finish(hook.bema, folder, held_out, progress=progress)
         _say(*verdict.lines(folder))

@@ -4,7 +4,7 @@ import copy
 import math
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -23,14 +23,14 @@ from scale_bema.hook.finish import (
     CannotScore,
     HeldOut,
     Score,
-    users_evaluation,
 )
+from scale_bema.integrations.common import errors_as_cannot_score, temporarily
 from scale_bema.parallel import ranks
 
 _ENOUGH_BATCHES = TEST_GROUPS * 5 // 4
-"""So many leave the test split a batch for each of its groups."""
+"""Enough to leave the test split a batch for each of its groups."""
 _FEWEST_SELECTION_BATCHES = _ENOUGH_BATCHES - TEST_GROUPS
-"""However large they are, since one batch of sorted data may hold a single class."""
+"""Even if batches are large, since one batch of sorted data may hold a single class."""
 
 
 class _Batch(NamedTuple):
@@ -39,7 +39,7 @@ class _Batch(NamedTuple):
 
 
 Batches = list[list[_Batch]]
-"""This rank's, for each validation loader."""
+"""This rank's batches, in one list for each validation loader."""
 
 
 class Metric(NamedTuple):
@@ -47,22 +47,21 @@ class Metric(NamedTuple):
     maximize: bool
 
 
-def held_out_of(trainer: Trainer, bema: BEMA, metric: Metric | None) -> HeldOut | str:
-    """The validation data for `finish`, or why it cannot serve. Every rank calls it."""
+def held_out_of(trainer: Trainer, bema: BEMA, metric: Metric | None) -> HeldOut:
+    """A sample of the validation data, or `CannotScore` with the reason. Every rank calls it."""
     barrier = ranks.StoreBarrier()
 
     def validate(some: Batches) -> dict[str, Any]:
-        with users_evaluation(barrier), _isolated_loop(trainer, some) as loop:
+        with errors_as_cannot_score(barrier), _isolated_loop(trainer, some) as loop:
             loop.run()
             return dict(trainer.callback_metrics)
 
-    try:
-        batches = _sample(trainer)
-        with bema.swapped("live"):  # which puts back the buffers
-            logged = validate([own[::5] for own in batches])
-        name, maximize = _choose_metric(trainer, metric, ranks.broadcast_object([*logged]))
-    except CannotScore as reason:
-        return str(reason).rstrip(".")
+    batches = _sample(trainer)
+    # A short pass shows which metrics the module logs. The swap puts back its buffers.
+    with bema.swapped("live"):
+        logged = validate([own[::5] for own in batches])
+    name, maximize = _choose_metric(trainer, metric, ranks.broadcast_object([*logged]))
+
     # Each unit has batches of every loader, since the metric may need them all.
     units = min(map(len, batches))
 
@@ -75,16 +74,24 @@ def held_out_of(trainer: Trainer, bema: BEMA, metric: Metric | None) -> HeldOut 
 
     size, is_mean = _examples(batches) / units, "loss" in name.lower()
     selection = min(size * units / 4, max(MAX_SELECTION_EXAMPLES, size * _FEWEST_SELECTION_BATCHES))
-    return HeldOut(units, score, size, name, maximize, is_mean, math.ceil(selection))
+    return HeldOut(
+        units,
+        score,
+        unit_examples=size,
+        metric=name,
+        maximize=maximize,
+        is_mean=is_mean,
+        selection_examples=math.ceil(selection),
+    )
 
 
 def _examples(batches: Batches) -> float:
-    """On all ranks together."""
+    """How many the batches of all ranks hold together."""
     return ranks.all_reduce_sum([sum(batch.examples for batch in chain(*batches))])[0]
 
 
 def named_metric(trainer: Trainer, name: str, mode: str | None) -> Metric:
-    """Never guess the direction of a score: the wrong one would ship the worst weights."""
+    """The user's `monitor`. Its direction is never guessed: the wrong one ships the worst."""
     if mode is not None:
         return Metric(name, mode == "max")
     if watched := next((metric for metric in _watched(trainer) if metric.name == name), None):
@@ -95,6 +102,7 @@ def named_metric(trainer: Trainer, name: str, mode: str | None) -> Metric:
 
 
 def _watched(trainer: Any) -> list[Metric]:
+    """The metrics that ModelCheckpoint and EarlyStopping monitor."""
     watchers = [*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks]
     return [Metric(w.monitor, w.mode == "max") for w in watchers if getattr(w, "monitor", "")]
 
@@ -198,15 +206,10 @@ def _isolated_loop(trainer: Any, batches: Batches) -> Iterator[Any]:
         for some in batches
     ]
     loop._max_batches, loop.setup_data = [*map(len, batches)], lambda: None
-    replacements = [
-        (trainer.fit_loop.epoch_loop, "val_loop", loop),
-        (trainer.state, "stage", usual._stage),
-        (trainer, "callbacks", []),
-        (trainer, "loggers", [DummyLogger()]),
-        (trainer, "_logger_connector", type(trainer._logger_connector)(trainer)),
-    ]
-    with ExitStack() as undo:
-        for owner, name, value in replacements:
-            undo.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
+    connector = type(trainer._logger_connector)(trainer)
+    with (
+        temporarily(trainer.fit_loop.epoch_loop, val_loop=loop),
+        temporarily(trainer.state, stage=usual._stage),
+        temporarily(trainer, callbacks=[], loggers=[DummyLogger()], _logger_connector=connector),
+    ):
         yield loop

@@ -11,16 +11,17 @@ import torch
 from megatron.training import global_vars
 from megatron.training.callbacks import CallbackContext
 
-from scale_bema.averaging.average_set import AverageSet, Choice, Progress
-from scale_bema.averaging.config import BEMAConfig, suited_update_freq
+from scale_bema.averaging.average_set import AverageSet
+from scale_bema.averaging.config import BEMAConfig
 from scale_bema.averaging.methods import WEIGHTS
-from scale_bema.averaging.placement import Offload, StatePlacement
+from scale_bema.averaging.placement import Offload
 from scale_bema.engines.dispatch import adapter_for
 from scale_bema.errors import InputError, UnsupportedError
-from scale_bema.hook import BEMA, exporting
-from scale_bema.hook.reporting import say
+from scale_bema.hook import BEMA, attach
+from scale_bema.hook.bema import with_auto_update_freq
+from scale_bema.integrations.common import check_arguments
 from scale_bema.integrations.megatron_lm import loop, records, results, saved_state
-from scale_bema.integrations.megatron_lm.hook import PretrainRun
+from scale_bema.integrations.megatron_lm.hook import PretrainHook
 from scale_bema.integrations.megatron_lm.loop import TensorBoardCleaner
 from scale_bema.parallel import ranks
 from scale_bema.provenance import SnapshotConfig
@@ -60,8 +61,6 @@ class MegatronBEMACallback(TensorBoardCleaner):
     ) -> None:
         if evaluate not in WEIGHTS:
             raise InputError(f"evaluate is one of {', '.join(WEIGHTS)}, not {evaluate!r}.")
-        if not isinstance(tune, bool):
-            raise InputError(f"tune is True or False, not {tune!r}.")
         if tune_examples is not None and not (type(tune_examples) is int and tune_examples > 0):
             raise InputError(f"tune_examples is a whole number from 1 up, not {tune_examples!r}.")
         self._config, self._auto = config or BEMAConfig(), update_freq == "auto"
@@ -74,11 +73,9 @@ class MegatronBEMACallback(TensorBoardCleaner):
         self._tune, self._offload, self._options = tune, offload, options
         self._evaluate, self._snapshot, self._tune_examples = evaluate, snapshot, tune_examples
         self._export_to = Path(export_to) if export_to else None
-        # Bad settings are refused before the slow start.
-        self._averages(self._config.update_freq).blend(Choice(evaluate), Progress(0))
-        StatePlacement(offload)
+        check_arguments(self._averages(self._config), tune=tune, offload=offload, evaluate=evaluate)
         self._lock = ExitStack()
-        self._run: PretrainRun | None = None
+        self._run: PretrainHook | None = None
         self.bema: BEMA | None = None
         """The hook, once Megatron has built the model."""
 
@@ -102,14 +99,11 @@ class MegatronBEMACallback(TensorBoardCleaner):
             optimizer = torch.optim.SGD([{"params": weights}])
         elif optimizer is None:
             raise UnsupportedError("This run has no optimizer, whose master weights BEMA follows.")
-        averages = self._averages(self._update_freq(iteration, saved))
-        has_own_settings = self._config != BEMAConfig() or self._extra
-        if saved and loop.skips_training() and not has_own_settings:
-            averages = saved_state.averages(saved)
+        averages = self._averages_for_launch(iteration, saved)
         self.bema = self._attach(context.model, optimizer, averages, iteration)
         if saved:
             saved_state.load(self.bema, saved)
-        self._run = PretrainRun(
+        self._run = PretrainHook(
             self.bema,
             context,
             lock=self._lock,
@@ -142,35 +136,36 @@ class MegatronBEMACallback(TensorBoardCleaner):
         if self._run:
             self._run.end_training()
 
-    def _averages(self, update_freq: int) -> AverageSet:
-        settings = asdict(self._config) | {"update_freq": update_freq, "extra": self._extra}
-        return AverageSet.from_json(settings)
+    def _averages(self, main: BEMAConfig) -> AverageSet:
+        """The extra averages inherit from `main` what they leave out, such as its `update_freq`."""
+        return AverageSet.from_json(asdict(main) | {"extra": self._extra})
 
-    def _update_freq(self, iteration: int, saved: Path | None) -> int:
+    def _averages_for_launch(self, iteration: int, saved: Path | None) -> AverageSet:
+        has_own_settings = self._config != BEMAConfig() or self._extra
+        if saved and loop.skips_training() and not has_own_settings:
+            return saved_state.averages(saved)  # only to evaluate, so they need not be repeated
         if not self._auto:
-            return self._config.update_freq
-        if saved:
-            update_freq, why = saved_state.averages(saved).main.update_freq, "as before"
-        else:
-            planned = global_vars.get_run_config().train.train_iters or 0
-            steps = max(0, planned - max(self._config.update_after, iteration))
-            update_freq, why = suited_update_freq(steps), f"chosen for {steps} steps"
-        if self._config.uses("update_freq") and not loop.skips_training():
-            say(f"BEMA updates every {update_freq} step(s), {why}.")
-        return update_freq
+            return self._averages(self._config)
+        config = with_auto_update_freq(
+            self._config,
+            step=iteration,
+            last_step=global_vars.get_run_config().train.train_iters or 0,
+            saved=saved_state.averages(saved).main.update_freq if saved else None,
+        )
+        return self._averages(config)
 
     def _attach(self, model: Any, optimizer: Any, averages: AverageSet, iteration: int) -> BEMA:
         options = dict(self._options)
         if options.get("hf_config") == "auto":
             options = results.attach_options() | options
         with ranks.use_process_group(options.pop("process_group", None)):
+            # `iteration` also counts skipped steps, so the optimizer's count goes first. That is
+            # 0 if a new optimizer has joined the run midway.
             adapter = adapter_for(model, optimizer, **options)
-            step = adapter.applied_steps() or iteration  # a new optimizer may join a run midway
-            bema = BEMA(
+            step = adapter.applied_steps() or iteration
+            return attach(
                 adapter, averages.main, extra=averages.extra, offload=self._offload, step=step
             )
-            exporting.warn_if_unexportable(adapter)
-        return bema
 
 
 def _settings(name: str, config: BEMAConfig) -> dict[str, Any]:

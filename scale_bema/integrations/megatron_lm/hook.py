@@ -1,4 +1,4 @@
-"""The averages during one call of `pretrain`, from its loaded checkpoint to the weights to ship."""
+"""The hook for one call of `pretrain`, from its loaded checkpoint to the weights to ship."""
 
 from collections import deque
 from collections.abc import Callable
@@ -14,16 +14,18 @@ from scale_bema.hook import BEMA
 from scale_bema.hook.finish import HeldOut
 from scale_bema.hook.reporting import say
 from scale_bema.integrations.megatron_lm import loop, records, saved_state
-from scale_bema.integrations.megatron_lm.results import Results
-from scale_bema.integrations.megatron_lm.validation import (
-    Comparison,
+from scale_bema.integrations.megatron_lm.held_out import (
+    Validation,
     ValidationBatches,
     loss_on_all_ranks,
 )
+from scale_bema.integrations.megatron_lm.results import Results
 from scale_bema.provenance import SnapshotConfig
 
 
-class PretrainRun:
+class PretrainHook:
+    """The callback passes on Megatron's events. The rest comes from wrapping its functions."""
+
     def __init__(
         self,
         bema: BEMA,
@@ -42,9 +44,17 @@ class PretrainRun:
         self._lock = lock
         self._closing_lines: list[str] = []
         self._sets: list[ValidationBatches] = []
+        """The batches of each validation set that Megatron has just evaluated."""
         self._losses: list[float] = []
-        self._comparisons: deque[Comparison] = deque(maxlen=2)
-        self._exits = self._validating = self._trained = self._stopped = self._finished = False
+        """The loss that it found on each."""
+        self._validations: deque[Validation] = deque(maxlen=2)
+        self._validating = False
+        self._exits = False
+        """Whether Megatron has decided to exit from inside its training loop."""
+        self._trained = False
+        self._stopped = False
+        """Whether training ended before its last iteration."""
+        self._finished = False
 
         trains, root = not loop.skips_training(), global_vars.get_run_config().checkpoint.save
         folder = Path(root) if root and trains else None
@@ -58,6 +68,7 @@ class PretrainRun:
         if trains and not folder:
             lost = "nothing is logged" if target else "the averaged weights are not written"
             say(f"Warning: without --save, {lost}. Their validation loss is only printed.")
+
         loop.intercept("save_checkpoint", self._save_checkpoint)
         loop.intercept("evaluate_and_print_results", self._validate)
         loop.intercept("evaluate", self._evaluate)
@@ -134,14 +145,15 @@ class PretrainRun:
         self.swap_out()
         if self._sets:
             known = {self._evaluated: self._losses}
-            comparison = Comparison(self._bema, self._iteration, self._sets, known)
-            self._comparisons.append(comparison)
+            validation = Validation(self._bema, self._iteration, self._sets, known)
+            self._validations.append(validation)
             # Megatron validates its last iteration twice. A curve has room for one of those.
-            if self._last_comparison() is comparison:
-                self._report(comparison)
+            if self._present_validation() is validation:
+                self._report(validation)
         self._finish()
 
     def _evaluate(self, evaluate: Callable, *args: Any, **kwargs: Any) -> Any:
+        """Record the batches that a validation reads. It makes one such call for each set."""
         if not self._validating:  # a test, or a script's own call
             return evaluate(*args, **kwargs)
         counters = loop.train_counters(self._context)
@@ -154,13 +166,13 @@ class PretrainRun:
             self._losses.append(loss_on_all_ranks(losses))
         return result
 
-    def _last_comparison(self) -> Comparison | None:
-        """The first one of the present iteration."""
-        return next((c for c in self._comparisons if c.iteration == self._iteration), None)
+    def _present_validation(self) -> Validation | None:
+        """The first validation of the present iteration, if it has had one."""
+        return next((v for v in self._validations if v.iteration == self._iteration), None)
 
-    def _report(self, comparison: Comparison) -> None:
-        values, choices = comparison.metrics(), comparison.choices
-        losses = " | ".join(f"{name}: {comparison.loss(c):.6E}" for name, c in choices.items())
+    def _report(self, validation: Validation) -> None:
+        values, choices = validation.metrics(), validation.choices
+        losses = " | ".join(f"{name}: {validation.loss(c):.6E}" for name, c in choices.items())
         say(f" BEMA validation loss at iteration {self._iteration} | {losses} |")
         if not loop.skips_training():
             records.log_to_megatron(self._iteration, values)
@@ -182,8 +194,8 @@ class PretrainRun:
             return "the run stopped before its end"
         if not self._tune:
             return "tuning is off"
-        if self._last_comparison() is None:
+        if self._present_validation() is None:
             return "Megatron did not validate the last iteration"
         # The validation after training is the one that a launch from the last checkpoint repeats.
-        *earlier, final = self._comparisons
+        *earlier, final = self._validations
         return final.held_out(self._tune_examples, earlier[0] if earlier else None)

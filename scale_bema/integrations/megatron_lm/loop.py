@@ -1,4 +1,4 @@
-"""Megatron's training loop where its events do not reach."""
+"""Megatron's training loop where its events do not reach: functions, counters and its own log."""
 
 import functools
 import logging
@@ -13,8 +13,9 @@ from scale_bema import file_names
 from scale_bema.metrics.sinks import rewrite
 from scale_bema.metrics.tensorboard import EventReader
 
-# JOINED integrations.megatron_lm.loop:
-# Megatron's training loop where its events do not reach.
+_SAVE_TAG = "save/text_summary"  # Megatron logs each of its flags as text.
+
+logger = logging.getLogger(__name__)
 
 
 def intercept(name: str, wrapper: Callable[..., Any]) -> None:
@@ -46,18 +47,13 @@ def running_iteration(context: Any) -> int:
     return 1 + (state.iteration if state else global_vars.get_args().curr_iteration)
 
 
-# JOINED integrations.megatron_lm.tensorboard_log:
-# Takes the iterations that a restart makes again out of Megatron's own TensorBoard log.
-#
-# A restart marker cannot do that. It has one step for all tags, and would cut the curves
-# "vs samples" at the iteration's number.
-
-_SAVE_TAG = "save/text_summary"  # Megatron logs each of its flags as text.
-
-logger = logging.getLogger(__name__)
-
-
 class TensorBoardCleaner(Callback):
+    """Takes the iterations that a restart repeats out of Megatron's own TensorBoard log.
+
+    A restart marker cannot do that. It has one step for all tags, and would cut the curves
+    "vs samples" at the iteration's number.
+    """
+
     def on_train_start(self, context: CallbackContext) -> None:
         if not (writer := global_vars.get_tensorboard_writer()):  # only the last rank has one
             return

@@ -16,7 +16,7 @@ from scale_bema import file_names
 from scale_bema.checkpoint import atomic, claim
 from scale_bema.errors import InputError
 from scale_bema.hook import BEMA, reporting
-from scale_bema.integrations.megatron_lm.validation import losses_on_all_ranks, reported_loss
+from scale_bema.integrations.megatron_lm.held_out import losses_on_all_ranks, reported_loss
 from scale_bema.metrics import MetricLogger, MetricsConfig, sinks
 from scale_bema.parallel import ranks
 from scale_bema.provenance import SnapshotConfig, take_snapshot
@@ -44,17 +44,18 @@ class _Step(NamedTuple):
     skipped: bool
     loss: Any
     mine: dict[str, Any]
-    """The largest of all ranks is logged."""
+    """Values that differ between the ranks, of which the largest is logged."""
     common: dict[str, float]
+    """Values that are logged as rank 0 has them."""
 
 
-def _kept(value: Any) -> Any:
+def _copied(value: Any) -> Any:
     """Megatron may write the next iteration's value into the same tensor."""
     return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
 
 class Records:
-    """Every rank calls every method."""
+    """The metrics and the code snapshot of one launch. Every rank calls every method."""
 
     def __init__(
         self, folder: Path, bema: BEMA, iteration: int, snapshot: SnapshotConfig | None
@@ -74,25 +75,26 @@ class Records:
             snapshot=take_snapshot(folder / file_names.CODE, snapshot, exclude=[folder]),
         )
         rows = sinks.read_rows(folder / file_names.METRICS) if ranks.rank() == 0 else ()
+        # What an earlier launch logged for the iteration that this one resumes at.
         self._logged = {(iteration, tag) for row in rows if row["step"] == iteration for tag in row}
 
     def start_step(self, context: Any) -> None:
         self._started, self._hook_seconds = time.perf_counter(), self._bema.seconds
-        self._lr = _kept(get_canonical_lr_for_logging(context.optimizer.param_groups))
+        self._lr = _copied(get_canonical_lr_for_logging(context.optimizer.param_groups))
 
     def end_step(self, context: Any, iteration: int) -> None:
-        """Only where Megatron logs does it wait for the device, or for another rank."""
+        """Note the step's metrics. They are reduced, which waits, only where Megatron logs too."""
         tokens = get_current_global_batch_size() * global_vars.get_args().seq_length
         # A rank without trained weights has neither a rate nor a norm.
         mine = {
             "train/lr": self._lr,
-            "train/grad_norm": _kept(context.grad_norm),
+            "train/grad_norm": _copied(context.grad_norm),
             "perf/peak_memory_gib": reporting.peak_bytes() / 2**30,
             "bema/seconds": self._bema.seconds - self._hook_seconds,
         }
         common = {"perf/tokens_per_second": tokens / (time.perf_counter() - self._started)}
         common |= reporting.schedules(self._bema)
-        loss = _kept(reported_loss(context.loss_dict))
+        loss = _copied(reported_loss(context.loss_dict))
         self._unlogged.append(_Step(iteration, bool(context.skipped_iter), loss, mine, common))
         if iteration % global_vars.get_args().log_interval == 0:
             self._log_steps()

@@ -1,4 +1,4 @@
-"""The weights that a run leaves: `bema/`, and the same as a Megatron checkpoint."""
+"""The weights that a run leaves: `bema/`, and the same as a Megatron checkpoint of the model."""
 
 import copy
 import json
@@ -21,14 +21,60 @@ from scale_bema.export.megatron_tokenizer import SENTENCEPIECE, SentencePieceFil
 from scale_bema.export.record import ExportRecord
 from scale_bema.export.writer import check_target
 from scale_bema.file_names import BEMA_MODEL, EXPORT_RECORD
-from scale_bema.hook import BEMA
-from scale_bema.hook.finish import HeldOut, claim, finish
+from scale_bema.hook import BEMA, exporting
+from scale_bema.hook.finish import HeldOut, claim_outputs, finish
 from scale_bema.hook.reporting import say
+from scale_bema.integrations.common import temporarily
 from scale_bema.integrations.megatron_lm import loop
 from scale_bema.parallel import ranks
 
-# JOINED integrations.megatron_lm.hf_export:
-# What a Hugging Face export needs from a `pretrain` run, beyond the model.
+_MEGATRON_FOLDER = "megatron"
+"""Under `--save`, it holds the run's `bema/` as a checkpoint, by the same name."""
+
+
+class Results:
+    """What a run writes at its end. Every rank calls every method."""
+
+    def __init__(self, bema: BEMA, context: Any, folder: Path | None, target: Path) -> None:
+        """Raises now what would fail after training. `folder` is `--save`, `target` the export."""
+        self._bema, self._context, self._target = bema, context, target
+        self._tokenizer = tokenizer(bema.adapter.exported_model)
+        check_target(target)
+        if folder:
+            atomic.check_renames(folder)
+        exporting.check(bema.adapter, self._tokenizer, target)
+        # Megatron 0.20, which has no `train_state`, can save only into `--save` itself.
+        self._checkpoint = None
+        if folder and hasattr(context, "train_state"):
+            self._checkpoint = folder / _MEGATRON_FOLDER / BEMA_MODEL
+            _check_checkpoint_target(self._checkpoint)
+        # A `bema/` under `--save` would pass for this run's, even if `target` is elsewhere.
+        claim_outputs(
+            bema, *filter(None, [target, folder and folder / BEMA_MODEL, self._checkpoint])
+        )
+        # FSDP's checkpoints hold the masters, which a swap leaves live. And in bf16, Megatron 0.21
+        # fails to load one that has no optimizer.
+        if self._checkpoint and loop.uses_fsdp():
+            say(f"With --use-megatron-fsdp, the run writes no {self._checkpoint}.")
+            self._checkpoint = None
+
+    def write(self, held_out: HeldOut | str) -> list[str]:
+        """Returns the run's last lines."""
+        checkpoint, target = self._checkpoint, self._target
+        save = partial(save_model_checkpoint, self._bema, self._context)
+        verdict = finish(
+            self._bema,
+            target.parent,
+            held_out,
+            name=target.name,
+            tokenizer=self._tokenizer,
+            write_copies=partial(save, checkpoint) if checkpoint else None,
+        )
+        go_on = (
+            f"To go on from {target.name}/ in Megatron: --pretrained-checkpoint {checkpoint}, with "
+            f"a new folder as both --save and --load"
+        )
+        return ([go_on] if checkpoint else []) + verdict.lines(target.parent)
 
 
 def attach_options() -> dict[str, Any]:
@@ -53,17 +99,10 @@ def tokenizer(exported_model: Any = None) -> Any:
     return next((t for t in inner if isinstance(t, transformers.PreTrainedTokenizerBase)), None)
 
 
-# JOINED integrations.megatron_lm.model_checkpoint:
-# Averaged weights as a Megatron checkpoint of the model alone, for `--pretrained-checkpoint`.
-
-FOLDER = "megatron"
-"""Under `--save`, it holds the run's `bema/` as a checkpoint, by the same name."""
-
-
 def save_model_checkpoint(
     bema: BEMA, context: Any, target: Path, weights: str | Choice = "bema"
 ) -> None:
-    """Replace `target` with a checkpoint root that has its own tracker. All ranks call it.
+    """Save the model alone, for `--pretrained-checkpoint TARGET`. Every rank calls it.
 
     Args:
         bema: The hook, outside any swap.
@@ -72,7 +111,7 @@ def save_model_checkpoint(
         target: A new folder, or one that this function wrote.
         weights: As for `BEMA.swapped`.
     """
-    check_checkpoint_target(target)
+    _check_checkpoint_target(target)
     record = ExportRecord.of(bema.averages, Choice.of(weights), bema.progress).as_json()
     # With an overlapped gather the model is a step behind, and a swap to "live" writes nothing.
     if training.should_disable_forward_pre_hook(global_vars.get_args(), context.optimizer):
@@ -96,8 +135,8 @@ def save_model_checkpoint(
                 (staging / EXPORT_RECORD).write_text(json.dumps(record, indent=2))
 
 
-def check_checkpoint_target(target: Path) -> None:
-    """Raise on all ranks if `save` would lose anything, as when a later run saved to `target`."""
+def _check_checkpoint_target(target: Path) -> None:
+    """Raise on all ranks if replacing `target` would lose files, such as a later run's."""
     with ranks.raise_on_all_ranks(CheckpointError, f"Reading {target}"):
         if ranks.rank() or not target.exists():
             return
@@ -114,19 +153,16 @@ def check_checkpoint_target(target: Path) -> None:
 def _model_only_and_synchronous() -> Iterator[None]:
     """`save_checkpoint` reads these from the run's config, and records them in the checkpoint."""
     config = global_vars.get_run_config()
-    settings = config.checkpoint
-    config.checkpoint = replace(
-        settings,
+    settings = replace(
+        config.checkpoint,
         save_optim=False,
         save_rng=False,
         async_save=False,  # which would read the weights after the swap has ended
         ckpt_pg_tensors_cache_path=None,  # a plan of the run's own saves, with the optimizer
         ckpt_pg_tensors_cache_create=False,
     )
-    try:
+    with temporarily(config, checkpoint=settings):
         yield
-    finally:
-        config.checkpoint = settings
 
 
 def _unguarded(model: Any) -> Any:
@@ -135,49 +171,3 @@ def _unguarded(model: Any) -> Any:
     for name in ("sharded_state_dict", "state_dict_for_save_checkpoint"):
         vars(view).pop(name, None)
     return view
-
-
-# JOINED integrations.megatron_lm.results:
-# The weights that a run leaves: `bema/`, and the same as a Megatron checkpoint.
-
-
-class Results:
-    """Every rank calls every method."""
-
-    def __init__(self, bema: BEMA, context: Any, folder: Path | None, target: Path) -> None:
-        """Raises now what would fail after training. `folder` is `--save`, `target` the export."""
-        self._bema, self._context, self._target = bema, context, target
-        self._tokenizer = tokenizer(bema._average.adapter.exported_model)
-        check_target(target)
-        for written in filter(None, [folder, target.parent]):
-            atomic.check_renames(written)
-        # Megatron 0.20, which has no `train_state`, can save only into `--save` itself.
-        self._checkpoint = None
-        if folder and hasattr(context, "train_state"):
-            self._checkpoint = folder / FOLDER / BEMA_MODEL
-            check_checkpoint_target(self._checkpoint)
-        # A `bema/` under `--save` would pass for this run's, even if `target` is elsewhere.
-        claim(bema, *filter(None, [target, folder and folder / BEMA_MODEL, self._checkpoint]))
-        # FSDP's checkpoints hold the masters, which a swap leaves live. And in bf16, Megatron 0.21
-        # fails to load one that has no optimizer.
-        if self._checkpoint and loop.uses_fsdp():
-            say(f"With --use-megatron-fsdp, the run writes no {self._checkpoint}.")
-            self._checkpoint = None
-
-    def write(self, held_out: HeldOut | str) -> list[str]:
-        """Returns the run's last lines."""
-        checkpoint, target = self._checkpoint, self._target
-        save = partial(save_model_checkpoint, self._bema, self._context)
-        verdict = finish(
-            self._bema,
-            target.parent,
-            held_out,
-            name=target.name,
-            tokenizer=self._tokenizer,
-            write_copies=partial(save, checkpoint) if checkpoint else None,
-        )
-        go_on = (
-            f"To go on from {target.name}/ in Megatron: --pretrained-checkpoint {checkpoint}, with "
-            f"a new folder as both --save and --load"
-        )
-        return ([go_on] if checkpoint else []) + verdict.lines(target.parent)

@@ -9,16 +9,16 @@ from pathlib import Path
 from megatron.training import checkpointing, global_vars
 
 from scale_bema.averaging.average_set import AverageSet
-from scale_bema.checkpoint import atomic, live_weights, store
+from scale_bema.checkpoint import atomic, live_weights
 from scale_bema.errors import CheckpointError, UnsupportedError
 from scale_bema.file_names import CALLBACK_STATE, LIVE_WEIGHTS
-from scale_bema.hook import saved_state
-from scale_bema.hook.bema import BEMA, lacks_saved_weights
+from scale_bema.hook import BEMA, saved_state
 from scale_bema.integrations.megatron_lm import loop
 from scale_bema.parallel import ranks
 
 
 def check_settings() -> None:
+    """Refuse the kinds of checkpoint that cannot carry the state."""
     settings = global_vars.get_run_config().checkpoint
     if "://" in str(settings.save):
         raise UnsupportedError(f"BEMA's state needs a mounted file system, not {settings.save}.")
@@ -51,9 +51,8 @@ def find(iteration: int) -> Path | None:
 
 
 def averages(folder: Path) -> AverageSet:
-    with _advice(folder), ranks.raise_on_all_ranks(CheckpointError, f"Reading {folder}"):
-        saved = store.Store(atomic.readable(folder), saved_state.KIND)
-        return saved_state.settings(saved.meta)[0]
+    with _advice(folder):
+        return saved_state.averages_in(folder)
 
 
 def load(bema: BEMA, folder: Path) -> None:
@@ -64,17 +63,25 @@ def load(bema: BEMA, folder: Path) -> None:
     """
     with _advice(folder):
         bema.load(folder)
-        # Without its optimizer, such a checkpoint gives Megatron only weights that were in FP8.
-        was_fp8 = _is_torch_dist() and folder.with_name(LIVE_WEIGHTS).is_dir()
         with ranks.raise_on_all_ranks():
-            if lacks_saved_weights(bema, rounded_to_fp8=was_fp8):
+            if not _matches_loaded_weights(bema, folder):
                 raise CheckpointError(
                     f"{folder} was saved with other weights than its checkpoint now holds."
                 )
 
 
+def _matches_loaded_weights(bema: BEMA, folder: Path) -> bool:
+    # A `torch_dist` checkpoint has our copy of the live weights only if its own are in FP8. Loaded
+    # without its optimizer, it gives Megatron only those coarse ones.
+    was_fp8 = _is_torch_dist() and folder.with_name(LIVE_WEIGHTS).is_dir()
+    continuity = bema.listener.average.continuity
+    continuity.compare_with_sample(roughly=was_fp8)
+    return continuity.matches_sample
+
+
 @contextmanager
 def _advice(folder: Path) -> Iterator[None]:
+    """Add to a `CheckpointError` how the user can go on."""
     try:
         yield
     except CheckpointError as error:
@@ -87,13 +94,14 @@ def _advice(folder: Path) -> Iterator[None]:
 
 
 def save(bema: BEMA, root: str, iteration: int) -> None:
+    """Write the state, and for `scale-bema export` the live weights where it needs a copy."""
     logging.getLogger("megatron.core.dist_checkpointing.serialization").addFilter(_is_not_overwrite)
     folder = _folder(root, iteration)
     bema.save(folder)
     # In the other formats, only the model's own code can put the ranks' files together. And FP8
     # weights are too coarse to stand in for the masters.
     if not _is_torch_dist() or global_vars.get_run_config().ddp.fp8_param_gather:
-        live_weights.save(bema._average.adapter, folder.with_name(LIVE_WEIGHTS))
+        live_weights.save(bema.adapter, folder.with_name(LIVE_WEIGHTS))
 
 
 def _is_torch_dist() -> bool:

@@ -1,11 +1,13 @@
 """The callback that users put in `Trainer(callbacks=[...])`."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 from scale_bema.averaging.average_set import AverageSet
 from scale_bema.averaging.config import (
@@ -14,11 +16,12 @@ from scale_bema.averaging.config import (
     refuse_schedule_beside_decay,
     remembers_arguments,
 )
-from scale_bema.averaging.placement import Offload, StatePlacement, state_device
+from scale_bema.averaging.placement import Offload
 from scale_bema.checkpoint.claim import locked
-from scale_bema.errors import InputError, UsageError
+from scale_bema.errors import InputError, UnsupportedError, UsageError
 from scale_bema.hook import BEMA
-from scale_bema.integrations.transformers.hook import TrainerHook, train_call, unlock_on_error
+from scale_bema.integrations.common import check_arguments
+from scale_bema.integrations.transformers.hook import TrainCall, TrainerHook, unlock_on_error
 from scale_bema.integrations.transformers.reference import SyncSchedule, add_reference_adapter
 
 
@@ -71,25 +74,22 @@ class BEMACallback(TrainerCallback):
     ) -> None:
         if isinstance(update_freq, str) and update_freq != "auto":
             raise InputError(f'update_freq is a number of steps or "auto", not {update_freq!r}.')
-        if not isinstance(tune, bool):
-            raise InputError(f"tune is True or False, not {tune!r}.")
         if decay is not None:
             refuse_schedule_beside_decay(arguments_of(self))
         steps = BEMAConfig.update_freq if isinstance(update_freq, str) else update_freq
         schedules = ema_power, bias_power, lag, update_after, multiplier, min_ema_multiplier
         self.config = BEMAConfig(steps, *schedules, method=method, decay=decay, gamma=gamma)
         self._averages = AverageSet(self.config, {} if extra is None else extra)
-        StatePlacement(offload)  # refuses a bad value now, and not at `train()`
-        device = state_device(device)
+        check_arguments(self._averages, tune=tune, offload=offload, device=device)
         schedule = SyncSchedule(ref_model_update_freq, ref_model_update_after)
         self._options: dict[str, Any] = {
             "auto_update_freq": update_freq == "auto",
-            "device": None if offload and device and device.type == "cpu" else device,
+            "device": device,
             "offload": offload,
+            "shard_state": shard_state,
             "schedule": schedule if update_ref_model else None,
             "evaluate": evaluate,
             "tune": tune,
-            **({"shard_state": True} if shard_state else {}),
         }
         self._run: TrainerHook | None = None
 
@@ -103,7 +103,7 @@ class BEMACallback(TrainerCallback):
             add_reference_adapter(kwargs["model"])
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        call, averages = train_call(state), replace(self._averages, main=self.config)
+        call, averages = _train_call(state), replace(self._averages, main=self.config)
         lock = locked(call.output_dir)
         self._run = unlock_on_error(lock, TrainerHook, call, averages, lock, **self._options)
         self.config = self._run.bema.config
@@ -119,3 +119,28 @@ class BEMACallback(TrainerCallback):
         if self._run is None:
             raise UsageError("BEMACallback has no average until `train()` starts with it.")
         return self._run
+
+
+def _train_call(state: Any) -> TrainCall:
+    """The call of `train` under way whose `TrainerState` is `state`, read from the call stack.
+
+    A callback is shown neither the Trainer, nor the wrapped model, nor the checkpoint that the run
+    resumes from, and a drop-in for TRL's cannot ask the user for them.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        # Reading `f_locals` pins a frame's variables, so other frames are left alone.
+        if "resume_from_checkpoint" in frame.f_code.co_varnames:
+            variables = frame.f_locals
+            trainer = variables.get("self")
+            if isinstance(trainer, Trainer) and trainer.state is state:
+                checkpoint = variables.get("resume_from_checkpoint")
+                output_dir = trainer._get_output_dir(variables.get("trial"))
+                return TrainCall(
+                    trainer, Path(checkpoint) if checkpoint else None, Path(output_dir)
+                )
+        frame = frame.f_back
+    raise UnsupportedError(
+        "BEMACallback works inside `transformers.Trainer.train` only. In a loop of your own, use "
+        "`scale_bema.attach(model, config, optimizer=optimizer)`."
+    )

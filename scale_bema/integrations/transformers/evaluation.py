@@ -1,19 +1,12 @@
 """Adding the averaged weights' metrics to each of a Trainer's evaluations."""
 
-import copy
-import random
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from transformers import ProgressCallback
 
 from scale_bema.hook import BEMA
-
-# JOINED integrations.transformers.evaluation:
-# Adding the averaged weights' metrics to each of a Trainer's evaluations.
 
 Metrics = dict[str, Any]
 
@@ -24,8 +17,9 @@ _VLLM_STEPS = ("_last_loaded_step", "_last_vllm_sync_step")
 class Evaluation:
     """Runs `Trainer.evaluate` twice, and lets callbacks see one evaluation with both results.
 
-    Two whole passes, because subclasses compute metrics in `evaluate` and in `log` too. The
-    averaged one is first and silent, so its results are there when the live ones are reported.
+    It takes two whole calls, because subclasses compute metrics in `evaluate` and in `log` too. The
+    averaged pass is first and silent, so its results are there when the live ones are reported.
+    The `on_...` methods wrap the events of the same names in the Trainer's callback handler.
     """
 
     def __init__(self, trainer: Any, bema: BEMA) -> None:
@@ -122,52 +116,3 @@ def _averaged_name(key: str, prefix: str) -> str | None:
         if key.startswith(f"{start}_"):
             return f"{start}_bema{key.removeprefix(start)}"
     return None
-
-
-# JOINED integrations.transformers.isolation:
-# Evaluating part of a Trainer's held-out data without leaving a trace in the Trainer.
-
-
-@contextmanager
-def isolated(trainer: Any, dataset: Any, *, loss_only: bool) -> Iterator[None]:
-    """Inside, `trainer.evaluate()` reads `dataset`, and no callback or log learns of it.
-
-    `dataset` is not passed to `evaluate`, because TRL would prepare it again, and a DPOTrainer with
-    precomputed reference log-probs refuses that. Torch's random state is the swap's to restore.
-    """
-    with ExitStack() as undo:
-
-        def replace(owner: Any, **values: Any) -> None:
-            for name, value in values.items():
-                if hasattr(owner, name):
-                    undo.callback(setattr, owner, name, getattr(owner, name))
-                    setattr(owner, name, value)
-
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
-        replace(trainer, eval_dataset=dataset, control=copy.copy(trainer.control))
-        replace(trainer.state, log_history=[])
-        replace(trainer.callback_handler, callbacks=[], eval_dataloader=None)
-        replace(trainer._memory_tracker, skip_memory_metrics=True)
-        # With persistent workers, the Trainer keeps one loader whatever the dataset.
-        replace(trainer.args, dataloader_persistent_workers=False, dataloader_drop_last=False)
-        # TRL collects metrics and completions between two logs, and writes the completions out.
-        for name in ("_metrics", "_logs"):
-            replace(trainer, **{name: copy.deepcopy(getattr(trainer, name, None))})
-        replace(trainer, log_completions=False)
-        if loss_only:
-            replace(trainer, compute_metrics=None)
-        yield
-
-
-@contextmanager
-def optimizer_in_eval_mode(optimizer: Any) -> Iterator[None]:
-    """A schedule-free optimizer keeps other weights in the model for evaluation than for steps."""
-    training = any(group.get("train_mode") for group in optimizer.param_groups)
-    if training:
-        optimizer.eval()
-    try:
-        yield
-    finally:
-        if training:
-            optimizer.train()

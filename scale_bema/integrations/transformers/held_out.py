@@ -1,52 +1,54 @@
 """Scoring the model on some rows of a Trainer's `eval_dataset`, by the Trainer's own metric."""
 
+import copy
+import random
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch.utils.data import IterableDataset, Subset
 from transformers.trainer_utils import has_length
 
-from scale_bema.hook.finish import CannotScore, HeldOut, Score, users_evaluation
+from scale_bema.hook.finish import CannotScore, HeldOut, Score
 from scale_bema.hook.reporting import heartbeat
-from scale_bema.integrations.transformers.evaluation import Evaluation, isolated
+from scale_bema.integrations.common import errors_as_cannot_score, temporarily
+from scale_bema.integrations.transformers.evaluation import Evaluation
 from scale_bema.parallel import ranks
 
 Rows = dict[str | None, list[int]]
 """Row numbers in each eval dataset. An `eval_dataset` that is no dict has the name None."""
 
 
-def held_out_of(trainer: Any, evaluation: Evaluation, *, bema_metrics: bool) -> HeldOut | str:
-    """The `eval_dataset` for `finish`, or why it cannot serve. Every rank calls it.
+def held_out_of(trainer: Any, evaluation: Evaluation, *, bema_metrics: bool) -> HeldOut:
+    """The `eval_dataset`, with a row as the unit. Raises `CannotScore` if it cannot serve.
 
-    `bema_metrics` says whether evaluations report `eval_bema_*` metrics.
+    Every rank calls it. `bema_metrics` says whether evaluations report `eval_bema_*` metrics.
     """
-    metric = Metric.of(trainer, bema_metrics=bema_metrics)
-    try:
-        with ranks.raise_on_all_ranks(CannotScore, "reading eval_dataset"):
-            sizes = _sizes(trainer, metric)
-        first_ranks = ranks.broadcast_object(sizes)
-        with ranks.raise_on_all_ranks():
-            if sizes != first_ranks:
-                raise CannotScore("the ranks' eval datasets differ in length")
-        scorer = _Scorer(trainer, evaluation, metric, sizes)
-        held_out = HeldOut(
-            sum(sizes.values()),
-            scorer.score,
-            metric=metric.name,
-            maximize=metric.maximize,
-            is_mean=metric.is_loss,
-        )
-        splits = held_out.splits()
-        scorer.rehearse([splits.selection, *splits.test_groups])
-    except CannotScore as reason:
-        return str(reason).rstrip(".")
+    metric = _Metric.of(trainer, bema_metrics=bema_metrics)
+    with ranks.raise_on_all_ranks(CannotScore, "reading eval_dataset"):
+        sizes = _sizes(trainer, metric)
+    sizes_on_rank_0 = ranks.broadcast_object(sizes)
+    with ranks.raise_on_all_ranks():
+        if sizes != sizes_on_rank_0:
+            raise CannotScore("the ranks' eval datasets differ in length")
+    scorer = _Scorer(trainer, evaluation, metric, sizes)
+    held_out = HeldOut(
+        sum(sizes.values()),
+        scorer.score,
+        metric=metric.name,
+        maximize=metric.maximize,
+        is_mean=metric.is_loss,
+    )
+    splits = held_out.splits()
+    scorer.rehearse([splits.selection, *splits.test_groups])
     return held_out
 
 
 @dataclass(frozen=True)
-class Metric:
+class _Metric:
     """The Trainer's `metric_for_best_model`, or else its loss."""
 
     name: str
@@ -56,7 +58,7 @@ class Metric:
     """The one of several eval datasets that its name begins with, if any."""
 
     @classmethod
-    def of(cls, trainer: Any, *, bema_metrics: bool) -> "Metric":
+    def of(cls, trainer: Any, *, bema_metrics: bool) -> "_Metric":
         given = trainer.args.metric_for_best_model
         name = (given or "loss").removeprefix("eval_")
         name = name.removeprefix("bema_") if bema_metrics else name
@@ -79,7 +81,7 @@ class Metric:
         return sum(float(metrics[key]) * n for key, n in weights.items()) / sum(weights.values())
 
 
-def _sizes(trainer: Any, metric: Metric) -> dict[str | None, int]:
+def _sizes(trainer: Any, metric: _Metric) -> dict[str | None, int]:
     """The length of each dataset that the metric covers."""
     datasets = trainer.eval_dataset
     if datasets is None or (isinstance(datasets, dict) and not datasets):
@@ -105,10 +107,10 @@ def _sizes(trainer: Any, metric: Metric) -> dict[str | None, int]:
 
 
 class _Scorer:
-    """A unit is a row, counted through all the datasets."""
+    """Evaluates some rows with the Trainer, which splits them over the ranks."""
 
     def __init__(
-        self, trainer: Any, evaluation: Evaluation, metric: Metric, sizes: Mapping[str | None, int]
+        self, trainer: Any, evaluation: Evaluation, metric: _Metric, sizes: Mapping[str | None, int]
     ) -> None:
         self._trainer, self._evaluation, self._metric = trainer, evaluation, metric
         self._sizes, self._barrier = sizes, ranks.StoreBarrier()
@@ -147,6 +149,7 @@ class _Scorer:
         return [row for batch in batches for row in batch * ranks.world_size()]
 
     def _rows(self, units: Sequence[int]) -> Rows:
+        """Units are numbered through all the datasets in turn."""
         rows, first = defaultdict(list), 0
         for name, size in self._sizes.items():
             for unit in units:
@@ -158,8 +161,8 @@ class _Scorer:
     def _evaluate(self, rows: Rows, *, loss_only: bool) -> dict[str, Any]:
         trainer = self._trainer
         with (
-            users_evaluation(self._barrier),
-            isolated(trainer, _select(trainer.eval_dataset, rows), loss_only=loss_only),
+            errors_as_cannot_score(self._barrier),
+            _isolated(trainer, _select(trainer.eval_dataset, rows), loss_only=loss_only),
         ):
             metrics = self._evaluation.once()
             read = getattr(trainer.callback_handler.eval_dataloader, "dataset", ())
@@ -167,6 +170,40 @@ class _Scorer:
             if has_length(read) and len(read) > sum(map(len, rows.values())):
                 raise CannotScore("the Trainer evaluates other examples than its eval_dataset")
         return metrics
+
+
+@contextmanager
+def _isolated(trainer: Any, dataset: Any, *, loss_only: bool) -> Iterator[None]:
+    """Inside, `trainer.evaluate()` reads `dataset`, and no callback or log learns of it.
+
+    `dataset` is not passed to `evaluate`, because TRL would prepare it again, and a DPOTrainer with
+    precomputed reference log-probs refuses that.
+    """
+    # TRL collects metrics and completions between two logs, and writes the completions out.
+    collected = {name: getattr(trainer, name, None) for name in ("_metrics", "_logs")}
+    with (
+        _same_random_state(),
+        temporarily(trainer, eval_dataset=dataset, control=copy.copy(trainer.control)),
+        temporarily(trainer, log_completions=False, **copy.deepcopy(collected)),
+        temporarily(trainer, compute_metrics=None if loss_only else trainer.compute_metrics),
+        temporarily(trainer.state, log_history=[]),
+        temporarily(trainer.callback_handler, callbacks=[], eval_dataloader=None),
+        temporarily(trainer._memory_tracker, skip_memory_metrics=True),
+        # With persistent workers, the Trainer keeps one loader whatever the dataset.
+        temporarily(trainer.args, dataloader_persistent_workers=False, dataloader_drop_last=False),
+    ):
+        yield
+
+
+@contextmanager
+def _same_random_state() -> Iterator[None]:
+    """Put back Python's and numpy's after each group of rows. The swap puts back torch's."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def _select(datasets: Any, rows: Rows) -> Any:

@@ -64,7 +64,7 @@ class ReferenceSync:
 
 
 def add_reference_adapter(model: Any) -> None:
-    """From the trainer's constructor, since the model must not be wrapped or sharded yet.
+    """Call it from the trainer's constructor, before the model is wrapped or sharded.
 
     Where TRL adds no reference adapter, its reference is the base model. A new LoRA adapter
     computes the same, and gives the average a place to go.
@@ -81,6 +81,7 @@ def add_reference_adapter(model: Any) -> None:
 
 
 def _find_reference(trainer: Any, model: Any) -> tuple[Any, str | None]:
+    """The model that holds the reference, and its name there if it is a PEFT adapter."""
     for setting, harm in (
         ("precompute_ref_log_probs", "the reference model is not run during training"),
         ("sync_ref_model", "TRL overwrites the reference model too"),

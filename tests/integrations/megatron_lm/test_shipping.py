@@ -190,7 +190,7 @@ def _with_weights_that_may_round_otherwise(folder, flags):
     """The sample's state knows the bits of its weights, which another kind of CPU changes."""
     from scale_bema.integrations.megatron_lm import saved_state
 
-    saved_state.lacks_saved_weights = lambda bema, rounded_to_fp8: False
+    saved_state._matches_loaded_weights = lambda bema, folder: True
     runs.entry(folder, flags)
 
 
