@@ -57,7 +57,7 @@ class Method(ABC):
 
     @abstractmethod
     def read(self, weights: str, clock: Clock, value: float | None = None) -> Blend:
-        """How to compute `weights`, one of its `offers`. `value` is the argument that it `takes`."""
+        """How to compute `weights`, one of its `offers`. `value` is what it `takes`."""
 
     def check(self) -> None:  # noqa: B027
         """Raise if the settings do not suit this method."""

@@ -38,6 +38,7 @@ def test_it_stays_near_the_average_of_every_step():
     assert np.abs(read(model, bema)[0].numpy() - every).max() < 0.1 * np.abs(WALK[-1] - every).max()
 
 
+@pytest.mark.slow
 @given(steps=st.sampled_from([1, 5, 200, 201, 302]), shrink=st.floats(-0.5, 1))
 def test_by_default_it_is_the_read_and_standard_bema_comes_by_name(steps, shrink):
     model, optimizer, bema = scripted(WALK[0], update_freq=2, gamma=3)

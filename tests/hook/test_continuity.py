@@ -12,7 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from scale_bema import BEMAConfig, CheckpointError, NonFiniteError
+from scale_bema import BEMAConfig, CheckpointError, NonFiniteError, attach
+from scale_bema.sharding.adapter import Adapter
+from scale_bema.sharding.shard import Shard
 from tests import oracle
 from tests.contract.suite import arrays, assert_close, exported, train
 from tests.engines.torch.jobs import FSDP, PRELOAD, SplitDDP
@@ -62,6 +64,7 @@ def test_a_rollback_starts_the_average_again(dtype, back, layers):
     assert_starts_again(loop, f"the weights went back to those of step {10 - back}")
 
 
+@pytest.mark.slow
 @given(layer=st.integers(0, 10), steps=st.integers(1, 6), through_root=st.booleans())
 def test_a_load_of_any_layer_starts_the_average_again(layer, steps, through_root):
     loop = Loop(model=deep()).attach(POWER).train(steps)
@@ -313,6 +316,44 @@ def test_the_state_of_another_step_or_run_stops(other, steps, tmp_path):
     loop.bema.load(tmp_path)
     loop.bema.load_state_dict(through_disk(loop.bema.state_dict()))  # which must not make it fit
     assert_stops_until_restart(loop, f"state of step {steps} was saved with other weights")
+
+
+class FlatEngine(Adapter):
+    """Keeps two parameters in one master, as ZeRO and Megatron do."""
+
+    def __init__(self, values):
+        super().__init__()
+        self.flat, self.modules = torch.tensor(values), [nn.Module()]
+        self.shards = [[Shard("a", (2,), (0,), (2,)), Shard("b", (2,), (0,), (2,), start=2)]]
+
+    def masters(self):
+        return [self.flat]
+
+    working = masters
+
+    def unaveraged(self):
+        return []
+
+    def connect(self, listener):
+        self.listener = listener
+
+    def step(self):
+        self.listener.before_step()
+        self.flat += 1
+        self.listener.after_step()
+
+
+def test_a_state_that_is_saved_again_without_its_weights_still_fits_them(tmp_path):
+    trained = FlatEngine([1.0, 2.0, 3.0, 4.0])
+    bema = attach(trained, POWER)
+    trained.step()
+    bema.save(tmp_path / "first")
+    converter = attach(FlatEngine([0.0] * 4), POWER)
+    converter.load(tmp_path / "first")
+    converter.save(tmp_path / "again")
+    bema.load(tmp_path / "again")
+    trained.step()
+    assert (bema.step, bema.progress.origin) == (2, 0)
 
 
 def test_a_dcp_job_takes_over_a_run_that_had_no_state(tmp_path):

@@ -39,6 +39,7 @@ def distance(model, target):
     return (model[0].detach() - target).square().sum().item()
 
 
+@pytest.mark.slow
 @given(
     live=st.floats(-0.5, 0.9),
     wide=st.floats(-0.3, 0.7),
@@ -74,6 +75,7 @@ def test_every_read_gives_the_fit_until_the_next_step(tmp_path):
     np.testing.assert_allclose(read(model, bema)[0], oracle.power(PAST, 17)["w"], atol=1e-6)
 
 
+@pytest.mark.slow
 @given(scores=st.lists(st.floats(-1e6, 1e6) | st.just(math.nan), min_size=15, max_size=15))
 def test_whatever_the_scores_the_least_wins_and_the_named_weights_take_part(scores):
     tuning = walked()[2].tune(iter([3.0, *scores]).__next__)

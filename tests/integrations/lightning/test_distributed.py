@@ -1,4 +1,4 @@
-"""Each strategy trains on two ranks, and its checkpoints resume on two and on three."""
+"""Each strategy trains on two ranks, and its checkpoints resume on two, and some on three."""
 
 import os
 
@@ -48,8 +48,8 @@ class DeepSpeedOnCpu(DeepSpeedStrategy):
         deepspeed.init_distributed("gloo")
 
 
-def zero(stage):
-    partitions = {"stage": stage, "stage3_param_persistence_threshold": 0}
+def zero3():
+    partitions = {"stage": 3, "stage3_param_persistence_threshold": 0}
     config = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": partitions}
     return DeepSpeedOnCpu(config=config | {"zero_allow_untested_optimizer": True})
 
@@ -63,11 +63,12 @@ SETUPS = {
     "ddp-split": (Module, DDPStrategy, {"shard_state": True}),
     "fsdp2": (Sharded, fsdp2, {}),
     "fsdp2-file": (Sharded, lambda: fsdp2(save_distributed_checkpoint=False), {}),
-    "zero2": (Module, lambda: zero(2), {}),
-    "zero3": (Module, lambda: zero(3), {}),
+    "zero3": (Module, zero3, {}),
 }
-RESHARDED = ["ddp", "ddp-split", "fsdp2", "fsdp2-file"]
-"""DeepSpeed's own checkpoints need the same world size."""
+KEEP_THE_AVERAGE = ["ddp", "ddp-split", "fsdp2", "fsdp2-file"]
+"""Under DeepSpeed, only `fit` has the average."""
+RESHARDED = ["ddp-split", "fsdp2"]
+"""One whose checkpoint is a file, and one whose checkpoint is a folder."""
 
 
 def build(setup, seed):
@@ -96,7 +97,7 @@ def train_and_resume(root):
             result["resumed"] = resume(root, "two", setup)
             trainer.test(module, held_out(), verbose=False)
             result["tested"] = module.validated[12]
-            if setup in RESHARDED:
+            if setup in KEEP_THE_AVERAGE:
                 module, callback, settings = build(setup, 2)
                 trainer = trainer_in(folder, callback, **settings)
                 trainer.test(module, held_out(), folder / "step=6.ckpt", verbose=False)
@@ -179,19 +180,18 @@ def test_a_resume_on_three_ranks(root, on_two, on_three, setup):
     assert_shipped(root / setup / "three", trajectory)
 
 
-@pytest.mark.parametrize("setup", RESHARDED)
+@pytest.mark.parametrize("setup", KEEP_THE_AVERAGE)
 def test_evaluation_after_fit_and_of_a_checkpoint(root, on_two, setup):
     result = on_two[1][setup]
     assert_close(result["tested"], exported(root / setup / "bema"))
     assert_power(result["tested at 6"], result["trajectory"][:7])
 
 
-@pytest.mark.parametrize("setup", ["zero2", "zero3"])
-def test_deepspeed_evaluates_the_live_weights_after_fit(on_two, setup):
-    assert_close(on_two[1][setup]["tested"], on_two[1][setup]["last"], 0)
+def test_deepspeed_evaluates_the_live_weights_after_fit(on_two):
+    assert_close(on_two[1]["zero3"]["tested"], on_two[1]["zero3"]["last"], 0)
 
 
-MONITORED = ["ddp", "ddp-split", "fsdp2-file", "fsdp2", "zero3"]
+MONITORED = ["ddp-split", "fsdp2", "zero3"]
 
 
 def monitor_and_resume(root):
@@ -208,7 +208,7 @@ def monitor_and_resume(root):
             "resumed": resume(root, "two", setup),
         }
     module, callback, settings = build("fsdp2", 1)
-    fit(root / "moved", module, callback, ckpt_path=root / "ddp" / "step=6.ckpt", **settings)
+    fit(root / "moved", module, callback, ckpt_path=root / "ddp-split" / "step=6.ckpt", **settings)
     return results | {"moved": module.trajectory}
 
 
@@ -221,7 +221,7 @@ def monitored(root):
 def test_a_monitored_score_is_of_the_weights_in_the_checkpoint(root, monitored, setup):
     for result in (results[setup] for results in monitored):
         trajectory = result["trajectory"]
-        if setup.startswith("ddp"):
+        if setup == "ddp-split":
             assert_power(result["validated"][6], trajectory[:7])
         else:
             assert_close(result["validated"][6], trajectory[6], 0)
@@ -232,14 +232,14 @@ def test_a_monitored_score_is_of_the_weights_in_the_checkpoint(root, monitored, 
     assert_close(exported(run / "two" / "bema"), exported(run / "bema"), 0)
     assert len(result["scores"]) == 2
     for step, (path, score) in zip((6, 12), result["scores"].items(), strict=True):
-        in_file = setup not in ("fsdp2", "zero3")
+        in_file = setup == "ddp-split"
         module = Module.load_from_checkpoint(path) if in_file else loaded(trajectory[step])
         assert loss_of(module) == pytest.approx(score, 1e-5)
 
 
 def test_a_monitored_checkpoint_of_ddp_resumes_under_fsdp2(root, monitored):
     for results in monitored:
-        before = results["ddp"]["trajectory"][:7]
+        before = results["ddp-split"]["trajectory"][:7]
         assert_close(results["moved"][0], before[6], 0)
     assert_shipped(root / "monitored" / "moved", before + results["moved"][1:])
 

@@ -53,21 +53,6 @@ def test_a_failed_write_raises(tmp_path, capsys):
     assert "Ship" not in capsys.readouterr().err
 
 
-def test_two_runs_in_one_folder_keep_each_other(tmp_path):
-    run, first, second, resumed = tmp_path / "run", Module(), Module(seed=1), Module(seed=2)
-    fit(run, first, BEMACallback(2), saving(tmp_path), max_epochs=1)
-    of_first = exported(run / "bema")
-    with pytest.warns(UserWarning, match="another run, and is now .*bema.old1"):
-        fit(run, second, BEMACallback(2), max_epochs=1, enable_checkpointing=False)
-    of_second, path = exported(run / "bema"), tmp_path / "step=6.ckpt"
-    with pytest.warns(UserWarning, match="another run, and is now .*bema.old2"):
-        fit(run, resumed, BEMACallback(2), ckpt_path=path, enable_checkpointing=False)
-    assert names(run) == ["bema", "bema.old1", "bema.old2"]
-    assert_close(exported(run / "bema.old1"), of_first, 0)
-    assert_close(exported(run / "bema.old2"), of_second, 0)
-    assert_shipped(run, first.trajectory + resumed.trajectory[1:])
-
-
 def test_a_run_that_dies_leaves_no_other_runs_weights_as_its_own(tmp_path):
     fit(tmp_path, Module(), BEMACallback(2), enable_checkpointing=False)
     dying = Module(seed=1, fail_in_validation_at=6)

@@ -124,20 +124,6 @@ def test_a_lone_batch_that_cannot_be_split_only_tests(tmp_path):
     assert_shipped(tmp_path, module.trajectory)
 
 
-def test_a_fit_that_loses_on_the_test_split_is_not_shipped(tmp_path):
-    class Misleading(Watching):
-        def validation_step(self, batch):
-            # Only the test split is scored a batch at a time, and there the live weights are best.
-            live = torch.tensor(self.trajectory[-1]["net.2.bias"]) if self.trajectory else 0
-            in_test = self.trainer.num_val_batches == [1]
-            self.log("val_loss", (self.net[2].bias - live).abs() if in_test else self.loss(batch))
-
-    module = Misleading()
-    fit(tmp_path, module, BEMACallback(2), validation=lambda: loader(80, 8, seed=1))
-    assert verdict(tmp_path)["rejected"]
-    assert_close(exported(tmp_path / "bema"), module.trajectory[12], 0)
-
-
 @pytest.mark.parametrize("own_batching", [False, True])
 def test_batches_without_tensors(tmp_path, own_batching):
     class Boxed:

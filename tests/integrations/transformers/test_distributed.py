@@ -1,4 +1,8 @@
-"""The callback, and Accelerate's objects, on two real ranks."""
+"""The callback, and Accelerate's objects, on two real ranks.
+
+One test takes DDP, ZeRO-3 and FSDP through a whole run. The others repeat a case only under
+engines for which it runs different code.
+"""
 
 import json
 
@@ -20,14 +24,13 @@ def on_two_ranks(function, *args, **kwargs):
     )
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3", "fsdp"])
+@pytest.mark.parametrize("engine", ["ddp", "zero3", "fsdp"])
 def test_train_evaluate_and_resume(engine, tmp_path):
     on_two_ranks(distributed.train_evaluate_and_resume, tmp_path, engine)
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero3", "fsdp"])
-def test_tuning(engine, tmp_path, capsys):
-    on_two_ranks(distributed.tune, tmp_path, engine)
+def test_tuning_scores_the_examples_of_all_ranks(tmp_path, capsys):
+    on_two_ranks(distributed.tune, tmp_path, "zero2")
     printed = capsys.readouterr().out
     assert printed.count("Ship ") == 1
 
@@ -36,7 +39,7 @@ def test_trls_mode_keeps_the_last_step_when_deepspeed_loads_the_best(tmp_path):
     on_two_ranks(distributed.keep_the_last_step_as_trl_does, tmp_path, "zero3")
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero3", "fsdp"])
+@pytest.mark.parametrize("engine", ["zero3", "fsdp"])
 def test_all_ranks_skip_tuning_together(engine, tmp_path, capsys):
     on_two_ranks(distributed.skip_tuning, tmp_path, engine)
     printed = capsys.readouterr().out
@@ -51,14 +54,12 @@ def test_a_rank_that_fails_alone_in_a_pass_ends_the_job_and_leaves_the_untuned_a
     assert record["weights"] == "power" and "ended while" in record["verdict"]["why_untuned"]
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
-def test_a_second_train_call(engine, tmp_path):
-    on_two_ranks(distributed.train_twice, tmp_path, engine)
+def test_a_second_train_call(tmp_path):
+    on_two_ranks(distributed.train_twice, tmp_path, "fsdp")
 
 
-@pytest.mark.parametrize("engine", ["zero3", "fsdp"])
-def test_lora(engine, tmp_path):
-    expected, _ = on_two_ranks(distributed.train_an_adapter, tmp_path, engine)
+def test_lora(tmp_path):
+    expected, _ = on_two_ranks(distributed.train_an_adapter, tmp_path, "fsdp")
     assert_model_has(peft.AutoPeftModel.from_pretrained(tmp_path / "bema"), expected)
 
 
@@ -82,7 +83,7 @@ def test_a_model_that_transformers_makes_tensor_parallel(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("engine", "adapter"), [("zero2", False), ("zero3", False), ("zero3", True), ("fsdp", False)]
+    ("engine", "adapter"), [("zero3", False), ("zero3", True), ("fsdp", False)]
 )
 def test_dpo_reference_follows_the_average(engine, adapter, tmp_path):
     on_two_ranks(distributed.follow_with_a_reference, tmp_path, engine, adapter)

@@ -51,12 +51,12 @@ def settings(orig):
     return {"fsdp": True, "fsdp_config": config}
 
 
-def train_evaluate_and_resume(folder, orig):
+def train_evaluate_and_resume(folder):
     schedule = {"eval_strategy": "steps", "eval_steps": 4, "max_steps": 8}
     schedule |= {"save_strategy": "steps", "save_steps": 4}
 
     def build(name, *others):
-        own = settings(orig) | schedule
+        own = settings(orig=True) | schedule
         return trainer(folder / name, [callback(), *others], tiny_model(), **own)
 
     record = Summoner()
@@ -77,16 +77,15 @@ def train_evaluate_and_resume(folder, orig):
     assert_tuned(folder / "resumed", record)
 
 
-@pytest.mark.parametrize("orig", [False, True])
-def test_train_evaluate_and_resume(orig, tmp_path):
-    on_two_ranks(train_evaluate_and_resume, tmp_path, orig)
+def test_train_evaluate_and_resume(tmp_path):
+    on_two_ranks(train_evaluate_and_resume, tmp_path)
 
 
 def train_an_adapter(folder):
     model = AutoModelForCausalLM.from_pretrained(distributed.shared_base(folder))
     record = Summoner()
     trainer(
-        folder, [standard(), record], peft.get_peft_model(model, lora()), **settings(False)
+        folder, [standard(), record], peft.get_peft_model(model, lora()), **settings(orig=False)
     ).train()
     return record.average()
 

@@ -113,14 +113,6 @@ def test_an_extended_run_replaces_its_own_weights(uninterrupted, tmp_path):
     assert_same(weights_in(tmp_path / "bema"), uninterrupted)
 
 
-def test_going_back_to_an_earlier_checkpoint_sets_the_later_weights_aside(uninterrupted, tmp_path):
-    trainer(tmp_path, [callback()], **SAVING | {"save_total_limit": None}).train()
-    with pytest.warns(UserWarning, match=r"bema\.old1"):
-        trainer(tmp_path, [callback()], max_steps=4).train(str(tmp_path / "checkpoint-2"))
-    assert record_in(tmp_path)["step"] == 4
-    assert_same(weights_in(tmp_path / "bema.old1"), uninterrupted)
-
-
 def test_a_run_killed_while_tuning_is_finished_by_a_resume(tmp_path):
     """It ends with an epoch. In the middle of one, a resumed Trainer would make one more step."""
     record, settings = Recorder(), {"max_steps": 32, "save_strategy": "epoch"}

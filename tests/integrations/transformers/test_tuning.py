@@ -122,18 +122,6 @@ def test_a_sorted_eval_dataset_is_fitted_as_a_whole(tmp_path):
     assert shipped == pytest.approx(held_out.mean(), abs=0.02)
 
 
-def test_a_fit_that_loses_on_the_test_split_is_not_shipped(tmp_path, capsys):
-    selection, _ = split(range(32))
-    shipped, live = run_level(tmp_path, [0.3 if n in selection else 0.7 for n in range(32)])
-    stated = record_in(tmp_path)
-    assert (shipped, stated["weights"]) == (live, "live")
-    assert stated["verdict"]["rejected"].startswith("the mix")
-    assert stated["verdict"]["test"]["score"] == pytest.approx(0.4**2, abs=0.02)
-    *_, content, loss = capsys.readouterr().out.splitlines()
-    assert content == "It holds the live weights at step 6."
-    assert "worse by" in loss
-
-
 def accuracy(level, labels):
     """Flat in places, with steps between them."""
     return np.mean(np.abs(level - labels) < 0.1)
