@@ -1,8 +1,6 @@
 """`scale-bema average`: the averaged model of a run that is over."""
 
-from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
@@ -10,10 +8,10 @@ from rich.progress import Progress
 from scale_bema.averaging.config import BEMAConfig
 from scale_bema.averaging.methods import AVERAGES
 from scale_bema.cli.flags import Parser, add_checkpoint_flags
-from scale_bema.posthoc.merges import MERGES
+from scale_bema.posthoc.recipe import MERGES
 from scale_bema.text import printable
 
-_NUMBERS = {
+_SCHEDULE_FLAGS = {
     "ema_power": "how fast β, the weight of the newest checkpoint, decays",
     "bias_power": "how fast the correction α decays; 0 is the strongest correction",
     "lag": "head start of both schedules",
@@ -21,29 +19,27 @@ _NUMBERS = {
     "min_ema_multiplier": "floor under β",
     "gamma": "power weighs step τ by τ^γ, so a smaller γ reaches further back",
 }
+_METHOD_FLAGS = (
+    *("initial", "method", "last", "shrink", "alpha", "decay", "update_after", "update_freq"),
+    *_SCHEDULE_FLAGS,
+)
 
 
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
-    settings = {name: value for name, value in vars(args).items() if value is not None}
+    settings = {n: value for n in _METHOD_FLAGS if (value := getattr(args, n)) is not None}
 
     # After parsing, so that help and mistakes do not wait for torch.
-    import torch
-
+    from scale_bema.posthoc.average import average_checkpoints
     from scale_bema.posthoc.output import Options
-    from scale_bema.posthoc.replay import Request, average_checkpoints
 
-    def take(kind: Any) -> dict[str, Any]:
-        return {f.name: settings.pop(f.name) for f in fields(kind) if f.name in settings}
-
-    settings.setdefault("format", "both")
-    if args.dtype:
-        settings["dtype"] = getattr(torch, args.dtype)
-    options = Options(**take(Options))
-    request = Request(**take(Request), options=options, settings=settings)
+    options = Options.from_flags(vars(args))
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
     progress = Progress(console=console, transient=True)
     task = progress.add_task("Averaging", total=1)
+
+    def say(line: str) -> None:
+        console.print(printable(line))
 
     def advance(fraction: float) -> None:
         if console.is_terminal:
@@ -51,14 +47,16 @@ def main(argv: list[str]) -> int:
             progress.advance(task, fraction)
 
     try:
-        record = average_checkpoints(request, lambda s: console.print(printable(s)), advance)
+        record = average_checkpoints(
+            args.paths, args.output_dir, args.last_step, settings, options, say, advance
+        )
     finally:
         if progress.live.is_started:
             progress.stop()
     weights = "standard BEMA" if record.weights == "standard" else record.weights
     alpha = f", with α = {record.alpha:.3g}," if record.alpha is not None else ""
     step = f" of step {record.step}" if record.step else ""
-    print(printable(f"Wrote the {weights} weights{step}{alpha} to {args.target}"))
+    print(printable(f"Wrote the {weights} weights{step}{alpha} to {args.output_dir}"))
     return 0
 
 
@@ -71,11 +69,12 @@ def _parser() -> Parser:
     add = parser.add_argument
     inputs = "a run's folder, or several checkpoints or model folders, oldest first"
     add("paths", metavar="DIR", nargs="+", type=Path, help=inputs)
-    add("--output_dir", dest="target", metavar="DIR", type=Path, required=True, help="a new folder")
+    add("--output_dir", metavar="DIR", type=Path, required=True, help="a new folder")
     add("--initial", metavar="MODEL", help="θ₀ as a folder or a Hub name (checkpoint-0)")
     add("--last_step", metavar="N", type=int, help="leave out the checkpoints after this one")
     add("--dtype", choices=["float32", "bfloat16"], help="of the result (the model's own)")
     add_checkpoint_flags(parser)
+    parser.set_defaults(format="both")
     add("--model_key", metavar="KEY", help="where the model is in the saved state (looked for)")
     add = parser.add_argument_group("the average").add_argument
     add(
@@ -89,6 +88,6 @@ def _parser() -> Parser:
     add("--decay", metavar="X", type=float, help="a constant decay for each checkpoint")
     add("--update_after", metavar="N", type=int, help="start at step N, with checkpoint-N as θ₀")
     add("--update_freq", metavar="N", type=int, help="update only at multiples of N steps")
-    for name, meaning in _NUMBERS.items():
+    for name, meaning in _SCHEDULE_FLAGS.items():
         add(f"--{name}", metavar="X", type=float, help=f"{meaning} ({getattr(BEMAConfig, name)})")
     return parser

@@ -15,7 +15,9 @@ def main(argv: list[str]) -> int:
         description="Write the average that any checkpoint holds. It needs no GPU.",
     )
     add = parser.add_argument
-    add("path", metavar="RUN_OR_CHECKPOINT", type=Path, help="a run stands for its newest")
+    add(
+        "path", metavar="RUN_OR_CHECKPOINT", type=Path, help="a checkpoint, or a run for its newest"
+    )
     add("--output_dir", metavar="DIR", type=Path, required=True, help="new, or an earlier export")
     add("--step", metavar="N", type=int, help="the run's checkpoint of this step")
     add("--gamma", metavar="G", type=float, help="another window, from the earlier checkpoints too")
@@ -36,11 +38,8 @@ def main(argv: list[str]) -> int:
     def say(line: str) -> None:
         print(printable(line), file=sys.stderr)
 
-    names = "allow_pickle", "format", "hf_config", "max_file_bytes"
-    options = Options(**{n: value for n in names if (value := getattr(args, n)) is not None})
-    checkpoint, notes = find_checkpoint(args.path, args.step, args.allow_pickle)
-    for note in notes:
-        say(note)
+    options = Options.from_flags(vars(args))
+    checkpoint = find_checkpoint(args.path, args.step, options.allow_pickle, say)
     wanted = Wanted(choice, args.gamma, args.merge_adapter)
     record = export_checkpoint(checkpoint, args.output_dir, wanted, options, say)
     written = str(Choice.from_json(record.as_json()))

@@ -1,6 +1,6 @@
-"""Spelling the settings that Transformers 5 saved so that Transformers 4.57 reads them too.
+"""Reading and editing a model folder's JSON files, above all so that Transformers 4.57 reads them.
 
-Version 4 ignores keys that it does not know, and takes defaults for the rest without a warning.
+Version 4 ignores the keys that version 5 has renamed, and takes defaults without a warning.
 Version 5 reads both spellings, but has no function that writes the old one.
 """
 
@@ -10,38 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-
-# JOINED export.json_files:
-# Amending the JSON files of a model folder.
-
-
-def settings_in(path: Path) -> dict[str, Any]:
-    """Empty if the file is absent or no JSON object: such a file is passed on as it is."""
-    with suppress(FileNotFoundError, ValueError, RecursionError):
-        if isinstance(content := json.loads(path.read_bytes()), dict):
-            return content
-    return {}
-
-
-@contextmanager
-def edited(path: Path) -> Iterator[dict[str, Any]]:
-    """Yield a file's settings, and write them back if the block changed them."""
-    before = settings_in(path)
-    yield (after := copy.deepcopy(before))
-    if before and after != before:
-        path.write_text(json.dumps(after, indent=2) + "\n")
-
-
-def token_ids(setting: int | list[int] | None) -> list[int]:
-    """A setting such as `eos_token_id` may be one id, several or none."""
-    return [setting] if isinstance(setting, int) else list(setting or ())
-
-
-# JOINED export.version4:
-# Spelling the settings that Transformers 5 saved so that Transformers 4.57 reads them too.
-#
-# Version 4 ignores keys that it does not know, and takes defaults for the rest without a warning.
-# Version 5 reads both spellings, but has no function that writes the old one.
 
 Settings = dict[str, Any]
 
@@ -76,18 +44,107 @@ _DBRX_PREFIXES = {
 }
 
 
-def amend(folder: Path) -> None:
+def settings_in(path: Path) -> dict[str, Any]:
+    """Empty if the file is absent or no JSON object: such a file is passed on as it is."""
+    with suppress(FileNotFoundError, ValueError, RecursionError):
+        if isinstance(content := json.loads(path.read_bytes()), dict):
+            return content
+    return {}
+
+
+@contextmanager
+def edited(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield a file's settings, and write them back if the block changed them."""
+    before = settings_in(path)
+    yield (after := copy.deepcopy(before))
+    if before and after != before:
+        path.write_text(json.dumps(after, indent=2) + "\n")
+
+
+def token_ids(setting: int | list[int] | None) -> list[int]:
+    """A setting such as `eos_token_id` may be one id, several or none."""
+    return [setting] if isinstance(setting, int) else list(setting or ())
+
+
+def add_version4_settings(folder: Path) -> None:
+    """Edit the configs that version 5 wrote to `folder`, so that both versions read them."""
     with edited(folder / "config.json") as config:
-        config |= _amended(config)
+        config |= _for_version4(config)
         if "transformers_version" in config:
             _add_declared_keys(config)
     with edited(folder / "tokenizer_config.json") as settings:
-        amended = tokenizer_settings(settings)
+        amended = version4_tokenizer_settings(settings)
         settings.clear()
         settings |= amended
 
 
-def tokenizer_settings(saved: Settings) -> Settings:
+def _for_version4(value: Any) -> Any:
+    """A config with its sub-configs, or any value in one, with version 4's keys added."""
+    if isinstance(value, list):
+        return [*map(_for_version4, value)]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"__float__"}:  # how version 5 writes an infinity
+        return float(value["__float__"])
+    config = {key: _for_version4(inner) for key, inner in value.items()}
+    model_type = str(config.get("model_type"))
+    if isinstance(rope := config.get("rope_parameters"), dict):
+        config |= _rope_settings(model_type, rope)
+        if model_type == "dbrx":
+            for name, prefixes in _DBRX_PREFIXES.items():
+                config[name] = {k: v for k, v in config[name].items() if k.startswith(prefixes)}
+            config["attn_config"]["rope_theta"] = rope["rope_theta"]
+    if (key := _LAYER_TYPE_KEYS.get(model_type)) and config.get(key):
+        config[key] = [_LAYER_TYPES.get(kind, kind) for kind in config[key]]
+    # Version 5 calls every T5 tied. To version 4 that also means that the output is scaled.
+    if config.get("scale_decoder_outputs") is False or model_type in ("mt5", "umt5"):
+        config["tie_word_embeddings"] = False
+    # Version 4 goes by the text model's config, where version 5 leaves a default or nothing.
+    tied, text = config.get("tie_word_embeddings"), config.get("text_config")
+    if tied is not None and isinstance(text, dict):
+        text["tie_word_embeddings"] = tied and text.get("tie_word_embeddings", True)
+    return config
+
+
+def _rope_settings(model_type: str, rope: Settings) -> Settings:
+    """Version 4's keys for version 5's `rope_parameters`."""
+    sliding = rope.get("sliding_attention") or {}
+    if model_type in _ROPE_KEYS:
+        rope = rope.get("full_attention") or rope
+    if "rope_theta" not in rope:  # one for each kind of layer, in a model that version 4 lacks
+        return {}
+    scaling = dict(rope)
+    theta, share = scaling.pop("rope_theta"), scaling.pop("partial_rotary_factor", None)
+    keys = _ROPE_KEYS.get(model_type, _USUAL_ROPE_KEYS)
+    values = theta, share, sliding.get("rope_theta")
+    settings = {k: value for k, value in zip(keys, values, strict=True) if k and value is not None}
+    if scaling in ({"rope_type": "default"}, {"rope_type": "axial"}):
+        return settings
+    if model_type in _STRICT_SCALING and scaling.get("rope_type") in _STRICT_ROPE_TYPES:
+        scaling["type"] = scaling.pop("rope_type")
+        scaling.pop("original_max_position_embeddings", None)  # Phi-3 has it at the top too
+    return settings | {"rope_scaling": scaling}
+
+
+def _add_declared_keys(config: Settings, config_class: Any = None) -> None:
+    """Repeat each setting that `attribute_map` renamed under the name that its class declares.
+
+    That is version 4's name: Qwen3-MoE declares `num_experts`, and saves `num_local_experts`.
+    """
+    if isinstance(model_type := config.get("model_type"), str):
+        from transformers import CONFIG_MAPPING
+
+        if model_type in CONFIG_MAPPING:  # whose `get` finds nothing
+            config_class = CONFIG_MAPPING[model_type]
+    for name, saved_as in getattr(config_class, "attribute_map", {}).items():
+        if saved_as in config and name in (*config_class.__dataclass_fields__, *_UNDECLARED_KEYS):
+            config[name] = config[saved_as]
+    for name, part_class in getattr(config_class, "sub_configs", {}).items():
+        if isinstance(config.get(name), dict):
+            _add_declared_keys(config[name], part_class)
+
+
+def version4_tokenizer_settings(saved: Settings) -> Settings:
     """A tokenizer_config.json without the two things on which version 4 fails."""
     settings = dict(saved)
     if settings.get("tokenizer_class") == "TokenizersBackend":
@@ -117,68 +174,3 @@ def restore_tokenizer_keys(source: Path, folder: Path) -> None:
         values["add_eos_token"] = "SpecialToken" in template[-1]
     with edited(folder / "tokenizer_config.json") as settings:
         settings |= {key: values.get(key, old[key]) for key in sorted(keys)}
-
-
-def _add_declared_keys(config: Settings, config_class: Any = None) -> None:
-    """Repeat each setting that `attribute_map` renamed under the name that its class declares.
-
-    That is version 4's name: Qwen3-MoE declares `num_experts`, and saves `num_local_experts`.
-    """
-    if isinstance(model_type := config.get("model_type"), str):
-        from transformers import CONFIG_MAPPING
-
-        if model_type in CONFIG_MAPPING:  # whose `get` finds nothing
-            config_class = CONFIG_MAPPING[model_type]
-    for name, saved_as in getattr(config_class, "attribute_map", {}).items():
-        if saved_as in config and name in (*config_class.__dataclass_fields__, *_UNDECLARED_KEYS):
-            config[name] = config[saved_as]
-    for name, part_class in getattr(config_class, "sub_configs", {}).items():
-        if isinstance(config.get(name), dict):
-            _add_declared_keys(config[name], part_class)
-
-
-def _amended(value: Any) -> Any:
-    """A config with its sub-configs, or any value in it."""
-    if isinstance(value, list):
-        return [*map(_amended, value)]
-    if not isinstance(value, dict):
-        return value
-    if value.keys() == {"__float__"}:  # how version 5 writes an infinity
-        return float(value["__float__"])
-    config = {key: _amended(inner) for key, inner in value.items()}
-    model_type = str(config.get("model_type"))
-    if isinstance(rope := config.get("rope_parameters"), dict):
-        config |= _rope_settings(model_type, rope)
-        if model_type == "dbrx":
-            for name, prefixes in _DBRX_PREFIXES.items():
-                config[name] = {k: v for k, v in config[name].items() if k.startswith(prefixes)}
-            config["attn_config"]["rope_theta"] = rope["rope_theta"]
-    if (key := _LAYER_TYPE_KEYS.get(model_type)) and config.get(key):
-        config[key] = [_LAYER_TYPES.get(kind, kind) for kind in config[key]]
-    # Version 5 calls every T5 tied. To version 4 that also means that the output is scaled.
-    if config.get("scale_decoder_outputs") is False or model_type in ("mt5", "umt5"):
-        config["tie_word_embeddings"] = False
-    # Version 4 goes by the text model's config, where version 5 leaves a default or nothing.
-    tied, text = config.get("tie_word_embeddings"), config.get("text_config")
-    if tied is not None and isinstance(text, dict):
-        text["tie_word_embeddings"] = tied and text.get("tie_word_embeddings", True)
-    return config
-
-
-def _rope_settings(model_type: str, rope: Settings) -> Settings:
-    sliding = rope.get("sliding_attention") or {}
-    if model_type in _ROPE_KEYS:
-        rope = rope.get("full_attention") or rope
-    if "rope_theta" not in rope:  # one for each kind of layer, in a model that version 4 lacks
-        return {}
-    scaling = dict(rope)
-    theta, share = scaling.pop("rope_theta"), scaling.pop("partial_rotary_factor", None)
-    keys = _ROPE_KEYS.get(model_type, _USUAL_ROPE_KEYS)
-    values = theta, share, sliding.get("rope_theta")
-    settings = {k: value for k, value in zip(keys, values, strict=True) if k and value is not None}
-    if scaling in ({"rope_type": "default"}, {"rope_type": "axial"}):
-        return settings
-    if model_type in _STRICT_SCALING and scaling.get("rope_type") in _STRICT_ROPE_TYPES:
-        scaling["type"] = scaling.pop("rope_type")
-        scaling.pop("original_max_position_embeddings", None)  # Phi-3 has it at the top too
-    return settings | {"rope_scaling": scaling}

@@ -55,6 +55,7 @@ def to_disk_layout(model: Any, tensors: Tensors) -> Tensors:
     for names in connected({name: recipe.inputs for name, recipe in recipes.items()}):
         needed = sorted(set().union(*(recipes[name].inputs for name in names)))
         if len(needed) == 1 and all(_is_box(outputs[name], inputs[needed[0]]) for name in names):
+            # These are only cut out of one tensor, so they can be read a block at a time.
             source, whole = tensors[needed[0]], inputs[needed[0]]
             for name in names:
                 part = partial(_read_box, source, whole, outputs[name])

@@ -1,4 +1,7 @@
-"""Which library a model comes from, told without importing any, and what it would load."""
+"""Which library a model comes from, and what that library would build when it loads an export.
+
+Libraries are told by the names of a model's classes, so that none has to be imported.
+"""
 
 import copy
 import re
@@ -12,40 +15,7 @@ from scale_bema.errors import UnsupportedError
 from scale_bema.sharding.names import named_tensors, plain_name
 from scale_bema.text import first_few
 
-# JOINED export.hub_kernels:
-# Keeping Transformers from downloading compiled kernels from the Hub, and running them.
-
-
-@contextmanager
-def restricted(allowed: Callable[[str], bool] = lambda repo: False) -> Iterator[None]:
-    """Inside, Transformers finds only the kernels whose repository is `allowed`.
-
-    `use_kernels=False` and `USE_HUB_KERNELS` stop only the replacement of layers. A kernel is also
-    fetched for a FlashAttention that is not installed, for a config.json that names one, and by
-    some models as they are built.
-    """
-    from transformers.integrations import hub_kernels
-
-    names = vars(hub_kernels)
-    if (fetch := names.get("get_kernel_hub")) is None:  # the `kernels` package is not installed
-        yield
-        return
-
-    def fetch_if_allowed(repo: str, *args: Any, **kwargs: Any) -> Any:
-        if not allowed(repo):  # after this error, a model that has a fallback takes it
-            raise FileNotFoundError(f"scale_bema does not download the kernel {repo} unasked")
-        return fetch(repo, *args, **kwargs)
-
-    names["get_kernel_hub"] = fetch_if_allowed
-    try:
-        yield
-    finally:
-        names["get_kernel_hub"] = fetch
-
-
-# JOINED export.libraries:
-# Which library a model comes from, told without importing any, and what it would load.
-
+# What PEFT's wrappers add to the names of the base model's tensors.
 _PEFT_LEVELS = re.compile(r"\.(base_layer|original_module|token_adapter)\b")
 
 
@@ -62,6 +32,12 @@ def base_model(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def original_class(model: Any) -> type:
+    """FSDP2 gives a module a new class, such as FSDPLlamaForCausalLM, that no loader knows."""
+    classes = type(model).__mro__
+    return next(cls for cls in classes if not cls.__module__.startswith("torch.distributed"))
+
+
 def own_generation_config(model: Any) -> Any:
     """The generation config to ship, or None.
 
@@ -70,29 +46,6 @@ def own_generation_config(model: Any) -> Any:
     """
     set_aside = getattr(model, "origin_generation_config", None)
     return set_aside or getattr(model, "generation_config", None)
-
-
-def original_class(model: Any) -> type:
-    """FSDP2 gives a module a new class, such as FSDPLlamaForCausalLM, that no loader knows."""
-    classes = type(model).__mro__
-    return next(cls for cls in classes if not cls.__module__.startswith("torch.distributed"))
-
-
-def meta_model(config: Mapping[str, Any]) -> Any:
-    """The model of a config.json without weights, or None if Transformers lacks its class.
-
-    No code of the model's own is run.
-    """
-    if not config.get("architectures"):
-        return None
-    import transformers
-
-    try:
-        model_class = getattr(transformers, config["architectures"][0].removeprefix("FSDP"))
-        with torch.device("meta"), restricted():
-            return model_class(model_class.config_class.from_dict(copy.deepcopy(dict(config))))
-    except Exception:  # custom code, a missing extra, a config from another release, …
-        return None
 
 
 def check_loadable(model: Any, trained: Collection[str]) -> None:
@@ -134,3 +87,54 @@ def _rebuilt(model: Any) -> Any:
                     return model_class(copy.deepcopy(model.config))
     except Exception:  # a constructor that takes more than a config, or that needs values
         return None
+
+
+def meta_model(config: Mapping[str, Any]) -> Any:
+    """Like `build_meta_model`, but None if the model cannot be built for any reason."""
+    try:
+        return build_meta_model(config)
+    except Exception:  # a missing extra, a config from another release, …
+        return None
+
+
+def build_meta_model(config: Mapping[str, Any]) -> Any:
+    """The model of a config.json without weights, or None if Transformers lacks its class.
+
+    No code of the model's own is run.
+    """
+    if not config.get("architectures"):
+        return None
+    import transformers
+
+    model_class = getattr(transformers, config["architectures"][0].removeprefix("FSDP"), None)
+    if model_class is None:
+        return None
+    with torch.device("meta"), restricted():
+        return model_class(model_class.config_class.from_dict(copy.deepcopy(dict(config))))
+
+
+@contextmanager
+def restricted(allowed: Callable[[str], bool] = lambda repo: False) -> Iterator[None]:
+    """Keep Transformers from downloading compiled kernels from the Hub, except `allowed` ones.
+
+    `use_kernels=False` and `USE_HUB_KERNELS` stop only the replacement of layers. A kernel is also
+    fetched for a FlashAttention that is not installed, for a config.json that names one, and by
+    some models as they are built.
+    """
+    from transformers.integrations import hub_kernels
+
+    names = vars(hub_kernels)
+    if (fetch := names.get("get_kernel_hub")) is None:  # the `kernels` package is not installed
+        yield
+        return
+
+    def fetch_if_allowed(repo: str, *args: Any, **kwargs: Any) -> Any:
+        if not allowed(repo):  # after this error, a model that has a fallback takes it
+            raise FileNotFoundError(f"scale_bema does not download the kernel {repo} unasked")
+        return fetch(repo, *args, **kwargs)
+
+    names["get_kernel_hub"] = fetch_if_allowed
+    try:
+        yield
+    finally:
+        names["get_kernel_hub"] = fetch

@@ -22,7 +22,7 @@ from scale_bema.export.libraries import (
     own_generation_config,
 )
 from scale_bema.export.peft_adapter import Merge
-from scale_bema.export.tensors import Tensors, aliases, live_spec, placeholders
+from scale_bema.export.tensors import Tensors, aliases, placeholders, placeholders_of
 from scale_bema.sharding.names import first_names, named_tensors, plain_name
 from scale_bema.sharding.shard import LazyShard, TensorSpec
 
@@ -32,6 +32,7 @@ MODEL, ADAPTER, DIFFUSERS = STEMS = "model", "adapter_model", "diffusion_pytorch
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 Ties = Iterable[Sequence[str]]
+"""For each tensor, all its names."""
 
 
 @dataclass(frozen=True)
@@ -81,13 +82,13 @@ def format_for(
     def write_extras(folder: Path, weights_dtype: torch.dtype) -> None:
         check_loadable(model, trained)
         own.write_extras(folder, dtype or weights_dtype)
-        source_files.write_for(model, tokenizer, folder)
+        source_files.write_source_files(model, tokenizer, folder)
 
     return replace(own, write_extras=write_extras)
 
 
 def own_format(model: Any, trained: Collection[str]) -> ModelFormat:
-    """Without the files that come from the folder that the model was loaded from."""
+    """Like `format_for`, without the files from the folder that the model was loaded from."""
     is_adapter = getattr(model, "peft_config", None)
     return _adapter_format(model, trained) if is_adapter else _whole_format(model)
 
@@ -149,6 +150,7 @@ def _whole_format(model: Any, ties: Ties | None = None) -> ModelFormat:
 def _transformers_format(model: Any, ties: Ties | None) -> ModelFormat:
     """A tied tensor is stored under the names that loading does not fill in from another."""
     declared = getattr(model, "all_tied_weights_keys", {})
+    # A merge undoes a declared tie if only one of the two layers has an adapter.
     untied = ties is not None and any(
         name in declared and declared[name] not in names for names in ties for name in names
     )
@@ -163,8 +165,7 @@ def _transformers_format(model: Any, ties: Ties | None) -> ModelFormat:
         return to_disk_layout(model, {key: t for key, t in stored.items() if key not in ignored})
 
     def check() -> None:
-        tensors = first_names(named_tensors(model))
-        convert(placeholders({key: live_spec(tensor) for key, tensor in tensors.items()}))
+        convert(placeholders_of(first_names(named_tensors(model))))
 
     return ModelFormat(MODEL, convert, partial(_write_configs, model, untied), check=check)
 

@@ -1,4 +1,8 @@
-"""Merging an adapter into its base model: PEFT's own `merge`, on a copy of one layer at a time."""
+"""Exporting a model that has a PEFT adapter: as the adapter's files, or merged into its base.
+
+Under ZeRO-3 and FSDP no rank has whole weights. So PEFT names the adapter's tensors from stand-ins
+without values, and runs its own `merge` on a copy of one layer at a time.
+"""
 
 import copy
 import json
@@ -22,11 +26,11 @@ from scale_bema.sharding.assembly import checked_cast
 from scale_bema.sharding.names import first_names, named_tensors, plain_name
 from scale_bema.sharding.shard import LazyShard, TensorSpec
 
-# JOINED export.adapter_files:
-# What PEFT would save of a model with an adapter: which tensors, their names, and the config.
-
 DIFFUSERS_LORA = "pytorch_lora_weights.safetensors"
 _PEFT_PREFIX = "base_model.model."
+
+
+_MERGED_TYPES = ("LORA", "ADALORA", "IA3", "LOHA", "LOKR", "VERA")
 
 
 def active_adapter(model: Any) -> str:
@@ -60,63 +64,6 @@ def file_names(model: Any, trained: Collection[str]) -> dict[str, str]:
             names[key] = key
     prefix = "" if isinstance(model, PeftModel) else _PEFT_PREFIX
     return {prefix + name: first[id(tensors[key])] for key, name in names.items()}
-
-
-def write_config(model: Any, folder: Path) -> None:
-    config = _saved_config(model, active_adapter(model))
-    config.inference_mode = True
-    mapping = None
-    if config.task_type is None:  # then AutoPeftModel needs to be told the class
-        cls = original_class(base_model(model))
-        mapping = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
-    config.save_pretrained(folder, auto_mapping_dict=mapping)
-    if hasattr(model, "create_or_update_model_card") and not (folder / "README.md").exists():
-        model.create_or_update_model_card(folder)
-    if adds_stop_tokens(model):
-        own_generation_config(base_model(model)).to_json_file(folder / "generation_config.json")
-
-
-def adds_stop_tokens(model: Any) -> bool:
-    """Whether a PEFT model stops generating at tokens at which its published base does not.
-
-    Transformers and PEFT load an adapter with the base's generation config, even if it has its own.
-    """
-    generation = own_generation_config(base_model(model))
-    if generation is None or not getattr(model, "peft_config", None):
-        return False
-    folder = local_folder(model.peft_config[active_adapter(model)].base_model_name_or_path)
-    if folder is None:
-        return False
-    base = settings_in(folder / "generation_config.json") or settings_in(folder / "config.json")
-    return not {*token_ids(generation.eos_token_id)} <= {*token_ids(base.get("eos_token_id"))}
-
-
-def copy_for_diffusers(folder: Path) -> None:
-    """Write the adapter in `folder` again as `save_lora_adapter` would, with its config inside."""
-    from safetensors.torch import load_file, save_file
-
-    tensors = load_file(folder / "adapter_model.safetensors")
-    config = settings_in(folder / "adapter_config.json") | {"inference_mode": False}
-    save_file(
-        {name.removeprefix(_PEFT_PREFIX): tensor for name, tensor in tensors.items()},
-        folder / DIFFUSERS_LORA,
-        {"format": "pt", "lora_adapter_metadata": json.dumps(config)},
-    )
-    # safetensors lets only the owner read its file.
-    shutil.copymode(folder / "adapter_config.json", folder / DIFFUSERS_LORA)
-
-
-def _saved_config(model: Any, adapter: str) -> Any:
-    """AdaLoRA's pruned ranks are zero in the live weights but not in an average, so all are kept.
-
-    An adapter that was loaded already pruned has smaller tensors, and needs its pattern.
-    """
-    config = copy.deepcopy(model.peft_config[adapter])
-    if config.peft_type == "ADALORA":
-        layers = (layer for layer in model.modules() if adapter in layer._modules.get("lora_E", ()))
-        if all(layer.r[adapter] == config.init_r for layer in layers):
-            config.rank_pattern = None
-    return config
 
 
 def _saved_by_peft(model: Any, adapter: str, tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
@@ -165,17 +112,68 @@ def _vocabulary_was_resized(model: Any, base: str | None) -> bool:
     return len(sizes) > 1
 
 
-# JOINED export.merging:
-# Merging an adapter into its base model: PEFT's own `merge`, on a copy of one layer at a time.
+def write_config(model: Any, folder: Path) -> None:
+    config = _saved_config(model, active_adapter(model))
+    config.inference_mode = True
+    mapping = None
+    if config.task_type is None:  # then AutoPeftModel needs to be told the class
+        cls = original_class(base_model(model))
+        mapping = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
+    config.save_pretrained(folder, auto_mapping_dict=mapping)
+    if hasattr(model, "create_or_update_model_card") and not (folder / "README.md").exists():
+        model.create_or_update_model_card(folder)
+    if adds_stop_tokens(model):
+        own_generation_config(base_model(model)).to_json_file(folder / "generation_config.json")
 
-_MERGED_TYPES = ("LORA", "ADALORA", "IA3", "LOHA", "LOKR", "VERA")
+
+def _saved_config(model: Any, adapter: str) -> Any:
+    """AdaLoRA's pruned ranks are zero in the live weights but not in an average, so all are kept.
+
+    An adapter that was loaded already pruned has smaller tensors, and needs its pattern.
+    """
+    config = copy.deepcopy(model.peft_config[adapter])
+    if config.peft_type == "ADALORA":
+        layers = (layer for layer in model.modules() if adapter in layer._modules.get("lora_E", ()))
+        if all(layer.r[adapter] == config.init_r for layer in layers):
+            config.rank_pattern = None
+    return config
+
+
+def adds_stop_tokens(model: Any) -> bool:
+    """Whether a PEFT model stops generating at tokens at which its published base does not.
+
+    Transformers and PEFT load an adapter with the base's generation config, even if it has its own.
+    """
+    generation = own_generation_config(base_model(model))
+    if generation is None or not getattr(model, "peft_config", None):
+        return False
+    folder = local_folder(model.peft_config[active_adapter(model)].base_model_name_or_path)
+    if folder is None:
+        return False
+    base = settings_in(folder / "generation_config.json") or settings_in(folder / "config.json")
+    return not {*token_ids(generation.eos_token_id)} <= {*token_ids(base.get("eos_token_id"))}
+
+
+def copy_for_diffusers(folder: Path) -> None:
+    """Write the adapter in `folder` again as `save_lora_adapter` would, with its config inside."""
+    from safetensors.torch import load_file, save_file
+
+    tensors = load_file(folder / "adapter_model.safetensors")
+    config = settings_in(folder / "adapter_config.json") | {"inference_mode": False}
+    save_file(
+        {name.removeprefix(_PEFT_PREFIX): tensor for name, tensor in tensors.items()},
+        folder / DIFFUSERS_LORA,
+        {"format": "pt", "lora_adapter_metadata": json.dumps(config)},
+    )
+    # safetensors lets only the owner read its file.
+    shutil.copymode(folder / "adapter_config.json", folder / DIFFUSERS_LORA)
 
 
 class Merge:
     """How the tensors of a PEFT model become those of its base model."""
 
     def __init__(self, model: Any) -> None:
-        _check(model)
+        _check_mergeable(model)
         self.base = base_model(model)
         self._first = {key: keys[0] for keys in aliases(named_tensors(model)) for key in keys}
         self._layers: dict[str, nn.Module] = {}
@@ -188,7 +186,7 @@ class Merge:
         self._sources: dict[str, tuple[str, str | None]] = {}
         """For each name in the base model: its key in `model`, and the layer that changes it."""
         for key in self._first:
-            prefix, name = _split(key)
+            prefix, name = _split_key(key)
             if prefix in self._kept:
                 new_prefix, layer = self._kept[prefix]
                 self._sources[new_prefix + name] = key, layer
@@ -253,7 +251,7 @@ class Merge:
 
         whole = {key: values[first] for key, first in self._first.items() if key.startswith(prefix)}
         device = next(iter(values.values())).device
-        layer = _copy(self._layers[prefix], prefix, whole, device)
+        layer = _copy_with(self._layers[prefix], prefix, whole, device)
         try:
             with torch.autocast(device.type, enabled=False):
                 # Adapters on several parameters of one module, such as experts, are nested.
@@ -269,43 +267,7 @@ class Merge:
         return merged
 
 
-def _copy(
-    module: nn.Module, prefix: str, whole: Mapping[str, torch.Tensor], device: torch.device
-) -> nn.Module:
-    """`module` with the `whole` tensors. A deep copy would follow its hooks into the engine."""
-    module = _unwrapped(module)
-    twin: nn.Module = object.__new__(original_class(module))
-    for name, value in vars(module).items():
-        vars(twin)[name] = copy.copy(value) if type(value) in (list, dict) else value
-    twin._parameters = dict.fromkeys(module._parameters)
-    twin._buffers = {n: b if b is None else b.to(device) for n, b in module._buffers.items()}
-    for key, tensor in whole.items():
-        owner, name = _split(key)
-        if owner == prefix and name in twin._buffers:
-            twin._buffers[name] = tensor
-        elif owner == prefix:
-            vars(twin).pop(name, None)  # FSDP1 keeps a view of its flat parameter there
-            twin._parameters[name] = nn.Parameter(tensor, requires_grad=False)
-    twin._modules = {
-        name: None if child is None else _copy(child, f"{prefix}{name}.", whole, device)
-        for name, child in module._modules.items()
-    }
-    return twin
-
-
-def _unwrapped(module: nn.Module) -> Any:
-    """The module inside wrappers that add no level to its keys, as activation checkpointing's."""
-    inner = (child for name, child in module.named_children() if not plain_name(name))
-    return next(map(_unwrapped, inner), module)
-
-
-def _split(key: str) -> tuple[str, str]:
-    """The prefix of a tensor's module, and its name there."""
-    path, dot, name = key.rpartition(".")
-    return path + dot, name
-
-
-def _check(model: Any) -> None:
+def _check_mergeable(model: Any) -> None:
     if not getattr(model, "peft_config", None):
         raise InputError(
             "merge_adapter=True, but the trained model has no PEFT adapter of its own. If it only "
@@ -336,3 +298,40 @@ def _check_layer(layer: Any, name: str) -> None:
         )
     if isinstance(layer.get_base_layer(), nn.MultiheadAttention):
         raise UnsupportedError(f"The adapter on {name}, a MultiheadAttention, cannot be merged.")
+
+
+def _copy_with(
+    module: nn.Module, prefix: str, whole: Mapping[str, torch.Tensor], device: torch.device
+) -> nn.Module:
+    """`module` with the `whole` tensors. A deep copy would follow its hooks into the engine."""
+    module = _unwrapped(module)
+    # A shallow copy, whose parameters, buffers and children are then replaced.
+    twin: nn.Module = object.__new__(original_class(module))
+    for name, value in vars(module).items():
+        vars(twin)[name] = copy.copy(value) if type(value) in (list, dict) else value
+    twin._parameters = dict.fromkeys(module._parameters)
+    twin._buffers = {n: b if b is None else b.to(device) for n, b in module._buffers.items()}
+    for key, tensor in whole.items():
+        owner, name = _split_key(key)
+        if owner == prefix and name in twin._buffers:
+            twin._buffers[name] = tensor
+        elif owner == prefix:
+            vars(twin).pop(name, None)  # FSDP1 keeps a view of its flat parameter there
+            twin._parameters[name] = nn.Parameter(tensor, requires_grad=False)
+    twin._modules = {
+        name: None if child is None else _copy_with(child, f"{prefix}{name}.", whole, device)
+        for name, child in module._modules.items()
+    }
+    return twin
+
+
+def _unwrapped(module: nn.Module) -> Any:
+    """The module inside wrappers that add no level to its keys, as activation checkpointing's."""
+    inner = (child for name, child in module.named_children() if not plain_name(name))
+    return next(map(_unwrapped, inner), module)
+
+
+def _split_key(key: str) -> tuple[str, str]:
+    """The prefix of a tensor's module, and its name there."""
+    path, dot, name = key.rpartition(".")
+    return path + dot, name

@@ -1,4 +1,7 @@
-"""What `bema.export` reads from the model, as JSON. A state keeps it for `scale-bema export`."""
+"""How to export a model, as JSON.
+
+A saved state keeps this plan, so that `scale-bema export` can do without the model.
+"""
 
 import json
 import tempfile
@@ -16,7 +19,7 @@ from scale_bema.errors import ScaleBemaError, UnsupportedError
 from scale_bema.export import source_files
 from scale_bema.export.libraries import check_loadable, meta_model
 from scale_bema.export.model_format import ADAPTER, MODEL, own_format
-from scale_bema.export.tensors import Tensors, aliases, live_spec, placeholders, specs_of
+from scale_bema.export.tensors import Tensors, aliases, placeholders_of, specs_of
 from scale_bema.export.writer import main_dtype
 from scale_bema.sharding.adapter import Adapter
 from scale_bema.sharding.names import first_names, named_tensors
@@ -65,7 +68,7 @@ class ExportPlan:
 
 
 _latest: WeakKeyDictionary[Adapter, tuple[object, ExportPlan]] = WeakKeyDictionary()
-"""Each model's plan, after what it was made from. A new one builds the model's class again."""
+"""Each model's newest plan and its inputs. Planning builds the model's class, which is slow."""
 
 
 def plan_for(adapter: Adapter) -> ExportPlan:
@@ -87,11 +90,13 @@ def _plan(model: Any, trained: Collection[str]) -> ExportPlan:
     model_format = own_format(model, trained)
     tensors = named_tensors(model) if isinstance(model, nn.Module) else {}
     firsts = first_names(tensors)
-    before = placeholders({key: live_spec(tensor) for key, tensor in firsts.items()})
+    before = placeholders_of(firsts)
+    # A tensor that is only renamed keeps its `read`. Any other result is listed under None.
     keys, names = {id(tensor.read): key for key, tensor in before.items()}, defaultdict(list)
     for name, tensor in model_format.convert(before).items():
         names[keys.get(id(tensor.read))].append(name)
     rearranges = None in names
+
     with tempfile.TemporaryDirectory() as folder:
         model_format.write_extras(Path(folder), main_dtype(specs_of(before).values()))
         source_files.drop_credentials(Path(folder))

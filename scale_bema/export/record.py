@@ -29,6 +29,7 @@ class ExportRecord:
     coverage: float | None = None
     """For another γ than the run kept: the share of its window that the checkpoints gave."""
     run: str | None = None
+    """The run's random id, which it keeps through resumes."""
     verdict: dict[str, Any] | None = None
     """At the end of a run: how these weights were chosen, and what they gained."""
 
@@ -48,8 +49,8 @@ class ExportRecord:
             stated |= {"average": self.average, "bema": self.bema.as_json()}
         return {"version": 1, **stated}
 
-    def replacing(self, export: Path) -> dict[str, Any]:
-        """As JSON. The same weights written again, as in another dtype, keep their verdict."""
+    def as_json_over(self, export: Path) -> dict[str, Any]:
+        """For replacing `export`. If that held the same weights, they keep their verdict."""
         record, before = self.as_json(), read_record(export)
         same = which_weights(record) == which_weights(before) and self.run == before.get("run")
         kept = {"verdict": before["verdict"]} if same and "verdict" in before else {}
@@ -57,6 +58,7 @@ class ExportRecord:
 
 
 def which_weights(record: dict[str, Any]) -> list[Any]:
+    """What is equal in the records of two exports of one run if they hold the same weights."""
     return [record.get(key) for key in ("step", "weights", "mix", "alpha", "shrink", "average")]
 
 

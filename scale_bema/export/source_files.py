@@ -2,7 +2,10 @@
 
 Transformers 5 saves fewer files than a published model has, and converters, slow tokenizers and
 processors read the others. None is copied in a form that contradicts the exported tokenizer.
-The patterns are narrow, because the owner's notes and scripts may lie in the same folder.
+
+An export is what gets shared, and the owner's notes and scripts may lie in the same folder. So the
+patterns are narrow, the only code is what the configs name and what that imports, and no secret
+goes along.
 """
 
 import filecmp
@@ -23,82 +26,16 @@ from scale_bema.provenance.randomness import has_random_part
 from scale_bema.provenance.rules import is_code, syntax_of
 from scale_bema.provenance.secrets import find_secrets, is_password_name, redact
 
-# JOINED export.model_code:
-# The code that a model folder needs: what its configs name, and what that imports in turn.
-#
-# An export is what gets shared, so no other script goes into it, and no code that holds a secret.
-
-_GENERATE = ("custom_generate/generate.py", "custom_generate/requirements.txt")
-# A class in another repository is written `owner/name--module.Class`, and is fetched from there.
-_OWN_CLASS = re.compile(r"(?!.*--)(\w[\w/-]*)\.\w+")
-_RELATIVE_IMPORT = re.compile(r"(?m)^[ \t]*from\s+\.(\w[\w.]*)?\s+import\s+(\([^()]*|.*)")
-# A tokenizer's class names its own files, as in `{"vocab_file": "words.txt"}`.
-_VOCABULARY_NAME = re.compile(r"""(?:vocab|merges)_file["']:\s*["'](\w[\w.-]*)(?<!\.json)["']""")
-
-
-def needed_code(folder: Path, source: Path | None = None) -> dict[str, Path]:
-    """Each file that the model in `folder` needs, and where it is: there, or else in `source`."""
-    names = [name for file in folder.glob("*config.json") for name in _named(settings_in(file))]
-    if (folder / "config.json").exists():
-        names += _GENERATE
-    found: dict[str, Path] = {}
-    while names:
-        name = names.pop()
-        places = [home / name for home in (folder, source) if home and (home / name).is_file()]
-        if places and name not in found:
-            found[name] = places[0]
-            names += [(Path(name).parent / other).as_posix() for other in _imported(places[0])]
-    return found
-
-
-def copy(source: Path | None, folder: Path) -> None:
-    """Add the code that `folder` lacks. Raises if any that it needs holds a secret."""
-    for name, path in sorted(needed_code(folder, source).items()):
-        code = path.read_bytes() if path.suffix == ".py" or name in _GENERATE else b""
-        if code and (secrets := find_secrets(code, "code")):
-            line = code.count(b"\n", 0, secrets[0].start) + 1
-            raise InputError(
-                f"The model's code {name} would be exported with a secret in line {line} "
-                f"({secrets[0].rule}). Remove it from the original, or if it is none, end that "
-                "line with `# pragma: allowlist secret`."
-            )
-        if path != folder / name:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, folder / name)
-
-
-def _named(settings: Any, is_code: bool = False) -> Iterator[str]:
-    """The modules under `auto_map` and `custom_pipelines`, also in a part's own settings."""
-    if isinstance(settings, dict):
-        for key, value in settings.items():
-            yield from _named(value, is_code or key in ("auto_map", "custom_pipelines"))
-    elif isinstance(settings, list):
-        for value in settings:
-            yield from _named(value, is_code)
-    elif is_code and (own := _OWN_CLASS.fullmatch(str(settings))):
-        yield f"{own[1]}.py"
-
-
-def _imported(file: Path) -> Iterator[str]:
-    """Transformers gives a model's code only its relative imports, and finds them by pattern."""
-    code = file.read_text("utf-8", "replace") if file.suffix == ".py" else ""
-    yield from _VOCABULARY_NAME.findall(code)
-    for module, names in _RELATIVE_IMPORT.findall(code):
-        for each in [module] if module else re.findall(r"\w+", re.sub("#.*", "", names)):
-            yield from (each.replace(".", "/") + end for end in (".py", "/__init__.py"))
-
-
-# JOINED export.source_files:
-# The files that an export takes over from the folder that its model was loaded from.
-#
-# Transformers 5 saves fewer files than a published model has, and converters, slow tokenizers and
-# processors read the others. None is copied in a form that contradicts the exported tokenizer.
-# The patterns are narrow, because the owner's notes and scripts may lie in the same folder.
-
+CONFIGS = ("config.json", "generation_config.json", "adapter_config.json")
 TEMPLATE_FOLDER = "additional_chat_templates"
 
-# Patterns for names in lower case.
-_SAVED = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", TEMPLATE_FOLDER)
+# Patterns for file names in lower case. The first are what Transformers 5 saves of a tokenizer.
+_SAVED_TOKENIZER = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    TEMPLATE_FOLDER,
+)
 _VOCABULARY = (
     *("tokenizer.model.v*[0-9]", "tokenizer.*.json", "vocab.txt", "vocab.bpe", "vocab-???.json"),
     *("*vocab.json", "merges.txt", "*.model", "*.spm", "*.tiktoken", "*.tokenizer"),
@@ -116,13 +53,22 @@ _LICENCE_TITLE = re.compile(
     r"(?i:licen[cs]es?|notices?|copying|policy)[\d_.v-]*$|LICEN|NOTICE|COPYING|POLICY"
 )
 _DOCUMENTS = (".txt", ".md", ".rst", ".pdf", ".html", ".docx")
-_CONFIGS = ("config.json", "generation_config.json", "adapter_config.json")
 
-_FETCHED = (*_SAVED, *_VOCABULARY, *_PROCESSOR, *_LICENCES, "*.py")
+_FETCHED = (*_SAVED_TOKENIZER, *_VOCABULARY, *_PROCESSOR, *_LICENCES, "*.py")
 HUB_PATTERNS = [case(pattern) for pattern in _FETCHED for case in (str.lower, str.upper)]
+"""What to download of a model on the Hub, besides its config and weights."""
 
 
-def write_for(model: Any, tokenizer: Any, folder: Path) -> None:
+# The code that Transformers looks for without a config naming it.
+_GENERATE = ("custom_generate/generate.py", "custom_generate/requirements.txt")
+# A class in another repository is written `owner/name--module.Class`, and is fetched from there.
+_OWN_CLASS = re.compile(r"(?!.*--)(\w[\w/-]*)\.\w+")
+_RELATIVE_IMPORT = re.compile(r"(?m)^[ \t]*from\s+\.(\w[\w.]*)?\s+import\s+(\([^()]*|.*)")
+# A tokenizer's class names its own files, as in `{"vocab_file": "words.txt"}`.
+_VOCABULARY_NAME = re.compile(r"""(?:vocab|merges)_file["']:\s*["'](\w[\w.-]*)(?<!\.json)["']""")
+
+
+def write_source_files(model: Any, tokenizer: Any, folder: Path) -> None:
     """Add `tokenizer`, or else the source's, and the source's other files."""
     config = getattr(model, "config", None)
     name = getattr(config, "_name_or_path", None)
@@ -133,7 +79,25 @@ def write_for(model: Any, tokenizer: Any, folder: Path) -> None:
         origin = local_folder(getattr(inner, "name_or_path", None))
     if origin and origin != source:
         copy_tokenizer(origin, folder, is_origin=True)
-    complete(folder, source, is_origin=origin == source)
+    complete_folder(folder, source, is_origin=origin == source)
+
+
+def complete_folder(folder: Path, source: Path | None, *, is_origin: bool = False) -> None:
+    """Finish a folder that Transformers 5 wrote: add what it lacks, and what version 4 reads.
+
+    `is_origin` is as in `copy_tokenizer`.
+    """
+    if source is not None:
+        copy_tokenizer(source, folder, is_origin=is_origin)
+        _copy_missing(
+            (path for path in _processor_and_licences(source) if path.name not in _SAVED_TOKENIZER),
+            folder,
+        )
+        _update_processor(source, folder)
+        _drop_unneeded_scripts(source, folder)
+    _copy_code(source, folder)
+    config_files.add_version4_settings(folder)
+    drop_credentials(folder)
 
 
 def copy_model_files(source: Path, folder: Path, extras: Iterable[Path] = ()) -> None:
@@ -141,49 +105,12 @@ def copy_model_files(source: Path, folder: Path, extras: Iterable[Path] = ()) ->
 
     Of the `extras`, which are other files in `source`, scripts and secrets stay behind.
     """
-    own = [*_matching(source, _CONFIGS), *tokenizer_files(source), *_others(source)]
+    own = [*_matching(source, CONFIGS), *tokenizer_files(source), *_processor_and_licences(source)]
     own += needed_code(source).values()
     harmless = [p for p in extras if p not in own and not is_code(p.name) and _has_no_secret(p)]
     for path in (*own, *harmless):
         _copy(path, folder / path.relative_to(source))
-    _drop_strays(source, folder)
-
-
-def complete(folder: Path, source: Path | None, *, is_origin: bool = False) -> None:
-    """Finish a folder that Transformers 5 wrote: add what it lacks, and what version 4 reads."""
-    if source is not None:
-        copy_tokenizer(source, folder, is_origin=is_origin)
-        _copy_missing((path for path in _others(source) if path.name not in _SAVED), folder)
-        _update_processor(source, folder)
-        _drop_strays(source, folder)
-    copy(source, folder)
-    config_files.amend(folder)
-    drop_credentials(folder)
-
-
-def drop_credentials(folder: Path) -> None:
-    """Transformers saves the arguments that it was loaded with, which may include a Hub token."""
-    for path in _matching(folder, (*_CONFIGS, "tokenizer_config.json", "*processor_config.json")):
-        with edited(path) as settings:
-            dropped = [*_pop_credentials(settings)]
-        # Transformers 5 makes a special token of any setting whose name ends in `_token`.
-        added = settings_in(folder / "tokenizer.json").get("added_tokens", ()) if dropped else ()
-        if any(_text(token) in dropped for token in added):
-            raise InputError(
-                "The tokenizer would be exported with a credential in its vocabulary. Remove "
-                "`use_auth_token` and its like from the original tokenizer_config.json."
-            )
-
-
-def _pop_credentials(settings: dict[str, Any]) -> Iterator[str]:
-    for name, value in [*settings.items()]:
-        if isinstance(value, dict):
-            yield from _pop_credentials(value)
-        elif isinstance(value, str):
-            # Special tokens have such names too, so the value must be random.
-            is_key = name.lower().endswith(("token", "key", "secret")) and has_random_part(value)
-            if (is_key or is_password_name(name)) and redact({name: value}) != {name: value}:
-                yield settings.pop(name)
+    _drop_unneeded_scripts(source, folder)
 
 
 def local_folder(name: object, revision: str | None = None) -> Path | None:
@@ -202,7 +129,7 @@ def local_folder(name: object, revision: str | None = None) -> Path | None:
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
-    return _matching(folder, _SAVED + _VOCABULARY)
+    return _matching(folder, _SAVED_TOKENIZER + _VOCABULARY)
 
 
 def copy_tokenizer(source: Path, folder: Path, *, is_origin: bool = False) -> None:
@@ -210,47 +137,48 @@ def copy_tokenizer(source: Path, folder: Path, *, is_origin: bool = False) -> No
 
     `is_origin` says that it was loaded from `source`, for when the files cannot be compared.
     """
-    if not any((folder / name).exists() for name in _SAVED):
+    if not any((folder / name).exists() for name in _SAVED_TOKENIZER):
         _copy_missing(tokenizer_files(source), folder)
         return
     theirs, ours = _vocabulary(source), _vocabulary(folder)
-    if not (theirs.items() <= ours.items() if theirs and ours else is_origin):
+    is_same_tokenizer = theirs.items() <= ours.items() if theirs and ours else is_origin
+    if not is_same_tokenizer:
         return
-    _copy_missing((p for p in _matching(source, _VOCABULARY) if p.name not in _SAVED), folder)
+    _copy_missing(
+        (p for p in _matching(source, _VOCABULARY) if p.name not in _SAVED_TOKENIZER), folder
+    )
     config_files.restore_tokenizer_keys(source, folder)
     # Loaders let this file overrule tokenizer_config.json.
-    saved = config_files.tokenizer_settings(settings_in(folder / "tokenizer_config.json"))
+    saved = config_files.version4_tokenizer_settings(settings_in(folder / "tokenizer_config.json"))
     with edited(folder / "special_tokens_map.json") as tokens:
-        for role in [role for role in tokens if _text(tokens[role]) != _text(saved.get(role))]:
+        for role in [
+            role for role in tokens if _token_text(tokens[role]) != _token_text(saved.get(role))
+        ]:
             del tokens[role]
             if saved.get(role):
                 tokens[role] = saved[role]
 
 
-def _others(source: Path) -> list[Path]:
+def _vocabulary(folder: Path) -> dict[str, int]:
+    vocabulary = settings_in(folder / "tokenizer.json").get("model", {}).get("vocab", {})
+    if isinstance(vocabulary, list):  # Unigram's pairs of a token and its score
+        return {token: number for number, (token, _) in enumerate(vocabulary)}
+    return vocabulary
+
+
+def _token_text(token: object) -> object:
+    """A special token, or a list of them, without its options."""
+    if isinstance(token, list):
+        return sorted(map(str, map(_token_text, token))) or None
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _processor_and_licences(source: Path) -> list[Path]:
     """A processor's files and the licences. A product's licence key may have a licence's name."""
     named = [path for path in _matching(source, _LICENCES) if _LICENCE_TITLE.search(path.stem)]
     # `LICENSE.MIT` and `LICENSE-2.0` have no real suffix.
     documents = [path for path in named if path.suffix in _DOCUMENTS or not path.suffix.islower()]
     return [*_matching(source, _PROCESSOR), *filter(_has_no_secret, documents)]
-
-
-def _has_no_secret(path: Path) -> bool:
-    data = path.read_bytes()
-    if found := find_secrets(data, syntax_of(path.name, data)):
-        warnings.warn(f"{path} is not exported: it seems to hold a secret.", stacklevel=2)
-    return not found
-
-
-def _drop_strays(source: Path, folder: Path) -> None:
-    """An export keeps the files of the one that it replaces, which may have every script."""
-    if (source / EXPORT_RECORD).exists():  # It may be the one that is replaced.
-        return
-    needed = {*needed_code(folder, source), *(p.name for p in tokenizer_files(source))}
-    for path in _matching(source, ("*.py", "tokenizer*", "vocab*")):
-        copy = folder / path.name
-        if path.name not in needed and copy.is_file() and filecmp.cmp(path, copy, shallow=False):
-            copy.unlink()
 
 
 def _update_processor(source: Path, folder: Path) -> None:
@@ -274,18 +202,103 @@ def _template(folder: Path) -> object:
     return settings_in(folder / "tokenizer_config.json").get("chat_template")
 
 
-def _text(token: object) -> object:
-    """A special token, or a list of them, without its options."""
-    if isinstance(token, list):
-        return sorted(map(str, map(_text, token))) or None
-    return token.get("content") if isinstance(token, dict) else token
+def needed_code(folder: Path, source: Path | None = None) -> dict[str, Path]:
+    """Each file that the model in `folder` needs, and where it is: there, or else in `source`."""
+    names = [
+        name for file in folder.glob("*config.json") for name in _named_modules(settings_in(file))
+    ]
+    if (folder / "config.json").exists():
+        names += _GENERATE
+    found: dict[str, Path] = {}
+    while names:
+        name = names.pop()
+        places = [home / name for home in (folder, source) if home and (home / name).is_file()]
+        if places and name not in found:
+            found[name] = places[0]
+            names += [
+                (Path(name).parent / other).as_posix() for other in _imported_files(places[0])
+            ]
+    return found
 
 
-def _vocabulary(folder: Path) -> dict[str, int]:
-    vocabulary = settings_in(folder / "tokenizer.json").get("model", {}).get("vocab", {})
-    if isinstance(vocabulary, list):  # Unigram's pairs of a token and its score
-        return {token: number for number, (token, _) in enumerate(vocabulary)}
-    return vocabulary
+def _named_modules(settings: Any, names_code: bool = False) -> Iterator[str]:
+    """The modules under `auto_map` and `custom_pipelines`, also in a part's own settings."""
+    if isinstance(settings, dict):
+        for key, value in settings.items():
+            yield from _named_modules(value, names_code or key in ("auto_map", "custom_pipelines"))
+    elif isinstance(settings, list):
+        for value in settings:
+            yield from _named_modules(value, names_code)
+    elif names_code and (own := _OWN_CLASS.fullmatch(str(settings))):
+        yield f"{own[1]}.py"
+
+
+def _imported_files(file: Path) -> Iterator[str]:
+    """Transformers gives a model's code only its relative imports, and finds them by pattern."""
+    code = file.read_text("utf-8", "replace") if file.suffix == ".py" else ""
+    yield from _VOCABULARY_NAME.findall(code)
+    for module, names in _RELATIVE_IMPORT.findall(code):
+        for each in [module] if module else re.findall(r"\w+", re.sub("#.*", "", names)):
+            yield from (each.replace(".", "/") + end for end in (".py", "/__init__.py"))
+
+
+def _copy_code(source: Path | None, folder: Path) -> None:
+    """Add the code that `folder` lacks. Raises if any that it needs holds a secret."""
+    for name, path in sorted(needed_code(folder, source).items()):
+        code = path.read_bytes() if path.suffix == ".py" or name in _GENERATE else b""
+        if code and (secrets := find_secrets(code, "code")):
+            line = code.count(b"\n", 0, secrets[0].start) + 1
+            raise InputError(
+                f"The model's code {name} would be exported with a secret in line {line} "
+                f"({secrets[0].rule}). Remove it from the original, or if it is none, end that "
+                "line with `# pragma: allowlist secret`."
+            )
+        if path != folder / name:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, folder / name)
+
+
+def _drop_unneeded_scripts(source: Path, folder: Path) -> None:
+    """Earlier releases copied every script of `source`, and an export inherits their files."""
+    if (source / EXPORT_RECORD).exists():  # `source` may be the export that is being replaced
+        return
+    needed = {*needed_code(folder, source), *(p.name for p in tokenizer_files(source))}
+    for path in _matching(source, ("*.py", "tokenizer*", "vocab*")):
+        copy = folder / path.name
+        if path.name not in needed and copy.is_file() and filecmp.cmp(path, copy, shallow=False):
+            copy.unlink()
+
+
+def drop_credentials(folder: Path) -> None:
+    """Transformers saves the arguments that it was loaded with, which may include a Hub token."""
+    for path in _matching(folder, (*CONFIGS, "tokenizer_config.json", "*processor_config.json")):
+        with edited(path) as settings:
+            dropped = [*_pop_credentials(settings)]
+        # Transformers 5 makes a special token of any setting whose name ends in `_token`.
+        added = settings_in(folder / "tokenizer.json").get("added_tokens", ()) if dropped else ()
+        if any(_token_text(token) in dropped for token in added):
+            raise InputError(
+                "The tokenizer would be exported with a credential in its vocabulary. Remove "
+                "`use_auth_token` and its like from the original tokenizer_config.json."
+            )
+
+
+def _pop_credentials(settings: dict[str, Any]) -> Iterator[str]:
+    for name, value in [*settings.items()]:
+        if isinstance(value, dict):
+            yield from _pop_credentials(value)
+        elif isinstance(value, str):
+            # Special tokens have such names too, so the value must be random.
+            is_key = name.lower().endswith(("token", "key", "secret")) and has_random_part(value)
+            if (is_key or is_password_name(name)) and redact({name: value}) != {name: value}:
+                yield settings.pop(name)
+
+
+def _has_no_secret(path: Path) -> bool:
+    data = path.read_bytes()
+    if found := find_secrets(data, syntax_of(path.name, data)):
+        warnings.warn(f"{path} is not exported: it seems to hold a secret.", stacklevel=2)
+    return not found
 
 
 def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:

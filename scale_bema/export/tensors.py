@@ -23,6 +23,17 @@ Tensors = dict[str, LazyShard]
 """By name. Each covers its whole tensor."""
 
 
+def lazy(key: str, spec: TensorSpec, read: Callable[[Region], torch.Tensor]) -> LazyShard:
+    return LazyShard(Shard.whole(key, spec.shape), spec.dtype, read)
+
+
+def read_by(
+    read: Callable[[str, Region], torch.Tensor], specs: Mapping[str, TensorSpec]
+) -> Tensors:
+    """The tensors whose values `read(key, region)` gives, under their names in files."""
+    return {plain_name(k): lazy(plain_name(k), spec, partial(read, k)) for k, spec in specs.items()}
+
+
 def all_gathered(pieces: Iterable[LazyShard], action: str) -> Tensors:
     """The tensors that all ranks' owned `pieces` make up. This and each read are collectives."""
     mine, specs = assembly.owned_pieces(pieces)
@@ -38,15 +49,21 @@ def all_gathered(pieces: Iterable[LazyShard], action: str) -> Tensors:
     return read_by(read, specs)
 
 
-def read_by(
-    read: Callable[[str, Region], torch.Tensor], specs: Mapping[str, TensorSpec]
-) -> Tensors:
-    """The tensors whose values `read(key, region)` gives, under their names in files."""
-    return {plain_name(k): lazy(plain_name(k), spec, partial(read, k)) for k, spec in specs.items()}
+def spec_of(tensor: LazyShard) -> TensorSpec:
+    return TensorSpec(tensor.shard.shape, tensor.dtype)
 
 
-def lazy(key: str, spec: TensorSpec, read: Callable[[Region], torch.Tensor]) -> LazyShard:
-    return LazyShard(Shard.whole(key, spec.shape), spec.dtype, read)
+def specs_of(tensors: Tensors) -> dict[str, TensorSpec]:
+    return {name: spec_of(tensor) for name, tensor in tensors.items()}
+
+
+def live_spec(tensor: torch.Tensor) -> TensorSpec:
+    """The whole of a model's own tensor, whose shape ZeRO-3 keeps in `ds_shape`."""
+    return TensorSpec(tuple(getattr(tensor, "ds_shape", tensor.shape)), tensor.dtype)
+
+
+def metas(specs: Mapping[str, TensorSpec]) -> dict[str, torch.Tensor]:
+    return {key: torch.empty(s.shape, dtype=s.dtype, device="meta") for key, s in specs.items()}
 
 
 def placeholders(specs: Mapping[str, TensorSpec]) -> Tensors:
@@ -55,12 +72,17 @@ def placeholders(specs: Mapping[str, TensorSpec]) -> Tensors:
     return {plain_name(key): LazyShard.of(Shard.whole(key, t.shape), t) for key, t in stand_ins}
 
 
-def spec_of(tensor: LazyShard) -> TensorSpec:
-    return TensorSpec(tensor.shard.shape, tensor.dtype)
+def placeholders_of(tensors: Mapping[str, torch.Tensor]) -> Tensors:
+    """The `placeholders` of a model's own tensors."""
+    return placeholders({key: live_spec(tensor) for key, tensor in tensors.items()})
 
 
-def specs_of(tensors: Tensors) -> dict[str, TensorSpec]:
-    return {name: spec_of(tensor) for name, tensor in tensors.items()}
+def aliases(tensors: Mapping[str, object]) -> list[Sequence[str]]:
+    """The names of each tensor: several if it is tied."""
+    names = defaultdict(list)
+    for name, tensor in tensors.items():
+        names[id(tensor)].append(name)
+    return [*names.values()]
 
 
 def blocks(tensor: LazyShard) -> list[Region]:
@@ -89,32 +111,11 @@ def first_row(tensor: LazyShard) -> torch.Tensor:
     return tensor.read(rows if width is None else (*rows, slice(0, width))).flatten().float()
 
 
-def start_alike(one: LazyShard, other: LazyShard) -> bool:
-    return one.shard.shape == other.shard.shape and torch.equal(first_row(one), first_row(other))
-
-
-@dataclass(frozen=True)
-class DerivedRead:
-    """A tensor's `read` that draws on computations, whose other results other tensors read."""
-
-    read: Callable[[Region], torch.Tensor]
-    computations: frozenset[Hashable]
-
-    def __call__(self, region: Region) -> torch.Tensor:
-        return self.read(region)
-
-
-def computations(tensors: Iterable[LazyShard]) -> frozenset[Hashable]:
-    """The computations that reading `tensors` runs."""
-    reads = (tensor.read for tensor in tensors)
-    return frozenset().union(*(r.computations for r in reads if isinstance(r, DerivedRead)))
-
-
 class Derivations:
     """Tensors that are computed from whole others. Results are kept until they have been read."""
 
     MAX_KEPT = 3
-    """Computations whose results may be kept at once. The names of their results can alternate."""
+    """How many computations' results are kept at once. In a file, they can be interleaved."""
 
     def __init__(self) -> None:
         self._kept: dict[Hashable, Mapping[str, torch.Tensor]] = {}
@@ -125,7 +126,8 @@ class Derivations:
         compute: Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]],
         outputs: Mapping[str, TensorSpec],
     ) -> Tensors:
-        unread: dict[str, int] = {}
+        """The `outputs` of `compute(inputs)`, which runs when the first of them is read."""
+        unread: dict[str, int] = {}  # the elements of each output
 
         def read(name: str, region: Region) -> torch.Tensor:
             if compute not in self._kept:
@@ -148,8 +150,25 @@ class Derivations:
         }
 
 
+@dataclass(frozen=True)
+class DerivedRead:
+    """The `read` of a computed tensor. It names its computations, which other tensors may share."""
+
+    read: Callable[[Region], torch.Tensor]
+    computations: frozenset[Hashable]
+
+    def __call__(self, region: Region) -> torch.Tensor:
+        return self.read(region)
+
+
+def computations(tensors: Iterable[LazyShard]) -> frozenset[Hashable]:
+    """The computations that reading `tensors` runs."""
+    reads = (tensor.read for tensor in tensors)
+    return frozenset().union(*(r.computations for r in reads if isinstance(r, DerivedRead)))
+
+
 def connected(needs: Mapping[str, Iterable[Hashable]]) -> list[list[str]]:
-    """The names, in their order, in the smallest groups that have no need in common."""
+    """Group the names so that any two with a common need are together. A union-find."""
     leaders = {name: name for name in needs}
 
     def leader(name: str) -> str:
@@ -165,20 +184,3 @@ def connected(needs: Mapping[str, Iterable[Hashable]]) -> list[list[str]]:
     for name in needs:
         groups[leader(name)].append(name)
     return list(groups.values())
-
-
-def metas(specs: Mapping[str, TensorSpec]) -> dict[str, torch.Tensor]:
-    return {key: torch.empty(s.shape, dtype=s.dtype, device="meta") for key, s in specs.items()}
-
-
-def live_spec(tensor: torch.Tensor) -> TensorSpec:
-    """The whole of a model's own tensor, whose shape ZeRO-3 keeps in `ds_shape`."""
-    return TensorSpec(tuple(getattr(tensor, "ds_shape", tensor.shape)), tensor.dtype)
-
-
-def aliases(tensors: Mapping[str, object]) -> list[Sequence[str]]:
-    """The names of each tensor: several if it is tied."""
-    names = defaultdict(list)
-    for name, tensor in tensors.items():
-        names[id(tensor)].append(name)
-    return [*names.values()]

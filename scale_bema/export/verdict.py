@@ -58,10 +58,10 @@ class Verdict:
     test: Comparison | None = None
     """Of the shipped weights, or else of the `rejected` ones."""
     rejected: str | None = None
-    """If the live weights are shipped, their closest rival."""
+    """If the live weights are shipped, the best of the averages."""
 
     def lines(self, run: Path) -> list[str]:
-        """The last words of the run whose folder is `run`."""
+        """What the run in the folder `run` prints at its end."""
         lines = [f"Ship {run / self.folder}", f"It holds {self.weights} at step {self.step:,}."]
         if self.why_untuned:
             lines.append(f"Nothing was tuned: {self.why_untuned}.")

@@ -1,4 +1,7 @@
-"""Between Megatron's tensors and those of the Hugging Face model that computes the same."""
+"""Converting a checkpoint's tensors between Megatron's names and a Hugging Face model's.
+
+The mapping itself is the one that the hook exports with, `engines.megatron.hf_names`.
+"""
 
 import re
 from collections import defaultdict
@@ -16,6 +19,7 @@ from scale_bema.export.tensors import Tensors, lazy, spec_of
 from scale_bema.sharding import assembly
 from scale_bema.sharding.shard import LazyShard, Region, Shard, TensorSpec
 
+# Megatron pads the vocabulary, to a size that depends on the number of tensor-parallel ranks.
 _PADDED = re.compile(r"(.*\.)?(word_embeddings|output_layer)\.(weight|bias)")
 
 
@@ -38,7 +42,7 @@ def to_hf(config: Any, tensors: Tensors) -> Tensors:
 
 
 def from_hf(config: Any, like: Tensors, tensors: Tensors) -> Tensors:
-    """Those of Megatron's tensors `like` that `tensors` make up. Padding rows are `like`'s own."""
+    """`tensors` under the names of Megatron's tensors `like`, which also give the padding rows."""
     names, converted = HuggingFaceNames(Architecture.of(config)), {}
     for key, own in like.items():
         sources = names.sources(_whole(key, own))
@@ -52,7 +56,7 @@ def from_hf(config: Any, like: Tensors, tensors: Tensors) -> Tensors:
 
 
 def padded_like(like: Tensors, tensors: Tensors) -> Tensors:
-    """With as many rows as `like` has to pad the vocabulary, which depends on the tensor ranks."""
+    """`tensors`, with their vocabulary padded to as many rows as in `like`."""
     return tensors | {
         key: _assembled(key, TensorSpec(like[key].shard.shape, tensor.dtype), [tensor])
         for key, tensor in tensors.items()
@@ -62,7 +66,7 @@ def padded_like(like: Tensors, tensors: Tensors) -> Tensors:
 
 
 def check_args(args: Mapping[str, Any], config: Any) -> None:
-    """With one of these wrong the shapes can still fit, and the model computes something else."""
+    """Compare a run's arguments with `config`, for what changes the logits but not the shapes."""
     model, rope = Architecture.of(config), config.rope_parameters
     kind = rope["rope_type"]
     wanted = {
@@ -104,9 +108,8 @@ def _read_rows(source: LazyShard, rows: Shard, region: Region) -> torch.Tensor:
     experts = len(region) - len(rows.shape)
     wanted, *inner = region[experts:]
     first = rows.offset[0]
-    return source.read((slice(first + wanted.start, first + wanted.stop), *inner))[
-        (None,) * experts
-    ]
+    values = source.read((slice(first + wanted.start, first + wanted.stop), *inner))
+    return values[(None,) * experts]
 
 
 def _assembled(key: str, spec: TensorSpec, parts: list[LazyShard]) -> LazyShard:

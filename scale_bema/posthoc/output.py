@@ -1,22 +1,25 @@
 """The options that both commands share, and the folder that they write."""
 
 import json
-from dataclasses import dataclass
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
-from scale_bema.checkpoint import atomic
 from scale_bema.errors import CheckpointError, InputError
 from scale_bema.export.config_files import edited
+from scale_bema.export.earlier_outputs import replacing
 from scale_bema.export.model_format import ModelFormat
-from scale_bema.export.record import ExportRecord
+from scale_bema.export.record import ExportRecord, read_record
 from scale_bema.export.tensors import lazy, spec_of
 from scale_bema.export.weights import Weights
 from scale_bema.export.writer import MAX_FILE_BYTES, export
-from scale_bema.file_names import EXPORT_RECORD
+from scale_bema.file_names import BEMA_MODEL, EARLIER_MODELS, EXPORT_RECORD
 from scale_bema.parallel import ranks
+from scale_bema.posthoc.inputs import named_step
 from scale_bema.posthoc.layout import Layout
 
 
@@ -26,28 +29,53 @@ class Options:
     hf_config: str | None = None
     model_key: str | None = None
     format: Literal["hf", "megatron", "both"] = "hf"
-    """With "both", a Megatron checkpoint's result also has one in `megatron/`."""
+    """With "both", the result from Megatron's checkpoints is also written to `megatron/`."""
     dtype: torch.dtype | None = None
     """Of the averaged tensors, in place of the model's."""
     max_file_bytes: int = MAX_FILE_BYTES
 
+    @classmethod
+    def from_flags(cls, flags: Mapping[str, Any]) -> "Options":
+        given = {f.name: flags[f.name] for f in fields(cls) if flags.get(f.name) is not None}
+        if "dtype" in given:
+            given["dtype"] = getattr(torch, given["dtype"])
+        return cls(**given)
 
-def check_new(target: Path) -> None:
-    if target.exists() and (not target.is_dir() or any(target.glob("*"))):
-        raise InputError(
-            f"{target} exists and is not an empty folder. Delete it, or choose another "
-            f"--output_dir."
-        )
+
+def check_output_dir(output_dir: Path, inputs: Collection[Path]) -> None:
+    """Refuse a folder whose loss or whose name would harm the run that `inputs` are from."""
+    target = output_dir.resolve()
+    for path in inputs:
+        if target.exists() and path.resolve().is_relative_to(target):
+            raise InputError(
+                f"{output_dir} is or holds the input {path}. Choose another --output_dir."
+            )
+
+    def unnumbered(path: Path) -> Path:
+        return path.parent.resolve() / re.sub("[0-9]+", "N", path.name)
+
+    patterns = {unnumbered(path) for path in inputs if named_step(path) is not None}
+    if named_step(target) is not None and unnumbered(target) in patterns:
+        raise InputError(f"{output_dir} would pass for a checkpoint. Choose another name.")
+
+    # No command could make tuned weights again. Earlier releases wrote no verdict, so their
+    # results are known by their name and place.
+    record = read_record(target)
+    is_in_run = any(target.parent in path.resolve().parents for path in inputs)
+    if "verdict" in record or (
+        record and is_in_run and target.name in (BEMA_MODEL, *EARLIER_MODELS)
+    ):
+        raise InputError(f"{target} holds what a run has shipped. Choose another --output_dir.")
 
 
-def write(
+def write_result(
     target: Path, weights: Weights, layout: Layout, record: ExportRecord, options: Options
 ) -> None:
-    """`weights` are a checkpoint's, with the tensors of the result."""
+    """`weights` are the last checkpoint's, with the averaged tensors in place of its own."""
     if options.format == "megatron":
-        check_new(target)  # a run may since have saved its checkpoints there
+        # An earlier result is not replaced, because a run may since have saved checkpoints there.
         with (
-            atomic.staged(target, shared=False) as staging,
+            replacing(target, must_be_empty=True) as staging,
             ranks.raise_on_all_ranks(CheckpointError, f"Writing {target}"),
         ):
             _write_megatron(staging, weights, record)

@@ -1,9 +1,16 @@
-"""What a method does at each checkpoint, worked out from the steps alone. No tensor is touched."""
+"""How `scale-bema average` weighs each checkpoint, worked out from their steps alone.
 
-from collections.abc import Mapping, Sequence
+The hook's methods make one update at each checkpoint. `mean` and `wsm` exist only here, because
+they need to know where the run ends. The command's help lists them, so this imports no torch.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from scale_bema.averaging.average_set import Choice
 from scale_bema.averaging.blend import LIVE, THETA0, Blend, Update
@@ -11,22 +18,47 @@ from scale_bema.averaging.config import BEMAConfig
 from scale_bema.averaging.methods import AVERAGES, Clock
 from scale_bema.errors import InputError
 from scale_bema.export.record import ExportRecord
-from scale_bema.posthoc.inputs import Inputs
-from scale_bema.posthoc.merges import MERGES
 from scale_bema.text import first_few
+
+if TYPE_CHECKING:
+    from scale_bema.posthoc.inputs import Inputs
 
 NEGLIGIBLE = 1e-9
 """Early checkpoints that together weigh less are not read. fp32 resolves 6e-8."""
-NEARLY_ALL = 0.9
-"""A weight of the last checkpoint at which the user is told that little was averaged."""
 
+_NEARLY_ALL = 0.9
+"""If the last checkpoint weighs this much, the user is told that little was averaged."""
 _CONFIG = [field.name for field in fields(BEMAConfig)]
+
+
+def _mean(steps: Sequence[int]) -> list[float]:
+    """Equal weights, however the steps are spaced."""
+    return [1 / count for count in range(1, len(steps) + 1)]
+
+
+def _wsm(steps: Sequence[int]) -> list[float]:
+    """Weights that stand in for a 1 − √x decay of the learning rate (arXiv 2507.17634).
+
+    The movement between two checkpoints is scaled by the decay's value halfway between them, so a
+    checkpoint's weight is the fall of the decay over the steps nearest to it. The first and the
+    last reach as far outwards as inwards: a linear decay over even steps would then be `mean`.
+    """
+    if len(steps) == 1:
+        return [1.0]
+    padded = [2 * steps[0] - steps[1], *steps, 2 * steps[-1] - steps[-2]]
+    halfway = [(earlier + later) / 2 for earlier, later in pairwise(padded)]
+    fallen = [math.sqrt(step - halfway[0]) for step in halfway]
+    return [1 - before / after for before, after in pairwise(fallen)]
+
+
+MERGES: dict[str, Callable[[Sequence[int]], list[float]]] = {"mean": _mean, "wsm": _wsm}
+"""Each gives the β with which every checkpoint enters a running mean. The first β is 1."""
 
 
 @dataclass(frozen=True)
 class Recipe:
     updates: Mapping[int, list[Update]]
-    """By checkpoint, under the keys of `Inputs.folders`."""
+    """By checkpoint, under the keys of `Inputs.checkpoints`."""
     result: Blend
     """How the state is read at the last checkpoint."""
     origin: int | None
@@ -37,9 +69,9 @@ class Recipe:
 
 def make_recipe(inputs: Inputs, settings: Mapping[str, Any]) -> Recipe:
     """`settings` are the flags that were given, by name."""
-    # The power average, as in an untuned read of the hook, unless a flag is BEMA's alone.
-    only_bemas = settings.keys() & _flags("bema") - _flags("power")
-    name = settings.get("method", "bema" if only_bemas else "power")
+    # The default is the power average, as for the hook before tuning.
+    flags_of_bema_only = settings.keys() & _flags("bema") - _flags("power")
+    name = settings.get("method", "bema" if flags_of_bema_only else "power")
     _check_flags(name, settings)
     if name in MERGES:
         recipe = _merge(inputs, name, settings.get("last"))
@@ -50,9 +82,9 @@ def make_recipe(inputs: Inputs, settings: Mapping[str, Any]) -> Recipe:
         )
     else:
         recipe = _hook_method(inputs, name, settings)
-    if inputs.root:
+    if inputs.run:
         return recipe
-    folders = [str(inputs.folders[key]) for key in recipe.updates]
+    folders = [str(inputs.checkpoints[key]) for key in recipe.updates]
     return replace(recipe, record=replace(recipe.record, folders=folders))
 
 
@@ -82,17 +114,16 @@ def _check_flags(name: str, settings: Mapping[str, Any]) -> None:
 
 
 def _merge(inputs: Inputs, name: str, last: int | None) -> Recipe:
-    count = len(inputs.folders) if last is None else last
-    if not 1 <= count <= len(inputs.folders):
-        raise InputError(
-            f"--last is from 1 to {len(inputs.folders)}, the number of checkpoints, not {count}."
-        )
-    keys = list(inputs.folders)[-count:]
+    total = len(inputs.checkpoints)
+    count = total if last is None else last
+    if not 1 <= count <= total:
+        raise InputError(f"--last is from 1 to {total}, the number of checkpoints, not {count}.")
+    keys = list(inputs.checkpoints)[-count:]
     betas = MERGES[name](keys)
     updates = {key: [Update(name, LIVE, beta)] for key, beta in zip(keys, betas, strict=True)}
     coefficients = _coefficients(betas)
     notes = [_describe_coefficients(inputs, keys, coefficients)]
-    if inputs.root and last is None:
+    if inputs.run and last is None:
         notes.append("A run's early checkpoints can spoil the mean. --last N leaves them out.")
     record = ExportRecord(name, keys[-1], checkpoints=keys, coefficients=coefficients)
     if inputs.why_no_steps:
@@ -105,8 +136,15 @@ def _hook_method(inputs: Inputs, name: str, settings: Mapping[str, Any]) -> Reci
     """The checkpoints' steps take the place of the schedule on which the hook would update."""
     choice = Choice(alpha=settings.get("alpha"), shrink=settings.get("shrink"))
     given = {key: value for key, value in settings.items() if key in _CONFIG}
-    start, end = given.get("update_after", 0), max(inputs.folders)
-    steps = _update_steps(inputs, start, given.get("update_freq"))
+    start, end = given.get("update_after", 0), max(inputs.checkpoints)
+    every = given.get("update_freq")
+    steps = [s for s in inputs.checkpoints if s > start and (s - start) % (every or 1) == 0]
+    if not steps:
+        which = f" at a multiple of {every} steps" if every else ""
+        raise InputError(
+            f"{inputs.run or 'The list'} has no checkpoint{which} after step {start}, so there "
+            f"is nothing to average. Its last is at step {end}."
+        )
     # The config checks its schedules at the first update, which it expects after `update_freq`.
     config = BEMAConfig(**{"update_freq": steps[0] - start, **given, "method": name})
     if name == "power":
@@ -126,7 +164,7 @@ def _hook_method(inputs: Inputs, name: str, settings: Mapping[str, Any]) -> Reci
 
     coefficients = _coefficients([update.beta for (update,) in updates.values()])
     notes = [_describe_coefficients(inputs, steps, coefficients)]
-    if coefficients[-1] >= NEARLY_ALL:
+    if coefficients[-1] >= _NEARLY_ALL:
         notes.append(
             f"The result is nearly the last checkpoint, which has {coefficients[-1]:.1%} of the "
             f"weight: no other is close enough to it for --gamma {config.gamma:g}. A smaller "
@@ -134,17 +172,6 @@ def _hook_method(inputs: Inputs, name: str, settings: Mapping[str, Any]) -> Reci
         )
     origin = start if THETA0 in result.terms else None
     return Recipe(updates, result, origin, replace(record, coefficients=coefficients), notes)
-
-
-def _update_steps(inputs: Inputs, start: int, every: int | None) -> list[int]:
-    steps = [step for step in inputs.folders if step > start and (step - start) % (every or 1) == 0]
-    if not steps:
-        which = f" at a multiple of {every} steps" if every else ""
-        raise InputError(
-            f"{inputs.root or 'The list'} has no checkpoint{which} after step {start}, so there "
-            f"is nothing to average. Its last is at step {max(inputs.folders)}."
-        )
-    return steps
 
 
 def _coefficients(betas: Sequence[float]) -> list[float]:
@@ -157,10 +184,8 @@ def _coefficients(betas: Sequence[float]) -> list[float]:
 
 
 def _describe_coefficients(inputs: Inputs, keys: list[int], coefficients: list[float]) -> str:
-    shares = [
-        f"{inputs.folders[key].name if inputs.root else inputs.folders[key]} {coefficient:.1%}"
-        for key, coefficient in zip(keys, coefficients, strict=True)
-    ]
+    names = [inputs.name(key) if inputs.run else inputs.checkpoints[key] for key in keys]
+    shares = [f"{name} {share:.1%}" for name, share in zip(names, coefficients, strict=True)]
     return f"Averaging {len(keys)} checkpoint(s). From the last: {first_few(shares[::-1], 5)}."
 
 
@@ -169,7 +194,7 @@ def _describe_updates(start: int, steps: list[int]) -> list[str]:
     spans = list(pairwise([start, *steps]))
     gaps = sorted(later - earlier for earlier, later in spans)
     earlier, later = max(spans, key=lambda span: span[1] - span[0])
-    # A run's last checkpoint often comes early, which is not worth a word.
+    # The usual gap is the second smallest, because a run's last checkpoint often comes early.
     if later - earlier > (usual := gaps[min(1, len(gaps) - 1)]):
         lines.append(
             f"There is no checkpoint between steps {earlier} and {later}, though others are "

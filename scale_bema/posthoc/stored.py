@@ -1,4 +1,8 @@
-"""The averages' states in a checkpoint, and the weights there that one was saved with."""
+"""Finding the hook's state in anybody's checkpoint, and the weights that it was saved with.
+
+A checkpoint may hold several models, such as a teacher and a student. The weights of a state are
+those that have its names and shapes, and the sample of values that the hook saved with it.
+"""
 
 import json
 import re
@@ -20,11 +24,10 @@ from scale_bema.export.libraries import check_known, meta_model
 from scale_bema.export.model_format import ADAPTER
 from scale_bema.export.plan import ExportPlan
 from scale_bema.export.tensors import Tensors, blocks, first_row, spec_of
-from scale_bema.export.weights import Weights, all_weights, open_weights, saved_states, stores
+from scale_bema.export.weights import Weights, all_weights, open_weights, pickled_dicts, stores
 from scale_bema.export.weights.base import find_shards, kind_of, locate, pickles_in
 from scale_bema.file_names import AVERAGE_STATE, CALLBACK_STATE
-from scale_bema.hook import saved_state as average_state
-from scale_bema.hook import state_dict
+from scale_bema.hook import saved_state, state_dict
 from scale_bema.posthoc import megatron_names
 from scale_bema.posthoc.layout import layout_of, transformers_config
 from scale_bema.sharding.names import plain_name
@@ -34,7 +37,7 @@ _COMPARED_TENSORS = 32
 _ADAPTER_NAME = re.compile(r"(\.modules_to_save)?\.default\b")
 
 Align = Callable[[Tensors], Tensors]
-"""From a state's tensors to the same under the names and shapes of a checkpoint's weights."""
+"""Gives a state's tensors the names and shapes that the checkpoint's weights have."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class StoredState:
     path: Path
     meta: Mapping[str, Any]
     groups: Mapping[str, Tensors]
+    """By the name of each average, such as "power". One more holds the weight sample."""
 
     @property
     def step(self) -> int:
@@ -49,6 +53,7 @@ class StoredState:
 
     @property
     def plan(self) -> ExportPlan | None:
+        """None in the states of earlier releases."""
         return ExportPlan(**self.meta["export"]) if self.meta.get("export") else None
 
     @property
@@ -57,29 +62,30 @@ class StoredState:
         return next((some for name, some in self.groups.items() if name != weight_sample.GROUP), {})
 
 
-def state_folders(checkpoint: Path) -> list[Path]:
-    """A DeepSpeed engine's is one level further in, in its tag."""
-    return [
-        manifest.parent
-        for levels in ("", "[!.]*/", "*/[!.]*/")
-        for manifest in sorted(checkpoint.glob(levels + MANIFEST))
-        if manifest.parent.name in (AVERAGE_STATE, CALLBACK_STATE)
-        or settings_in(manifest).get("format") == average_state.KIND
-    ]
-
-
 def states_in(checkpoint: Path, allow_pickle: bool) -> Iterator[StoredState]:
+    """The states from `bema.save`, or if there are none, those from `bema.state_dict()`."""
     folders = state_folders(checkpoint)
     if kind_of(checkpoint) == "trainer":
         saved = TrainerCheckpoint.open(checkpoint)
         folders = [saved.average_folder()] if saved.run.bema else []
     for folder in folders:
-        store = Store(folder, average_state.KIND)
+        store = Store(folder, saved_state.KIND)
         yield StoredState(folder, store.meta, {n: stores.group(store, n) for n in store.tensors})
-    for saved_state in () if folders else saved_states(checkpoint, allow_pickle):
+    for pickled in () if folders else pickled_dicts(checkpoint, allow_pickle):
         from scale_bema.export.weights.state_dicts import average_prefixes
 
-        yield from (_from_state_dict(saved_state, p) for p in average_prefixes(saved_state))
+        yield from (_from_state_dict(pickled, prefix) for prefix in average_prefixes(pickled))
+
+
+def state_folders(checkpoint: Path) -> list[Path]:
+    """The folders from `bema.save`: `checkpoint` itself, those in it, and those in a ZeRO tag."""
+    return [
+        manifest.parent
+        for levels in ("", "[!.]*/", "*/[!.]*/")
+        for manifest in sorted(checkpoint.glob(levels + MANIFEST))
+        if manifest.parent.name in (AVERAGE_STATE, CALLBACK_STATE)
+        or settings_in(manifest).get("format") == saved_state.KIND
+    ]
 
 
 def _from_state_dict(saved: Any, prefix: str) -> StoredState:
@@ -90,9 +96,11 @@ def _from_state_dict(saved: Any, prefix: str) -> StoredState:
         return {plain_name(key.removeprefix(start)): tensor for key, tensor in tensors.items()}
 
     meta = json.loads(saved.value(f"{prefix}meta"))
-    averages, progress = average_state.settings(meta, "power")
+    averages, progress = saved_state.settings(meta, "power")
     if progress.step != saved.value(f"{prefix}step"):
-        raise CheckpointError(f"{saved.path} holds a state dict that had moved on with its run.")
+        raise CheckpointError(
+            f"{saved.path} holds a BEMA state dict that was taken some steps before it was saved."
+        )
     names = *averages.started(progress), weight_sample.GROUP
     groups = {name: under(f"{prefix}tensors.{name}.") for name in names}
     return StoredState(saved.path, meta, groups)
@@ -115,56 +123,55 @@ def weights_of(
     """The weights in `checkpoint` that have the state's tensors and its weight sample."""
     fault = "holds no weights with the state's names and shapes"
     # A path that names the state itself stands for the checkpoint around it too.
-    for home in (checkpoint, checkpoint.parent) if checkpoint == state.path else (checkpoint,):
-        if location := locate(home):
+    for folder in (checkpoint, checkpoint.parent) if checkpoint == state.path else (checkpoint,):
+        if location := locate(folder):
             location.check_allowed(allow_pickle)
-        for found in all_weights(home, allow_pickle):
-            for weights, align in _readings(state, found, hf_config):
+        for found in all_weights(folder, allow_pickle):
+            for weights, align in _alignments(state, found, hf_config):
                 aligned = align(state.tensors)
-                if not _has_all(weights, aligned) or (state.tensors and not aligned):
+                shapes = {key: tensor.shard.shape for key, tensor in weights.tensors.items()}
+                has_all = all(shapes.get(key) == t.shard.shape for key, t in aligned.items())
+                if not has_all or (state.tensors and not aligned):
                     continue
                 if _has_weight_sample(state, weights, aligned):
-                    completed = _completed(state, weights, align, allow_pickle)
-                    return _as_followed(state, completed), align
+                    weights = _for_export(state, weights, align, allow_pickle)
+                    return _as_the_hook_saw(state, weights), align
                 fault = "holds other weights than those that the state was saved with"
     if pickles_in(checkpoint) and not allow_pickle:
         fault += ", unless in a pickle, which needs --allow_pickle"
     raise CheckpointError(f"{state.path} is a BEMA state, but its checkpoint {fault}.")
 
 
-def _readings(
+def _alignments(
     state: StoredState, weights: Weights, hf_config: str | None
 ) -> Iterator[tuple[Weights, Align]]:
-    """The ways in which `weights` may be those of the state."""
+    """Each way in which the names of `weights` may relate to the state's."""
     plan = state.plan
     if weights.is_model_folder:
-        plans = [plan] if plan else _guessed_plans(state, weights)
+        plans = [plan] if plan else _possible_plans(state, weights)
         yield from ((weights, each.convert) for each in plans)
         return
-    for prefix in _prefixes(state, weights):
+
+    # The hook may have been attached to a part of what was saved, or to what DDP wraps.
+    last = next(reversed(state.tensors), None)
+    prefixes = [k.removesuffix(last) for k in weights.tensors if last and k.endswith(f".{last}")]
+    for prefix in ("", *prefixes):
         inner = weights.under(prefix)
         # safetensors keeps one name of a tied tensor, and not always the first.
         ties = plan.ties.items() if plan else ()
         tied = {first: inner.tensors[name] for name, first in ties if name in inner.tensors}
         yield replace(inner, tensors=tied | inner.tensors), dict
-    # Where `attach` was given an `hf_config`, the state of a Megatron model has its names.
-    is_renamed = megatron_names.used_in(weights.tensors) and not megatron_names.used_in(
-        state.tensors
-    )
+
+    # If `attach` was given an `hf_config`, a Megatron model's state has the Hugging Face names.
+    has_other_names = not megatron_names.used_in(state.tensors)
+    is_renamed = megatron_names.used_in(weights.tensors) and has_other_names
     if is_renamed and (settings := layout_of(weights, plan, hf_config).config):
         config = transformers_config(settings)
         yield weights, partial(megatron_names.from_hf, config, weights.tensors)
 
 
-def _prefixes(state: StoredState, weights: Weights) -> list[str]:
-    """The hook may have been attached to a part of what was saved, or to what DDP wraps."""
-    name = next(reversed(state.tensors), None)
-    found = (key.removesuffix(name) for key in weights.tensors if name and key.endswith(f".{name}"))
-    return ["", *found]
-
-
-def _guessed_plans(state: StoredState, weights: Weights) -> Iterator[ExportPlan]:
-    """What `save_pretrained` may have done, for a state that is too old to have a plan."""
+def _possible_plans(state: StoredState, weights: Weights) -> Iterator[ExportPlan]:
+    """Each renaming that `save_pretrained` makes, for a state that does not record its own."""
     if weights.stem == ADAPTER:
         for prefix in ("", "base_model.model."):
             names = {key: [prefix + _ADAPTER_NAME.sub("", key)] for key in state.tensors}
@@ -175,13 +182,8 @@ def _guessed_plans(state: StoredState, weights: Weights) -> Iterator[ExportPlan]
         yield ExportPlan(rearranges=True, files={"config.json": json.dumps(weights.config)})
 
 
-def _has_all(weights: Weights, tensors: Tensors) -> bool:
-    shapes = {key: tensor.shard.shape for key, tensor in weights.tensors.items()}
-    return all(shapes.get(key) == tensor.shard.shape for key, tensor in tensors.items())
-
-
 def _has_weight_sample(state: StoredState, weights: Weights, aligned: Tensors) -> bool:
-    """Compares a sample of the tensors that `aligned` has not rearranged."""
+    """Compares the first values of a few tensors, among those that were at most renamed."""
     saved = state.groups.get(weight_sample.GROUP, {})
     keys = {id(tensor.read): key for key, tensor in state.tensors.items() if key in saved}
     same = [(saved[keys[id(t.read)]], name) for name, t in aligned.items() if id(t.read) in keys]
@@ -190,8 +192,8 @@ def _has_weight_sample(state: StoredState, weights: Weights, aligned: Tensors) -
     return weight_sample.matches(taken, {s.shard: first_row(s) for s, _ in sample})
 
 
-def _completed(state: StoredState, weights: Weights, align: Align, allow_pickle: bool) -> Weights:
-    """With the best masters that the checkpoint has, and with no tensor under two names."""
+def _for_export(state: StoredState, weights: Weights, align: Align, allow_pickle: bool) -> Weights:
+    """`weights` with fp32 masters if the checkpoint has them, and with tied tensors only once."""
     plan, tensors = state.plan, weights.tensors
     if weights.kind == "trainer":
         return weights
@@ -211,20 +213,8 @@ def _completed(state: StoredState, weights: Weights, align: Align, allow_pickle:
     return replace(weights, tensors={k: t for k, t in tensors.items() if k not in plan.ties})
 
 
-def _as_followed(state: StoredState, weights: Weights) -> Weights:
-    """A read mixes the live weights with the state, so they must be those that the hook saw."""
-    if not state.meta.get("follows_working_weights"):
-        return weights
-
-    def read(tensor: LazyShard, region: Region) -> torch.Tensor:
-        return tensor.read(region).to(tensor.dtype)
-
-    rounded = {key: t._replace(read=partial(read, t)) for key, t in weights.tensors.items()}
-    return replace(weights, tensors=rounded, description="the working weights, as the hook did")
-
-
 def _masters_beside(state: StoredState, folder: Path, allow_pickle: bool) -> Tensors:
-    """Transformers saves 16-bit weights beside DeepSpeed's files."""
+    """DeepSpeed's fp32 masters, which Transformers saves beside its own 16-bit weights."""
     shards = find_shards(folder)
     if shards and (shards.kind == "store" or (shards.kind == "zero" and allow_pickle)):
         with suppress(UnsupportedError):
@@ -237,7 +227,10 @@ def _masters_beside(state: StoredState, folder: Path, allow_pickle: bool) -> Ten
 
 
 def _without_ties(tensors: Tensors, trained: Tensors) -> Tensors:
-    """For a state too old to list its ties. A second name would bring the live values back."""
+    """Drop the copies of trained tensors, for a state that does not record its ties.
+
+    Loading a tie's second name would overwrite the average with the live values.
+    """
 
     def sample(tensor: LazyShard) -> tuple[object, ...]:
         return spec_of(tensor), first_row(tensor).numpy().tobytes()
@@ -254,3 +247,15 @@ def _without_ties(tensors: Tensors, trained: Tensors) -> Tensors:
     }
     tied = {k for k, t in others.items() if (twin := twins.get(sample(t))) and is_copy(t, twin)}
     return {key: tensor for key, tensor in tensors.items() if key not in tied}
+
+
+def _as_the_hook_saw(state: StoredState, weights: Weights) -> Weights:
+    """A read mixes the live weights with the state, so they must be those that the hook saw."""
+    if not state.meta.get("follows_working_weights"):
+        return weights
+
+    def read(tensor: LazyShard, region: Region) -> torch.Tensor:
+        return tensor.read(region).to(tensor.dtype)
+
+    rounded = {key: t._replace(read=partial(read, t)) for key, t in weights.tensors.items()}
+    return replace(weights, tensors=rounded, description="the working weights, as the hook did")

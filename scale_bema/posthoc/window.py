@@ -31,18 +31,19 @@ from scale_bema.posthoc.stored import StoredState
 from scale_bema.sharding.shard import LazyShard, Region
 
 MIN_COVERAGE = 2 / 3
+"""The share of the wanted weight that must fall on the right steps."""
 MIN_SHIFT = 1 / 3
-"""Of the way from the kept average's mean age to the wanted one's. With less, it is no other."""
+"""The result's mean age must move this share of the way from the kept one to the wanted one."""
 
 
 @dataclass(frozen=True)
 class Window:
-    """What some checkpoints make of a wanted window."""
+    """How closely the averages in some checkpoints can follow a wanted γ."""
 
     coefficients: dict[int, float]
     """Of each checkpoint's average, by the step of its last update. Some may be negative."""
     coverage: float
-    """The share of the wanted weights of all steps that they get."""
+    """The share of the wanted weight that falls on the right steps."""
     age: float
     """The mean age of the result, in steps."""
     wanted_age: float
@@ -61,7 +62,7 @@ class Window:
 
         coefficients: dict[int, float] = defaultdict(float)
         result = np.zeros(len(steps) - 1)
-        for begin, end in pairwise([0, *ends]):
+        for begin, end in pairwise([0, *ends]):  # a segment, with S and q as at the top
             weight = (end / last) ** (wanted + 1) - (begin / last) ** (wanted + 1)
             q = (begin / end) ** (kept + 1)
             coefficients[end] += weight / (1 - q)
@@ -113,10 +114,10 @@ class Series:
             for key, tensor in newest.items()
         }
 
-    def read(
+    def blend(
         self, averages: AverageSet, progress: Progress, choice: Choice
     ) -> tuple[Blend, ExportRecord]:
-        """How to read `tensors` at the newest state's step."""
+        """The blend that reads `tensors` at the newest state's step, and the result's record."""
         kept = averages.method(replace(choice, weights="power", average=self.method.average))
         clock, config = averages.clock(kept, progress), replace(kept.config, gamma=self.gamma)
         assert clock is not None
@@ -168,7 +169,7 @@ def best_series(
 
 
 def _of_one_run(method: Power, states: Sequence[StoredState]) -> dict[int, StoredState]:
-    """The states from which the last one's average went on, by the step of their last update."""
+    """The states of the same run, start and γ as the last one, by the step of their last update."""
     last = states[-1]
     like, ours = last.groups[method.key], saved_state.settings(last.meta, "power")[1]
     origin, found = ours.origins[method.key], {}
@@ -186,7 +187,7 @@ def _of_one_run(method: Power, states: Sequence[StoredState]) -> dict[int, Store
 
 
 def _combine(terms: Sequence[tuple[float, LazyShard]], region: Region) -> torch.Tensor:
-    """The coefficients add up to 1. Summing differences leaves what never moved as it is."""
+    """The coefficients add up to 1, so a sum of differences keeps a constant weight exact."""
     *earlier, (_, newest) = terms
     base = newest.read(region)
     moved = torch.zeros_like(base)

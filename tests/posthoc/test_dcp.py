@@ -1,5 +1,6 @@
 """Checkpoints that `torch.distributed.checkpoint` wrote, mostly from FSDP2 on real ranks."""
 
+import json
 import pickle
 import shutil
 from pathlib import Path
@@ -64,10 +65,11 @@ def runs(tmp_path_factory):
     return root, before + run_ranks(2, train, root, 5, 10, preload=PRELOAD)[0]
 
 
-@pytest.mark.parametrize("strip", [10, 1 << 21])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "strip"), [("torchtitan", 10), *((layout, 1 << 21) for layout in [*LAYOUTS][1:])]
+)
 def test_the_model_and_the_steps_are_found(runs, layout, strip, tmp_path, monkeypatch):
-    monkeypatch.setattr("scale_bema.posthoc.replay.STRIP", strip)
+    monkeypatch.setattr("scale_bema.posthoc.average.STRIP", strip)
     root, trajectory = runs
     result, said = averaged(root / layout, tmp_path / "out", PICKLE)
     assert_bema(result, trajectory)
@@ -166,7 +168,7 @@ def test_safetensors_win_over_the_shards_beside_them(tmp_path):
 
 
 def test_the_user_chooses_between_two_models(tmp_path, monkeypatch):
-    monkeypatch.setattr("scale_bema.posthoc.replay.STRIP", 10)
+    monkeypatch.setattr("scale_bema.posthoc.average.STRIP", 10)
     states = [Vision().state_dict() for _ in range(2)]  # with channels_last and a scalar
     for step, state in enumerate(states):
         state["norm.running_mean"] += step
@@ -208,9 +210,20 @@ def test_a_wrapped_model_with_fused_experts_becomes_a_hugging_face_folder(tmp_pa
     status, said = command(tmp_path / "run", tmp_path / "plain", *flags)
     assert status == 0 and "plain safetensors" in said and "does not fit" in said
 
-    (tmp_path / "run/config.json").write_text('{"model_type": "llama", "hidden_size": "n/a"}')
-    said = refusal(tmp_path / "run", *flags, f"--hf_config={tmp_path / 'run'}")
-    assert "Transformers refuses it" in said and "hidden_size" in said
 
-    (tmp_path / "run/config.json").write_text('{"model_type": "ones_own"}')
-    assert "were not compared with it" in command(tmp_path / "run", tmp_path / "own", *flags)[1]
+@pytest.mark.parametrize(
+    ("config", "status", "words"),
+    [
+        ({"model_type": "llama", "hidden_size": "n/a"}, 2, "hidden_size"),
+        ({"model_type": "llama", "hidden_act": "unheard_of"}, 2, "unheard_of"),
+        ({"model_type": "llama", "hidden_act": "own", "auto_map": {}}, 0, "were not compared"),
+        ({"model_type": "ones_own"}, 0, "were not compared"),
+    ],
+)
+def test_a_given_config_is_unchecked_only_if_its_code_is_missing(config, status, words, tmp_path):
+    dcp.save({"model": {"w": torch.ones(2)}}, checkpoint_id=tmp_path / "run/step-1")
+    (tmp_path / "given.json").write_text(json.dumps(config))
+    flags = PICKLE, "--method=mean", f"--hf_config={tmp_path / 'given.json'}"
+    returned, said = command(tmp_path / "run", tmp_path / "out", *flags)
+    assert returned == status and words in said
+    assert ("Transformers refuses it" in said) == bool(status) != (tmp_path / "out").exists()

@@ -121,7 +121,7 @@ def test_both_commands_find_the_newest_finished_checkpoint_of_one_run(suffix, tm
 
 @pytest.mark.slow
 def test_a_given_config_keeps_a_tie(tmp_path):
-    model = llama(tmp_path / "base")
+    model = llama()
     model.config.tie_word_embeddings, model.lm_head.weight = True, model.model.embed_tokens.weight
     optimizer = torch.optim.SGD(model.parameters(), 1)
     bema = attach(model, BEMAConfig(gamma=0), optimizer=optimizer)
@@ -167,7 +167,7 @@ def test_what_is_refused(tmp_path):
         assert [path.name for path in tmp_path.iterdir()] == ["last.pt"]
 
 
-def llama(folder):
+def llama(folder=None):
     from tests.integrations.transformers.trainers import tiny_model
 
     return tiny_model()
@@ -289,7 +289,7 @@ def test_an_export_that_would_load_as_another_model_is_refused(tmp_path):
     from scale_bema.errors import UnsupportedError
     from tests.integrations.transformers.trainers import callback, trainer
 
-    model = llama(None).requires_grad_(False)
+    model = llama().requires_grad_(False)
     mlp = model.model.layers[0].mlp
     mlp.up_proj = OwnLoRA(mlp.up_proj)
     cause = "LlamaForCausalLM does not know, and so would drop, 2 trained tensor"

@@ -55,21 +55,17 @@ def runs(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["resharded", "experts"])
-def test_the_masters_are_averaged_under_megatrons_names(runs, name, tmp_path):
+def test_the_masters_are_averaged_into_a_checkpoint_that_megatron_loads(runs, name, tmp_path):
     root, trajectories = runs
-    result, said = launch(1, averaged, root / name, tmp_path / "out", PICKLE)[0]
+    result, said = launch(1, averaged, root / name, tmp_path, PICKLE)[0]
     assert "fp32 masters" in said and "plain safetensors" in said
     last = trajectories[name][-1]  # earlier layouts pad the vocabulary with more rows
     assert result.keys() == last.keys()
     assert_bema(result, [{k: s[k][: len(last[k])] for k in s} for s in trajectories[name]])
 
-
-@pytest.mark.parametrize("name", ["resharded", "experts"])
-def test_the_average_is_also_a_checkpoint_that_megatron_loads(runs, name, tmp_path):
-    result, _ = launch(1, averaged, runs[0] / name, tmp_path, PICKLE)[0]
     setup = replace(next(s for each, s, _ in reversed(STAGES) if each == name), pp=1, ep=1)
-    last = (tmp_path / "megatron/latest_checkpointed_iteration.txt").read_text()
-    loaded = launch(1, load, setup, tmp_path / f"megatron/iter_{int(last):07d}")[0]
+    step = (tmp_path / "megatron/latest_checkpointed_iteration.txt").read_text()
+    loaded = launch(1, load, setup, tmp_path / f"megatron/iter_{int(step):07d}")[0]
     rounded = {key: tensor.bfloat16().float() for key, tensor in result.items()}
     torch.testing.assert_close(loaded, rounded, rtol=0, atol=0)
 

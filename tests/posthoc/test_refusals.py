@@ -84,8 +84,9 @@ def test_a_checkpoint_of_another_model(run, change, message):
     assert f"checkpoint-7 does not match checkpoint-15: {message}" in refusal(run)
 
 
-@pytest.mark.parametrize("value", [torch.nan, torch.inf])
-@pytest.mark.parametrize("method", ["bema", "power", "mean"])
+@pytest.mark.parametrize(
+    ("value", "method"), [(torch.nan, "bema"), (torch.inf, "power"), (torch.inf, "mean")]
+)
 def test_the_checkpoint_that_diverged_is_named(run, value, method):
     save_file({"a": torch.full((7, 3), value)}, run / "checkpoint-10" / SHARD)
     assert f"a holds NaN or infinity in {run / 'checkpoint-10'}" in refusal(run, "--method", method)

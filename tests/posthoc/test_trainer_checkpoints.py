@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.posthoc.folders import assert_close, average, expected, record, refusal, weights, write
+from tests.posthoc.sharded import loaded
 
 pytestmark = pytest.mark.slow
 
@@ -44,14 +45,6 @@ def llama(tmp_path_factory):
     trajectory = train(tiny_model(), folder / "run", processing_class=embedded_tokenizer())
     shutil.rmtree(folder / "run/checkpoint-0")
     return folder, expected(trajectory, update_freq=3)
-
-
-def loaded(folder):
-    from transformers import AutoModelForCausalLM
-
-    model, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-    assert not any(info.values())
-    return model
 
 
 def test_transformers_loads_the_result_with_its_tokenizer(llama, tmp_path):

@@ -67,7 +67,7 @@ def read_each(root, out):
 
     torch.manual_seed(0)
     model = Odd()
-    with patch("scale_bema.posthoc.replay.STRIP", 10):
+    with patch("scale_bema.posthoc.average.STRIP", 10):
         return model.state_dict(), {n: averaged(root / n, out / n, PICKLE) for n in SETUPS}
 
 

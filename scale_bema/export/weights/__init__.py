@@ -1,4 +1,15 @@
-"""Choosing the reader for a checkpoint. DCP takes seconds to import, so each is imported late."""
+"""Anybody's checkpoint as whole tensors that stay on disk until they are read, in one process.
+
+`base.locate` tells the format from the files' names, and each format has a reader:
+
+    model_folder   safetensors, as `save_pretrained` writes them
+    stores         scale_bema's own shard store
+    zero           DeepSpeed's ZeRO
+    state_dicts    a state dict from `torch.save` (`torch_file`) or from DCP (`dcp`)
+    megatron       Megatron's `torch_dist`, which is DCP with keys of its own
+
+DCP takes seconds to import, so the readers of pickles are imported only when they are needed.
+"""
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -14,16 +25,6 @@ from scale_bema.text import first_few
 
 if TYPE_CHECKING:
     from scale_bema.export.weights.state_dicts import Saved
-
-
-# JOINED weights:
-# Anybody's checkpoint as whole tensors that stay on disk, in one process.
-
-__all__ = ["Weights", "open_weights"]
-
-
-# JOINED weights.opening:
-# Choosing the reader for a checkpoint. DCP takes seconds to import, so each is imported late.
 
 
 def open_weights(
@@ -45,8 +46,19 @@ def open_weights(
     location.check_allowed(allow_pickle)
     if location.kind == "safetensors":
         weights = model_folder.read(path, only)
+    elif location.kind == "trainer":
+        weights = stores.read_trainer(location.path)
+    elif location.kind == "store":
+        weights = stores.read_store(location.path)
     else:
-        weights = replace(_read_shards(location, everything=bool(model_key)), path=path)
+        from scale_bema.export.weights import state_dicts, zero
+
+        if location.kind == "zero":
+            weights = zero.read(location.path)
+        else:
+            weights = state_dicts.read(state_dicts.load(location.path), everything=bool(model_key))
+    weights = replace(weights, path=path)
+
     for key, tensor in weights.tensors.items():
         if tensor.dtype not in DTYPE_CODES:
             raise CheckpointError(f"{path} has {key} in {tensor.dtype}, which is not read.")
@@ -61,33 +73,21 @@ def open_weights(
     return inner
 
 
-def _read_shards(location: Location, *, everything: bool) -> Weights:
-    if location.kind == "trainer":
-        return stores.read_trainer(location.path)
-    if location.kind == "store":
-        return stores.read_store(location.path)
-    from scale_bema.export.weights import state_dicts, zero
-
-    if location.kind == "zero":
-        return zero.read(location.path)
-    return state_dicts.read(state_dicts.load(location.path), everything=everything)
-
-
 def all_weights(path: Path, allow_pickle: bool) -> Iterator[Weights]:
-    """Every model in a checkpoint that may have several, the likeliest first."""
+    """Every model in a checkpoint that may have several. The one of `open_weights` is first."""
     location = locate(path)
     if location and location.kind not in ("dcp", "torch"):
         yield open_weights(path, allow_pickle=allow_pickle)
     for file in sorted(path.glob("*.safetensors")):
         yield replace(model_folder.read(file), path=path)
-    for saved in saved_states(path, allow_pickle):
+    for saved in pickled_dicts(path, allow_pickle):
         from scale_bema.export.weights import state_dicts
 
         yield from (replace(weights, path=path) for weights in state_dicts.models(saved))
 
 
-def saved_states(path: Path, allow_pickle: bool) -> Iterator["Saved"]:
-    """All that `torch.save` and DCP have written to a checkpoint, the model's own file first."""
+def pickled_dicts(path: Path, allow_pickle: bool) -> Iterator["Saved"]:
+    """Each state dict from `torch.save` or DCP in a checkpoint, the model's own first."""
     if not allow_pickle:
         return
     from scale_bema.export.weights import state_dicts

@@ -1,4 +1,4 @@
-"""Any box of any tensor in a `torch.distributed.checkpoint` folder, whatever layout wrote it."""
+"""Reading any part of a tensor in a `torch.distributed.checkpoint` (DCP) folder, of any layout."""
 
 import pickle
 from collections import defaultdict
@@ -36,7 +36,7 @@ class _AnyPython(pickle.Unpickler):
 
 
 class DcpFolder:
-    """A folder whose files are all there. Its metadata is large, so nothing it returns holds it."""
+    """A complete DCP folder. Its metadata is large, so its tensors keep no reference to it."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder
@@ -101,6 +101,7 @@ class DcpFolder:
         stored, places = self._metadata.storage_data, {}
         in_copy = partial(replace, relative_path=_COPY_FILE)
         with (target / _COPY_FILE).open("wb") as file:
+            # The entries that stay are copied as bytes.
             for index, place in stored.items():
                 if index.fqn in entries and index.fqn not in new:
                     places[index] = in_copy(place, offset=file.tell())
@@ -143,10 +144,8 @@ class _Chunks:
 
     def _read(self, on_disk: Any, region: Region) -> torch.Tensor:
         corner, size = tuple(s.start for s in region), tuple(s.stop - s.start for s in region)
-        box, values = (
-            Shard("", self._spec.shape, corner, size),
-            torch.empty(size, dtype=self._spec.dtype),
-        )
+        box = Shard("", self._spec.shape, corner, size)
+        values = torch.empty(size, dtype=self._spec.dtype)
         if not values.numel():
             return values
         touched = (self._offsets < np.add(corner, size)) & (self._offsets + self._sizes > corner)
@@ -171,6 +170,7 @@ class _Chunks:
         return torch_file.load(self._folder / self._files[n], *self._spans[n].tolist())
 
     def _load(self, n: int, part: Region, target: torch.Tensor) -> None:
+        """Read `part` of chunk `n` with DCP's own reader, which also undoes any compression."""
         index, corner = MetadataIndex("chunk"), torch.Size(s.start for s in part)
         origin = torch.Size([0] * len(part))
         item = ReadItem(LoadItemType.TENSOR, index, origin, index, corner, target.shape)

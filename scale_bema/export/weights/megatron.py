@@ -29,22 +29,24 @@ _COMMON_FILE, _COMMON_KEY = "common.pt", "common_state/shard_0_1"
 _FSDP_ARGS = "args"
 
 
-def wrote(saved: DcpFolder) -> bool:
+def is_checkpoint(saved: DcpFolder) -> bool:
+    """Whether Megatron wrote this DCP folder."""
     has_objects = any("/shard_" in key for key in saved.entries)
     has_backend = "sharded_backend" in settings_in(saved.path / "metadata.json")
     return has_objects or has_backend or _is_fsdp_with_live_weights(saved)
 
 
 def _is_fsdp_with_live_weights(saved: DcpFolder) -> bool:
-    """`fsdp_dtensor` has names of its own. The callback's copy has those of the state."""
+    """The format `fsdp_dtensor` has other names than the state, so the callback saves a copy."""
     return _FSDP_ARGS in saved.entries and (saved.path / LIVE_WEIGHTS).is_dir()
 
 
 def read(saved: DcpFolder) -> Weights:
-    """Layers that Megatron has stacked into one tensor are numbered, as in a state."""
+    """Megatron stacks all layers' copies of a tensor. Here each has its number, as in a state."""
     if _is_fsdp_with_live_weights(saved):
         return replace(stores.read_store(saved.path / LIVE_WEIGHTS), path=saved.path)
     keys = _weight_keys(saved)
+    # Only a fully reshardable optimizer stores its masters under the weights' names.
     masters = {
         match[1]: key
         for key, spec in saved.specs.items()
@@ -119,8 +121,8 @@ def _read_layer(whole: LazyShard, index: Shape, region: Region) -> torch.Tensor:
 def _read_master(weight: LazyShard, master: LazyShard, region: Region) -> torch.Tensor:
     """A stored master counts only if it rounds to the stored weight.
 
-    Transformer Engine's precision-aware Adam stores in its place a whole number: what the master's
-    bits exceed those of the bf16 weight by.
+    Transformer Engine's precision-aware Adam stores a remainder in its place: the master's bits
+    minus those of the bf16 weight, as a whole number.
     """
     rounded, stored = weight.read(region), master.read(region)
     values = rounded.float()

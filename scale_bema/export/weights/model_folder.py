@@ -72,6 +72,7 @@ def fetch(name: str, *, weights: bool) -> Path:
 
 
 def _tables(folder: Path, stem: str, only: Collection[str] | None) -> Tables:
+    """The header of each weights file, checked against the index."""
     single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
     if single.exists():  # also Transformers' choice when both are there
         return {single: _read_header(single)}

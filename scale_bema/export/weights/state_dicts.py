@@ -1,4 +1,11 @@
-"""The model, the step and any average among all that a loop saves with DCP or `torch.save`."""
+"""Finding the model, the step and any average in a state dict from DCP or `torch.save`.
+
+The model is the first of these that exists. If there are two such, `--model_key` must choose.
+
+1. The tensors at the top level, if their names have dots, as a model's own state dict has.
+2. The outermost dict under a usual key, such as "model" or "state_dict".
+3. The outermost dict of floating-point tensors that is not the optimizer's or an average's.
+"""
 
 import re
 from collections import defaultdict
@@ -25,50 +32,33 @@ def load(path: Path) -> Saved:
     return TorchFile(path) if path.is_file() else DcpFolder(path)
 
 
-def step(saved: Saved, *, of_optimizer: bool = False) -> int | None:
-    """The loop's count, or the optimizer's own, which starts again if the optimizer does."""
-    keys = [
-        k for k in saved.entries if _STEP.search(k) and bool(_OPTIMIZER.search(k)) == of_optimizer
-    ]
-    # One that is further in may be the count of a data loader or of an average.
-    keys = [key for key in keys if of_optimizer or key.count(".") <= 1]
-    value = saved.value(min(keys, key=len)) if keys else None
-    return int(value) if isinstance(value, int | float) else None
-
-
-def average_prefixes(saved: Saved) -> list[str]:
-    """What comes before the entries of each `bema.state_dict()`."""
-    prefixes = (key.removesuffix("meta") for key in saved.entries if key.endswith("meta"))
-    return [p for p in prefixes if all(p + name in saved.entries for name in ("version", "names"))]
-
-
 def read(saved: Saved, *, everything: bool) -> Weights:
     """The one state dict that is the model, or else `everything` under its whole key."""
-    if isinstance(saved, DcpFolder) and megatron.wrote(saved):
+    if isinstance(saved, DcpFolder) and megatron.is_checkpoint(saved):
         return megatron.read(saved)
     if everything:
         return _weights(saved, "", {key: key for key in saved.specs})
     found = _candidates(saved)
-    if len(likely := _likeliest(found)) != 1:
+    if len(chosen := _model_keys(found)) != 1:
         raise InputError(
             f"{saved.path} has tensors under {first_few(map(repr, found), 5) or 'no usual key'}. "
             f"Say which is the model with --model_key."
         )
-    return _weights(saved, likely[0], found[likely[0]])
+    return _weights(saved, chosen[0], found[chosen[0]])
 
 
 def models(saved: Saved) -> Iterator[Weights]:
-    """Each state dict that may be a model, the likeliest first."""
-    if isinstance(saved, DcpFolder) and megatron.wrote(saved):
+    """Each state dict that may be a model, starting with the one that `read` would choose."""
+    if isinstance(saved, DcpFolder) and megatron.is_checkpoint(saved):
         yield megatron.read(saved)
         return
     found = _candidates(saved)
-    for outer in dict.fromkeys([*_likeliest(found), *found]):
+    for outer in dict.fromkeys([*_model_keys(found), *found]):
         yield _weights(saved, outer, found[outer])
 
 
 def _candidates(saved: Saved) -> dict[str, dict[str, str]]:
-    """By the key of each dict of weights, its entries' keys with their names in it."""
+    """Each dict that may hold weights, by its key. It maps its entries' keys to their names."""
     of_averages = tuple(f"{prefix}tensors." for prefix in average_prefixes(saved))
     dicts: dict[str, dict[str, str]] = defaultdict(dict)
     for key in saved.specs:
@@ -83,22 +73,13 @@ def _candidates(saved: Saved) -> dict[str, dict[str, str]]:
     }
 
 
-def _likeliest(found: Mapping[str, Mapping[str, str]]) -> list[str]:
+def _model_keys(found: Mapping[str, Mapping[str, str]]) -> list[str]:
+    """The keys of the candidates that the rules at the top choose."""
     if any("." in name for name in found.get("", {}).values()):
         return [""]
-    likely = [outer for outer in found if _MODEL.fullmatch(outer)] or [*found]
-    return [o for o in likely if o.count(".") == min(each.count(".") for each in likely)]
-
-
-def _live_keys(saved: Saved) -> dict[str, str]:
-    """Where Lightning's `state_dict` holds an average, our callback has kept the live weights."""
-    starts = [f"{prefix.removesuffix('state.')}live." for prefix in average_prefixes(saved)]
-    return {
-        f"state_dict.{key.removeprefix(start)}": key
-        for start in starts
-        for key in saved.specs
-        if key.startswith(start)
-    }
+    chosen = [outer for outer in found if _MODEL.fullmatch(outer)] or [*found]
+    depth = min((outer.count(".") for outer in chosen), default=0)
+    return [outer for outer in chosen if outer.count(".") == depth]
 
 
 def _weights(saved: Saved, outer: str, names: Mapping[str, str]) -> Weights:
@@ -112,3 +93,31 @@ def _weights(saved: Saved, outer: str, names: Mapping[str, str]) -> Weights:
     named = {name: tensors[key] for name, key in keys.items()}
     description = f"the weights under {outer!r}" if outer else "the saved weights"
     return Weights(saved.path, "state_dict", named, description)
+
+
+def _live_keys(saved: Saved) -> dict[str, str]:
+    """Where Lightning's `state_dict` holds an average, our callback has kept the live weights."""
+    starts = [f"{prefix.removesuffix('state.')}live." for prefix in average_prefixes(saved)]
+    return {
+        f"state_dict.{key.removeprefix(start)}": key
+        for start in starts
+        for key in saved.specs
+        if key.startswith(start)
+    }
+
+
+def step(saved: Saved, *, of_optimizer: bool = False) -> int | None:
+    """The loop's count, or the optimizer's own, which starts again if the optimizer does."""
+    keys = [
+        k for k in saved.entries if _STEP.search(k) and bool(_OPTIMIZER.search(k)) == of_optimizer
+    ]
+    # A step that is nested deeper may be the count of a data loader or of an average.
+    keys = [key for key in keys if of_optimizer or key.count(".") <= 1]
+    value = saved.value(min(keys, key=len)) if keys else None
+    return int(value) if isinstance(value, int | float) else None
+
+
+def average_prefixes(saved: Saved) -> list[str]:
+    """What comes before the entries of each `bema.state_dict()`."""
+    prefixes = (key.removesuffix("meta") for key in saved.entries if key.endswith("meta"))
+    return [p for p in prefixes if all(p + name in saved.entries for name in ("version", "names"))]

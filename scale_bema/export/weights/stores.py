@@ -18,6 +18,7 @@ from scale_bema.sharding.names import plain_name
 
 
 def read_trainer(folder: Path) -> Weights:
+    """A checkpoint of scale_bema's trainer."""
     if not (folder / TRAINER_STATE).is_dir():
         raise CheckpointError(f"{folder} is incomplete: it has no {TRAINER_STATE}/.")
     saved = TrainerCheckpoint.open(folder)
@@ -31,12 +32,13 @@ def read_trainer(folder: Path) -> Weights:
 
 
 def read_store(folder: Path) -> Weights:
+    """The `bema_live/` that the hook adds where one process cannot read an engine's own files."""
     store = Store(folder, live_weights.KIND)
     return _weights(store, store.meta["dtypes"])
 
 
 def group(store: Store, name: str) -> Tensors:
-    """Values are checked as they are read. To check them beforehand would read them twice."""
+    """One group of a store's tensors. Checksums are verified during reads, to read only once."""
     keys = {plain_name(key): key for key in store.tensors[name]}
 
     def find(plain: str) -> Read:

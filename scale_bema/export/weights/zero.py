@@ -74,7 +74,7 @@ def _check_ranks(folder: Path, world_size: int, partitioned: bool) -> None:
 
 
 def _merged(folder: Path) -> dict[str, Any]:
-    """`contiguous()` makes a `DiskTensor` of each value."""
+    """Each parameter, as an object whose `contiguous()` gives a `DiskTensor`."""
     from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
     def load(path: str, **options: object) -> Any:

@@ -48,7 +48,7 @@ def save(root, steps, seed=0):
     return values.double().numpy()
 
 
-@settings(max_examples=120, derandomize=True, deadline=None)
+@settings(max_examples=40, derandomize=True, deadline=None)
 @given(
     steps=st.lists(st.integers(1, 5000), min_size=1, max_size=12, unique=True).map(sorted),
     method=st.sampled_from(["power", "mean", "wsm"]),

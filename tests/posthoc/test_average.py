@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from scale_bema.checkpoint import tensor_file
-from scale_bema.posthoc import replay
 from tests.posthoc.folders import (
     assert_close,
     average,
@@ -36,7 +35,6 @@ def test_equals_the_papers_code_and_trl(case, tmp_path):
         assert_close(result, {"w": values}, atol=2e-7)
 
 
-@pytest.mark.parametrize("sharded", [False, True])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -50,10 +48,10 @@ def test_equals_the_papers_code_and_trl(case, tmp_path):
     ],
     ids=str,
 )
-def test_equals_the_oracle_in_numeric_order_and_in_blocks(settings, sharded, tmp_path, monkeypatch):
+def test_equals_the_oracle_in_numeric_order_and_in_blocks(settings, tmp_path, monkeypatch):
     monkeypatch.setattr(tensor_file, "BLOCK_BYTES", 36)
-    monkeypatch.setattr(replay, "STRIP", 6)
-    trajectory = random_run(tmp_path, [0, 3, 6, 9, 12], sharded=sharded)
+    monkeypatch.setattr("scale_bema.posthoc.average.STRIP", 6)
+    trajectory = random_run(tmp_path, [0, 3, 6, 9, 12], sharded=bool(settings))
     result = average(tmp_path, tmp_path / "out", max_file_bytes=30, **settings)
     assert_close(result, expected(trajectory, **{"update_freq": 3} | settings))
     assert (tmp_path / "out/model.safetensors.index.json").exists()

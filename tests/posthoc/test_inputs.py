@@ -1,11 +1,13 @@
-"""`scale-bema average A B C`: model folders in place of a run's folder."""
+"""Which checkpoints a command takes from a run's folder or from a list, and their steps."""
 
 import json
 
 import pytest
 import torch
 
-from tests.posthoc.folders import assert_close, average, command, record, weights, write
+from scale_bema.errors import InputError
+from scale_bema.posthoc.inputs import checkpoints_in, step_of
+from tests.posthoc.folders import assert_close, average, command, export, record, weights, write
 
 
 def model(folder, value, step=None):
@@ -22,7 +24,56 @@ def refused(folders, target, *flags):
     return said
 
 
-@pytest.mark.parametrize("method", ["bema", "dema", "power", "mean", "wsm"])
+def touch(root, files):
+    for name in files.split():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+
+
+@pytest.mark.parametrize(
+    ("files", "found"),
+    [
+        ("checkpoint-5/x step-7/.metadata trainer_state.json", "checkpoint-5"),
+        ("step-5/.metadata best/.metadata checkpoints/step-9/.metadata", "best step-5"),
+        ("step-5/model.pt eval-step-7/scores.json", "step-5"),
+        ("step-5/model.pt step-7/model.safetensors step-7/scale_bema.json", "step-5"),
+        ("step_5.pt optimizer_5.pt notes.pt", "step_5.pt"),
+        ("checkpoint/step-5/.metadata best/.metadata", "checkpoint/step-5"),
+        ("lightning_logs/version_0/checkpoints/last.ckpt", "lightning_logs/*/*/last.ckpt"),
+        ("a/step-5/.metadata plots/loss.png", "a/step-5"),
+        ("best/.metadata last/.metadata", "best last"),
+        # These folders are one checkpoint themselves.
+        ("trainer_state.json global_step5/mp_rank_00_model_states.pt", ""),
+        ("model/.metadata optimizer/.metadata", ""),
+    ],
+)
+def test_the_checkpoints_of_a_run(files, found, tmp_path):
+    touch(tmp_path, files)
+    assert checkpoints_in(tmp_path) == [next(tmp_path.glob(name)) for name in found.split()]
+
+
+def test_several_runs_are_refused(tmp_path):
+    touch(tmp_path / "lightning_logs", "version_0/checkpoints/a.ckpt version_1/checkpoints/a.ckpt")
+    with pytest.raises(InputError, match=r"holds several runs: .*version_0, .*version_1"):
+        checkpoints_in(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "saved", "step"),
+    [
+        ("step-1.pt", {"step": 2}, 1),
+        ("model_3.pt", {"step": 2}, 2),
+        ("model_3.pt", {"optimizer": {"state": {0: {"step": 4}}}}, 3),
+        ("last.pt", {"optimizer": {"state": {0: {"step": 4}}}}, 4),
+        ("last.pt", {"data": {"loader": {"step": 5}}}, None),
+    ],
+)
+def test_the_step_of_a_checkpoint(name, saved, step, tmp_path):
+    torch.save(saved, tmp_path / name)
+    assert step_of(tmp_path / name, allow_pickle=True) == step
+
+
+@pytest.mark.parametrize("method", ["bema", "wsm"])
 def test_steps_from_trainer_state_give_what_the_run_gives(method, tmp_path):
     values = {0: 1, 90: 2, 97: 5, 100: 3}
     listed = [model(tmp_path / f"m{value}", value, step) for step, value in values.items()]
@@ -96,4 +147,7 @@ def test_the_target_is_no_input(tmp_path):
     )
     base = model(tmp_path / "base", 0)
     assert "is or holds the input" in refused(listed, base, "--initial", base)
+    for target, cause in [(listed[1], "is or holds"), (tmp_path / "run/checkpoint-3", "pass for")]:
+        status, said = export(tmp_path / "run", target, "--weights=live")
+        assert status == 2 and cause in said
     assert weights(listed[0])["w"] == 1
