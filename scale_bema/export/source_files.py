@@ -30,12 +30,7 @@ CONFIGS = ("config.json", "generation_config.json", "adapter_config.json")
 TEMPLATE_FOLDER = "additional_chat_templates"
 
 # Patterns for file names in lower case. The first are what Transformers 5 saves of a tokenizer.
-_SAVED_TOKENIZER = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    TEMPLATE_FOLDER,
-)
+_SAVED = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", TEMPLATE_FOLDER)
 _VOCABULARY = (
     *("tokenizer.model.v*[0-9]", "tokenizer.*.json", "vocab.txt", "vocab.bpe", "vocab-???.json"),
     *("*vocab.json", "merges.txt", "*.model", "*.spm", "*.tiktoken", "*.tokenizer"),
@@ -54,10 +49,9 @@ _LICENCE_TITLE = re.compile(
 )
 _DOCUMENTS = (".txt", ".md", ".rst", ".pdf", ".html", ".docx")
 
-_FETCHED = (*_SAVED_TOKENIZER, *_VOCABULARY, *_PROCESSOR, *_LICENCES, "*.py")
+_FETCHED = (*_SAVED, *_VOCABULARY, *_PROCESSOR, *_LICENCES, "*.py")
 HUB_PATTERNS = [case(pattern) for pattern in _FETCHED for case in (str.lower, str.upper)]
 """What to download of a model on the Hub, besides its config and weights."""
-
 
 # The code that Transformers looks for without a config naming it.
 _GENERATE = ("custom_generate/generate.py", "custom_generate/requirements.txt")
@@ -90,7 +84,7 @@ def complete_folder(folder: Path, source: Path | None, *, is_origin: bool = Fals
     if source is not None:
         copy_tokenizer(source, folder, is_origin=is_origin)
         _copy_missing(
-            (path for path in _processor_and_licences(source) if path.name not in _SAVED_TOKENIZER),
+            (path for path in _processor_and_licences(source) if path.name not in _SAVED),
             folder,
         )
         _update_processor(source, folder)
@@ -129,7 +123,7 @@ def local_folder(name: object, revision: str | None = None) -> Path | None:
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
-    return _matching(folder, _SAVED_TOKENIZER + _VOCABULARY)
+    return _matching(folder, _SAVED + _VOCABULARY)
 
 
 def copy_tokenizer(source: Path, folder: Path, *, is_origin: bool = False) -> None:
@@ -137,16 +131,14 @@ def copy_tokenizer(source: Path, folder: Path, *, is_origin: bool = False) -> No
 
     `is_origin` says that it was loaded from `source`, for when the files cannot be compared.
     """
-    if not any((folder / name).exists() for name in _SAVED_TOKENIZER):
+    if not any((folder / name).exists() for name in _SAVED):
         _copy_missing(tokenizer_files(source), folder)
         return
     theirs, ours = _vocabulary(source), _vocabulary(folder)
     is_same_tokenizer = theirs.items() <= ours.items() if theirs and ours else is_origin
     if not is_same_tokenizer:
         return
-    _copy_missing(
-        (p for p in _matching(source, _VOCABULARY) if p.name not in _SAVED_TOKENIZER), folder
-    )
+    _copy_missing((p for p in _matching(source, _VOCABULARY) if p.name not in _SAVED), folder)
     config_files.restore_tokenizer_keys(source, folder)
     # Loaders let this file overrule tokenizer_config.json.
     saved = config_files.version4_tokenizer_settings(settings_in(folder / "tokenizer_config.json"))

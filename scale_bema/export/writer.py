@@ -64,9 +64,8 @@ def export(
                 _write_extras(staging, target, model_format, main_dtype(specs.values()))
                 if len(files) > 1:
                     _write_index(staging / f"{model_format.stem}.safetensors.index.json", files)
-                (staging / EXPORT_RECORD).write_text(
-                    json.dumps(record.as_json_over(target), indent=2)
-                )
+                stated = record.as_json_over(target)
+                (staging / EXPORT_RECORD).write_text(json.dumps(stated, indent=2))
         contents = {name: {key: weights[key] for key in keys} for name, keys in files.items()}
         _write_weights(staging, contents, exchange, action)
         with ranks.raise_on_all_ranks(CheckpointError, action):
@@ -119,9 +118,8 @@ def _write_extras(
     """The format's files, and those in `target` that neither they nor the weights supersede."""
     keep_other_files(target, staging, model_format.stem)
     model_format.write_extras(staging, dtype)
-    if (
-        target / EXPORT_RECORD
-    ).exists():  # its tokenizer's files stay, unless they contradict these
+    # An earlier export's tokenizer files stay, unless they contradict the new tokenizer.
+    if (target / EXPORT_RECORD).exists():
         before, now = (settings_in(each / "tokenizer_config.json") for each in (target, staging))
         source_files.copy_tokenizer(target, staging, is_origin=before == now)
     source_files.drop_credentials(staging)

@@ -68,22 +68,22 @@ def _open(
     checkpoint: Path, choice: Choice, options: Options
 ) -> tuple[StoredState | None, Weights, Align]:
     """The first state that fits the weights. A killed save may have left one that does not."""
-    faults = []
+    allow_pickle, model_key, faults = options.allow_pickle, options.model_key, []
     # Another tool's checkpoint needs its state even for the live weights, to name them.
     needs_no_state = choice == Choice("live") and kind_of(checkpoint) == "trainer"
-    for state in () if needs_no_state else states_in(checkpoint, options.allow_pickle):
+    for state in () if needs_no_state else states_in(checkpoint, allow_pickle):
         try:
-            return state, *weights_of(state, checkpoint, options.allow_pickle, options.hf_config)
+            return state, *weights_of(state, checkpoint, allow_pickle, options.hf_config, model_key)
         except CheckpointError as fault:
             faults.append(fault)
     if faults:
         raise faults[0]
     if choice != Choice("live"):
         raise InputError(
-            f"{why_no_state(checkpoint, options.allow_pickle)} It has only live weights, which "
+            f"{why_no_state(checkpoint, allow_pickle)} It has only live weights, which "
             f"`scale-bema average` can merge with those of other checkpoints."
         )
-    return None, open_weights(checkpoint, allow_pickle=options.allow_pickle), dict
+    return None, open_weights(checkpoint, allow_pickle=allow_pickle, model_key=model_key), dict
 
 
 def _average(

@@ -46,10 +46,8 @@ from scale_bema.posthoc import megatron_names
 from scale_bema.sharding.shard import LazyShard, Shard
 from scale_bema.text import first_few
 
-CONFIG = "config.json"
+_CONFIG = "config.json"
 _NO_CONFIG = "No config.json was found. If it is a Transformers model, name one with --hf_config."
-
-
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -75,7 +73,7 @@ def layout_of(
     if hf_config:
         path = fetch(hf_config, weights=False)
         try:
-            return _from_config(weights, path if path.is_file() else path / CONFIG)
+            return _from_config(weights, path if path.is_file() else path / _CONFIG)
         except (InputError, UnsupportedError) as error:
             raise InputError(f"{error} Without --hf_config, its own names are kept.") from None
 
@@ -94,7 +92,7 @@ def layout_of(
     folders = [weights.path, *others, run, run / BEMA_MODEL]
     if run.name.startswith("checkpoint"):  # such as `checkpoints/`, which is inside the run
         folders.append(run.parent)
-    for file in filter(Path.is_file, dict.fromkeys(folder / CONFIG for folder in folders)):
+    for file in filter(Path.is_file, dict.fromkeys(folder / _CONFIG for folder in folders)):
         try:
             return _from_config(weights, file)
         except (InputError, UnsupportedError) as error:
@@ -118,7 +116,7 @@ def _from_trainer(weights: Weights) -> Layout:
         if renamed := saved.exported_as:
             return {name: t for key, t in tensors.items() if (name := renamed.get(key, key))}
         # No names are recorded where tensors are also split or joined.
-        model = meta_model(settings_in(files / CONFIG))
+        model = meta_model(settings_in(files / _CONFIG))
         return tensors if model is None else rearranged(model, tensors)
 
     def write_files(folder: Path) -> None:
@@ -146,7 +144,7 @@ def _stop_at_end_of_turn(folder: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     stops = dict.fromkeys(ConversationFormat(tokenizer, with_tools=False, variables={}).stop_tokens)
     file = folder / "generation_config.json"
-    with edited(file if file.exists() else folder / "config.json") as settings:
+    with edited(file if file.exists() else folder / _CONFIG) as settings:
         known = token_ids(settings.get("eos_token_id"))
         if added := [t for t in stops if tokenizer.convert_tokens_to_ids(t) not in known]:
             settings["eos_token_id"] = known + tokenizer.convert_tokens_to_ids(added)
@@ -173,7 +171,7 @@ def merged_layout(adapter: Weights) -> Layout:
     files = saved.path / MODEL_FILES
     config = LoraConfig.from_pretrained(files)
     if not (source := config.base_model_name_or_path):
-        raise InputError("The tiny default model is not kept. The run's merged/ has it merged.")
+        raise InputError("The tiny default model is not saved. Use the run's merged/.")
     try:
         with libraries.restricted():
             model = AutoModelForCausalLM.from_pretrained(
@@ -190,6 +188,7 @@ def merged_layout(adapter: Weights) -> Layout:
     model.add_adapter(config)
     model.generation_config.eos_token_id = record["eos_token_id"]
 
+    # The checkpoint has only a checksum of the base model's weights.
     stored = model.state_dict().keys() - saved.dtypes.keys()
     tensors = (*model.named_parameters(), *model.named_buffers())
     frozen = [(Shard.whole(name, t.shape), t.data) for name, t in tensors if name in stored]
@@ -230,7 +229,7 @@ def _plan_from_args(weights: Weights) -> ExportPlan | None:
         raise InputError(
             f"Its config follows from its flags only with Megatron: {error}."
         ) from None
-    return ExportPlan(files={CONFIG: config_from_args(args, weights.path).to_json_string()})
+    return ExportPlan(files={_CONFIG: config_from_args(args, weights.path).to_json_string()})
 
 
 def _from_config(weights: Weights, file: Path) -> Layout:
@@ -259,7 +258,7 @@ def _from_config(weights: Weights, file: Path) -> Layout:
     except (InputError, UnsupportedError) as error:
         raise InputError(f"{file} does not fit {weights.path}. {error}") from None
 
-    files = {CONFIG: json.dumps(config, indent=2) + "\n"}
+    files = {_CONFIG: json.dumps(config, indent=2) + "\n"}
     if (generation := file.with_name("generation_config.json")).is_file():
         files[generation.name] = generation.read_text(encoding="utf-8")
     write_files, more = _file_writer(weights, ExportPlan(files=files, source=str(file.parent)))

@@ -107,7 +107,7 @@ def _from_state_dict(saved: Any, prefix: str) -> StoredState:
 
 
 def why_no_state(checkpoint: Path, allow_pickle: bool) -> str:
-    if not allow_pickle and (location := locate(checkpoint)):
+    if location := locate(checkpoint):
         location.check_allowed(allow_pickle)
     if pickles_in(checkpoint) and not allow_pickle:
         return f"{checkpoint} holds no BEMA state, unless in a pickle, which needs --allow_pickle."
@@ -118,7 +118,11 @@ def why_no_state(checkpoint: Path, allow_pickle: bool) -> str:
 
 
 def weights_of(
-    state: StoredState, checkpoint: Path, allow_pickle: bool, hf_config: str | None
+    state: StoredState,
+    checkpoint: Path,
+    allow_pickle: bool,
+    hf_config: str | None,
+    model_key: str | None,
 ) -> tuple[Weights, Align]:
     """The weights in `checkpoint` that have the state's tensors and its weight sample."""
     fault = "holds no weights with the state's names and shapes"
@@ -126,7 +130,7 @@ def weights_of(
     for folder in (checkpoint, checkpoint.parent) if checkpoint == state.path else (checkpoint,):
         if location := locate(folder):
             location.check_allowed(allow_pickle)
-        for found in all_weights(folder, allow_pickle):
+        for found in all_weights(folder, allow_pickle, model_key):
             for weights, align in _alignments(state, found, hf_config):
                 aligned = align(state.tensors)
                 shapes = {key: tensor.shard.shape for key, tensor in weights.tensors.items()}
@@ -136,8 +140,10 @@ def weights_of(
                 if _has_weight_sample(state, weights, aligned):
                     weights = _for_export(state, weights, align, allow_pickle)
                     return _as_the_hook_saw(state, weights), align
-                fault = "holds other weights than those that the state was saved with"
-    if pickles_in(checkpoint) and not allow_pickle:
+                fault = "holds other weights than the state's"
+    if model_key:
+        fault += f" under --model_key {model_key}. `scale-bema average --method` needs no state"
+    elif pickles_in(checkpoint) and not allow_pickle:
         fault += ", unless in a pickle, which needs --allow_pickle"
     raise CheckpointError(f"{state.path} is a BEMA state, but its checkpoint {fault}.")
 
@@ -250,7 +256,7 @@ def _without_ties(tensors: Tensors, trained: Tensors) -> Tensors:
 
 
 def _as_the_hook_saw(state: StoredState, weights: Weights) -> Weights:
-    """A read mixes the live weights with the state, so they must be those that the hook saw."""
+    """Round the masters if the hook averaged the working weights, since a blend uses both."""
     if not state.meta.get("follows_working_weights"):
         return weights
 

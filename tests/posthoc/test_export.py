@@ -297,8 +297,7 @@ def test_an_export_that_would_load_as_another_model_is_refused(tmp_path):
         trainer(tmp_path / "run", [callback()], copy.deepcopy(model)).train()
 
     optimizer = torch.optim.SGD([mlp.up_proj.right, mlp.up_proj.left], 0.1)
-    with pytest.warns(UserWarning, match=cause):
-        bema = attach(model, optimizer=optimizer)
+    bema = attach(model, optimizer=optimizer)
     model(tokens := torch.arange(6)[None], labels=tokens).loss.backward()
     optimizer.step()
     with pytest.raises(UnsupportedError, match=cause):
@@ -314,3 +313,19 @@ def test_an_export_that_would_load_as_another_model_is_refused(tmp_path):
             with release():
                 status, said = export(tmp_path / name, tmp_path / "out", *flags)
             assert status == 2 and cause in said and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("command", ["export", "average"])
+def test_model_key_chooses_between_models_that_each_kept_an_average(command, tmp_path, capsys):
+    runs = {name: trained(seed=seed) for seed, name in enumerate(("first", "second", "plain"))}
+    saved = {name: model.state_dict() for name, (model, *_) in runs.items()}
+    saved |= {f"{name}_bema": runs[name][2].state_dict() for name in ("first", "second")}
+    (tmp_path / "run").mkdir()
+    torch.save(saved, tmp_path / "run/step-5.pt")
+    argv = [command, str(tmp_path / "run"), PICKLE, f"--output_dir={tmp_path / 'out'}"]
+
+    assert main([*argv, "--model_key=plain"]) == 2
+    assert "under --model_key plain" in capsys.readouterr().err
+    assert main([*argv, "--model_key=second"]) == 0
+    wanted = dict(runs["second"][2].named_tensors())
+    torch.testing.assert_close(weights(tmp_path / "out"), wanted, rtol=0, atol=0)

@@ -73,9 +73,13 @@ def open_weights(
     return inner
 
 
-def all_weights(path: Path, allow_pickle: bool) -> Iterator[Weights]:
-    """Every model in a checkpoint that may have several. The one of `open_weights` is first."""
+def all_weights(path: Path, allow_pickle: bool, model_key: str | None) -> Iterator[Weights]:
+    """The model under `model_key`, or else every model in a checkpoint, the usual one first."""
     location = locate(path)
+    if model_key:
+        if location:
+            yield open_weights(path, allow_pickle=allow_pickle, model_key=model_key)
+        return
     if location and location.kind not in ("dcp", "torch"):
         yield open_weights(path, allow_pickle=allow_pickle)
     for file in sorted(path.glob("*.safetensors")):
