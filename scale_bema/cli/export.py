@@ -15,11 +15,9 @@ def main(argv: list[str]) -> int:
         description="Write the average that any checkpoint holds. It needs no GPU.",
     )
     add = parser.add_argument
-    add(
-        "path", metavar="RUN_OR_CHECKPOINT", type=Path, help="a checkpoint, or a run for its newest"
-    )
+    add("path", metavar="RUN_OR_CHECKPOINT", type=Path, help="a checkpoint, or a run's folder")
     add("--output_dir", metavar="DIR", type=Path, required=True, help="new, or an earlier export")
-    add("--step", metavar="N", type=int, help="the run's checkpoint of this step")
+    add("--step", metavar="N", type=int, help="the run's checkpoint of this step (its newest)")
     add("--gamma", metavar="G", type=float, help="another window, from the earlier checkpoints too")
     add("--weights", choices=WEIGHTS, default="bema", help="(bema: the weights to ship)")
     add("--alpha", metavar="X", type=float, help="standard BEMA with this α")

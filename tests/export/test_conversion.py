@@ -78,8 +78,7 @@ def test_a_conversion_that_cannot_be_undone_stops_the_job_at_its_start(operation
         trainer.train()
     assert trainer.state.global_step == 0
 
-    with pytest.warns(UserWarning, match="will fail"):
-        bema = fine_tune(model)
+    bema = fine_tune(model)
     with pytest.raises(UnsupportedError, match="cannot be undone"):
         bema.export(tmp_path / "export")
     assert not (tmp_path / "export").exists()

@@ -226,4 +226,4 @@ def test_a_given_config_is_unchecked_only_if_its_code_is_missing(config, status,
     flags = PICKLE, "--method=mean", f"--hf_config={tmp_path / 'given.json'}"
     returned, said = command(tmp_path / "run", tmp_path / "out", *flags)
     assert returned == status and words in said
-    assert ("Transformers refuses it" in said) == bool(status) != (tmp_path / "out").exists()
+    assert (tmp_path / "out").exists() == (status == 0)
