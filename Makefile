@@ -38,7 +38,7 @@ demo: setup
 # The costliest of Megatron's layouts run only under its newest release, in `make test-megatron`.
 # Under this one, smaller layouts and the trainer's tests cover each kind of parallelism.
 LEFT_TO_TEST_MEGATRON := \
-	$(foreach layout,tp2-pp2 tp2-dp2-distributed-fp16 pp2-virtual-dp2-overlap-bf16 ep2-tp2-sequence, \
+	$(foreach layout,tp2-dp2-distributed-fp16 pp2-virtual-dp2-overlap-bf16 ep2-tp2-sequence, \
 		--deselect "tests/engines/megatron/test_contract.py::test_contract[$(layout)]")
 
 # A skip fails unless tests/expected_skips.py lists it. The legs below allow none at all.

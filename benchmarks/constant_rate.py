@@ -13,7 +13,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from scale_bema.report.summary import LIVE, Weights, read_run
+from scale_bema.report.records import LIVE, Weights
+from scale_bema.report.summary import read_run
 
 SCRIPT = Path(__file__).parents[1] / "configs/megatron/tiny.sh"
 POWER = Weights("bema")  # a logged curve is untuned

@@ -73,7 +73,7 @@ def measure(options: argparse.Namespace, flags: list[str]) -> dict[str, Any]:
     """Each kind of job imports only its own libraries."""
     if any(flag.partition("=")[0] in MEGATRON_LENGTH_FLAGS for flag in flags):
         entry.check_megatron()
-        entry.set_connections(flags)  # before CUDA starts, which an import may cause
+        entry.set_cuda_connections(flags)  # before CUDA starts, which an import may cause
         from benchmarks.scaling import megatron_job
 
         return megatron_job.measure(options, flags)

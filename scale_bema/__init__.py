@@ -29,7 +29,7 @@ __all__ = [
     "attach",
 ]
 
-deepspeed_loads.start_noting()
+deepspeed_loads.start_recording()
 
 # These need torch, which the metrics and snapshot commands start without.
 _LAZY = {"BEMA": "hook", "attach": "hook", "BEMACallback": "integrations.transformers"}

@@ -34,7 +34,7 @@ def measure(options: Namespace, flags: list[str]) -> dict[str, Any]:
     transformers.logging.disable_progress_bar()
     with (
         blocks.scratch_folder(options.report_dir) as scratch,
-        libraries.restricted(config.backend.may_fetch),
+        libraries.restricted_kernels(config.backend.may_fetch),
     ):
         job = _prepare(config, scratch)
         blocks.check_length(job.config.steps - job.step, options)

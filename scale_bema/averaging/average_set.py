@@ -195,9 +195,6 @@ class AverageSet:
         progress.origins = {m.key: progress.origins.get(m.key, progress.step) for m in self.methods}
         return [name for name in self.state_names if name not in before]
 
-    def clock(self, method: Method, progress: Progress) -> Clock | None:
-        return method.clock(progress)
-
     def ingredients(self, progress: Progress) -> dict[str, Blend]:
         """What a mix is made of: each average that has been updated, θ, and θ₀ if it is kept."""
         has_theta0 = THETA0 in self.started(progress)

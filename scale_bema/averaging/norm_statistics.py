@@ -11,7 +11,7 @@ from torch import nn
 from scale_bema.averaging import kernels
 from scale_bema.averaging.blend import THETA, Blend, Update
 from scale_bema.sharding.adapter import Adapter
-from scale_bema.sharding.shard import Shard, local
+from scale_bema.sharding.shard import Shard, local_tensor
 
 _BUFFERS = ("running_mean", "running_var")
 
@@ -40,7 +40,7 @@ class NormStatistics:
         """Find the buffers under their present names. A new one starts at its live values."""
         layers = (layer for module in self._adapter.modules for layer in module.modules())
         places = {
-            id(local(buffer)): (layer, name)
+            id(local_tensor(buffer)): (layer, name)
             for layer in layers
             for name, buffer in layer._buffers.items()
             if name in _BUFFERS and buffer is not None
@@ -90,4 +90,4 @@ class NormStatistics:
 
 
 def _buffer(place: Place) -> torch.Tensor:
-    return local(getattr(*place)).data
+    return local_tensor(getattr(*place)).data

@@ -48,7 +48,7 @@ def file_size(path: Path) -> int:
     return status.st_size
 
 
-def write(path: Path, content: dict[str, Any]) -> int:
+def write_json(path: Path, content: dict[str, Any]) -> int:
     """Write `content` with a `crc32` entry added, and return that checksum."""
     text = json.dumps(content).encode()
     checksum = zlib.crc32(text)
@@ -62,8 +62,8 @@ def write(path: Path, content: dict[str, Any]) -> int:
     return checksum
 
 
-def read(path: Path) -> tuple[dict[str, Any], int]:
-    """The content and the checksum of a file from `write`."""
+def read_json(path: Path) -> tuple[dict[str, Any], int]:
+    """The content and the checksum of a file from `write_json`."""
     if file_size(path) > MAX_BYTES:
         raise DamagedCheckpointError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB.")
     with reading(path.parent):

@@ -227,7 +227,7 @@ def _on_copies(groups: Groups, copies: Mapping[int, torch.Tensor]) -> Groups:
 
 def _lack_of_room(nbytes: int) -> str | None:
     """Names a host whose ranks cannot each take their `nbytes`. A collective."""
-    wishes = ranks.gather_object((socket.gethostname(), nbytes, available()))
+    wishes = ranks.gather_object((socket.gethostname(), nbytes, available_memory()))
     needed: Counter[str] = Counter()
     for host, size, _ in wishes:
         needed[host] += size
@@ -240,7 +240,7 @@ def _lack_of_room(nbytes: int) -> str | None:
     return ranks.broadcast_object(next(problems, None))
 
 
-def available() -> float:
+def available_memory() -> float:
     """The bytes that this process can still take, page cache included. Infinite if unknown."""
     if not MEMINFO.exists():
         return math.inf

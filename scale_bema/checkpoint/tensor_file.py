@@ -50,7 +50,7 @@ def header(specs: Mapping[str, TensorSpec]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def raw(tensor: torch.Tensor) -> memoryview:
+def as_bytes(tensor: torch.Tensor) -> memoryview:
     """A tensor's bytes. For a contiguous CPU tensor they are its own memory."""
     flat = tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,))
     return flat.view(torch.uint8).numpy().data
@@ -77,6 +77,6 @@ def read(path: Path, position: int, spec: TensorSpec, region: Region) -> torch.T
     values = torch.empty(size, dtype=spec.dtype, device="cpu")
     with suppress(FileNotFoundError), path.open("rb") as file:
         file.seek(position)
-        if file.readinto(raw(values)) == values.nbytes:
+        if file.readinto(as_bytes(values)) == values.nbytes:
             return values[region]
     raise CheckpointError(f"{path} was deleted or cut short while it was being read.")

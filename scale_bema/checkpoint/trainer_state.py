@@ -136,7 +136,7 @@ def _is_json(content: bytes) -> bool:
 
 
 def _manifest_checksum(folder: Path) -> int:
-    return integrity.read(folder / store.MANIFEST)[1]
+    return integrity.read_json(folder / store.MANIFEST)[1]
 
 
 def contents(adapter: Adapter, states: States) -> tuple[Counts, Groups]:
@@ -186,7 +186,7 @@ def write(
             (folder / MODEL_FILES / name).write_bytes(content)
 
 
-def checksum(frozen: Iterable[tuple[Shard, torch.Tensor]]) -> int:
+def base_checksum(frozen: Iterable[tuple[Shard, torch.Tensor]]) -> int:
     """A checksum of the frozen base model that is the same in any layout. A collective.
 
     It is a sum over elements, rounded to bf16, so no rank needs a whole tensor.

@@ -75,7 +75,6 @@ def _parser() -> Parser:
     add("--dtype", choices=["float32", "bfloat16"], help="of the result (the model's own)")
     add_checkpoint_flags(parser)
     parser.set_defaults(format="both")
-    add("--model_key", metavar="KEY", help="where the model is in the saved state (looked for)")
     add = parser.add_argument_group("the average").add_argument
     add(
         "--method",

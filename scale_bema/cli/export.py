@@ -25,7 +25,6 @@ def main(argv: list[str]) -> int:
     add("--average", metavar="NAME", help="one of the run's extra averages")
     add("--merge_adapter", action="store_true", help="of a LoRA run, write the whole model")
     add_checkpoint_flags(parser)
-    add("--model_key", metavar="KEY", help="where the model is in the saved state (looked for)")
     args = parser.parse_args(argv)
     choice = Choice(args.weights, args.average, args.alpha, args.shrink)
 

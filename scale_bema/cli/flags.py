@@ -44,4 +44,5 @@ def add_checkpoint_flags(parser: Parser) -> None:
     add("--allow_pickle", action="store_true", help="read pickled checkpoints, which can run code")
     add("--format", choices=["hf", "megatron"], help="safetensors, or a checkpoint for Megatron")
     add("--hf_config", metavar="MODEL", help="a config.json, its folder or a Hub name (looked for)")
+    add("--model_key", metavar="KEY", help="where the model is in the saved state (looked for)")
     add("--max_file_bytes", metavar="N", type=int, help="split the weights into such files (5 GB)")

@@ -85,7 +85,7 @@ def _on_meta_device(hf_config: Any) -> torch.nn.Module:
     if layers > MAX_LAYERS:
         raise InputError(f"The model has {layers:,} layers, and the limit is {MAX_LAYERS:,}.")
     try:
-        with torch.device("meta"), libraries.restricted():
+        with torch.device("meta"), libraries.restricted_kernels():
             return transformers.AutoModelForCausalLM.from_config(
                 hf_config, trust_remote_code=False, attn_implementation="eager"
             )

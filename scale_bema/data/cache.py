@@ -279,7 +279,7 @@ def _read_entry(entry: Path) -> Metadata | None:
     if not entry.exists():
         return None
     with suppress(DamagedCheckpointError, FileNotFoundError):
-        manifest, _ = integrity.read(entry / MANIFEST)
+        manifest, _ = integrity.read_json(entry / MANIFEST)
         if all((entry / name).stat().st_size == size for name, size in manifest["sizes"].items()):
             return manifest["facts"]
     _discard(entry)
@@ -298,7 +298,7 @@ def _read_or_make_entry(entry: Path, write: Callable[[Path], Metadata]) -> Metad
         for file in staging.iterdir():
             atomic.fsync(file)
         sizes = {file.name: file.stat().st_size for file in staging.iterdir()}
-        integrity.write(staging / MANIFEST, {"facts": found, "sizes": sizes})
+        integrity.write_json(staging / MANIFEST, {"facts": found, "sizes": sizes})
         staging.rename(entry)
     except Exception:
         # Another job may have finished first, and deleted the work folder.

@@ -14,7 +14,7 @@ from typing import Any
 _ENGINE = "deepspeed.runtime.engine"
 
 
-def start_noting() -> None:
+def start_recording() -> None:
     """Record every load from now on, whether or not DeepSpeed has been imported yet."""
     if _ENGINE in sys.modules:
         _record_loads(sys.modules[_ENGINE].DeepSpeedEngine)

@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from scale_bema.callers import called_by
-from scale_bema.sharding.shard import local
+from scale_bema.sharding.shard import local_tensor
 
 _UNCOUNTED_STEPS = 8
 """The count assumed for SGD, which keeps none, once it has momentum.
@@ -42,7 +42,7 @@ def is_dummy_step(optimizer: Optimizer, mark_of_last_step: int) -> bool:
         return True
     if getattr(optimizer, "state", None) or autograd_mark() != mark_of_last_step:
         return False
-    gradients = [local(p.grad) for p in parameters(optimizer) if p.grad is not None]
+    gradients = [local_tensor(p.grad) for p in parameters(optimizer) if p.grad is not None]
     return bool(gradients) and not any(map(torch.any, gradients))
 
 
@@ -60,7 +60,7 @@ def was_restored(optimizer: Optimizer) -> bool:
     states = [
         state for state in getattr(optimizer, "state", {}).values() if isinstance(state, dict)
     ]
-    written: list[Any] = [t for p in parameters(optimizer) for t in (p, local(p))]
+    written: list[Any] = [t for p in parameters(optimizer) for t in (p, local_tensor(p))]
     if any(group.get("fused") for group in optimizer.param_groups):
         # A fused kernel's writes to the weights are not counted, but those to `step` are.
         written = [state.get("step") for state in states]
@@ -74,7 +74,7 @@ def _step_count(state: Any) -> float:
     if "step" in state:
         return float(state["step"])
     momentum = state.get("momentum_buffer")
-    return _UNCOUNTED_STEPS if momentum is not None and local(momentum).any() else 0
+    return _UNCOUNTED_STEPS if momentum is not None and local_tensor(momentum).any() else 0
 
 
 def is_schedule_free(optimizer: Any) -> bool:

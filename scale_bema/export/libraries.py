@@ -83,7 +83,7 @@ def _rebuilt(model: Any) -> Any:
             if is_diffusers_model(model):
                 return model_class.from_config(model.config)
             if is_transformers_model(model):
-                with restricted():
+                with restricted_kernels():
                     return model_class(copy.deepcopy(model.config))
     except Exception:  # a constructor that takes more than a config, or that needs values
         return None
@@ -109,12 +109,12 @@ def build_meta_model(config: Mapping[str, Any]) -> Any:
     model_class = getattr(transformers, config["architectures"][0].removeprefix("FSDP"), None)
     if model_class is None:
         return None
-    with torch.device("meta"), restricted():
+    with torch.device("meta"), restricted_kernels():
         return model_class(model_class.config_class.from_dict(copy.deepcopy(dict(config))))
 
 
 @contextmanager
-def restricted(allowed: Callable[[str], bool] = lambda repo: False) -> Iterator[None]:
+def restricted_kernels(allowed: Callable[[str], bool] = lambda repo: False) -> Iterator[None]:
     """Keep Transformers from downloading compiled kernels from the Hub, except `allowed` ones.
 
     `use_kernels=False` and `USE_HUB_KERNELS` stop only the replacement of layers. A kernel is also

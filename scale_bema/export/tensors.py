@@ -36,17 +36,8 @@ def read_by(
 
 def all_gathered(pieces: Iterable[LazyShard], action: str) -> Tensors:
     """The tensors that all ranks' owned `pieces` make up. This and each read are collectives."""
-    mine, specs = assembly.owned_pieces(pieces)
-
-    def read(key: str, region: Region) -> torch.Tensor:
-        box = Shard.whole(key, specs[key].shape).part(region)
-        with ranks.raise_on_all_ranks(CheckpointError, action):
-            buffer, values = assembly.reduce_buffer(box, specs[key].dtype, mine.get(key, ()))
-        if ranks.world_size() > 1:
-            dist.all_reduce(buffer, group=ranks.group())
-        return values
-
-    return read_by(read, specs)
+    gather = assembly.Gather(pieces, action)
+    return read_by(gather.read, gather.specs)
 
 
 def spec_of(tensor: LazyShard) -> TensorSpec:

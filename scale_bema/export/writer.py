@@ -36,7 +36,6 @@ MAX_FILE_BYTES = 5 * 10**9
 
 Specs = dict[str, TensorSpec]
 
-__all__ = ["MAX_FILE_BYTES", "check_target", "export", "main_dtype", "rehearse"]
 
 
 def export(
@@ -147,7 +146,7 @@ def _write_weights(
                     file.write(tensor_file.header(tensors.specs_of(files[name])))
                     for tensor in files[name].values():
                         for region in tensors.blocks(tensor):
-                            file.write(tensor_file.raw(tensor.read(region)))
+                            file.write(tensor_file.as_bytes(tensor.read(region)))
             if file:  # outside `serving`, where the other writers would have to wait for it
                 file.flush()
                 os.fsync(file.fileno())

@@ -45,7 +45,7 @@ def check(adapter: Adapter, tokenizer: Any = None, target: Path | None = None) -
     """Before training, raise on all ranks if the export at its end would fail.
 
     It writes all files but the weights to a temporary folder beside `target`. Whether `target` may
-    be replaced is for `writer.check_target` to say.
+    be replaced is for `check_target` to say.
     """
     with ranks.raise_on_all_ranks(CheckpointError, "A trial of the final export"):
         model_format = _format(adapter, tokenizer=tokenizer)

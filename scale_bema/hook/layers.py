@@ -17,7 +17,7 @@ from torch import nn
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 
 from scale_bema.errors import UsageError
-from scale_bema.sharding.shard import local
+from scale_bema.sharding.shard import local_tensor
 
 _swap_versions = itertools.count(1 << 30)
 """Values for the weights' version counters inside swaps, beyond any that training reaches."""
@@ -61,7 +61,7 @@ class Layers:
     def caches_dropped(self) -> Iterator[None]:
         """Inside, the layers hold nothing that they derived from the live weights."""
         # Unmerging and merging again would round, so merged weights come back from a copy.
-        merged = (local(weight).data for layer in self._merged for weight in layer.parameters())
+        merged = (local_tensor(weight).data for layer in self._merged for weight in layer.parameters())
         copies = [(weight, weight.to("cpu", copy=True)) for weight in merged]
         self._drop()
         try:

@@ -28,7 +28,7 @@ from scale_bema.hook import saved_state
 from scale_bema.hook.swap import Swap
 from scale_bema.parallel import ranks
 from scale_bema.sharding.adapter import Adapter
-from scale_bema.sharding.shard import local
+from scale_bema.sharding.shard import local_tensor
 
 _attached: WeakValueDictionary[int, "EngineListener"] = WeakValueDictionary()
 """The listener of each model, by the module's id. An entry goes with its hook and optimizer."""
@@ -118,7 +118,7 @@ class EngineListener:
             id(parameter)
             for name, parameter in layer.named_parameters(recurse=False)
             if isinstance(values := state.get(prefix + name), torch.Tensor)
-            and (self.sharded or local(values).data_ptr() == local(parameter).data_ptr())
+            and (self.sharded or local_tensor(values).data_ptr() == local_tensor(parameter).data_ptr())
         }
         with suppress(UsageError):  # the engine has offloaded its masters, which stay the same
             self.average.continuity.before_load(unverifiable)

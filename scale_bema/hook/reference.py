@@ -52,7 +52,8 @@ class ReferenceWriter:
     def fill(self, source: Any, pieces: Iterable[LazyShard]) -> None:
         """Copy the `pieces` of the model `source`. Only what a rank lacks is communicated."""
         mine = self._by_key(source, pieces)
-        specs = assembly.global_specs(chain(*mine.values()))
+        gather = assembly.Gather(chain(*mine.values()), "Copying to the reference model")
+        specs = gather.specs
         wanted: dict[str, list[Target]] = defaultdict(list)
         with self._reference.writing():
             for shard, local in self._targets():
@@ -65,7 +66,7 @@ class ReferenceWriter:
                     for shard, out in wanted[key]:
                         assembly.fill(shard, out, mine[key])
             for key in filter(from_other_ranks.get, specs):
-                _all_gather_into(key, specs[key], mine[key], wanted[key])
+                _gather_into(gather, key, wanted[key])
         torch.clear_autocast_cache()
 
     def save(self, folder: Path) -> None:
@@ -129,14 +130,10 @@ def _covers(pieces: Iterable[LazyShard], box: Shard) -> bool:
     return sum(box.overlap_numel(piece.shard) for piece in pieces) == box.numel
 
 
-def _all_gather_into(
-    key: str, spec: TensorSpec, mine: Sequence[LazyShard], wanted: Sequence[Target]
-) -> None:
+def _gather_into(gather: assembly.Gather, key: str, wanted: Sequence[Target]) -> None:
     """Send one tensor to all ranks, a block at a time."""
-    owned = [piece for piece in mine if piece.shard.owned]
-    for block in tensor_file.blocks(Shard.whole(key, spec.shape), spec.dtype):
-        with ranks.raise_on_all_ranks(action="Copying to the reference model"):
-            buffer, values = assembly.reduce_buffer(block, spec.dtype, owned)
-        dist.all_reduce(buffer, group=ranks.group())
+    shape, dtype = gather.specs[key]
+    for block in tensor_file.blocks(Shard.whole(key, shape), dtype):
+        values = gather.read(key, block.region)
         for shard, out in wanted:
             assembly.fill(shard, out, [LazyShard.of(block, values)])

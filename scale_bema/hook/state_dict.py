@@ -16,7 +16,7 @@ from scale_bema.averaging.weight_sample import GROUP
 from scale_bema.callers import called_by
 from scale_bema.checkpoint.local_parts import LocalParts
 from scale_bema.checkpoint.saver import Groups
-from scale_bema.checkpoint.store.reader import untrained
+from scale_bema.checkpoint.store.reader import describe_extra_tensor
 from scale_bema.errors import CheckpointError
 from scale_bema.hook import saved_state
 from scale_bema.parallel import ranks
@@ -173,7 +173,7 @@ class _StateDictTensors:
         found = {key for tensors in self.tensors.values() for key in tensors}
         with ranks.raise_on_all_ranks(CheckpointError, "Reading BEMA's state dict"):
             if missing := sorted(set(json.loads(names)) - found):
-                raise CheckpointError(untrained(self.folder, missing[0]))
+                raise CheckpointError(describe_extra_tensor(self.folder, missing[0]))
 
     def pieces(self, group: str, shard: Shard) -> list[LazyShard]:
         tensor = self._tensors.get(group, {}).get(shard.key)

@@ -173,7 +173,7 @@ def merged_layout(adapter: Weights) -> Layout:
     if not (source := config.base_model_name_or_path):
         raise InputError("The tiny default model is not saved. Use the run's merged/.")
     try:
-        with libraries.restricted():
+        with libraries.restricted_kernels():
             model = AutoModelForCausalLM.from_pretrained(
                 source,
                 dtype=_DTYPES[saved.run.settings["precision"]],
@@ -192,7 +192,7 @@ def merged_layout(adapter: Weights) -> Layout:
     stored = model.state_dict().keys() - saved.dtypes.keys()
     tensors = (*model.named_parameters(), *model.named_buffers())
     frozen = [(Shard.whole(name, t.shape), t.data) for name, t in tensors if name in stored]
-    if trainer_state.checksum(frozen) != record["base_checksum"]:
+    if trainer_state.base_checksum(frozen) != record["base_checksum"]:
         raise InputError(
             f"The weights of {source} are not those on which the adapters in {saved.path} were "
             f"trained."

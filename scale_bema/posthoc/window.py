@@ -119,7 +119,7 @@ class Series:
     ) -> tuple[Blend, ExportRecord]:
         """The blend that reads `tensors` at the newest state's step, and the result's record."""
         kept = averages.method(replace(choice, weights="power", average=self.method.average))
-        clock, config = averages.clock(kept, progress), replace(kept.config, gamma=self.gamma)
+        clock, config = kept.clock(progress), replace(kept.config, gamma=self.gamma)
         assert clock is not None
         record = ExportRecord(
             "power",
@@ -143,7 +143,7 @@ def best_series(
         method
         for method in averages.methods
         if isinstance(method, Power) and average in (None, method.average)
-        if averages.clock(method, progress)
+        if method.clock(progress)
     ]
     if not powers:
         raise InputError(

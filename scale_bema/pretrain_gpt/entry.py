@@ -19,7 +19,7 @@ def main() -> None:
     inherited = set(multiprocessing.active_children())  # a fork copies its parent's list
     try:
         check_megatron()
-        set_connections(sys.argv[1:])  # before CUDA starts, which an import may cause
+        set_cuda_connections(sys.argv[1:])  # before CUDA starts, which an import may cause
 
         from scale_bema.pretrain_gpt import flags
 
@@ -44,7 +44,7 @@ def main() -> None:
         sys.exit(1)
 
 
-def set_connections(argv: Sequence[str]) -> None:
+def set_cuda_connections(argv: Sequence[str]) -> None:
     """Set CUDA_DEVICE_MAX_CONNECTIONS=1 where Megatron demands it, unless the user has set it.
 
     That is under tensor and context parallelism, except with a feature that needs several.

@@ -16,7 +16,6 @@ from scale_bema.metrics.log_history import TRAINER_STATE
 from scale_bema.report.earlier_verdicts import earlier_verdict
 from scale_bema.report.records import LIVE, Log, Weights, read_log, read_stored, validated
 
-__all__ = ["LIVE", "Run", "Weights", "read_run"]
 
 _MODELS = (*file_names.MODELS, file_names.TUNED_MODEL, file_names.POWER_MODEL)
 

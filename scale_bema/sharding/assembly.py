@@ -91,18 +91,6 @@ class Gather:
         return values
 
 
-def reduce_buffer(
-    box: Shard, dtype: torch.dtype, pieces: Iterable[LazyShard]
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """An int64 buffer with this rank's elements of `box` and zeros, and a view of it as `dtype`.
-
-    Each element has one owner, so the integer sum over ranks is exact for any dtype.
-    """
-    length = -(-box.numel * dtype.itemsize // 8)
-    words = torch.zeros(length, dtype=torch.int64, device=ranks.collective_device())
-    values = words.view(dtype)[: box.numel].view(box.size)
-    fill(box, values, pieces)
-    return words, values
 
 
 def finite(piece: LazyShard) -> LazyShard:

@@ -48,6 +48,11 @@ class Shard:
     def numel(self) -> int:
         return math.prod(self.size)
 
+    @property
+    def region(self) -> Region:
+        """The box as an index into the whole parameter."""
+        return tuple(slice(at, at + n) for at, n in zip(self.offset, self.size, strict=True))
+
     def view(self, local: torch.Tensor) -> torch.Tensor:
         """This shard's box, as a view of the local tensor or of one laid out like it."""
         if local.shape == self.size:  # also serves tensors that cannot be flattened in place
@@ -155,11 +160,11 @@ class LazyShard(NamedTuple):
 
     @classmethod
     def of(cls, shard: Shard, local: torch.Tensor, dtype: torch.dtype | None = None) -> "LazyShard":
-        """The values that `shard` has in the tensor `local`."""
+        """The values that `shard` has in the tensor `local_tensor`."""
         return cls(shard, dtype or local.dtype, shard.view(local.detach()).__getitem__)
 
 
-def local(tensor: torch.Tensor) -> torch.Tensor:
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of a DTensor, or any other tensor itself."""
     # `to_local` goes through autograd, which is too slow for every update.
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor

@@ -85,7 +85,7 @@ def lora_record(settings: ResolvedSettings, adapter: Adapter) -> LoRARecord | No
         return None
     return LoRARecord(
         settings=adapters,
-        base_checksum=trainer_state.checksum(adapter.unaveraged()),
+        base_checksum=trainer_state.base_checksum(adapter.unaveraged()),
         eos_token_id=adapter.exported_model.generation_config.eos_token_id,
     )
 

@@ -75,12 +75,12 @@ def refusal(kind, work, *args):
 
 def edit(state, change):
     """Call `change(manifest, first_index)`, and store both with valid checksums."""
-    manifest, _ = integrity.read(state / "manifest.json")
-    index, _ = integrity.read(state / "rank-00000.json")
+    manifest, _ = integrity.read_json(state / "manifest.json")
+    index, _ = integrity.read_json(state / "rank-00000.json")
     files = manifest["files"]
     change(manifest, index)
-    files["rank-00000"] = integrity.write(state / "rank-00000.json", index)
-    integrity.write(state / "manifest.json", manifest)
+    files["rank-00000"] = integrity.write_json(state / "rank-00000.json", index)
+    integrity.write_json(state / "manifest.json", manifest)
 
 
 @pytest.mark.parametrize("name", FILES)

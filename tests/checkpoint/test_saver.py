@@ -126,10 +126,10 @@ def on_two_ranks(folder):
     expected = oracle.average(train(job, range(5)), **SETTINGS)
 
     # Each rank's copy alone would fit, and the two ranks share a host.
-    patch.setattr(saver, "available", lambda: 1.7 * bema.state_bytes)
+    patch.setattr(saver, "available_memory", lambda: 1.7 * bema.state_bytes)
     with pytest.warns(match="has no room") if dist.get_rank() == 0 else nullcontext():
         assert bema.save(folder / "blocked", blocking=False).done()
-    patch.setattr(saver, "available", lambda: 1e9)
+    patch.setattr(saver, "available_memory", lambda: 1e9)
 
     future = bema.save(folder / "state", blocking=False)
     job.step(5)  # its collectives would deadlock with a save on the same group
@@ -255,4 +255,4 @@ def test_a_cgroup_limits_the_room(membership, job, contents, expected, tmp_path,
     (tmp_path / "cgroup").write_text(membership)
     for name, path in {"MEMINFO": "meminfo", "MEMBERSHIP": "cgroup", "CGROUPS": ""}.items():
         monkeypatch.setattr(saver, name, tmp_path / path)
-    assert saver.available() == expected
+    assert saver.available_memory() == expected

@@ -12,7 +12,7 @@ from scale_bema.data import DataConfig, Order, load_data
 from scale_bema.data.order import Mixture, integer_ratio
 from scale_bema.errors import InputError
 from scale_bema.train.config import parse_config
-from scale_bema.train.resolve import output_dir
+from scale_bema.train.run_name import output_dir
 from tests.data.helpers import BYTES, marked, write_jsonl
 
 sources = st.lists(st.tuples(st.integers(1, 9), st.integers(1, 40)), min_size=1, max_size=6)

@@ -194,9 +194,9 @@ def test_the_trainer_and_a_checkpoint_without_these_files_give_the_same_folder(t
 
     # Version 1 of the format has only what Transformers 5 saves.
     [stored] = folder.glob("checkpoints/*/model_files")
-    manifest, _ = integrity.read(stored.parent / "state/manifest.json")
+    manifest, _ = integrity.read_json(stored.parent / "state/manifest.json")
     del manifest["meta"]["file_checksums"]
-    integrity.write(stored.parent / "state/manifest.json", manifest)
+    integrity.write_json(stored.parent / "state/manifest.json", manifest)
     shutil.rmtree(stored)
     AutoModelForCausalLM.from_pretrained(tmp_path / "model").save_pretrained(stored)
     AutoTokenizer.from_pretrained(tmp_path / "model").save_pretrained(stored)

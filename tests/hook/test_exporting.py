@@ -58,7 +58,7 @@ def test_the_stream_has_the_average_in_memory_of_its_own(read):
 
 def test_the_stream_lists_its_tensors_without_reading_one(monkeypatch):
     run = Run()
-    monkeypatch.delattr(assembly, "reduce_buffer")  # which every read calls
+    monkeypatch.delattr(assembly, "fill")  # which every read calls
     specs = run.bema.named_tensors(dtype=torch.bfloat16).specs
     assert list(specs) == ["0.bias", "0.weight", "1.bias", "1.weight", "count", "mask"]
     assert specs["0.weight"] == ((4, 3), torch.bfloat16)

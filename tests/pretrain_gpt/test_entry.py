@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from scale_bema.pretrain_gpt.entry import set_connections
+from scale_bema.pretrain_gpt.entry import set_cuda_connections
 
 NAME, TP = "CUDA_DEVICE_MAX_CONNECTIONS", "--tensor-model-parallel-size 2"
 
@@ -25,5 +25,5 @@ NAME, TP = "CUDA_DEVICE_MAX_CONNECTIONS", "--tensor-model-parallel-size 2"
 )
 def test_one_connection_only_where_megatron_demands_it(flags, users, expected, monkeypatch):
     monkeypatch.setattr(os, "environ", {NAME: users} if users else {})
-    set_connections(flags.split())
+    set_cuda_connections(flags.split())
     assert os.environ.get(NAME) == expected

@@ -41,7 +41,7 @@ def _launch(builds, without_compiler, argv):
     used, step = set(), DeepSpeedBackend.train_step
 
     def train_step(backend, *args):
-        used.add(type(backend.adapter.partitions.stepper(0)).__name__)
+        used.add(type(backend.adapter.partitions.inner_optimizer(0)).__name__)
         return step(backend, *args)
 
     DeepSpeedBackend.train_step = train_step

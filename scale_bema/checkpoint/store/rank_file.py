@@ -32,7 +32,7 @@ def span_count(nbytes: Any) -> Any:
     return -(-nbytes // SPAN_BYTES)
 
 
-def of_spans(data: memoryview) -> list[int]:
+def span_checksums(data: memoryview) -> list[int]:
     """The CRC-32 of each span of `data`."""
     return [crc32(data[at : at + SPAN_BYTES]) for at in range(0, len(data), SPAN_BYTES)]
 
@@ -44,7 +44,7 @@ def stem_of(rank: int) -> str:
 def read_index(folder: Path, stem: str, checksum: int) -> tuple[Path, dict[str, Any]]:
     """The path of a data file, and its index, which must have the manifest's `checksum`."""
     path = folder / f"{Path(stem).name}.json"
-    index, found = integrity.read(path)
+    index, found = integrity.read_json(path)
     if found != checksum:
         raise DamagedCheckpointError(f"{path} belongs to another checkpoint.")
     return path.with_suffix(".safetensors"), index
@@ -155,7 +155,7 @@ class RankFile:
             run = slice(span, min(end, span + _SPANS_AT_ONCE))
             in_piece = (span - first_span) * SPAN_BYTES
             length = min((run.stop - span) * SPAN_BYTES, part.piece_bytes - in_piece)
-            found = of_spans(self._read(files, position + in_piece, length))
+            found = span_checksums(self._read(files, position + in_piece, length))
             if found != list(self._checksums[run]):
                 raise self._damaged(f"the values of {key}")
             self._verified[run] = [True] * len(found)

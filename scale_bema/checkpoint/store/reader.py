@@ -39,7 +39,7 @@ class Store:
     def __init__(self, folder: Path, kind: str) -> None:
         self.folder = folder
         self._alone = ranks.world_size() == 1
-        manifest, _ = integrity.read(folder / MANIFEST)
+        manifest, _ = integrity.read_json(folder / MANIFEST)
         with integrity.parsing(folder):
             if manifest["format"] != kind:
                 raise CheckpointError(f"{folder} holds a {manifest['format']}, not a {kind}.")
@@ -133,7 +133,7 @@ class StoredBox(DirectRead):
         if not box.numel:
             return
         # numpy lacks bf16 and fp8, so the values are moved as unsigned integers of their width.
-        words: Any = np.frombuffer(tensor_file.raw(out), f"u{self.dtype.itemsize}")
+        words: Any = np.frombuffer(tensor_file.as_bytes(out), f"u{self.dtype.itemsize}")
         words = words.reshape(box.size)
         with integrity.reading(self.folder):
             for place in self._places(box):
@@ -182,7 +182,7 @@ class SavedTensors(Protocol):
         """The pieces that hold the elements of `shard`. Raises if some are missing."""
 
 
-def untrained(source: object, key: str) -> str:
+def describe_extra_tensor(source: object, key: str) -> str:
     return f"{source} is from another model: it has {key}, which this one lacks or cannot train."
 
 
@@ -205,7 +205,7 @@ class PendingLoad:
         stored = list(self._store.tensors[group])
         holders = ranks.all_reduce_sum([key in keys for key in stored])
         if extra := [key for key, count in zip(stored, holders, strict=True) if not count]:
-            raise CheckpointError(untrained(self._store.folder, extra[0]))
+            raise CheckpointError(describe_extra_tensor(self._store.folder, extra[0]))
 
     def apply(self) -> None:
         with ranks.raise_on_all_ranks(CheckpointError, self._action):

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from scale_bema.checkpoint import integrity, tensor_file
 from scale_bema.checkpoint.store.index import MANIFEST, VERSION, RankedLayout, encode_checksums
-from scale_bema.checkpoint.store.rank_file import SPAN_BYTES, of_spans, stem_of
+from scale_bema.checkpoint.store.rank_file import SPAN_BYTES, span_checksums, stem_of
 from scale_bema.errors import CheckpointError
 from scale_bema.parallel import ranks
 from scale_bema.sharding import assembly
@@ -43,13 +43,13 @@ def write(folder: Path, kind: str, groups: Mapping[str, Iterable[LazyShard]], me
         if pieces := [(group, piece) for group, piece in owned if piece.shard.numel]:
             pieces.sort(key=lambda pair: (pair[0], pair[1].shard.key))
             index = _write_values(folder / f"{stem}.safetensors", pieces)
-            written[stem] = integrity.write(folder / f"{stem}.json", index)
+            written[stem] = integrity.write_json(folder / f"{stem}.json", index)
     # The manifest comes last and has each index's checksum, so files of two saves cannot mix.
     files = ranks.reduce_dict(written)
     with ranks.raise_on_all_ranks(CheckpointError, f"Writing {folder / MANIFEST}"):
         if ranks.rank() == 0:
             manifest = {"format": kind, "version": VERSION, "meta": meta, "files": files}
-            integrity.write(folder / MANIFEST, manifest | contents)
+            integrity.write_json(folder / MANIFEST, manifest | contents)
 
 
 def _gather_layouts(owned: Pieces) -> Layouts:
@@ -126,9 +126,9 @@ def _write_piece(file: BinaryIO, piece: LazyShard) -> list[int]:
     for block in tensor_file.blocks(piece.shard, piece.dtype):
         common = piece.shard.overlap(block)
         assert common is not None
-        data = tensor_file.raw(piece.read(common[0]).to(piece.dtype))
+        data = tensor_file.as_bytes(piece.read(common[0]).to(piece.dtype))
         if rest := -written % SPAN_BYTES:  # of a span that began in the previous block
             checksums[-1] = zlib.crc32(data[:rest], checksums[-1])
-        checksums += of_spans(data[rest:])
+        checksums += span_checksums(data[rest:])
         written += file.write(data)
     return checksums

@@ -152,7 +152,7 @@ class DeepSpeedAdapter(Adapter):
                 "AutoTP has gathered parameters, which a swap cannot reach. Enter "
                 "`GatherReplacedLayerParams` inside `with bema.swapped()`, not around it."
             )
-        with preserved(self._engine), self.partitions.swapping():
+        with preserve_forward_state(self._engine), self.partitions.swapping():
             yield
 
     # The engine's checkpoints
@@ -234,7 +234,7 @@ class DeepSpeedReference(ReferenceAdapter):
 
 
 @contextmanager
-def preserved(engine: Any) -> Iterator[None]:
+def preserve_forward_state(engine: Any) -> Iterator[None]:
     """Put back what the block's forward passes change in the engine.
 
     Attributes are listed by name, so that a setting which the user changes in the block stays.

@@ -56,7 +56,7 @@ class Partitions(ABC):
             result.append(shards)
         return result
 
-    def stepper(self, index: int) -> torch.optim.Optimizer:
+    def inner_optimizer(self, index: int) -> torch.optim.Optimizer:
         """The inner torch optimizer, which updates master `index` and keeps its moments."""
         return self.optimizer.optimizer
 
@@ -88,7 +88,7 @@ class Plain(Partitions):
     def working(self) -> Tensors:
         return self._trained
 
-    def stepper(self, index: int) -> torch.optim.Optimizer:
+    def inner_optimizer(self, index: int) -> torch.optim.Optimizer:
         return self.optimizer
 
 
@@ -223,7 +223,7 @@ class Zero3(Partitions):
 
         return [[shard for p in group for shard in slice_of(p)] for group in self.parameters()]
 
-    def stepper(self, index: int) -> torch.optim.Optimizer:
+    def inner_optimizer(self, index: int) -> torch.optim.Optimizer:
         # With partial offload, the sub-groups that stay on the device have their own optimizer.
         on_device = getattr(self.optimizer, "subgroup_to_device", {}).get(index, "cpu") != "cpu"
         return self.optimizer.backup_optimizer if on_device else self.optimizer.optimizer

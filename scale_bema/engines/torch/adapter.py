@@ -18,7 +18,7 @@ from scale_bema.export.libraries import is_transformers_model
 from scale_bema.parallel import ranks
 from scale_bema.sharding.adapter import Adapter, ReferenceAdapter
 from scale_bema.sharding.names import first_names, named_tensors, unwrap
-from scale_bema.sharding.shard import Shard, local
+from scale_bema.sharding.shard import Shard, local_tensor
 
 
 def build_adapter(model: Any, optimizer: Any, *, shard_state: bool = False) -> Adapter:
@@ -88,11 +88,11 @@ class TorchAdapter(TorchOptimizerAdapter):
     def masters(self) -> list[torch.Tensor]:
         if self._plain is not None:
             return self._plain
-        return [local(p) if rows is None else p.data[rows] for _, p, rows in self._parts]
+        return [local_tensor(p) if rows is None else p.data[rows] for _, p, rows in self._parts]
 
     def some_masters(self, indices: Iterable[int]) -> dict[int, torch.Tensor]:
         parts = ((index, *self._parts[index]) for index in indices)
-        return {i: local(p) if rows is None else p.data[rows] for i, _, p, rows in parts}
+        return {i: local_tensor(p) if rows is None else p.data[rows] for i, _, p, rows in parts}
 
     def unaveraged(self) -> list[tuple[Shard, torch.Tensor]]:
         tensors = self._tensors()
@@ -100,7 +100,7 @@ class TorchAdapter(TorchOptimizerAdapter):
         for stage in self._stages:
             stage.check_copies()
         return [
-            (shard, local(tensor))
+            (shard, local_tensor(tensor))
             for key, tensor in first_names(tensors).items()
             if tensor not in self._names
             for shard in shards_of(key, tensor, self._stage_of[key].first_rank)
@@ -112,7 +112,7 @@ class TorchAdapter(TorchOptimizerAdapter):
 
     def follow_model(self, trained: Collection[str] = ()) -> None:
         super().follow_model(trained)
-        plain = [p for _, p, rows in self._parts if rows is None and local(p) is p]
+        plain = [p for _, p, rows in self._parts if rows is None and local_tensor(p) is p]
         self._plain = plain if len(plain) == len(self._parts) else None
 
     def _parameters(self, named: Collection[str]) -> dict[str, Any]:
@@ -170,7 +170,7 @@ class TorchReference(ReferenceAdapter):
 
     def tensors(self) -> list[tuple[Shard, torch.Tensor]]:
         return [
-            (shard, local(tensor))
+            (shard, local_tensor(tensor))
             for key, tensor in first_names(named_tensors(self.module)).items()
             for shard in shards_of(key, tensor, ranks.members()[0])
         ]

@@ -24,7 +24,7 @@ from scale_bema.engines import optimizer_state
 from scale_bema.engines.optimizer_steps import StepWatcher
 from scale_bema.errors import InputError, UsageError
 from scale_bema.sharding.adapter import Adapter, Listener
-from scale_bema.sharding.shard import Shard, local
+from scale_bema.sharding.shard import Shard, local_tensor
 
 _connected: WeakSet["TorchOptimizerAdapter"] = WeakSet()
 """The adapters to tell of torch's pruning and parametrizations."""
@@ -148,7 +148,7 @@ class TorchOptimizerAdapter(Adapter):
     def _masking(self, parameter: torch.Tensor, mask: torch.Tensor) -> Iterator[None]:
         """Surround the multiplication of `parameter` by its pruning mask."""
         self._listener.refuse_in_swap("prune.remove()")
-        local_mask = local(torch.ones_like(parameter).mul_(mask))  # a DTensor's mask may be whole
+        local_mask = local_tensor(torch.ones_like(parameter).mul_(mask))  # a DTensor's mask may be whole
         yield
         for index, (_, source, rows) in enumerate(self._parts):
             if source is parameter:

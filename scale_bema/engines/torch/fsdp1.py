@@ -23,7 +23,7 @@ from scale_bema.errors import InputError, UnsupportedError, UsageError
 from scale_bema.parallel import ranks
 from scale_bema.sharding.adapter import ReferenceAdapter
 from scale_bema.sharding.names import first_names, named_tensors, unwrap
-from scale_bema.sharding.shard import Shard, local, slice_shards, with_tensors
+from scale_bema.sharding.shard import Shard, local_tensor, slice_shards, with_tensors
 
 PIPELINE_REFUSAL = "Pipeline stages under FSDP1 are not supported. Use FSDP2 (`fully_shard`)."
 
@@ -234,7 +234,7 @@ def _local_tensors(parts: Sequence[Part]) -> list[torch.Tensor]:
     tensors = []
     for _, source, view in parts:
         if view is None:
-            tensors.append(local(source))
+            tensors.append(local_tensor(source))
         else:
             size, strides, start = view
             tensors.append(flat_shards[source.handle][start:].as_strided(size, strides))

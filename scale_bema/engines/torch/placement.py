@@ -24,7 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 from scale_bema.errors import InputError, UnsupportedError
 from scale_bema.parallel import ranks
 from scale_bema.sharding.names import named_tensors, unwrap
-from scale_bema.sharding.shard import Shard, local
+from scale_bema.sharding.shard import Shard, local_tensor
 
 _MAX_BOXES = 1 << 16
 """The most shards of one tensor on one rank. A fused gate and up projection has two per expert."""
@@ -68,7 +68,7 @@ def check_trained(
                 f"{name} is trained, but the model's `state_dict` leaves it out or transforms it, "
                 f"so its average could not be exported."
             )
-        if not _is_plain(values := local(parameter)):
+        if not _is_plain(values := local_tensor(parameter)):
             raise UnsupportedError(
                 f"{name} is a {type(values).__name__} with layout {values.layout}. Only plain "
                 f"dense weights can be averaged: no quantised, float8 or sparse ones."
@@ -131,7 +131,7 @@ def _local_indices(key: str, tensor: DTensor, coordinate: list[int]) -> list[tor
         mesh_size = tensor.device_mesh.size(axis)
         parts, _ = split(indices[dim].view(shape), mesh_size, with_padding=False)
         indices[dim] = parts[coordinate[axis]].flatten()
-    size, found = torch.Size(map(len, indices)), local(tensor)
+    size, found = torch.Size(map(len, indices)), local_tensor(tensor)
     if size != found.shape and (size.numel() or found.numel()):
         raise unmappable
     return indices
@@ -331,7 +331,7 @@ def _is_trained(tensor: torch.Tensor) -> bool:
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
     """A few elements to compare between ranks, or none if the values cannot be compared."""
-    values = local(tensor).detach()
+    values = local_tensor(tensor).detach()
     # Of a DTensor, only the mesh's first rank has the elements that other stages sample too.
     is_first = not isinstance(tensor, DTensor) or not any(tensor.device_mesh.get_coordinate() or ())
     if not is_first or values.is_meta or values.is_quantized or not _is_plain(values):

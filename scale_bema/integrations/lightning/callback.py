@@ -21,7 +21,7 @@ from scale_bema.averaging.placement import Offload
 from scale_bema.checkpoint import atomic
 from scale_bema.checkpoint.claim import locked
 from scale_bema.errors import CheckpointError, InputError, UsageError
-from scale_bema.export.writer import check_target
+from scale_bema.export.earlier_outputs import check_target
 from scale_bema.file_names import BEMA_MODEL
 from scale_bema.hook import BEMA, exporting
 from scale_bema.hook.bema import with_auto_update_freq

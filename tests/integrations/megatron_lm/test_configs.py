@@ -39,10 +39,10 @@ def _validate(world_size, argv):
 
     from scale_bema.engines.megatron import hf_guard
     from scale_bema.engines.megatron.hf_config import config_from_args
-    from scale_bema.pretrain_gpt.entry import set_connections
+    from scale_bema.pretrain_gpt.entry import set_cuda_connections
 
     os.environ["WORLD_SIZE"] = str(world_size)
-    set_connections(argv)
+    set_cuda_connections(argv)
     torch.cuda.get_device_capability = lambda: (9, 0)  # an H100
     arguments.get_device_arch_version = lambda: 9
     sys.argv = argv[: argv.index("--bema")]

@@ -43,7 +43,7 @@ def test_resume_equals_the_uninterrupted_run(uninterrupted, tmp_path):
 @pytest.mark.parametrize(
     ("place", "left"),
     [
-        ("scale_bema.checkpoint.integrity.write", [".bema-checkpoint", "checkpoint-2"]),
+        ("scale_bema.checkpoint.integrity.write_json", [".bema-checkpoint", "checkpoint-2"]),
         ("transformers.trainer.rotate_checkpoints", ["checkpoint-2", "checkpoint-4"]),
     ],
     ids=["while the state is written", "once the Trainer has written"],

@@ -113,7 +113,7 @@ class DeepSpeedBackend:
         torch.manual_seed(seed + self.data_rank)
 
     def optimizer_states(self) -> list[dict[str, Any]]:
-        stepper = self.adapter.partitions.stepper
+        stepper = self.adapter.partitions.inner_optimizer
         return [stepper(index).state[master] for index, master in enumerate(self.adapter.masters())]
 
     def counters(self) -> dict[str, Any]:
@@ -129,7 +129,7 @@ class DeepSpeedBackend:
     def load_counters(self, counters: dict[str, Any]) -> None:
         vars(self._engine).update(counters["engine"])
         for index, state in enumerate(self.optimizer_states()):
-            stepper = self.adapter.partitions.stepper(index)
+            stepper = self.adapter.partitions.inner_optimizer(index)
             if "step" in state and type(stepper).__module__.startswith("deepspeed."):
                 state["step"] = int(state["step"])  # its compiled optimizers take no tensor
         if (scaler := self._loss_scaler()) is not None:
@@ -151,7 +151,7 @@ class DeepSpeedBackend:
     def _outside_training(self) -> Iterator[None]:
         """For forward passes that the engine and the random generators must not notice."""
         devices = [self._engine.device] if self._engine.device.type == "cuda" else []
-        with torch.no_grad(), torch.random.fork_rng(devices), adapter.preserved(self._engine):
+        with torch.no_grad(), torch.random.fork_rng(devices), adapter.preserve_forward_state(self._engine):
             yield
 
     def _expert_choices(self, router: RouterLoss, batch: MicroBatches) -> torch.Tensor:

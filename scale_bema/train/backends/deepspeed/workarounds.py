@@ -8,7 +8,7 @@ from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 
-from scale_bema.engines.deepspeed.releases import release
+from scale_bema.engines.deepspeed import release
 from scale_bema.errors import UnsupportedError
 
 

@@ -1,3 +1,0 @@
-from scale_bema.engines.deepspeed import release
-
-__all__ = ["release"]
