@@ -141,7 +141,9 @@ class SimulatedJob:
 @contextmanager
 def sparse_files() -> Iterator[None]:
     """Let `store.write` leave holes, with the checksums of zeros, where the values would be."""
-    of_zeros = functools.cache(lambda nbytes: rank_file.span_checksums(memoryview(bytearray(nbytes))))
+    of_zeros = functools.cache(
+        lambda nbytes: rank_file.span_checksums(memoryview(bytearray(nbytes)))
+    )
 
     def skip(file: BinaryIO, piece: LazyShard) -> list[int]:
         nbytes = piece.shard.numel * piece.dtype.itemsize

@@ -19,13 +19,13 @@ from typing import TYPE_CHECKING, Any
 from scale_bema.data.config import DataConfig
 
 if TYPE_CHECKING:
-    from scale_bema.data.examples import Data
+    from scale_bema.data.loader import Data
     from scale_bema.data.order import Order
 
 __all__ = ["Data", "DataConfig", "Order", "load_data"]
 
 # Only `DataConfig` is imported at once, so that reading a config does not wait for torch.
-_LAZY = {"Data": ".examples", "Order": ".order"}
+_LAZY = {"Data": ".loader", "Order": ".order"}
 
 
 def load_data(config: DataConfig, tokenizer: Any, *, max_positions: int | None = None) -> "Data":
@@ -35,7 +35,7 @@ def load_data(config: DataConfig, tokenizer: Any, *, max_positions: int | None =
     cache is used only if `config.cache_dir` is set.
     """
     from scale_bema.data.cache import CacheUnusable, load_cached
-    from scale_bema.data.examples import Loader
+    from scale_bema.data.loader import Loader
 
     loader = Loader(config, tokenizer, max_positions)
     if config.cache_dir and config.uses_cache:

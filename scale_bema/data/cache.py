@@ -34,7 +34,7 @@ from scale_bema.checkpoint import atomic, integrity
 from scale_bema.data.chat.template import prints_the_date
 from scale_bema.data.child_process import Say, run_in_child
 from scale_bema.data.config import KEY_SETTINGS, DataConfig
-from scale_bema.data.examples import Data, Heartbeat, Loader
+from scale_bema.data.loader import Data, Heartbeat, Loader
 from scale_bema.data.order import Order, shuffle
 from scale_bema.data.readers.files import stamp
 from scale_bema.data.sources import ANSWER_ENTRY, Catalog, Places, build_catalog

@@ -10,10 +10,8 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-import torch.distributed as dist
 
 from scale_bema.checkpoint import tensor_file
-from scale_bema.errors import CheckpointError
 from scale_bema.parallel import ranks
 from scale_bema.sharding import assembly
 from scale_bema.sharding.names import plain_name

@@ -22,7 +22,7 @@ from scale_bema.checkpoint import tensor_file
 from scale_bema.errors import CheckpointError, InputError
 from scale_bema.export import source_files, tensors
 from scale_bema.export.config_files import settings_in
-from scale_bema.export.earlier_outputs import check_target, keep_other_files, replacing
+from scale_bema.export.earlier_outputs import keep_other_files, replacing
 from scale_bema.export.model_format import ADAPTER, ModelFormat
 from scale_bema.export.peft_adapter import copy_for_diffusers
 from scale_bema.export.record import ExportRecord
@@ -35,7 +35,6 @@ from scale_bema.sharding.shard import LazyShard, TensorSpec
 MAX_FILE_BYTES = 5 * 10**9
 
 Specs = dict[str, TensorSpec]
-
 
 
 def export(

@@ -19,7 +19,7 @@ from scale_bema.averaging.average_set import Choice, Fit
 from scale_bema.averaging.blend import LIVE
 from scale_bema.errors import ScaleBemaError
 from scale_bema.export.earlier_outputs import set_aside, withdraw_verdict
-from scale_bema.export.verdict import Comparison, Verdict
+from scale_bema.export.record import Comparison, Verdict
 from scale_bema.file_names import BEMA_MODEL
 from scale_bema.hook import exporting, tuning
 from scale_bema.hook.bema import BEMA

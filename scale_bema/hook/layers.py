@@ -61,7 +61,9 @@ class Layers:
     def caches_dropped(self) -> Iterator[None]:
         """Inside, the layers hold nothing that they derived from the live weights."""
         # Unmerging and merging again would round, so merged weights come back from a copy.
-        merged = (local_tensor(weight).data for layer in self._merged for weight in layer.parameters())
+        merged = (
+            local_tensor(weight).data for layer in self._merged for weight in layer.parameters()
+        )
         copies = [(weight, weight.to("cpu", copy=True)) for weight in merged]
         self._drop()
         try:

@@ -118,7 +118,10 @@ class EngineListener:
             id(parameter)
             for name, parameter in layer.named_parameters(recurse=False)
             if isinstance(values := state.get(prefix + name), torch.Tensor)
-            and (self.sharded or local_tensor(values).data_ptr() == local_tensor(parameter).data_ptr())
+            and (
+                self.sharded
+                or local_tensor(values).data_ptr() == local_tensor(parameter).data_ptr()
+            )
         }
         with suppress(UsageError):  # the engine has offloaded its masters, which stay the same
             self.average.continuity.before_load(unverifiable)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from scale_bema.checkpoint import atomic, store, tensor_file
 from scale_bema.checkpoint.store.reader import PendingLoad

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from scale_bema.averaging.methods import METHODS
-from scale_bema.export.record import read_record
-from scale_bema.export.verdict import Verdict
+from scale_bema.export.record import Verdict, read_record
 from scale_bema.file_names import BEMA_MODEL, BEST_MODEL, POWER_MODEL, TUNED_MODEL, TUNING
 from scale_bema.report.records import read_stored, validated
 from scale_bema.text import against

@@ -9,13 +9,11 @@ from pathlib import Path
 from scale_bema import file_names
 from scale_bema.checkpoint import steps
 from scale_bema.errors import InputError
-from scale_bema.export.record import read_record, which_weights
-from scale_bema.export.verdict import Verdict
+from scale_bema.export.record import Verdict, read_record, which_weights
 from scale_bema.file_names import BEMA_MODEL, LIVE_MODEL, MERGED_MODEL
 from scale_bema.metrics.log_history import TRAINER_STATE
 from scale_bema.report.earlier_verdicts import earlier_verdict
-from scale_bema.report.records import LIVE, Log, Weights, read_log, read_stored, validated
-
+from scale_bema.report.records import Log, read_log, read_stored, validated
 
 _MODELS = (*file_names.MODELS, file_names.TUNED_MODEL, file_names.POWER_MODEL)
 

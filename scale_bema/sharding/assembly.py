@@ -91,8 +91,6 @@ class Gather:
         return values
 
 
-
-
 def finite(piece: LazyShard) -> LazyShard:
     """The same piece, whose reads raise if a value is not finite in the piece's dtype."""
 

@@ -16,8 +16,8 @@ from scale_bema import file_names
 from scale_bema.checkpoint import claim
 from scale_bema.data import Data, DataConfig
 from scale_bema.data.cache import CacheUnusable, load_cached
-from scale_bema.data.examples import WEIGHTED, Heartbeat, Loader
 from scale_bema.data.held_out import Earlier
+from scale_bema.data.loader import WEIGHTED, Heartbeat, Loader
 from scale_bema.errors import InputError
 from scale_bema.parallel import ranks
 from scale_bema.train import model

@@ -20,10 +20,9 @@ from scale_bema.averaging.average_set import AverageSet
 from scale_bema.checkpoint import claim, steps
 from scale_bema.errors import DamagedCheckpointError, InputError
 from scale_bema.export import libraries
-from scale_bema.export.earlier_outputs import withdraw_verdict
+from scale_bema.export.earlier_outputs import check_target, withdraw_verdict
 from scale_bema.export.model_format import ModelFormat, format_for
 from scale_bema.export.record import ExportRecord
-from scale_bema.export.earlier_outputs import check_target
 from scale_bema.export.writer import export
 from scale_bema.file_names import BEMA_MODEL, LIVE_MODEL, MERGED_MODEL
 from scale_bema.hook import BEMA, attach, exporting
@@ -63,7 +62,10 @@ def train(config: RunConfig, signals: StopSignals | None = None) -> dict[str, fl
         if ranks.rank() == 0:
             refuse_restart_of_older_run(config, resolved)
 
-    with claim.claimed(folder) as checkpoints, libraries.restricted_kernels(config.backend.may_fetch):
+    with (
+        claim.claimed(folder) as checkpoints,
+        libraries.restricted_kernels(config.backend.may_fetch),
+    ):
         signals = signals or StopSignals()
         try:
             job = prepare(config, model_config, checkpoints, signals, display)

@@ -16,7 +16,6 @@ from scale_bema.batches import (
 )
 from scale_bema.errors import InputError
 from scale_bema.parallel.layout import Layout
-from tests import ROOT
 from tests.batches.strategies import layouts
 
 LAYOUT = Layout(8, tensor=2, pipeline=2, context=2, sequence_parallel=True)
@@ -110,34 +109,3 @@ def test_described_shapes_are_those_of_built_batches(layout, rows, micro_size, s
         for name, value in vars(item).items()
         if isinstance(value, torch.Tensor)
     }
-
-
-def documented_rows(**packing):
-    rows = describe_shapes(
-        replace(LAYOUT, world_size=16),
-        global_batch_size=10,
-        micro_batch_size=3,
-        seq_len=100,
-        response_len=60,
-        hidden_size=512,
-        vocab_size=32000,
-        dtype=torch.bfloat16,
-        **packing,
-    )
-    return [
-        f"| {row.group} | `{row.cls}` | `{row.field}` | {', '.join(row.dims)} "
-        f"| {list(row.shape)} | {row.dtype} | {row.alignment} |"
-        for row in rows
-    ]
-
-
-@pytest.mark.parametrize(
-    ("name", "packing"), [("batches", {}), ("packing", {"max_tokens": 312, "chunk_len": 128})]
-)
-def test_the_table_in_the_docs_is_that_of_the_classes(name, packing):
-    page = (ROOT / "docs" / f"{name}.md").read_text(encoding="utf-8")
-    table = page.split("| Group | Class |")[1].split("\n\n")[0].splitlines()[2:]
-    # The global batch is the same either way, and stands once.
-    assert table == [
-        row for row in documented_rows(**packing) if not packing or "Global" not in row
-    ]

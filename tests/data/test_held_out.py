@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from scale_bema.data import DataConfig, load_data
 from scale_bema.data.embedded import EOS
-from scale_bema.data.examples import Loader
 from scale_bema.data.held_out import Earlier
+from scale_bema.data.loader import Loader
 from scale_bema.errors import InputError
 from tests.data.helpers import BYTES, marked, tokenizer_with, trained_parts, write_jsonl
 

@@ -175,7 +175,11 @@ def failures(folder):
         diverged = tensors | {key: tensors[key].index_fill(0, torch.tensor(300), math.nan)}
         assert_fails([*map(assembly.finite, share(diverged))], NonFiniteError, f"{key} holds NaN")
     others = share({key: -tensor for key, tensor in tensors.items()})
-    for rank, module, name in ((0, tensor_file, "as_bytes"), (3, tensor_file, "as_bytes"), (2, os, "fsync")):
+    for rank, module, name in (
+        (0, tensor_file, "as_bytes"),
+        (3, tensor_file, "as_bytes"),
+        (2, os, "fsync"),
+    ):
         with pytest.MonkeyPatch.context() as patch:
             if dist.get_rank() == rank:
                 patch.setattr(module, name, full_disk)

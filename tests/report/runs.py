@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict
 from html.parser import HTMLParser
 
-from scale_bema.export.verdict import Comparison, Verdict
+from scale_bema.export.record import Comparison, Verdict
 from scale_bema.metrics.attempts import next_attempt, record_attempt
 from scale_bema.report.summary import read_run
 

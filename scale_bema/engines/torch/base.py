@@ -148,7 +148,9 @@ class TorchOptimizerAdapter(Adapter):
     def _masking(self, parameter: torch.Tensor, mask: torch.Tensor) -> Iterator[None]:
         """Surround the multiplication of `parameter` by its pruning mask."""
         self._listener.refuse_in_swap("prune.remove()")
-        local_mask = local_tensor(torch.ones_like(parameter).mul_(mask))  # a DTensor's mask may be whole
+        local_mask = local_tensor(
+            torch.ones_like(parameter).mul_(mask)
+        )  # a DTensor's mask may be whole
         yield
         for index, (_, source, rows) in enumerate(self._parts):
             if source is parameter:

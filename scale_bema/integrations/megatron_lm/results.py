@@ -17,9 +17,9 @@ from scale_bema.averaging.average_set import Choice
 from scale_bema.checkpoint import atomic
 from scale_bema.errors import CheckpointError, InputError
 from scale_bema.export.config_files import settings_in
+from scale_bema.export.earlier_outputs import check_target
 from scale_bema.export.megatron_tokenizer import SENTENCEPIECE, SentencePieceFiles, vocabulary
 from scale_bema.export.record import ExportRecord
-from scale_bema.export.earlier_outputs import check_target
 from scale_bema.file_names import BEMA_MODEL, EXPORT_RECORD
 from scale_bema.hook import BEMA, exporting
 from scale_bema.hook.finish import HeldOut, claim_outputs, finish

@@ -151,7 +151,11 @@ class DeepSpeedBackend:
     def _outside_training(self) -> Iterator[None]:
         """For forward passes that the engine and the random generators must not notice."""
         devices = [self._engine.device] if self._engine.device.type == "cuda" else []
-        with torch.no_grad(), torch.random.fork_rng(devices), adapter.preserve_forward_state(self._engine):
+        with (
+            torch.no_grad(),
+            torch.random.fork_rng(devices),
+            adapter.preserve_forward_state(self._engine),
+        ):
             yield
 
     def _expert_choices(self, router: RouterLoss, batch: MicroBatches) -> torch.Tensor:
