@@ -199,7 +199,7 @@ class _WeightCheck:
         self._parts = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
         """Where each tensor lies in a sample."""
         self._copies: deque[tuple[HostCopy, int, bool]] = deque()
-        """Samples on their drift to the host, each with its step and whether a step made it."""
+        """Samples on their way to the host, each with its step and whether a step made it."""
         self._steps_by_hash: OrderedDict[int, int] = OrderedDict()
         self._first = self._last = np.empty(0)
         """The samples at the start, and after the latest optimizer step."""

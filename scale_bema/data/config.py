@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from scale_bema.errors import InputError
 
 KEY_SETTINGS = ("prompt_key", "response_key", "messages_key", "text_key")
-CACHE_SETTINGS = ("cache", "cache_dir")
-"""These change no token, so a resumed run may change them."""
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,7 @@ from scale_bema.sharding.adapter import Adapter, ReferenceAdapter
 
 
 def adapter_for(model: Any, optimizer: Any, **options: Any) -> Adapter:
-    """The adapter of the engine that trains `model`, which may be an adapter already."""
-    if isinstance(model, Adapter):
-        return model
+    """The adapter of the engine that trains `model`."""
     optimizer = _unwrap_accelerate(optimizer)
     chunks = model if isinstance(model, list | tuple) else [model]
     modules = [chunk for chunk in chunks if isinstance(chunk, nn.Module)]

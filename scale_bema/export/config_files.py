@@ -1,7 +1,8 @@
 """Reading and editing a model folder's JSON files, above all so that Transformers 4.57 reads them.
 
 Version 4 ignores the keys that version 5 has renamed, and takes defaults without a warning.
-Version 5 reads both spellings, but has no function that writes the old one.
+Version 5 reads both spellings, but has no function that writes the old one. Version 4 cannot
+read the config of CSM or LightGlue in either spelling.
 """
 
 import copy

@@ -1,4 +1,7 @@
-"""A Megatron run's tokenizer, as a Hugging Face folder needs it. No Megatron is imported."""
+"""A Megatron run's tokenizer, as a Hugging Face folder needs it. No Megatron is imported.
+
+A converted SentencePiece model of the unigram kind may break ties differently from the original.
+"""
 
 import tempfile
 from argparse import Namespace

@@ -68,10 +68,19 @@ def attach(
             f"The second argument of attach is a BEMAConfig, not a {type(config).__name__}. "
             f"Pass an optimizer as `optimizer=`, and more averages as `extra=`."
         )
-    ranks.check_member(process_group)
-    # A callback may already have narrowed the ranks, as Lightning's does for a one-device Trainer.
-    with ranks.use_process_group(process_group or ranks.group()):
-        adapter = adapter_for(model, optimizer, **options)
+    if step is not None and not (isinstance(step, int) and step >= 0):
+        raise InputError(f"step counts optimizer steps from 0 up, and cannot be {step!r}.")
+    if isinstance(model, Adapter):
+        if optimizer is not None or process_group is not None or options:
+            raise InputError("An Adapter already has its optimizer, process group and options.")
+        adapter = model
+    else:
+        ranks.check_member(process_group)
+        # A callback may already have narrowed the ranks, as Lightning's does for one device.
+        with ranks.use_process_group(process_group or ranks.group()):
+            adapter = adapter_for(model, optimizer, **options)
+
+    with ranks.use_process_group(adapter.process_group):
         if is_attached(adapter):
             raise UsageError("BEMA is already attached to this model. Call `detach()` on it first.")
         layers = (layer for module in adapter.modules for layer in module.modules())

@@ -160,7 +160,7 @@ class LazyShard(NamedTuple):
 
     @classmethod
     def of(cls, shard: Shard, local: torch.Tensor, dtype: torch.dtype | None = None) -> "LazyShard":
-        """The values that `shard` has in the tensor `local_tensor`."""
+        """The values that `shard` has in the tensor `local`."""
         return cls(shard, dtype or local.dtype, shard.view(local.detach()).__getitem__)
 
 

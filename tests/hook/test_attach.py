@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from scale_bema import BEMAConfig, CheckpointError, InputError, attach
+from scale_bema.engines.dispatch import adapter_for
 from scale_bema.hook.bema import with_auto_update_freq
 from tests.hook.loops import POWER, Loop
 
@@ -52,3 +53,20 @@ def test_a_bad_device_is_refused_and_leaves_the_model_free(device):
     with pytest.raises(InputError, match=device):
         attach(model, optimizer=optimizer, device=device)
     assert attach(model, optimizer=optimizer, device="cpu").state_bytes == 2 * 12
+
+
+@pytest.mark.parametrize("step", [-3, 2.5, "3"])
+def test_a_step_that_is_no_count_is_refused(step):
+    loop = Loop()
+    with pytest.raises(InputError, match="step counts optimizer steps"):
+        attach(loop.model, optimizer=loop.optimizer, step=step)
+
+
+def test_an_adapter_takes_no_options_of_its_engine():
+    loop = Loop()
+    adapter = adapter_for(loop.model, loop.optimizer)
+    with pytest.raises(InputError, match="already has its optimizer"):
+        attach(adapter, shard_state=True)
+    bema = attach(adapter)
+    loop.train(2)
+    assert bema.step == 2

@@ -1,4 +1,7 @@
-"""Megatron's validation batches, recorded so that other weights can be evaluated on them too."""
+"""Megatron's validation batches, recorded so that other weights can be evaluated on them too.
+
+They stay in host memory. Under `--reset-attention-mask`, a sample has a mask of seq_length² bytes.
+"""
 
 import inspect
 import logging
