@@ -15,6 +15,4 @@ Computing it on this rank's shards:
     norm_statistics.py  BatchNorm's running statistics, which are averaged too
     continuity.py       noticing a load or a rollback of the weights
     weight_sample.py    a few weights that are saved with a state, to tell which it belongs to
-
-`scale_bema.hook` describes the way of one step through these.
 """

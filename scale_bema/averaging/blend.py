@@ -77,4 +77,7 @@ class Update(NamedTuple):
 
     @property
     def alpha(self) -> float:
+        """The size of the target's move, or 0."""
+        if len(self.target.moves) > 1:
+            raise NotImplementedError(f"No kernel updates toward several moves: {self.target}")
         return sum(self.target.alphas)

@@ -77,7 +77,7 @@ class Continuity:
             self._check.before_load(unverifiable)
 
     def compare_with_sample(self, *, roughly: bool = False) -> None:
-        """Only a match is final, since the weights may be restored after the state."""
+        """A mismatch is checked again later, since the weights may be loaded after the state."""
         if not self.matches_sample:
             shards, masters = self._average.adapter.shards, self._average.adapter.masters
             taken = weight_sample.take(shards, masters()) if self.saved_sample else []
@@ -86,9 +86,9 @@ class Continuity:
 
     def before_step(self) -> None:
         """Raise if the state does not fit the weights. Start again if they were replaced."""
-        self.require_state()
+        self.raise_if_stopped()
         self.require_matching_weights()
-        self._put_back()
+        self._resume_average()
         self.saved_sample = {}
         if self._check and (cause := self._check.before_step(self._average.progress.step)):
             self.start_again(cause)
@@ -115,11 +115,11 @@ class Continuity:
     def before_read(self) -> str | None:
         """If the weights were replaced, hide the average from reads and return the cause."""
         self.compare_with_sample()
-        self._put_back()
+        self._resume_average()
         step = self._average.progress.step
         cause = self._check.before_read(step, may_jump=self._may_jump()) if self._check else None
         if cause:
-            self._hide()
+            self._suspend_average()
         return cause
 
     def agree_on_origins(self) -> None:
@@ -136,9 +136,9 @@ class Continuity:
         if origins:
             progress.origins = origins
         elif progress.origins:
-            self._hide()
+            self._suspend_average()
 
-    def require_state(self) -> None:
+    def raise_if_stopped(self) -> None:
         if self.stop_reason:
             raise CheckpointError(f"{self.stop_reason} {_REMEDY}")
 
@@ -151,7 +151,7 @@ class Continuity:
             )
 
     def start_again(self, cause: str) -> None:
-        self._put_back()
+        self._resume_average()
         if self._average.progress.origin is not None:
             self._average.restart(Progress(self._average.latest_step))
             self.warn_of_restart(cause)
@@ -165,11 +165,11 @@ class Continuity:
         watcher = self._average.adapter.step_watcher
         return watcher is not None and watcher.is_schedule_free()
 
-    def _hide(self) -> None:
+    def _suspend_average(self) -> None:
         progress = self._set_aside = self._average.progress
         self._average.progress = Progress(progress.step, run=progress.run)
 
-    def _put_back(self) -> None:
+    def _resume_average(self) -> None:
         if self._set_aside is not None:
             self._average.progress, self._set_aside = self._set_aside, None
 
@@ -291,9 +291,9 @@ class _WeightCheck:
             # A loop may freeze a tensor by undoing each step. One that edits a tensor may bring it
             # back by chance, so that counts only together with most others.
             is_frozen = then == step - 1 and hashes[index] in self._hashes(self._first)
-            alone = then < step and not is_frozen and index not in self._edited
-            together = then < step - 1 and 2 * [*earlier.values()].count(then) > len(hashes)
-            if alone or together:
+            this_one = then < step and not is_frozen and index not in self._edited
+            most = then < step - 1 and 2 * [*earlier.values()].count(then) > len(hashes)
+            if this_one or most:
                 return f"the weights went back to those of step {then}"
         return None
 

@@ -3,9 +3,9 @@
 `update` changes the state, `Reader` writes weights into a model, and `blend` returns them. Their
 `terms` are the tensors of a `Blend`: its base, then each move's plus and minus.
 
-Each tensor takes the fastest of three ways: `_native.c` on a CPU, if it was built at installation;
-`triton_kernels` on a GPU; or else torch's own operations. The first two take at most one move,
-which is all that an update or an untuned read has.
+On a CPU they run in `_native.c`, if it was built at installation. On a GPU a plain update is
+`torch._foreach_lerp_`, and reads and other updates run in `triton_kernels`. C and Triton take at
+most one move, which is all that an update or an untuned read has. The rest falls back to torch.
 """
 
 import ctypes
@@ -100,14 +100,14 @@ class Reader:
 
         A swap then needs no backup of `out`. Returns whether it wrote.
         """
-        return self._fusable and self._note(
+        return self._fusable and self._handled_natively(
             native_replace_rounded(out, master, terms, sum(self._alphas))
         )
 
     def write(self, out: Tensor, terms: Tensors) -> None:
         """Write the blend of `terms` to `out`, which may be one of them."""
         alpha = sum(self._alphas)
-        if self._fusable and self._note(native_read(out, terms, alpha)):
+        if self._fusable and self._handled_natively(native_read(out, terms, alpha)):
             return
         device = _compute_device(terms)
         if device not in self._nan_flags:
@@ -124,14 +124,14 @@ class Reader:
     def all_finite(self) -> bool:
         return self._finite and all(flag.isfinite() for flag in self._nan_flags.values())
 
-    def _note(self, finite: bool | None) -> bool:
-        """Note whether the C code found finite values. Returns False if it declined."""
+    def _handled_natively(self, finite: bool | None) -> bool:
+        """Whether the C code took the tensor, in which case `finite` is noted."""
         self._finite &= finite is not False
         return finite is not None
 
 
 def blend(terms: Tensors, *alphas: float) -> Tensor:
-    """base + Σ α·(plus − minus) in fp32. A lone base may not be copied."""
+    """base + Σ α·(plus − minus) in fp32. With no moves, the result may be the base itself."""
     device = _compute_device(terms)
     values, *others = (_fetch(term, device) for term in terms)
     for alpha, plus, minus in zip(alphas, others[::2], others[1::2], strict=False):

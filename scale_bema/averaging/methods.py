@@ -64,7 +64,7 @@ class Method(ABC):
 
     def ingredient(self, clock: Clock, *, has_theta0: bool) -> tuple[str, Blend]:
         """The name and the weights with which it enters the mix that tuning fits."""
-        return self.own(self.name), self.read(self.name, clock)
+        return self.prefixed(self.name), self.read(self.name, clock)
 
     def last_update(self, elapsed: int) -> int:
         """The latest update up to `elapsed`, or 0. Both count steps from the average's start."""
@@ -95,7 +95,7 @@ class Method(ABC):
         """Its name among the averages of a run."""
         return self.state_names()[0]
 
-    def own(self, tensor: str) -> str:
+    def prefixed(self, tensor: str) -> str:
         """A tensor's name in the state. An extra average prefixes it with its own name."""
         return f"{self.average}.{tensor}" if self.average else tensor
 
@@ -107,20 +107,20 @@ class EMA(Method):
     offers: ClassVar[tuple[str, ...]] = ("ema",)
 
     def state_names(self) -> tuple[str, ...]:
-        return (self.own("ema"),)
+        return (self.prefixed("ema"),)
 
     def updates(self, clock: Clock) -> list[Update]:
-        return [Update(self.own("ema"), LIVE, self.config.beta(clock.step))]
+        return [Update(self.prefixed("ema"), LIVE, self.config.beta(clock.step))]
 
     def read(self, weights: str, clock: Clock, value: float | None = None) -> Blend:
-        return Blend(self.own("ema"))
+        return Blend(self.prefixed("ema"))
 
     def ingredient(self, clock: Clock, *, has_theta0: bool) -> tuple[str, Blend]:
         """The wide average (EMA − r·θ₀) / (1 − r): the EMA without its share r of θ₀."""
-        ema, share = self.own("ema"), self.share_of_theta0(clock)
+        ema, share = self.prefixed("ema"), self.share_of_theta0(clock)
         if not has_theta0 or share == 1:
             return ema, Blend(ema)
-        return self.own("wide"), Blend(ema).moved(share / (1 - share), ema, THETA0)
+        return self.prefixed("wide"), Blend(ema).moved(share / (1 - share), ema, THETA0)
 
     def share_of_theta0(self, clock: Clock) -> float:
         """The EMA starts at θ₀, and each update keeps 1 − β of what it held."""
@@ -144,7 +144,7 @@ class BiasCorrectedEMA(EMA):
 
     def read(self, weights: str, clock: Clock, value: float | None = None) -> Blend:
         alpha = self.config.alpha(clock.step) if value is None else value
-        return Blend(self.own("ema")).moved(0.0 if weights == "ema" else alpha)
+        return Blend(self.prefixed("ema")).moved(0.0 if weights == "ema" else alpha)
 
 
 class DEMA(EMA):
@@ -154,7 +154,7 @@ class DEMA(EMA):
     offers = ("dema", "ema")
 
     def state_names(self) -> tuple[str, ...]:
-        return self.own("ema"), self.own("ema_of_ema")
+        return self.prefixed("ema"), self.prefixed("ema_of_ema")
 
     def updates(self, clock: Clock) -> list[Update]:
         ema, ema_of_ema = self.state_names()
@@ -185,15 +185,15 @@ class OUEMA(Method):
             )
 
     def state_names(self) -> tuple[str, ...]:
-        return self.own("ouema"), THETA0
+        return self.prefixed("ouema"), THETA0
 
     def updates(self, clock: Clock) -> list[Update]:
         alpha = self.config.alpha(clock.step)  # (θ − α·θ₀)/(1 − α) = θ + α/(1 − α)·(θ − θ₀)
         target = Blend(THETA).moved(alpha / (1 - alpha))
-        return [Update(self.own("ouema"), target, self.config.beta(clock.step))]
+        return [Update(self.prefixed("ouema"), target, self.config.beta(clock.step))]
 
     def read(self, weights: str, clock: Clock, value: float | None = None) -> Blend:
-        return Blend(self.own("ouema"))
+        return Blend(self.prefixed("ouema"))
 
 
 class Power(Method):
@@ -216,14 +216,14 @@ class Power(Method):
     takes = "shrink"
 
     def state_names(self) -> tuple[str, ...]:
-        return (self.own("power"),)
+        return (self.prefixed("power"),)
 
     def updates(self, clock: Clock) -> list[Update]:
-        return [Update(self.own("power"), LIVE, self._beta(clock))]
+        return [Update(self.prefixed("power"), LIVE, self._beta(clock))]
 
     def read(self, weights: str, clock: Clock, value: float | None = None) -> Blend:
         """R = P + β·(θ − P), to include the steps since an update; then R + λ·(θ₀ − R)."""
-        average = self.own("power")
+        average = self.prefixed("power")
         recent = Blend(average).moved(self._beta(clock), THETA, average)
         return mixed({recent: 1 - value, Blend(THETA0): value}) if value else recent
 

@@ -36,6 +36,10 @@ class NormStatistics:
     def keys(self) -> set[str]:
         return {shard.key for shards in self.shards.values() for shard in shards}
 
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for state in self._state.values() for tensor in state.values())
+
     def follow_model(self) -> None:
         """Find the buffers under their present names. A new one starts at its live values."""
         layers = (layer for module in self._adapter.modules for layer in module.modules())

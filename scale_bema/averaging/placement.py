@@ -37,7 +37,7 @@ class StatePlacement:
         self._offload = offload
         self._device = None if device is None else _checked_device(device)
         if offload and self._device and self._device.type == "cpu":
-            self._device = None  # which the callbacks default to; `offload` says more exactly
+            self._device = None  # `offload` overrides the callbacks' default of device="cpu"
         self._gpus: set[torch.device] = set()
         """The GPUs whose masters have state on the host."""
         self._in_flight = False

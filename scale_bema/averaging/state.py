@@ -52,8 +52,8 @@ class AverageState:
         self.state: dict[str, list[torch.Tensor]] = {name: [] for name in averages.state_names}
         self.statistics = NormStatistics(adapter, averages.state_names)
         self.continuity = Continuity(self)
-        self.live_step = torch.tensor([self.progress.step], device="cpu")
-        """t as a tensor. A `state_dict` holds views, and this one shows when they have moved on."""
+        self.step_tensor = torch.tensor([self.progress.step], device="cpu")
+        """t, updated in place, so that a load can tell that a kept `state_dict` is stale."""
         self.sample_packer = weight_sample.Packer()
         self._steps_seen = 0
         self._allocated = 0  # how many masters have state
@@ -76,7 +76,7 @@ class AverageState:
         self.placement.wait_on_device()
         self._steps_seen += 1
         if self._steps_seen == _STEPS_TO_PEAK_MEMORY:
-            # A power average is updated at most steps, so on the host it would keep the link busy.
+            # A power average is updated at most steps, too often to copy it from the host.
             for method in self.averages.methods:
                 if isinstance(method, Power):
                     self.placement.move_beside(self.state[method.key], self.adapter.masters())
@@ -108,7 +108,7 @@ class AverageState:
             return
         else:
             self.progress.step += 1
-        self.live_step.fill_(self.latest_step)
+        self.step_tensor.fill_(self.latest_step)
         self.continuity.after_step(idle=idle)
         if (step := self._nan_check.poll_failure()) is not None:
             raise self._diverged(step, RESTART)
@@ -156,7 +156,7 @@ class AverageState:
             [skipped] = self._unconfirmed.popleft().result()
             if not skipped:
                 self.progress.step += 1
-            self.live_step.fill_(self.latest_step)
+            self.step_tensor.fill_(self.latest_step)
 
     def _needs_exact_step(self) -> bool:
         """Whether the next step may take θ₀ or make an update, which a skipped step puts off."""
@@ -238,7 +238,7 @@ class AverageState:
         progress.run = progress.run or self.progress.run
         self.progress, self._nan_check = progress, NaNCheck()
         self._unconfirmed.clear()
-        self.live_step.fill_(progress.step)
+        self.step_tensor.fill_(progress.step)
         self.continuity.after_restart(saved_sample or {})
 
     def release(self) -> None:

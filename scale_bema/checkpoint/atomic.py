@@ -98,7 +98,7 @@ def remove(target: Path) -> None:
 def promote(complete: Path, target: Path) -> None:
     """Let a complete folder take the place of `target`."""
     recover(target)
-    # An exchange would leave the old contents under the name that stands for the new ones.
+    # An exchange would leave the old contents at `complete`, which readers take for the newer one.
     _replace_by_renames(complete, target)
     fsync(target.parent)
 
@@ -178,7 +178,7 @@ def _previous(target: Path) -> list[Path]:
 
 def _settle(target: Path) -> None:
     """Put the newest previous contents back if `target` is missing, and delete the others."""
-    # Listed first: only what was aside before `target` was seen is known to be superseded.
+    # Listed before `target` is checked, so that one set aside meanwhile by another job is kept.
     previous = _previous(target)
     if previous and not target.exists():
         with suppress(FileNotFoundError):  # another job was quicker

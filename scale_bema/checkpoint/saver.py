@@ -50,7 +50,7 @@ class _Write(Future[None]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
-        _unseen.discard(self)
+        _unchecked_writes.discard(self)
         return error
 
     def result(self, timeout: float | None = None) -> None:
@@ -58,9 +58,9 @@ class _Write(Future[None]):
             raise error
 
 
-_unseen: set[_Write] = set()
+_unchecked_writes: set[_Write] = set()
 """This process's writes in the background, until the program has seen how they ended."""
-os.register_at_fork(after_in_child=_unseen.clear)
+os.register_at_fork(after_in_child=_unchecked_writes.clear)
 
 
 class Saver:
@@ -108,7 +108,7 @@ class Saver:
                 self._fail(future, error, log=first)
 
         self._in_flight = future
-        _unseen.add(future)
+        _unchecked_writes.add(future)
         _check_at_exit(os.getpid())
         _delay_group_shutdowns()
         Thread(target=run, name="scale_bema save", daemon=False).start()  # Python's exit waits
@@ -119,7 +119,7 @@ class Saver:
         if (future := self._in_flight) is not None:
             wait([future])
             self._in_flight, self.failed = None, False
-            if future in _unseen:
+            if future in _unchecked_writes:
                 future.result()
 
     def close(self) -> None:
@@ -189,7 +189,7 @@ def _delay_group_shutdowns() -> None:
     original = dist.ProcessGroup.shutdown
 
     def shutdown(self: dist.ProcessGroup) -> None:
-        wait(_unseen.copy())
+        wait(_unchecked_writes.copy())
         original(self)
 
     dist.ProcessGroup.shutdown = shutdown  # type: ignore[method-assign]
@@ -201,18 +201,18 @@ def _check_at_exit(pid: int) -> None:
 
     Cached, so once for each process. Unlike `atexit`, it also runs in multiprocessing's forks.
     """
-    Finalize(None, _exit_with_failure_if_unseen, exitpriority=-100)
+    Finalize(None, _exit_if_a_save_failed, exitpriority=-100)
 
 
-def _exit_with_failure_if_unseen() -> None:
-    ended, _ = wait(_unseen.copy())
+def _exit_if_a_save_failed() -> None:
+    ended, _ = wait(_unchecked_writes.copy())
     if not any(write.exception() for write in ended):
         return
     if multiprocessing.parent_process() and multiprocessing.get_start_method() != "spawn":
         try:
             sys.stdout.flush()
         finally:
-            os._exit(1)  # as a fork is about to, with status 0
+            os._exit(1)  # a forked child would otherwise exit with status 0
     # Python's exit handlers cannot set the status. C's run last, when all files are closed.
     libc = ctypes.CDLL(None)
     libc.__cxa_atexit(libc._exit, ctypes.c_void_p(1), None)

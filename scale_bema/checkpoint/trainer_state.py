@@ -231,9 +231,8 @@ def _prepare_optimizer(
 ) -> None:
     """Give a fresh optimizer its counts, and room for the moments that `restore` will fill in."""
     slots = list(zip(adapter.shards, adapter.masters(), states, strict=True))
-    for group, specs in saved.tensors.items():
-        if not group.startswith(_MOMENTS):
-            continue
+    moments = {group: specs for group, specs in saved.tensors.items() if group.startswith(_MOMENTS)}
+    for group, specs in moments.items():
         name, targets = group.removeprefix(_MOMENTS), []
         for shards, master, state in slots:
             if stored := [shard for shard in shards if shard.key in specs]:
@@ -241,7 +240,7 @@ def _prepare_optimizer(
                     state[name] = torch.zeros_like(master, dtype=specs[stored[0].key].dtype)
                 targets += [(shard, state[name]) for shard in stored]
         restore.check(group, targets)
-    stepped = {key for group, specs in saved.tensors.items() if _MOMENTS in group for key in specs}
+    stepped = {key for specs in moments.values() for key in specs}
     for shards, master, state in slots:
         if shards and not any(s.key in stepped or s.key in counts for s in shards):
             state.clear()  # it may be from a newer checkpoint, whose average was damaged

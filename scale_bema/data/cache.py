@@ -175,6 +175,10 @@ class _TokenFile:
         weakref.finalize(self, os.close, self._descriptor)
         self._size = os.fstat(self._descriptor).st_size
 
+    def __reduce__(self) -> tuple[type, tuple[Path, Path]]:
+        """A copy, such as a spawned data loader's, opens the file for itself."""
+        return _TokenFile, (self._entry, self._split)
+
     def read(self, entries: np.ndarray) -> list[bytes]:
         ranges = byte_ranges(entries)
         if all(0 <= start < start + size <= self._size for start, size in ranges):

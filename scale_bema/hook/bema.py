@@ -19,7 +19,6 @@ from scale_bema.averaging.config import BEMAConfig, suited_update_freq
 from scale_bema.averaging.placement import Offload, StatePlacement
 from scale_bema.averaging.state import AverageState
 from scale_bema.checkpoint import local_parts
-from scale_bema.checkpoint.saver import Groups
 from scale_bema.engines.dispatch import adapter_for, reference_adapter_for
 from scale_bema.errors import InputError, UsageError
 from scale_bema.export.writer import MAX_FILE_BYTES
@@ -158,9 +157,8 @@ class BEMA:
     @property
     def state_bytes(self) -> int:
         """The memory that the average takes on this rank."""
-        state, statistics = self._average.state, self._average.statistics
-        averaged_statistics = (tensor for name in state for _, tensor in statistics.pairs(name))
-        return sum(tensor.nbytes for tensor in chain(*state.values(), averaged_statistics))
+        weights = chain(*self._average.state.values())
+        return sum(tensor.nbytes for tensor in weights) + self._average.statistics.nbytes
 
     @property
     def seconds(self) -> float:
@@ -237,7 +235,7 @@ class BEMA:
         """Overwrite a reference model with what `export` would write. No rank gathers a model.
 
         Args:
-            reference: A torch module (plain, DDP or FSDP2) or a DeepSpeed engine, with the
+            reference: A torch module (plain, DDP or FSDP) or a DeepSpeed engine, with the
                 trained model's names and shapes. It may be partitioned in any other way.
             weights: As for `swapped`.
             adapter: Copy only the trained PEFT adapter, into the adapter of this name.
@@ -321,7 +319,7 @@ class BEMA:
 
     @_collective
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Take over a saved state, from any world size or layout. A failure changes nothing."""
+        """Take over a saved state, from any world size or layout. A refusal changes nothing."""
         self.listener.refuse_in_swap("bema.load()")
         self.listener.saver.wait()
         saved_state.PendingState.from_folder(self._average, Path(path)).apply()
@@ -364,12 +362,12 @@ class BEMA:
             if adapter.process_group is not None:  # which cannot be copied
                 memo[id(adapter.process_group)] = adapter.process_group
             twin._listener = copy.deepcopy(self._listener, memo)
-            twin._listener.swap.copied_alone = alone
+            twin._listener.swap.copied_without_model = alone
         return twin
 
     @property
     def listener(self) -> EngineListener:
-        """The hook's inside, for callbacks. Its step count is exact, which may wait for a GPU."""
+        """Internal, for callbacks. It first counts all pending steps, which may wait for a GPU."""
         listener = self._require_listener()
         listener.catch_up()
         return listener
@@ -382,8 +380,3 @@ class BEMA:
         if self._listener is None:
             raise UsageError("This BEMA hook has been detached, and its state is gone.")
         return self._listener
-
-
-def saved_contents(bema: BEMA) -> tuple[saved_state.Record, Groups]:
-    """What `bema.save` would write, for a caller that makes it part of a larger checkpoint."""
-    return bema.listener.contents()

@@ -94,8 +94,8 @@ class HeldOut:
 def claim_outputs(bema: BEMA, *targets: Path) -> None:
     """Make sure that no earlier export in `targets` passes for the result of this run, if it dies.
 
-    Another run's export is moved aside. One that this run goes on from loses its verdict. Call it
-    before training, after loading any state.
+    Another run's export is moved aside. If this run resumes after an export of its own, that
+    export's verdict is set to null. Call it before training, after loading any state.
     """
     with ranks.use_process_group(bema.process_group):
         bema.progress.run = bema.progress.run or ranks.broadcast_object(secrets.token_hex(8))
@@ -213,7 +213,7 @@ class _Scorer:
         is_mean, splits = self._held_out.is_mean, self._splits
         if not is_mean:
             self._whole = {c: self._scores(c, [splits.test])[0].value for c in choices}
-        # An AUC may fail on a few examples. Only the standard error is lost then.
+        # An AUC may fail on a small group. With no standard error, the better score then wins.
         with nullcontext() if is_mean else suppress(CannotScore):
             self._groups = {c: self._scores(c, splits.test_groups) for c in choices}
 

@@ -31,7 +31,7 @@ from scale_bema.sharding.adapter import Adapter
 from scale_bema.sharding.shard import local_tensor
 
 _attached: WeakValueDictionary[int, "EngineListener"] = WeakValueDictionary()
-"""The listener of each model, by the module's id. An entry goes with its hook and optimizer."""
+"""The listener of each model, by the module's id. It lives as long as the optimizer or hook."""
 
 
 def is_attached(adapter: Adapter) -> bool:
@@ -73,7 +73,7 @@ class EngineListener:
 
     def after_step(self, skipped: torch.Tensor | None = None, *, idle: bool = False) -> None:
         started = time.perf_counter()
-        self.swap.copied_alone = False
+        self.swap.copied_without_model = False
         self.average.after_step(skipped, idle=idle)
         self.seconds += time.perf_counter() - started
 
@@ -152,7 +152,7 @@ class EngineListener:
         continuity, watcher = self.average.continuity, self.average.adapter.step_watcher
         with ranks.raise_on_all_ranks(action="Checking the weights"):
             cause = self.verify_locally()
-            continuity.require_state()
+            continuity.raise_if_stopped()
             if not saving:  # a loaded state is saved again with the weight sample that it came with
                 continuity.require_matching_weights()
             if watcher:
@@ -189,7 +189,7 @@ class EngineListener:
         self.saver.wait()
         replacing = bool(_saved_states(folder))
         self.save(_pending(folder) if replacing else folder)
-        with self.swap.weights_only(LIVE):
+        with self.swap.with_weights(LIVE):
             yield
         with ranks.raise_on_all_ranks(CheckpointError, f"Writing {folder}"):
             if replacing and ranks.rank() == 0:
@@ -210,8 +210,8 @@ class EngineListener:
             if load.engine_step is None or step in (None, load.engine_step):
                 load.apply()
                 return
-        # No state fits. A resume stops, unless it is from before the average began. A load in
-        # mid-run that brings no state at all starts the average again.
+        # No state fits. The next step fails if the state is of another step, or if a resume past
+        # `update_after` has none. Otherwise a new average starts.
         continuity = self.average.continuity
         is_resume = folder is not None and continuity.is_new
         self.average.restart(Progress(step or 0))
@@ -252,6 +252,7 @@ class _WeakHook:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copied or pickled model gets a call that does nothing and needs no scale_bema."""
+        # Logging at level 0 is a picklable no-op that takes any arguments.
         return functools.partial, (logging.root.log, logging.NOTSET, "")
 
 

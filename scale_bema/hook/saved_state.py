@@ -197,7 +197,11 @@ class PendingState:
     def apply(self) -> None:
         """Take over the state. A tensor that it lacks was frozen, so its average is its value."""
         average = self._average
-        self._restore.apply()
+        try:
+            self._restore.apply()
+        except CheckpointError as error:  # on all ranks, whose state is now partly overwritten
+            average.restart(Progress(average.progress.step))
+            raise type(error)(f"{error} The average in memory starts again.") from error
         average.statistics.keep_only(self._keys if self._names else ())
         thetas = with_tensors(average.adapter.shards, average.adapter.masters())
         for name in self._names:

@@ -1,4 +1,4 @@
-"""The average as a `state_dict`, whose entries docs/hook.md describes.
+"""The average as a `state_dict`, whose entries docs/development.md describes.
 
 It holds views of the state, so `torch.distributed.checkpoint` (DCP) saves and loads it in place.
 """
@@ -47,7 +47,7 @@ def build(
     return {
         "version": VERSION,
         "meta": _meta(average),
-        "step": average.live_step,
+        "step": average.step_tensor,
         "names": json.dumps(sorted(trained)),
         "tensors": {name: _by_key(pairs, replicated) for name, pairs in groups.items()},
     }
@@ -57,7 +57,7 @@ def load(average: AverageState, state: Mapping[str, Any]) -> None:
     """Take over `state`, once every rank has found all that it needs there."""
     source = _StateDictTensors(state)
     # DCP hands back the very dict that `build` gave it, after reading into its views.
-    in_place = state["step"] is average.live_step
+    in_place = state["step"] is average.step_tensor
     if in_place and average.progress.origin is None and state["meta"] == _meta(average):
         average.restart(Progress(average.progress.step))  # DCP found no state, and allowed that
         return

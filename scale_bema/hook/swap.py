@@ -40,7 +40,7 @@ class Swap:
         self.depth = 0
         """How many swaps are open. They may nest."""
         self.in_model = LIVE
-        self.copied_alone = False
+        self.copied_without_model = False
         """Whether the hook is a deep copy, made without its model, that has seen no step."""
         self._backups: dict[int, torch.Tensor] = {}
         """The masters that double as working weights, by index."""
@@ -54,7 +54,10 @@ class Swap:
     @contextmanager
     def evaluating(self, choice: Choice) -> Iterator[None]:
         """The model has the weights of `choice` inside, and afterwards all is as it was."""
-        with self._preserving(self._average.blend(choice)) as layers, layers.caches_rebuilt():
+        blend = self._average.blend(choice)
+        if blend == LIVE and choice.weights != "live":  # an average that has made no update yet
+            blend = _COPY_OF_LIVE
+        with self._preserving(blend) as layers, layers.caches_rebuilt():
             yield
 
     @contextmanager
@@ -67,7 +70,7 @@ class Swap:
         @contextmanager
         def swapped(choice: Choice) -> Iterator[None]:
             blend = self._average.blend(choice)
-            self._show(_COPY_OF_LIVE if blend == LIVE else blend)
+            self._switch_to(_COPY_OF_LIVE if blend == LIVE else blend)
             with layers.preserved(), self._adapter.preserve_engine_state(), layers.caches_rebuilt():
                 yield
 
@@ -76,7 +79,7 @@ class Swap:
 
     @contextmanager
     def _preserving(self, blend: Blend) -> Iterator[Layers]:
-        if self.copied_alone:
+        if self.copied_without_model:
             raise UsageError(
                 "This hook is a deep copy, which would swap its own copy of the model and not the "
                 "original. To fork a run, copy `(model, optimizer, bema)` in one call. To keep an "
@@ -88,12 +91,12 @@ class Swap:
             layers.preserved(),
             self._adapter.preserve_engine_state(),
             layers.caches_dropped(),
-            self.weights_only(blend),
+            self.with_weights(blend),
         ):
             yield layers
 
     @contextmanager
-    def weights_only(self, blend: Blend) -> Iterator[None]:
+    def with_weights(self, blend: Blend) -> Iterator[None]:
         """The model has the weights that `blend` gives inside, and the former ones afterwards."""
         self._check_restored()
         outer, failed = self.in_model, False
@@ -101,7 +104,7 @@ class Swap:
         with self._adapter.around_weight_swap() if overwrites_live else nullcontext():
             self.depth += 1
             try:
-                self._show(blend)
+                self._switch_to(blend)
                 yield
             except BaseException:
                 failed = True
@@ -128,7 +131,7 @@ class Swap:
     def live_statistics(self) -> dict[Place, torch.Tensor]:
         return self._live_statistics or self._average.statistics.live()
 
-    def _show(self, blend: Blend) -> None:
+    def _switch_to(self, blend: Blend) -> None:
         """Change to other weights inside a swap, without the live ones in between."""
         finite = blend == self.in_model or self._write_to_model(blend)
         if not finite and (culprit := self._average.name_non_finite(self._adapter.working())):

@@ -39,7 +39,10 @@ def held_out_for_tuning(
     has_checkpoints: bool,
     tokenizer: Any = None,
 ) -> HeldOut | str:
-    """The result of `read` for `finish`, or why it raised `CannotScore`. Every rank calls it."""
+    """The held-out data for `finish`, or the reason why `read` found none. Every rank calls it.
+
+    A job of several ranks without checkpoints first exports the untuned average, as a fallback.
+    """
     if ranks.world_size() > 1 and not has_checkpoints:
         # An evaluation that fails on one rank ends the job, which has saved nothing so far.
         finish(bema, folder, "the job ended while it was tuning", tokenizer=tokenizer)

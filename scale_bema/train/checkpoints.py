@@ -23,7 +23,6 @@ from scale_bema.export.model_format import ModelFormat
 from scale_bema.export.writer import main_dtype
 from scale_bema.file_names import AVERAGE_STATE, CHECKPOINTS, CONFIG
 from scale_bema.hook import BEMA, saved_state
-from scale_bema.hook.bema import saved_contents
 from scale_bema.parallel import ranks
 from scale_bema.sharding import assembly, live
 from scale_bema.sharding.adapter import Adapter
@@ -62,7 +61,7 @@ class Checkpointer:
         counts, state = trainer_state.contents(job.backend.adapter, job.backend.optimizer_states())
         if job.lora:  # a resume loads the frozen weights from `--model` again
             state = {**state, "unaveraged": []}
-        record, average = saved_contents(job.bema) if job.bema else (None, {})
+        record, average = job.bema.listener.contents() if job.bema else (None, {})
 
         # Under `async_save` this runs in a thread, on copies of the state, while training goes on.
         def write(state: Groups, average: Groups) -> None:

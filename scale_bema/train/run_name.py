@@ -16,12 +16,15 @@ from scale_bema.checkpoint import steps
 from scale_bema.data.config import KEY_SETTINGS
 from scale_bema.errors import InputError, ScaleBemaError
 from scale_bema.file_names import CHECKPOINTS, CONFIG
+from scale_bema.provenance import redact
 from scale_bema.train.backends.base import BackendSettings
 from scale_bema.train.config import RunConfig, parse_config
 from scale_bema.train.settings import FIXED_ON_RESUME, MUTUALLY_EXCLUSIVE, Settings
 
 _DATA_SETTINGS = (*KEY_SETTINGS, "max_length", "weights")
 """With the sources, these decide which tokens a run trains on."""
+_MICRO_BATCH_SIZE = 2
+"""Stands for one that is not given. Unlike the default of that setting, it must never change."""
 _FEATURES = ("bema", "lora")
 """Whether each is on counts in the name, whichever setting turned it on."""
 
@@ -44,10 +47,7 @@ def output_dir(config: RunConfig) -> Path:
     }
     # Only the examples in a step count, so a resume may trade micro-batch size for accumulation.
     if (count := named.pop("gradient_accumulation_steps", None)) and not config.global_batch_size:
-        if config.micro_batch_size:
-            named["rank_batch_size"] = count * config.micro_batch_size
-        else:
-            named["gradient_accumulation_steps"] = count
+        named["rank_batch_size"] = count * (config.micro_batch_size or _MICRO_BATCH_SIZE)
     digest = hashlib.sha256(json.dumps(named, sort_keys=True).encode()).hexdigest()
     return Path("runs", f"{Path(config.model or 'tiny').name}-{digest[:10]}")
 
@@ -60,7 +60,7 @@ def refuse_restart_of_older_run(asked: RunConfig, resolved: Settings) -> None:
     folder = output_dir(asked)
     if asked.output_dir is not None or folder.exists():
         return
-    ours = _defining_settings(resolved, asked.backend)
+    ours = redact(_defining_settings(resolved, asked.backend))  # as config.yaml is
     compared = (asked.given | _ALWAYS_COMPARED) - _NEVER_COMPARED
 
     for older in sorted(folder.parent.glob("*-" + "[0-9a-f]" * 8)):
@@ -70,7 +70,7 @@ def refuse_restart_of_older_run(asked: RunConfig, resolved: Settings) -> None:
             saved = parse_config([f"--config={older / CONFIG}"])
         except ScaleBemaError:
             continue
-        theirs = _defining_settings(saved, saved.backend)
+        theirs = redact(_defining_settings(saved, saved.backend))
         if all(theirs.get(name) == ours.get(name) for name in compared):
             raise InputError(
                 f"{older} holds a run with these settings at step {max(checkpoints)}, under the "

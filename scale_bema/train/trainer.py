@@ -56,11 +56,12 @@ def train(config: RunConfig, signals: StopSignals | None = None) -> dict[str, fl
     profiler = Profiler(config.profile, folder, ranks.rank(), ranks.world_size())
     with ranks.raise_on_all_ranks(InputError, "Reading the model's config"):
         model_config = model.model_config(config.model)
+        if ranks.rank() == 0:
+            as_resumed, _ = resolve(config, ranks.world_size(), model_config, resumes=True)
+            refuse_restart_of_older_run(config, as_resumed)
         # Settings that cannot work are refused before a folder is made for them.
         resumes = bool(steps.checkpoints(folder / file_names.CHECKPOINTS))
-        resolved, _ = resolve(config, ranks.world_size(), model_config, resumes=resumes)
-        if ranks.rank() == 0:
-            refuse_restart_of_older_run(config, resolved)
+        resolve(config, ranks.world_size(), model_config, resumes=resumes)
 
     with (
         claim.claimed(folder) as checkpoints,

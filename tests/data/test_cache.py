@@ -2,9 +2,11 @@
 
 import errno
 import fcntl
+import gc
 import json
 import multiprocessing
 import os
+import pickle
 import shutil
 import signal
 import time
@@ -356,3 +358,11 @@ def test_the_stored_order_is_the_order_even_if_damaged_or_not_writable(small, mo
     shutil.rmtree(small.cache_dir)
     Path(small.cache_dir).touch()
     assert order(size, 8).take(0, 9) == Order(size, 8).take(0, 9)
+
+
+def test_a_pickled_copy_reads_the_cache_after_the_original_is_gone(small):
+    original = load_data(small, BYTES).train
+    pickled, tokens = pickle.dumps(original), [example.tokens.tolist() for example in original]
+    del original
+    gc.collect()
+    assert [example.tokens.tolist() for example in pickle.loads(pickled)] == tokens

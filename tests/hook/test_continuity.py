@@ -1,7 +1,10 @@
 """An average belongs to its weights. A warning that is not expected fails these tests."""
 
 import copy
+import errno
 import io
+import itertools
+import os
 from functools import partial
 
 import pytest
@@ -13,10 +16,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 from scale_bema import BEMAConfig, CheckpointError, NonFiniteError, attach
+from scale_bema.hook.saved_state import PendingState
 from scale_bema.sharding.adapter import Adapter
 from scale_bema.sharding.shard import Shard
 from tests import oracle
-from tests.contract.suite import arrays, assert_close, exported, train
+from tests.contract.suite import arrays, assert_close, assert_same, exported, train
 from tests.engines.torch.jobs import FSDP, PRELOAD, SplitDDP
 from tests.hook.loops import POWER, Loop, adam
 from tests.ranks import run_ranks
@@ -396,3 +400,22 @@ def test_restart_after_a_nan():
     assert loop.bema.step == 11
     with loop.bema.swapped():
         assert_close(loop.weights(), oracle.power(loop.trajectory, gamma=2))
+
+
+def test_a_load_that_fails_while_copying_leaves_no_mixed_average(tmp_path, monkeypatch):
+    loop = Loop().attach(POWER).train(3)
+    loop.bema.save(tmp_path / "state")
+    loop.train(3)
+    pending = PendingState.from_folder(loop.bema.listener.average, tmp_path / "state")
+    preadv, reads = os.preadv, itertools.count()
+
+    def fail_after_one_read(*args):
+        if next(reads):
+            raise OSError(errno.EIO, "the disk has failed")
+        return preadv(*args)
+
+    monkeypatch.setattr(os, "preadv", fail_after_one_read)
+    with pytest.raises(CheckpointError, match=r"the disk has failed.* starts again"):
+        pending.apply()
+    with pytest.warns(UserWarning, match="no update yet"), loop.bema.swapped():
+        assert_same(loop.weights(), loop.trajectory[-1])

@@ -87,3 +87,10 @@ def test_a_resume_goes_on_with_the_statistics_or_starts_them(has_statistics, thr
         expected = oracle.power(loop.train(steps).trajectory, 2)
         with loop.bema.swapped():
             assert_close(loop.weights(), {name: expected[name] for name in STATISTICS})
+
+
+def test_the_states_size_is_known_after_loading_one_that_had_not_started(tmp_path):
+    loop = NormLoop().attach(POWER)
+    loop.bema.save(tmp_path / "state")
+    loop.bema.load(tmp_path / "state")
+    assert loop.bema.state_bytes == 4 * sum(weight.numel() for weight in loop.model.parameters())

@@ -54,10 +54,12 @@ def test_results_that_the_user_keeps_on_the_model_stay():
     assert loop.model.score == 0.5
 
 
-def test_a_write_inside_a_swap_is_named_and_undone():
-    loop = Loop().attach().train(3)
-    with pytest.warns(UserWarning, match="changed in place"), loop.bema.swapped():
+@pytest.mark.parametrize("config", [BEMAConfig(), BEMAConfig(method="bema")])
+def test_a_write_inside_a_swap_is_named_and_undone(config):
+    loop = Loop().attach(config).train(3)  # standard BEMA has made no update by then
+    with pytest.warns(UserWarning) as warned, loop.bema.swapped():
         loop.model[0].weight.data[5, 2] += 0.01
+    assert "changed in place" in str(warned[-1].message)
     assert_same(loop.weights(), loop.trajectory[-1])
 
 

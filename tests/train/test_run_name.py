@@ -65,6 +65,7 @@ def test_what_may_change_at_a_resume_keeps_the_name(more):
 def test_a_resume_may_trade_micro_batch_size_for_accumulation():
     flags = "--micro_batch_size {} --gradient_accumulation_steps {}"
     assert name(flags.format(4, 2)) == name(flags.format(1, 8))
+    assert name("--gradient_accumulation_steps 4") == name(flags.format(1, 8))
 
 
 @pytest.mark.parametrize(

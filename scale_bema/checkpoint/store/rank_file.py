@@ -3,7 +3,6 @@
 import os
 import resource
 import weakref
-import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from io import FileIO
@@ -141,7 +140,7 @@ class RankFile:
             checksum = 0
             for at in range(0, self.header_bytes, SPAN_BYTES):
                 data = self._read(files, at, min(SPAN_BYTES, self.header_bytes - at))
-                checksum = zlib.crc32(data, checksum)
+                checksum = crc32(data, checksum)
             if checksum != self._header_checksum:
                 raise self._damaged("its header")
             self._header_verified = True

@@ -19,11 +19,10 @@ from scale_bema.engines.deepspeed.partitions import partitions_of
 from scale_bema.engines.deepspeed.placement import Placement, check_even_splits, place
 from scale_bema.engines.deepspeed.zero3 import Gathered
 from scale_bema.errors import UnsupportedError, UsageError
-from scale_bema.file_names import LIVE_WEIGHTS
+from scale_bema.file_names import AVERAGE_STATE, LIVE_WEIGHTS
 from scale_bema.sharding.adapter import Adapter, Listener, ReferenceAdapter
 from scale_bema.sharding.shard import Shard
 
-_STATE_FOLDER = "bema"
 """Where the average goes in each tag folder of an engine checkpoint."""
 _TESTED = "scale_bema is tested with DeepSpeed 0.18 to 0.20"
 
@@ -163,7 +162,7 @@ class DeepSpeedAdapter(Adapter):
         if not given["save_dir"]:
             return save(*args, **kwargs)  # DeepSpeed refuses it
         folder = Path(given["save_dir"], str(tag))
-        with listener.saving(folder / _STATE_FOLDER):
+        with listener.saving(folder / AVERAGE_STATE):
             if self._checkpoint_hides_masters():
                 parameters = self.modules[0].named_parameters()
                 frozen = {name for name, parameter in parameters if not parameter.requires_grad}
@@ -202,10 +201,10 @@ class DeepSpeedAdapter(Adapter):
         return folder and self._state_in(folder)
 
     def _state_in(self, tag_folder: Path) -> Path:
-        state = tag_folder / _STATE_FOLDER
+        state = tag_folder / AVERAGE_STATE
         if self._engine.load_universal_checkpoint() and not state.exists():
             # `ds_to_universal` leaves the state in the folder that it converted.
-            return tag_folder.with_name(tag_folder.name.removesuffix("_universal")) / _STATE_FOLDER
+            return tag_folder.with_name(tag_folder.name.removesuffix("_universal")) / AVERAGE_STATE
         return state
 
 

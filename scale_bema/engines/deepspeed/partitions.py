@@ -28,7 +28,7 @@ Tensors = list[torch.Tensor]
 class Partitions(ABC):
     """One kind of optimizer's tensors. Entry i of each list describes the same weights."""
 
-    # The adapter passes these two on, and the methods that have the same names as its own.
+    # `DeepSpeedAdapter` copies these two attributes, and forwards its methods of the same names.
     refresh_is_collective = False
     unmapped_masters: str | None = None
 

@@ -75,8 +75,10 @@ class BEMACallback(Callback):
         self._auto = update_freq == "auto"
         steps = BEMAConfig.update_freq if update_freq == "auto" else update_freq
         config = BEMAConfig(update_freq=steps, **settings)
-        if mode not in ("min", "max", None) or (mode == "max" and monitor is None):
-            raise InputError(f'mode is "min", or "max" together with `monitor`, not {mode!r}.')
+        if mode not in ("min", "max", None):
+            raise InputError(f'mode is "min" or "max", not {mode!r}.')
+        if mode == "max" and monitor is None:
+            raise InputError('mode is "max", which needs `monitor` to name the metric.')
         self._averages = AverageSet(config, {} if extra is None else extra)
         if isinstance(evaluate, bool):
             evaluate = "bema" if evaluate else "live"

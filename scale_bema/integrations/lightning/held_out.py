@@ -139,8 +139,8 @@ def _sample(trainer: Any) -> Batches:
             else:
                 batches = _random_batches(islice(loader, count), examples)
         # Under FSDP each batch is a collective, so all ranks need as many.
-        [fewest] = ranks.all_reduce_max([-len(batches)])
-        samples.append(batches[: -int(fewest)])
+        fewest = -int(ranks.all_reduce_max([-len(batches)])[0])
+        samples.append(batches[:fewest])
     if not (samples and all(samples)):
         raise CannotScore("a validation loader is empty")
     return samples
