@@ -1,13 +1,7 @@
 """Typed batches, and what a rank of each parallel group sees of them.
 
-    data_parallel    GlobalBatch -> RankBatch -> MicroBatch: a step, a rank's share, a forward pass
-    packed           the same step as rows of examples end to end
-    model_parallel   what a context, tensor or pipeline rank holds of a micro-batch
-    generation       to and from left-padded prompts
-    describe         the table of shapes that `scale-bema shapes` prints
-
-These build on `fields` (what a field's annotation means), `rows` (the operations on padded
-batches) and `balance` (which rank takes which rows).
+A step's `GlobalBatch` is divided into a `RankBatch` for each data-parallel rank, and that into a
+`MicroBatch` for each forward pass. With packing, it is divided straight into `PackedBatch`es.
 """
 
 from scale_bema.batches.data_parallel import (

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 MAX_HEAP_ROWS = 512
 """`pack_rows` fills its bins with a heap up to this many rows, and with NumPy beyond.
 
-Both give the same bins, but bins of equal tokens come in a different order, and so go to different
+Both give the same bins, but order bins of equal size differently, which sends them to different
 ranks. Changing this number would change the last bits of a run's gradients.
 """
 
@@ -69,7 +69,7 @@ def pack_rows(
         rows = np.bincount(bin_of_row, minlength=len(tokens))
         return bool(((tokens <= budget) | (rows == 1)).all())
 
-    # A round is `multiple` bins. The lower bound usually fits, and otherwise a search follows.
+    # A round is `multiple` bins. The lower bound usually fits. If not, bisect for the fewest.
     fewest = max(1, math.ceil(np.minimum(lengths, budget).sum() / (budget * multiple)))
     most = math.ceil(len(lengths) / multiple)
     rounds = fewest if fits(fewest) else bisect_left(range(most), True, lo=fewest, key=fits)
@@ -91,7 +91,7 @@ def _fill_with_heap(lengths: np.ndarray, bins: int) -> tuple[np.ndarray, np.ndar
 
 def _fill_vectorized(lengths: np.ndarray, bins: int) -> tuple[np.ndarray, np.ndarray]:
     """The same bins as `_fill_with_heap`, though in another order, filled many at a time."""
-    # A bin's key has its tokens above its index, so that the first bin wins a tie.
+    # A key has a bin's tokens in its high bits and its index in the low ones, which break ties.
     bits = bins.bit_length()
     keys, sizes = np.arange(bins), lengths << bits
     chosen, done = np.empty_like(lengths), 0
@@ -99,7 +99,7 @@ def _fill_vectorized(lengths: np.ndarray, bins: int) -> tuple[np.ndarray, np.nda
         keys.sort()
         count = min(bins, len(lengths) - done)
         filled = keys[:count] + sizes[done : done + count]
-        # The next rows go to the bins in this order, until one that has just got a row is emptier.
+        # Rows go to the sorted bins in turn, until a bin that just got one is the emptiest again.
         count = int(np.count_nonzero(keys[:count] <= np.minimum.accumulate(filled)))
         chosen[done : done + count] = keys[:count]
         keys[:count] = filled[:count]

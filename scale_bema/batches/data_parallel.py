@@ -32,7 +32,7 @@ class Example:
     """A tokenised prompt followed by its response, before any padding."""
 
     tokens: Sequence[int] | np.ndarray
-    """The token ids of both."""
+    """The token ids of the prompt and the response."""
 
     prompt_len: int
     """Tokens before the response. At least 1, since nothing predicts a first token."""
@@ -65,7 +65,7 @@ class GlobalBatch(PaddedBatch):
     def collate(cls, examples: Sequence[Example], pad_id: int, **fields: Any) -> Self:
         """Pad `examples` to the longest of them.
 
-        `fields` are a subclass's own. A tensor may be given as a list of its rows, unpadded.
+        `fields` are those that a subclass adds. A tensor may be given as a list of unpadded rows.
         """
         require_pad_id(pad_id)
         examples = list(examples)
@@ -135,7 +135,7 @@ class RLBatch(GlobalBatch):
     ref_log_probs: PerResponseToken = None
     """Under the reference policy."""
     rollout_log_probs: PerResponseToken = None
-    """As the inference engine gave them, for correcting its difference from the trainer."""
+    """From the inference engine, to correct for its mismatch with the trainer."""
     kl: PerResponseToken = None
     """The estimate of the divergence from the reference policy."""
     expert_indices: Integer[Tensor, "batch seq_len layers top_k"] | None = None
@@ -147,7 +147,7 @@ class RLBatch(GlobalBatch):
     uids: list[Any] | None = None
     """Each row's id. Rollouts of one prompt may share one."""
     metadata: dict[str, Any] = field(default_factory=dict)
-    """What holds for the whole batch. Every part gets all of it."""
+    """Values for the whole batch. Every share and slice gets all of them."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,7 +157,7 @@ class RankBatch(PaddedBatch):
     def micro_batches(
         self, micro_batch_size: int, layout: Layout, same_width: bool = False
     ) -> list["MicroBatch"]:
-        """Consecutive rows, each group padded to its longest and to `layout.seq_multiple`.
+        """Groups of consecutive rows, each padded to its longest and to `layout.seq_multiple`.
 
         With `same_width` all are as wide as the widest, for a pipeline that sizes its receive
         buffers once a step.
@@ -234,5 +234,5 @@ def check_log_probs(owner: str, value: Tensor, sizes: dict[str, int]) -> None:
 
 
 def weighted_loss(log_probs: Tensor, weights: Tensor) -> Tensor:
-    # Filled and not just multiplied, because 0 × NaN is NaN.
+    # Masked and not just multiplied, because 0 × NaN is NaN.
     return -(log_probs.masked_fill(weights == 0, 0.0) * weights).sum()

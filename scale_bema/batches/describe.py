@@ -1,4 +1,4 @@
-"""The shape of every batch field under a layout, read off the classes with no rank running."""
+"""The shape of every batch field under a layout, read off the classes without starting ranks."""
 
 import math
 from typing import NamedTuple
@@ -60,9 +60,10 @@ def describe_shapes(
     if max_tokens is not None:
         length = round_up(seq_len, packed.example_multiple(layout))
         multiple = math.lcm(layout.seq_multiple, width_multiple)
-        fitting = packed.usable_tokens(max_tokens, multiple) // length
+        fitting = max(1, packed.usable_tokens(max_tokens, multiple) // length)
         share = math.ceil(global_batch_size / layout.data)
-        examples = math.ceil(share / math.ceil(share / max(1, fitting)))  # Rows are evened out.
+        micro_batches = math.ceil(share / fitting)
+        examples = math.ceil(share / micro_batches)
         padded = round_up(examples * length, multiple)
         micro |= {"batch": 1, "bounds": 1 + math.ceil(padded / length)}
     micro |= {

@@ -1,4 +1,4 @@
-"""What the annotation of a batch's field means: how the field is checked, and how it follows rows.
+"""What the annotation of a batch's field means: how the field is checked, sliced and padded.
 
     Float[Tensor, "batch ..."]    a row for each example; `seq_len` and `response_len` are padded
     list[...]                     an item for each example
@@ -26,7 +26,7 @@ from torch.utils._pytree import tree_map_only
 from scale_bema.errors import InputError
 
 MASKS = {"seq_len": "attention_mask", "response_len": "response_mask"}
-"""The dimensions that are padded, and the field that says where."""
+"""The dimensions that are padded, each with the field that holds its padding mask."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Checked:
         return replace(self, **{k: t.to(target, non_blocking=non_blocking) for k, t in tensors})
 
     def _required_sizes(self) -> dict[str, int]:
-        """Sizes known beforehand. Any other is set by the first field that has the dimension."""
+        """Dimensions of known size. Any other takes its size from the first field that has it."""
         return {}
 
     def _specs(self) -> tuple[TensorSpec, ...]:
@@ -105,7 +105,7 @@ def _unwrap(hint: Any) -> tuple[Any, bool, str]:
     if origin is Annotated:
         return *_unwrap(args[0])[:2], str(args[1])
     if origin in (Union, UnionType) and len(args) == 2 and NoneType in args:
-        inner, _, note = _unwrap(args[args[0] is NoneType])
+        inner, _, note = _unwrap(args[1] if args[0] is NoneType else args[0])
         return inner, True, note
     return hint, False, ""
 
@@ -215,7 +215,7 @@ class TensorColumn(Column):
         return self._padded(value, [added] + [0] * (value.ndim - 1))
 
     def _padded(self, value: Tensor, amounts: list[int]) -> Tensor:
-        """With `amounts[i]` more places at the end of dimension i. A negative amount cuts."""
+        """Pad the end of dimension i by `amounts[i]`. A negative amount cuts it."""
         if not any(amounts):
             return value
         last_dimension_first = [n for amount in amounts[::-1] for n in (0, amount)]
@@ -278,7 +278,8 @@ def _column(owner: str, name: str, hint: Any, pad_value: float) -> Column:
     if origin in (list, Sequence) or (origin is tuple and (not args or args[-1] is ...)):
         return ListColumn(owner, name, _tensor_spec(owner, name, args[0]) if args else None)
     # Any other array would be passed on whole, and no longer line up with the rows of a slice.
-    if spec.dims if spec else _holds_arrays(inner):
+    is_array = bool(spec.dims) if spec else _holds_arrays(inner)
+    if is_array:
         raise InputError(
             f"{owner}.{name}: declare a tensor with batch as its first dimension and no other, as "
             'in Float[Tensor, "batch response_len"], or a list with an item for each row.'
@@ -344,7 +345,7 @@ def _stack(column: TensorColumn, rows: list[Any], own: dict[str, Any]) -> Tensor
 
 
 def _as_tensor(column: TensorColumn, index: int, row: Any) -> Tensor:
-    """Numbers take the field's dtype. A tensor keeps its own, and is checked with the batch."""
+    """Plain numbers get the field's dtype. A tensor keeps its own, which is checked later."""
     if isinstance(row, Tensor):
         return row
     try:
@@ -359,7 +360,7 @@ def _as_tensor(column: TensorColumn, index: int, row: Any) -> Tensor:
 
 
 def _dtype_for(column: TensorColumn, found: torch.dtype) -> torch.dtype:
-    """The usual dtype among those that the field allows."""
+    """float32 or int64, to suit `found`, if the field allows it. Otherwise one that it allows."""
     allowed = column.spec.dtypes or ("float32", "int64")
     usual = ("float32", "int64") if found.is_floating_point else ("int64", "float32")
     return next(

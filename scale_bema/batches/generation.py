@@ -1,4 +1,4 @@
-"""To and from the layout of generation, where every response starts in the same column.
+"""Converting to and from `generate`'s layout, where every response starts in the same column.
 
 training      p p p r r .        generation    p p p r r
               p r . . . .                      . . p r .
@@ -144,7 +144,7 @@ def right_padded_fields(
 
 
 def _prompt_masks(prompts: PromptBatch, sequences: Tensor) -> Tensor:
-    """The mask of each sequence's prompt. `num_return_sequences` repeats a prompt in place."""
+    """The mask of each sequence's prompt. `num_return_sequences` repeats prompts consecutively."""
     check_argument("from_generation", "sequences", Int64[Tensor, "batch width"], sequences, {})
     rows, width = prompts.input_ids.shape
     repeats = max(1, len(sequences) // max(1, rows))
@@ -163,7 +163,7 @@ def _prompt_masks(prompts: PromptBatch, sequences: Tensor) -> Tensor:
 
 
 def _until_eos(responses: Tensor, eos_id: Any, pad_id: int) -> Tensor:
-    """The mask of each response. Its first EOS belongs to it, also where that is the pad id."""
+    """The mask of each response. It includes the first EOS, even if EOS is the pad id."""
     is_eos = torch.isin(responses, torch.as_tensor(eos_id, device=responses.device))
     no_eos_before = is_eos.cumsum(1) == is_eos.long()
     # A row that a stopping criterion ended has no EOS, and goes straight into padding.
@@ -173,7 +173,7 @@ def _until_eos(responses: Tensor, eos_id: Any, pad_id: int) -> Tensor:
 
 
 def _move(value: Tensor, source: Tensor, target: Tensor, pad_value: float) -> Tensor:
-    """Put each row's values where `source` is true in the places where `target` is."""
+    """Move each row's values from the places where `source` is true to those where `target` is."""
     moved = value.new_full((*target.shape, *value.shape[2:]), pad_value)
     moved[target] = value[source]
     return moved

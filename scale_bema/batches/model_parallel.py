@@ -32,7 +32,7 @@ def hidden_seq_len(seq_len: int, layout: Layout) -> int:
 
 
 def context_part(whole: Tensor, layout: Layout, context_rank: int) -> Tensor:
-    """Of 2·CP chunks of the positions, the `context_rank`-th from each end."""
+    """Cut the positions into 2·CP chunks, and keep the `context_rank`-th from each end."""
     if layout.context == 1:
         return whole
     chunks = whole.chunk(2 * layout.context, dim=1)
@@ -123,7 +123,7 @@ class TensorRankView(ParallelView):
 
 @dataclass(frozen=True, eq=False)
 class LogitChunk(Checked):
-    """The only logits that the trainer holds: a tensor rank's, at some positions with a loss."""
+    """A tensor rank's logits at some of the positions with a loss. The trainer holds no more."""
 
     logits: Annotated[Float[Tensor, "chunk_len local_vocab"], "only positions that have a loss"]
     targets: Annotated[Int64[Tensor, " chunk_len"], "ids in the whole vocabulary"]

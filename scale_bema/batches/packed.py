@@ -23,7 +23,7 @@ _PER_POSITION = ("tokens", "position_ids", "targets", "loss_weights")
 
 
 def example_multiple(layout: Layout) -> int:
-    """What each example of a packed row is padded to, since context ranks split each one."""
+    """Each packed example is padded to a multiple of this, since context ranks split each one."""
     return 2 * layout.context if layout.context > 1 else 1
 
 
@@ -123,7 +123,7 @@ def pack(
 ) -> list[PackedBatch]:
     """One data-parallel rank's micro-batches of the global `batch`, of up to `max_tokens` each.
 
-    Every rank gets equally many, a multiple of `count_multiple`. An example that is longer than
+    All ranks get the same number, a multiple of `count_multiple`. An example that is longer than
     the budget has a row to itself. In a pipeline, all of a rank's rows are equally wide.
     """
     lengths = np.array(batch._real_lengths().tolist(), np.int64)

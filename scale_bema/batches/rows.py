@@ -14,7 +14,7 @@ from scale_bema.batches.fields import Checked, Column, ListColumn, columns_of, r
 from scale_bema.errors import InputError
 
 FILLER_LEN = 2
-"""A filler row's tokens. Attention over none is NaN, and a shifted loss over one is empty."""
+"""A filler row's length. Attention over 0 tokens is NaN, and a next-token loss over 1 is empty."""
 
 BatchT = TypeVar("BatchT", bound="PaddedBatch")
 RESPONSE_ALIGNED = "right-padded; column j is token prompt_len + j"
@@ -151,7 +151,7 @@ class PaddedBatch(Checked):
         return self.attention_mask.sum(1) * ~self.is_filler
 
     def _as(self, level: type[BatchT]) -> BatchT:
-        """The same rows and fields as a `level`, such as `MicroBatch`."""
+        """This batch converted to the class `level`, such as `MicroBatch`, with all its fields."""
         kind: type = type(self)
         values = {column.name: getattr(self, column.name) for column in columns_of(kind)}
         return _class_at_level(kind, level)(**values)

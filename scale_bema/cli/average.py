@@ -70,23 +70,24 @@ def _parser() -> Parser:
     inputs = "a run's folder, or several checkpoints or model folders, oldest first"
     add("paths", metavar="DIR", nargs="+", type=Path, help=inputs)
     add("--output_dir", metavar="DIR", type=Path, required=True, help="a new folder")
-    add("--initial", metavar="MODEL", help="θ₀ as a folder or a Hub name (checkpoint-0)")
+    add("--initial", metavar="MODEL", help="θ₀: a folder or a Hub name (default: checkpoint-0)")
     add("--last_step", metavar="N", type=int, help="leave out the checkpoints after this one")
-    add("--dtype", choices=["float32", "bfloat16"], help="of the result (the model's own)")
+    add("--dtype", choices=["float32", "bfloat16"], help="of the result (default: the model's)")
     add_checkpoint_flags(parser)
     parser.set_defaults(format="both")
     add = parser.add_argument_group("the average").add_argument
     add(
         "--method",
         choices=[*AVERAGES, *MERGES],
-        help="merge the live weights (the stored average, or power)",
+        help="how to merge the live weights (default: the run's stored average, or else power)",
     )
-    add("--last", metavar="N", type=int, help="mean and wsm take the last N checkpoints (all)")
-    add("--shrink", metavar="X", type=float, help="move power this share of the way to θ₀ (0)")
+    add("--last", metavar="N", type=int, help="mean and wsm take only the last N checkpoints")
+    add("--shrink", metavar="X", type=float, help="move power this share of the way to θ₀")
     add("--alpha", metavar="X", type=float, help="an α in place of the schedule's")
     add("--decay", metavar="X", type=float, help="a constant decay for each checkpoint")
     add("--update_after", metavar="N", type=int, help="start at step N, with checkpoint-N as θ₀")
     add("--update_freq", metavar="N", type=int, help="update only at multiples of N steps")
     for name, meaning in _SCHEDULE_FLAGS.items():
-        add(f"--{name}", metavar="X", type=float, help=f"{meaning} ({getattr(BEMAConfig, name)})")
+        text = f"{meaning} (default: {getattr(BEMAConfig, name)})"
+        add(f"--{name}", metavar="X", type=float, help=text)
     return parser

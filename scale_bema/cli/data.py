@@ -47,7 +47,7 @@ def main(argv: list[str]) -> int:
 
 
 def _examples(examples: Sequence[Example], count: int, tokenizer: Any) -> Iterator[str]:
-    """Evenly spaced, so that each large source has its share."""
+    """Lines that show `count` examples, evenly spaced so that each large source appears."""
     for index in np.linspace(0, len(examples) - 1, min(count, len(examples)), dtype=int).tolist():
         example = examples[index]
         yield (
@@ -67,7 +67,7 @@ def _marked(example: Example, tokenizer: Any) -> str:
     text, end, shown = "", 0, 0
     for has_loss, run in groupby(_has_loss(example)):
         end += len(list(run))
-        # From the start: decoded alone, a part can lose its leading space.
+        # Decode from the start, since a part that is decoded alone can lose its leading space.
         decoded = tokenizer.decode(example.tokens[:end], clean_up_tokenization_spaces=False)
         text += f"«{decoded[shown:]}»" if has_loss else decoded[shown:]
         shown = len(decoded)
@@ -92,11 +92,8 @@ def _parser() -> Parser:
         usage="%(prog)s [--config FILE] [trainer flags] [options]",
         description=__doc__,
     )
-    for name, default, meaning in (
-        ("examples", 3, "training examples to show"),
-        ("rows", 10, "rows to list for each kind of drop or cut"),
-    ):
-        parser.add_argument(
-            f"--{name}", metavar="N", type=int, default=default, help=f"{meaning} ({default})"
-        )
+    add = parser.add_argument
+    add("--examples", metavar="N", type=int, default=3, help="examples to show (default: 3)")
+    rows = "rows to list for each kind of drop or cut (default: 10)"
+    add("--rows", metavar="N", type=int, default=10, help=rows)
     return parser

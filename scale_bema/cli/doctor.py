@@ -87,7 +87,7 @@ def _print_findings(part: str) -> None:
 
 
 def _one_line(text: str) -> str:
-    """Messages of other libraries may be long, and hold anything."""
+    """Other libraries' messages may be long, and may hold control characters."""
     line = " ".join("".join(c if c.isprintable() else " " for c in text).split())
     return line if len(line) <= 500 else f"{line[:500]}..."
 
@@ -133,7 +133,7 @@ def _devices() -> Iterator[Finding]:
     if not torch.cuda.is_available():
         yield _why_no_gpu(torch.version.cuda)
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        torch.ones(1, device=f"cuda:{index}").sum().item()  # fails if torch lacks this card's code
+        torch.ones(1, device=f"cuda:{index}").sum().item()  # fails if torch has no kernels for it
         card = torch.cuda.get_device_properties(index)
         detail = f"{card.name}, {card.total_memory / 1e9:.0f} GB, CUDA {torch.version.cuda}"
         yield Finding("ok", f"gpu {index}", detail)
@@ -236,7 +236,7 @@ def _has_module(name: str) -> bool:
 
 
 def _output(*command: str) -> str:
-    """Empty if there is no such program."""
+    """All that `command` prints, or nothing if there is no such program."""
     if not shutil.which(command[0]):
         return ""
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60)

@@ -20,7 +20,7 @@ class Parser(argparse.ArgumentParser):
         super().error(message)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        # Respell each flag's name as it was declared. Its value, and what follows `--`, stay.
+        # Respell each flag's name as it was declared. Values, and all after `--`, are left alone.
         declared = {flag.replace("_", "-"): flag for flag in self._option_string_actions}
         words = list(args)
         for place, word in enumerate(words):
@@ -43,6 +43,6 @@ def add_checkpoint_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("--allow_pickle", action="store_true", help="read pickled checkpoints, which can run code")
     add("--format", choices=["hf", "megatron"], help="safetensors, or a checkpoint for Megatron")
-    add("--hf_config", metavar="MODEL", help="a config.json, its folder or a Hub name (looked for)")
-    add("--model_key", metavar="KEY", help="where the model is in the saved state (looked for)")
-    add("--max_file_bytes", metavar="N", type=int, help="split the weights into such files (5 GB)")
+    add("--hf_config", metavar="MODEL", help="the model's config.json, its folder or a Hub name")
+    add("--model_key", metavar="KEY", help="the model's key in a checkpoint that holds several")
+    add("--max_file_bytes", metavar="N", type=int, help="size cap for one file (default: 5 GB)")

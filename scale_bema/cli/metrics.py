@@ -93,7 +93,7 @@ def _parser() -> Parser:
     add(
         "--require-tag-prefix",
         metavar="PREFIX",
-        help="exit with 1 and write nothing unless a tag of any kind, such as an image's, has it",
+        help="exit with 1 and write nothing unless some tag, even an image's, starts with it",
     )
     return parser
 
@@ -183,7 +183,7 @@ def _check_output_paths(log_dir: Path, output: Path | None, folder: Path | None)
     is_log = output and ("tfevents" in output.name or output.name == TRAINER_STATE)
     if output and (is_log or output.resolve() == log_dir.resolve()):
         raise InputError(f"{output} names the logs. Write the JSON to another file.")
-    # It could replace a run's metrics.jsonl, and `check` reads such a name line by line.
+    # A dump could overwrite a run's metrics.jsonl, and `check` would read it line by line.
     if output and output.suffix.lower() == ".jsonl":
         raise InputError(f"{output} is a name for JSON Lines. A dump is JSON: end it in .json.")
     if folder and folder.resolve().is_relative_to(log_dir.resolve()):

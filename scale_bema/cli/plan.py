@@ -20,11 +20,10 @@ from scale_bema.train.model import model_config
 from scale_bema.train.resolve import ResolvedConfig, resolve
 
 MAX_RANKS = 1 << 20
-
 MAX_LAYERS = 1000
 FP32 = 4  # bytes
-TRAINING_GROUPS = 3
-"""The masters and Adam's two moments."""
+OPTIMIZER_VALUES = 3
+"""The fp32 values that a checkpoint has for each weight: the master, and Adam's two moments."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class Plan:
     config: ResolvedConfig
     averages: AverageSet
     parameters: int
-    """The trained ones."""
+    """The number of trained parameters."""
     local_elements: int
     """The master weights of the fullest rank."""
 
@@ -46,7 +45,7 @@ class Plan:
         return FP32 * elements * (len(names) - on_host), FP32 * elements * on_host
 
     def checkpoint_bytes(self, elements: int) -> int:
-        return FP32 * elements * (TRAINING_GROUPS + len(self.averages.state_names))
+        return FP32 * elements * (OPTIMIZER_VALUES + len(self.averages.state_names))
 
     def export_bytes(self) -> int:
         return self.parameters * (FP32 if self.config.precision == "fp32" else 2)

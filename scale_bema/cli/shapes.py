@@ -66,7 +66,7 @@ def main(argv: list[str]) -> int:
 
 
 def _fetch_model_config(config: RunConfig) -> Any:
-    """The model's config, or None if a hub withholds it: the model is gated, or we are offline."""
+    """The model's config, or None if it cannot be fetched, as when offline or for a gated model."""
     try:
         return model_config(config.model)
     except InputError as error:
@@ -82,7 +82,7 @@ def _fetch_model_config(config: RunConfig) -> Any:
 
 
 def _smallest_model_config(config: RunConfig) -> Any:
-    """The smallest model that the layout fits, so a layout that fits it fits the real one too."""
+    """A stand-in for a config that cannot be fetched: the smallest model that fits the layout."""
     layers, heads = config.backend.smallest_model()
     return LlamaConfig(
         num_hidden_layers=layers,

@@ -21,12 +21,12 @@ def main(argv: list[str]) -> int:
     args, command = _parser().parse_args(argv[:end]), argv[end + 1 :]
     caps = {name: getattr(args, name) for name in _SIZE_CAPS}
     config = SnapshotConfig(dir=args.dir, include=args.include, allow=args.allow, **caps)
-    # Unlike a launch, this stops at a failure: a job must not be queued on an empty path.
+    # Unlike in training, a failed snapshot is fatal: a job must not be queued on an empty path.
     try:
         project = find_project(args.source)
         default_dir = (Path.cwd() if project.kind == "package" else project.root) / DEFAULT_FOLDER
         if args.reuse and project.kind == "snapshot" and project.root.name == args.name:
-            default_dir = project.root.parent  # A job that resubmits itself is already in it.
+            default_dir = project.root.parent  # A job that resubmits itself runs in its snapshot.
         launch = describe_launch(["scale-bema", "snapshot", *argv])
         snapshot = create_snapshot(
             args.source,
@@ -48,7 +48,7 @@ def main(argv: list[str]) -> int:
 
 def _run(command: list[str], snapshot: Path) -> NoReturn:
     """Replace this process by the job, so that it gets a scheduler's signals directly."""
-    # Ahead of an editable install, which would import from the working tree.
+    # The snapshot must come before an editable install, which imports from the working tree.
     roots = [snapshot, *filter(Path.is_dir, [snapshot / "src"]), os.environ.get("PYTHONPATH")]
     imports = os.pathsep.join(str(root) for root in roots if root)
     os.chdir(snapshot)

@@ -18,17 +18,17 @@ _MONITORS = ("profile", "log_memory_to_tensorboard", "record_memory_history", "l
 
 
 def patch_pretrain(*, transformer_engine: bool = False) -> None:
-    """Call it before Megatron parses its flags.
+    """Make `pretrain` run on a CPU. Call this before Megatron parses its flags.
 
     Args:
-        transformer_engine: Keep its layers and its Adam, for a process that has stand-ins for their
-            kernels. Otherwise Megatron's local layers and torch's Adam are used.
+        transformer_engine: Keep Transformer Engine's layers and Adam, for a process that has CPU
+            stand-ins for their kernels. Otherwise the local layers and torch's Adam are used.
     """
     patch_if_no_gpu()
     training.initialize_megatron = partial(training.initialize_megatron, allow_no_cuda=True)
     training.set_jit_fusion_options = training.warmup_training_kernels = _nothing
     training.report_memory = _nothing
-    arguments.get_device_arch_version = lambda: 10  # for which Megatron demands no setting
+    arguments.get_device_arch_version = lambda: 10  # needs no CUDA_DEVICE_MAX_CONNECTIONS
     arguments.validate_args = partial(
         _validate_without_kernels, arguments.validate_args, transformer_engine
     )
@@ -46,7 +46,7 @@ def _validate_without_kernels(
 ) -> Any:
     fused = [name for name, on in vars(args).items() if on is True and name.endswith("_fusion")]
     off = [*fused, *(name for name in (*_KERNELS, *_MONITORS) if getattr(args, name))]
-    if args.use_pytorch_profiler and args.profile:  # unlike Nsight, it works here
+    if args.use_pytorch_profiler and args.profile:  # unlike Nsight, it works on a CPU
         off.remove("profile")
     if not transformer_engine:
         args.transformer_impl = "local"
@@ -65,7 +65,7 @@ def _validate_without_kernels(
 
 
 def _allow_sequence_parallel_norms() -> None:
-    """Megatron's fallback norm refuses sequence parallelism, though it lacks only a flag."""
+    """Megatron's fallback norm refuses sequence parallelism, but only needs its weights marked."""
     build = torch_norm.WrappedTorchNorm.__new__
 
     def marked(cls: type, config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -84,7 +84,7 @@ def _allow_resuming_torch_adam() -> None:
     describe, load = DistributedOptimizer.state_dict, DistributedOptimizer.load_state_dict
 
     def state_dict(self: Any) -> Any:
-        """A load calls this before any step, and Megatron asserts that there is a count."""
+        """Loading calls this before any step, and Megatron asserts that a step count exists."""
         adam = self.optimizer
         if adam.state:
             return describe(self)
@@ -96,7 +96,7 @@ def _allow_resuming_torch_adam() -> None:
             adam.state.clear()
 
     def load_state_dict(self: Any, state_dict: Any) -> None:
-        """Megatron gives all parameters one count tensor, which each of them would increment."""
+        """Megatron loads one shared step tensor, which every parameter would then increment."""
         load(self, state_dict)
         for state in self.optimizer.state.values():
             state["step"] = state["step"].clone()

@@ -34,12 +34,12 @@ def main() -> None:
         print(f"error: {error}", file=sys.stderr, flush=True)
         sys.stdout.flush()
         for worker in set(multiprocessing.active_children()) - inherited:
-            worker.kill()  # those of --async-save would stay behind
+            worker.kill()  # the workers of --async-save would outlive this process
         lock.release_all()
         os._exit(2)  # a clean exit could wait for ranks that are inside a collective
     except Exception as error:
-        # Python would keep the traceback, and with it the data loaders. It then waits for ever on
-        # their workers, which ignore SIGTERM under --exit-signal-handler.
+        # Python would keep the traceback, and with it the data loaders. It would then wait for ever
+        # on their workers, which ignore SIGTERM under --exit-signal-handler.
         sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(1)
 
@@ -47,7 +47,7 @@ def main() -> None:
 def set_cuda_connections(argv: Sequence[str]) -> None:
     """Set CUDA_DEVICE_MAX_CONNECTIONS=1 where Megatron demands it, unless the user has set it.
 
-    That is under tensor and context parallelism, except with a feature that needs several.
+    That is under tensor and context parallelism, unless a feature needs several connections.
     """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for flag in ("--tensor-model-parallel-size", "--context-parallel-size"):

@@ -14,7 +14,7 @@ from scale_bema.averaging.placement import Offload
 from scale_bema.errors import InputError
 from scale_bema.provenance import SnapshotConfig
 
-# The parser of each of `BEMAConfig`'s settings.
+# The argparse type of each of `BEMAConfig`'s settings.
 _TYPES = {
     field.name: field.type if field.type in (int, str) else float for field in fields(BEMAConfig)
 }
@@ -26,7 +26,7 @@ _SWITCHES = {
 
 
 def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    """Megatron stores its namespace in checkpoints, so flags that are not given stay out of it."""
+    """Flags that are not given stay out of the namespace, which Megatron saves in checkpoints."""
     add = parser.add_argument_group("BEMA", argument_default=argparse.SUPPRESS).add_argument
     add(
         "--keep-pretrained-iteration",
@@ -56,7 +56,7 @@ def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     )
     add("--bema-offload", choices=get_args(Offload), help="The state to keep in host memory.")
     add("--bema-evaluate", choices=WEIGHTS, help="What Megatron itself evaluates. Default: live.")
-    add("--bema-export-to", metavar="FOLDER", help="In place of bema/ under --save.")
+    add("--bema-export-to", metavar="FOLDER", help="Where to export. Default: bema/ under --save.")
     add(
         "--bema-tune-examples",
         type=int,

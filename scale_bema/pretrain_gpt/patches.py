@@ -20,9 +20,6 @@ from scale_bema.parallel import ranks
 _LOG_OPENERS = ("_set_wandb_writer", "_set_tensorboard_writer")
 
 
-# The lock on `--save`
-
-
 def lock_at_start(held: ExitStack) -> None:
     """Have `pretrain` lock `--save` before it writes there. The lock lasts until `held` closes."""
     training.initialize_megatron = partial(_initialize_and_lock, training.initialize_megatron, held)
@@ -33,7 +30,7 @@ def _initialize_and_lock(
 ) -> Any:
     """Connect the ranks, then take the lock, and only then open the logs.
 
-    Megatron opens its logs before the ranks connect, when they cannot yet hear of a refusal.
+    Megatron would open its logs before the ranks connect, so before they know the lock is theirs.
     """
     writers = {name: getattr(global_vars, name) for name in _LOG_OPENERS}
     vars(global_vars).update(dict.fromkeys(writers, lambda args: None))
@@ -43,18 +40,15 @@ def _initialize_and_lock(
         vars(global_vars).update(writers)
     held.enter_context(lock_save_folder())
     flags = global_vars.get_args()
-    # An evaluation logs only its flags, and these logs may be those of a run that is training.
+    # An evaluation-only job would log just its flags, into the logs of a run that may be training.
     if not (flags.skip_train and "bema" in flags):
         for open_log in writers.values():
             open_log(flags)
     return groups
 
 
-# `--keep-pretrained-iteration`
-
-
 def keep_pretrained_iteration(args: Namespace) -> None:
-    """Go on from weights without an optimizer, at the iteration where their run was.
+    """Load pretrained weights without their optimizer state, but keep their iteration.
 
     Megatron's `--no-load-optim` would start the schedule again, and would drop the optimizer at
     every requeue. Its `--override-ckpt-iteration` would go back to one iteration at every requeue.
@@ -77,8 +71,8 @@ def _load_pretrained(
     load_rng = settings.load_rng and settings.ckpt_format == "torch_dist"
     kwargs |= {"load_dir": root, "load_optim": False, "load_rng": load_rng}
     loaded = load(model, optimizer, scheduler, **kwargs)
-    # A finished run has also counted its validation after training, for which this run's data has
-    # no room. Megatron works out a count of 0 again from the iteration.
+    # A finished run's count includes its final validation, for which this run's data has no room.
+    # Once the count is 0, Megatron recomputes it from the iteration.
     state = global_vars.get_train_state()
     state.consumed_valid_samples = 0
     training.backfill_consumed_samples_from_iteration()
@@ -87,18 +81,16 @@ def _load_pretrained(
     return loaded
 
 
-# Flags that Megatron accepts and then fails on
-
-
 def repair_flags() -> None:
+    """Fix the flags that Megatron accepts and then fails on."""
     container.update_train_iters = partial(_count_iterations, container.update_train_iters)
-    training.evaluate_and_print_results = partial(_validate, training.evaluate_and_print_results)
+    training.evaluate_and_print_results = partial(_evaluate, training.evaluate_and_print_results)
     _allow_no_validation_set()
     _allow_resuming_remainders()
 
 
 def _count_iterations(count: Callable[[Any], None], train: Any) -> None:
-    """`--train-samples` under a batch-size schedule asks a calculator that does not exist yet."""
+    """`--train-samples` with a batch-size schedule needs a micro-batch calculator this early."""
     if train.train_iters or train.step_batch_size_schedule is None:
         count(train)
         return
@@ -115,11 +107,11 @@ def _count_iterations(count: Callable[[Any], None], train: Any) -> None:
     microbatches.destroy_num_microbatches_calculator()
 
 
-def _validate(validate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _evaluate(validate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Under `--full-validation` of one set, Megatron expects a list of lengths, and unpacks it."""
     settings = global_vars.get_run_config().validation
     if settings.full_validation and not settings.multiple_validation_sets:
-        # The test set has --eval-iters batches, where Megatron has put the validation set's length.
+        # The test takes --eval-iters, which Megatron has overwritten with the validation's length.
         source = global_vars.get_args() if kwargs.get("is_test") else settings
         settings.eval_iters = [source.eval_iters]
     return validate(*args, **kwargs)
@@ -145,7 +137,7 @@ def _allow_no_validation_set() -> None:
 def _allow_resuming_remainders() -> None:
     """A fully reshardable checkpoint has the precision-aware Adam's int16 remainders in fp32.
 
-    Megatron hands them back like that, and Transformer Engine asserts that they are int16.
+    Megatron loads them as fp32, but Transformer Engine asserts that they are int16.
     """
     restore = DistributedOptimizer._set_main_param_and_optimizer_states
 
@@ -153,7 +145,7 @@ def _allow_resuming_remainders() -> None:
         has_remainders = getattr(self.optimizer, "store_param_remainders", False)
         if has_remainders and parameter.dtype is torch.bfloat16:
             remainders = tensors["param"].to(torch.int16)
-            # Another optimizer's masters are no whole numbers, and must not pass for remainders.
+            # Another optimizer's fp32 masters are not whole numbers, and must not be converted.
             if (remainders == tensors["param"]).all():
                 tensors = tensors | {"param": remainders}
         restore(self, parameter, tensors)

@@ -1,4 +1,4 @@
-"""Saving a run, and choosing and restoring the checkpoint that it goes on from.
+"""Saving a run, and choosing and restoring the checkpoint that it resumes from.
 
 The checkpoint's format is in `scale_bema.checkpoint`. Every rank calls every method here.
 """
@@ -40,7 +40,7 @@ class Checkpointer:
 
     def __init__(self, job: Job) -> None:
         self._job, self.saver = job, Saver()
-        if job.config.async_save:  # now, so that a network that gloo cannot use shows at the start
+        if job.config.async_save:  # connect now, so that a network problem shows at the start
             self.saver.connect(timedelta(minutes=job.config.distributed_timeout_minutes))
 
     def __enter__(self) -> Self:
@@ -52,7 +52,7 @@ class Checkpointer:
             self.saver.close()
 
     def save(self, *, blocking: bool) -> None:
-        """Write the job's present step, and only then delete the checkpoints that are too old."""
+        """Write a checkpoint of the current step, and only then delete the oldest ones."""
         job, root = self._job, self._job.folder / CHECKPOINTS
         self.saver.wait()
         if job.saved_step == job.step:
@@ -90,7 +90,7 @@ class Checkpointer:
             batching=job.backend.batching.as_settings(),
             optimization=job.config.backend.optimization(),
             bema=job.bema.averages.as_json() if job.bema else None,
-            counters=copy.deepcopy(job.backend.counters()),  # a scheduler goes on changing its own
+            counters=copy.deepcopy(job.backend.counters()),  # training goes on during a save
             held_out_rows=job.data.held_out_rows,
             max_length=job.config.data.max_length,
             resume_from=job.resume_from_history,
@@ -123,7 +123,7 @@ class Resume:
         """Whether the run has a checkpoint of its own."""
         self.saved: TrainerCheckpoint | None = None
         """None for a run that starts at step 0."""
-        self._folder, self._untried, self._resume_from = folder, list(own), resume_from
+        self._folder, self._candidates, self._resume_from = folder, list(own), resume_from
         self._damaged: dict[Path, str] = {}
         if own:
             self._open_newest()
@@ -132,17 +132,17 @@ class Resume:
                 self.saved = TrainerCheckpoint.open(steps.find_checkpoint(Path(resume_from)))
 
     def step_back(self, damage: DamagedCheckpointError) -> None:
-        """Take the checkpoint before the one that turned out to have `damage`."""
+        """Fall back to the previous checkpoint, since loading this one raised `damage`."""
         if not self.own:
             raise damage
-        self._pass_over(damage)
+        self._skip_damaged(damage)
         self._open_newest()
 
     def resume_from_history(self) -> list[str]:
         """Every `--resume_from` that the run has been launched with, the present one included.
 
-        A requeued job repeats its first command, so a value from the history is accepted although
-        the run now goes on from its own checkpoint. A new value would be ignored, and is refused.
+        A requeued job repeats its first command, so an earlier value is accepted although the run
+        now resumes from its own checkpoint. A new value would be ignored, so it is refused.
         """
         with ranks.raise_on_all_ranks(InputError, "Reading --resume_from"):
             history, asked = self._saved_history(), self._resume_from
@@ -171,7 +171,7 @@ class Resume:
         return EARLIER_MAX_LENGTH
 
     def set_damaged_aside(self) -> list[str]:
-        """Call it once a good checkpoint is loaded. Returns notes on the resume."""
+        """Call this only once a good checkpoint is loaded. Returns notes on the resume."""
         notes = []
         with ranks.raise_on_all_ranks(CheckpointError, "Setting a damaged checkpoint aside"):
             if ranks.rank() == 0:
@@ -192,14 +192,14 @@ class Resume:
         while True:
             try:
                 with ranks.raise_on_all_ranks(CheckpointError, "Reading the checkpoint"):
-                    self.saved = _open_own(self._untried[0])
+                    self.saved = _open_own(self._candidates[0])
                 return
             except DamagedCheckpointError as damage:
-                self._pass_over(damage)
+                self._skip_damaged(damage)
 
-    def _pass_over(self, damage: DamagedCheckpointError) -> None:
-        self._damaged[self._untried.pop(0)] = str(damage)
-        if not self._untried:
+    def _skip_damaged(self, damage: DamagedCheckpointError) -> None:
+        self._damaged[self._candidates.pop(0)] = str(damage)
+        if not self._candidates:
             advice = (
                 "The run has no good checkpoint to go on from, and nothing was changed. To start "
                 "again, choose another --output_dir."
@@ -212,14 +212,14 @@ class Resume:
         if self.saved.run.resume_from is not None:
             return self.saved.run.resume_from
         with suppress(InputError, AttributeError):  # a broken config must not stop a resume
-            # The first release kept the value only there.
+            # The first release kept the value only in the run's config.
             if value := config_file.read_config(self._folder / CONFIG, "YAML").get("resume_from"):
                 return sorted(_spellings(value))
         return []
 
 
 def _open_own(path: Path) -> TrainerCheckpoint:
-    """A folder that is named for a later step would pass for the newest at every launch."""
+    """Refuses a misnamed folder, which could be taken for the newest at every launch."""
     saved = TrainerCheckpoint.open(path)
     if steps.step_of(path) != saved.run.step:
         raise DamagedCheckpointError(f"{path} is misnamed: it holds step {saved.run.step}.")
@@ -227,7 +227,7 @@ def _open_own(path: Path) -> TrainerCheckpoint:
 
 
 def _spellings(path: str) -> set[str]:
-    """As typed, which stays the same when a mount moves, and as an absolute path."""
+    """`path` as typed, which stays the same when a mount moves, and as an absolute path."""
     return {str(Path(path)), str(Path(path).resolve())}
 
 
@@ -245,7 +245,7 @@ def check_resumable(
         for name, value in record.settings.items()
         if value != getattr(config, name) and (own or name == "engine")
     ]
-    default = {"optimizer.type": "adamw"}  # a record may name it or leave it out
+    default = {"optimizer.type": "adamw"}  # a checkpoint may leave the default out
     before, now = default | record.optimization, default | config.backend.optimization()
     changes += [
         f"{name} was {before.get(name)} and is now {now.get(name)}"

@@ -44,13 +44,13 @@ class RunConfig(Settings):
 
     backend: BackendSettings
     given: frozenset[str]
-    """The dotted names of the settings that have their value from a flag or a file."""
+    """The dotted names of the settings that the user set, by a flag or in a file."""
     from_saved_config: frozenset[str]
-    """Those of them from a run's config.yaml, which also lists the settings that it did not use."""
+    """The settings that came from a run's config.yaml, which lists even those without effect."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        # Not among the ranges of `Settings`: the default for a million ranks may be larger.
+        # Not checked in `Settings`, since the resolved default for a million ranks may be larger.
         if (batch := self.global_batch_size or 0) > _MAX_SIZE:
             raise InputError(f"global_batch_size must be at most {_MAX_SIZE:,}, not {batch}.")
 
@@ -63,7 +63,7 @@ def parse_config(argv: Sequence[str]) -> RunConfig:
         parser.add_class_arguments(kind)
     values = parser.get_defaults()
 
-    # The settings that were named, and whether the last to name each was a run's config.yaml.
+    # For each setting that was set, whether its latest value came from a run's config.yaml.
     named: dict[str, bool] = {}
     for path in files:
         with _errors_in(str(path)):
@@ -76,7 +76,7 @@ def parse_config(argv: Sequence[str]) -> RunConfig:
         _unset_alternatives(entries, values, named)
     with _errors_in("the command line"):
         values = parser.parse_args([f"--{n}={text}" for n, text in flags.items()], namespace=values)
-        _correct_nulls(flags, values)
+        _undo_false_nulls(flags, values)
         _check_values(flags, values)
     named |= dict.fromkeys(flags, False)
     _unset_alternatives(flags, values, named)
@@ -136,12 +136,12 @@ def _check_values(names: Collection[str], values: Namespace) -> None:
 
 
 def _unset_alternatives(names: Collection[str], values: Namespace, named: dict[str, bool]) -> None:
-    """Let `names`, from one file or the flags, replace the other of their pair in earlier files.
+    """Reset the settings from earlier files that are mutually exclusive with one of `names`.
 
     `--epochs` thus overrides a file's `steps`. Raises if `names` has both of a pair.
     """
     here = {name: values[name] for name in names if values[name] is not None}
-    # A batch and an accumulation may stand together if they agree, which `resolve` checks.
+    # The batch size and the accumulation may both be given if they agree, which `resolve` checks.
     for relative, what in (("epochs", "length"), ("warmup_ratio", "warm-up")):
         direct = MUTUALLY_EXCLUSIVE[relative]
         if relative in here and direct in here and (here[relative] or here[direct]):
@@ -159,7 +159,7 @@ def _unset_alternatives(names: Collection[str], values: Namespace, named: dict[s
 def _backend_settings(
     values: dict[str, Any], given: Collection[str], saved: Collection[str]
 ) -> BackendSettings:
-    """The chosen engine's settings. Those of another would have no effect, and are refused."""
+    """The chosen engine's settings. Raises if a setting of another engine was given."""
     for engine, kind in BACKENDS.items():
         for name, value in _fields_of(kind, values).items():
             # A run's config.yaml lists the other engine's defaults, and may have been edited.
@@ -179,11 +179,8 @@ def _fields_of(kind: type, values: dict[str, Any]) -> dict[str, Any]:
     return {field.name: values[field.name] for field in fields(kind)}
 
 
-# The command line
-
-
 def _split_argv(argv: Sequence[str]) -> tuple[list[Path], dict[str, str]]:
-    """The config files, and the text of each setting that has a flag. `--help` ends the process."""
+    """The `--config` files, and the other flags' raw values by setting. `--help` exits."""
     files, rest = [], list(argv)
     flags: dict[str, list[str]] = {}
     among_megatron_flags = any(map(may_be_megatron_flag, argv))
@@ -215,7 +212,7 @@ def _split_argv(argv: Sequence[str]) -> tuple[list[Path], dict[str, str]]:
 
 
 def _flag_text(name: str, texts: list[str]) -> str:
-    """A repeated source of data adds to the others. Any other flag replaces its earlier value."""
+    """Repeats of `--data.train` or `--data.eval` add up. For any other flag, the last wins."""
     last = texts[-1]
     if name in ("data.train", "data.eval") and len(texts) > 1 and last not in _NULL:
         return json.dumps([each for text in texts for each in _sources(text)], ensure_ascii=False)
@@ -230,7 +227,7 @@ def _sources(text: str) -> list[str]:
     return [text]
 
 
-def _correct_nulls(flags: dict[str, str], values: Namespace) -> None:
+def _undo_false_nulls(flags: dict[str, str], values: Namespace) -> None:
     """jsonargparse reads a flag as YAML, in which a blank and a comment such as `#1` are null."""
     for name, text in flags.items():
         if values[name] is not None:
@@ -241,9 +238,6 @@ def _correct_nulls(flags: dict[str, str], values: Namespace) -> None:
             values[name] = text
         elif name.endswith(".enabled"):  # `--bema null` turns it off, whatever else is set
             values[name] = False
-
-
-# A YAML file
 
 
 def _read_settings(path: Path) -> dict[str, Any]:
@@ -292,7 +286,7 @@ def _flattened(content: dict[Any, Any], path: Path) -> Iterator[tuple[str, Any]]
 
 
 def _without_empty_values(entries: dict[str, Any], path: Path) -> dict[str, Any]:
-    """An empty value is the default, unless it leaves open whether a feature is on."""
+    """An empty value means the default. Raises if it is then unclear whether a feature is on."""
     empty = [name for name, value in entries.items() if value == EMPTY]
     filled_sections = {name.partition(".")[0] for name in entries if name not in empty}
     kept = {name: v for name, v in entries.items() if name not in empty or name == "bema.extra"}
@@ -310,5 +304,5 @@ def _without_empty_values(entries: dict[str, Any], path: Path) -> dict[str, Any]
 
 
 def _empty_section(name: str, path: Path) -> InputError:
-    switch = "first_step a value" if name == "profile" else "it a setting, write true or false"
-    return InputError(f"In {path}: the section {name} is empty. Give {switch}, or remove it.")
+    fix = "first_step a value" if name == "profile" else "it a setting, write true or false"
+    return InputError(f"In {path}: the section {name} is empty. Give {fix}, or remove it.")

@@ -42,7 +42,7 @@ def read_config(path: Path, language: Literal["YAML", "JSON"]) -> Any:
             content = yaml.load(text, _Loader)
         else:
             content = hjson.loads(text, object_pairs_hook=_without_repeats)
-        # Both parsers would take a copy that failed for a config of defaults.
+        # An empty file may be a failed copy, and must not be read as a config of defaults.
         if content is None or not text.strip():
             raise ValueError("it is empty")
     except InputError:
@@ -61,7 +61,7 @@ def read_config(path: Path, language: Literal["YAML", "JSON"]) -> Any:
 
 
 def check_yaml_size(text: str, name: str) -> None:
-    """Measure YAML before it is built: aliases of aliases make billions of values from a page."""
+    """Check YAML's size before loading it: nested aliases can expand to billions of values."""
     total = 0
     unfinished: list[tuple[str | None, int]] = []  # Each open collection's anchor and start.
     sizes: dict[str | None, int] = {}
@@ -105,7 +105,7 @@ def refuse_huge_integers(value: object, name: str) -> None:
 
 
 def one_line(error: Exception) -> str:
-    """A parser's message, which may have many lines and quote a value of any length."""
+    """An error's message as one short line. Parsers quote values of any length."""
     text = printable(" ".join(str(error).split()))
     return text if len(text) <= 400 else f"{text[:250]} … {text[-150:]}"
 

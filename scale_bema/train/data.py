@@ -31,7 +31,7 @@ HEARTBEAT_SECONDS = 0.5
 
 
 class _RankFailed(Exception):
-    """Another rank's loading has failed, so this one need not go on."""
+    """Loading has failed on some rank, so all ranks stop loading."""
 
 
 def read_data(
@@ -57,7 +57,7 @@ def read_data(
         data, settings = _load_for_resume(resume, config.data, load)
     except Interrupted:
         folder = output_dir(config)
-        # Without its config file, the next launch would not take the folder for this trainer's.
+        # Without its config file, the next launch would not recognise the folder as a run's.
         if ranks.broadcast_object(not (folder / file_names.CONFIG).exists()):
             claim.write_text(folder / file_names.CONFIG, claim.CONFIG_HEADER)
         claim.write_text(folder / file_names.STOPPED, "")
@@ -77,8 +77,8 @@ def _load_for_resume(
 ) -> tuple[Data, DataConfig]:
     """The data, and the settings with which it was read.
 
-    If it is the checkpoint's data, it keeps that run's `max_length`. Other data, under
-    `--resume_from`, does not. Either way, the rows that the run held out stay held out.
+    The checkpoint's own data keeps that run's `max_length`, and new data under `--resume_from` does
+    not. Either way, the rows that the run held out stay held out.
     """
     if not resume.saved:
         return load(given), given
@@ -110,14 +110,14 @@ def _load_in_turns(loader: Loader, signals: StopSignals, say: Callable[[str], No
         leads_host = hosts.index(hosts[ranks.rank()]) == ranks.rank()
         try:
             for my_turn in (ranks.rank() == 0, leads_host, True):
-                _on_all_ranks(partial(from_cache, my_turn), signals)
+                _run_with_heartbeat(partial(from_cache, my_turn), signals)
             return loaded[0]
         except CacheUnusable as error:
             say(str(error))
-    return _on_all_ranks(loader.load_in_memory, signals)
+    return _run_with_heartbeat(loader.load_in_memory, signals)
 
 
-def _on_all_ranks(load: Callable[[Heartbeat], T], signals: StopSignals) -> T:
+def _run_with_heartbeat(load: Callable[[Heartbeat], T], signals: StopSignals) -> T:
     """Run `load(heartbeat)`, which may take hours on one rank and no time on another.
 
     `load` calls `heartbeat` often, which joins an all-reduce twice a second. Ranks that are done

@@ -24,11 +24,11 @@ QUIET_SECONDS = 20.0
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    # Set up before the slow imports, during which a signal may already come.
+    # Handlers are installed before the slow imports, during which a signal may already arrive.
     with (
         StopSignals() as signals,
-        redirect_stdout(_Output(sys.stdout)) as output,
-        redirect_stderr(_Output(sys.stderr)),
+        redirect_stdout(_PipeSafeStream(sys.stdout)) as output,
+        redirect_stderr(_PipeSafeStream(sys.stderr)),
         on_launcher_exit(partial(_stop_without_launcher, signals)),
         _still_working_lines(output),
     ):
@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         except ScaleBemaError as error:
             if global_rank() != 0:
                 # Usually every rank has the same error. Rank 0 prints it and the launcher ends
-                # the rest; a rank that is still here afterwards was alone with it.
+                # the rest. A rank that outlives the wait was the only one to fail, and prints it.
                 time.sleep(5)
             print(f"error: {error}", file=sys.stderr)
             _exit(2)
@@ -65,13 +65,13 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _stop_without_launcher(signals: StopSignals) -> None:
     print(f"Rank {global_rank()} stops, because its launcher has ended.", file=sys.stderr)
     signals.received = True
-    # Until the ranks have met there is nothing to save, and some of them may never start.
+    # Before the rendezvous there is nothing to save, and some ranks may never start.
     dist = sys.modules.get("torch.distributed")  # absent, or half imported, early in a launch
     if not (dist and hasattr(dist, "is_initialized") and dist.is_initialized()):
         _exit(1)
 
 
-class _Output:
+class _PipeSafeStream:
     """A stream that survives a broken pipe, so that a rank can still save after its ssh is gone."""
 
     def __init__(self, stream: TextIO) -> None:
@@ -94,7 +94,7 @@ class _Output:
 
 
 @contextmanager
-def _still_working_lines(output: _Output) -> Iterator[None]:
+def _still_working_lines(output: _PipeSafeStream) -> Iterator[None]:
     """Print a line whenever rank 0 has printed none for a while, so a log never looks hung.
 
     This covers the work that reports no progress: imports, the ranks' rendezvous, tokenising,
@@ -118,7 +118,7 @@ def _still_working_lines(output: _Output) -> Iterator[None]:
 
 
 def _exit(status: int) -> NoReturn:
-    """Leave without clean-up, which could wait for ranks that are stuck in a collective."""
+    """Exit without clean-up, which could wait for ranks that are stuck in a collective."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)

@@ -43,12 +43,12 @@ class Evaluator:
     def __init__(self, job: Job, signals: StopSignals) -> None:
         self._job, self._signals = job, signals
         self.by_step: dict[int, dict[str, float]] = {}
-        """The scores of this launch's evaluations."""
+        """The scores of this launch's evaluations, by step and then by the name of the weights."""
         self.rows = np.arange(len(job.data.eval))
         """An index for each held-out example that can be scored."""
 
     def score(self, choice: Choice, advance: Advance) -> float:
-        """The mean on all held-out examples. `advance` gets the number in each batch."""
+        """The mean score of the weights `choice`. `advance` gets each batch's example count."""
         scores = []
         with self._job.bema.swapped(choice) if self._job.bema else nullcontext():
             for count, score in self._batch_scores(self.rows):
@@ -57,7 +57,7 @@ class Evaluator:
         return mean(scores)
 
     def for_tuning(self) -> HeldOut:
-        """What `finish` needs: the score of any of the examples, under the weights in the model."""
+        """What `finish` needs to score any subset of the examples with the model's weights."""
 
         def score(rows: Sequence[int]) -> Score:
             scores = [s for _, s in self._batch_scores(self.rows[list(rows)])]
@@ -77,7 +77,7 @@ class Evaluator:
         Every example counts once: a short last batch is filled with rows that have no loss.
         """
         job, size = self._job, self._job.config.global_batch_size
-        # Rows of like length waste the least on padding.
+        # Rows of similar length waste the least on padding.
         by_length = rows[stable_argsort(job.data.eval.lengths(rows))]
         for start in range(0, len(rows), size):
             batch = job.batch(job.data.eval, by_length[start : start + size])
@@ -123,7 +123,7 @@ class ExactMatch(Evaluator):
             yield len(batch), Score(total / len(batch), len(batch))
 
     def _batches(self, questions: list[Question]) -> Iterator[tuple[int, list[Question]]]:
-        """Global batches of prompts of like length, each with its limit on new tokens."""
+        """Global batches of prompts of similar length, each with its limit on new tokens."""
         config, most = self._job.config, self._max_new_tokens
         size = (config.exact_match.batch_size or PROMPTS_PER_RANK) * config.layout.data
         positions = max_positions(self._job.backend.adapter.exported_model.config) or math.inf
@@ -186,17 +186,17 @@ class AnswerReader:
 
 
 def _last_response(example: Example) -> tuple[list[int], list[int]]:
-    """The last run of tokens that have a loss, and all before it: a chat's earlier turns too."""
+    """Split into a prompt, with a chat's earlier turns, and the last run of tokens with a loss."""
     tokens = np.asarray(example.tokens).tolist()
     scored = np.zeros(len(tokens) + 1, dtype=bool)
     scored[example.prompt_len : -1] = True if example.loss_mask is None else example.loss_mask
-    # The last two places where `scored` changes, or an empty response if there are none.
-    start, end = [0, 0, *np.flatnonzero(np.diff(scored)) + 1][-2:]
+    edges = np.flatnonzero(np.diff(scored)) + 1  # where each run starts, and where it ends
+    start, end = edges[-2:] if len(edges) else (0, 0)
     return tokens[:start], tokens[start:end]
 
 
 def final_answer(text: str, marker: str) -> str | Decimal | None:
-    """What is compared of a response. None if it has nothing after `marker`."""
+    """The part of a response that exact match compares. None if nothing follows `marker`."""
     if not marker:
         return text.strip()
     _, found, rest = text.rpartition(marker.strip())

@@ -1,4 +1,4 @@
-"""Every setting as a flag: its dotted name and type, `--help`, and what a wrong name meant.
+"""Every setting as a flag: its dotted name and type, `--help`, and suggestions for wrong names.
 
 All of it follows from the dataclasses, so a new field needs no entry here.
 """
@@ -35,7 +35,7 @@ TYPES: dict[str, Any] = {
 }
 """The type of every setting, under its dotted name."""
 OTHER_FLAGS = ("config", "local_rank", "local-rank")
-"""The flags that are no setting. Launchers add the last two."""
+"""The flags that are not settings. Launchers add the last two."""
 
 # In `--help`, each of these headings starts at its field of `Settings`.
 _HEADINGS = {
@@ -137,7 +137,7 @@ def format_help() -> str:
 
 
 def _default(field: Field) -> str:
-    # What a default of None stands for, only the field's docstring can say.
+    # The field's docstring explains a default of None.
     if field.default in (MISSING, None, ""):
         return ""
     return " Default: " + json.dumps(field.default).strip('"') + "."
@@ -182,27 +182,27 @@ def setting_name(name: str, source: str, *, among_megatron_flags: bool = False) 
 
 
 def _suggestion(name: str, cutoff: float) -> str:
-    """A hint for a name that is no setting. `cutoff` is how close a typo must be to one of ours."""
+    """A hint for an unknown name. `cutoff` is how similar a typo must be to a real setting."""
     if members := [setting for setting in TYPES if setting.startswith(f"{name}.")]:
         return f"Did you mean {members[0]}? It is a group of {len(members)} settings."
     flat, without_section = name.replace(".", "_"), name.rpartition(".")[2]
     settings = [setting.removesuffix(".enabled") for setting in TYPES]
     ours = {setting.replace(".", "_"): f"Did you mean {setting}?" for setting in settings}
 
-    # A whole name, ours or another trainer's. The match must be close, since Transformers has many
-    # names that are alike and mean different things.
+    # First, a close match with a whole name, ours or another trainer's. It must be close, since
+    # Transformers has many names that are alike and mean different things.
     hints = ours | FOREIGN_NAMES
     for spelling in (flat, without_section):
         if close := get_close_matches(spelling, hints, cutoff=0.85):
             return hints[close[0]]
 
-    # Some of a name's words, such as max_length, batch_size or warmup.
+    # Next, part of a setting's name, such as max_length, batch_size or warmup.
     words = set(flat.split("_"))
     wider = [setting for setting in settings if words <= set(re.split("[._]", setting))]
     if 1 <= len(wider) <= 3:
         return f"Did you mean {' or '.join(wider)}?"
 
-    # A larger typo in one of ours, with or without its section.
+    # Last, a larger typo in a setting's name, with or without its section.
     ours = {s.rpartition(".")[2]: f"Did you mean {s}?" for s in reversed(settings)} | ours
     close = get_close_matches(flat, ours, cutoff=cutoff)
     close += get_close_matches(without_section, ours, cutoff=cutoff)

@@ -1,7 +1,7 @@
 """The FLOPs that a step needs, counted from the model's own layers.
 
-Only matrix products count, at two FLOPs for each multiply-add. Work that could be avoided does
-not: padding, recomputation, masked attention scores, and logits where there is no loss.
+Only matmuls count, at two FLOPs for each multiply-add. Avoidable work is left out: padding,
+recomputation, masked attention scores, and logits where there is no loss.
 """
 
 from collections.abc import Callable
@@ -46,13 +46,13 @@ class Flops:
         per_token = sum(_own_flops(m, config) for m in decoder.modules() if m is not head)
         per_pair: dict[str, int] = {}
         for index, layer in enumerate(filter(_is_attention, decoder.modules())):
-            kind = _kind(getattr(layer, "layer_idx", index), config)
+            kind = _attention_kind(getattr(layer, "layer_idx", index), config)
             per_pair[kind] = per_pair.get(kind, 0) + _attention_flops(layer, config)
         pairs = {kind: _pairs(kind, config) for kind in per_pair}
-        return cls(per_token, _product_flops(head.weight), per_pair, pairs)
+        return cls(per_token, _matmul_flops(head.weight), per_pair, pairs)
 
     def step(self, lengths: ArrayLike, loss_positions: int) -> int:
-        """For examples of these lengths, in which so many positions have a loss."""
+        """The FLOPs of a step on examples of `lengths`, where `loss_positions` have a loss."""
         lengths = np.asarray(lengths)
         attention = sum(n * int(self.pairs[k](lengths).sum()) for k, n in self.per_pair.items())
         return (
@@ -60,31 +60,30 @@ class Flops:
         )
 
 
-def _product_flops(weight: nn.Parameter) -> int:
-    """The product, its input's gradient and, unless it is frozen, its weight's."""
+def _matmul_flops(weight: nn.Parameter) -> int:
+    """The forward matmul, the input's gradient and, unless it is frozen, the weight's gradient."""
     return 2 * weight.numel() * (3 if weight.requires_grad else 2)
 
 
 def _own_flops(module: nn.Module, config: Any) -> int:
-    """For one token, without those of the module's children."""
+    """The module's FLOPs for one token, without its children's."""
     name, own = type(module).__name__, [*module.named_parameters(recurse=False)]
     if name.endswith("Experts"):  # stacked matrices, of which a token passes through a few
         top_k = next(filter(None, (getattr(config, key, None) for key in _TOP_K_NAMES)), 1)
-        return sum(_product_flops(p) // len(p) * top_k for _, p in own if p.ndim == 3)
+        return sum(_matmul_flops(p) // len(p) * top_k for _, p in own if p.ndim == 3)
     if isinstance(module, nn.Linear | Conv1D) or name.endswith(("Router", "Gate", "Gating")):
-        return sum(_product_flops(p) for key, p in own if key == "weight")
+        return sum(_matmul_flops(p) for key, p in own if key == "weight")
     return 0
 
 
 def _is_attention(module: nn.Module) -> bool:
     """An innermost attention module, other than linear attention, which scores no pairs."""
     inner = [m for m in module.modules() if type(m).__name__.endswith(("Attention", "MLA"))]
-    return inner == [module] and not any(
-        k in type(module).__name__ for k in ("Linear", "Lightning")
-    )
+    is_linear = any(word in type(module).__name__ for word in ("Linear", "Lightning"))
+    return inner == [module] and not is_linear
 
 
-def _kind(index: int | None, config: Any) -> str:
+def _attention_kind(index: int | None, config: Any) -> str:
     if (kinds := getattr(config, "layer_types", None)) and index is not None:
         return kinds[index]
     return "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
@@ -97,7 +96,7 @@ def _pairs(kind: str, config: Any) -> Callable[[np.ndarray], np.ndarray]:
 
 
 def _attention_flops(layer: nn.Module, config: Any) -> int:
-    """A score and a weighted value in each head, and two gradients for each of them."""
+    """The FLOPs of one query-key pair: each head's QK and AV products, and their gradients."""
     heads = config.num_attention_heads
     size = getattr(layer, "head_dim", None) or config.hidden_size // heads
     return 6 * heads * (getattr(layer, "qk_head_dim", size) + getattr(layer, "v_head_dim", size))

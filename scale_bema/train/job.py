@@ -24,7 +24,7 @@ class Batch:
 
     share: MicroBatches
     lengths: np.ndarray
-    """Of every example in the global batch."""
+    """The length of every example in the global batch."""
     loss_tokens: int
     """The global batch's tokens that have a loss."""
 
@@ -43,7 +43,7 @@ class Job:
     step: int = 0
     """Batches trained on, including any that an overflow made the optimizer skip."""
     examples: int = 0
-    """The position in the data order."""
+    """Examples trained on, which is the position in the data order."""
     saved_step: int | None = None
     """The step of the newest checkpoint in `folder`, which may still be on its way to disk."""
     resume_from_history: list[str] = field(default_factory=list)

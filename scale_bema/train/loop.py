@@ -42,7 +42,7 @@ class Loop:
         malloc.keep_freed_memory()
         with self._checkpointer:
             try:
-                # A checkpoint comes before its step's evaluation, so a resumed run may lack that.
+                # A step is saved before it is evaluated, so a resumed run may start by evaluating.
                 self._evaluate_if_due()
                 if job.step == config.steps:
                     return
@@ -83,7 +83,7 @@ class Loop:
         # The hook updates the averages in here, right after the optimizer's step.
         result = job.backend.train_step(batch.share, batch.loss_tokens, lr)
 
-        # One all-reduce sums the losses, and tells all ranks of a signal or failed save on any.
+        # One all-reduce sums the losses, and tells every rank if any had a signal or a failed save.
         saver = self._checkpointer.saver
         loss_sum, router_loss, signalled, save_failed = ranks.all_reduce_sum(
             [result.loss_sum, result.router_aux_loss or 0.0, self._signals.received, saver.failed]

@@ -31,7 +31,7 @@ def add_adapters(model: Any, settings: ResolvedSettings) -> None:
         lora_alpha=int(alpha) if alpha.is_integer() else alpha,
         target_modules=targets,
     )
-    # Loading draws other random numbers in each layout, and the adapters must not follow them.
+    # Loading leaves the RNG in a state that depends on the layout. The adapters' init must not.
     torch.manual_seed(settings.seed)
     linear = _linear_layers(model)  # before PEFT has replaced any
     try:
@@ -43,7 +43,7 @@ def add_adapters(model: Any, settings: ResolvedSettings) -> None:
             f"PEFT refuses lora.target_modules={','.join(adapters['target_modules']):.80}: "
             f"{error!s:.300} Give the layers to adapt. The model's linear ones are {linear}."
         ) from error
-    if config.target_parameters:  # of routers and experts
+    if config.target_parameters:  # PEFT adapts routers and experts as bare parameters
         # Where their input needs no gradient, ZeRO-3 frees them before their backward pass is done.
         model.enable_input_require_grads()
     name = settings.model
@@ -53,7 +53,7 @@ def add_adapters(model: Any, settings: ResolvedSettings) -> None:
 
 
 def _check_targets(model: Any, targets: list[str]) -> None:
-    """PEFT would pass over a mistyped name, as long as another one matches."""
+    """PEFT would ignore a mistyped name, as long as another one matches."""
     layers = {name: m for name, m in model.named_modules() if hasattr(m, "weight")}
     tables = model.get_input_embeddings(), model.get_output_embeddings()
     for target in targets:

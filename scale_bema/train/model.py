@@ -46,9 +46,9 @@ def max_positions(config: Any) -> int | None:
 
 
 def add_stop_ids(model: Any, stop_ids: list[int]) -> list[int]:
-    """Make generation stop where the training data ends a response. Returns the new ids.
+    """Make generation stop where the training data ends a response. Returns the added ids.
 
-    A base model knows only the end of a document, and would write on after the end of its turn.
+    A base model stops only at the end of a document, and would write past the end of its turn.
     """
     generation = getattr(model, "generation_config", None)
     generation = generation or transformers.GenerationConfig.from_model_config(model.config)

@@ -12,7 +12,7 @@ SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 class Interrupted(Exception):
-    """The run is to stop before its end. Raised on all ranks."""
+    """The run must stop early. Raised on all ranks."""
 
 
 class StopSignals(ExitStack):

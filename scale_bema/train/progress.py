@@ -46,7 +46,7 @@ class Display:
             TimeElapsedColumn(),
             console=self._console,
             transient=True,
-            speed_estimate_period=math.inf,  # or steps of over 30 s would give no time left
+            speed_estimate_period=math.inf,  # by default, steps of over 30 s give no estimate
         )
 
     def say(self, *lines: str) -> None:
@@ -70,7 +70,7 @@ class Display:
     def scores(
         self, by_step: Mapping[int, Mapping[str, float]], metric: str, examples: str
     ) -> None:
-        """A row for each step and average. Names are "live", "bema", "slow/bema" and the like."""
+        """Print a row for each step and average. Scores are named "live", "slow/bema" and so on."""
         rows: dict[str, dict[str, str]] = defaultdict(dict)
         for step, scores in by_step.items():
             for name, score in scores.items():
@@ -126,7 +126,7 @@ class StepMeter:
 
 
 def _model_flops(job: Job) -> Flops | None:
-    """Counted on a copy without weights, since the engine's model is sharded or is Megatron's."""
+    """Counted on a meta-device copy, since the engine's model is sharded or is Megatron's."""
     try:
         with torch.device("meta"):
             whole = AutoModelForCausalLM.from_config(
@@ -164,7 +164,7 @@ class Profiler(ExitStack):
             return
         if not self._traced:
             profile = profiler.profile()
-            with warnings.catch_warnings():  # about later cycles, of which there are none
+            with warnings.catch_warnings():  # it warns about later cycles, and there are none
                 warnings.filterwarnings("ignore", ".*Profiler clears events")
                 profile.start()
             self.callback(self._stop_and_save, profile)

@@ -1,6 +1,6 @@
 """Filling in what the user left open, from the engine's config, the checkpoint and the hardware.
 
-Throughout, `earlier` is the record of the checkpoint that the run goes on from, and `notes`
+Throughout, `earlier` is the record of the checkpoint that the run resumes from, and `notes`
 collects the lines that tell the user what was chosen.
 """
 
@@ -37,7 +37,7 @@ class ResolvedConfig(ResolvedSettings):
     backend: BackendSettings
 
     def as_settings(self) -> dict[str, Any]:
-        """All settings in a form that `--config` accepts. Other engines' have their defaults."""
+        """All settings in a form that `--config` accepts. Other engines' keep their defaults."""
         own = asdict(self)
         values = {field.name: own[field.name] for field in fields(Settings)}
         for kind in BACKENDS.values():
@@ -64,14 +64,14 @@ def resolve(
 ) -> tuple[ResolvedConfig, list[str]]:
     """The complete settings, and notes on what was chosen.
 
-    The choices in `earlier` stand, even if the present world size would suggest others. `resumes`
-    says that it is the run's own checkpoint, and not that of `--resume_from`. Without `epoch_size`,
+    The choices in `earlier` are kept, even if this world size would suggest others. `resumes` says
+    that `earlier` is the run's own checkpoint, not that of `--resume_from`. Without `epoch_size`,
     the number of training examples, `epochs` stays unresolved.
     """
     notes: list[str] = []
     backend = config.backend
     settings = backend.complete(config, config.given, notes)
-    if not resumes:  # a run that has begun must keep its settings, used or not
+    if not resumes:  # a resumed run must keep its settings, even those without effect
         chosen = config.given - config.from_saved_config
         backend.refuse_unused(settings, chosen)
         if "min_lr" in chosen and settings.min_lr and settings.lr_decay_style == "constant":
@@ -92,8 +92,8 @@ def resolve(
     values = {field.name: getattr(settings, field.name) for field in fields(Settings)}
     values |= {name: value for name, value in defaults.items() if values[name] is None}
 
-    # The settings that are relative to the run. The checkpoint records them, so that a resume can
-    # tell a change of theirs from a change of the world size or of the run's length.
+    # The checkpoint records these inputs beside the warm-up and the batch that they gave, so that a
+    # resume can tell whether the user changed them, or only the world size or the run's length.
     relative = {"warmup_ratio": settings.warmup_ratio} if settings.warmup_ratio else {}
     if accumulation := settings.gradient_accumulation_steps or backend.accumulation_steps():
         values["global_batch_size"] = _accumulated_batch(
@@ -147,7 +147,7 @@ def _accumulated_batch(
 ) -> int:
     """The global batch, where the settings or the engine's config file state the accumulation.
 
-    A run that goes on with only its number of ranks changed keeps the global batch that it had.
+    A run that resumes with only its number of ranks changed keeps its global batch.
     """
     rank_batch, asked = accumulation * micro, settings.global_batch_size
     batch = rank_batch * data_ranks
@@ -191,7 +191,7 @@ def _steps_and_warmup(
     earlier: RunRecord | None,
     notes: list[str],
 ) -> dict[str, int | None]:
-    """`steps` and `lr_warmup_iters`, with the settings that are relative to the run unset."""
+    """`steps` and `lr_warmup_iters`, and None for the relative settings such as `epochs`."""
     steps, warmup = settings.steps, settings.lr_warmup_iters
     if settings.epochs:
         if epoch_size is None:

@@ -129,7 +129,7 @@ class BEMASettings:
         return self.tune is not False
 
     def given(self) -> dict[str, Any]:
-        """The settings that shape the averages, as far as they are set."""
+        """The settings that shape the averages, without those that are unset."""
         values = {name: getattr(self, name) for name in _AVERAGE_SETTINGS}
         values["extra"] = self.extra or None
         return {name: value for name, value in values.items() if value is not None}
@@ -149,7 +149,7 @@ class LoRASettings:
     """Train adapters in place of all weights. A bare `--lora`, or any other setting here, turns
     it on."""
     r: int | None = None
-    """The rank of each adapter (16)."""
+    """The rank of each adapter. By default 16."""
     alpha: float | None = None
     """An adapter's output is scaled by alpha / r. By default twice r."""
     target_modules: str | list[str] | None = None
@@ -197,7 +197,7 @@ class ExactMatchSettings:
     max_new_tokens: int | None = None
     """The longest answer to generate. By default twice the longest held-out one."""
     batch_size: int | None = None
-    """Prompts that one data-parallel rank answers at once (16)."""
+    """Prompts that one data-parallel rank answers at once. By default 16."""
     tune: bool = False
     """Tune the weights to ship by exact match in place of loss. Needs `--bema`."""
 
@@ -245,7 +245,7 @@ class Settings:
     """The settings that every engine takes."""
 
     engine: Literal["deepspeed", "megatron"] = "deepspeed"
-    """What trains the model."""
+    """The engine that trains the model."""
     model: str | None = None
     """A Hugging Face causal LM, by name or folder. By default a tiny one with random weights."""
     precision: Precision | None = None
@@ -346,7 +346,7 @@ class Settings:
         if self.exact_match.tunes and not (self.bema.averages() and self.bema.tunes):
             raise InputError("exact_match.tune needs --bema, with bema.tune left on.")
         if self.epochs is not None:
-            return  # The steps are not known yet. The resolved settings come here again.
+            return  # The steps are not known yet. These checks run again on the resolved settings.
         if (first := self.profile.first_step or 0) > self.steps:
             raise InputError(f"profile.first_step is {first}, in a run of {self.steps} steps.")
         if (decay := self.lr_wsd_decay_iters) and self.lr_warmup_iters + decay > self.steps:

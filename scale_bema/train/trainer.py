@@ -111,7 +111,7 @@ def prepare(
     display: Display,
 ) -> Job:
     """A job that is ready for its next step. `checkpoints` are the run's own, newest first."""
-    # First all that can be checked without the model, which may take minutes to load.
+    # Check all that can be checked before loading the model, which may take minutes.
     folder = output_dir(asked)
     resume = Resume(folder, checkpoints, asked.resume_from)
     resume.resume_from_history()  # raises if `--resume_from` would be ignored
@@ -142,7 +142,7 @@ def prepare(
     longest = data.eval.lengths(np.arange(len(data.eval))).max(initial=data.longest)
     backend = build_backend(config, model_config, int(longest))
     ranks.set_timeout_on_all_groups(timedelta(minutes=config.distributed_timeout_minutes))
-    # A resumed run goes on unpacked: its config.yaml may say `packing: true` though nobody asked.
+    # Not on a resume, where `packing: true` may come from config.yaml and not from the user.
     if (asked.packing or asked.max_tokens_per_micro_batch) and not resume.saved:
         backend.batching.require_packing()
     display.say(*backend.notes)
@@ -228,7 +228,7 @@ def _restore(job: Job, resume: Resume) -> list[str]:
 
 
 def _check_exports(job: Job) -> None:
-    """Raise before the first step what `_write_models` would after the last."""
+    """Raise now, before training, the errors that `_write_models` would raise after it."""
     exporting.check(job.backend.adapter, job.tokenizer, job.folder / LIVE_MODEL)
     for name in (LIVE_MODEL, BEMA_MODEL) if job.bema else (LIVE_MODEL,):
         check_target(job.folder / name)
@@ -241,7 +241,7 @@ def _check_exports(job: Job) -> None:
 def _write_models(job: Job, evaluators: list[Evaluator], display: Display) -> None:
     """Write `model/` and, after tuning, `bema/`. The last lines say which folder to ship.
 
-    Under LoRA that is `merged/`, since an adapter cannot record the tokens that end a turn.
+    Under LoRA they name `merged/`, since an adapter cannot record the tokens that end a turn.
     """
     for evaluator in evaluators:
         display.scores(evaluator.by_step, evaluator.metric, f"{len(evaluator.rows)} examples")

@@ -31,23 +31,23 @@ class BackendSettings(ABC):
     def complete(self, settings: Settings, given: Set[str], notes: list[str]) -> Settings:
         """Check `settings` against the engine's own, and add those that its config file states.
 
-        `given` names the settings that have their value from a flag or a file.
+        `given` names the settings that the user set, by a flag or in a file.
         """
 
     @abstractmethod
     def refuse_unused(self, settings: Settings, given: Set[str]) -> None:
-        """Raise if the engine's own settings would leave a given one without effect."""
+        """Raise if a setting that the user gave would have no effect under this engine."""
 
     @abstractmethod
     def model_ranks(self) -> int:
-        """The ranks that one copy of the model takes."""
+        """The number of ranks that share one copy of the model."""
 
     @abstractmethod
     def layout(self, world_size: int, model_config: Any) -> Layout:
         """How `world_size` ranks divide the model. Raises if they cannot."""
 
     def with_defaults(self, counters: dict[str, Any] | None, *, one_gpu: bool) -> Self:
-        """Choose what the user left open. `counters` are those of a run that is being resumed."""
+        """Fill in the unset fields. `counters` is a resumed run's `TrainBackend.counters()`."""
         return self
 
     def with_model_defaults(
@@ -57,7 +57,7 @@ class BackendSettings(ABC):
         return self
 
     def environment(self) -> dict[str, str]:
-        """Variables to set before CUDA starts, unless the user has."""
+        """Environment variables to set before CUDA starts, unless they are set already."""
         return {}
 
     def may_fetch(self, repo: str) -> bool:
@@ -95,7 +95,7 @@ class BackendSettings(ABC):
         """Whether the engine's ranks ever hold this tensor of a batch."""
 
     def batch_layout(self, layout: Layout) -> Layout:
-        """`layout`, less the groups that divide no tensor of a batch."""
+        """`layout` without the parallel groups that split no tensor of a batch."""
         return layout
 
     def padded_vocab_size(self, vocab_size: int) -> int:
@@ -125,7 +125,7 @@ class TrainBackend(Protocol):
 
     data_rank: int
     batching: Batching
-    """As the settings ask, unless the model cannot be packed."""
+    """Packed or padded as the settings ask, but padded if the model cannot be packed."""
     notes: list[str]
     """What the user should know about how this model runs."""
 
@@ -146,7 +146,7 @@ class TrainBackend(Protocol):
         """
 
     def optimizer_states(self) -> list[dict[str, Any]]:
-        """For each master, the optimizer's own state dict of it, which may be empty.
+        """The optimizer's live state dict for each master weight. A dict may be empty.
 
         A checkpoint stores tensors shaped like the master by shard, and other entries as numbers.
         Resuming writes into these dicts.
@@ -156,4 +156,4 @@ class TrainBackend(Protocol):
         """The engine's remaining state as JSON values, such as the loss scale."""
 
     def load_counters(self, counters: dict[str, Any]) -> None:
-        """Take over `counters()` of a run under this engine, in any layout."""
+        """Restore the `counters()` that this engine saved, in any layout."""

@@ -35,10 +35,10 @@ class Batching:
     packing: bool
     max_tokens: int | None
     count_multiple: int = 1
-    """What the number of micro-batches must be a multiple of."""
+    """The number of micro-batches must be a multiple of this."""
     width_multiple: int = 1
     obstacle: str | None = None
-    """Why the model cannot be packed, if the settings asked for that."""
+    """Why the model cannot be packed. None if it can be, or if packing is off."""
 
     @classmethod
     def of(
@@ -62,8 +62,8 @@ class Batching:
     def micro_batches(self, lengths: np.ndarray, collate: Collate, longest: int) -> MicroBatches:
         """This rank's part of a step whose examples have `lengths`. Only that part is collated.
 
-        All ranks get equally many, so that none is left waiting in a collective. `longest` is the
-        length of the longest training example.
+        All ranks get the same number of micro-batches, so none is left waiting in a collective.
+        `longest` is the length of the longest training example.
         """
         longest = int(lengths.max(initial=longest))
         divide = self._packed if self.packing else self._padded
@@ -88,7 +88,7 @@ class Batching:
         rows = rows_per_rank(len(lengths), layout, size * self.count_multiple)
         # Rows without a loss fill this rank's share up to whole micro-batches.
         share = RankBatch.concatenate([mine]).pad_rows(rows)
-        # Wider than the longest example, a row could have positions that the model lacks.
+        # Padding beyond the longest example could exceed the model's maximum position.
         widest = round_up(longest, layout.seq_multiple)
         multiple = math.lcm(layout.seq_multiple, self.width_multiple)
         return [
@@ -123,6 +123,6 @@ class Batching:
         return []
 
     def as_settings(self) -> dict[str, Any]:
-        """What a resumed run keeps."""
+        """The batching as settings, which a resumed run keeps."""
         max_tokens = self.max_tokens if self.packing else None
         return {"packing": self.packing, "max_tokens_per_micro_batch": max_tokens}

@@ -37,8 +37,8 @@ def chunked_log_probs(
 ) -> Float32[Tensor, "batch seq_len"]:
     """`score(hidden, targets)` at `positions`, a chunk at a time, and 0 elsewhere.
 
-    The backward pass computes each chunk's logits again. It starts with the chunk that was scored
-    last, whose logits can therefore be kept at no cost in memory.
+    The backward pass recomputes each chunk's logits, except those of the chunk that was scored
+    last. It needs those first, so keeping them does not raise the peak memory.
     """
     size = chunk_len(local_vocab)
     kept, *recomputed = zip(
@@ -53,7 +53,7 @@ def chunked_log_probs(
 
 @contextmanager
 def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """Inside, a call of `module` runs its hooks and `forward(its own forward, *arguments)`."""
+    """Inside, calling `module` runs its hooks and `forward(original_forward, *arguments)`."""
     own = vars(module).get("forward")
     module.forward = partial(forward, module.forward)
     try:

@@ -59,9 +59,7 @@ class DeepSpeedBackend:
             plain = Forward(engine)
             self._router = router_loss_for(plain, ds.router_aux_loss_coef, self.notes)
             self._forward = probes.with_chunked_logits(plain, self.notes)
-            obstacle = None
-            if settings.packing:
-                obstacle = probes.packing_obstacle(plain, longest)
+            obstacle = probes.packing_obstacle(plain, longest) if settings.packing else None
         self.batching = Batching.of(settings, self.data_rank, obstacle)
         self.notes += self.batching.notes(longest)
 
@@ -75,7 +73,7 @@ class DeepSpeedBackend:
         choices = self._expert_choices(router, batch) if router and len(batch) > 1 else None
         loss_sums, router_losses = [], []
         for micro in batch:
-            # Packed steps differ in their number of micro-batches.
+            # The engine cannot count to the step's end: packed steps vary in their micro-batches.
             engine.set_gradient_accumulation_boundary(micro is batch[-1])
             log_probs, router_logits = self._forward(micro, router_logits=router is not None)
             loss_sum = _loss_sum(micro, log_probs)
@@ -87,13 +85,13 @@ class DeepSpeedBackend:
                 router_loss = router.part(probabilities, choices)
                 loss = loss + self._router_coef * router_loss
                 router_losses.append(router_loss.detach())
-            # DeepSpeed averages gradients over data ranks, where a sum is wanted.
+            # DeepSpeed averages gradients over the data ranks. Scaling makes that a sum.
             engine.backward(loss * self._layout.data, scale_wrt_gas=False)
             if micro is batch[-1] and engine.global_steps == 0:
-                malloc.empty_cache()  # the optimizer is about to make its state
+                malloc.empty_cache()  # the optimizer is about to allocate its state
             engine.step()  # runs the optimizer, and the hook, only after the last micro-batch
             loss_sums.append(loss_sum.detach())
-            # Free the graph now, or its nodes fragment the memory that the activations had.
+            # Free the graph now, or its nodes fragment the memory freed by the activations.
             del log_probs, router_logits, loss_sum, loss
         norm = engine.get_global_grad_norm()
         return StepResult(
@@ -131,7 +129,7 @@ class DeepSpeedBackend:
         for index, state in enumerate(self.optimizer_states()):
             stepper = self.adapter.partitions.inner_optimizer(index)
             if "step" in state and type(stepper).__module__.startswith("deepspeed."):
-                state["step"] = int(state["step"])  # its compiled optimizers take no tensor
+                state["step"] = int(state["step"])  # DeepSpeed's compiled optimizers need an int
         if (scaler := self._loss_scaler()) is not None:
             vars(scaler).update(counters["scaler"])
         if self._engine.lr_scheduler is not None and counters["scheduler"]:
@@ -149,7 +147,7 @@ class DeepSpeedBackend:
 
     @contextmanager
     def _outside_training(self) -> Iterator[None]:
-        """For forward passes that the engine and the random generators must not notice."""
+        """Run forward passes that leave the engine's state and the RNG state unchanged."""
         devices = [self._engine.device] if self._engine.device.type == "cuda" else []
         with (
             torch.no_grad(),
@@ -194,7 +192,7 @@ def _build_engine(
     hidden_size = getattr(model_config.get_text_config(), "hidden_size", None)
     config = engine_config(settings, ds, hidden_size, on_cpu=cpu.on_cpu())
     if cpu.on_cpu() and not ds.json:
-        # ZeRO-3's step copies this many gradients at once, by default into memory of their own.
+        # ZeRO-3's step copies this many gradient elements at once. The default wastes memory.
         config["zero_optimization"]["sub_group_size"] = 2**22
     build_optimizer_op(config, notes, offloaded=ds.masters_on_host())
     try:
@@ -209,14 +207,15 @@ def _build_engine(
         trained = [p for p in model.parameters() if p.requires_grad]
         matrices = [p for p in trained if len(getattr(p, "ds_shape", p.shape)) > 1]
         vectors = [p for p in trained if len(getattr(p, "ds_shape", p.shape)) <= 1]
-        parameters = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
-        parameters = parameters if vectors else parameters[:1]  # as under LoRA
+        parameters: list[dict[str, Any]] = [{"params": matrices}]
+        if vectors:  # LoRA has none
+            parameters.append({"params": vectors, "weight_decay": 0.0})
         engine = deepspeed.initialize(model=model, model_parameters=parameters, config=config)[0]
     except ValidationError as error:
         raise InputError(f"DeepSpeed rejects {ds.deepspeed_config}: {error}") from error
     workarounds.apply(engine)
     if ds.use_kernels:
-        # Transformers fetches them for the model's device, and anew for training and evaluation.
+        # Transformers fetches kernels for each device and mode, so enter both modes now.
         with ranks.raise_on_all_ranks(InputError, "Fetching the Hub's kernels for --use_kernels"):
             causal_lm(model).set_use_kernels(True)
             causal_lm(model).train()
@@ -243,7 +242,7 @@ def _load_model(
     except OSError as error:
         raise InputError(f"Cannot load the weights of {source}: {error}") from error
     except (ValueError, ImportError) as error:
-        if not attention and "kernel" not in str(error):  # the model's config may name one
+        if not attention and "kernel" not in str(error):  # a model's config may name a kernel
             raise
         chosen = f" with attn_implementation {attention!r:.80}" if attention else ""
         hint = "" if ds.use_kernels else " --use_kernels allows kernels from the Hub."

@@ -45,7 +45,7 @@ _OPS = {
     "Lamb": ("FusedLamb", "FusedLamb"),
     "Lion": ("FusedLion", "CPULion"),
 }
-_CLASSES = {
+_OP_CLASSES = {
     "FusedAdam": ops.adam.FusedAdam,
     "CPUAdam": ops.adam.DeepSpeedCPUAdam,
     "CPUAdagrad": ops.adagrad.DeepSpeedCPUAdagrad,
@@ -68,7 +68,7 @@ def engine_config(
     config = copy.deepcopy(ds.json) or {"zero_optimization": dict(buckets)}
     layout = settings.layout
     config.setdefault("zero_optimization", {})["stage"] = ds.stage
-    if on_cpu:  # where ZeRO-1 and 2 before late 0.19 reduce only contiguous gradients
+    if on_cpu:  # there, ZeRO-1 and 2 before late 0.19 reduce only contiguous gradients
         config["zero_optimization"].pop("contiguous_gradients", None)
     if lookup(config, f"{settings.precision}.enabled") is False:
         raise InputError(
@@ -82,7 +82,7 @@ def engine_config(
     accumulation = -(-settings.global_batch_size // rows_at_once)
     if settings.max_tokens_per_micro_batch:
         # A token budget may give more micro-batches than this, so `train_step` marks the last one
-        # itself. But at 1, ZeRO-2 with offload would drop the gradients of all the others.
+        # itself. At accumulation 1, ZeRO-2 with offload would drop the gradients of all the others.
         accumulation = max(2, accumulation)
     config.pop("train_batch_size", None)  # DeepSpeed derives it
     config.update(
@@ -144,20 +144,21 @@ def _choose_optimizer(config: dict[str, Any], *, on_cpu: bool, offloaded: bool) 
 def _choose_adam(
     config: dict[str, Any], *, prefer_torch: bool, fused: bool, offloaded: bool
 ) -> None:
-    """Set `config` to the Adam that can honour all its entries. `fused` is for torch's."""
+    """Set `config` to the Adam that can honour all its entries. `fused` is for torch's Adam."""
     params = config["optimizer"]["params"]
-    for_op, for_torch = _first_set(config, _NEED_THE_OP), _first_set(config, _NEED_TORCH)
+    needs_op = _first_in_effect(config, _NEED_THE_OP)
+    needs_torch = _first_in_effect(config, _NEED_TORCH)
     if params.get("torch_adam") is True:
-        for_torch = "optimizer.params.torch_adam"
+        needs_torch = "optimizer.params.torch_adam"
     elif params.get("torch_adam") is False:
-        for_op = "optimizer.params.torch_adam"
-    if for_op and for_torch:
+        needs_op = "optimizer.params.torch_adam"
+    if needs_op and needs_torch:
         raise InputError(
-            f"In the DeepSpeed config, {for_op} needs DeepSpeed's Adam, and {for_torch} needs "
+            f"In the DeepSpeed config, {needs_op} needs DeepSpeed's Adam, and {needs_torch} needs "
             f"torch's. Leave one of them out."
         )
     params.pop("set_grad_none", None)  # the engine clears the gradients itself
-    if for_torch or (prefer_torch and not for_op):
+    if needs_torch or (prefer_torch and not needs_op):
         _use_torch_adam(params, fused=fused)
         return
     for name in ("fused", *(entry.rpartition(".")[2] for entry in _NEED_TORCH)):
@@ -174,13 +175,13 @@ def _use_torch_adam(params: dict[str, Any], *, fused: bool) -> None:
         params.setdefault("fused", True)
 
 
-def _first_set(config: dict[str, Any], neutral: dict[str, Any]) -> str | None:
-    """The first of the entries in `neutral` that has another value in `config`."""
+def _first_in_effect(config: dict[str, Any], neutral: dict[str, Any]) -> str | None:
+    """The first entry that `config` sets to something other than its `neutral` value."""
     return next((e for e, value in neutral.items() if lookup(config, e) not in (None, value)), None)
 
 
 def build_optimizer_op(config: dict[str, Any], notes: list[str], *, offloaded: bool) -> None:
-    """Build the op that `config` needs. If any rank cannot, all change `config` to torch's Adam."""
+    """Compile the optimizer's op. If any rank cannot, all ranks switch `config` to torch's Adam."""
     kind, params = config["optimizer"]["type"], config["optimizer"]["params"]
     is_torch = kind.startswith("Adam") and params.get("torch_adam")
     op = None if is_torch else _OPS.get(kind, (None, None))[offloaded]
@@ -198,21 +199,21 @@ def build_optimizer_op(config: dict[str, Any], notes: list[str], *, offloaded: b
         failure = one_line(error).rstrip(".") + "."
     if not op.endswith("Adam"):
         raise UnsupportedError(f"{failure} Only Adam and AdamW can do without their op.")
-    if entry := _first_set(config, _NEED_THE_OP):
+    if entry := _first_in_effect(config, _NEED_THE_OP):
         raise UnsupportedError(f"{failure} {entry} in the DeepSpeed config needs it.")
     _use_torch_adam(params, fused=True)
     notes.append(f"{failure} torch's fused Adam takes its place, with the same settings.")
 
 
 def _check_optimizer(kind: str, op: str | None, params: dict[str, Any]) -> None:
-    """Try the entries on the optimizer's class. In DeepSpeed, a wrong one gives a traceback."""
+    """Try `params` on the optimizer's class, so a wrong one gives a message, not a traceback."""
     entries, name = dict(params), kind
     if kind.startswith("Adam"):  # the engine reads these two itself
         entries.pop("torch_adam", None)
         name = "AdamW" if entries.pop("adam_w_mode", True) else kind
     try:
-        if op:  # only its signature, since its constructor compiles
-            inspect.signature(_CLASSES[op]).bind([], **entries)
+        if op:  # check only the signature, since the constructor compiles the op
+            inspect.signature(_OP_CLASSES[op]).bind([], **entries)
         else:
             weight = torch.zeros(1, requires_grad=True)
             weight.grad = torch.zeros(1)

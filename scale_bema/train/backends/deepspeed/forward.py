@@ -28,14 +28,14 @@ _PER_EXAMPLE_KERNELS = ("sdpa", "eager")
 
 # Not cuDNN, which would plan its kernel anew for every length.
 _SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-# Our own arguments, and `s_aux`, which is a sink for each head.
+# The tensors that a kernel may get in a packed row: ours, and the attention sinks `s_aux`.
 _KNOWN_TENSORS = {"position_ids", "cache_position", "cu_seq_lens_q", "cu_seq_lens_k", "s_aux"}
 _IN_PACKED_ROW = ContextVar("in_packed_row", default=False)
 
 
 @dataclass(frozen=True)
 class LogitTransform:
-    """What a model does to the output of its head."""
+    """The scaling and soft-capping that a model applies to its head's output."""
 
     scale: float = 1.0
     cap: float | None = None
@@ -57,7 +57,7 @@ class Forward:
     def __call__(
         self, micro: MicroBatch | PackedBatch, router_logits: bool = False
     ) -> tuple[Tensor, Any]:
-        """log p(targets), at least where they have a loss, and if asked the routers' logits."""
+        """log p(targets), valid where there is a loss, and the routers' logits if asked for."""
         targets = micro.targets.to(self.engine.device)
         options = {"output_router_logits": True} if router_logits else {}
         if self.transform is None:
@@ -112,7 +112,7 @@ def _chunked_logits(
         scorer = partial(score, logits_of)
         return chunked_log_probs(scorer, hidden, targets, positions, vocab_size)[..., None]
 
-    def set_aside(module: nn.Module, args: Any, log_probs: Tensor) -> Tensor:
+    def capture(module: nn.Module, args: Any, log_probs: Tensor) -> Tensor:
         scored.append(log_probs)  # after ZeRO-3's hooks, and before the model scales or caps it
         return log_probs.detach().clone()
 
@@ -123,7 +123,7 @@ def _chunked_logits(
 
     with (
         replaced_forward(head, head_forward),
-        head.register_forward_hook(set_aside),
+        head.register_forward_hook(capture),
         replaced_forward(model, model_forward),
     ):
         yield
@@ -135,16 +135,16 @@ def _log_probs(logits: Tensor, targets: Tensor) -> Tensor:
 
 @contextmanager
 def _packed_attention(row: PackedBatch, kernel: str) -> Iterator[dict[str, Any]]:
-    """Yields the model's further arguments for `row`, which is on the CPU. Call the model inside.
+    """Call the model inside, with the extra arguments that this yields. `row` is on the CPU.
 
-    Packing is right only if the attention kernel is all that relates one position to another. So
-    the model gets no mask that it could read, and the kernel accepts no other tensor that tells
-    positions apart. A model with an indexer or a learned mask then fails, and is never wrong.
+    Packing is right only if positions interact in the attention kernel and nowhere else. So the
+    model gets no mask that it could read, and the kernel refuses unknown tensors. A model with an
+    indexer or a learned mask then raises an error instead of giving wrong results.
     """
     lengths = row.cu_seqlens.diff().tolist()
     given: dict[str, Any] = {"position_ids": row.position_ids}
     if kernel in _PER_EXAMPLE_KERNELS:
-        # With a padding mask, Transformers takes the row for one example, and describes its mask.
+        # Given a padding mask, Transformers treats the row as one example, and asks for its mask.
         given["attention_mask"] = torch.ones_like(row.tokens)
     else:
         given |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), row.cu_seqlens)
@@ -152,7 +152,7 @@ def _packed_attention(row: PackedBatch, kernel: str) -> Iterator[dict[str, Any]]
         lengths = [row.seq_len]
     _wrap_kernel(kernel)
     masks = ALL_MASK_ATTENTION_FUNCTIONS
-    masks[kernel] = partial(_Masks, masks[kernel], lengths)
+    masks[kernel] = partial(_ExampleMasks, masks[kernel], lengths)
     _IN_PACKED_ROW.set(True)
     try:
         yield given
@@ -161,8 +161,8 @@ def _packed_attention(row: PackedBatch, kernel: str) -> Iterator[dict[str, Any]]
         del masks[kernel]
 
 
-class _Masks:
-    """What the model gets in place of a mask: one for each piece of the row, for the kernel."""
+class _ExampleMasks:
+    """What the model gets in place of a mask. `_attend` takes each example's mask out of it."""
 
     def __init__(self, make_mask: Callable[..., Any], lengths: list[int], **options: Any) -> None:
         self.lengths, self.pieces = lengths, []
@@ -177,8 +177,8 @@ class _Masks:
 def _wrap_kernel(name: str) -> None:
     """Route the attention kernel `name` through `_attend`.
 
-    The wrapper stays, since a recomputing backward pass calls it again. It keeps the kernel's name,
-    because models branch on that.
+    The wrapper is never removed, since activation checkpointing calls it in the backward pass. It
+    is registered under the kernel's own name, because models branch on that name.
     """
     kernels: Any = ALL_ATTENTION_FUNCTIONS
     if name == "eager":  # each architecture has its own, and gives it as the default
@@ -198,13 +198,13 @@ def _attend(
     *arguments: Any,
     **options: Any,
 ) -> tuple[Tensor, Any]:
-    """Takes [batch, heads, positions, head_dim], and returns the positions before the heads."""
+    """Run `kernel` on each example of a packed row. Inputs are [batch, heads, positions, dim]."""
     masks = attention_mask
-    if not (isinstance(masks, _Masks) or _IN_PACKED_ROW.get()):
+    if not (isinstance(masks, _ExampleMasks) or _IN_PACKED_ROW.get()):
         return kernel(module, query, key, value, masks, *arguments, **options)
     tensors = {name for name, option in options.items() if torch.is_tensor(option)}
     is_plain = (
-        isinstance(masks, _Masks)
+        isinstance(masks, _ExampleMasks)
         and query.shape[2] == key.shape[2] == sum(masks.lengths)
         and tensors <= _KNOWN_TENSORS
     )
@@ -214,7 +214,7 @@ def _attend(
         return kernel(module, query, key, value, *masks.pieces, *arguments, **options)
 
     pieces = (whole.split(masks.lengths, dim=2) for whole in (query, key, value))
-    saved: list[Tensor] = []  # what the kernels save for their backward pass, for `_Join` to keep
+    saved: list[Tensor] = []  # what the kernels save for their backward pass
 
     def save(tensor: Tensor) -> int:
         saved.append(tensor.detach())
@@ -224,14 +224,14 @@ def _attend(
     with hooks, sdpa_kernel(_SDPA_BACKENDS):
         examples = zip(*pieces, masks.pieces, strict=True)
         outputs = [kernel(module, *example, *arguments, **options)[0] for example in examples]
-    return _Join.apply(saved, *outputs), None
+    return _JoinExamples.apply(saved, *outputs), None
 
 
-class _Join(torch.autograd.Function):
+class _JoinExamples(torch.autograd.Function):
     """Joins the examples' outputs, and keeps what their kernels `saved` until the backward pass.
 
-    A fused kernel saves its output, and the next layer saves the joined row. Here the first becomes
-    a view of the second, so that the values are kept once, as they are in a padded batch.
+    A fused kernel saves its output, and the next layer saves the joined row. Replacing each saved
+    output with a view of that row stores the values only once, as in a padded batch.
     """
 
     @staticmethod

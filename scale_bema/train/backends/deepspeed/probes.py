@@ -20,9 +20,9 @@ from scale_bema.train.backends.deepspeed.forward import Forward, LogitTransform,
 EXAMPLE_LEN = 7
 """Odd, so that a model which works on blocks of positions has blocks that span two examples."""
 PACKABLE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
-# What rounding may change, relative to the logits' spread. A row in another order has the same
-# shapes, so its kernels round alike. A padded batch does not, which shows in 16 bits.
-SAME_SHAPES, OTHER_SHAPES_FP32, OTHER_SHAPES_16_BITS = 1e-5, 1e-4, 0.1
+# Tolerances for rounding, relative to the logits' spread. A reordered row has the same shapes, so
+# its kernels round alike. A padded batch has other shapes, which shows in half precision.
+TOL_REORDERED, TOL_PADDED_FP32, TOL_PADDED_HALF = 1e-5, 1e-4, 0.1
 
 
 def probe_batch(forward: Forward) -> MicroBatch:
@@ -46,12 +46,12 @@ def packing_obstacle(forward: Forward, longest: int) -> str | None:
         logits = forward.outputs(PackedBatch.of(batch[[*order]], Layout())).logits
         return logits[0].unflatten(0, batch.tokens.shape)
 
-    if not _holds(lambda: packed(0, 1, 2) is not None):
+    if not _all_pass(lambda: packed(0, 1, 2) is not None):
         return "its layers choose or weigh keys outside the attention kernel"
-    if not _holds(lambda: _close(packed(0, 1, 2)[1], packed(2, 1, 0)[1], SAME_SHAPES)):
+    if not _all_pass(lambda: _close(packed(0, 1, 2)[1], packed(2, 1, 0)[1], TOL_REORDERED)):
         return "an example in a packed row depends on the one before it"
-    rounding = OTHER_SHAPES_FP32 if model.dtype == torch.float32 else OTHER_SHAPES_16_BITS
-    if not _holds(lambda: _close(packed(0, 1, 2), forward.outputs(batch).logits, rounding)):
+    rounding = TOL_PADDED_FP32 if model.dtype == torch.float32 else TOL_PADDED_HALF
+    if not _all_pass(lambda: _close(packed(0, 1, 2), forward.outputs(batch).logits, rounding)):
         return "an example's logits depend on its place in a packed row"
     return None
 
@@ -78,7 +78,7 @@ def _obstacle_in_config(model: Any, longest: int) -> str | None:
 
 
 def with_chunked_logits(forward: Forward, notes: list[str]) -> Forward:
-    """`forward` with the model's scale and cap, if they and its head give the model's logits."""
+    """`forward` with chunked logits, if the logits are just the head's output, scaled or capped."""
     head, batch = causal_lm(forward.engine.module).get_output_embeddings(), probe_batch(forward)
     chunked, given = forward, []
 
@@ -104,7 +104,7 @@ def with_chunked_logits(forward: Forward, notes: list[str]) -> Forward:
         return torch.allclose(ours, own, rtol=0.05)
 
     # Under ZeRO-3, a layer inside the head would be gathered once for each of a rank's chunks.
-    if head is not None and not [*head.children()] and _holds(fits) and _holds(agrees):
+    if head is not None and not [*head.children()] and _all_pass(fits) and _all_pass(agrees):
         return chunked
     notes.append(
         "This model's logits are computed whole, which takes more memory: they are not just its "
@@ -113,12 +113,12 @@ def with_chunked_logits(forward: Forward, notes: list[str]) -> Forward:
     return forward
 
 
-def _holds(check: Callable[[], bool]) -> bool:
-    """Whether `check` is true on every rank. A collective."""
+def _all_pass(check: Callable[[], bool]) -> bool:
+    """Whether `check` is true, and does not raise, on every rank. A collective."""
     try:
         held = check()
     except (AttributeError, TypeError, ValueError, RuntimeError, IndexError):
-        held = False  # a model that fails in any case says so at its first step
+        held = False  # if the model is simply broken, its first step raises the error again
     return not ranks.all_reduce_max([not held])[0]
 
 

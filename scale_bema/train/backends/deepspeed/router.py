@@ -38,11 +38,11 @@ def routing(micro: MicroBatch | PackedBatch, router_logits: Iterable[Tensor]) ->
 @dataclass(frozen=True)
 class RouterLoss:
     top_k: int
-    """The experts that each token chooses."""
+    """How many experts each token chooses."""
 
     @classmethod
     def of(cls, forward: Forward) -> Self | None:
-        """The one whose `top_k` reproduces the loss that the model reports, if any does."""
+        """Find the `top_k` that reproduces the model's own `aux_loss`. None if none does."""
         batch = probe_batch(forward)
         output = forward.outputs(batch, output_router_logits=True)
         own = getattr(output, "aux_loss", None)
@@ -62,7 +62,7 @@ class RouterLoss:
         return chosen.bincount(minlength=probabilities.shape[1]).float()
 
     def all_choices(self, routings: Iterable[Routing], copies: int) -> Float[Tensor, " experts"]:
-        """The choices in the whole step. A collective. `copies` ranks hold each token."""
+        """`choices` summed over the whole step. A collective. Each token is on `copies` ranks."""
         mine = torch.stack([*map(self.choices, routings)]).sum(0)
         return mine.new_tensor(ranks.all_reduce_sum(mine.tolist())) / copies
 

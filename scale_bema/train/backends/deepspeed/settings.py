@@ -1,4 +1,4 @@
-"""The trainer's DeepSpeed settings, and the user's DeepSpeed JSON, which may state others too.
+"""The trainer's DeepSpeed settings, and the user's DeepSpeed JSON, which can set common ones too.
 
 Reading them imports neither DeepSpeed nor torch. `engine_config.py` makes the engine's config.
 """
@@ -107,7 +107,7 @@ class DeepSpeedSettings(BackendSettings):
     def with_defaults(self, counters: dict[str, Any] | None, *, one_gpu: bool) -> Self:
         if self.zero_stage is not None or self.deepspeed_config:
             return self
-        if counters is not None:  # the first release did not record it, and had only this default
+        if counters is not None:  # the first release recorded no stage, and defaulted to 3
             return replace(self, zero_stage=counters.get("zero_stage", 3))
         # One rank has nothing to partition, and ZeRO-3's gathers around each layer only cost time.
         return replace(self, zero_stage=2 if one_gpu else 3)
@@ -250,19 +250,19 @@ def _unused_settings(config: dict[str, Any], settings: Settings) -> dict[str, st
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    """The user's config in one spelling. Raises if it is wrong, or the trainer cannot run it."""
+    """The user's config, normalised. Raises if it is invalid, or the trainer cannot run it."""
     if not isinstance(config := read_config(path, "JSON"), dict):
         raise InputError(f"{path} must hold a JSON object.")
-    _rename(config, "bfloat16", "bf16", path)  # DeepSpeed's older spelling
+    _merge_alias(config, "bfloat16", "bf16", path)  # DeepSpeed's older spelling
     for key, entry in config.items():
         refuse_huge_integers(entry, f"In {path}: {key!r:.80}")
     _check_sections(config, path)
     config = _without_nulls(config)
     params = lookup(config, "optimizer.params") or {}
-    _rename(params, "adamw_mode", "adam_w_mode", path)  # DeepSpeedCPUAdam's spelling
+    _merge_alias(params, "adamw_mode", "adam_w_mode", path)  # DeepSpeedCPUAdam's spelling
     _check_supported(config, path)
     _check_counts(config, path)
-    _read_switches(config, path)
+    _normalize_switches(config, path)
     if (betas := lookup(params, "betas")) is not None:
         is_pair = isinstance(betas, list) and len(betas) == 2
         if not is_pair or not all(isinstance(beta, int | float) for beta in betas):
@@ -271,7 +271,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     return config
 
 
-def _rename(section: dict[str, Any], other: str, usual: str, path: Path) -> None:
+def _merge_alias(section: dict[str, Any], other: str, usual: str, path: Path) -> None:
     if other not in section:
         return
     value = section.pop(other)
@@ -292,7 +292,7 @@ def _check_sections(config: dict[str, Any], path: Path) -> None:
     for section in ("optimizer", "scheduler"):
         if not isinstance(_entry(config, f"{section}.params"), dict | None):
             raise InputError(f'"{section}.params" in {path} must be an object.')
-        # DeepSpeed would pass over them without a word.
+        # DeepSpeed would silently ignore any other key.
         if strays := config.get(section, {}).keys() - {"type", "params", "legacy_fusion"}:
             raise InputError(f'{min(strays)!r:.80} in {path} belongs in "{section}.params".')
     if config.get("scheduler") and not lookup(config, "scheduler.type"):
@@ -328,7 +328,7 @@ def _check_counts(config: dict[str, Any], path: Path) -> None:
             )
 
 
-def _read_switches(config: dict[str, Any], path: Path) -> None:
+def _normalize_switches(config: dict[str, Any], path: Path) -> None:
     """Hjson reads an unknown word such as Python's `False` as text, which would count as on."""
     for entry in _SWITCHES:
         if (switch := lookup(config, entry)) is not None:

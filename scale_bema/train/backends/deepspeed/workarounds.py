@@ -1,4 +1,4 @@
-"""Set-ups in which DeepSpeed trains wrongly, most of them silently. Each is mended or refused."""
+"""Set-ups in which DeepSpeed trains wrongly, most of them silently. Each is patched or refused."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from scale_bema.errors import UnsupportedError
 
 
 def apply(engine: Any) -> None:
-    """For an engine whose `backward` is always called with `scale_wrt_gas=False`."""
+    """Patch `engine`, whose `backward` must always be called with `scale_wrt_gas=False`."""
     optimizer = engine.optimizer
     if isinstance(optimizer, FP16_Optimizer) and engine.fp16_enabled() and release() < (0, 18, 2):
         raise _refusal("skips every step of its fused Adam in fp16 without ZeRO", "0.18.2")
@@ -31,12 +31,12 @@ def apply(engine: Any) -> None:
     if isinstance(optimizer, FP16_Optimizer | FP16_UnfusedOptimizer):
         _scale_loss(engine)
     if isinstance(optimizer, FP16_UnfusedOptimizer):
-        _finish_step(optimizer)
+        _unscale_norm_and_clear_grads(optimizer)
     if engine.zero_optimization_stage() == 2:
         if optimizer.cpu_offload and release() < (0, 19):
-            _keep_sum_on_host(optimizer)
+            _fix_offloaded_accumulation(optimizer)
         elif release() < (0, 18, 3):
-            _keep_sum(optimizer)
+            _fix_accumulation(optimizer)
 
 
 def _refusal(fault: str, fixed_in: str) -> UnsupportedError:
@@ -50,7 +50,7 @@ def _loss_scale(optimizer: Any) -> float:
 
 
 def _scale_loss(engine: Any) -> None:
-    """From 0.18.3, only ZeRO multiplies the loss by the scale that every optimizer divides by."""
+    """From 0.18.3, every optimizer divides by the loss scale, but only ZeRO multiplies by it."""
     backward = engine.backward
 
     def scaled(loss: torch.Tensor, **options: Any) -> Any:
@@ -61,8 +61,8 @@ def _scale_loss(engine: Any) -> None:
     engine.backward = scaled
 
 
-def _finish_step(optimizer: Any) -> None:
-    """It reports the norm of the scaled gradients. Before 0.18.6, nothing clears those in bf16."""
+def _unscale_norm_and_clear_grads(optimizer: Any) -> None:
+    """This optimizer reports a loss-scaled norm, and before 0.18.6 never clears bf16 gradients."""
     step = optimizer.step
 
     def finishing() -> None:
@@ -74,10 +74,10 @@ def _finish_step(optimizer: Any) -> None:
     optimizer.step = finishing
 
 
-def _keep_sum(optimizer: Any) -> None:
+def _fix_accumulation(optimizer: Any) -> None:
     """ZeRO-2 sums in `all_grad_tensors`, but starts anew whenever `averaged_gradients` is empty.
 
-    That is filled only after a step's last micro-batch, so no other one would count.
+    That dict is filled only after a step's last micro-batch, so the earlier ones would be lost.
     """
     epilogue = optimizer.independent_gradient_partition_epilogue
 
@@ -88,7 +88,7 @@ def _keep_sum(optimizer: Any) -> None:
     optimizer.independent_gradient_partition_epilogue = continuing
 
 
-def _keep_sum_on_host(optimizer: Any) -> None:
+def _fix_offloaded_accumulation(optimizer: Any) -> None:
     """ZeRO-2 adds the host's sum to each gradient, but stores a gradient only in micro-step 0.
 
     So only a step's first and last micro-batches would count.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 with warnings.catch_warnings():
-    # Megatron lists on every rank the optional GPU packages that it does without.
+    # On import, Megatron warns on every rank about each optional GPU package that is missing.
     warnings.simplefilter("ignore")
     from megatron.core import parallel_state
     from megatron.core.distributed import (
@@ -149,10 +149,10 @@ class MegatronBackend:
 
 
 def _initialize_model_parallel(settings: ResolvedSettings, megatron: MegatronSettings) -> None:
-    parallel_state.destroy_model_parallel()  # those of an earlier run in this process
+    parallel_state.destroy_model_parallel()  # the groups of an earlier run in this process
     layout, chunks = settings.layout, megatron.chunks_per_rank
-    # New groups inherit the default group's device. With one, NCCL allocates for each of them at
-    # once and runs its sends and receives in turn, which the interleaved schedule must overlap.
+    # New groups inherit the default group's bound device. NCCL would then allocate for all of them
+    # at once, and serialise the sends and receives that the interleaved schedule must overlap.
     world: Any = torch.distributed.group.WORLD
     bound, world.bound_device_id = world.bound_device_id, None
     try:

@@ -35,7 +35,7 @@ class _Part(NamedTuple):
     batch: ContextBatch
     loss_positions: Tensor
     lengths: list[int] | None
-    """Those of a packed row's whole examples, so that no layer reads them from the device."""
+    """A packed row's example lengths, kept on the host so that no layer waits for the device."""
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,13 @@ class Pipeline:
     chunks: Sequence[nn.Module]
     layout: Layout
     vocab_size: int
-    """Without padding."""
+    """The real vocabulary, without Megatron's padding."""
     device: torch.device
 
     def run(self, batch: MicroBatches, loss_tokens: float | None) -> float:
         """Return this rank's part of the summed loss. With `loss_tokens`, also run backward."""
         mine = [self._local_part(micro) for micro in batch]
-        # Stages then tell each other each shape, which makes them wait for the device.
+        # Only if widths differ, since stages then exchange shapes, which waits for the device.
         config = unwrapped(self.chunks[0]).config
         config.variable_seq_lengths = len({micro.seq_len for micro in batch}) > 1
         results = get_forward_backward_func()(
@@ -87,7 +87,7 @@ class Pipeline:
         if stage.targets is None:
             output = chunk(stage.tokens, stage.position_ids, None, **options)
             return StageActivation.of(output, stage, model.config.hidden_size).hidden, None
-        # The layer is still called, since its hooks wait for a weight that is being gathered.
+        # Replace only the output layer's forward: its hooks must still wait for the weight gather.
         head = partial(self._log_probs, model.output_layer, stage.targets, positions)
         with replaced_forward(model.output_layer, head):
             log_probs = chunk(stage.tokens, stage.position_ids, None, **options)[..., 0]
@@ -103,12 +103,12 @@ class Pipeline:
         weight: Tensor | None,
         **unused: Any,
     ) -> tuple[Tensor, None]:
-        """The output layer's stand-in. Returns [positions, batch, 1] as logits, and no bias."""
+        """The output layer's forward. Returns log-probs as [positions, batch, 1], and no bias."""
         if self.layout.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
         else:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
-        weight = layer.weight if weight is None else weight  # given if it is the embedding's
+        weight = layer.weight if weight is None else weight  # given if tied to the embedding
         score, hidden = partial(self._score, weight), hidden.transpose(0, 1)
         return chunked_log_probs(score, hidden, targets, positions, len(weight)).T[..., None], None
 
@@ -136,11 +136,11 @@ def _packed_seq_params(stage: StageInput, lengths: list[int] | None) -> PackedSe
         max_seqlen_q=longest,
         max_seqlen_kv=longest,
     )
-    params.lengths = lengths  # for our own attention
+    params.lengths = lengths  # read by `model.CausalAttention`
     return params
 
 
 def _loss(batch: ContextBatch, loss_tokens: float, log_probs: Tensor) -> tuple[Tensor, int, dict]:
-    """Divides by the tokens here and reports 0: Megatron's count cannot hold fractional weights."""
+    """Divide here and report 0 tokens: Megatron's count cannot hold fractional loss weights."""
     loss_sum = batch.loss_sum(log_probs)
     return loss_sum / loss_tokens, 0, {"loss_sum": loss_sum.detach()}

@@ -1,4 +1,4 @@
-"""This rank's chunks of a GPTModel that computes what a Hugging Face model does, and their weights.
+"""Building this rank's chunks of a GPTModel that matches a Hugging Face model, and loading them.
 
 Without Transformer Engine, two layers are our own. Megatron's fallback norm refuses sequence
 parallelism. Its fallback attention refuses context parallelism, and stores a score for every pair
@@ -47,7 +47,7 @@ _SDPA_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTIO
 def build_chunks(
     settings: ResolvedSettings, megatron: MegatronSettings, hf_config: Any, device: torch.device
 ) -> list[nn.Module]:
-    """One chunk, or several under a virtual pipeline. Their matrices are all zero."""
+    """One chunk, or several under a virtual pipeline. Their matrices are zero until loaded."""
     model, layout = Architecture.of(hf_config), settings.layout
     usable = HAVE_TE and device.type == "cuda"
     use_te = uses_transformer_engine(megatron, settings.precision, model, usable=usable)
@@ -149,7 +149,7 @@ def _scale_rope(chunk: GPTModel, hf_config: Any) -> None:
 
 
 def _drop_absent_biases(chunk: GPTModel, model: Architecture) -> None:
-    """Megatron has one switch for the biases of attention and the MLP, where a model has two."""
+    """Megatron has one switch for the biases of attention and the MLP, and Transformers has two."""
     for layer in chunk.decoder.layers:
         if model.mlp_bias and not model.attention_output_bias:
             layer.self_attention.linear_qkv.bias = layer.self_attention.linear_proj.bias = None
@@ -158,7 +158,7 @@ def _drop_absent_biases(chunk: GPTModel, model: Architecture) -> None:
 
 
 def _freeze_pad_embedding(token: int, chunk: GPTModel, layout: Layout) -> None:
-    """As with Transformers' `padding_idx`: no gradient, even where the token ends a chat turn."""
+    """Give the pad token's embedding no gradient, as Transformers' `padding_idx` does."""
 
     def detach(module: nn.Module, args: Any, kwargs: Any, hidden: torch.Tensor) -> torch.Tensor:
         tokens = kwargs["input_ids"].T
@@ -231,7 +231,7 @@ class RMSNorm(nn.RMSNorm):
 class CausalAttention(nn.Module):
     """torch's fused attention. Context ranks trade positions for heads, as in DeepSpeed-Ulysses.
 
-    Each then has whole examples, so the kernel's own causal mask serves and none is built.
+    Each rank then has whole examples, so `is_causal` is enough and no mask is built.
     """
 
     def __init__(self, config: Any, **unused: Any) -> None:
@@ -283,7 +283,7 @@ def _repeat_heads(part: Tensor, heads: int) -> Tensor:
 
 
 def _scatter_heads(part: Tensor, ranks: int) -> Tensor:
-    """Every context rank's positions, for this rank's heads. Heads of zeros even out the shares."""
+    """All context ranks' positions, for this rank's heads. Zero heads pad an uneven split."""
     if ranks == 1:
         return part[None]
     part = pad(part, (0, 0, 0, -part.shape[2] % ranks))

@@ -79,7 +79,7 @@ class MegatronSettings(BackendSettings):
             )
 
     def environment(self) -> dict[str, str]:
-        # Kernels then start in the order of their calls, so a collective overlaps the next product.
+        # Kernels then start in launch order, so a collective overlaps the matmul that follows it.
         overlaps = self.tensor_model_parallel_size > 1 or self.context_parallel_size > 1
         return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if overlaps else {}
 
@@ -88,7 +88,7 @@ class MegatronSettings(BackendSettings):
         return tensor * pipeline * self.context_parallel_size
 
     def layout(self, world_size: int, model_config: Any) -> Layout:
-        model = _trainable(model_config)
+        model = _supported_architecture(model_config)
         if world_size < 1:
             raise InputError(f"The world size must be at least 1, not {world_size}.")
         if errors := _layout_errors(self, world_size, model):
@@ -141,7 +141,7 @@ def uses_transformer_engine(
 ) -> bool:
     """`usable` says that there is a GPU, and that Transformer Engine can be imported."""
     obstacle = None
-    # Megatron has one switch for these two, and only its own layers can drop a bias afterwards.
+    # Megatron has one switch for both biases, and only its local layers can drop one afterwards.
     if model.attention_output_bias != model.mlp_bias:
         obstacle = "A model with biases in only one of attention and the MLP"
     # Transformer Engine has context parallelism only in its half-precision attention kernels.
@@ -158,9 +158,9 @@ def uses_transformer_engine(
     return True
 
 
-def _trainable(config: Any) -> Architecture:
-    """Raises unless the trainer can build the model. The hook exports more kinds than that."""
-    # These kinds of scaling change only the frequencies, and so fit Megatron's plain rotary layer.
+def _supported_architecture(config: Any) -> Architecture:
+    """Raises unless the trainer can build the model. The hook can export more architectures."""
+    # These RoPE types change only the frequencies, and so fit Megatron's plain rotary layer.
     feature = unsupported_feature(config, DENSE_TYPES, ("default", "linear", "llama3"))
     if feature or (model := Architecture.of(config)).windows:
         raise UnsupportedError(
