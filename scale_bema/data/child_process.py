@@ -1,7 +1,7 @@
 """Runs a function in a forked child process.
 
-A rank that tokenises this way stays free to answer the other ranks and stop signals. It can end
-the work at any moment, and gets all of its memory back.
+A rank that tokenises in a child can still answer the other ranks and handle stop signals. It can
+kill the child at any moment, and the memory that tokenising took is freed with the child.
 """
 
 import gc
@@ -26,8 +26,8 @@ Say = Callable[[str], None]
 def run_in_child(work: Callable[[Say], T], heartbeat: Callable[[], None], say: Say) -> T:
     """Return `work(say)`. `heartbeat` is called meanwhile, and may raise to end the child.
 
-    This forks by itself, because `multiprocessing` lets none of its daemon processes have children,
-    and a rank may be one.
+    `os.fork` is used because a rank may be a daemon process, which `multiprocessing` does not allow
+    to have children.
     """
     ours, theirs = Pipe(duplex=False)
     parent = os.getpid()
@@ -43,7 +43,7 @@ def run_in_child(work: Callable[[Say], T], heartbeat: Callable[[], None], say: S
     finally:
         ours.close()
         os.kill(child, signal.SIGKILL)
-        with suppress(ProcessLookupError, PermissionError):  # If it has no workers.
+        with suppress(ProcessLookupError, PermissionError):  # The child may have no workers.
             os.killpg(child, signal.SIGKILL)
         os.waitpid(child, 0)
 
@@ -64,8 +64,8 @@ def _child_main(work: Callable[[Say], Any], pipe: Connection, parent: int) -> No
     try:
         os.setpgid(0, 0)  # One signal to this group then ends its workers too.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A pool ends its workers by SIGTERM.
-        gc.freeze()  # A collection would copy every page that holds the parent's objects.
-        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its threads do not survive a fork.
+        gc.freeze()  # A garbage collection would touch, and so copy, the parent's memory pages.
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Rust's threads do not survive a fork.
         threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
         pipe.send(("returned", work(lambda text: pipe.send(("said", text)))))
     finally:

@@ -74,7 +74,7 @@ class DataConfig:
                 raise InputError(
                     f"data.{name} must be a whole number of at least {least}, not {count!r}."
                 )
-        if self.weights is not None:  # Parsed here, so that every spelling names the same run.
+        if self.weights is not None:  # Normalised, so that spelling cannot change a run's name.
             weights = _parse_weights(self.weights, len(self.sources()["train"]) or 1)
             object.__setattr__(self, "weights", weights)
         pair = "prompt_key" if self.prompt_key else "response_key"

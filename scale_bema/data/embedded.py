@@ -17,7 +17,7 @@ EOS, PAD = "<|endoftext|>", "<|pad|>"
 
 
 def embedded_texts() -> list[str]:
-    """The prose of this Python's help topics, in short passages."""
+    """The prose of Python's built-in help topics, in short passages."""
     from pydoc_data.topics import topics
 
     paragraphs = (

@@ -1,4 +1,4 @@
-"""From a row to its text, with the spans of characters that the loss falls on."""
+"""Turns a row into text, with the spans of characters that get a loss."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -43,7 +43,7 @@ class RowFormatter:
         rows: Callable[[], Iterable[Row]],
         max_length: int | None,
     ) -> None:
-        """`rows` reads the source from its start. Turns beyond `max_length` may be skipped."""
+        """`rows()` reads the source from its start. Turns beyond `max_length` may be skipped."""
         self._schema, self._tokenizer, self._rows = schema, tokenizer, rows
         self._max_length = max_length
         self._formats: dict[str, ConversationFormat] = {}
@@ -72,10 +72,10 @@ class RowFormatter:
 
     @cached_property
     def normal_form(self) -> NormalForm:
-        """The form of this source's tools and tool calls. Finding it takes a pass over all rows."""
+        """Normalises this source's tools and tool calls. Building it takes a pass over all rows."""
         form = NormalForm()
         for row in self._rows():
-            with suppress(InputError, RecursionError):  # Reported when that row's turn comes.
+            with suppress(InputError, RecursionError):  # `format` reports a bad row later.
                 form.see(_nested_values(self._columns(row), self._tools(row)))
         return form
 
@@ -87,7 +87,7 @@ class RowFormatter:
 
     @cached_property
     def _first_rows_add_turns(self) -> bool:
-        with suppress(InputError):  # Reported when that row's turn comes.
+        with suppress(InputError):  # `format` reports a bad row later.
             return any(map(self._adds_turns, islice(self._rows(), FIRST_ROWS)))
         return False
 
@@ -104,9 +104,9 @@ class RowFormatter:
     def _text(self, row: Row, key: str) -> str:
         """The response, or the prompt followed by its context column."""
         text = as_text(required_value(row, key), key, row.where)
-        second = self._schema.extra_keys(row.values).get("context")
-        if second and key == self._schema.keys[0] and row.values[second] not in (None, ""):
-            text += "\n\n" + as_text(row.values[second], second, row.where)
+        context = self._schema.extra_keys(row.values).get("context")
+        if context and key == self._schema.keys[0] and row.values[context] not in (None, ""):
+            text += "\n\n" + as_text(row.values[context], context, row.where)
         return text
 
     def _pair(self, row: Row) -> RowText:
@@ -128,7 +128,8 @@ class RowFormatter:
             tools = normal["tools"]
             for column, turns in enumerate(columns):
                 for turn, calls in zip(turns, normal[str(column)], strict=True):
-                    turn.update({"tool_calls": calls} if calls else {})
+                    if calls:
+                        turn["tool_calls"] = calls
         # Where a row has a prompt and a completion, the answers within the prompt get no loss.
         messages = [*map(masked, columns[0] if len(columns) == 2 else []), *columns[-1]]
         messages = _with_extras(messages, extras, row.where)
@@ -153,17 +154,16 @@ class RowFormatter:
     def _format_for(
         self, with_tools: bool, variables: dict[str, Any], where: str
     ) -> ConversationFormat:
-        """A tokenizer may have a second template for tools, and variables change what it writes."""
+        """Cached by both arguments: tools may pick another template, and variables change it."""
         key = repr((with_tools, variables))
         if key not in self._formats:
             if len(self._formats) == MAX_FORMATS:
                 self._formats.clear()
             try:
-                self._formats[key] = chat = ConversationFormat(
-                    self._tokenizer, with_tools, variables
-                )
+                chat = ConversationFormat(self._tokenizer, with_tools, variables)
             except InputError as error:
                 raise InputError(f"{where}: {error}") from error
+            self._formats[key] = chat
             self.stop_tokens = list(dict.fromkeys(self.stop_tokens + chat.stop_tokens))
         return self._formats[key]
 
@@ -195,7 +195,7 @@ def _variables(extras: Extras, where: str) -> dict[str, Any]:
         if (thinks := parse_flag(value)) is None:
             raise InputError(f"{where}: {show(key)} must be true or false, not {show(value)}.")
         variables = {"enable_thinking": thinks} | variables
-    # Arrow fills in other rows' variables as nulls, which a template would take for values.
+    # Arrow adds a null for each variable that only other rows set. A template must not see those.
     return {name: value for name, value in variables.items() if value is not None}
 
 

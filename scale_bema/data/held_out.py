@@ -14,14 +14,14 @@ FINGERPRINT_VERSION = 1
 
 
 class Earlier(NamedTuple):
-    """What a checkpoint has recorded of its run's data."""
+    """What the checkpoint that is being resumed has recorded of its run's data."""
 
     fingerprint: str
     held_out_rows: list[int]
 
 
 class Split(NamedTuple):
-    """`train` and `eval` are index entries."""
+    """`train` and `eval` are arrays of `store.INDEX_ENTRY`."""
 
     train: np.ndarray
     eval: np.ndarray
@@ -36,41 +36,41 @@ def fingerprint(index: np.ndarray) -> str:
 
 
 def hold_out(
-    whole: Catalog, given: Catalog | None, earlier: Earlier | None, *, same_sources: bool
+    train_data: Catalog, eval_data: Catalog | None, earlier: Earlier | None, *, same_sources: bool
 ) -> Split:
-    """`whole` describes `data.train`, and `given` describes `data.eval` if that is set."""
+    """`train_data` describes `data.train`, and `eval_data` describes `data.eval` if that is set."""
+    index = train_data.index
     rows: list[int] = []
-    if given:
-        held_out, notes = given.index, []
+    if eval_data:
+        held_out, notes = eval_data.index, []
     else:
-        held_out, rows = _choose_rows(whole.index, earlier.held_out_rows if earlier else [])
+        held_out, rows = _choose_rows(index, earlier.held_out_rows if earlier else [])
         notes = [
             f"eval: data.eval is not set, so {len(held_out):,} training examples are held out."
         ]
 
     # Copies of held-out examples leave the training set. They stay if nothing would remain, or if
     # a resumed run has already been training on them.
-    train = whole.index[~np.isin(whole.index["digest"], held_out["digest"])]
-    if not len(train) or (earlier and earlier.fingerprint == fingerprint(whole.index)):
-        train = whole.index
-    if (copies := len(whole.index) - len(train) - (0 if given else len(held_out))) > 0:
+    train = index[~np.isin(index["digest"], held_out["digest"])]
+    if not len(train) or (earlier and earlier.fingerprint == fingerprint(index)):
+        train = index
+    if (copies := len(index) - len(train) - (0 if eval_data else len(held_out))) > 0:
         notes.append(f"train: {copies:,} copies of held-out examples are left out.")
 
     # An example is not evaluated if its last answer is trained on within another example, such as
     # a longer conversation.
-    learned = whole.answers["digest"][np.isin(whole.answers["offset"], train["offset"])]
-    answers = (given or whole).answers
+    trained = train_data.answers["digest"][np.isin(train_data.answers["offset"], train["offset"])]
+    answers = (eval_data or train_data).answers
     last_answers = answers[np.searchsorted(answers["offset"], held_out["offset"], side="right") - 1]
-    unseen = held_out[~np.isin(last_answers["digest"], learned)]
+    unseen = held_out[~np.isin(last_answers["digest"], trained)]
     if len(unseen):
         if count := len(held_out) - len(unseen):
             notes.append(f"eval: {count:,} examples are left out, as their answers are trained on.")
         return Split(train, unseen, rows, notes)
     if same_sources:
-        return Split(
-            train, held_out, [], ["eval: data.eval is data.train, so nothing is held out."]
-        )
-    if given:
+        note = "eval: data.eval is data.train, so nothing is held out."
+        return Split(train, held_out, [], [note])
+    if eval_data:
         raise InputError(
             "Every example of data.eval is also in the training set, and would be trained on. "
             "Give another data.eval, or none."
@@ -82,9 +82,9 @@ def hold_out(
 
 
 def _choose_rows(index: np.ndarray, held_before: list[int]) -> tuple[np.ndarray, list[int]]:
-    """The examples and the digests of some rows. The seed plays no part, so runs compare."""
+    """The held-out rows' examples and digests. The seed is fixed, so that runs are comparable."""
     starts, digests = index["row_start"], index["row_digest"]
-    # A row is represented by its last example, which has the whole of a conversation.
+    # Rows are compared by their last example, which holds the whole conversation.
     lasts = np.flatnonzero(np.append(starts[1:] != starts[:-1], True))
     distinct = lasts[np.sort(np.unique(index["digest"][lasts], return_index=True)[1])]
     # A resumed run keeps its held-out rows if most are still there: it has trained on all others.

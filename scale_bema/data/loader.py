@@ -22,7 +22,7 @@ WEIGHTED = ", weights "
 """In a fingerprint, this separates the hash from the sources' weights, if there are any."""
 
 Heartbeat = Callable[[], None]
-"""Called often during long work. It may raise to stop that work."""
+"""Called often while data is loaded. It may raise to stop the loading."""
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,13 @@ class Data:
     """The tokens with which `train` teaches the model to end a response."""
 
     source_sizes: list[int]
-    """How many examples of `train` are from each source. They lie in the sources' order."""
+    """How many examples of `train` are from each source. `train` is ordered by source."""
 
     longest: int
     """The length of the longest example in `train`."""
 
     places: Callable[[], Places]
-    """Gives the rows that each note counts. The cache reads them only when asked."""
+    """Returns where the rows are that each note counts. The cache reads them only on this call."""
 
     make_order: Callable[[int, int], Order] = Order
     """Makes `Order(size, seed)`. With a token cache, each epoch's shuffle is kept there too."""
@@ -76,7 +76,7 @@ class Data:
         return Mixture([self.make_order(size, seed) for seed, size in seeded], self.weights)
 
     def weighted(self, config: DataConfig) -> Self:
-        """This data with `config.weights` applied. They change no token, so are never cached."""
+        """A copy with `config.weights` applied. Weights change no token, so they are not cached."""
         if not isinstance(config.weights, list):
             return self
         weights, notes = integer_ratio(config.weights), list(self.notes)
@@ -105,9 +105,9 @@ class Data:
 
 @dataclass
 class Loader:
-    """The steps from the settings to `Data`. `cache.load_cached` runs the same ones.
+    """Makes `Data` from the settings, in steps that `cache.load_cached` uses too.
 
-    A role is "train" or "eval". The second is present only if `data.eval` is set.
+    A role is "train" or "eval". There is an "eval" role only if `data.eval` is set.
     """
 
     config: DataConfig
@@ -121,7 +121,7 @@ class Loader:
 
     @cached_property
     def readers(self) -> dict[str, list[RowReader]]:
-        """By role. These find the files but read no row, which is all that a cache hit needs."""
+        """By role. Making a reader finds its files but reads no row, so a cache hit is quick."""
         return {
             role: [RowReader(name, role, self.config.encoding) for name in names]
             for role, names in self.config.sources().items()
@@ -129,7 +129,7 @@ class Loader:
 
     @cached_property
     def encoders(self) -> dict[str, list[SourceEncoder]]:
-        """By role. All are made at once, so that a wrong key in data.eval shows at the start."""
+        """By role. All are made at once, so that a wrong key in data.eval is reported early."""
         settings = self.config, self.tokenizer, self.limit
         return {
             role: [SourceEncoder(role, reader, *settings) for reader in readers]
@@ -162,8 +162,8 @@ class Loader:
 
     def split(self, catalogs: dict[str, Catalog]) -> tuple[Split, dict[str, Any]]:
         """The training and held-out sets, and those fields of `Data` that JSON can store."""
-        whole = catalogs["train"]
-        split = hold_out(whole, catalogs.get("eval"), self.earlier, same_sources=self.same_sources)
+        train = catalogs["train"]
+        split = hold_out(train, catalogs.get("eval"), self.earlier, same_sources=self.same_sources)
         available = len(split.eval)
         split = split._replace(eval=split.eval[: self.config.max_eval_examples])
 
@@ -187,8 +187,8 @@ class Loader:
         for role, index in (("train", split.train), ("eval", split.eval)):
             notes.append(f"{role}: {len(index):,} examples, {index['length'].sum():,} tokens.")
 
-        stops = list(dict.fromkeys([self.tokenizer.eos_token, *whole.stop_tokens]))
-        source_starts = np.searchsorted(split.train["row_start"], np.cumsum([0, *whole.sizes]))
+        stops = list(dict.fromkeys([self.tokenizer.eos_token, *train.stop_tokens]))
+        source_starts = np.searchsorted(split.train["row_start"], np.cumsum([0, *train.sizes]))
         return split, {
             "notes": list(dict.fromkeys(notes)),
             "fingerprint": fingerprint(split.train),

@@ -38,17 +38,17 @@ class Order:
         return taken
 
     def _slice(self, epoch: int, positions: slice) -> np.ndarray:
-        if epoch not in self._latest:
-            self._latest.clear()
-            self._latest[epoch] = self._shuffle(epoch)
-        return self._latest[epoch][positions]
+        if epoch not in self._shuffle_by_epoch:
+            self._shuffle_by_epoch.clear()
+            self._shuffle_by_epoch[epoch] = self._shuffle(epoch)
+        return self._shuffle_by_epoch[epoch][positions]
 
     def _shuffle(self, epoch: int) -> np.ndarray:
         return shuffle(self.size, self.seed, epoch)
 
     @cached_property
-    def _latest(self) -> dict[int, np.ndarray]:
-        """The shuffle in use, by epoch. A mixture has more orders than `shuffle` can cache."""
+    def _shuffle_by_epoch(self) -> dict[int, np.ndarray]:
+        """The current epoch's shuffle. The cache of `shuffle` is too small for a mixture."""
         return {}
 
 
@@ -80,8 +80,8 @@ def integer_ratio(weights: Sequence[float]) -> list[int]:
 class Mixture:
     """An endless stream of indices into sources that lie end to end, each with its own `Order`.
 
-    A source of weight w has its turns at the times 0.5/w, 1.5/w, 2.5/w and so on, and the earlier
-    source wins a tie. So any position can be reached without replaying those before it.
+    A source of weight w gives an example, or has a *turn*, at the times 0.5/w, 1.5/w, 2.5/w and so
+    on. Ties go to the earlier source. So any position can be computed without those before it.
     """
 
     def __init__(self, orders: Sequence[Order], weights: Sequence[int]) -> None:
@@ -104,7 +104,7 @@ class Mixture:
         # Each rounding in `_turns_by` is off by at most a half, so these enclose the wanted turns.
         margin = len(self._weights)
         first, last = self._turns_by(max(0, start - margin)), self._turns_by(start + count + margin)
-        # Floats keep two times apart while a turn's number times a weight is well below 2**53.
+        # Floats sort the times correctly as long as turns × weight is well below 2**53.
         is_exact = max(last) * max(self._weights) < 2**50
         times = [
             np.arange(2 * a + 1, 2 * b, 2) / weight

@@ -16,7 +16,7 @@ from scale_bema.text import first_few
 MAX_ROW_CHARACTERS = 16_000_000
 """About four million tokens."""
 
-# The usual names, best first.
+# The usual names of the keys, in order of preference.
 MESSAGES_KEYS = ("messages", "conversations", "conversation")
 PROMPT_KEYS = ("prompt", "question", "instruction", "problem", "query", "input")
 RESPONSE_KEYS = ("response", "completion", "output", "solution", "answer", "target")
@@ -53,14 +53,14 @@ class Schema:
     keys: tuple[str, ...]
 
     def describe(self, found: Collection[str]) -> str:
-        """For the user: which of the keys `found` in a row are read, and which are not."""
+        """A note for the user on which of a row's keys, `found`, are read and which are not."""
         labels = {"pair": ("prompt", "response"), "chat": ("messages",), "text": ("text",)}
         named = zip(labels[self.kind], self.keys, strict=True)
         parts = [f"{label} from {show(key)}" for label, key in named]
         extras = self.extra_keys(found)
         for label, key in extras.items():
-            only_in_chats = self.kind == "pair" and label in TEMPLATE_LABELS
-            parts.append(f"{label} from {show(key)}" + " in conversations" * only_in_chats)
+            scope = " in conversations" if self.kind == "pair" and label in TEMPLATE_LABELS else ""
+            parts.append(f"{label} from {show(key)}{scope}")
         unused = [key for key in found if key not in (*self.keys, *extras.values())]
         return ", ".join(parts) + (f"; not used: {show_keys(unused)}" if unused else "")
 
@@ -179,12 +179,12 @@ def too_long(where: str) -> InputError:
 
 
 def date_text(time: datetime) -> str:
-    """The likeliest spelling of a text that Arrow took for a time."""
+    """The likeliest original spelling of a text that Arrow converted to a timestamp."""
     return time.isoformat().removesuffix("T00:00:00")
 
 
 def normalize_key(key: str) -> str:
-    """A key without what people vary when they type it: case, spacing and word separators."""
+    """The key in lower case, without spaces, underscores and hyphens."""
     return "".join(key.casefold().replace("_", " ").replace("-", " ").split())
 
 

@@ -32,11 +32,11 @@ REMARKS = {
 }
 
 ANSWER_ENTRY = np.dtype([("offset", "<i8"), ("digest", "<u8")])
-"""An answer is a run of tokens with a loss. This is the offset of its example, and a hash of all
-tokens up to the answer's end, by which `held_out` finds the same answer in another example."""
+"""An answer is a run of tokens with a loss. Its entry has the offset of its example and a hash of
+all tokens up to its end. By that hash, `held_out` finds the same answer in another example."""
 
 Places = dict[str, list[str]]
-"""For each note that counts rows, where those rows are."""
+"""For each note that counts rows, the file and line of each of those rows."""
 
 
 class EncodedRow(TypedDict):
@@ -63,7 +63,7 @@ class SourceEncoder:
     ) -> None:
         self.name = reader.source if reader else EMBEDDED
         self.notes: list[str] = []
-        """What the reader has had to assume so far."""
+        """The reader's guesses so far, such as which split or header line to use."""
         self.limit, self._reader = limit, reader
         self._config = config if reader else DataConfig()  # The embedded text has its own keys.
         with explain_memory_error(self.name):
@@ -162,16 +162,16 @@ class _IndexBuilder:
         self.examples = self._offset = 0
 
     def add(self, row: EncodedRow) -> None:
-        origin = self.examples, row["text_digest"]
+        row_start, row_digest = self.examples, row["text_digest"]
         for stored in row["examples"]:
             length, loss_tokens, digest = describe(stored)
             if "split" in row["remarks"]:  # Each piece of a long text counts as a row of its own.
-                origin = self.examples, digest
-            entry = (self._offset, length, loss_tokens, digest, *origin)
+                row_start, row_digest = self.examples, digest
+            entry = (self._offset, length, loss_tokens, digest, row_start, row_digest)
             self.index += np.array(entry, INDEX_ENTRY).tobytes()
 
             hasher, start = hashlib.sha256(), 0
-            for answer in re.finditer(b"\1+", stored[-length:]):
+            for answer in re.finditer(b"\1+", stored[-length:]):  # Runs of 1 in the loss mask.
                 hasher.update(stored[4 * start : 4 * answer.end()])  # An id has 4 bytes.
                 self.answers += np.array((self._offset, as_uint64(hasher)), ANSWER_ENTRY).tobytes()
                 start = answer.end()

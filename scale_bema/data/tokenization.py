@@ -9,7 +9,7 @@ from scale_bema.data.rows import MAX_ROW_CHARACTERS, show, too_long
 from scale_bema.data.store import Encoded
 from scale_bema.errors import InputError
 
-# Enough to keep the tokenizer's threads busy, and little enough to keep its memory small.
+# A batch is large enough to keep the tokenizer's threads busy, yet takes little memory.
 BATCH_ROWS, BATCH_CHARACTERS = 1024, 1 << 19
 # A tokenizer needs hundreds of bytes for each character, and aborts the process if it cannot get
 # them. So a long row is tokenised in windows, each with a margin on both sides for context.
@@ -40,7 +40,7 @@ class RowText(NamedTuple):
 
 
 class RowTokenizer:
-    """Tokenises a prompt and its response together, so the tokens are those of inference."""
+    """Tokenises a prompt and its response as one text, to get the same tokens as at inference."""
 
     def __init__(self, tokenizer: Any) -> None:
         if tokenizer.eos_token_id is None:
@@ -54,17 +54,17 @@ class RowTokenizer:
             output = self._tokenize([row.text[:WINDOW] for row in batch])
             for index, row in enumerate(batch):
                 if output.encodings:
-                    ids, mask = self._by_offset(row, output.encodings[index])
+                    ids, mask = self._encode_by_offset(row, output.encodings[index])
                 else:
-                    ids, mask = self._by_prefix(row)
-                yield row, self._terminate(ids, mask, row.templated)
+                    ids, mask = self._encode_by_prefix(row)
+                yield row, self._add_bos_and_eos(ids, mask, row.templated)
 
     def _tokenize(self, text: str | list[str]) -> Any:
         return self._tokenizer(
             text, add_special_tokens=False, return_attention_mask=False, verbose=False
         )
 
-    def _by_offset(self, row: RowText, window: Any) -> tuple[array, bytearray]:
+    def _encode_by_offset(self, row: RowText, window: Any) -> tuple[array, bytearray]:
         """The row's ids and loss mask. `window` is the encoding of its first window."""
         ids, mask = array("i"), bytearray()
         origin = first = 0  # Where the window starts in the text, and its first token to keep.
@@ -87,7 +87,7 @@ class RowTokenizer:
             window = self._tokenize(row.text[origin : origin + WINDOW]).encodings[0]
             first = _token_from(window, WINDOW - MARGIN - step)
 
-    def _by_prefix(self, row: RowText) -> tuple[array, bytearray]:
+    def _encode_by_prefix(self, row: RowText) -> tuple[array, bytearray]:
         """The row's ids and loss mask, for a tokenizer that gives no character offsets."""
         ids = self._tokenize(row.text)["input_ids"]
 
@@ -98,8 +98,8 @@ class RowTokenizer:
         spans = [(tokens_before(start), tokens_before(end)) for start, end in row.spans]
         return array("i", ids), _mask(len(ids), spans)
 
-    def _terminate(self, ids: array, mask: bytearray, templated: bool) -> Encoded:
-        """Add BOS and EOS, and leave off whatever follows the last token with a loss."""
+    def _add_bos_and_eos(self, ids: array, mask: bytearray, templated: bool) -> Encoded:
+        """Add BOS and EOS, and drop whatever follows the last token with a loss."""
         length = mask.rfind(1) + 1
         if not length:
             return array("i"), b""
@@ -116,7 +116,7 @@ class RowTokenizer:
 
 
 class Fitted(NamedTuple):
-    """What the length limit has made of one text."""
+    """One text after the length limit was applied."""
 
     examples: list[Encoded]
     remark: str | None = None
@@ -125,7 +125,7 @@ class Fitted(NamedTuple):
 
 
 class LengthLimit:
-    """Plain text is split, which loses nothing. Other rows are cut only if a length was given."""
+    """Splits long plain text. Other long rows are cut if `max_length` is set, or else refused."""
 
     def __init__(self, given: int | None, max_positions: int | None) -> None:
         if max_positions is not None and max_positions < 2:
@@ -141,7 +141,7 @@ class LengthLimit:
         if len(ids) <= limit and not row.skipped:
             return Fitted([encoded]) if 1 in mask else Fitted([], "empty")
         if row.split:
-            return Fitted(list(_pieces(ids, bos, limit)), "split")
+            return Fitted(list(_split_text(ids, bos, limit)), "split")
         if not self.may_cut:
             raise InputError(
                 f"{row.where}: the row is longer than the model's {limit:,} positions. Shorten "
@@ -163,7 +163,6 @@ def stop_tokens(tokenizer: Any) -> dict[str, int]:
 
 
 def common_prefix_len(part: Sequence[Any], whole: Sequence[Any]) -> int:
-    """The length of the start that two strings, or two lists, have in common."""
     if whole[: len(part)] == part:
         return len(part)
     return bisect_left(range(len(part)), True, key=lambda i: part[: i + 1] != whole[: i + 1])
@@ -182,7 +181,7 @@ def count_tokens(tokenizer: Any, text: str, up_to: int) -> int:
 
 
 def _leading_ids(tokenizer: Any) -> list[int]:
-    """What the tokenizer puts before a text. Having a BOS token does not mean that it uses it."""
+    """The ids that the tokenizer puts before a text. Some have a BOS token but never add it."""
     bare = tokenizer("a", add_special_tokens=False)["input_ids"]
     if not bare:
         raise InputError("The tokenizer turns text into no tokens. Are its files missing?")
@@ -191,7 +190,7 @@ def _leading_ids(tokenizer: Any) -> list[int]:
 
 
 def _token_from(encoding: Any, position: int) -> int:
-    """The first token that starts at or after a character."""
+    """The index of the first token that starts at or after the character at `position`."""
     tokens = range(len(encoding))
     return bisect_left(tokens, position, key=lambda token: encoding.token_to_chars(token)[0])
 
@@ -216,7 +215,7 @@ def _mask(length: int, spans: list[Span]) -> bytearray:
 
 
 def _batches(texts: Iterable[RowText]) -> Iterator[list[RowText]]:
-    """The texts in batches for the tokenizer. A text that it could not take is refused."""
+    """The texts in batches. Raises for a text that is too long or is not valid Unicode."""
     batch: list[RowText] = []
     characters = 0
     for row in texts:
@@ -238,8 +237,8 @@ def _batches(texts: Iterable[RowText]) -> Iterator[list[RowText]]:
         yield batch
 
 
-def _pieces(ids: array, bos: array, limit: int) -> Iterator[Encoded]:
-    """Examples that predict each token once. Each starts with BOS, or else the previous token."""
+def _split_text(ids: array, bos: array, limit: int) -> Iterator[Encoded]:
+    """Split `ids` so that each is predicted once. A piece starts with BOS or the previous token."""
     bos = bos if len(bos) < limit else array("i")
     opening = len(bos) or 1
     step = limit - opening

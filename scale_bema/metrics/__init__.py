@@ -1,4 +1,4 @@
-"""One value for each tag and step, however often a run is resumed. Nothing here imports torch."""
+"""Logs with one value for each tag and step, however often a run resumes. No torch is imported."""
 
 from scale_bema.metrics.attempts import Attempt, read_attempts
 from scale_bema.metrics.hardware import mfu

@@ -1,4 +1,4 @@
-"""`attempts.jsonl`: a line for each launch, which says what code made which steps."""
+"""`attempts.jsonl` has a line for each launch, and so shows which code trained which steps."""
 
 import bisect
 import dataclasses
@@ -17,7 +17,7 @@ from scale_bema.provenance.manifest import describe_changes, describe_launch, re
 from scale_bema.text import printable
 
 FORMAT_VERSION = 2
-"""It covers the attempt's lines in metrics.jsonl too, which from 2 on may be out of order."""
+"""Also the version of the attempt's lines in metrics.jsonl. From 2 on they may be out of order."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def read_attempts(folder: Path) -> list[Attempt]:
     if not attempts:
         raise InputError(f"{folder} is not the folder of a run: it records no attempt.")
     logged = sorted(row["step"] for row in sinks.read_rows(folder / file_names.METRICS))
-    # Newest first: each attempt made the steps after its resume that no later attempt claims.
+    # Newest first: an attempt made the steps from its resume up to where a later attempt resumed.
     for index in reversed(range(len(attempts))):
         start = attempts[index].resume_step
         steps = range(start + 1, (logged[-1] if logged else 0) + 1)
@@ -72,7 +72,7 @@ def recorded_attempts(folder: Path) -> list[Attempt]:
         try:
             record = json.loads(line)
         except (ValueError, RecursionError):
-            continue  # A launch that was killed while it wrote this line made no step.
+            continue  # The launch was killed while writing this line, so it trained no step.
         try:
             if (version := record.pop("version")) not in range(1, FORMAT_VERSION + 1):
                 raise InputError(

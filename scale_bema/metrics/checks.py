@@ -48,16 +48,16 @@ class CheckResult:
     status: Literal["PASS", "FAIL", "ERROR"]
     """ERROR is a mistake in the check, or a tag or step that the file lacks."""
     values: list[float]
-    """What was compared, without the plain numbers of the expression."""
+    """The computed values that were compared. Literal numbers are left out."""
     reason: str = ""
 
 
 class _NotANumber(Exception):
-    """A check met NaN, and so fails, whatever it would have compared it with."""
+    """Raised when a check reads or computes NaN. The check then fails, whatever the comparison."""
 
 
 class Series:
-    """The value of `data["tag"]`."""
+    """What `data["tag"]` evaluates to in a check."""
 
     def __init__(self, tag: str, points: Mapping[int, float]) -> None:
         self.tag = tag
@@ -111,7 +111,7 @@ class Series:
 
 
 class Data:
-    """The value of `data`: each tag's series, or its single number."""
+    """What `data` evaluates to in a check: for each tag, a series or a single number."""
 
     def __init__(self, tags: Mapping[str, Series | float]) -> None:
         self._tags = tags
@@ -310,7 +310,7 @@ class _Evaluator(SimpleEval):
 
 
 def _on_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The operator for numbers only: on a string, `*` could fill the memory."""
+    """Restrict an operator to numbers: on a string, `*` could fill the memory."""
 
     def apply(*operands: Any) -> Any:
         for operand in operands:
@@ -339,7 +339,7 @@ def _mean(series: Any, range_start: int = 1, range_end: int = 0, ignore_top_p: f
     if not 0 <= _as_number(ignore_top_p) <= 1:
         raise InputError(f"ignore_top_p is a share from 0 to 1, not {ignore_top_p}.")
     values = sorted(_as_series(series).between(range_start, range_end))
-    # An exact mean: that of a constant series is the constant, and `== 1e-6` holds.
+    # `statistics.mean` is exact, so `mean(...) == 1e-6` holds for a constant learning rate.
     return statistics.mean(values[: max(1, int(len(values) * (1 - ignore_top_p)))])
 
 

@@ -42,13 +42,13 @@ class MergedLogs:
     files: list[Path]
     warnings: list[str]
     tags: set[str]
-    """Of all kinds, not only of scalars."""
+    """All tags, including those of images, histograms and text."""
     curves: dict[str, np.ndarray] = field(default_factory=dict)
-    """Arrays of `POINT` in the order of steps, sorted by tag."""
+    """For each tag, in alphabetical order, an array of `POINT` sorted by step."""
     abandoned: int = 0
     """The number of points that restarts dropped."""
     conflicts: int = 0
-    """The number of times that a tag has different values for a step, with no marker between."""
+    """How often a tag has different values for one step, with no restart marker between them."""
     examples: list[str] = field(default_factory=list)
     """The first few conflicts, in words."""
 
@@ -133,7 +133,7 @@ class _LogFile:
     """The scalars and restart markers of one file, in the order in which they were written."""
 
     def __init__(self, path: Path, tag_numbers: dict[str, int]) -> None:
-        """All files share `tag_numbers`, which grows by this one's new tags."""
+        """All files share `tag_numbers`. This file's new tags are added to it."""
         self.path = path
         self.problems: list[str] = []
         self.tags: set[str] = set()  # Those of images, histograms and text too.
@@ -146,7 +146,7 @@ class _LogFile:
             for tag, *rest in read()
         )
         self.points = np.fromiter(points, POINT)
-        # The order in the file counts, even if the clock was set back.
+        # Keep the times rising in the file's order, even if the clock was set back.
         self.points["time"] = np.maximum.accumulate(self.points["time"])
 
     def _read_events(self) -> Iterator[tuple[str | None, int, float, float]]:
@@ -199,17 +199,17 @@ def _scalar(entry: Any, plugins: dict[str, str]) -> float | None:
 
 
 def _points_by_writer(files: Sequence[_LogFile]) -> dict[Path, list[np.ndarray]]:
-    """Join the files of `add_scalars` to their writer's own, whose restarts they share.
+    """The points of each `SummaryWriter`, keyed by its main file.
 
-    Each series has a file with one tag, in a folder `TAG_SERIES` beside the writer's file.
+    `add_scalars` writes each series to a file with one tag, in a folder `TAG_SERIES` beside the
+    main file. Those points count as the main file's, since its restarts apply to them too.
     """
     parts = {file.path: [file.points] for file in files}
     for series in (file for file in files if len(file.tags) == 1):
         prefix = f"{min(series.tags).replace('/', '_')}_"
         folders = {above.parent for above in series.path.parents if above.name.startswith(prefix)}
-        if writers := [
-            f for f in files if f.path.parent in folders and f.created <= series.created
-        ]:
+        writers = [f for f in files if f.path.parent in folders and f.created <= series.created]
+        if writers:
             writer = max(writers, key=lambda f: (f.process == series.process, f.created))
             parts.setdefault(writer.path, []).extend(parts.pop(series.path))
     return parts

@@ -1,9 +1,9 @@
 """Finds the points that restarts have abandoned, in event files that any program wrote.
 
 An event file names neither its job nor its launch, so both are inferred. A *segment* is what one
-process logged between two restarts. It cuts the curves of a segment that it follows if it begins
-with a restart marker, or if it repeats their points by the rules of `rollbacks.py`. Each function
-below states one rule.
+process logged between two restarts. A new segment *cuts* an older one's curves, which abandons
+their points from some step on, if it begins with a restart marker or if it repeats their points by
+the rules of `rollbacks.py`. Each function below states one rule.
 """
 
 from collections import Counter
@@ -19,7 +19,7 @@ POINT = np.dtype([("tag", "i4"), ("step", "i8"), ("value", "f8"), ("time", "f8")
 MARKER = -1
 """The `tag` of a restart marker, as `SummaryWriter(purge_step=...)` writes one."""
 KEPT, SUPERSEDED, PURGED = range(3)
-"""A point's `fate`. Repeated steps supersede it, and a marker purges it."""
+"""A point's `fate`: SUPERSEDED if repeated steps abandoned it, and PURGED if a marker did."""
 
 _NO_STEP = 2**62
 _AMBIGUOUS_POINTS = 6
@@ -30,7 +30,7 @@ class Segment:
         self.path = path
         self.start, self.end = points["time"][[0, -1]]
         self.marker = int(points[0]["step"]) if points[0]["tag"] == MARKER else None
-        self.curves = {tag: points[places] for tag, places in _places_by_tag(points).items()}
+        self.curves = {tag: points[indices] for tag, indices in _indices_by_tag(points).items()}
         self.lengths = {tag: len(curve) for tag, curve in self.curves.items()}
         self.main = main_curves(self.lengths)
 
@@ -40,7 +40,7 @@ class Segment:
 
 def split_at_restarts(path: Path, points: np.ndarray) -> list[Segment]:
     """`points` are those of one process, in the order of their times."""
-    parts = np.split(points, list(_restart_places(points)))
+    parts = np.split(points, list(_restart_indices(points)))
     return [Segment(path, part) for part in parts if len(part)]
 
 
@@ -62,41 +62,41 @@ def mark_abandoned(segments: Sequence[Segment]) -> None:
         lengths.update(new.lengths)
 
 
-def _places_by_tag(points: np.ndarray) -> dict[int, np.ndarray]:
+def _indices_by_tag(points: np.ndarray) -> dict[int, np.ndarray]:
     order = np.argsort(points["tag"], kind="stable")
     tags, starts = np.unique(points["tag"][order], return_index=True)
-    places = zip(tags.tolist(), np.split(order, starts)[1:], strict=True)
-    return {tag: own for tag, own in places if tag != MARKER}
+    pairs = zip(tags.tolist(), np.split(order, starts)[1:], strict=True)
+    return {tag: indices for tag, indices in pairs if tag != MARKER}
 
 
-def _restart_places(points: np.ndarray) -> Iterator[int]:
-    """A process restarts at a marker, and where a curve drops back and stays among old steps."""
-    # Each drop is the place of a point, and that of the same tag's point before it.
-    drops = [(place, place) for place in np.flatnonzero(points["tag"] == MARKER)]
+def _restart_indices(points: np.ndarray) -> Iterator[int]:
+    """A process restarts at a marker, and where a curve's step drops back and stays low."""
+    # A drop is a pair: the index of the point, and that of the same tag's previous point.
+    drops = [(index, index) for index in np.flatnonzero(points["tag"] == MARKER)]
     rises = np.zeros(len(points), bool)
-    for places in _places_by_tag(points).values():
-        steps = points["step"][places]
-        rises[places[1:]] = np.diff(steps) > 0
+    for indices in _indices_by_tag(points).values():
+        steps = points["step"][indices]
+        rises[indices[1:]] = np.diff(steps) > 0
         # A drop to a new step in the middle of the curve is a late evaluation.
         is_new = np.isin(np.arange(len(steps)), np.unique(steps, return_index=True)[1])
         old_or_lowest = ~is_new | (steps == np.minimum.accumulate(steps))
         before, step, after = steps[:-2], steps[1:-1], steps[2:]
         found = old_or_lowest[1:-1] & (step < before) & (step <= after) & (after <= before)
-        drops += zip(places[1:-1][found], places[:-2][found], strict=True)
+        drops += zip(indices[1:-1][found], indices[:-2][found], strict=True)
     last_restart = 0
-    for place, previous in sorted(drops):
+    for index, previous in sorted(drops):
         if previous < last_restart:  # Another tag has already shown this restart.
             continue
         # Tags that are too rare to show the drop may have been logged first in the same step.
-        step = points["step"][place]
-        while place > previous and points["step"][place - 1] == step and not rises[place - 1]:
-            place -= 1
-        last_restart = int(place)
+        step = points["step"][index]
+        while index > previous and points["step"][index - 1] == step and not rises[index - 1]:
+            index -= 1
+        last_restart = int(index)
         yield last_restart
 
 
 def _follows(new: Segment, old: Segment) -> bool:
-    """A segment follows one that has ended, or one of its own job that it resumes and outlasts.
+    """`new` follows `old` if `old` had ended, or if `new` resumes the same job and ends later.
 
     The second case is a replaced job that is slow to die, or whose node's clock is ahead. Any other
     segments that overlap in time are ranks or different jobs.
@@ -133,7 +133,7 @@ def _refuse_parallel_runs(a: Segment, b: Segment) -> None:
 
 
 def _cut_at_marker(new: Segment, step: int, followed: Sequence[Segment]) -> None:
-    """A marker's step counts along the shared curve whose first new step is nearest to it."""
+    """Cut at a marker's step, as counted by the shared curve that restarts nearest to that step."""
     for old in followed:
         if shared := old.curves.keys() & new.curves.keys():
             tag = min(shared, key=lambda tag: (abs(new.steps(tag)[0] - step), -old.lengths[tag]))
@@ -160,7 +160,7 @@ def _cut_at_bare_marker(
 
 
 def _cut_repeated_curves(new: Segment, followed: Sequence[Segment], *, whole_run: bool) -> None:
-    """A curve that repeats its old points, by the rules of `rollbacks.py`, cuts them from there."""
+    """Cut each old curve from where `new` repeats it, by the rules of `rollbacks.py`."""
     cuts = {}
     for tag in new.curves:
         olds = [old for old in followed if tag in old.curves]
@@ -182,7 +182,7 @@ def _cut_repeated_curves(new: Segment, followed: Sequence[Segment], *, whole_run
 
 
 def _refuse_interleaved(old: np.ndarray, new: np.ndarray, old_path: Path, new_path: Path) -> None:
-    """Six new points within a main curve that they do not repeat are too many for a guess."""
+    """Raise if many new points lie between a main curve's old ones: their meaning is unclear."""
     within = (new > old.min(initial=_NO_STEP)) & (new < old.max(initial=0))
     if within.sum() >= _AMBIGUOUS_POINTS:
         raise InputError(
@@ -199,22 +199,22 @@ def _cut(old: Segment, new: Segment, reference: int, step: int, fate: int) -> No
     for tag, curve in old.curves.items():
         steps, logged_later = curve["step"], curve["time"] >= reached_at
         runs_ahead, lags = _compare_axes(curve, old.curves[reference])
-        # A curve that lags may hold late evaluations. But if the reference starts over, it may be
-        # a monitor's count of seconds, behind which every real step lags.
+        # A curve whose steps lag behind the reference's may hold late evaluations. But if the
+        # reference starts over, it may be a monitor that counts seconds, behind which all lag.
         same_axis = not runs_ahead and (resumes or not lags)
         if tag == reference or (whole_run and same_axis):
-            gone = steps >= step
+            abandoned = steps >= step
         elif tag in new.curves:
-            # It may count samples, so it is cut where it goes on itself.
-            gone = steps >= new.steps(tag)[new.steps(tag) >= step].min(initial=_NO_STEP)
+            # This curve may count samples, so cut it at its own first new step.
+            abandoned = steps >= new.steps(tag)[new.steps(tag) >= step].min(initial=_NO_STEP)
         else:
-            # It has not been logged again, so only the time shows what was abandoned.
-            gone = (whole_run and resumes) & (steps >= step) & logged_later
+            # This curve has no new points, so only their times show which old ones to abandon.
+            abandoned = (whole_run and resumes) & (steps >= step) & logged_later
         if whole_run and resumes and tag in new.curves:
-            # It may count epochs, which are below `step`: cut from the first that is logged again.
+            # This curve may count epochs, which are below `step`. Cut from the first repeated one.
             again = np.isin(steps, new.steps(tag)) & logged_later
-            gone |= steps >= steps[again].min(initial=_NO_STEP)
-        curve["fate"][gone] = np.maximum(curve["fate"][gone], fate)
+            abandoned |= steps >= steps[again].min(initial=_NO_STEP)
+        curve["fate"][abandoned] = np.maximum(curve["fate"][abandoned], fate)
 
 
 def _compare_axes(curve: np.ndarray, reference: np.ndarray) -> tuple[bool, bool]:

@@ -19,7 +19,7 @@ def find_trainer_state(folder: Path) -> Path | None:
     numbered = folder.glob(f"checkpoint-*/{TRAINER_STATE}")
     steps = {path: path.parent.name.removeprefix("checkpoint-") for path in numbered}
     by_step = sorted((int(step), path) for path, step in steps.items() if step.isdecimal())
-    # What `save_state` wrote is older than the checkpoints if the run was extended afterwards.
+    # The top-level state, from `save_state`, is stale if the run was extended afterwards.
     if (final := folder / TRAINER_STATE).is_file() and (
         not by_step or any(step >= by_step[-1][0] for step, _ in read_history(final))
     ):

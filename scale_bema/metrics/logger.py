@@ -4,7 +4,7 @@ A resume or a rollback begins a new *attempt*. The files are tidied, so that the
 for each tag and step, and the sinks are opened afresh.
 
 Only the job that holds the folder's lock writes its logs. Another process, such as an evaluation,
-leaves its points in `incoming/`, from where that job takes them at its next flush.
+leaves its points in `incoming/`, and that job adds them to the logs at its next flush.
 """
 
 import contextlib
@@ -75,7 +75,7 @@ class MetricLogger:
         self._lock: Lock | None = None
         self._held_by_another_job = False
         self._needs_tidying = self._wandb_has_old_value = False
-        # The number, step and values of calls that may yet prove to be the start of a rollback.
+        # Calls of `log` for old steps, as (call number, step, values). They may start a rollback.
         self._late_calls: deque[tuple[int, int, dict[str, float]]] = deque(maxlen=_LATE_CALLS_KEPT)
         rollback = None
         if resume_step is not None:
@@ -103,9 +103,9 @@ class MetricLogger:
             self._warn_of_gap(range(self._last_row.get("step", 0) + 1, resume_step + 1))
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
-        """A step may be an earlier one, and a tag's latest value for a step counts.
+        """Log `values` at `step`, which may be an earlier one. The latest value of a tag wins.
 
-        Logging the run's steps again is a rollback, which begins a new attempt from there.
+        Logging a series of old steps again counts as a rollback, and begins a new attempt.
         """
         step = _as_step(step)
         if self._held_by_another_job and (floats := self._as_floats(values)):
@@ -191,8 +191,6 @@ class MetricLogger:
             if self._lock:
                 self._lock.check()
 
-    # Attempts
-
     def _begin_attempt(self, rollback: Rollback | None) -> None:
         earlier: list[attempts.Attempt] = []
         with self._warn_on_error(file_names.ATTEMPTS):
@@ -228,7 +226,7 @@ class MetricLogger:
                 self._sinks[_TENSORBOARD] = sink
 
     def _roll_back(self, rollback: Rollback) -> None:
-        """A rollback shows only at its second step or later, so the calls since are made again."""
+        """Begin a new attempt, and replay the calls that came before the rollback was detected."""
         calls = [(step, values) for n, step, values in self._late_calls if n >= rollback.first_call]
         self._late_calls.clear()
         self._close_files()
@@ -263,25 +261,23 @@ class MetricLogger:
                 wandb.restart(self._attempt, self._rows_so_far())
 
     def _rows_so_far(self) -> Iterator[dict[str, Any]]:
-        """The rows that the tidy file has now, for W&B's thread to read later."""
+        """The rows that metrics.jsonl has now, as a lazy iterator for W&B's thread."""
         path = self._folder / file_names.METRICS
         rows = itertools.islice(sinks.read_rows(path), sum(1 for _ in sinks.read_rows(path)))
         # Reading the first row opens the file, so it does not matter if tidying replaces it later.
         return itertools.chain(list(itertools.islice(rows, 1)), rows)
 
-    # The folder incoming/
-
     def _leave_in_incoming(self, step: int, values: Mapping[str, float]) -> None:
-        """Hand the points to the job that holds the folder, unless they show a second training."""
-        lengths, taken, last_step = Counter[str](), set[str](), -1
+        """Leave the points for the job that holds the lock. Raises if they look like training."""
+        lengths, job_tags, last_step = Counter[str](), set[str](), -1
         for row in sinks.read_rows(self._folder / file_names.METRICS):
             lengths.update(sinks.values_of(row).keys())
             last_step = max(last_step, row["step"])
             if row["step"] == step:
-                taken.update(row)
+                job_tags.update(row)
         if step > last_step or has_all_main_curves(values, lengths):
-            taken |= main_curves(lengths)
-        if tags := taken.intersection(values):
+            job_tags |= main_curves(lengths)
+        if tags := job_tags.intersection(values):
             raise InputError(
                 f"Another job is running in {self._folder}, and logs {min(tags)} itself. Until "
                 f"that job ends, only an evaluation's new points can be added."
@@ -293,7 +289,7 @@ class MetricLogger:
     def _take_incoming(self, up_to: float) -> None:
         self._check_lock()
         with self._warn_on_error(file_names.INCOMING):
-            # Newest first, because a point from there never replaces one that the run has.
+            # An incoming point never replaces a value, so the newest must be taken first to win.
             for path, row in reversed(self._incoming_rows()):
                 step, values = row["step"], sinks.values_of(row)
                 if step > up_to:
@@ -304,7 +300,7 @@ class MetricLogger:
                 path.unlink()
 
     def _abandon_incoming(self, first_step: int) -> None:
-        """Set aside the scores of checkpoints that the rollback has abandoned."""
+        """Move incoming points from `first_step` on to abandoned/, as their steps were undone."""
         abandoned = self._folder / file_names.ABANDONED
         with self._warn_on_error(file_names.INCOMING):
             for path, row in self._incoming_rows():
@@ -315,8 +311,6 @@ class MetricLogger:
     def _incoming_rows(self) -> list[tuple[Path, dict[str, Any]]]:
         paths = sorted((self._folder / file_names.INCOMING).glob("[0-9]*.jsonl"))
         return [(path, row) for path in paths for row in sinks.read_rows(path)]
-
-    # Warnings
 
     def _for_each_sink(self, call: Callable[[Sink], None]) -> None:
         for name, sink in self._sinks.items():

@@ -33,9 +33,9 @@ class Rollback(NamedTuple):
     step: int
     """The first step that is abandoned."""
     tags: frozenset[str] | None = None
-    """None if the whole run has gone back."""
+    """The tags that have gone back, or None if the whole run has."""
     first_call: int = 0
-    """The number of the first call of `RollbackDetector.add` after going back, counted from 0."""
+    """Which call of `RollbackDetector.add` was the first after going back, counted from 0."""
 
     def abandons(self, tag: str, step: int) -> bool:
         return step >= self.step and (self.tags is None or tag in self.tags)
@@ -48,7 +48,7 @@ def main_curves(lengths: Mapping[_Tag, int]) -> set[_Tag]:
 
 
 def has_all_main_curves(tags: Collection[_Tag], lengths: Mapping[_Tag, int]) -> bool:
-    """Most would not do: an evaluation may log all of them except the training loss."""
+    """All are required, since an evaluation may log every main curve but the training loss."""
     return bool(lengths) and main_curves(lengths).issubset(tags)
 
 
@@ -66,22 +66,22 @@ def rollback_step(old: _Steps, new: _Steps, *, is_main: bool) -> int | None:
 
 
 class RollbackDetector:
-    """Follows a logger's points as they come, and applies the rules above."""
+    """Applies this module's rules to a logger's points as they arrive."""
 
     def __init__(self) -> None:
         self.calls = 0
         self.has_trained = False
         """Whether this attempt has logged a step past the end of the run."""
         self._steps: defaultdict[str, array[int]] = defaultdict(lambda: array("q"))
-        # A tag's latest rising steps behind its curve's end, and the call at which they began.
-        # They join `_steps` only when they stop rising, and so prove to be no rollback.
+        # For each tag, its latest rising run of steps behind the curve's end, and the call at which
+        # that began. They move to `_steps` once they stop rising, which rules out a rollback.
         self._late: dict[str, list[int]] = {}
         self._late_since: dict[str, int] = {}
-        # One step may be logged in several calls.
+        # The current step and its first call: one step may be logged in several calls.
         self._step, self._step_since = -1, 0
 
     def add(self, step: int, tags: Iterable[str]) -> bool:
-        """Note one call of the logger. Returns whether it replaces an earlier value."""
+        """Record one call of the logger. Returns whether it replaces an earlier value."""
         if step != self._step:
             self._step, self._step_since = step, self.calls
         self.calls += 1
@@ -89,7 +89,7 @@ class RollbackDetector:
         return any(replaces)
 
     def add_if_new(self, step: int, tag: str) -> bool:
-        """Note a point that is known to be no rollback. Returns False if the tag has that step."""
+        """Record a point that cannot be a rollback. Returns False if the tag has that step."""
         steps = self._steps[tag]
         place = bisect.bisect_left(steps, step)
         if step in steps[place : place + 1] or step in self._late.get(tag, ()):
@@ -122,7 +122,7 @@ class RollbackDetector:
         if late := self._late.get(tag):
             if step == late[-1]:
                 return True
-            if not late[-1] < step <= steps[-1]:  # They were a late evaluation.
+            if not late[-1] < step <= steps[-1]:  # Those steps were a late evaluation.
                 del self._late_since[tag]
                 for late_step in self._late.pop(tag):
                     self.add_if_new(late_step, tag)
@@ -137,7 +137,7 @@ class RollbackDetector:
     def _went_back_onto_other_steps(self, tag: str, late: Sequence[int]) -> bool:
         """A main curve has also gone back if it is logged in 4 different gaps of its old points.
 
-        A logger that has not trained may be an evaluation script, so it refuses to guess.
+        If this attempt has logged no new step, it may be an evaluation script, so this raises.
         """
         gaps = {bisect.bisect_left(self._steps[tag], step) for step in late}
         if len(gaps) < _GAPS_OF_A_MAIN_CURVE:

@@ -1,8 +1,8 @@
 """The sinks' settings and base classes, and the two plain sinks: `metrics.jsonl` and the console.
 
 `metrics.jsonl` has one line for each step, in order, and W&B's history is replayed from it. A late
-value is appended as a line of its own, so that a kill cannot damage earlier lines. It joins its
-step's line when the attempt ends, or else when the next one begins.
+value is appended as a line of its own, so that a kill cannot damage earlier lines. It is merged
+into its step's line when the attempt ends, or else when the next one begins.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ RESERVED = ("step", "attempt", "wall_time")
 
 _MAX_BACKLOG_BYTES = 64 * 2**20
 _CONSOLE_WIDTH = 100
-# On the console, a unit says what these are in less room than their tags do.
+# The console shows these with a unit, which is shorter than their tags.
 _CONSOLE_FORMATS = {
     "perf/tokens_per_second": "{:,.0f} tok/s",
     "perf/peak_memory_gib": "{:.1f} GiB",
@@ -89,8 +89,8 @@ class Sink:
 class FileSink(Sink):
     """A log that survives a kill and a full disk.
 
-    It writes without buffering. What a failed write left over is retried with the next one, from
-    the byte where it stopped, so half a record is always completed.
+    Writes are unbuffered. The bytes that a failed write left over wait in a backlog, and are
+    retried with the next write, so a half-written record is always completed.
     """
 
     def __init__(self, path: Path) -> None:
@@ -100,7 +100,7 @@ class FileSink(Sink):
         self._open()
 
     def reopen_if_changed(self) -> bool:
-        """Returns whether another logger of this process has written or replaced the file."""
+        """Reopen if another logger of this process changed the file. Returns whether it had."""
         with contextlib.suppress(OSError):  # The folder may have been moved.
             status, stale = self.path.stat(), self._descriptor
             if not self._backlog and (status.st_ino, status.st_size) != (self._inode, self._end):
@@ -113,7 +113,7 @@ class FileSink(Sink):
         """Add `data`, in place of the last `replacing` bytes."""
         if len(self._backlog) >= _MAX_BACKLOG_BYTES:
             self._drain()  # Raises while the disk is still full, which drops `data`.
-            if replacing:  # It would amend a record that was dropped.
+            if replacing:  # `data` would amend a record that was dropped.
                 return
         # The bytes to replace may still be in the backlog, in whole or in part.
         waiting = min(replacing, len(self._backlog))
@@ -156,7 +156,7 @@ class JsonlSink(FileSink):
             self._last_row = {}
         if step == self._last_row.get("step") and self._last_row.keys().isdisjoint(values):
             self._last_row |= values
-            # More tags for the last line take the place of its closing brace.
+            # Add the tags to the last line, by overwriting its closing brace.
             self.append(f", {json.dumps(values)[1:]}\n".encode(), replacing=len("}\n"))
             return
         self._last_row = {"step": step, "attempt": self._attempt, "wall_time": wall_time, **values}
@@ -224,7 +224,7 @@ def tidy_rows(folder: Path, next_attempt: int, rollback: Rollback | None = None)
             # Adding tags to the last line needs it to end in "}\n". An editor may change that.
             whole_line = line.rstrip() + b"\n"
             if (row := parse_row(line)) is None:
-                # A line that a kill cut off is set aside. Any other stays for its author to mend.
+                # A line that a kill cut off is set aside. Other bad lines stay for the user to fix.
                 set_aside = not line.endswith(b"\n") or rollback == Rollback(0)
                 (abandoned if set_aside else unreadable).append(whole_line)
             elif row["step"] in lines:  # A late line joins the first line of its step.
@@ -240,7 +240,7 @@ def tidy_rows(folder: Path, next_attempt: int, rollback: Rollback | None = None)
             tags = {tag for tag in values_of(row) if rollback.abandons(tag, step)}
             abandoned.append(_line_of_tags(row, tags))
             lines[step] = _line_of_tags(row, row.keys() - RESERVED - tags)
-    # Kept, because they show how a run diverged, and going back may have been a mistake.
+    # Abandoned lines are kept: they show how a run diverged, and the rollback may be a mistake.
     if any(abandoned):
         archive = folder / file_names.ABANDONED / f"before-attempt-{next_attempt}.jsonl"
         archive.parent.mkdir(exist_ok=True)

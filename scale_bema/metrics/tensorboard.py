@@ -1,8 +1,8 @@
-"""TensorBoard's event files: the run's `tensorboard/`, with one for each attempt, and their format.
+"""Reads and writes TensorBoard's event files. The run's `tensorboard/` has one for each attempt.
 
 A restart marker alone does not clean a curve: TensorBoard's server keeps an abandoned point until
-a new one replaces it. So abandoned points are also cut from the files. The marker is for readers
-that have already loaded them.
+a new one replaces it. So abandoned points are also cut from the files. The marker is still
+written, for readers that have already loaded those points.
 """
 
 import functools
@@ -28,8 +28,8 @@ _BEYOND_ANY_STEP = 2**62
 
 _HEADER = struct.Struct("<QI")  # The data's length, and the checksum of that length.
 _FOOTER = struct.Struct("<I")  # The data's checksum.
-# The checksum is computed in Python. Records this long hold images, histograms and graphs, and
-# are checked only when they hold a scalar too.
+# The checksum is slow, being computed in Python. Longer records than this hold images, histograms
+# or graphs, and are checked only if they hold a scalar too.
 _ALWAYS_CHECKED_BYTES = 4096
 
 
@@ -82,7 +82,7 @@ def tidy_events(folder: Path, rollback: Rollback | None = None) -> float:
 
 
 class EventReader:
-    """Yields a file's good events. After that, `problems` says what else was in it.
+    """Yields a file's intact events. Afterwards, `problems` describes any damage.
 
     TensorBoard's own reader stops silently at a damaged record, and does not give a record's bytes.
     """

@@ -2,10 +2,10 @@
 
 A W&B run cannot go back a step, and an offline one cannot be resumed at all. So each attempt
 starts a new run and first replays the earlier steps: the newest run has the whole clean curve.
-It also gives each attempt its own code, and runs are what W&B's code comparer compares.
+Each run also has its attempt's code, so W&B's code comparer can show what changed between them.
 
-A thread makes every call to W&B. A start can hang and a replay can take minutes, for which the
-other ranks would wait in a collective.
+A background thread makes every call to W&B, since a start can hang and a replay can take minutes.
+On the main thread, that would leave the other ranks waiting in a collective.
 """
 
 import atexit
@@ -50,7 +50,7 @@ class _Run(NamedTuple):
 
 
 class WandbSink(Sink):
-    """Needs no flush: what a kill loses, the next attempt replays from `metrics.jsonl`."""
+    """This sink needs no flush: after a kill, the next attempt replays `metrics.jsonl`."""
 
     exit_code = 0
 
@@ -79,15 +79,15 @@ class WandbSink(Sink):
         self._queue.put((step, values))
 
     def restart(self, attempt: Attempt, earlier_rows: Iterable[Mapping[str, Any]]) -> None:
-        """Go on in a new W&B run, without waiting for the present one to end."""
-        present = self._queue
+        """Continue in a new W&B run, without waiting for the current one to end."""
+        previous = self._queue
         self._add_run(attempt, earlier_rows)
-        present.put(None)
+        previous.put(None)
 
     def close(self) -> None:
         self._closing.set()
         self._queue.put(None)
-        # The try in progress may time out, and then there is one more.
+        # Allow for two calls of `init`: the one in progress may time out, and one more follows.
         if self._started_or_failed.wait(2 * _init_timeout() + 30):
             self._thread.join()
         else:
@@ -95,7 +95,7 @@ class WandbSink(Sink):
         atexit.unregister(self.close)
 
     def _close_at_exit(self) -> None:
-        """Called after each `init`, so that we run before the handler that stops W&B's service."""
+        """Called after each `init`, so that at exit `close` runs before W&B stops its service."""
         atexit.unregister(self.close)
         atexit.register(self.close)
 
@@ -127,7 +127,7 @@ class WandbSink(Sink):
             self._started_or_failed.set()
 
     def _start(self, arguments: dict[str, Any]) -> Any:
-        """Try for as long as the launch lasts. The points wait in the queue."""
+        """Retry `init` until the sink closes, and then go offline. Points wait in the queue."""
         for number in itertools.count():
             try:
                 return _init(arguments)
@@ -154,13 +154,13 @@ class WandbSink(Sink):
 
 
 class _History:
-    """A run's rows. W&B drops a step that goes back, so a late tag gets its own x-axis."""
+    """Logs to one W&B run. W&B drops an earlier step, so a tag that comes late gets an x-axis."""
 
     def __init__(self, run: Any) -> None:
         self._run = run
         self._step = 0
         self._waiting: dict[str, deque[tuple[int, float]]] = {}
-        """The points of each late tag that are not logged yet. A row has room for one."""
+        """The points of each late tag that are not logged yet. A W&B row takes one for each tag."""
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         if step > self._step:
@@ -222,7 +222,7 @@ def _init_arguments(
 def _init(arguments: Mapping[str, Any]) -> Any:
     import wandb
 
-    # Never the id in $WANDB_RUN_ID, whose run may be past our step.
+    # Always a new id: the run in $WANDB_RUN_ID may already be past our step.
     return wandb.init(id=uuid.uuid4().hex[:12], **arguments)
 
 

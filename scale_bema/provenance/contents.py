@@ -1,6 +1,6 @@
-"""Reads the listed files and takes their secrets out.
+"""Reads the listed files and redacts their secrets.
 
-Each is read once, so the bytes that are scanned and hashed are the bytes that are written.
+Each file is read once, so the bytes that are scanned and hashed are the bytes that are written.
 """
 
 import codecs
@@ -26,7 +26,7 @@ from scale_bema.provenance.store import File, read_file
 
 
 def read_files(listing: Listing, config: SnapshotConfig) -> dict[str, File]:
-    """The files that fit. The others are added to `listing.skipped`."""
+    """The files that are within the size caps. The others are added to `listing.skipped`."""
     root = listing.rules.root
     regular, links = _split_by_type(listing)
     files: dict[str, File] = {}
@@ -46,7 +46,7 @@ def read_files(listing: Listing, config: SnapshotConfig) -> dict[str, File]:
                 continue
             files[path] = File(data, executable=bool(mode & stat.S_IXUSR))
             budget -= size
-    _take_out_secrets(listing, files)
+    _redact_files(listing, files)
     return dict(sorted((files | _links(listing, links, files)).items()))
 
 
@@ -61,7 +61,7 @@ def _split_by_type(listing: Listing) -> tuple[dict[str, os.stat_result], list[st
         try:
             status = os.lstat(f"{listing.rules.root}/{path}")
         except (FileNotFoundError, NotADirectoryError):
-            continue  # Tracked, and deleted since: the diff says so.
+            continue  # A tracked file that was deleted. The diff records that.
         except OSError:
             listing.skip(path, "unreadable")
             continue
@@ -74,7 +74,7 @@ def _split_by_type(listing: Listing) -> tuple[dict[str, os.stat_result], list[st
     return regular, links
 
 
-def _take_out_secrets(listing: Listing, files: dict[str, File]) -> None:
+def _redact_files(listing: Listing, files: dict[str, File]) -> None:
     """Redact each file, or leave it out if it exists to hold secrets or is not plain text."""
     texts = {
         path: _as_utf8(file.data) for path, file in files.items() if path not in listing.allowed

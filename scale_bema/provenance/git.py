@@ -83,7 +83,7 @@ def merge_base(folder: Path) -> tuple[str | None, str | None]:
 
 def ignored_without_repository(folder: Path, files: Sequence[str]) -> set[str]:
     """Those of `files` that the .gitignore files of a folder without a repository rule out."""
-    # git needs a repository to apply those rules, so it is lent an empty one.
+    # git needs a repository to apply those rules, so a temporary empty one is used.
     with tempfile.TemporaryDirectory() as empty:
         run(Path(empty), "init", "--quiet", "--bare", "--template=")
         listed = b"".join(os.fsencode(f"./{path}\0") for path in files)

@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 def read_history(
     listing: Listing, files: Mapping[str, File], config: SnapshotConfig
 ) -> tuple[GitState | None, dict[str, File]]:
-    """The diffs from HEAD and from the merge base cover submodules and new files too."""
+    """The git state, and the diffs from HEAD and the merge base, with submodules and new files."""
     if not listing.repositories:
         return None, {}
     state = None
@@ -64,7 +64,7 @@ def read_history(
 def inherit_history(
     parent: Path, entries: Mapping[str, object]
 ) -> tuple[GitState | None, dict[str, File]]:
-    """A snapshot has no repository, so its copy takes over its commit and its diffs."""
+    """For a snapshot of the snapshot `parent`, which has no repository: its commit and diffs."""
     manifest = read_manifest(parent)
     if state := manifest.git:
         changes = changed_files(manifest.files, entries).values()
@@ -91,7 +91,7 @@ def _git_state(listing: Listing) -> GitState:
 def _patch(
     listing: Listing, files: Mapping[str, File], base: str, config: SnapshotConfig
 ) -> tuple[bytes, bytes]:
-    """The diff as git gives it, and without its secrets."""
+    """The diff from `base`, twice: as git gives it, and redacted."""
     root = listing.rules.root
     # Each inner repository is compared with the commit that the outer base pins, or else its HEAD.
     bases: dict[str, str | None] = {"": base}
@@ -114,7 +114,7 @@ def _patch(
 def _tracked_changes(
     listing: Listing, files: Mapping[str, File], prefix: str, base: str, config: SnapshotConfig
 ) -> list[tuple[bytes, bytes]]:
-    """Each changed file's part of one repository's diff, with its secrets and without."""
+    """Each changed file's part of one repository's diff, as a pair: original and redacted."""
     rules = listing.rules
     folder = rules.root / prefix
 
@@ -143,7 +143,7 @@ def _tracked_changes(
 
 
 def _path_of(part: bytes) -> str:
-    """From `diff --git a/PATH b/PATH`, in which git quotes an unusual path as C does."""
+    """The PATH in `diff --git a/PATH b/PATH`. git writes an unusual one as a C string."""
     names = part[len(b"diff --git ") : part.index(b"\n")]
     name = names[: len(names) // 2]
     if name.startswith(b'"'):
@@ -152,7 +152,7 @@ def _path_of(part: bytes) -> str:
 
 
 def _without_secrets(part: bytes, path: str, old: bytes, new: File | None) -> bytes:
-    """Secrets are found in the whole files, because a hunk may lack the line that names one."""
+    """Redact one file's diff. The whole file is scanned, as a hunk may lack a secret's name."""
     versions = [(old, replace_secrets(old, find_secrets(old, syntax_of(path, old))))]
     if new and new.original:
         versions.append((new.original, new.data))
@@ -166,10 +166,10 @@ def _without_secrets(part: bytes, path: str, old: bytes, new: File | None) -> by
         if line != clean
     }
     for line in new.data.split(b"\n") if new and hidden else ():
-        hidden.pop(line.strip(), None)  # It is in the snapshot: harmless, or allowed.
+        hidden.pop(line.strip(), None)  # The snapshot has this line, so it is harmless or allowed.
     if not hidden:
         return part
-    # A hunk's header quotes a line from above it, which may be one of them.
+    # A hunk's header quotes a line from above it, which may hold a secret.
     lines = re.sub(rb"(?m)^(@@ .*? @@).*", rb"\1", part).split(b"\n")
     return b"\n".join(
         line[:1] + line[1:].replace(text, hidden[text])
@@ -180,7 +180,7 @@ def _without_secrets(part: bytes, path: str, old: bytes, new: File | None) -> by
 
 
 def _new_file(path: str, file: File) -> bytes:
-    """The diff that adds an untracked file. Git would have to change the user's index for it."""
+    """The diff that adds an untracked file. To get it from git would change the user's index."""
     if b"\0" in file.data:
         return b""
     old, new = _quoted(f"a/{path}"), _quoted(f"b/{path}")

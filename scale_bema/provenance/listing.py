@@ -36,7 +36,7 @@ class Project:
 
 @dataclass
 class Listing:
-    """What a snapshot takes and skips. Each stage of taking it adds to this.
+    """The paths that a snapshot takes and skips. Listing, reading and diffing all add to it.
 
     Paths are relative to the project's root, and those of folders end in a slash.
     """
@@ -47,9 +47,9 @@ class Listing:
     skipped: dict[str, str] = field(default_factory=dict)
     """The reason for each path that is left out."""
     repositories: list[str] = field(default_factory=list)
-    """The path prefix of each git repository: the root's is empty, then come nested ones."""
+    """The path prefix of each git repository: first "" for the root, then the nested ones."""
     allowed: set[str] = field(default_factory=set)
-    """Files that are taken as they are."""
+    """Files that the user has allowed. They are copied without a scan for secrets."""
     secrets: list[Secret] = field(default_factory=list)
 
     def add_file(self, path: str, *, tracked: bool) -> None:
@@ -82,7 +82,7 @@ class Listing:
 
 
 def find_project(source: Path) -> Project:
-    """The innermost match wins, since a venv or a snapshot may sit inside a repository."""
+    """The innermost project around `source`: a venv or a snapshot may sit inside a repository."""
     source = Path(source).expanduser().resolve()
     if not source.exists():
         raise InputError(f"There is no code at {source}.")
@@ -147,7 +147,7 @@ def _outermost_repository(root: Path) -> Project:
 
 
 def _plain_folder(source: Path, folders: list[Path]) -> Project:
-    """Without git: a folder with a project file, else the current one, else the code's own."""
+    """Without git: the nearest folder with a project file, else the cwd, else that of `source`."""
     shared = {Path.home().resolve(), Path(tempfile.gettempdir()).resolve(), Path(source.anchor)}
     for folder in folders:
         if folder not in shared and any((folder / name).is_file() for name in _PROJECT_FILES):
@@ -187,7 +187,7 @@ def _list_repository(listing: Listing, prefix: str) -> None:
 def _list_inner_repository(listing: Listing, prefix: str) -> None:
     if prefix in listing.repositories or not listing.rules.includes(prefix):
         return
-    # It is left out wherever a new source file in it would be.
+    # An inner repository is left out if an untracked source file at its root would be.
     if reason := listing.rules.skip_reason(f"{prefix}__init__.py", tracked=False):
         listing.skip(*reason)
     elif (listing.rules.root / prefix / ".git").exists():

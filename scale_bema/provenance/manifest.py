@@ -39,7 +39,7 @@ _RANK_VARIABLES = (
 
 @dataclass(frozen=True)
 class Launch:
-    """What can differ between two launches of the same code, without secrets."""
+    """What can differ between two launches of the same code. Secrets in it are redacted."""
 
     time: str
     host: str
@@ -73,7 +73,7 @@ class Secret:
 
 @dataclass(frozen=True)
 class Manifest:
-    """Its fields are stored in this order. `skipped` has the reason for each path."""
+    """The fields are stored in this order. `skipped` says why each path was left out."""
 
     digest: str
     source: dict[str, str]
@@ -94,7 +94,7 @@ class Manifest:
 
     @property
     def altered(self) -> list[str]:
-        """The files that were redacted, or left out as secret. A job would not read the same."""
+        """The files that were redacted or left out as secret, which a job may miss in the copy."""
         return sorted([*self.redacted, *(p for p, why in self.skipped.items() if why == SECRET)])
 
     def to_json(self) -> dict[str, Any]:

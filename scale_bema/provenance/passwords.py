@@ -57,11 +57,11 @@ _COMMANDS = {
     rf"""login [^\n;&|]{{0,120}}?(?<= )-p ["']?{_ARGUMENT}""": "password of login",
     rf"""mysql\w{{0,8}} [^\n;&|]{{0,120}}?(?<= )-p["']?{_ARGUMENT}""": "password of mysql",
     rf"""sshpass -p ?["']?{_ARGUMENT}""": "password of sshpass",
-    r"(?P<value>akia(?<![\w+/]akia)[a-z\d]{16})\b": "AWS key",  # Kingfisher wants its secret too.
+    r"(?P<value>akia(?<![\w+/]akia)[a-z\d]{16})\b": "AWS key",  # Kingfisher needs its secret too.
 }
 
 NO_VALUE = re.compile(r"(?i)|true|false|yes|no|null|none|~|<.*>|\[.*\]|\$\{.*\}|\$[A-Z_]+")
-# A variable, a template or a path says where the secret is kept, and the code needs that.
+# A variable, a template or a path only points to the secret, and the code needs it in order to run.
 _REFERENCE = re.compile(
     r"^[$<{%!*&?@]\W*[A-Za-z_]*\d?([ ./:|)}>-]|\W*$)"  # $NAME, <name>, !env NAME, ???
     r"|^--[a-z]"  # The next flag
@@ -70,7 +70,7 @@ _REFERENCE = re.compile(
     r"|^(\$\w+|[A-Z]+\d?(_[A-Z]*\d?)+"  # $k8s_db, OPENAI_API_KEY
     r"|[\w/.-]+\.[a-z]{2,5}|[a-z_]+(\.[a-z_]+)+)$"  # A file's name, args.hub_token
 )
-# What an example puts where the secret goes.
+# Dummy values, as examples and docs have in place of a secret.
 _DUMMY = re.compile(
     r"(?ai)your|here|example|dummy|fake|placeholder|change.?me|replace|redacted|todo|xxx|\*\*\*|\.\.\."
     r"|^(\W*|[a-z_ -]*(pass(word|wd|phrase)?|pwd?|secret|key|token)([_ ][a-z_ ]+)?\W?"
@@ -79,7 +79,7 @@ _DUMMY = re.compile(
 
 
 def find_passwords(data: bytes, *, in_code: bool) -> Iterator[tuple[int, int, str]]:
-    """The start, end and rule of each. A bare word is a variable in code, and a value elsewhere."""
+    """Each password's start, end and rule. If `in_code`, an unquoted word is a variable."""
     # Latin-1 keeps each byte's offset, whatever the file's encoding.
     text, lower = data.decode("latin-1"), data.lower().decode("latin-1")
     for pattern, rule in _COMMANDS.items():

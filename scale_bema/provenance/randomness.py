@@ -1,4 +1,4 @@
-"""Finds long random values. Each is a secret, unless what stands beside it shows a hash or an id.
+"""Finds long random values. Each counts as a secret, unless its context shows a hash or an id.
 
 Entropy cannot tell a key from a name, since a long tensor name has as much. So each pair of
 neighbouring characters gets a score: roughly the bits by which it is likelier in random text than
@@ -17,13 +17,11 @@ _SHORTEST_KEY, _LONGEST_KEY = 16, 4096
 _SUSPICIOUS, _LIKELY, _CERTAIN = 20, 26, 34  # Thresholds of a stretch's score.
 _REACH = 400  # How far from a value its name is looked for. The limit keeps the time linear.
 
-# What is random
-
 _SEPARATORS = "_-./~%"
 _IN_VALUE = string.ascii_letters + string.digits + "+" + _SEPARATORS
 
-# The letters that follow a letter in the words of PyTorch's and Transformers' code: more often
-# than by chance, and then those down to a fifth as often. All other pairs are rare.
+# For each letter, the letters that follow it in PyTorch's and Transformers' code: first those that
+# do so more often than by chance, then those down to a fifth as often. All other pairs are rare.
 _FOLLOWERS = {
     "a": ("bcdgilmnprstu", "fkvwxy"),
     "b": ("aeilou", "crsy"),
@@ -58,21 +56,20 @@ _PUNCTUATED = (
     rb"""(?=[\w()=+-]*+[!@#$%^&*])(?:[A-Z_]{3,}=|--[\w-]+=)?+"""
     rb"""([\w()=+!@#$%^&*-]{16,200}+)(?![^\s"'`\\])"""
 )
-# What would pass for random.
+# Terms that are no secrets, but would get a high score.
 _JARGON = re.compile(
     r"(?<![A-Za-z\d])(0x)?([\da-f]{7,}+|[\dA-F]{7,}+)[ULul]*(?![A-Za-z\d])"  # A hash or a constant
     r"|^[a-z]+20[0-3]\d[a-z]+$"  # A citation's key
     r"|^[AC-IK-NP-TVWY]{20,}$"  # A protein
     r"|(?i:([cdeptv]p\d\d?){2,}|e\dm\d(fnu?z?)?|[acgt]{12,})"  # A parallel layout, an FP8 type, DNA
 )
-# What stays of a word around its random part: a flag, a URL's host and folders, a file's suffix.
+# The parts of a word that are not redacted: a flag, a URL's host and folders, a file's suffix.
 _PLAIN_START = re.compile(
     r"(?:-p|[-+])?(?://|[~.]*/(?=[a-z]{2}))?(?:(?:[a-z_-]{2,20}\d{0,2}|v\d|d|[A-Z]?\d{4,})[./])*+"
 )
 _PLAIN_END = re.compile(r"(?:[./][a-z_-]{2,15})*[./]?$")
 
-# What is random, and yet no secret
-
+# The patterns from here on recognise values that are random, and yet not secret.
 _PUBLIC_DATA = [
     # A notebook's picture, and a data URL.
     re.compile(rb"""image/[a-z]++\\?"\s*+:\s*+\[?(?:\s*+"(?:[\w+/=]|\\n)*+",?(?!:))++"""),
@@ -86,9 +83,9 @@ _FILE_PATH = re.compile(r"(?:[~.]*/[a-z_.-]{2,}|[a-z_-]{4,}|(?:s3|gs|hf|file):/)
 _URL = re.compile(r"(?i)(http|ws)s?://|url|\bapi\b|\.com/|/v\d/")
 _REPOSITORY = re.compile(r"git|hugging|/(blob|tree|commits?|raw|resolve)/")
 _FILE_NAME = re.compile(r"[\w/+.-]*\.[a-z][a-z\d]{1,10}(?![\w./@-])")
-# A git command, a patch's header, `action@…`, `package.tgz#…`, and a hash's version, as in "1-…".
+# Before a hash: a git command, a patch's header, `action@`, `package.tgz#`, or a version, `"1-`.
 _BEFORE_HASH = re.compile(r'(\bgit [^;&|:#]*|^index (\w+\.\.)?|\w[@#]|"\d-)$')
-# A file's own name, the output of `sha256sum`, and the key of a record.
+# After a hash: the rest of a file's name, the path that `sha256sum` prints, or a JSON key's `": {`.
 _AFTER_HASH = re.compile(rf'{_FILE_NAME.pattern}| [ *][\w-]*[./][\w./-]+\r?(\n|$)|": \{{')
 # These three are matched against `words_of(name)`. The first overrules the others.
 _SECRET_NAME = re.compile(
@@ -112,7 +109,7 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 def find_random_values(data: bytes, *, in_code: bool) -> Iterator[tuple[int, int]]:
     """The start and the end of each value that counts as a secret."""
-    # What is dealt with gets overwritten in place, so that all offsets stay.
+    # Text that needs no further scan is overwritten, not removed, so that all offsets stay valid.
     for pattern in (*_PUBLIC_DATA, _ESCAPE):
         data = pattern.sub(lambda match: b";" * len(match[0]), data)
     text, without_hex = data.decode("latin-1"), bytearray(data)
@@ -174,7 +171,7 @@ def _random_words(data: bytes, text: str) -> Iterator[tuple[int, int]]:
 
 
 def _punctuated_words(data: bytes, *, in_code: bool) -> Iterator[tuple[int, int]]:
-    """A generated password is random without its symbols. In code, a bare one is a formula."""
+    """Generated passwords, scored without their symbols. In code, unquoted ones are formulas."""
     opening = rb"[\"'`]" if in_code else rb"[\"'`\s]"
     for word in re.finditer(opening + _PUNCTUATED, b" " + data):
         if _looks_random(re.sub(r"[\W_]", "", word[1].decode())):
@@ -238,7 +235,7 @@ class _Context:
         self.text = text
 
     def shows_hash_or_id(self, start: int, end: int, *, is_hex: bool) -> bool:
-        """The nearest evidence decides: a path, the value's name, its section's, then its form."""
+        """The first evidence decides, in the order: path, value's name, section's name, form."""
         above, _, before = self.text[max(start - _REACH, 0) : start].rpartition("\n")
         if not before.strip("\t \"'-") and (flag := _FLAG_AT_END.search(above[-80:])):
             before = flag[0] + before.replace("-", " ")  # Its flag is on the line above.
@@ -294,7 +291,7 @@ class _Context:
 
 
 def _is_in_path(prefix: str, after: str, is_hex: bool) -> bool:
-    """A file's path names things. A URL may as well hold a key, so it has to show more."""
+    """Whether the value is a harmless part of a path. URLs may hold keys, so fewer of them pass."""
     if after.startswith("@") or re.search(r"hook|/bot|\?|(key|token)/$", prefix):
         return False
     if _FILE_PATH.match(prefix) or prefix.endswith(("/d/", "/drive/", "/folders/")):
@@ -306,7 +303,7 @@ def _is_in_path(prefix: str, after: str, is_hex: bool) -> bool:
 
 
 def _last_name(before: str) -> tuple[str, str]:
-    """The name that a value after `before` is given to, and what stands between the two."""
+    """The name to which a value after `before` is assigned, and the text between the two."""
     for name in reversed(list(re.finditer(r"-*+[A-Za-z][\w.-]*", before))):
         if not _FILLER.fullmatch(name[0]):
             return name[0], before[name.end() :]

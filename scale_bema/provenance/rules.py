@@ -33,12 +33,12 @@ _CONFIG = re.compile(
     r"(?i).*\.(ya?ml|json|json5|jsonnet|hjson|toml|ini|cfg|conf|gin|properties|xml)"
     r"|\.env\.(example|sample|template)"
 )
-# Scripts also source such files for plain settings, so a tracked one is judged by its contents.
+# Env files may hold only plain settings, so a tracked one is judged by its contents.
 _ENV = re.compile(
     r"(?i)(?P<private>\.env(rc)?|\.env[._-](?!example$|sample$|template$).*|\.deepspeed_env"
     r"|\.?(.*[._-])?(secrets?|credentials?|api[_-]?keys?)\.(sh|env))|.*\.env"
 )
-# Their contents look random by nature.
+# Media and vocabularies look random by nature, so they are not scanned for random values.
 _DATA = re.compile(
     r"(?i).*\.(png|jpe?g|gif|webp|ico|svg|pdf|ttf|otf|woff2?|wav|mp[34]|tiktoken|model|spm)"
     r"|(.*[._-])?(vocab\.(json|txt|bpe)|merges\.txt|(tokenizer|tekken)\.json|ignore-revs)"
@@ -103,7 +103,7 @@ def is_code(path: str) -> bool:
 
 
 def is_private_env(path: str) -> bool:
-    """Whether this is `.env` or its like, which by custom holds one person's secrets."""
+    """Whether this is `.env` or a similar file, which usually holds one person's secrets."""
     env = _ENV.fullmatch(path.rpartition("/")[2])
     return bool(env and env["private"])
 
@@ -130,7 +130,7 @@ def is_snapshot(folder: Path) -> bool:
 class PathFilter:
     """Decides which paths under `root` are left out of a snapshot, and why.
 
-    It is asked about every file, so it works on strings, which are far cheaper than `Path`s.
+    It runs for every file, so it works on strings, which are far cheaper than `Path`s.
     """
 
     def __init__(self, root: Path, include: Sequence[str] = (), exclude: Sequence[Path] = ()):
@@ -139,12 +139,12 @@ class PathFilter:
         excluded = (Path(path).expanduser().resolve() for path in exclude)
         # An output folder that holds the whole project, such as ".", excludes nothing.
         self._exclude = {p.relative_to(root).as_posix() for p in excluded if root in p.parents}
-        # Asked for every file below a folder, and each answer takes calls to the file system.
+        # Cached, since these query the file system and are called for every file below a folder.
         self._skipped_folder = cache(self._find_skipped_folder)
         self._output_folder = cache(self._find_output_folder)
 
     def includes(self, path: str) -> bool:
-        """Whether `path` is inside an included path, or on the way to one."""
+        """Whether `path` is inside an included path, or is a folder above one."""
         if not self._include or "./" in self._include:
             return True
         path = path.removesuffix("/") + "/"
@@ -154,7 +154,7 @@ class PathFilter:
         """What to skip (`path`, or a whole folder above it) and why. None keeps the file."""
         folder, _, name = path.rpartition("/")
         if skipped := self._skipped_folder(folder):
-            # A tracked file is named on its own, since the user may expect it in the copy.
+            # A tracked file is listed by its own path, since the user may expect it in the copy.
             return (path, skipped[1]) if tracked else skipped
         if path in self._exclude:
             return path, "output"
@@ -183,7 +183,7 @@ class PathFilter:
         return None
 
     def _find_skipped_folder(self, folder: str) -> tuple[str, str] | None:
-        """The outermost skipped folder on the way to `folder`, and its reason."""
+        """The outermost skipped folder at or above `folder`, and why it is skipped."""
         if not folder:
             return None
         if outer := self._skipped_folder(folder.rpartition("/")[0]):
@@ -192,7 +192,7 @@ class PathFilter:
         return (f"{folder}/", reason) if reason else None
 
     def _find_output_folder(self, folder: str) -> str | None:
-        """The outermost folder on the way to `folder` that holds a run's outputs."""
+        """The outermost folder at or above `folder` that holds a run's outputs."""
         if not folder:
             return None
         parent, _, name = folder.rpartition("/")

@@ -50,14 +50,14 @@ def redact(obj: Any) -> Any:
 
 
 def find_secrets(data: bytes, syntax: Syntax, *, scanner: bool = True) -> list[Span]:
-    """In order, and without overlaps. `scanner=False` leaves out Kingfisher's rules."""
+    """The secrets' spans, sorted and without overlaps. `scanner=False` skips Kingfisher."""
     theirs = _scan_with_kingfisher(data) if scanner else []
     return _merged(data, theirs + _scan_with_our_rules(data, syntax))
 
 
 def find_secrets_in_all(files: Sequence[tuple[bytes, Syntax]]) -> list[list[Span]]:
     """Like `find_secrets` for each file, but faster for many small ones."""
-    # Ours go first, while Kingfisher's rules may still be loading.
+    # Our rules run first, since Kingfisher's may still be loading.
     ours = _in_batches(files, _scan_with_our_rules)
     theirs = _in_batches(files, lambda data, _: _scan_with_kingfisher(data))
     return [
@@ -67,7 +67,7 @@ def find_secrets_in_all(files: Sequence[tuple[bytes, Syntax]]) -> list[list[Span
 
 
 def replace_secrets(data: bytes, spans: Sequence[Span]) -> bytes:
-    """Every line keeps its number, and JSON stays JSON."""
+    """Replace each span by REDACTED. Line numbers do not change, and valid JSON stays valid."""
     parts, position = [], 0
     for start, end, _ in spans:
         secret, before = data[start:end], data[position:start]
@@ -97,8 +97,8 @@ def _scan_with_kingfisher(data: bytes) -> list[Span]:
     for finding in load_scanner().result().scan(data):
         start, end = finding.location["start_offset"], finding.location["end_offset"]
         rule, value = finding.rule_id.partition(".")[2], data[start:end].decode("latin-1")
-        # An invisible finding, such as an account's name, only supports another one. The one for
-        # curl covers the quotes and the user too, so our own rule is used in its place.
+        # An invisible finding, such as an account's name, is only evidence for another finding.
+        # Kingfisher's curl rule covers the quotes and the user too, so ours is used in its place.
         if not finding.visible or rule == "curl-auth-user":
             continue
         if rule == PRIVATE_KEY:
@@ -125,7 +125,7 @@ def _scan_with_our_rules(data: bytes, syntax: Syntax) -> list[Span]:
 def _in_batches(
     files: Sequence[tuple[bytes, Syntax]], find: Callable[[bytes, Syntax], list[Span]]
 ) -> dict[int, list[Span]]:
-    """The spans by file index. Small files are scanned together, and singly only after a hit.
+    """The spans by file index. Small files are scanned in batches, and singly after a hit.
 
     For a small file, the call costs more than the scan itself.
     """
@@ -137,7 +137,7 @@ def _in_batches(
     for syntax, indices in small.items():
         for start in range(0, len(indices), _FILES_PER_BATCH):
             batch = indices[start : start + _FILES_PER_BATCH]
-            # The `#-` keeps the end of one file from saying anything about the start of the next.
+            # The `#-` line keeps a name at one file's end from applying to the next file's start.
             if find(b"\n#-\n".join(files[index][0] for index in batch), syntax):
                 single += batch
     return {index: find(*files[index]) for index in single}
@@ -171,14 +171,14 @@ def _redact(obj: Any, section: str, name: str, secret: bool, depth: int) -> Any:
         redacted = {}
         for key, value in {str(key): value for key, value in obj.items()}.items():
             shown = _redact_string(key, "", name) if has_random_part(key) else key
-            hidden = secret or _hides_any_value(key, name)
+            hidden = secret or _is_secret_setting(key, name)
             redacted[shown] = _redact(value, name, key, hidden, depth + 1)
         return redacted
     if isinstance(obj, set | frozenset):
         obj = sorted(obj, key=str)
     if isinstance(obj, Sequence) and not isinstance(obj, str | bytes):
         return [
-            _redact(item, section, flag or name, secret or _hides_any_value(flag), depth + 1)
+            _redact(item, section, flag or name, secret or _is_secret_setting(flag), depth + 1)
             for flag, item in _with_flags(obj)
         ]
     if type(obj) is int and is_password_name(name):
@@ -192,7 +192,7 @@ def _redact(obj: Any, section: str, name: str, secret: bool, depth: int) -> Any:
 
 def _redact_string(text: str, section: str, name: str) -> str:
     option = re.fullmatch(r"(?s)([\w.+-]+)=(.*)", text)
-    if option and _hides_any_value(option[1]) and not NO_VALUE.fullmatch(option[2]):
+    if option and _is_secret_setting(option[1]) and not NO_VALUE.fullmatch(option[2]):
         return f"{option[1]}={REDACTED}"
     # The rules for files need the names around a value, so it is scanned as a line of YAML.
     label = f"{section}:\n {name}: ".encode(errors="replace")
@@ -217,8 +217,8 @@ def _with_flags(items: Sequence[Any]) -> Iterator[tuple[str, Any]]:
             flag = ""
 
 
-def _hides_any_value(name: str, section: str = "") -> bool:
-    """Stricter than the rule for files, since a recorded config does not have to run."""
+def _is_secret_setting(name: str, section: str = "") -> bool:
+    """Whether a setting is secret by name alone. Stricter than for files, which must still run."""
     if name.lstrip("-").lower() in ("token", "secrets"):
         return True
     return bool(name) and is_secret_name(f"{section}.{name}")

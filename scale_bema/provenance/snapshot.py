@@ -81,7 +81,7 @@ def create_snapshot(
 ) -> Snapshot:
     """Like `take_snapshot`, but works on any rank and raises on failure.
 
-    With `reuse`, `label` is the whole name, and a snapshot of that name is never taken again.
+    With `reuse`, `label` is the whole name, and an existing snapshot of that name is used as it is.
     With `unaltered`, it also raises if a file has to be changed or left out for a secret.
     """
     if label is not None and not re.fullmatch(r"\w[\w.+=@,-]{0,99}", label):
@@ -95,7 +95,7 @@ def create_snapshot(
     load_scanner()  # It loads while the files are listed.
     listing = list_project(project, PathFilter(project.root, config.include, [*exclude, folder]))
     named = folder / label if label and reuse else None
-    # To compare like with like, allow what the snapshot that is reused has allowed.
+    # Allow the same files as the reused snapshot did, or they would show up as changed.
     reused = read_manifest(named) if named and (named / MANIFEST).is_file() else None
     listing.allow(reused.allowed if reused else config.allow)
     parent = read_manifest(project.root) if project.kind == "snapshot" else None
@@ -106,15 +106,15 @@ def create_snapshot(
     if not files:
         among = f" under {first_few(config.include)}" if config.include else ""
         raise InputError(f"{project.root} has no source or config file{among}.")
-    # A path that the user named is more likely mistyped or ignored than meant to be absent.
-    own = Path(source).expanduser().resolve().relative_to(project.root).as_posix()
-    if absent := _missing([*(config.include or [own]), *config.allow], among=files):
+    # If a path that the user named is not in the snapshot, it is probably mistyped or ignored.
+    entry_point = Path(source).expanduser().resolve().relative_to(project.root).as_posix()
+    if absent := _missing([*(config.include or [entry_point]), *config.allow], among=files):
         logger.warning("The snapshot holds nothing of: %s", first_few(absent))
 
     entries = {path: file.entry() for path, file in files.items()}
     redacted = {path for path, file in files.items() if file.original}
     if parent:
-        # These files come from a snapshot, so what that one altered is altered here too.
+        # The files come from a snapshot, so its redactions and omissions apply to this one too.
         redacted |= files.keys() & parent.redacted
         listing.secrets += [secret for secret in parent.secrets if secret.path in redacted]
         for left_out in set(parent.altered) - {*parent.redacted, *files}:
@@ -136,11 +136,11 @@ def create_snapshot(
         allowed=sorted(listing.allowed & files.keys()),
     )
 
-    if unaltered and not reused:  # Before the name is taken, so that the remedy works.
+    if unaltered and not reused:  # Before writing, so that a retry can use the same name.
         _refuse_if_altered(manifest, stored_in=project.root if parent else None)
     if named:
         snapshot = write_named_snapshot(named, files | diffs, manifest)
-        if unaltered:  # What is stored may be older, or another job's.
+        if unaltered:  # The stored snapshot may be older, or another job's.
             _refuse_if_altered(snapshot.record, stored_in=named)
         _warn_if_outdated(snapshot, manifest, config.allow if reused else [])
     else:
@@ -153,20 +153,20 @@ def create_snapshot(
 
 
 def _main_script() -> Path:
-    """A notebook or `python -c` has none: its code is where it was started."""
+    """The main script, or the current folder for a notebook or `python -c`."""
     script = getattr(sys.modules["__main__"], "__file__", None)
     return Path(script) if script and Path(script).exists() else Path.cwd()
 
 
 def _digest(entries: Mapping[str, Any], git: GitState | None, diffs: Mapping[str, File]) -> str:
-    """Covers the files and their place in history, but no names of branches, hosts or folders."""
+    """A hash of the files, commits and diffs, but not of the names of branch, host or folder."""
     commits = (git.commit, git.merge_base, git.submodules) if git else (None, None, None)
     content = [entries, commits, {name: file.entry() for name, file in diffs.items()}]
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def _has_other_code(snapshot: Path, files: Mapping[str, File]) -> bool:
-    """A module dropped into a frozen copy changes what runs from it."""
+    """Whether someone has added code to the snapshot, which may change what runs from it."""
     try:
         listing = list_project(Project("snapshot", snapshot), PathFilter(snapshot))
     except InputError:
@@ -175,7 +175,7 @@ def _has_other_code(snapshot: Path, files: Mapping[str, File]) -> bool:
 
 
 def _missing(paths: Sequence[str], among: Collection[str]) -> list[str]:
-    """Those of the files and folders in `paths` of which nothing is `among` these files."""
+    """The `paths` that are neither one of the files in `among` nor a folder above one."""
     present = with_parent_folders(among)
     return [path for path in paths if str(Path(path)) not in present]
 
@@ -214,7 +214,7 @@ def _refuse_if_altered(manifest: Manifest, stored_in: Path | None) -> None:
 
 
 def _warn_of_omissions(manifest: Manifest) -> None:
-    """Name what was redacted or left out. It reads only the manifest, so each reuse says it too."""
+    """Warn of what was redacted or left out. This needs only the manifest, so reuse warns too."""
     found, skipped = defaultdict(list), defaultdict(list)
     for secret in manifest.secrets:
         found[secret.path].append(f"{secret.path}:{secret.line} ({secret.rule})")

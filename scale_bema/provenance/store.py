@@ -1,4 +1,4 @@
-"""Snapshots on disk: complete or absent, and checked before they are reused."""
+"""Writes snapshots to disk atomically, and checks an existing one before it is reused."""
 
 import hashlib
 import itertools
@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A frozen copy of the code, as one launch took or found it."""
+    """A frozen copy of the code, which this launch has taken or reused."""
 
     path: Path
     record: Manifest = field(repr=False, compare=False)
@@ -56,7 +56,7 @@ class File:
     executable: bool = False
     link: bool = False
     original: bytes | None = field(default=None, repr=False)
-    """The project's bytes, where secrets were taken out of `data`."""
+    """The bytes before redaction, if `data` was redacted."""
 
     def entry(self) -> FileEntry:
         if self.link:
@@ -86,7 +86,7 @@ def write_snapshot(
             _record_launch(path, manifest.launch)
             _write_json(path / MANIFEST, manifest.to_json())
             break
-        # It stays where it is: a job may be running from it, or someone's edits may be in it.
+        # The changed copy is kept: a job may be running from it, or it may hold someone's edits.
         logger.warning("The snapshot %s was changed after it was taken, and is not reused.", path)
     return Snapshot(path, manifest)
 
@@ -106,7 +106,7 @@ def write_named_snapshot(path: Path, files: Mapping[str, File], manifest: Manife
 
 
 def _create(path: Path, files: Mapping[str, File], manifest: Manifest) -> bool:
-    """Write it aside and rename it. False if another process has just taken that name."""
+    """Write to a staging folder, then rename it. False if another process took the name first."""
     path.parent.mkdir(parents=True, exist_ok=True)
     staging = path.with_name(STAGING_PREFIX + uuid.uuid4().hex)
     try:
@@ -140,7 +140,7 @@ def _is_same(path: str, entry: FileEntry) -> bool:
         mode = os.lstat(path).st_mode
         if stat.S_ISLNK(mode):
             return File(os.fsencode(Path(path).readlink()), link=True).entry() == entry
-        # Some file systems call every file executable.
+        # Some file systems mark every file executable, so only a lost bit counts as a change.
         executable = bool(entry.get("executable") and mode & stat.S_IXUSR)
         return stat.S_ISREG(mode) and File(read_file(path), executable).entry() == entry
     except OSError:
@@ -148,7 +148,7 @@ def _is_same(path: str, entry: FileEntry) -> bool:
 
 
 def _record_launch(snapshot: Path, launch: Launch) -> None:
-    """Each launch gets a file of its own, so none needs a lock."""
+    """Each launch writes a file of its own, so no lock is needed."""
     stamp = re.sub(r"[^\dT]", "", launch.time[:26])
     path = snapshot / RECORDS / "launches" / f"{stamp}-{uuid.uuid4().hex[:6]}.json"
     _write_json(path, {"version": _LAUNCH_VERSION, **asdict(launch)})

@@ -28,7 +28,7 @@ _NOT_SET = "(not set)"
 class Table:
     title: str
     runs: list[str]
-    """The runs that record such values."""
+    """The names of the runs that recorded any values for this table."""
     rows: dict[str, list[str]]
     """Each run's value, for the keys at which they differ."""
     hidden: list[str]
@@ -61,9 +61,9 @@ class FileChange(NamedTuple):
 
 class CodeChanges(NamedTuple):
     paths: dict[str, list[str]]
-    """All that differ, by kind of change."""
+    """All paths that differ, by kind of change."""
     files: list[FileChange]
-    """The first `_MAX_FILES` of them."""
+    """The diffs of the first `_MAX_FILES` of those paths."""
     hidden: list[str]
     """Files that both snapshots redacted or left out as secret. They may differ there."""
 
@@ -82,7 +82,7 @@ class Differences:
     settings: Table
     versions: Table
     code: list[tuple[str, str, CodeChanges]]
-    """From which run to which, and what changed."""
+    """For each comparison: the base run's name, the other run's name, and the changes."""
 
     def lines(self) -> list[str]:
         code = [f"Code from {old} to {new}: {each.summary()}." for old, new, each in self.code]
@@ -95,7 +95,7 @@ def compare(folders: Mapping[str, Path]) -> Differences:
     snapshots = {name: origin.snapshot for name, origin in origins.items() if origin.snapshot}
     code, names = [], [*snapshots]
     for name in names[1:]:
-        # Against the first run, unless that would repeat the diffs of an earlier one.
+        # Compare with an earlier run that has the same files, or else with the first run.
         twin = next(n for n in names if snapshots[n].record.files == snapshots[name].record.files)
         base = names[0] if twin == name else twin
         code.append((base, name, compare_code(snapshots[base], snapshots[name])))
@@ -142,7 +142,7 @@ def _table(title: str, by_run: Mapping[str, Mapping[str, Any]]) -> Table:
             rows[key] = row
         elif REDACTED in key or REDACTED in row[0]:
             hidden.append(shortened(key, 60))
-    # Keys that some runs merely lack come last: they mostly tell of another release or program.
+    # Keys that some runs merely lack come last: that usually just means another release or program.
     in_order = sorted(rows, key=lambda key: len(set(rows[key]) - {_NOT_SET}) < 2)
     return Table(title, [*by_run], {key: rows[key] for key in in_order}, hidden)
 
@@ -162,7 +162,7 @@ class _NotShown(Exception):
 
 
 def _masked(lines: list[str], other: list[str]) -> list[str]:
-    """Hide what stands where the `other` version has a secret, even if no rule finds it here."""
+    """Redact each changed line that starts like a redacted one in `other`: it may be secret too."""
     starts = {line.partition(REDACTED)[0] for line in other if REDACTED in line}
     starts, common, masked = {start for start in starts if start.strip()}, set(other), []
     for line in lines:

@@ -15,7 +15,7 @@ from scale_bema.text import against
 
 @dataclass(frozen=True)
 class EarlierVerdict(Verdict):
-    """It has no `test`, whose size those releases did not record. Its `folder` may be empty."""
+    """`test` is unset, as those releases stored no test size. `folder` is "" if it is unknown."""
 
     evidence: str = ""
 
@@ -91,7 +91,8 @@ def earlier_verdict(
         )
         if tuning.unseen:
             scores, examples = tuning.unseen, f"{examples} that took no part in tuning"
-    elif power.get("step") in steps and "checkpoints" not in power:  # Not `scale-bema average`'s.
+    # A power/ whose record lists "checkpoints" was written by `scale-bema average`, not by the run.
+    elif power.get("step") in steps and "checkpoints" not in power:
         kind, verdict = "power", EarlierVerdict(power["step"], str(_Trial("power")), POWER_MODEL)
     else:
         verdict = EarlierVerdict(step, str(_Trial(kind)), BEMA_MODEL)
@@ -113,7 +114,7 @@ def earlier_verdict(
 
 
 def _current_tuning(run: Path, steps: set[int], logged_step: int) -> _Tuning | None:
-    """None unless both `tuned/` and its record are there, and of the run's end."""
+    """`tuning.json`, if both it and `tuned/` exist and were written at the run's end."""
     if read_record(run / TUNED_MODEL).get("step") not in steps or not (run / TUNING).exists():
         return None
     tuning = validated(_Tuning, read_stored(run / TUNING), str(run / TUNING))

@@ -19,7 +19,7 @@ from scale_bema.provenance.manifest import MANIFEST, RECORDS, read_manifest
 from scale_bema.report.records import read_stored
 
 _MAX_SETTINGS = 20_000
-"""Values in one run's settings. A few lines of YAML aliases can stand for billions."""
+"""The most values in one run's settings. A few lines of YAML aliases can expand to billions."""
 
 _OUTPUT_FOLDER_SETTINGS = ("output_dir", "--output_dir", "--save")
 
@@ -37,7 +37,7 @@ class Origin:
 def read_origin(folder: Path) -> Origin:
     notes = []
     attempts = read_attempts(folder) if recorded_attempts(folder) else []
-    # An attempt without steps only evaluated, or was undone.
+    # An attempt without steps ran only an evaluation, or was rolled back.
     attempts = [attempt for attempt in attempts if attempt.steps] or attempts
     last = attempts[-1] if attempts else None
     try:
@@ -73,7 +73,7 @@ def _snapshot(folder: Path, attempt: Attempt | None) -> Snapshot:
 
 
 def _launch(snapshot: Snapshot | None, attempt: Attempt | None) -> dict[str, Any]:
-    """Runs may share a snapshot, whose manifest then has the launch of only one of them."""
+    """The record of this attempt's launch. A shared snapshot's manifest may have another run's."""
     if snapshot is None:
         return {}
     launch = vars(snapshot.record.launch)
@@ -86,7 +86,7 @@ def _launch(snapshot: Snapshot | None, attempt: Attempt | None) -> dict[str, Any
 
 
 def _settings(folder: Path, launch: dict[str, Any], attempt: Attempt | None) -> dict[str, Any]:
-    """From the first source that has any."""
+    """The run's settings, from the first of four sources that has any."""
     sources = (
         read_stored(folder / file_names.CONFIG),
         launch.get("config"),

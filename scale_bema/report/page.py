@@ -19,7 +19,7 @@ from scale_bema.report.summary import Run
 from scale_bema.text import printable, shortened, shortened_apart
 
 _MAKER = "scale-bema report"
-"""Written near the start of both files. Only files that have it are replaced."""
+"""Written near the start of both files. An existing file is replaced only if it has this text."""
 
 _MAX_EVALUATIONS = 6  # Columns in a run's table.
 _MAX_ROWS = 300  # Settings or versions that differ.
@@ -104,7 +104,7 @@ def _score(score: float | None) -> str:
 
 
 def _table(log: Log) -> tuple[list[int], list[Weights]]:
-    """The steps of the last evaluations, and the weights in them."""
+    """The columns and rows of a run's table: the last evaluated steps, and the weights."""
     steps = [*log.held_out][-_MAX_EVALUATIONS:]
     rows = dict.fromkeys(weights for step in steps for weights in log.held_out[step])
     return steps, sorted(rows, key=lambda weights: weights != LIVE)

@@ -66,7 +66,7 @@ def plot_images(runs: Sequence[Run]) -> dict[str, Image.Image]:
         with _our_style():
             figure = Figure((width, height), _DPI, layout="constrained")
             draw(axes := figure.add_subplot(), runs)
-            if title := axes.get_title():  # Without data, it gets none.
+            if title := axes.get_title():  # A plot without data gets no title.
                 images[title] = _image(figure)
     return images
 
@@ -92,57 +92,57 @@ def verdict_image(run: Run) -> Image.Image:
 
 def draw_training_loss(axes: Axes, runs: Sequence[Run]) -> None:
     """Means over groups of steps. A single run also gets each group's range, which shows spikes."""
-    alone = len(runs) == 1
+    one_run = len(runs) == 1
     shown, widest = [], 1
     for number, run in enumerate(runs):
         if not run.steps:
             continue
         steps, losses = np.asarray(run.steps), np.asarray(run.losses)
-        width = math.ceil(len(steps) / (_POINTS_OF_ONE_RUN if alone else _POINTS_OF_SEVERAL_RUNS))
+        width = math.ceil(len(steps) / (_POINTS_OF_ONE_RUN if one_run else _POINTS_OF_SEVERAL_RUNS))
         starts = np.arange(0, len(steps), width)
         sizes = np.diff([*starts, len(steps)])
         finite = np.add.reduceat(~np.isnan(losses), starts, dtype=int)
         middles = np.add.reduceat(steps, starts) / sizes
         means = np.add.reduceat(np.nan_to_num(losses), starts) / np.where(finite, finite, np.nan)
 
-        if alone:
+        if one_run:
             colour, label = _WEIGHTS_COLOURS["live"], None
         else:
             colour, label = RUN_COLOURS[number], _run_label(number, runs)
-        if alone and width > 1:
+        if one_run and width > 1:
             label = f"mean and range of {width:,} steps"
             low, high = np.fmin.reduceat(losses, starts), np.fmax.reduceat(losses, starts)
             # A spike is too narrow to have an area, so the band needs an edge.
             axes.fill_between(middles, low, high, color=_FAINT, linewidth=0.8)
-        marker = "." if len(means) < (50 if alone else 20) else ""
+        marker = "." if len(means) < (50 if one_run else 20) else ""
         axes.plot(middles, means, color=colour, linewidth=1.2, marker=marker, label=label)
-        _mark_not_finite(axes, middles[finite < sizes], _ALARM if alone else colour)
-        shown.append(losses if alone else means)
+        _mark_not_finite(axes, middles[finite < sizes], _ALARM if one_run else colour)
+        shown.append(losses if one_run else means)
         widest = max(widest, width)
-    in_means = f", in means of up to {widest:,} steps" if widest > 1 and not alone else ""
+    in_means = f", in means of up to {widest:,} steps" if widest > 1 and not one_run else ""
     if shown:
-        _finish(axes, f"Training loss{in_means}", np.concatenate(shown), runs)
+        _decorate(axes, f"Training loss{in_means}", np.concatenate(shown), runs)
 
 
 def draw_held_out_loss(axes: Axes, runs: Sequence[Run]) -> None:
     """All weights of a single run, or the live weights and the main average of several."""
-    alone = len(runs) == 1
-    if alone and len(runs[0].held_out) == 1:
+    one_run = len(runs) == 1
+    if one_run and len(runs[0].held_out) == 1:
         _draw_ranking(axes, *next(iter(runs[0].held_out.items())))
         return
     shown: list[float] = []
     for number, run in enumerate(runs):
         curves = run.held_out_curves
-        styles = _styles_by_weights(curves) if alone else _styles_of_run(run, RUN_COLOURS[number])
+        styles = _styles_by_weights(curves) if one_run else _styles_of_run(run, RUN_COLOURS[number])
         for weights, curve in curves.items():
             if weights in styles:
-                marker = "o" if len(curve) < (50 if alone else 20) else ""
+                marker = "o" if len(curve) < (50 if one_run else 20) else ""
                 style: dict[str, Any] = {"marker": marker, "markersize": 3.5} | styles[weights]
                 axes.plot([*curve], [*curve.values()], **style)
                 failed = [step for step, loss in curve.items() if math.isnan(loss)]
-                _mark_not_finite(axes, failed, _ALARM if alone else RUN_COLOURS[number])
+                _mark_not_finite(axes, failed, _ALARM if one_run else RUN_COLOURS[number])
                 shown += curve.values()
-        if curves and not alone:
+        if curves and not one_run:
             axes.plot(
                 [], [], color=RUN_COLOURS[number], linewidth=3, label=_run_label(number, runs)
             )
@@ -151,7 +151,7 @@ def draw_held_out_loss(axes: Axes, runs: Sequence[Run]) -> None:
         if any(line.get_gid() == label for line in axes.lines):
             axes.plot([], [], color=_NEUTRAL, marker="o", markersize=3.5, label=label, **style)
     if shown:
-        _finish(axes, "Held-out loss", np.asarray(shown), runs)
+        _decorate(axes, "Held-out loss", np.asarray(shown), runs)
 
 
 def _styles_by_weights(curves: Mapping[Weights, dict[int, float]]) -> dict[Weights, dict[str, Any]]:
@@ -179,7 +179,7 @@ def _styles_of_run(run: Run, colour: str) -> dict[Weights, dict[str, Any]]:
 
 
 def _draw_ranking(axes: Axes, step: int, losses: dict[Weights, float]) -> None:
-    """For a single evaluation, whose curves of one point each would lie on top of one another."""
+    """Rank the weights of a single evaluation. As curves of one point, they would overlap."""
     ranked = _best_first(losses)
     shown = [w for place, w in enumerate(ranked) if place < _MAX_RANKED or w == LIVE]
     for row, weights in enumerate(shown):
@@ -202,12 +202,12 @@ def _mark_not_finite(axes: Axes, steps: Any, colour: str) -> None:
         axes.plot(steps, [1] * len(steps), "x", color=colour, gid=_NOT_FINITE, **on_edge)
 
 
-def _finish(axes: Axes, title: str, losses: np.ndarray, runs: Sequence[Run]) -> None:
-    """Give a plot of `losses` against the step its resumes, labels, scale and legend."""
-    alone = len(runs) == 1
+def _decorate(axes: Axes, title: str, losses: np.ndarray, runs: Sequence[Run]) -> None:
+    """Add resume lines, labels, a scale and a legend to a plot of `losses` over steps."""
+    one_run = len(runs) == 1
     if any(line.get_gid() == _NOT_FINITE for line in axes.lines):
-        axes.plot([], [], "x", color=_ALARM if alone else _NEUTRAL, label=_NOT_FINITE)
-    if alone and runs[0].resumes:
+        axes.plot([], [], "x", color=_ALARM if one_run else _NEUTRAL, label=_NOT_FINITE)
+    if one_run and runs[0].resumes:
         style: dict[str, Any] = {"colors": _NEUTRAL, "linestyles": ":", "linewidth": 1}
         full_height = axes.get_xaxis_transform()
         axes.vlines(runs[0].resumes, 0, 1, label="resumed", transform=full_height, **style)
@@ -243,7 +243,7 @@ def _best_first(losses: Mapping[Weights, float]) -> list[Weights]:
 
 
 def _run_label(number: int, runs: Sequence[Run]) -> str:
-    """Its number comes first, as in the page's tables: matplotlib hides a label like `_name`."""
+    """The run's number and name. Without the number, matplotlib would hide a label like `_name`."""
     return f"{number + 1}  {shortened_apart([printable(run.name) for run in runs], 32)[number]}"
 
 
@@ -253,7 +253,7 @@ def _short(weights: Weights) -> str:
 
 @contextmanager
 def _our_style() -> Iterator[None]:
-    """Without the user's matplotlibrc, which might hand names to TeX."""
+    """Ignores the user's matplotlibrc, which might pass the runs' names through TeX."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         yield

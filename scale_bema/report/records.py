@@ -86,7 +86,7 @@ class Log:
 
     @property
     def applied_steps(self) -> int:
-        """The last step as an average counts it, which is without the skipped ones."""
+        """The last step as the average counts it: skipped optimizer steps are left out."""
         return self.last_step - len(self.skipped)
 
 
@@ -109,13 +109,13 @@ def read_log(folder: Path) -> Log | None:
             log.last_step = max(log.last_step, int(saved[1]))
     for attempt in attempts:  # Going back to an earlier step abandons the resumes after it.
         log.resumes = [step for step in log.resumes if step < attempt.resume_step]
-        if 0 < attempt.resume_step < log.last_step:  # Otherwise it only evaluated.
+        if 0 < attempt.resume_step < log.last_step:  # Otherwise it added no steps.
             log.resumes.append(attempt.resume_step)
     return log
 
 
 def read_stored(path: Path) -> Any:
-    """JSON or YAML. None if it cannot be read: the report then claims nothing that rests on it."""
+    """A JSON or YAML file, or None if it cannot be read. The report then does without it."""
     try:
         return (json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_bytes())
     except (OSError, ValueError, yaml.YAMLError, RecursionError):

@@ -1,4 +1,4 @@
-"""Whether a run has ended, and if so its verdict. The run chose the weights; nothing here does."""
+"""A run's status and, if it has ended, the verdict that it stored on which weights to ship."""
 
 import math
 import shlex
@@ -23,9 +23,9 @@ class Run(Log):
     name: str
     status: str
     verdict: Verdict | None
-    """None unless it is of the last step."""
+    """None unless the run has a verdict for its last step."""
     lines: list[str]
-    """The verdict in the run's own words, or else how to get one."""
+    """The verdict as the run printed it, or else advice on how to get one."""
 
 
 @dataclass(frozen=True)
@@ -91,10 +91,10 @@ def _current_verdict(folder: Path, log: Log, plan: _Plan | None) -> Verdict | No
     record = read_record(folder / source)
     if plan and not plan.averages:
         verdict = Verdict(log.last_step, "the live weights", MERGED_MODEL if plan.lora else source)
-    elif not record or not _is_of_last_step(folder, record["step"], log, plan):
+    elif not record or not _is_final_export(folder, record["step"], log, plan):
         return None
     elif "verdict" in record:
-        if record["verdict"] is None:  # A launch that went on has withdrawn it.
+        if record["verdict"] is None:  # A later launch resumed the run and set it to null.
             return None
         name = f"The verdict in {folder / source / file_names.EXPORT_RECORD}"
         verdict = validated(Verdict, record["verdict"], name)
@@ -132,22 +132,24 @@ def _advice(folder: Path, log: Log, plan: _Plan | None) -> list[str]:
     return lines
 
 
-def _is_of_last_step(folder: Path, step: int, log: Log, plan: _Plan | None) -> bool:
-    """Whether `bema/`, which is of `step`, was written when the logged run ended.
+def _is_final_export(folder: Path, step: int, log: Log, plan: _Plan | None) -> bool:
+    """Whether `bema/`, which holds the weights of `step`, was written when the logged run ended.
 
     A lower step can be right: the best one under `load_best_model_at_end`, or one that leaves out
     skipped steps which this log does not show. Only the files' times can then tell.
     """
     if plan is None:
         logs = [folder / file_names.METRICS, *folder.glob(f"checkpoint-*/{TRAINER_STATE}")]
-        return step >= log.applied_steps or _is_newer(folder, logs)
+        return step >= log.applied_steps or _export_is_newer(folder, logs)
     # A run that began from another's checkpoint may have skipped steps before its log starts.
     unexplained = log.applied_steps - step
     launches = [folder / file_names.ATTEMPTS]
-    return not unexplained or (0 < unexplained < log.first_step and _is_newer(folder, launches))
+    return not unexplained or (
+        0 < unexplained < log.first_step and _export_is_newer(folder, launches)
+    )
 
 
-def _is_newer(folder: Path, others: Iterable[Path]) -> bool:
+def _export_is_newer(folder: Path, others: Iterable[Path]) -> bool:
     written = (folder / BEMA_MODEL / file_names.EXPORT_RECORD).stat().st_mtime
     return all(path.stat().st_mtime <= written for path in others if path.exists())
 

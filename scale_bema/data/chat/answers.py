@@ -4,9 +4,9 @@ Templates rewrite history: they strip earlier reasoning, or move the system prom
 user turn. So the rendering of a whole chat may show an earlier answer in a form that the model
 never writes, or after a prompt that it never gets.
 
-An example therefore ends with one answer, and takes in the answers before it for as long as each is
-complete there and follows its own prompt. The first that is not becomes the end of another example.
-Most chats make one example.
+So a chat is split from its end. An example ends with one answer, and also trains the answers before
+it as long as each is *intact* there: complete, and preceded by its own prompt. The first answer
+that is not intact ends another example. Most chats make one example.
 """
 
 import re
@@ -31,7 +31,7 @@ from scale_bema.data.tokenization import Span, common_prefix_len
 from scale_bema.errors import InputError
 
 MARKED_ANSWER = {"role": "assistant", "content": MARK}
-# Such as <think> and [THINK], which a template may rewrite without losing what they enclose.
+# Tags such as <think> and [THINK], which a template may rewrite while it keeps what they enclose.
 TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]")
 
 # A generation prompt may end with a "thinking switch": it opens the reasoning, or closes it at once
@@ -40,7 +40,7 @@ _OPEN = r"(?:<[^<>/]*think[^<>/]*>|\[THINK\]|<\|channel>thought)\s*"
 _CLOSE = r"(?:</[^<>]*think[^<>]*>|\[/THINK\]|<channel\|>)\s*"
 THINKING_SWITCH = re.compile(rf"(?:{_OPEN})?(?P<off>{_CLOSE})?\Z")
 
-# An excerpt that leaves out fewer messages than this saves no time.
+# An excerpt (see `_skippable_messages`) that leaves out fewer messages than this saves no time.
 MIN_LEFT_OUT = 8
 # With an example for each answer, the text grows with the square of a chat's length.
 MAX_CHARACTERS = 16 * MAX_ROW_CHARACTERS
@@ -51,11 +51,11 @@ class ChatExample(NamedTuple):
     text: str
     spans: list[Span]
     turns: list[int]
-    """The answers that it trains, in order."""
+    """The indices of the messages that get a loss, in order."""
 
 
 class ChatSplitter:
-    """Splits one chat. `numbers` has the number by which the user knows each message."""
+    """Splits one chat. `numbers` has each message's number in the user's file, for errors."""
 
     def __init__(
         self,
@@ -71,13 +71,13 @@ class ChatSplitter:
         self._first_answer = [message["role"] for message in messages].index("assistant")
 
     def examples(self, answers: list[int]) -> list[ChatExample]:
-        """The examples that train each of the turns `answers` once, found from the chat's end."""
+        """Examples that together train each of the messages with the indices `answers` once."""
         examples, characters = [], 0
         remaining, stop = list(answers), len(self._messages)
         while remaining:
             last = remaining.pop()
             history = self._prompt(last)
-            text, spans = self._ending_with(last, history.text, stop)
+            text, spans = self._example_ending_at(last, history.text, stop)
             earlier = dict(self._earlier_answers(text, history, reversed(remaining)))
             del remaining[len(remaining) - len(earlier) :]
             earlier_spans = sorted(span for each in earlier.values() for span in each)
@@ -99,14 +99,14 @@ class ChatSplitter:
         messages = self._messages[:first] + self._messages[first + left_out : turn]
         return _Rendering(self._template, self._ends, messages, self._tools, prompted=True)
 
-    def _ending_with(self, turn: int, prompt: str, stop: int) -> TextAndSpans:
+    def _example_ending_at(self, turn: int, prompt: str, stop: int) -> TextAndSpans:
         """An example's text and the spans of its last answer, from the messages before `stop`."""
         answer = self._dialect.with_reasoning_kept(self._messages[turn])
         messages = _replaced(self._messages[:stop], turn, answer)
         chat = _Rendering(self._template, self._ends, messages, self._tools)
         spans = chat.find(turn, prompt)
         if stop > turn + 1 and not self._is_intact(chat, turn, spans, prompt):
-            return self._ending_with(turn, prompt, turn + 1)
+            return self._example_ending_at(turn, prompt, turn + 1)
         if not spans or self._follows_prompt(chat, turn, prompt):
             return chat.last_answer(turn, spans, prompt, self._numbers[turn])
         # The answer itself changes the text before it, as when the system prompt goes only into a
@@ -121,13 +121,13 @@ class ChatSplitter:
     ) -> Iterator[tuple[int, list[Span]]]:
         """Each of `turns` with its spans in `text`, up to the first that is not intact there.
 
-        `text` starts with `history`, and with the prompt of each answer that has been taken. So an
-        answer is sought in the prompt of the one after it, or in an excerpt of that prompt.
+        `text` starts with `history`, and with the prompt of each answer yielded so far. So each
+        answer is looked for in the prompt of the next answer, or in an excerpt of that prompt.
         """
-        following, end = len(history.messages), _stable_length(history)
+        following, end = len(history.messages), _len_without_switch(history)
         prompt = history
         for turn in turns:
-            # First in an excerpt. If that does not match `text`, then in the whole prompt.
+            # Try an excerpt first, and the whole prompt if the excerpt does not match `text`.
             for left_out in (self._skippable_messages(turn, following), 0):
                 is_rendered = not left_out and len(prompt.messages) == following
                 chat = prompt if is_rendered else self._prompt(following, left_out)
@@ -138,7 +138,7 @@ class ChatSplitter:
                 shift = _offset_in_text(chat, spans, text, end) if left_out else 0
                 if shift is not None:
                     yield turn, [(start + shift, stop + shift) for start, stop in spans]
-                    following, end = turn, _stable_length(prompt) + shift
+                    following, end = turn, _len_without_switch(prompt) + shift
                     break
 
     def _skippable_messages(self, turn: int, following: int) -> int:
@@ -162,10 +162,10 @@ class ChatSplitter:
         return is_there and self._follows_prompt(chat, turn, prompt)
 
     def _follows_prompt(self, chat: "_Rendering", turn: int, prompt: str) -> bool:
-        """Whether the text starts with the prompt.
+        """Whether `chat.text` starts with the prompt.
 
-        The prompt's thinking switch may be missing if the template never writes this answer after
-        it, as when the prompt forces `<think>` and the answer has no reasoning.
+        The text may lack the prompt's thinking switch if the template never writes this answer
+        after that switch, as when the prompt forces `<think>` and the answer has no reasoning.
         """
         if chat.text.startswith(prompt.rstrip()):
             return True
@@ -198,7 +198,7 @@ class _Rendering:
         if self._template.has_tags:
             parts = [self._ends.whole_turn(self.text, s) for s in self._tagged_parts(turn)]
             if parts and _thinking_switch(prompt)["off"] and _has_reasoning(self.messages[turn]):
-                # The tags leave out what this prompt fills in, and here that is the reasoning.
+                # With thinking off, the tags exclude the reasoning block, but this answer has one.
                 parts[0] = min(parts[0][0], common_prefix_len(prompt, self.text)), parts[0][1]
             return _merged(parts)
         # Without generation tags, the turn is found by replacing it and comparing the texts.
@@ -208,7 +208,7 @@ class _Rendering:
         if prompt and self.text.startswith(prompt):
             if self._template.writes_after_prompt:
                 start = min(start, len(prompt))
-            if calls:  # At the marked answer, gpt-oss drops the reasoning of earlier calls too.
+            if calls:  # gpt-oss drops earlier calls' reasoning once the mark replaces this call.
                 start = max(start, len(prompt))
         span = self._ends.whole_turn(self.text, (start, end), calls)
         later = self._text_after_results(turn, span[1])
@@ -235,7 +235,7 @@ class _Rendering:
         raise InputError(f"the chat template leaves out {lost} of message {number}. {advice}")
 
     def require_calls(self, turns: list[int], spans: list[Span]) -> None:
-        """Each tool call of `turns` must lie in one of the sorted `spans`.
+        """Raise unless each tool call of `turns` lies in one of the sorted `spans`.
 
         A tool's name, such as `message`, may occur anywhere in the text. So the chat is rendered
         again with a mark after each call's name.
@@ -248,7 +248,7 @@ class _Rendering:
                 function["name"] += f"{MARK}{len(names) - 1}n"
         text = self._template.try_render(marked, self._tools, self._prompted) if names else ""
         pieces = re.split(rf"{MARK}(\d+)n", text)
-        if "".join(pieces[::2]) != self.text:  # No calls, or the template goes by a tool's name.
+        if "".join(pieces[::2]) != self.text:  # No calls, or the template tests tools' names.
             return
         # A place is inside a span if an odd number of edges lie before it.
         edges = [edge for span in spans for edge in span]
@@ -296,7 +296,7 @@ class _Rendering:
         return (start, end) if found else None
 
     def _text_after_results(self, turn: int, call_end: int) -> Span | None:
-        """Where a calling turn's text is, if it is written after the results, as by Gemma 4."""
+        """The span of a calling turn's text if it follows the tools' results, as in Gemma 4."""
         message = self.messages[turn]
         if not ("tool_calls" in message and message["content"]):
             return None
@@ -310,8 +310,8 @@ class _Rendering:
         return self._template.render(messages, self._tools, prompted).partition(MARK)
 
 
-def _stable_length(prompt: _Rendering) -> int:
-    """A prompt's length without its thinking switch, which an example may lack."""
+def _len_without_switch(prompt: _Rendering) -> int:
+    """The part of a prompt that every example has. Some lack its thinking switch."""
     return len(_without_switch(prompt.text).rstrip())
 
 
@@ -321,7 +321,7 @@ def _offset_in_text(excerpt: _Rendering, spans: list[Span], text: str, end: int)
     The excerpt's end corresponds to position `end` of `text`. Only numbers may differ after the
     answer, since some templates count the turns.
     """
-    start, stop = spans[0][0], _stable_length(excerpt)
+    start, stop = spans[0][0], _len_without_switch(excerpt)
     answer, latest = excerpt.text[start : min(spans[-1][1], stop)], start + end - stop
     found = text.rfind(answer, max(latest - 64, 0), latest + len(answer))
     if found < 0 or DIGITS.sub("", text[found:end]) != DIGITS.sub("", excerpt.text[start:stop]):
@@ -377,7 +377,7 @@ def _thinking_switch(prompt: str) -> re.Match[str]:
 def _graft(
     prompt: str, answer: Message, sample_prompt: str, text: str, spans: list[Span]
 ) -> TextAndSpans:
-    """`prompt`, and then what `text` has after `sample_prompt`."""
+    """`text` with `prompt` in place of `sample_prompt`, and `spans` shifted to match."""
     opening, head = _without_switch(sample_prompt), _without_switch(prompt)
     start = common_prefix_len(opening, text) if text.startswith(opening.rstrip()) else spans[0][0]
     if _is_prompted_not_to_think(prompt, answer) and not (head + text[start:]).startswith(prompt):

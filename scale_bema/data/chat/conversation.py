@@ -1,4 +1,4 @@
-"""Renders a conversation into training texts, and refuses one of which a template loses a part."""
+"""Renders a conversation into training texts, and refuses it if the template drops a part of it."""
 
 from bisect import bisect_left
 from typing import Any, NamedTuple
@@ -33,7 +33,7 @@ class _Frame(NamedTuple):
     """What a template writes around the answer of a single exchange.
 
     After the question come `header`, `opening`, the answer, `closing` and `rest`. The loss falls on
-    the middle three.
+    `opening`, the answer and `closing`.
     """
 
     header: str
@@ -65,7 +65,7 @@ class ConversationFormat:
         try:
             return self._format(where, list(by_number.values()), list(by_number), tools, max_length)
         except InputError as error:
-            # A template's own complaint seldom names the role that it stumbled over.
+            # A template's own error seldom names the role that caused it.
             unusual = sorted({turn["role"] for turn in by_number.values()} - USUAL_ROLES)
             hint = f" (Unusual roles here: {show_keys(unusual)}.)" if unusual else ""
             raise InputError(f"{where}: {error}{hint}") from error
@@ -126,7 +126,7 @@ class ConversationFormat:
     def _one_exchange(self, where: str, messages: list[Message]) -> RowText | None:
         """A fast path for one question and its answer, with one rendering instead of four."""
         frame = self._frames.get(_roles(messages))
-        if not frame or any(len(message) > 2 for message in messages):
+        if not frame or any(len(message) > 2 for message in messages):  # Beyond role and content.
             return None
         content = messages[-1]["content"]
         if not content.strip() or END_THINK in content or self._ends.ends_with_token(content):
@@ -141,11 +141,11 @@ class ConversationFormat:
         return None
 
     def _turn_beyond(self, max_length: int, messages: list[Message], tools: Tools) -> int | None:
-        """An assistant's turn from which on every prompt is longer than `max_length` tokens."""
+        """An assistant's turn whose prompt, like all later ones, has over `max_length` tokens."""
         characters, enough = 0, float(max_length)
         for turn, message in enumerate(messages):
             if message["role"] == "assistant" and characters > enough:
-                # Later messages can shorten these, as when a question strips earlier reasoning.
+                # A later question can shorten the text so far, by stripping earlier reasoning.
                 asks_again = any(later["role"] == "user" for later in messages[turn:])
                 sample = [*messages[:turn], ANSWER, *[QUESTION] * asks_again]
                 text = self._template.try_render(sample, tools).rpartition(ANSWER["content"])[0]
@@ -155,7 +155,7 @@ class ConversationFormat:
                 # Counting is slow, so the next count waits until the text may be long enough.
                 shortfall = max_length / max(tokens, 1)
                 enough = characters * min(max(shortfall, 1.25), 2)
-            characters += len(str(message))  # Its keys stand for the template's own text.
+            characters += len(str(message))  # The keys roughly count for the template's own text.
         return None
 
     def _require_roles_and_tools(self, messages: list[Message], tools: Tools) -> None:
@@ -186,11 +186,11 @@ class ConversationFormat:
         marks: dict[int, str] = {}
         needs_results = True
         for turn in reversed(range(start, len(messages))):
-            role = messages[turn]["role"]
+            role, content = messages[turn]["role"], messages[turn]["content"]
             if role == "assistant":  # Results may be dropped if their answer gets no loss.
                 needs_results = _is_trained(messages[turn])
-            elif role != "user" and (role != "tool" or needs_results):
-                marks |= {turn: f"{MARK}{turn}{MARK}"} if messages[turn]["content"].strip() else {}
+            elif role != "user" and (role != "tool" or needs_results) and content.strip():
+                marks[turn] = f"{MARK}{turn}{MARK}"
         if not marks:
             return
         marked = [m | {"content": marks[i]} if i in marks else m for i, m in enumerate(messages)]

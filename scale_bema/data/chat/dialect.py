@@ -58,10 +58,10 @@ class Dialect:
         self._adds_own_reasoning = answer.count(END_THINK) > 1
 
     def translate(self, where: str, messages: list[Message]) -> dict[int, Message]:
-        """The turns for the template, each under the number of its first message.
+        """The turns to give the template, keyed by the number of their first message in the row.
 
-        A call that is a message of its own joins the assistant's turn before it, unless only one
-        of them is to get a loss.
+        A tool call that is a separate message is merged into the assistant's turn before it, unless
+        only one of the two gets a loss.
         """
         turns: dict[int, Message] = {}
         last = 0
@@ -89,7 +89,7 @@ class Dialect:
             return answer
         if END_THINK not in content:
             content = f"{THINK}\n{reasoning}\n{END_THINK}\n\n{content}"
-        elif THINK not in content:  # The generation prompt had it.
+        elif THINK not in content:  # The generation prompt had the opening tag.
             content = f"{THINK}\n{content}"
         return answer | {"content": content.replace(END_THINK, HIDDEN_END_THINK)}
 
@@ -97,7 +97,7 @@ class Dialect:
         return self._template.try_render([QUESTION, answer])
 
     def _writes_as_json(self, turn: Message) -> bool:
-        """Whether the call is written. A template that expects text prints a dict's `repr`."""
+        """Whether the call's arguments are rendered, and not as a Python dict's `repr`."""
         text = self._sample(turn)
         return MARK in text and repr(ARGUMENTS) not in text
 
@@ -105,7 +105,7 @@ class Dialect:
         role = message["role"]
         if role not in CALL_ROLES:
             return message | {"role": self._roles.get(role, role)}
-        if not self._styles:  # Then the call's JSON is the answer.
+        if not self._styles:  # The template cannot write calls, so their JSON is the answer.
             return message | {"role": "assistant"}
         thought, mark, text = message["content"].rpartition(END_THINK)
         calls = [{"type": "function", "function": function_of(c)} for c in read_calls(text, where)]

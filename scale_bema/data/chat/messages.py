@@ -12,7 +12,7 @@ from scale_bema.errors import InputError
 
 Message = dict[str, Any]
 
-# ShareGPT's and Gemini's names.
+# From ShareGPT's and Gemini's names to OpenAI's.
 KEYS = {"role": "role", "from": "role", "content": "content", "value": "content"}
 ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 CALL_ROLES = ("function_call", "tool_call")
@@ -23,13 +23,13 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 FLAG_NAMES = "weight loss loss_mask step_loss_mask loss_weight loss_scale train training trainable"
 FLAG_KEYS = {*map(normalize_key, FLAG_NAMES.split()), "ktotag", "masked"}
 FLAG_VALUES = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
-# In axolotl and LLaMA-Factory these put a loss on a turn of any role. The rest only take one away.
+# In axolotl and LLaMA-Factory these can add a loss to any role's turn. Other flags only remove one.
 ADDING_KEYS = ("train", "training", "lossweight")
 DETAIL_KEYS = ("traindetail", "trainingdetail")
 
 
 def read_messages(value: Any, key: str, where: str) -> list[Message]:
-    """A conversation with any calls under `tool_calls`. Their arguments stay as they are stored."""
+    """A conversation in OpenAI's layout. The arguments of tool calls are not parsed yet."""
     numbered = enumerate(as_list(value, key, where), 1)
     return [_read_message(decoded(raw), f"{where}, message {n}") for n, raw in numbered]
 
@@ -41,8 +41,8 @@ def read_history(key: str, value: Any, where: str) -> list[Message]:
         if isinstance(item, dict):
             messages.append(item)
         elif isinstance(item, list) and len(item) == 2:
-            messages += [{"role": "user", "content": item[0]}]
-            messages += [{"role": "assistant", "content": item[1]}]
+            messages.append({"role": "user", "content": item[0]})
+            messages.append({"role": "assistant", "content": item[1]})
         else:
             raise InputError(f"{where}: {show(key)} must hold pairs of texts, not {show(item)}.")
     return read_messages(messages, key, f"{where}, in {show(key)}")
@@ -73,7 +73,7 @@ def is_masked(message: Message) -> bool:
 
 
 def masked(message: Message) -> Message:
-    """`message` without a loss. Only an answer has one to begin with."""
+    """`message`, marked to get no loss. Other roles than the assistant never get one."""
     return message | {"weight": 0} if _is_answer(message) else message
 
 
@@ -111,7 +111,7 @@ def arguments_of(call: dict[str, Any]) -> Any:
 
 
 def _decoded_throughout(value: Any) -> Any:
-    """A CSV cell does not say which parts of a tool's schema `datasets` kept as JSON text."""
+    """Parse JSON objects at any depth: `datasets` may store any part of a schema as JSON text."""
     if isinstance(value, str) and value.startswith("{"):
         return decoded(value)
     if isinstance(value, list):
@@ -124,7 +124,7 @@ def _decoded_throughout(value: Any) -> Any:
 def _read_message(raw: Any, where: str) -> Message:
     if not isinstance(raw, dict):
         raise InputError(f"{where}: expected an object with 'role' and 'content', not {show(raw)}.")
-    # Arrow gives every message every key, with nulls that templates would take for values.
+    # Arrow fills each message's missing keys with nulls. A template must not see those.
     message = {
         KEYS.get(normalize_key(k)) or str(k): value for k, value in raw.items() if value is not None
     }
@@ -146,7 +146,7 @@ def _read_message(raw: Any, where: str) -> Message:
 
 
 def _from_parts(message: Message, parts: list[Any], where: str) -> Message:
-    """A message whose content is a list of text, reasoning and tool calls."""
+    """`message` with its list of `parts` divided into content, reasoning and tool calls."""
     message = message | {"content": ""}
     for part in parts:
         given = part if isinstance(part, dict) else {}

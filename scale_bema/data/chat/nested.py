@@ -1,7 +1,7 @@
-"""Lists and objects within a row, recovered from what file formats do to them.
+"""Recovers the lists and objects within a row, which some file formats alter.
 
 A CSV cell holds them as text: as JSON, or as Python or NumPy prints them. Arrow keeps their
-structure but changes their keys and numbers, which `NormalForm` evens out.
+structure but changes their keys and numbers, which `NormalForm` compensates for.
 """
 
 import ast
@@ -33,7 +33,7 @@ NOT_JSON = re.compile(
 
 
 def as_list(value: Any, key: str, where: str) -> list[Any]:
-    """A list, or the text of one, which is how a CSV cell holds it."""
+    """`value` as a list. It is parsed if it is text, as in a CSV cell."""
     if isinstance(value, str) and value.lstrip().startswith("["):
         value = _parse_list(value, f"{where}, in {show(key)}")
     if not isinstance(value, list):
@@ -76,10 +76,10 @@ def decoded(value: Any) -> Any:
 
 def _printed_as_json(text: str) -> str:
     """Raises SyntaxError or ValueError for a string or date that Python would not print."""
-    return NOT_JSON.sub(_translate, text)
+    return NOT_JSON.sub(_json_spelling, text)
 
 
-def _translate(found: re.Match[str]) -> str:
+def _json_spelling(found: re.Match[str]) -> str:
     match found.lastgroup:
         case "string":
             return json.dumps(ast.literal_eval(found[0]), ensure_ascii=False)
@@ -99,28 +99,29 @@ def _translate(found: re.Match[str]) -> str:
 class NormalForm:
     """Rewrites nested values so that they give the same tokens from every file format.
 
-    Arrow, and so every file that `datasets` writes, gives all objects in one place of a column the
-    same keys in the same order, with nulls for those they lacked. It also turns 3 into 3.0 if
-    another row has a float there. That cannot be undone, so the values of every format are brought
-    to a form that does not depend on it.
+    In Arrow, and so in every file that `datasets` writes, all objects at the same path within a
+    column get the same keys in the same order, with nulls for those they lacked. Also, 3 becomes
+    3.0 if another row has a float there. That cannot be undone, so values from every format are
+    rewritten into a form that these changes do not affect.
 
-    An instance stands for one place in the rows. It must `see` all rows before it rewrites any.
+    An instance handles one path, and has a child for each path below it. Call `see` on all rows
+    before the first `rewrite`.
     """
 
     def __init__(self) -> None:
-        # The places within: an object's keys, and None for a list's items.
-        self._places: dict[str | None, NormalForm] = defaultdict(NormalForm)
-        self._order: dict[str, int] = {}
+        # By an object's key, or None for a list's items.
+        self._children: dict[str | None, NormalForm] = defaultdict(NormalForm)
+        self._key_order: dict[str, int] = {}
         self._has_float = self._has_fraction = False
 
     def see(self, value: Any) -> None:
         if isinstance(value, dict):
             for key, item in value.items():
-                self._order.setdefault(key, len(self._order))
-                self._places[key].see(item)
+                self._key_order.setdefault(key, len(self._key_order))
+                self._children[key].see(item)
         elif isinstance(value, list):
             for item in value:
-                self._places[None].see(item)
+                self._children[None].see(item)
         elif isinstance(value, float):
             self._has_float = True
             self._has_fraction |= not value.is_integer()
@@ -128,10 +129,10 @@ class NormalForm:
     def rewrite(self, value: Any) -> Any:
         """`value` without nulls, its keys in order of first use, and one spelling per number."""
         if isinstance(value, dict):
-            keys = sorted(value, key=self._order.__getitem__)
-            return {k: self._places[k].rewrite(value[k]) for k in keys if value[k] is not None}
+            keys = sorted(value, key=self._key_order.__getitem__)
+            return {k: self._children[k].rewrite(value[k]) for k in keys if value[k] is not None}
         if isinstance(value, list):
-            return [self._places[None].rewrite(item) for item in value]
+            return [self._children[None].rewrite(item) for item in value]
         # A float holds whole numbers exactly only up to 2^53.
         if self._has_float and type(value) in (int, float) and abs(value) < 2**53 and not value % 1:
             return int(value) if self._has_fraction else float(value)

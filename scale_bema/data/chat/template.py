@@ -28,7 +28,7 @@ FALLBACK_TEMPLATE = (
     "{% else %} {{ message.content }}{% endif %}{{ '\\n' }}{% endfor %}"
 )
 
-# Sample messages, with text that no dataset holds and that a template passes through as it is.
+# Marks and sample messages. Their text is in no dataset, and a template passes it through as it is.
 MARK, TAG_MARK = "7f3a9c1e5d2b8064", "5b0e7c1d9a3f4e62"
 SYSTEM = {"role": "system", "content": "d84f3b0a"}
 QUESTION = {"role": "user", "content": "a51c0e7d"}
@@ -52,7 +52,7 @@ DATE_TEST = re.compile(r"\bstrftime_now\s+is\b")
 
 
 def prints_the_date(tokenizer: Any) -> bool:
-    """Whether a template can get at the date in a way that `DATE_CALL` does not catch."""
+    """Whether a template can read the date in a way that `DATE_CALL` does not match."""
     given = tokenizer.chat_template or ""
     templates = given.values() if isinstance(given, dict) else [given]
     return any("strftime_now" in DATE_TEST.sub("", DATE_CALL.sub("", t)) for t in templates)
@@ -97,7 +97,7 @@ class ChatTemplate:
         """Whether the model must write something before an answer's content, such as `<think>`."""
 
     def render(self, messages: list[Message], tools: Tools = None, prompted: bool = False) -> str:
-        """The text. `prompted` is Transformers' `add_generation_prompt`."""
+        """The rendered text. `prompted` is Transformers' `add_generation_prompt`."""
         return self._apply(messages, tools, prompted).replace(TAG_MARK, "")
 
     def try_render(
@@ -144,15 +144,15 @@ class ChatTemplate:
 
     def _dropped_roles(self) -> list[str] | None:
         """The roles whose content the template leaves out of a sample. None if it raises."""
-        # Twice, for a template that takes the first message to be the system's.
+        # Two exchanges, since some templates treat the first message as the system prompt.
         text = self.try_render([QUESTION, ANSWER] * 2)
         return [m["role"] for m in (QUESTION, ANSWER) if m["content"] not in text] if text else None
 
 
 class TurnEnds:
-    """Tells an end of turn from other added tokens, such as `</tool_call>`, by rendering samples.
+    """Finds which added tokens end a turn, as `<|im_end|>` does and `</tool_call>` does not.
 
-    Some templates, such as GLM's, close no turn: the model stops by opening the next speaker's.
+    Some templates, such as GLM's, have no such token: the model stops by opening the next turn.
     """
 
     def __init__(self, template: ChatTemplate, tokenizer: Any, sample_call: Message | None) -> None:
@@ -185,13 +185,13 @@ class TurnEnds:
         if following and following[1] in self._ends and not self._is_ended(text[start:end]):
             end = following.end()
         if calls and self._after_call:
-            # What opens the tool's result is written by the program that runs the tool.
+            # The text after that token gets no loss: the program that runs the tool writes it.
             before, token, rest = text[start:end].rpartition(self._after_call)
             end = start + len(before + token) if token and rest.strip() else end
         return start, end
 
     def close(self, text: str, spans: list[Span], calls: bool) -> TextAndSpans:
-        """End the last turn explicitly, where the template leaves that to the next speaker."""
+        """Append a stop token to the last turn, if the template has not closed that turn."""
         start, end = spans[-1]
         closing = self._after_call if calls else ""
         closing = closing or (self._eos if self._unclosed else "")
@@ -241,7 +241,7 @@ class TurnEnds:
         if usual := [token for token in self._token.findall(between) if token in self._ends]:
             return usual[0]
         following, _ = self._leading_tokens(between.removeprefix(alone))
-        # A token that opens only a tool's result hands over to the tool. Tags know better.
+        # A token that opens only a tool's result ends the call, unless generation tags decide that.
         if following and (self._unclosed or (following != opener and not self._template.has_tags)):
             return following
         return next((token for token in self._added if alone.endswith(token)), "")

@@ -1,1 +1,1 @@
-"""Rows from files and datasets. `row_reader` is the entry, and picks one of the other modules."""
+"""Reads rows from files and datasets. Start at `row_reader`, which picks a reader by format."""

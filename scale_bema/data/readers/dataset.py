@@ -25,7 +25,7 @@ DEFAULT_SPLITS = {"train": ("train",), "eval": ("validation", "test")}
 
 
 class DatasetSplit:
-    """One split of a dataset, read by `datasets`. `options` are such as `split=test`."""
+    """One split of a dataset, read by `datasets`. An option looks like `split=test`."""
 
     def __init__(self, name: str, options: list[str], role: str, encoding: str | None) -> None:
         arguments = _parse_options(name, options)
@@ -103,7 +103,7 @@ def _load(name: str, arguments: dict[str, str], encoding: str | None) -> Any:
 def _folder_arguments(name: str, subset: str | None, encoding: str | None) -> dict[str, str]:
     """The `encoding` and `cache_dir` for `load_dataset` on a folder, whose files are checked first.
 
-    The default cache of `datasets` goes by modification times alone, and so can serve old rows.
+    The default cache of `datasets` is keyed by modification times alone, so it can give stale rows.
     """
     import datasets
 
@@ -125,7 +125,7 @@ def _folder_arguments(name: str, subset: str | None, encoding: str | None) -> di
     arguments = {"cache_dir": str(folder / encoding)}
     if is_text and encoding != "utf-8":
         arguments["encoding"] = encoding
-    elif hasattr(config, "sample_by"):  # Its reader of plain text would keep a byte order mark.
+    elif hasattr(config, "sample_by"):  # The plain-text reader would keep a byte order mark.
         arguments["encoding"] = "utf-8-sig"
     return arguments
 
@@ -167,6 +167,6 @@ def _decode(value: Any, kind: Any) -> Any:
     if str(kind) == "extension<arrow.json>":
         try:
             return json.loads(value)
-        except (ValueError, RecursionError):  # The library checks only a column's first cells.
+        except (ValueError, RecursionError):  # `datasets` checks only a column's first cells.
             return value
     return date_text(value) if str(kind).startswith("timestamp") else value

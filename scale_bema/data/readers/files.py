@@ -23,17 +23,17 @@ BOM = "\ufeff"
 ENCODING_ADVICE = "Save it as UTF-8, or name its encoding, as in --data.encoding cp1252 or utf-16."
 
 # A decoding error does not say on which line it is. To find that line, the file is read again with
-# a handler that writes a lone surrogate, which no decoder gives by itself.
+# an error handler that writes a lone surrogate, which valid input never decodes to.
 UNDECODABLE = "\ud800"
 codecs.register_error("scale_bema.mark", lambda error: (UNDECODABLE, getattr(error, "end", 0)))
 
-# Prose compresses to about a quarter. Rows that all repeat one long prompt compress much better,
-# and best in the formats that look further back than gzip's 32 kB.
+# The highest compression ratios that are accepted. Prose has about 4. Rows that all repeat one long
+# prompt have much more, especially in formats whose window is larger than gzip's 32 kB.
 MAX_RATIOS = {".gz": 150, ".zip": 150, ".bz2": 1000, ".xz": 1000, ".parquet": 1000}
 FREE_BYTES, FREE_LINES = 64 << 20, 1_000_000
-"""What any file may unpack to, whatever its ratio."""
+"""A file that unpacks to no more than this is accepted at any ratio."""
 ARROW_BATCH_ROWS = 64
-"""Few, since each row may be as long as the limit allows."""
+"""Small, since each row may have up to `MAX_ROW_CHARACTERS`."""
 
 CLOCK_TICK = 2.0
 """The resolution of the coarsest file system's timestamps, in seconds."""
@@ -77,7 +77,7 @@ def check_expansion(path: Path) -> None:
     """
     if not (ratio := MAX_RATIOS.get(path.suffix.lower())):
         return
-    for packed, unpacked, lines in _sizes(path):
+    for packed, unpacked, lines in _running_sizes(path):
         if unpacked > ratio * packed and (unpacked > FREE_BYTES or lines > FREE_LINES):
             raise InputError(
                 f"{path} unpacks to over {ratio:,} times its size, which is the limit. If that is "
@@ -85,7 +85,7 @@ def check_expansion(path: Path) -> None:
             )
 
 
-def _sizes(path: Path) -> Iterator[tuple[int, int, int]]:
+def _running_sizes(path: Path) -> Iterator[tuple[int, int, int]]:
     """Running totals: the file's bytes, the bytes they unpack to, and the lines or rows."""
     suffix, size = path.suffix.lower(), path.stat().st_size
     if suffix == ".parquet":
@@ -115,7 +115,7 @@ def _sizes(path: Path) -> Iterator[tuple[int, int, int]]:
 class Stamp(NamedTuple):
     digest: str
     settled: bool
-    """False while a file is so new that another write might leave its times as they are."""
+    """False while a file is so new that another write might not change its timestamps."""
 
 
 def stamp(files: list[Path]) -> Stamp:

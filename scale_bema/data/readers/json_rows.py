@@ -1,4 +1,4 @@
-"""JSON Lines and JSON. Files often have the other one's suffix, so the content decides."""
+"""Reads JSON Lines and JSON. The content decides which, since the suffix is often wrong."""
 
 import json
 import re
@@ -19,13 +19,13 @@ FREE_BRACKETS, MIN_BRACKET_SPACING = 5_000_000, 5
 # Keys under which exports keep their list of rows.
 WRAPPERS = ("data", "rows", "records", "examples", "items", "instances", "train")
 
-# Not strict, so that a tab typed inside a string is a tab.
+# Not strict, so that a string may hold a literal tab.
 DECODER = json.JSONDecoder(strict=False)
 NOT_SPACE = re.compile(r"\S")
 
 
 def read_json(file: TextIO, name: str, by_line: bool) -> Iterator[Row]:
-    """The objects in a file. `by_line` says that its suffix promises one on each line."""
+    """The objects in a file. `by_line` is whether its suffix is that of JSON Lines."""
     head = file.read(MAX_ROW_CHARACTERS).removeprefix(BOM).lstrip()
     file.seek(0)
     first, _, rest = head.partition("\n")
@@ -78,7 +78,7 @@ def _read_document(file: TextIO, name: str) -> Iterator[Row]:
 
 
 def _unwrap(outer: Row, name: str) -> Iterator[Row]:
-    """The rows in an object: a list under a usual key, a table by columns, or else itself."""
+    """The rows in a top-level object: a list under a usual key, columns, or the object itself."""
     lists = [v for k, v in outer.values.items() if k.casefold() in WRAPPERS and isinstance(v, list)]
     columns = list(outer.values.values())
     if len(lists) == 1:

@@ -48,7 +48,7 @@ class RowReader:
         """For the cache's key: all that the rows depend on, besides the bytes of `files`."""
 
     def rows(self, is_header: HeaderTest, notes: list[str]) -> Iterator[Row]:
-        """The rows from the start. What had to be assumed about them is added to `notes`."""
+        """Read the rows from the start. Any guess, as of a split or header, is added to `notes`."""
         with self._explain_read_error():
             if self._split:
                 yield from self._split.rows(notes)
@@ -85,7 +85,7 @@ def _find_files(source: str) -> list[Path]:
 
 
 def _dataset_name(name: str) -> str:
-    """`name` as a folder or a hub name. A mistyped file is refused here, not sought on the hub."""
+    """`name` as a folder or a hub name. A mistyped file name raises before the hub is asked."""
     path = Path(name).expanduser()
     if path.is_dir():
         return str(path)

@@ -1,4 +1,4 @@
-"""CSV and TSV. Cells stay text as typed: `007`, `1,5` and `NA` are answers, not numbers."""
+"""Reads CSV and TSV. Cells stay text, so that answers like `007`, `1,5` and `NA` are unchanged."""
 
 import csv
 import re
@@ -43,7 +43,7 @@ def read_csv(file: TextIO, name: str, is_header: HeaderTest, notes: list[str]) -
             )
         seen.add(normalize_key(key))
 
-    # Only a header typed as `a, b` shows that a space after a delimiter is not part of the cell.
+    # A space after a delimiter is part of the cell, unless the header is written as `a, b` too.
     spaced = f"{header.delimiter} " in head[header.line - 1]
     width = max((column for column, key in enumerate(header.names, 1) if key), default=0)
     for where, cells in _read_cells(chain(head[header.line :], lines), name, header, spaced):
@@ -61,7 +61,7 @@ def read_csv(file: TextIO, name: str, is_header: HeaderTest, notes: list[str]) -
 
 
 def _find_header(head: list[str], is_header: HeaderTest) -> _Header | None:
-    """The first line that names usable columns. If none does, the first line, for the error."""
+    """The first line that names usable columns, or else the first line, for an error to show."""
     first = None
     for number, line in enumerate(head, 1):
         if not _has_cells(line):
