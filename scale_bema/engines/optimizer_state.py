@@ -13,9 +13,9 @@ from scale_bema.callers import called_by
 from scale_bema.sharding.shard import local_tensor
 
 _UNCOUNTED_STEPS = 8
-"""The count assumed for SGD, which keeps none, once it has momentum.
+"""The step count assumed for an SGD that has momentum, since SGD does not count its steps.
 
-It is more than the number of writes that building and loading a weight take.
+For `was_restored`, it exceeds the number of writes that building and loading a weight take.
 """
 
 
@@ -23,16 +23,16 @@ def parameters(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def autograd_mark() -> int:
+def autograd_counter() -> int:
     """A number that grows with each forward pass that records gradients."""
     return torch._C._autograd._get_sequence_nr()
 
 
-def is_dummy_step(optimizer: Optimizer, mark_of_last_step: int) -> bool:
+def is_dummy_step(optimizer: Optimizer, counter_at_last_step: int) -> bool:
     """Whether the coming step only makes the optimizer allocate its state.
 
-    Such a step has a rate of 0 and gradients of 0. A warm-up's first step has that rate too, but
-    follows a forward pass, so its gradients are not read, which would wait for the device.
+    Such a step has a rate of 0 and gradients of 0. A warm-up's first step has that rate too. It is
+    recognised by the forward pass before it, since reading its gradients would wait for the device.
     """
     rates = (group.get("lr") for group in optimizer.param_groups)
     # To read a rate that is a tensor on a GPU would wait for the device.
@@ -40,7 +40,7 @@ def is_dummy_step(optimizer: Optimizer, mark_of_last_step: int) -> bool:
         return False
     if called_by("torch.distributed.checkpoint.state_dict", "_init_optim_state"):
         return True
-    if getattr(optimizer, "state", None) or autograd_mark() != mark_of_last_step:
+    if getattr(optimizer, "state", None) or autograd_counter() != counter_at_last_step:
         return False
     gradients = [local_tensor(p.grad) for p in parameters(optimizer) if p.grad is not None]
     return bool(gradients) and not any(map(torch.any, gradients))
@@ -87,7 +87,7 @@ def is_schedule_free(optimizer: Any) -> bool:
 def deferring_mode_switches(optimizers: Sequence[Any]) -> Iterator[None]:
     """Surround a swap, and put off the `eval()` and `train()` calls inside it until its end.
 
-    A schedule-free optimizer would move the averaged weights, where it means the live ones.
+    A schedule-free optimizer would otherwise shift the averaged weights instead of the live ones.
     """
     calls: list[Callable[[], None]] = []
     try:

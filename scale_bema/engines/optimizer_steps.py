@@ -7,11 +7,11 @@ replace them, and then these rules apply:
 1. The main optimizers are those that `attach` was given, and their successors.
 2. Another optimizer of the model is a successor if it first steps after training step 2, or if it
    holds all of the given ones' weights and more. Otherwise it is auxiliary, as a critic's or an
-   inner loop's is. It never ends a step, and nor does a later one with the same weights.
+   inner loop's is. An auxiliary never ends a step, nor does a later one with the same weights.
 3. A step ends when each main optimizer of the previous step has stepped again. The first step waits
-   for all given ones. A newcomer may step in place of those whose weights it holds.
+   for all given ones. A new successor steps in place of those whose weights it holds.
 4. A step stops waiting for the missing ones at the 20th repeated call of a given optimizer, or at
-   the first of a successor.
+   the first repeated call of a successor.
 5. If a wrapper such as Lookahead made the last call, the step ends when its own `step` returns.
 
 Every rank applies the rules to its own optimizers, without communication.
@@ -42,16 +42,16 @@ _MAX_REPEATS = 20
 _PLAIN_WRAPPERS = ("accelerate.", "lightning", "pytorch_lightning.")
 """The packages whose optimizer wrappers never move a weight, so that rule 5 can ignore them."""
 
-_Weights = frozenset[int]
+_ParamIds = frozenset[int]
 """The ids of an optimizer's parameters."""
-_Key = int | _Weights
-"""A given optimizer's index, or another one's weights: a loop may rebuild it at every step."""
+_Key = int | _ParamIds
+"""Names an optimizer by its index if given, else by its weights, as a loop may rebuild it."""
 
 _watchers: WeakSet["StepWatcher"] = WeakSet()
 
 
 class StepWatcher:
-    """Hears the calls of every optimizer, and reports one model's steps to `listener`."""
+    """Watches the calls of every optimizer, and reports one model's steps to `listener`."""
 
     def __init__(
         self,
@@ -64,17 +64,17 @@ class StepWatcher:
         self.given, self._listener, self._prepare = given, listener, prepare
         self._modules = adapter.modules
         self._successors: WeakSet[Optimizer] = WeakSet()
-        self._auxiliary: set[_Weights] = set()
+        self._auxiliary: set[_ParamIds] = set()
         self._steps = self._most_calls_in_a_step = 0
-        self._autograd_mark = optimizer_state.autograd_mark()
+        self._autograd_counter = optimizer_state.autograd_counter()
 
         # The present step: the main optimizers that it waits for, and those that have stepped.
-        self._awaited: dict[_Key, _Weights] = dict(enumerate(map(_weights, given)))
-        self._stepped: dict[_Key, _Weights] = {}
+        self._awaited: dict[_Key, _ParamIds] = dict(enumerate(map(_param_ids, given)))
+        self._stepped: dict[_Key, _ParamIds] = {}
         self._calls = self._repeats = 0
 
         # The calls that have begun, by the optimizer's id, and what to report of the last one.
-        self._running: dict[int, _Weights] = {}
+        self._running: dict[int, _ParamIds] = {}
         self._skipped: torch.Tensor | None = None
         self._idle = False
 
@@ -85,11 +85,11 @@ class StepWatcher:
         """An optimizer's `step` begins. `args` starts with the optimizer itself."""
         optimizer = self._credited_to(optimizer)
         self._running.pop(id(optimizer), None)  # left behind if its last call raised
-        weights = _weights(optimizer)
+        weights = _param_ids(optimizer)
         if optimizer not in self.optimizers and self._is_unrelated(weights):
             return
         closure = kwargs.get("closure") or (args[1:] and args[1])
-        if not closure and optimizer_state.is_dummy_step(optimizer, self._autograd_mark):
+        if not closure and optimizer_state.is_dummy_step(optimizer, self._autograd_counter):
             return
         self._listener.refuse_in_swap("The optimizer's step")
         refuse_graph_capture()
@@ -117,7 +117,7 @@ class StepWatcher:
         if not self._awaited and not _inside_a_wrapper():  # rules 3 and 5
             self._end_step(late=False)
 
-    def _record_call(self, optimizer: Any, weights: _Weights) -> None:
+    def _record_call(self, optimizer: Any, weights: _ParamIds) -> None:
         # GradScaler calls a fused optimizer even after an overflow, and has it do nothing. A flag
         # on a GPU is passed on unread, since reading it would wait for the device.
         found_inf: Any = getattr(optimizer, "found_inf", None)
@@ -127,7 +127,7 @@ class StepWatcher:
         self._calls += 1
 
         if optimizer not in self.given:  # rule 2
-            may_succeed = self._steps >= 2 or weights > _weights(*self.given)
+            may_succeed = self._steps >= 2 or weights > _param_ids(*self.given)
             if not may_succeed or weights in self._auxiliary:
                 self._auxiliary.add(weights)
                 return
@@ -141,19 +141,19 @@ class StepWatcher:
             self._awaited = {k: held for k, held in self._awaited.items() if not held <= weights}
 
     def _end_step(self, *, late: bool) -> None:
-        """A step ends `late` if the loop has had control since its last call."""
+        """`late` means that the user's loop has run since this step's last optimizer call."""
         self._awaited, self._stepped = self._stepped, {}
         self._steps += 1
         self._most_calls_in_a_step = max(self._most_calls_in_a_step, self._calls)
         self._calls = self._repeats = 0
         self._running.clear()  # an optimizer that wraps this one must not start the next step
-        self._autograd_mark = optimizer_state.autograd_mark()
+        self._autograd_counter = optimizer_state.autograd_counter()
         if late:
-            self._listener.check_weights()  # the loop may have loaded others meanwhile
+            self._listener.check_weights()  # the loop may have loaded other weights meanwhile
         self._listener.after_step(self._skipped, idle=self._idle)
 
     def catch_up(self) -> None:
-        """End a step that waits only for a wrapper, whose first return cannot be heard."""
+        """End a step that waits only for a wrapper. Its first call began before it was hooked."""
         if not self._awaited:
             self._end_step(late=True)
 
@@ -161,7 +161,7 @@ class StepWatcher:
         """Raise if the present step has already taken more calls than two ordinary ones."""
         if self._calls <= 2 * self._most_calls_in_a_step + 1:
             return
-        given = _weights(*self.given)
+        given = _param_ids(*self.given)
         critic_warms_up = not self._steps and all(map(given.isdisjoint, self._auxiliary))
         if not critic_warms_up:
             raise UsageError(
@@ -177,21 +177,21 @@ class StepWatcher:
 
     @property
     def optimizers(self) -> list[Any]:
-        """The main ones."""
+        """The main optimizers (rule 1)."""
         return [*self.given, *self._successors]
 
-    def weights(self) -> _Weights:
+    def weights(self) -> _ParamIds:
         """The parameters that any of the model's optimizers holds."""
-        return _weights(*self.optimizers).union(*self._auxiliary)
+        return _param_ids(*self.optimizers).union(*self._auxiliary)
 
     def is_schedule_free(self) -> bool:
         return any(map(optimizer_state.is_schedule_free, self.optimizers))
 
-    def _key(self, optimizer: Any, weights: _Weights) -> _Key:
+    def _key(self, optimizer: Any, weights: _ParamIds) -> _Key:
         return self.given.index(optimizer) if optimizer in self.given else weights
 
     def _credited_to(self, optimizer: Any) -> Any:
-        """Whose call this is. A given wrapper such as SAM may step its inner optimizer directly."""
+        """`optimizer`, or the given wrapper that holds it: SAM steps its inner one directly."""
         if optimizer in self.given:
             return optimizer
         for wrapper in self.given:
@@ -200,8 +200,8 @@ class StepWatcher:
                 return wrapper
         return optimizer
 
-    def _is_unrelated(self, weights: _Weights) -> bool:
-        """Another model's optimizer, or one that adapts the averaged weights inside a swap."""
+    def _is_unrelated(self, weights: _ParamIds) -> bool:
+        """Whether an optimizer is another model's, or fine-tunes the weights inside a swap."""
         ours = (id(p) for module in self._modules for p in module.parameters())
         return self._listener.in_swap or weights.isdisjoint(ours)
 
@@ -214,11 +214,8 @@ def refuse_graph_capture() -> None:
         )
 
 
-def _weights(*optimizers: Optimizer) -> _Weights:
+def _param_ids(*optimizers: Optimizer) -> _ParamIds:
     return frozenset(id(p) for each in optimizers for p in optimizer_state.parameters(each))
-
-
-# How the calls reach the watchers.
 
 
 def _install_hooks(watcher: StepWatcher, undo: ExitStack) -> None:
@@ -238,7 +235,7 @@ def _install_hooks(watcher: StepWatcher, undo: ExitStack) -> None:
 
 @functools.cache
 def _install_global_hooks() -> None:
-    """These bring the calls of the optimizers that `attach` was not given."""
+    """torch's global hooks report the calls of the optimizers that `attach` was not given."""
     register_optimizer_step_pre_hook(functools.partial(_notify, "before"))
     register_optimizer_step_post_hook(functools.partial(_notify, "after"))
 
@@ -260,7 +257,7 @@ def _inside_a_wrapper() -> bool:
     """Whether the `step` of something like an optimizer is running, and may yet move weights.
 
     An optimizer does not refer to its wrappers, so they are looked for on the call stack. If the
-    outermost has no hooks, its `step` is replaced, so that its later returns are heard.
+    outermost has no hooks, its `step` is replaced, so that its later returns are seen.
     """
     wrappers = []
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
@@ -277,7 +274,7 @@ def _inside_a_wrapper() -> bool:
 
 
 def _replace_step(optimizer: Any, step: Callable[..., Any]) -> None:
-    """`step` refers to no watcher, so that a deep copy of the optimizer steps itself."""
+    """Bind `step` as a method, not a closure, so that a deep copy of the optimizer steps itself."""
     if "_unwatched_step" not in vars(optimizer):
         optimizer._unwatched_step = optimizer.step
         optimizer.step = MethodType(step, optimizer)

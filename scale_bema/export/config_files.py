@@ -14,7 +14,7 @@ from typing import Any
 
 Settings = dict[str, Any]
 
-# By model type: version 4's keys for θ, the rotated share, and θ in sliding-window layers.
+# By model type, version 4's keys for RoPE's θ, its partial factor, and θ in sliding-window layers.
 _USUAL_ROPE_KEYS = ("rope_theta", "partial_rotary_factor", None)
 _ROPE_KEYS = {
     "gpt_neox": ("rotary_emb_base", "rotary_pct", None),
@@ -27,7 +27,7 @@ _ROPE_KEYS = {
     "sam2_video": ("memory_attention_rope_theta", None, None),
     "edgetam_video": ("memory_attention_rope_theta", None, None),
 }
-# These refuse a `rope_scaling` that has more than `type` and its factors.
+# In version 4, these models refuse a `rope_scaling` that has more than `type` and its factors.
 _STRICT_SCALING = ("phi3", "phi4_multimodal", "chameleon", "fuyu", "olmo", "olmo2")
 _STRICT_ROPE_TYPES = ("linear", "dynamic", "longrope")
 _LAYER_TYPE_KEYS = {
@@ -46,7 +46,7 @@ _DBRX_PREFIXES = {
 
 
 def settings_in(path: Path) -> dict[str, Any]:
-    """Empty if the file is absent or no JSON object: such a file is passed on as it is."""
+    """A JSON file's settings. Empty if it is absent or holds no object, so `edited` skips it."""
     with suppress(FileNotFoundError, ValueError, RecursionError):
         if isinstance(content := json.loads(path.read_bytes()), dict):
             return content
@@ -80,7 +80,7 @@ def add_version4_settings(folder: Path) -> None:
 
 
 def _for_version4(value: Any) -> Any:
-    """A config with its sub-configs, or any value in one, with version 4's keys added."""
+    """Add version 4's keys to a config, and recursively to its sub-configs."""
     if isinstance(value, list):
         return [*map(_for_version4, value)]
     if not isinstance(value, dict):
@@ -97,10 +97,10 @@ def _for_version4(value: Any) -> Any:
             config["attn_config"]["rope_theta"] = rope["rope_theta"]
     if (key := _LAYER_TYPE_KEYS.get(model_type)) and config.get(key):
         config[key] = [_LAYER_TYPES.get(kind, kind) for kind in config[key]]
-    # Version 5 calls every T5 tied. To version 4 that also means that the output is scaled.
+    # Version 5 marks every T5 as tied, which version 4 takes as a cue to scale the output too.
     if config.get("scale_decoder_outputs") is False or model_type in ("mt5", "umt5"):
         config["tie_word_embeddings"] = False
-    # Version 4 goes by the text model's config, where version 5 leaves a default or nothing.
+    # Version 4 reads the tie from `text_config`, where version 5 leaves a default or nothing.
     tied, text = config.get("tie_word_embeddings"), config.get("text_config")
     if tied is not None and isinstance(text, dict):
         text["tie_word_embeddings"] = tied and text.get("tie_word_embeddings", True)
@@ -112,7 +112,7 @@ def _rope_settings(model_type: str, rope: Settings) -> Settings:
     sliding = rope.get("sliding_attention") or {}
     if model_type in _ROPE_KEYS:
         rope = rope.get("full_attention") or rope
-    if "rope_theta" not in rope:  # one for each kind of layer, in a model that version 4 lacks
+    if "rope_theta" not in rope:  # RoPE by layer type, in a model that version 4 does not have
         return {}
     scaling = dict(rope)
     theta, share = scaling.pop("rope_theta"), scaling.pop("partial_rotary_factor", None)
@@ -135,7 +135,7 @@ def _add_declared_keys(config: Settings, config_class: Any = None) -> None:
     if isinstance(model_type := config.get("model_type"), str):
         from transformers import CONFIG_MAPPING
 
-        if model_type in CONFIG_MAPPING:  # whose `get` finds nothing
+        if model_type in CONFIG_MAPPING:  # the mapping is lazy, so its `get` finds nothing
             config_class = CONFIG_MAPPING[model_type]
     for name, saved_as in getattr(config_class, "attribute_map", {}).items():
         if saved_as in config and name in (*config_class.__dataclass_fields__, *_UNDECLARED_KEYS):
@@ -146,7 +146,7 @@ def _add_declared_keys(config: Settings, config_class: Any = None) -> None:
 
 
 def version4_tokenizer_settings(saved: Settings) -> Settings:
-    """A tokenizer_config.json without the two things on which version 4 fails."""
+    """Respell the two settings of a tokenizer_config.json on which version 4 fails."""
     settings = dict(saved)
     if settings.get("tokenizer_class") == "TokenizersBackend":
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"

@@ -1,7 +1,7 @@
 """Transformers renames, fuses and splits tensors as it loads them. This undoes that, lazily.
 
-Its own inverse needs the whole state dict in memory. So it is run on meta tensors, and what it did
-to each is done again when that tensor is read.
+Transformers' own `revert_weight_conversion` needs the whole state dict in memory. So we run it on
+meta tensors, record its operations, and replay them when a tensor is read.
 """
 
 import math
@@ -22,7 +22,7 @@ from scale_bema.export.tensors import (
     DerivedRead,
     Tensors,
     computations,
-    connected,
+    connected_groups,
     lazy,
     metas,
     specs_of,
@@ -34,7 +34,7 @@ Values = dict[Any, torch.Tensor]
 
 
 def to_disk_layout(model: Any, tensors: Tensors) -> Tensors:
-    """`tensors`, named as in `model`'s memory, as its `save_pretrained` would write them."""
+    """Convert `tensors` from `model`'s state dict to what its `save_pretrained` would write."""
     from transformers.core_model_loading import revert_weight_conversion
 
     inputs = metas(specs_of(tensors))
@@ -52,10 +52,10 @@ def to_disk_layout(model: Any, tensors: Tensors) -> Tensors:
     derivations = Derivations()
     converted: Tensors = {}
     # Results that share an input are made together, so that it is read once.
-    for names in connected({name: recipe.inputs for name, recipe in recipes.items()}):
+    for names in connected_groups({name: recipe.inputs for name, recipe in recipes.items()}):
         needed = sorted(set().union(*(recipes[name].inputs for name in names)))
         if len(needed) == 1 and all(_is_box(outputs[name], inputs[needed[0]]) for name in names):
-            # These are only cut out of one tensor, so they can be read a block at a time.
+            # These are only slices of one tensor, so they can be read a block at a time.
             source, whole = tensors[needed[0]], inputs[needed[0]]
             for name in names:
                 part = partial(_read_box, source, whole, outputs[name])
@@ -72,7 +72,7 @@ def to_disk_layout(model: Any, tensors: Tensors) -> Tensors:
 
 
 def rearranged(model: Any, tensors: Tensors) -> Tensors:
-    """As `to_disk_layout`, for a `model` built from a config, which knows no files of its own.
+    """Like `to_disk_layout`, for a `model` that was built from a config and not loaded from files.
 
     If no tensor has to be split or joined, the names stay: both spellings are in use on disk.
     """
@@ -98,7 +98,7 @@ def _is_box(view: torch.Tensor, whole: torch.Tensor) -> bool:
 
 
 def _box(view: torch.Tensor, whole: torch.Tensor) -> Region:
-    """From the view's first element, as far along each axis of `whole` as the view follows it."""
+    """The region of `whole` that `view` covers, worked out from its offset and strides."""
     lengths = {step: n for n, step in zip(view.shape, view.stride(), strict=True) if n > 1}
     corner = map(int, np.unravel_index(int(view.storage_offset()), whole.shape))
     axes = zip(corner, whole.shape, whole.stride(), strict=True)
@@ -121,7 +121,7 @@ class _Recipe(NamedTuple):
     inputs: frozenset[str]
     compute: Callable[[Values], torch.Tensor]
     meta: torch.Tensor
-    """Kept alive, because its id finds the recipe."""
+    """Kept alive, because recipes are looked up by its id."""
 
 
 def _compute(recipes: Mapping[str, _Recipe], values: Values) -> Values:
@@ -129,7 +129,7 @@ def _compute(recipes: Mapping[str, _Recipe], values: Values) -> Values:
 
 
 class _Recorder(TorchFunctionMode):
-    """Notes the recipe of each tensor that is made from `inputs`."""
+    """Records the recipe of each tensor that is made from `inputs`."""
 
     def __init__(self, inputs: Values) -> None:
         super().__init__()
@@ -149,6 +149,7 @@ class _Recorder(TorchFunctionMode):
 
         def compute(index: int, values: Values) -> torch.Tensor:
             if (compute, index) not in values:
+                # Replay the call, with real values in place of the meta tensors.
                 real = tree_map(lambda x: used[id(x)].compute(values) if id(x) in used else x, call)
                 results = tree_leaves(func(*real[0], **real[1]))
                 values.update({(compute, n): result for n, result in enumerate(results)})

@@ -1,8 +1,8 @@
 """What is already in the folder that an export goes to: who may replace it, and what is kept.
 
-An export replaces only the weights of an earlier export. Other weights can be neither deleted nor
-kept, because they would pass for the new ones. So a command refuses such a folder (`replacing`),
-and a run, which must not fail at its end, renames it (`set_aside`).
+An export replaces only the weights of an earlier export. Other weights must not be deleted, and if
+kept they would pass for the new ones. So a command refuses such a folder (`replacing`), and a
+training run, which must not fail at its end, renames it (`set_aside`).
 
 All ranks call these functions, except `keep_other_files`. Only rank 0 looks at the folder.
 """
@@ -79,7 +79,7 @@ def _foreign_entry(folder: Path) -> Path | None:
 
 
 def _may_be_weights(file: Path) -> bool:
-    """Formats are too many to list, so any binary file counts that is not hidden and not media."""
+    """There are too many formats to list, so any binary file counts, unless hidden or media."""
     if file.name.endswith(_WEIGHT_SUFFIXES):
         return True
     media_type = mimetypes.guess_type(file.name)[0] or ""
@@ -108,39 +108,39 @@ def set_aside(target: Path, run: str | None, resumed_at: int | None = None) -> N
 
     Args:
         run: The run's id, which its exports record.
-        resumed_at: The step that the run goes on from, if training is about to start.
+        resumed_at: The step that the run resumes from, if training is about to start.
     """
     with ranks.raise_on_all_ranks(CheckpointError, f"Setting {target} aside"):
         if ranks.rank() != 0:
             return
         record = read_record(target)
-        earlier = _of_earlier_releases(target.parent)
-        # Users may give their own exports those names, so they are moved only if the folder has
-        # another sign of an earlier release.
+        earlier = _outputs_of_earlier_releases(target.parent)
+        # A user's own export may be named `tuned/` too, so `earlier` is moved only if the run's
+        # folder has another sign of an earlier release.
         if (record and "verdict" not in record) or target.parent / TUNING in earlier:
             for path in earlier:
                 if path != target:
-                    _rename(path, "is of an earlier release")
-        if record and not _is_own(record, run, resumed_at):
-            _rename(target, "held the weights of another run")
+                    _rename_to_old(path, "is of an earlier release")
+        if record and not _may_replace(record, run, resumed_at):
+            _rename_to_old(target, "held the weights of another run")
         # A Megatron checkpoint has subfolders, which its record lists as `entries`.
         elif target.is_file() or (
             target.is_dir() and "entries" not in record and _foreign_entry(target)
         ):
-            _rename(target, "held files that scale_bema did not write")
+            _rename_to_old(target, "held files that scale_bema did not write")
 
 
-def _is_own(record: dict[str, Any], run: str | None, resumed_at: int | None) -> bool:
+def _may_replace(record: dict[str, Any], run: str | None, resumed_at: int | None) -> bool:
     if record.get("run") != run:
         return False
     if resumed_at is None or resumed_at == record["step"]:
         return True
-    # An export of another step is from another branch of the run, unless an earlier launch went
-    # on from it. That launch withdrew its verdict.
+    # An export of another step is from an abandoned branch of the run, unless an earlier launch
+    # resumed from that step. Such a launch has set the export's verdict to null.
     return not record.get("verdict") and record["step"] < resumed_at
 
 
-def _of_earlier_releases(folder: Path) -> list[Path]:
+def _outputs_of_earlier_releases(folder: Path) -> list[Path]:
     """The folders that earlier releases told users to ship, such as `tuned/`."""
     records = {folder / name: read_record(folder / name) for name in EARLIER_MODELS}
     # A record with `checkpoints` is from `scale-bema average`, so the user chose that name.
@@ -150,14 +150,14 @@ def _of_earlier_releases(folder: Path) -> list[Path]:
     return paths
 
 
-def _rename(path: Path, why: str) -> None:
+def _rename_to_old(path: Path, why: str) -> None:
     names = (path.with_name(f"{path.name}.old{number}") for number in itertools.count(1))
     aside = path.rename(next(name for name in names if not name.exists()))
     warnings.warn(f"{path} {why}, and is now {aside}.", stacklevel=3)
 
 
 def withdraw_verdict(target: Path) -> None:
-    """Mark an export as no longer its run's result, because the run goes on."""
+    """Set an export's verdict to null, because its run continues and will have a newer result."""
     with ranks.raise_on_all_ranks(CheckpointError, f"Writing {target}"):
         if ranks.rank() == 0 and (record := read_record(target)).get("verdict"):
             with atomic_write(target / EXPORT_RECORD) as partial:

@@ -1,6 +1,6 @@
 """Which library a model comes from, and what that library would build when it loads an export.
 
-Libraries are told by the names of a model's classes, so that none has to be imported.
+A library is recognised by the names of a model's classes, so that none has to be imported.
 """
 
 import copy
@@ -38,14 +38,14 @@ def original_class(model: Any) -> type:
     return next(cls for cls in classes if not cls.__module__.startswith("torch.distributed"))
 
 
-def own_generation_config(model: Any) -> Any:
+def generation_config_of(model: Any) -> Any:
     """The generation config to ship, or None.
 
-    ms-swift sets the model's own aside, and trains with one for its evaluations: greedy, and at
-    most 64 new tokens. A server would take those as the model's defaults.
+    During training, ms-swift replaces the model's own with one for its evaluations: greedy, and
+    at most 64 new tokens. A server would take those as the model's defaults.
     """
-    set_aside = getattr(model, "origin_generation_config", None)
-    return set_aside or getattr(model, "generation_config", None)
+    original = getattr(model, "origin_generation_config", None)
+    return original or getattr(model, "generation_config", None)
 
 
 def check_loadable(model: Any, trained: Collection[str]) -> None:
@@ -100,7 +100,7 @@ def meta_model(config: Mapping[str, Any]) -> Any:
 def build_meta_model(config: Mapping[str, Any]) -> Any:
     """The model of a config.json without weights, or None if Transformers lacks its class.
 
-    No code of the model's own is run.
+    No remote code (`trust_remote_code`) is run.
     """
     if not config.get("architectures"):
         return None
@@ -129,7 +129,7 @@ def restricted_kernels(allowed: Callable[[str], bool] = lambda repo: False) -> I
         return
 
     def fetch_if_allowed(repo: str, *args: Any, **kwargs: Any) -> Any:
-        if not allowed(repo):  # after this error, a model that has a fallback takes it
+        if not allowed(repo):  # on this error, models use their fallback if they have one
             raise FileNotFoundError(f"scale_bema does not download the kernel {repo} unasked")
         return fetch(repo, *args, **kwargs)
 

@@ -19,7 +19,7 @@ _PROBES = ("The quick brown fox, in 2024.", " two  spaces\n\ta = f(x) ", "Naïve
 
 
 def vocabulary(tokenizer: Any) -> dict[str, int]:
-    """The settings of a Hugging Face config that only Megatron's tokenizer can tell."""
+    """The vocabulary size and token ids of Megatron's tokenizer, for a Hugging Face config."""
     # Megatron pads the vocabulary to a size that depends on the layout, and an export must not.
     settings = {"vocab_size": tokenizer.vocab_size}
     for setting, name in [("bos_token_id", "bos_id"), ("eos_token_id", "eod")]:
@@ -43,7 +43,7 @@ class SentencePieceFiles:
     """Stands in for a Transformers tokenizer in an export, which only calls `save_pretrained`."""
 
     def __init__(self, model_file: Path, args: Namespace, config: Any) -> None:
-        """Raises unless `AutoTokenizer`, beside `config`, gives the ids of the run with `args`."""
+        """Raises unless `AutoTokenizer` would load the files and give the same ids as the run."""
         from transformers import AutoTokenizer, PreTrainedTokenizerFast  # slow, and seldom needed
 
         keeps_spaces = not getattr(args, "tokenizer_sentencepiece_ignore_extra_whitespaces", True)

@@ -16,10 +16,10 @@ from scale_bema.export.conversion import renames, to_disk_layout
 from scale_bema.export.libraries import (
     base_model,
     check_loadable,
+    generation_config_of,
     is_diffusers_model,
     is_transformers_model,
     original_class,
-    own_generation_config,
 )
 from scale_bema.export.peft_adapter import Merge
 from scale_bema.export.tensors import Tensors, aliases, placeholders, placeholders_of
@@ -41,7 +41,7 @@ class ModelFormat:
 
     stem: str = MODEL
     convert: Callable[[Tensors], Tensors] = dict
-    """From the model's tensors, each under its first name, to those in the files."""
+    """Converts the model's tensors to those in the files. A tied input has only its first name."""
     write_extras: Callable[[Path, torch.dtype], object] = lambda folder, dtype: None
     """Writes all other files, given the weights' dtype."""
     dtype_of: Callable[[LazyShard], torch.dtype] = lambda piece: piece.dtype
@@ -52,7 +52,7 @@ class ModelFormat:
     """Raises what `convert` would, without reading a tensor."""
 
     def renames(self, specs: Mapping[str, TensorSpec]) -> dict[str, str | None]:
-        """The keys that `convert` changes, or with None drops. Empty if it does more than that."""
+        """The keys that `convert` renames, or drops (None). Empty if it also splits or joins."""
         tensors = placeholders(specs)
         if (names := renames(tensors, self.convert(tensors))) is None:
             return {}
@@ -75,19 +75,19 @@ def format_for(
         raise InputError(f"dtype is one of {', '.join(map(str, _DTYPES))}, not {dtype!r}.")
     dtype_of = partial(_dtype_in_file, base_model(model), dtype)
     if merge_adapter:
-        own = _merged_format(Merge(model), dtype_of)
+        library = _merged_format(Merge(model), dtype_of)
     else:
-        own = replace(own_format(model, trained), dtype_of=dtype_of)
+        library = replace(library_format(model, trained), dtype_of=dtype_of)
 
     def write_extras(folder: Path, weights_dtype: torch.dtype) -> None:
         check_loadable(model, trained)
-        own.write_extras(folder, dtype or weights_dtype)
+        library.write_extras(folder, dtype or weights_dtype)
         source_files.write_source_files(model, tokenizer, folder)
 
-    return replace(own, write_extras=write_extras)
+    return replace(library, write_extras=write_extras)
 
 
-def own_format(model: Any, trained: Collection[str]) -> ModelFormat:
+def library_format(model: Any, trained: Collection[str]) -> ModelFormat:
     """Like `format_for`, without the files from the folder that the model was loaded from."""
     is_adapter = getattr(model, "peft_config", None)
     return _adapter_format(model, trained) if is_adapter else _whole_format(model)
@@ -96,7 +96,7 @@ def own_format(model: Any, trained: Collection[str]) -> ModelFormat:
 def _dtype_in_file(model: Any, dtype: torch.dtype | None, piece: LazyShard) -> torch.dtype:
     if dtype is None or piece.dtype not in _DTYPES:
         return piece.dtype
-    # Such as the biases that balance experts, which `from_pretrained(dtype=)` leaves in fp32 too.
+    # `from_pretrained(dtype=)` keeps some tensors in fp32, such as the biases that balance experts.
     in_fp32 = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     if any(f".{name}." in f".{piece.shard.key}." for name in in_fp32):
         return torch.promote_types(dtype, torch.float32)
@@ -122,7 +122,7 @@ def _merged_format(merge: Merge, dtype_of: Callable[[LazyShard], torch.dtype]) -
         return base.convert({name: merged[name] for name in firsts})
 
     def dtype_before_merge(piece: LazyShard) -> torch.dtype:
-        """A merged tensor is rounded once, after the merge."""
+        """A merge's inputs keep their precision, so that its result is rounded only once."""
         if plain_name(piece.shard.key) in inputs:
             return torch.promote_types(piece.dtype, dtype_of(piece))
         return dtype_of(piece)
@@ -131,7 +131,7 @@ def _merged_format(merge: Merge, dtype_of: Callable[[LazyShard], torch.dtype]) -
 
 
 def _whole_format(model: Any, ties: Ties | None = None) -> ModelFormat:
-    """`ties` has the names of each tensor, if they are not those that it has in `model`."""
+    """The format of a whole model. After a merge, `ties` replaces the ties that `model` has."""
     if is_transformers_model(model):
         return _transformers_format(model, ties)
     if is_diffusers_model(model):
@@ -148,7 +148,7 @@ def _whole_format(model: Any, ties: Ties | None = None) -> ModelFormat:
 
 
 def _transformers_format(model: Any, ties: Ties | None) -> ModelFormat:
-    """A tied tensor is stored under the names that loading does not fill in from another."""
+    """A tied tensor is stored only under the names that `from_pretrained` does not tie itself."""
     declared = getattr(model, "all_tied_weights_keys", {})
     # A merge undoes a declared tie if only one of the two layers has an adapter.
     untied = ties is not None and any(
@@ -187,7 +187,7 @@ def _write_configs(model: Any, untied: bool, folder: Path, dtype: torch.dtype) -
             # It copies the source files of its argument's class, so pass an empty instance.
             custom_object_save(object.__new__(original_class(model)), folder, config=config)
     config.save_pretrained(folder)
-    if (generation := own_generation_config(model)) is not None:
+    if (generation := generation_config_of(model)) is not None:
         # Not `save_pretrained`, which refuses settings that many published models have.
         generation.to_json_file(folder / "generation_config.json")
 

@@ -19,7 +19,7 @@ from torch import nn
 
 from scale_bema.errors import InputError, UnsupportedError
 from scale_bema.export.config_files import settings_in, token_ids
-from scale_bema.export.libraries import base_model, original_class, own_generation_config
+from scale_bema.export.libraries import base_model, generation_config_of, original_class
 from scale_bema.export.source_files import local_folder
 from scale_bema.export.tensors import Derivations, Tensors, aliases, live_spec, metas
 from scale_bema.sharding.assembly import checked_cast
@@ -28,9 +28,7 @@ from scale_bema.sharding.shard import LazyShard, TensorSpec
 
 DIFFUSERS_LORA = "pytorch_lora_weights.safetensors"
 _PEFT_PREFIX = "base_model.model."
-
-
-_MERGED_TYPES = ("LORA", "ADALORA", "IA3", "LOHA", "LOKR", "VERA")
+_MERGEABLE_TYPES = ("LORA", "ADALORA", "IA3", "LOHA", "LOKR", "VERA")
 
 
 def active_adapter(model: Any) -> str:
@@ -44,10 +42,10 @@ def active_adapter(model: Any) -> str:
 
 
 def file_names(model: Any, trained: Collection[str]) -> dict[str, str]:
-    """Each name in the adapter's file, with its tensor's first name in `model`.
+    """Map each name in the adapter's file to that tensor's first name in `model`.
 
-    The file has the active adapter, and whatever else differs from the base model: PEFT loads every
-    key that the model has. A tied tensor is there under each of its names.
+    The file has the active adapter and any other tensor that differs from the base model's, which
+    PEFT loads too. A tied tensor is there under each of its names.
     """
     from peft import PeftModel
 
@@ -92,7 +90,7 @@ def _saved_by_peft(model: Any, adapter: str, tensors: Mapping[str, torch.Tensor]
 
 
 def _changed_base_tensors(model: Any, adapter: str) -> set[int]:
-    """The ids of what changes without a gradient: running statistics and resized embeddings."""
+    """Ids of tensors that change without a gradient: running statistics and resized embeddings."""
     norms = (m for m in model.modules() if getattr(m, "track_running_stats", False))
     tensors: list[torch.Tensor] = [buffer for norm in norms for buffer in norm.buffers()]
     if _vocabulary_was_resized(model, model.peft_config[adapter].base_model_name_or_path):
@@ -123,13 +121,14 @@ def write_config(model: Any, folder: Path) -> None:
     if hasattr(model, "create_or_update_model_card") and not (folder / "README.md").exists():
         model.create_or_update_model_card(folder)
     if adds_stop_tokens(model):
-        own_generation_config(base_model(model)).to_json_file(folder / "generation_config.json")
+        generation_config_of(base_model(model)).to_json_file(folder / "generation_config.json")
 
 
 def _saved_config(model: Any, adapter: str) -> Any:
-    """AdaLoRA's pruned ranks are zero in the live weights but not in an average, so all are kept.
+    """The adapter's config for the export. It keeps all ranks of an AdaLoRA adapter.
 
-    An adapter that was loaded already pruned has smaller tensors, and needs its pattern.
+    Pruned ranks are zero in the live weights, but not in an average. Only an adapter that was
+    loaded already pruned has smaller tensors, and keeps its `rank_pattern`.
     """
     config = copy.deepcopy(model.peft_config[adapter])
     if config.peft_type == "ADALORA":
@@ -144,7 +143,7 @@ def adds_stop_tokens(model: Any) -> bool:
 
     Transformers and PEFT load an adapter with the base's generation config, even if it has its own.
     """
-    generation = own_generation_config(base_model(model))
+    generation = generation_config_of(base_model(model))
     if generation is None or not getattr(model, "peft_config", None):
         return False
     folder = local_folder(model.peft_config[active_adapter(model)].base_model_name_or_path)
@@ -175,23 +174,25 @@ class Merge:
     def __init__(self, model: Any) -> None:
         _check_mergeable(model)
         self.base = base_model(model)
-        self._first = {key: keys[0] for keys in aliases(named_tensors(model)) for key in keys}
+        self._first_name = {key: keys[0] for keys in aliases(named_tensors(model)) for key in keys}
         self._layers: dict[str, nn.Module] = {}
         """The adapted layers, by the prefix of their keys."""
         self._kept: dict[str, tuple[str, str | None]] = {}
-        """For each module that stays, by its prefix: its new prefix, and the layer around it."""
+        """For each module that a merge keeps: its new prefix, and the adapted layer it is in."""
         path = next(path for path, module in model.named_modules() if module is self.base)
         self._visit(self.base, plain_name(f"{path}.").lstrip("."), "", None)
 
         self._sources: dict[str, tuple[str, str | None]] = {}
         """For each name in the base model: its key in `model`, and the layer that changes it."""
-        for key in self._first:
+        for key in self._first_name:
             prefix, name = _split_key(key)
             if prefix in self._kept:
                 new_prefix, layer = self._kept[prefix]
                 self._sources[new_prefix + name] = key, layer
         self._inputs = {
-            prefix: frozenset(first for key, first in self._first.items() if key.startswith(prefix))
+            prefix: frozenset(
+                first for key, first in self._first_name.items() if key.startswith(prefix)
+            )
             for prefix in self._layers
         }
 
@@ -204,12 +205,12 @@ class Merge:
         """The base model's names, grouped if their values are bound to be equal after the merge."""
         groups = defaultdict(list)
         for name, (key, layer) in self._sources.items():
-            groups[self._first[key], layer and self._inputs[layer]].append(name)
+            groups[self._first_name[key], layer and self._inputs[layer]].append(name)
         return [*groups.values()]
 
     def apply(self, tensors: Tensors, dtype_of: Callable[[LazyShard], torch.dtype]) -> Tensors:
-        """The base model's tensors. Those that a merge changes are rounded to `dtype_of` them."""
-        result = {name: tensors[self._first[key]] for name, (key, _) in self._sources.items()}
+        """The base model's tensors. Each merged one is rounded to the dtype from `dtype_of`."""
+        result = {name: tensors[self._first_name[key]] for name, (key, _) in self._sources.items()}
         derivations = Derivations()
         for prefix in self._layers:
             outputs = {
@@ -249,7 +250,9 @@ class Merge:
     ) -> dict[str, torch.Tensor]:
         from peft.tuners.tuners_utils import BaseTunerLayer
 
-        whole = {key: values[first] for key, first in self._first.items() if key.startswith(prefix)}
+        whole = {
+            key: values[first] for key, first in self._first_name.items() if key.startswith(prefix)
+        }
         device = next(iter(values.values())).device
         layer = _copy_with(self._layers[prefix], prefix, whole, device)
         try:
@@ -279,7 +282,7 @@ def _check_mergeable(model: Any) -> None:
         variants = [
             v for v in ("alora_invocation_tokens", "arrow_config") if getattr(config, v, None)
         ]
-        if config.peft_type not in _MERGED_TYPES or variants:
+        if config.peft_type not in _MERGEABLE_TYPES or variants:
             raise UnsupportedError(
                 f"A {type(config).__name__} adapter{''.join(f' with {v}' for v in variants)} "
                 f"cannot be merged. Leave merge_adapter out."
@@ -303,7 +306,7 @@ def _check_layer(layer: Any, name: str) -> None:
 def _copy_with(
     module: nn.Module, prefix: str, whole: Mapping[str, torch.Tensor], device: torch.device
 ) -> nn.Module:
-    """`module` with the `whole` tensors. A deep copy would follow its hooks into the engine."""
+    """Copy `module`, with `whole` as its tensors. `deepcopy` would follow hooks into the engine."""
     module = _unwrapped(module)
     # A shallow copy, whose parameters, buffers and children are then replaced.
     twin: nn.Module = object.__new__(original_class(module))
@@ -326,7 +329,7 @@ def _copy_with(
 
 
 def _unwrapped(module: nn.Module) -> Any:
-    """The module inside wrappers that add no level to its keys, as activation checkpointing's."""
+    """Strip wrappers that do not show in state dict keys, such as activation checkpointing's."""
     inner = (child for name, child in module.named_children() if not plain_name(name))
     return next(map(_unwrapped, inner), module)
 

@@ -18,7 +18,7 @@ from torch import nn
 from scale_bema.errors import ScaleBemaError, UnsupportedError
 from scale_bema.export import source_files
 from scale_bema.export.libraries import check_loadable, meta_model
-from scale_bema.export.model_format import ADAPTER, MODEL, own_format
+from scale_bema.export.model_format import ADAPTER, MODEL, library_format
 from scale_bema.export.tensors import Tensors, aliases, placeholders_of, specs_of
 from scale_bema.export.writer import main_dtype
 from scale_bema.sharding.adapter import Adapter
@@ -29,13 +29,13 @@ _CONFIGS = ("config", "generation_config", "peft_config")
 
 @dataclass(frozen=True)
 class ExportPlan:
-    """It lists only exceptions, so that one pipeline stage's plan also serves the others."""
+    """A tensor that is not listed keeps its name, so one pipeline stage's plan serves them all."""
 
     stem: str = MODEL
     ties: dict[str, str] = field(default_factory=dict)
-    """For each further name of a tied tensor, its first."""
+    """Maps the other names of a tied tensor to its first name."""
     renamed: dict[str, list[str]] = field(default_factory=dict)
-    """The names that a tensor has in the files, if not just its own. No name leaves it out."""
+    """A tensor's names in the files, if they differ from its own. An empty list drops it."""
     rearranges: bool = False
     """Whether Transformers also splits or joins tensors. Its class must then do the renaming."""
     untrained: list[str] = field(default_factory=list)
@@ -50,12 +50,12 @@ class ExportPlan:
 
     @property
     def config(self) -> dict[str, Any]:
-        """That of the model or adapter."""
+        """The contents of config.json, or of adapter_config.json for an adapter."""
         name = "adapter_config.json" if self.stem == ADAPTER else "config.json"
         return json.loads(self.files.get(name, "{}"))
 
     def convert(self, tensors: Tensors) -> Tensors:
-        """From some of the model's tensors, under their names in memory, to those in the files."""
+        """Convert any of the model's state dict tensors to those in the files."""
         firsts = {key: tensor for key, tensor in tensors.items() if key not in self.ties}
         if not self.rearranges:
             return {name: t for key, t in firsts.items() for name in self.renamed.get(key, [key])}
@@ -64,35 +64,36 @@ class ExportPlan:
                 f"This Transformers cannot build a {self.config.get('architectures')}, whose class "
                 f"splits or joins tensors as it saves."
             )
-        return own_format(skeleton, ()).convert(firsts)
+        return library_format(skeleton, ()).convert(firsts)
 
 
-_latest: WeakKeyDictionary[Adapter, tuple[object, ExportPlan]] = WeakKeyDictionary()
+_plan_cache: WeakKeyDictionary[Adapter, tuple[object, ExportPlan]] = WeakKeyDictionary()
 """Each model's newest plan and its inputs. Planning builds the model's class, which is slow."""
 
 
 def plan_for(adapter: Adapter) -> ExportPlan:
-    """It makes no collective call, and never raises: a model that has no export is still saved."""
+    """Makes no collective call and never raises, so a model that cannot be exported still saves."""
     model = adapter.exported_model
     trained = [shard.key for shards in adapter.shards for shard in shards]
     try:
         inputs = trained, [repr(getattr(model, name, None)) for name in _CONFIGS]
-        if adapter not in _latest or _latest[adapter][0] != inputs:
-            with warnings.catch_warnings(action="ignore"):  # an export gives them
-                _latest[adapter] = inputs, _plan(model, trained)
-        return _latest[adapter][1]
-    except Exception as error:  # of any library that writes the model's files
+        if adapter not in _plan_cache or _plan_cache[adapter][0] != inputs:
+            with warnings.catch_warnings(action="ignore"):  # the export itself will warn
+                _plan_cache[adapter] = inputs, _plan(model, trained)
+        return _plan_cache[adapter][1]
+    except Exception as error:  # from any library that writes the model's files
         return ExportPlan(refusal=str(error) if isinstance(error, ScaleBemaError) else repr(error))
 
 
 def _plan(model: Any, trained: Collection[str]) -> ExportPlan:
     check_loadable(model, trained)
-    model_format = own_format(model, trained)
+    model_format = library_format(model, trained)
     tensors = named_tensors(model) if isinstance(model, nn.Module) else {}
     firsts = first_names(tensors)
     before = placeholders_of(firsts)
     # A tensor that is only renamed keeps its `read`. Any other result is listed under None.
-    keys, names = {id(tensor.read): key for key, tensor in before.items()}, defaultdict(list)
+    keys = {id(tensor.read): key for key, tensor in before.items()}
+    names = defaultdict(list)
     for name, tensor in model_format.convert(before).items():
         names[keys.get(id(tensor.read))].append(name)
     rearranges = None in names

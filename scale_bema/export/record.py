@@ -16,7 +16,7 @@ from scale_bema.file_names import BEMA_MODEL, EXPORT_RECORD
 from scale_bema.text import against
 
 MIN_TEST_EXAMPLES, MIN_TEST_GROUPS = 20, 4
-"""With fewer, the standard error is itself too uncertain to go by."""
+"""With fewer, the standard error is itself too uncertain to rely on."""
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,11 @@ class ExportRecord:
     checkpoints: list[int] | None = None
     """The steps that `scale-bema average`, or an export with another γ, combined."""
     folders: list[str] | None = None
-    """Their paths, if it was given a list of them."""
+    """The checkpoints' paths, if they were listed one by one."""
     coefficients: list[float] | None = None
-    """The weight of each, before any shrink, if the average is a weighted mean of them alone."""
+    """Each checkpoint's weight before any shrink, if the result is just their weighted mean."""
     coverage: float | None = None
-    """For another γ than the run kept: the share of its window that the checkpoints gave."""
+    """With `--gamma`: the share of that γ's window that the checkpoints could reproduce."""
     run: str | None = None
     """The run's random id, which it keeps through resumes."""
     verdict: dict[str, Any] | None = None
@@ -57,8 +57,8 @@ class ExportRecord:
             stated |= {"average": self.average, "bema": self.bema.as_json()}
         return {"version": 1, **stated}
 
-    def as_json_over(self, export: Path) -> dict[str, Any]:
-        """For replacing `export`. If that held the same weights, they keep their verdict."""
+    def as_json_replacing(self, export: Path) -> dict[str, Any]:
+        """Like `as_json`, but keeps the verdict of the old `export` if it has the same weights."""
         record, before = self.as_json(), read_record(export)
         same = which_weights(record) == which_weights(before) and self.run == before.get("run")
         kept = {"verdict": before["verdict"]} if same and "verdict" in before else {}
@@ -66,7 +66,7 @@ class ExportRecord:
 
 
 def which_weights(record: dict[str, Any]) -> list[Any]:
-    """What is equal in the records of two exports of one run if they hold the same weights."""
+    """The fields of a record that identify its weights within one run."""
     return [record.get(key) for key in ("step", "weights", "mix", "alpha", "shrink", "average")]
 
 
@@ -81,7 +81,7 @@ def read_record(export: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Some weights and the live ones on the test split. A value that is not finite is None."""
+    """A candidate's and the live weights' scores on the test split. Non-finite values are None."""
 
     examples: int
     score: float | None
@@ -94,7 +94,7 @@ class Comparison:
 
     @property
     def loses(self) -> bool:
-        """Where neither has a score, there is no reason to prefer the live weights."""
+        """Whether the live weights are better. They are not if they have no finite score."""
         return self.live is not None and (self.gain is None or self.gain < 0)
 
     @property
@@ -103,7 +103,7 @@ class Comparison:
 
     @property
     def clearly_wins(self) -> bool:
-        """By two standard errors, or by three where that is itself uncertain."""
+        """Whether the gain exceeds two standard errors, or three if the test split is small."""
         if self.gain is None:
             return self.score is not None
         return self.gain > (self.standard_error or 0) * (3 if self.is_small else 2)
@@ -125,7 +125,7 @@ class Verdict:
     trials: list[tuple[str, float | None]] = field(default_factory=list)
     """Each candidate, with its score on the selection split."""
     test: Comparison | None = None
-    """Of the shipped weights, or else of the `rejected` ones."""
+    """The test of the shipped weights, or of the `rejected` ones if there are any."""
     rejected: str | None = None
     """If the live weights are shipped, the best of the averages."""
 

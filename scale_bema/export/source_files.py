@@ -3,9 +3,9 @@
 Transformers 5 saves fewer files than a published model has, and converters, slow tokenizers and
 processors read the others. None is copied in a form that contradicts the exported tokenizer.
 
-An export is what gets shared, and the owner's notes and scripts may lie in the same folder. So the
-patterns are narrow, the only code is what the configs name and what that imports, and no secret
-goes along.
+An export gets shared, and the source folder may also hold its owner's notes and scripts. So the
+patterns are narrow, the only code copied is what the configs name and what that imports, and no
+secret is copied.
 """
 
 import filecmp
@@ -43,7 +43,7 @@ _LICENCES = (
     *("licen[cs]e*", "*[-_.]licen[cs]e*", "notice*", "copying*"),
     *("*use[-_]policy*", "*usage[-_]policy*"),
 )
-# The word ends the name or is in capitals: `license_server.txt` is about something else.
+# The word must end the name or be in capitals, so that `license_server.txt` does not match.
 _LICENCE_TITLE = re.compile(
     r"(?i:licen[cs]es?|notices?|copying|policy)[\d_.v-]*$|LICEN|NOTICE|COPYING|POLICY"
 )
@@ -63,30 +63,28 @@ _VOCABULARY_NAME = re.compile(r"""(?:vocab|merges)_file["']:\s*["'](\w[\w.-]*)(?
 
 
 def write_source_files(model: Any, tokenizer: Any, folder: Path) -> None:
-    """Add `tokenizer`, or else the source's, and the source's other files."""
+    """Save `tokenizer` if there is one, and copy what else `folder` lacks from the source."""
     config = getattr(model, "config", None)
     name = getattr(config, "_name_or_path", None)
-    source, origin = local_folder(name, getattr(config, "_commit_hash", None)), None
+    source = local_folder(name, getattr(config, "_commit_hash", None))
+    tokenizer_source = None
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
         inner = getattr(tokenizer, "tokenizer", tokenizer)  # of a processor
-        origin = local_folder(getattr(inner, "name_or_path", None))
-    if origin and origin != source:
-        copy_tokenizer(origin, folder, is_origin=True)
-    complete_folder(folder, source, is_origin=origin == source)
+        tokenizer_source = local_folder(getattr(inner, "name_or_path", None))
+    if tokenizer_source and tokenizer_source != source:
+        copy_tokenizer(tokenizer_source, folder, assume_same=True)
+    complete_folder(folder, source, assume_same=tokenizer_source == source)
 
 
-def complete_folder(folder: Path, source: Path | None, *, is_origin: bool = False) -> None:
+def complete_folder(folder: Path, source: Path | None, *, assume_same: bool = False) -> None:
     """Finish a folder that Transformers 5 wrote: add what it lacks, and what version 4 reads.
 
-    `is_origin` is as in `copy_tokenizer`.
+    `assume_same` is as in `copy_tokenizer`.
     """
     if source is not None:
-        copy_tokenizer(source, folder, is_origin=is_origin)
-        _copy_missing(
-            (path for path in _processor_and_licences(source) if path.name not in _SAVED),
-            folder,
-        )
+        copy_tokenizer(source, folder, assume_same=assume_same)
+        _copy_missing((p for p in _processor_and_licences(source) if p.name not in _SAVED), folder)
         _update_processor(source, folder)
         _drop_unneeded_scripts(source, folder)
     _copy_code(source, folder)
@@ -95,9 +93,9 @@ def complete_folder(folder: Path, source: Path | None, *, is_origin: bool = Fals
 
 
 def copy_model_files(source: Path, folder: Path, extras: Iterable[Path] = ()) -> None:
-    """Copy what belongs to the model in `source` but its weights, over what `folder` has.
+    """Copy the files of the model in `source`, except its weights, over those in `folder`.
 
-    Of the `extras`, which are other files in `source`, scripts and secrets stay behind.
+    `extras` are further files in `source`. They are copied unless they are code or hold a secret.
     """
     own = [*_matching(source, CONFIGS), *tokenizer_files(source), *_processor_and_licences(source)]
     own += needed_code(source).values()
@@ -126,16 +124,16 @@ def tokenizer_files(folder: Path) -> list[Path]:
     return _matching(folder, _SAVED + _VOCABULARY)
 
 
-def copy_tokenizer(source: Path, folder: Path, *, is_origin: bool = False) -> None:
-    """Copy the tokenizer of `source`. If `folder` has one, only the other files of its vocabulary.
+def copy_tokenizer(source: Path, folder: Path, *, assume_same: bool = False) -> None:
+    """Copy the tokenizer of `source`. If `folder` has the same one, add just the files it lacks.
 
-    `is_origin` says that it was loaded from `source`, for when the files cannot be compared.
+    `assume_same` decides whether they are the same if either has no tokenizer.json to compare.
     """
     if not any((folder / name).exists() for name in _SAVED):
         _copy_missing(tokenizer_files(source), folder)
         return
     theirs, ours = _vocabulary(source), _vocabulary(folder)
-    is_same_tokenizer = theirs.items() <= ours.items() if theirs and ours else is_origin
+    is_same_tokenizer = theirs.items() <= ours.items() if theirs and ours else assume_same
     if not is_same_tokenizer:
         return
     _copy_missing((p for p in _matching(source, _VOCABULARY) if p.name not in _SAVED), folder)
@@ -143,12 +141,11 @@ def copy_tokenizer(source: Path, folder: Path, *, is_origin: bool = False) -> No
     # Loaders let this file overrule tokenizer_config.json.
     saved = config_files.version4_tokenizer_settings(settings_in(folder / "tokenizer_config.json"))
     with edited(folder / "special_tokens_map.json") as tokens:
-        for role in [
-            role for role in tokens if _token_text(tokens[role]) != _token_text(saved.get(role))
-        ]:
-            del tokens[role]
-            if saved.get(role):
-                tokens[role] = saved[role]
+        for role, token in list(tokens.items()):
+            if _token_text(token) != _token_text(saved.get(role)):
+                del tokens[role]
+                if saved.get(role):
+                    tokens[role] = saved[role]
 
 
 def _vocabulary(folder: Path) -> dict[str, int]:
@@ -166,7 +163,7 @@ def _token_text(token: object) -> object:
 
 
 def _processor_and_licences(source: Path) -> list[Path]:
-    """A processor's files and the licences. A product's licence key may have a licence's name."""
+    """A processor's files, and the licences, except any that turns out to hold a licence key."""
     named = [path for path in _matching(source, _LICENCES) if _LICENCE_TITLE.search(path.stem)]
     # `LICENSE.MIT` and `LICENSE-2.0` have no real suffix.
     documents = [path for path in named if path.suffix in _DOCUMENTS or not path.suffix.islower()]
@@ -174,7 +171,7 @@ def _processor_and_licences(source: Path) -> list[Path]:
 
 
 def _update_processor(source: Path, folder: Path) -> None:
-    """Older loaders prefer these files to the ones that were saved, so they must agree."""
+    """Update the processor's legacy files, which older loaders prefer to the newly saved ones."""
     parts = settings_in(folder / "processor_config.json")
     saved = {
         "preprocessor_config.json": parts.get("image_processor") or parts.get("feature_extractor"),
@@ -195,7 +192,7 @@ def _template(folder: Path) -> object:
 
 
 def needed_code(folder: Path, source: Path | None = None) -> dict[str, Path]:
-    """Each file that the model in `folder` needs, and where it is: there, or else in `source`."""
+    """The custom code that the model in `folder` needs, as found there or else in `source`."""
     names = [
         name for file in folder.glob("*config.json") for name in _named_modules(settings_in(file))
     ]
@@ -226,7 +223,7 @@ def _named_modules(settings: Any, names_code: bool = False) -> Iterator[str]:
 
 
 def _imported_files(file: Path) -> Iterator[str]:
-    """Transformers gives a model's code only its relative imports, and finds them by pattern."""
+    """A script's vocabulary files and relative imports. Transformers too finds those by regex."""
     code = file.read_text("utf-8", "replace") if file.suffix == ".py" else ""
     yield from _VOCABULARY_NAME.findall(code)
     for module, names in _RELATIVE_IMPORT.findall(code):
@@ -251,7 +248,7 @@ def _copy_code(source: Path | None, folder: Path) -> None:
 
 
 def _drop_unneeded_scripts(source: Path, folder: Path) -> None:
-    """Earlier releases copied every script of `source`, and an export inherits their files."""
+    """Remove scripts that an earlier release copied from `source`, and this export inherited."""
     if (source / EXPORT_RECORD).exists():  # `source` may be the export that is being replaced
         return
     needed = {*needed_code(folder, source), *(p.name for p in tokenizer_files(source))}
@@ -262,7 +259,7 @@ def _drop_unneeded_scripts(source: Path, folder: Path) -> None:
 
 
 def drop_credentials(folder: Path) -> None:
-    """Transformers saves the arguments that it was loaded with, which may include a Hub token."""
+    """Transformers saves the arguments of `from_pretrained`, which may include a Hub token."""
     for path in _matching(folder, (*CONFIGS, "tokenizer_config.json", "*processor_config.json")):
         with edited(path) as settings:
             dropped = [*_pop_credentials(settings)]
@@ -306,7 +303,7 @@ def _copy_missing(paths: Iterable[Path], folder: Path) -> None:
 
 
 def _copy(path: Path, target: Path) -> None:
-    """The copies are real and writable files, where a cache has read-only links."""
+    """Copy only the contents, because the Hub's cache has links to read-only files."""
     if path.is_dir():
         for template in path.glob("*.jinja"):
             _copy(template, target / template.name)

@@ -18,24 +18,24 @@ from scale_bema.sharding.names import plain_name
 from scale_bema.sharding.shard import LazyShard, Region, Shard, TensorSpec
 
 Tensors = dict[str, LazyShard]
-"""By name. Each covers its whole tensor."""
+"""Lazy tensors by name. Each shard covers its whole tensor."""
 
 
 def lazy(key: str, spec: TensorSpec, read: Callable[[Region], torch.Tensor]) -> LazyShard:
     return LazyShard(Shard.whole(key, spec.shape), spec.dtype, read)
 
 
-def read_by(
+def from_reader(
     read: Callable[[str, Region], torch.Tensor], specs: Mapping[str, TensorSpec]
 ) -> Tensors:
-    """The tensors whose values `read(key, region)` gives, under their names in files."""
+    """Lazy tensors whose values come from `read(key, region)`, named without wrapper prefixes."""
     return {plain_name(k): lazy(plain_name(k), spec, partial(read, k)) for k, spec in specs.items()}
 
 
 def all_gathered(pieces: Iterable[LazyShard], action: str) -> Tensors:
-    """The tensors that all ranks' owned `pieces` make up. This and each read are collectives."""
+    """Join all ranks' owned `pieces` into tensors. This call and each read are collectives."""
     gather = assembly.Gather(pieces, action)
-    return read_by(gather.read, gather.specs)
+    return from_reader(gather.read, gather.specs)
 
 
 def spec_of(tensor: LazyShard) -> TensorSpec:
@@ -47,7 +47,7 @@ def specs_of(tensors: Tensors) -> dict[str, TensorSpec]:
 
 
 def live_spec(tensor: torch.Tensor) -> TensorSpec:
-    """The whole of a model's own tensor, whose shape ZeRO-3 keeps in `ds_shape`."""
+    """The spec of a model's tensor. ZeRO-3 empties parameters, and keeps their `ds_shape`."""
     return TensorSpec(tuple(getattr(tensor, "ds_shape", tensor.shape)), tensor.dtype)
 
 
@@ -83,7 +83,7 @@ def blocks(tensor: LazyShard) -> list[Region]:
 
 
 def read_whole(tensor: LazyShard) -> torch.Tensor:
-    """The values in memory of their own. Reading by blocks keeps the temporaries small."""
+    """Read all values into a new tensor, block by block to keep the temporaries small."""
     whole = None
     for region in blocks(tensor):
         block = tensor.read(region)
@@ -94,17 +94,17 @@ def read_whole(tensor: LazyShard) -> torch.Tensor:
 
 
 def first_row(tensor: LazyShard) -> torch.Tensor:
-    """Along the last dimension. A vector is its own first row."""
+    """The first row along the last dimension, in fp32. A vector is its own first row."""
     *outer, width = tensor.shard.shape or (None,)
     rows = tuple(slice(0, min(n, 1)) for n in outer)
     return tensor.read(rows if width is None else (*rows, slice(0, width))).flatten().float()
 
 
 class Derivations:
-    """Tensors that are computed from whole others. Results are kept until they have been read."""
+    """Lazy tensors that are computed from whole inputs. Results are cached until fully read."""
 
     MAX_KEPT = 3
-    """How many computations' results are kept at once. In a file, they can be interleaved."""
+    """How many computations are cached at once, since their results can alternate in a file."""
 
     def __init__(self) -> None:
         self._kept: dict[Hashable, Mapping[str, torch.Tensor]] = {}
@@ -116,7 +116,7 @@ class Derivations:
         outputs: Mapping[str, TensorSpec],
     ) -> Tensors:
         """The `outputs` of `compute(inputs)`, which runs when the first of them is read."""
-        unread: dict[str, int] = {}  # the elements of each output
+        unread: dict[str, int] = {}  # for each output, how many elements are still to be read
 
         def read(name: str, region: Region) -> torch.Tensor:
             if compute not in self._kept:
@@ -156,7 +156,7 @@ def computations(tensors: Iterable[LazyShard]) -> frozenset[Hashable]:
     return frozenset().union(*(r.computations for r in reads if isinstance(r, DerivedRead)))
 
 
-def connected(needs: Mapping[str, Iterable[Hashable]]) -> list[list[str]]:
+def connected_groups(needs: Mapping[str, Iterable[Hashable]]) -> list[list[str]]:
     """Group the names so that any two with a common need are together. A union-find."""
     leaders = {name: name for name in needs}
 

@@ -51,7 +51,7 @@ def export(
     exchange = Exchange(pieces, tensor_file.BLOCK_BYTES)
     with ranks.raise_on_all_ranks(CheckpointError, action):
         # Every rank now has all names and shapes. Values move only when a writer reads them.
-        weights = model_format.convert(tensors.read_by(exchange.read, exchange.specs))
+        weights = model_format.convert(tensors.from_reader(exchange.read, exchange.specs))
     specs = tensors.specs_of(weights)
     files = _plan_files(specs, model_format.stem, max_file_bytes)
 
@@ -62,7 +62,7 @@ def export(
                 _write_extras(staging, target, model_format, main_dtype(specs.values()))
                 if len(files) > 1:
                     _write_index(staging / f"{model_format.stem}.safetensors.index.json", files)
-                stated = record.as_json_over(target)
+                stated = record.as_json_replacing(target)
                 (staging / EXPORT_RECORD).write_text(json.dumps(stated, indent=2))
         contents = {name: {key: weights[key] for key in keys} for name, keys in files.items()}
         _write_weights(staging, contents, exchange, action)
@@ -72,12 +72,12 @@ def export(
 
 
 def rehearse(model_format: ModelFormat, beside: Path | None = None) -> None:
-    """Write all but the weights to a temporary folder, to raise now what an export would later."""
+    """A dry run of all but the weights, in a temporary folder, so that errors come up early."""
     model_format.check()
     existing = beside and next(folder for folder in beside.resolve().parents if folder.exists())
     with (
         tempfile.TemporaryDirectory(prefix=".scale_bema-", dir=existing) as folder,
-        warnings.catch_warnings(action="ignore"),  # the export itself gives them
+        warnings.catch_warnings(action="ignore"),  # the export itself will warn
     ):
         model_format.write_extras(Path(folder), torch.float32)
 
@@ -113,13 +113,13 @@ def _plan_files(specs: Specs, stem: str, limit: int) -> dict[str, Specs]:
 def _write_extras(
     staging: Path, target: Path, model_format: ModelFormat, dtype: torch.dtype
 ) -> None:
-    """The format's files, and those in `target` that neither they nor the weights supersede."""
+    """Write the files other than weights, and carry over those of `target` that still apply."""
     keep_other_files(target, staging, model_format.stem)
     model_format.write_extras(staging, dtype)
     # An earlier export's tokenizer files stay, unless they contradict the new tokenizer.
     if (target / EXPORT_RECORD).exists():
         before, now = (settings_in(each / "tokenizer_config.json") for each in (target, staging))
-        source_files.copy_tokenizer(target, staging, is_origin=before == now)
+        source_files.copy_tokenizer(target, staging, assume_same=before == now)
     source_files.drop_credentials(staging)
 
 
@@ -146,7 +146,7 @@ def _write_weights(
                     for tensor in files[name].values():
                         for region in tensors.blocks(tensor):
                             file.write(tensor_file.as_bytes(tensor.read(region)))
-            if file:  # outside `serving`, where the other writers would have to wait for it
+            if file:  # sync outside `serving`, so that the other writers do not wait for it
                 file.flush()
                 os.fsync(file.fileno())
     with ranks.raise_on_all_ranks(CheckpointError, action):
@@ -165,10 +165,10 @@ def _check_size(path: Path, specs: Specs) -> None:
 def _schedule(folder: Path, files: Mapping[str, Tensors]) -> list[dict[int, str]]:
     """For each round of writing, the file that each writer takes, by rank. A collective."""
     # The results of one computation stay with one writer, or its inputs would be sent to several.
-    bundles = tensors.connected(
+    bundles = tensors.connected_groups(
         {name: tensors.computations(contents.values()) for name, contents in files.items()}
     )
-    # Evenly spaced ranks are on as many hosts as can be.
+    # Evenly spaced ranks spread the writers over as many hosts as possible.
     count = min(len(bundles), ranks.world_size())
     writers = _ranks_that_share(folder, [n * ranks.world_size() // count for n in range(1, count)])
     rounds: dict[int, dict[int, str]] = defaultdict(dict)
@@ -182,9 +182,9 @@ def _schedule(folder: Path, files: Mapping[str, Tensors]) -> list[dict[int, str]
 
 
 def _ranks_that_share(folder: Path, candidates: list[int]) -> list[int]:
-    """Rank 0, and those `candidates` whose new file in `folder` it sees at once. A collective.
+    """Rank 0, and the `candidates` that share its file system. A collective.
 
-    Nobody waits for a slow mount: leaving a rank out only costs speed.
+    Each writes a probe file, which rank 0 must see at once: leaving a rank out only costs speed.
     """
     if not candidates:
         return [0]
@@ -197,10 +197,11 @@ def _ranks_that_share(folder: Path, candidates: list[int]) -> list[int]:
             mine.touch()
     ranks.all_reduce_sum([0])  # a barrier
     seen = []
-    for rank, probe in probes.items() if ranks.rank() == 0 else ():
-        with suppress(OSError):
-            probe.unlink()
-            seen.append(rank)
+    if ranks.rank() == 0:
+        for rank, probe in probes.items():
+            with suppress(OSError):
+                probe.unlink()
+                seen.append(rank)
     seen = ranks.broadcast_object(seen)
     if mine and ranks.rank() not in seen:
         with suppress(OSError):

@@ -31,7 +31,7 @@ from scale_bema.sharding import assembly
 from scale_bema.sharding.shard import LazyShard, Region, TensorSpec
 
 STRIP = 1 << 21
-"""Elements that go through the checkpoints together. Few, so the allocator reuses their memory."""
+"""Elements that are replayed at once. Small enough for the allocator to reuse their memory."""
 
 _TENSOR_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|pkl|distcp)(\.index\.json)?")
 
@@ -50,7 +50,7 @@ def average_checkpoints(
     Args:
         paths: A run's folder, or several checkpoints.
         settings: The flags that were given for the method, by name.
-        advance: Is told each further fraction of the work that is done.
+        advance: Called with each further fraction of the work, for a progress bar.
     """
     inputs = find_inputs(paths, last_step, options.allow_pickle, say)
     initial = settings.get("initial")
@@ -91,7 +91,7 @@ def average_checkpoints(
 
 
 def _other_files(folder: Path) -> list[Path]:
-    """All but weights and training state. A custom model class may read any of them."""
+    """All files except weights and training state. A custom model class may read any of them."""
     others = []
     for entry in folder.iterdir():
         if entry.name.startswith(".") or entry.name in (TRANSFORMERS_STATE, "latest"):
@@ -103,7 +103,7 @@ def _other_files(folder: Path) -> list[Path]:
 
 
 class _Replay:
-    """Makes the recipe's updates with the hook's own kernels, when a tensor is read."""
+    """Applies the recipe's updates with the hook's own kernels, when a tensor is read."""
 
     def __init__(self, history: History, recipe: Recipe, advance: Callable[[float], None]) -> None:
         self._history, self._recipe, self._advance = history, recipe, advance
@@ -134,7 +134,7 @@ class _Replay:
         if origin:
             first = origin.tensors[key].read(region)
             if origin.kind == "safetensors":
-                # Training rounded a wider model as it loaded it, which must not count as movement.
+                # Round θ₀ as training did on loading it, or the rounding would count as movement.
                 first = first.to(self._last[key].dtype)
         else:  # the first update has β = 1, and replaces this
             first = torch.zeros([part.stop - part.start for part in region])

@@ -33,7 +33,7 @@ class Wanted:
     """The γ of a power average, in place of the one that the run kept."""
     merge_adapter: bool = False
     others: Sequence[Path] | None = None
-    """The checkpoints from which to make that γ. By default, those beside the exported one."""
+    """The checkpoints to combine for `gamma`. By default, those beside the exported one."""
 
 
 def export_checkpoint(
@@ -68,8 +68,9 @@ def _open(
     checkpoint: Path, choice: Choice, options: Options
 ) -> tuple[StoredState | None, Weights, Align]:
     """The first state that fits the weights. A killed save may have left one that does not."""
-    allow_pickle, model_key, faults = options.allow_pickle, options.model_key, []
-    # Another tool's checkpoint needs its state even for the live weights, to name them.
+    allow_pickle, model_key = options.allow_pickle, options.model_key
+    faults = []
+    # In another tool's checkpoint, even the live weights take their export names from the state.
     needs_no_state = choice == Choice("live") and kind_of(checkpoint) == "trainer"
     for state in () if needs_no_state else states_in(checkpoint, allow_pickle):
         try:
@@ -115,8 +116,9 @@ def _average(
     terms = {name: align(groups[name]) for name in names} | {THETA: weights.tensors}
     tensors = {}
     for key in align(state.tensors):
-        live, own = weights.tensors[key], for_statistics if is_statistic(key) else blend
-        average = blended([terms[name][key] for name in own.terms], own, live.dtype)
+        live = weights.tensors[key]
+        its_blend = for_statistics if is_statistic(key) else blend
+        average = blended([terms[name][key] for name in its_blend.terms], its_blend, live.dtype)
         spec = spec_of(live)._replace(dtype=options.dtype or live.dtype)
         tensors[key] = assembly.finite(lazy(key, spec, average.read))
     return tensors, record

@@ -41,7 +41,7 @@ from scale_bema.text import first_few
 _USUAL_BUFFERS = ("running_mean", "running_var", "e_score_correction_bias", "expert_bias")
 # The names in early BERT checkpoints, which Transformers still loads.
 _OLD_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
-# Equal adapter tensors mean other weights if one of these settings differs.
+# Adapters can be averaged only if they agree on these settings, which scale their tensors.
 _ADAPTER_SCALE = ("peft_type", "lora_alpha", "alpha_pattern", "use_rslora")
 
 _FAULTS_SHOWN = 10
@@ -50,16 +50,16 @@ _WITHOUT_ORIGIN = "`--method power`, without --shrink, needs no θ₀."
 
 @dataclass(frozen=True)
 class History:
-    """A run's weights, which all have the `parameters` under the same names."""
+    """A run's opened checkpoints, which all have the `parameters` under the same names."""
 
     origin: Weights | None
     """θ₀, if it is needed."""
     checkpoints: Mapping[int, Weights]
-    """Those after θ₀, by step and in order."""
+    """The checkpoints after θ₀, by step and in order."""
     parameters: Collection[str]
-    """The tensors to average. Any other is the last checkpoint's."""
+    """The tensors to average. All others are copied from the last checkpoint."""
     layout: Layout
-    """From those names to the result."""
+    """Converts the tensors to the result's names, and writes its other files."""
 
     @property
     def last(self) -> Weights:
@@ -95,7 +95,7 @@ def open_history(
         raise CheckpointError(_describe_faults(faults, inputs))
 
     parameters = set(matcher.parameters)
-    if skeleton is None and last.buffers is None:  # only their values can tell the buffers
+    if skeleton is None and last.buffers is None:  # buffers must be recognised by their values
         tensors = [model.tensors for model in checkpoints.values()]
         kept = [k for k in matcher.parameters if _is_mask_or_unit_vector([t[k] for t in tensors])]
         if kept:
@@ -120,7 +120,7 @@ def _open_checkpoints(inputs: Inputs, steps: Sequence[int], options: Options) ->
             models.append(_open(inputs.checkpoints[step], options))
         except CheckpointError as error:
             faults[step] = str(error)
-    # The last one also gives its config and tokenizer, so whole weights are not enough.
+    # The last checkpoint also supplies the config and tokenizer, so all of it must be there.
     *earlier, last = inputs.checkpoints.values()
     is_from_transformers = earlier and (earlier[-1] / TRANSFORMERS_STATE).exists()
     is_checkpoint = TRANSFORMERS_CHECKPOINT.fullmatch(last.name)
@@ -189,7 +189,7 @@ def _origin_advice(last: Weights, steps: Collection[int]) -> str:
 def _with_common_names(
     models: list[Weights], options: Options, say: Say
 ) -> tuple[list[Weights], Layout]:
-    """Megatron's names stay, for a result that it can load. Any others become the export's."""
+    """Give all models the export's names, or Megatron's if it wrote the last checkpoint."""
     last = models[-1]
     # Model folders have the export's names already. The newest of the others shows how to convert.
     newest = next((model for model in reversed(models) if not model.is_model_folder), last)
@@ -224,7 +224,7 @@ def _with_export_names(model: Weights, newest: Weights, layout: Layout) -> Weigh
         tensors = layout.convert(model.tensors)
     except InputError as error:
         raise CheckpointError(f"{model.path} does not match {newest.path}. {error}") from None
-    # A tensor that is only renamed keeps its `read`, which finds the buffers under their new names.
+    # A renamed tensor keeps its `read`, so that identifies the buffers under their new names.
     reads = {id(model.tensors[key].read) for key in model.buffers or () if key in model.tensors}
     buffers = model.buffers and {key for key, t in tensors.items() if id(t.read) in reads}
     config = model.config or layout.config
@@ -232,7 +232,7 @@ def _with_export_names(model: Weights, newest: Weights, layout: Layout) -> Weigh
 
 
 def _in_disk_layout(skeleton: Any, models: Iterable[Weights]) -> list[Weights]:
-    """Convert the folders that have the names of the model in memory, such as fused experts."""
+    """Convert the checkpoints that were saved in the in-memory layout, as with fused experts."""
     in_memory = placeholders_of(skeleton.state_dict())
     only_in_memory = in_memory.keys() - rearranged(skeleton, in_memory).keys()
     return [
@@ -250,7 +250,7 @@ class _Matcher:
         """`skeleton` is the Transformers model without weights, or None."""
         self._last = last
         self._buffers = {*_USUAL_BUFFERS, *(last.buffers or ())}
-        """Whole names, and last parts of names."""
+        """Buffers' full names, or their last components, such as `running_mean`."""
         self._ties: dict[str, Sequence[str]] = {}
         self._prefix = ""
         """What a model with a head puts before the names of its base model."""
@@ -258,7 +258,9 @@ class _Matcher:
             tied = aliases(dict(skeleton.named_parameters(remove_duplicate=False)))
             buffers = {name for name, _ in skeleton.named_buffers(remove_duplicate=False)}
             # Transformers renames some modules as it loads, which leaves a name's last part alone.
-            endings = set(map(_ending, buffers)) - {_ending(names[0]) for names in tied}
+            endings = set(map(_last_component, buffers)) - {
+                _last_component(names[0]) for names in tied
+            }
             self._buffers |= buffers | endings
             self._ties = {name: names for names in tied for name in names}
             self._prefix = f"{skeleton.base_model_prefix}."
@@ -297,7 +299,8 @@ class _Matcher:
         return [
             key
             for key, tensor in tensors.items()
-            if tensor.dtype.is_floating_point and self._buffers.isdisjoint((key, _ending(key)))
+            if tensor.dtype.is_floating_point
+            and self._buffers.isdisjoint((key, _last_component(key)))
         ]
 
     def _find(self, key: str, tensors: Tensors) -> str | None:
@@ -313,12 +316,12 @@ class _Matcher:
                     yield moved.replace(old, new)
 
 
-def _ending(key: str) -> str:
+def _last_component(key: str) -> str:
     return key.rpartition(".")[2]
 
 
 def _is_mask_or_unit_vector(versions: Sequence[LazyShard]) -> bool:
-    """Whether a tensor is one of the two in every checkpoint. Their mean would be neither.
+    """Whether a tensor is a mask or a unit vector in every checkpoint. A mean would spoil it.
 
     Pruning and `spectral_norm` keep such buffers. The newest version is last.
     """

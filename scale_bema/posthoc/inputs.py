@@ -62,7 +62,7 @@ Say = Callable[[str], None]
 @dataclass(frozen=True)
 class Inputs:
     checkpoints: Mapping[int, Path]
-    """Oldest first, by step. If there is a `why_no_steps`, by place in the list instead, from 1."""
+    """Oldest first, by step. If `why_no_steps` is set, the keys are 1, 2, 3… instead."""
     run: Path | None = None
     """The run's folder, unless the checkpoints were listed one by one."""
     why_no_steps: str | None = None
@@ -98,8 +98,12 @@ def find_inputs(
     kept = dict(inputs.checkpoints)
     if last_step is None:
         # The run may be saving its newest checkpoint right now.
-        while inputs.run and len(kept) > 1 and (why := _why_unfinished(*[*kept.values()][-2:])):
-            say(f"Left out {kept.popitem()[1]}, which is not finished: {why}.")
+        while inputs.run and len(kept) > 1:
+            *_, previous, newest = kept.values()
+            if not (why := _why_unfinished(previous, newest)):
+                break
+            say(f"Left out {newest}, which is not finished: {why}.")
+            kept.popitem()
         return replace(inputs, checkpoints=kept)
     if inputs.why_no_steps:
         raise InputError(f"--last_step needs the folders' steps, but {inputs.why_no_steps}.")
@@ -130,7 +134,7 @@ def _from_run(run: Path, allow_pickle: bool, say: Say) -> Inputs:
     for path in paths:
         if (step := named_step(path)) is not None and found.setdefault(step, path) != path:
             raise InputError(f"{found[step]} and {path} are the same step. Keep one.")
-    # Other names, such as `last.ckpt` or a link `latest`, may repeat a step. Links give way.
+    # Other names, such as `last.ckpt` or a link `latest`, may repeat a step. Links come last.
     for path in sorted((p for p in paths if named_step(p) is None), key=Path.is_symlink):
         if path.resolve() in map(Path.resolve, found.values()):
             continue
@@ -148,7 +152,7 @@ def _from_run(run: Path, allow_pickle: bool, say: Say) -> Inputs:
 def _from_list(listed: Sequence[Path], allow_pickle: bool, say: Say) -> Inputs:
     paths: dict[Path, Path] = {}
     for path in listed:
-        # `checkpoints/*` also lists the folder of those that our trainer has set aside.
+        # `checkpoints/*` also matches the folder of our trainer's damaged checkpoints.
         if _holds_damaged(path) and not all(map(_holds_damaged, listed)):
             say(f"Left out {path}, which is set aside.")
             continue
@@ -172,7 +176,7 @@ def _from_list(listed: Sequence[Path], allow_pickle: bool, say: Say) -> Inputs:
 
 
 def _sorted_within_runs(paths: Sequence[Path], steps: Mapping[Path, int]) -> list[Path]:
-    """A shell puts checkpoint-1000 before checkpoint-200, so those of one run swap places.
+    """Sort each run's checkpoints by step, since a shell's `*` puts step 1000 before step 200.
 
     A model folder with a name of the user's choosing belongs to no run, and keeps its place.
     """
@@ -243,7 +247,7 @@ def checkpoints_in(run: Path) -> list[Path]:
 
 
 def _may_be_run(folder: Path) -> bool:
-    """It has one of the tools' names, or it holds names of steps and is no checkpoint itself."""
+    """Whether it is named like `checkpoints/`, or holds steps without being a checkpoint itself."""
     if _CHECKPOINT_SUBFOLDER.fullmatch(folder.name):
         return folder.is_dir()
     inner = *folder.glob("*"), *folder.glob(f"{CHECKPOINTS}/*")
@@ -273,7 +277,7 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def named_step(path: Path) -> int | None:
-    """As in checkpoint-5, step-5, global_step5, iter_0000005 and epoch=0-step=5.ckpt."""
+    """The step in names like checkpoint-5, step-5, global_step5, iter_0000005 or step=5.ckpt."""
     if path.name == "release":  # Megatron's name for a converted model that training starts from
         return 0 if (path / ".metadata").exists() else None
     return int(match[1]) if (match := _STEP_NAME.fullmatch(path.name)) else None
@@ -281,10 +285,12 @@ def named_step(path: Path) -> int | None:
 
 def step_of(path: Path, allow_pickle: bool) -> int | None:
     """A checkpoint's step, by the rules at the top. Files are opened only as far as needed."""
-    return next((int(step) for step in _steps(path, allow_pickle) if step is not None), None)
+    return next(
+        (int(step) for step in _step_candidates(path, allow_pickle) if step is not None), None
+    )
 
 
-def _steps(path: Path, allow_pickle: bool) -> Iterator[int | None]:
+def _step_candidates(path: Path, allow_pickle: bool) -> Iterator[int | None]:
     checkpoint = _enclosing_checkpoint(path)
     yield named_step(path)  # rule 1
     yield named_step(checkpoint)
@@ -324,7 +330,7 @@ def _pickled_step(location: Location) -> int | None:
     with reading(location.path):
         if location.kind == "zero":
             return zero.step(location.path)
-        lightning = location.path / "meta.pt"  # what is no tensor in its sharded checkpoints
+        lightning = location.path / "meta.pt"  # the non-tensor part of its sharded checkpoints
         saved = state_dicts.load(lightning if lightning.exists() else location.path)
         return state_dicts.step(saved)
 

@@ -1,6 +1,6 @@
 """How a checkpoint's tensors become a model folder: their names there, and the files beside them.
 
-`layout_of` goes by the first of these that exists:
+`layout_of` uses the first of these that exists:
 
 1. the config that `--hf_config` names, which must fit the tensors;
 2. what the checkpoint records: our trainer's files, the state's export plan, or a folder's config;
@@ -58,7 +58,7 @@ class Layout:
     convert: Callable[[Tensors], Tensors] = dict
     write_files: Callable[[Path], object] = lambda folder: None
     config: Mapping[str, Any] = field(default_factory=dict)
-    """That of the model or adapter."""
+    """The config of the model or adapter."""
     stem: str = MODEL
     for_diffusers: bool = False
     notes: Sequence[str] = ()
@@ -67,7 +67,7 @@ class Layout:
 def layout_of(
     weights: Weights, plan: ExportPlan | None, hf_config: str | None, others: Iterable[Path] = ()
 ) -> Layout:
-    """`plan` is that of the checkpoint's state. `others` are the other checkpoints, and θ₀."""
+    """`plan` comes from the checkpoint's BEMA state. `others` are the other checkpoints and θ₀."""
     if hf_config and weights.is_model_folder:
         raise InputError(f"--hf_config is for checkpoints without a config, unlike {weights.path}.")
     if hf_config:
@@ -106,7 +106,7 @@ def layout_of(
 
 
 def _from_trainer(weights: Weights) -> Layout:
-    """Our trainer's checkpoint has the export's files, and its names where they differ."""
+    """Our trainer saves the export's files in its checkpoint, and how the tensors are renamed."""
     saved, files = TrainerCheckpoint.open(weights.path), weights.path / MODEL_FILES
     saved.check_model_files()
     if not weights.config:
@@ -122,7 +122,7 @@ def _from_trainer(weights: Weights) -> Layout:
     def write_files(folder: Path) -> None:
         copy_model_files(files, folder)
         # The first release's checkpoints have only the files that Transformers saves.
-        complete_folder(folder, initial_model(saved), is_origin=True)
+        complete_folder(folder, initial_model(saved), assume_same=True)
         # Only that release's record lacks this key. Later trainers add the tokens themselves.
         if "batching" not in saved.state.meta["run"] and (files / "chat_template.jinja").exists():
             _stop_at_end_of_turn(folder)
@@ -236,7 +236,7 @@ def _from_config(weights: Weights, file: Path) -> Layout:
     """Raises if `file` describes another model."""
     if not isinstance((config := settings_in(file)).get("model_type"), str):
         raise InputError(f"{file} cannot be read as a model's config, with a model_type.")
-    config = _with_class(config)
+    config = _with_architectures(config)
     notes = [f"The result is a Hugging Face folder, with the config {file}."]
     convert: Callable[[Tensors], Tensors] = dict
     try:
@@ -265,7 +265,7 @@ def _from_config(weights: Weights, file: Path) -> Layout:
     return Layout(convert, write_files, config, notes=notes + more)
 
 
-def _with_class(config: Mapping[str, Any]) -> dict[str, Any]:
+def _with_architectures(config: Mapping[str, Any]) -> dict[str, Any]:
     """Fill in `architectures`, which a config saved alone lacks, and undo FSDP2's renaming."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -299,7 +299,7 @@ def _skeleton(config: Mapping[str, Any]) -> Any:
 
 def transformers_config(config: Mapping[str, Any]) -> Any:
     """The contents of a config.json as an object, with the defaults of its class."""
-    if (skeleton := meta_model(_with_class(config))) is None:
+    if (skeleton := meta_model(_with_architectures(config))) is None:
         raise InputError("Transformers does not know the config's model.")
     return skeleton.config
 
@@ -320,7 +320,7 @@ def _wrapper_prefix(skeleton: Any, tensors: Tensors) -> str:
 
 
 def _parameters(skeleton: Any) -> tuple[Tensors, Tensors]:
-    """Under their names in memory, and on disk. A checkpoint from Transformers 4 has the latter."""
+    """The parameters as in memory, and as on disk. Transformers 4 had the latter in memory too."""
     in_memory = placeholders_of(dict(skeleton.named_parameters()))
     return in_memory, to_disk_layout(skeleton, in_memory)
 
@@ -344,7 +344,7 @@ def _inner_model(skeleton: Any, prefix: str, buffers: Collection[str], tensors: 
             if same_shape and first_row(one).equal(first_row(other)):
                 del model[name]
 
-    # Earlier releases of Transformers saved more buffers, which a load passes over.
+    # Earlier releases of Transformers saved more buffers, which loading ignores.
     endings = [rf"\.{name.rpartition('.')[2]}$" for name, _ in skeleton.named_buffers()]
     harmless = [*endings, *(skeleton._keys_to_ignore_on_load_unexpected or ())]
     trained = [
@@ -359,7 +359,8 @@ def _inner_model(skeleton: Any, prefix: str, buffers: Collection[str], tensors: 
 
 def _file_writer(weights: Weights, plan: ExportPlan) -> tuple[Callable[[Path], object], list[str]]:
     """A function that writes the plan's files and a tokenizer, and a note if there is none."""
-    args, source, notes = _saved_args(weights), local_folder(plan.source), []
+    args, source = _saved_args(weights), local_folder(plan.source)
+    notes = []
     folders = [weights.path / "tokenizer", weights.path]  # the first is Megatron's
     folders = [folder for folder in folders if folder.is_dir() and tokenizer_files(folder)]
     sentencepiece = None

@@ -28,7 +28,7 @@ def used_in(tensors: Tensors) -> bool:
 
 
 def to_hf(config: Any, tensors: Tensors) -> Tensors:
-    """Raises unless the Transformers `config` has exactly these tensors."""
+    """Convert Megatron's `tensors`. Raises unless they are exactly those of `config`'s model."""
     names, parts = HuggingFaceNames(Architecture.of(config)), defaultdict(list)
     for key, tensor in tensors.items():
         for part in names.lazy([tensor._replace(shard=_whole(key, tensor))]):
@@ -42,7 +42,7 @@ def to_hf(config: Any, tensors: Tensors) -> Tensors:
 
 
 def from_hf(config: Any, like: Tensors, tensors: Tensors) -> Tensors:
-    """`tensors` under the names of Megatron's tensors `like`, which also give the padding rows."""
+    """Convert `tensors` to the names and shapes of `like`, which also supplies the padding rows."""
     names, converted = HuggingFaceNames(Architecture.of(config)), {}
     for key, own in like.items():
         sources = names.sources(_whole(key, own))
@@ -113,7 +113,7 @@ def _read_rows(source: LazyShard, rows: Shard, region: Region) -> torch.Tensor:
 
 
 def _assembled(key: str, spec: TensorSpec, parts: list[LazyShard]) -> LazyShard:
-    """Zeros where no part has values, as in Megatron's own load of a shorter embedding."""
+    """Join `parts` into one tensor. Gaps are zeros, as when Megatron loads a shorter embedding."""
 
     def read(region: Region) -> torch.Tensor:
         box = Shard.whole(key, spec.shape).part(region)

@@ -31,7 +31,7 @@ class Options:
     format: Literal["hf", "megatron", "both"] = "hf"
     """With "both", the result from Megatron's checkpoints is also written to `megatron/`."""
     dtype: torch.dtype | None = None
-    """Of the averaged tensors, in place of the model's."""
+    """The dtype of the averaged tensors. None keeps the model's."""
     max_file_bytes: int = MAX_FILE_BYTES
 
     @classmethod
@@ -43,7 +43,7 @@ class Options:
 
 
 def check_output_dir(output_dir: Path, inputs: Collection[Path]) -> None:
-    """Refuse a folder whose loss or whose name would harm the run that `inputs` are from."""
+    """Refuse a folder that would overwrite a part of the run, or pass for a checkpoint of it."""
     target = output_dir.resolve()
     for path in inputs:
         if target.exists() and path.resolve().is_relative_to(target):
@@ -58,13 +58,12 @@ def check_output_dir(output_dir: Path, inputs: Collection[Path]) -> None:
     if named_step(target) is not None and unnumbered(target) in patterns:
         raise InputError(f"{output_dir} would pass for a checkpoint. Choose another name.")
 
-    # No command could make tuned weights again. Earlier releases wrote no verdict, so their
-    # results are known by their name and place.
+    # A run's tuned weights could not be recreated. Earlier releases wrote no verdict, so their
+    # results are recognised by their name and place.
     record = read_record(target)
     is_in_run = any(target.parent in path.resolve().parents for path in inputs)
-    if "verdict" in record or (
-        record and is_in_run and target.name in (BEMA_MODEL, *EARLIER_MODELS)
-    ):
+    has_result_name = target.name in (BEMA_MODEL, *EARLIER_MODELS)
+    if "verdict" in record or (record and is_in_run and has_result_name):
         raise InputError(f"{target} holds what a run has shipped. Choose another --output_dir.")
 
 

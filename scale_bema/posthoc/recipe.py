@@ -40,8 +40,8 @@ def _wsm(steps: Sequence[int]) -> list[float]:
     """Weights that stand in for a 1 − √x decay of the learning rate (arXiv 2507.17634).
 
     The movement between two checkpoints is scaled by the decay's value halfway between them, so a
-    checkpoint's weight is the fall of the decay over the steps nearest to it. The first and the
-    last reach as far outwards as inwards: a linear decay over even steps would then be `mean`.
+    checkpoint's weight is the fall of the decay over the steps nearest to it. The steps are padded
+    by one gap at each end, so that a linear decay over even steps would give `mean`.
     """
     if len(steps) == 1:
         return [1.0]
@@ -58,7 +58,7 @@ MERGES: dict[str, Callable[[Sequence[int]], list[float]]] = {"mean": _mean, "wsm
 @dataclass(frozen=True)
 class Recipe:
     updates: Mapping[int, list[Update]]
-    """By checkpoint, under the keys of `Inputs.checkpoints`."""
+    """The updates to make at each checkpoint, under the keys of `Inputs.checkpoints`."""
     result: Blend
     """How the state is read at the last checkpoint."""
     origin: int | None
@@ -70,7 +70,7 @@ class Recipe:
 def make_recipe(inputs: Inputs, settings: Mapping[str, Any]) -> Recipe:
     """`settings` are the flags that were given, by name."""
     # The default is the power average, as for the hook before tuning.
-    flags_of_bema_only = settings.keys() & _flags("bema") - _flags("power")
+    flags_of_bema_only = settings.keys() & (_flags("bema") - _flags("power"))
     name = settings.get("method", "bema" if flags_of_bema_only else "power")
     _check_flags(name, settings)
     if name in MERGES:
@@ -133,7 +133,7 @@ def _merge(inputs: Inputs, name: str, last: int | None) -> Recipe:
 
 
 def _hook_method(inputs: Inputs, name: str, settings: Mapping[str, Any]) -> Recipe:
-    """The checkpoints' steps take the place of the schedule on which the hook would update."""
+    """Replay one of the hook's methods, with an update at each checkpoint."""
     choice = Choice(alpha=settings.get("alpha"), shrink=settings.get("shrink"))
     given = {key: value for key, value in settings.items() if key in _CONFIG}
     start, end = given.get("update_after", 0), max(inputs.checkpoints)
@@ -175,7 +175,7 @@ def _hook_method(inputs: Inputs, name: str, settings: Mapping[str, Any]) -> Reci
 
 
 def _coefficients(betas: Sequence[float]) -> list[float]:
-    """Each checkpoint's weight in a running mean that it entered with its β."""
+    """Each checkpoint's final weight in a running mean, given the β of each update."""
     newest_first, left = [], 1.0
     for beta in reversed(betas):
         newest_first.append(left * beta)

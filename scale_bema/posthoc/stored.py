@@ -45,7 +45,7 @@ class StoredState:
     path: Path
     meta: Mapping[str, Any]
     groups: Mapping[str, Tensors]
-    """By the name of each average, such as "power". One more holds the weight sample."""
+    """The tensors of each average, such as "power", and those of the weight sample."""
 
     @property
     def step(self) -> int:
@@ -58,7 +58,7 @@ class StoredState:
 
     @property
     def tensors(self) -> Tensors:
-        """Those of any one average, since all have the same. Empty before the averages start."""
+        """One average's tensors. All have the same names and shapes. Empty before they start."""
         return next((some for name, some in self.groups.items() if name != weight_sample.GROUP), {})
 
 
@@ -126,7 +126,7 @@ def weights_of(
 ) -> tuple[Weights, Align]:
     """The weights in `checkpoint` that have the state's tensors and its weight sample."""
     fault = "holds no weights with the state's names and shapes"
-    # A path that names the state itself stands for the checkpoint around it too.
+    # If the user named the state's own folder, the weights may be in its parent.
     for folder in (checkpoint, checkpoint.parent) if checkpoint == state.path else (checkpoint,):
         if location := locate(folder):
             location.check_allowed(allow_pickle)
@@ -139,7 +139,7 @@ def weights_of(
                     continue
                 if _has_weight_sample(state, weights, aligned):
                     weights = _for_export(state, weights, align, allow_pickle)
-                    return _as_the_hook_saw(state, weights), align
+                    return _at_hook_precision(state, weights), align
                 fault = "holds other weights than the state's"
     if model_key:
         fault += f" under --model_key {model_key}. `scale-bema average --method` needs no state"
@@ -177,7 +177,7 @@ def _alignments(
 
 
 def _possible_plans(state: StoredState, weights: Weights) -> Iterator[ExportPlan]:
-    """Each renaming that `save_pretrained` makes, for a state that does not record its own."""
+    """The renamings that `save_pretrained` may have made, for a state that has no export plan."""
     if weights.stem == ADAPTER:
         for prefix in ("", "base_model.model."):
             names = {key: [prefix + _ADAPTER_NAME.sub("", key)] for key in state.tensors}
@@ -189,7 +189,7 @@ def _possible_plans(state: StoredState, weights: Weights) -> Iterator[ExportPlan
 
 
 def _has_weight_sample(state: StoredState, weights: Weights, aligned: Tensors) -> bool:
-    """Compares the first values of a few tensors, among those that were at most renamed."""
+    """Compare the first values of a few tensors, skipping any that were split or joined."""
     saved = state.groups.get(weight_sample.GROUP, {})
     keys = {id(tensor.read): key for key, tensor in state.tensors.items() if key in saved}
     same = [(saved[keys[id(t.read)]], name) for name, t in aligned.items() if id(t.read) in keys]
@@ -238,24 +238,22 @@ def _without_ties(tensors: Tensors, trained: Tensors) -> Tensors:
     Loading a tie's second name would overwrite the average with the live values.
     """
 
-    def sample(tensor: LazyShard) -> tuple[object, ...]:
+    def signature(tensor: LazyShard) -> tuple[object, ...]:
         return spec_of(tensor), first_row(tensor).numpy().tobytes()
 
     def is_copy(one: LazyShard, other: LazyShard) -> bool:
-        """Two norms that have kept their ones are equal without being tied."""
+        """Constant tensors do not count: two norms that are still all ones need not be tied."""
         pairs = ((one.read(block).float(), other.read(block).float()) for block in blocks(one))
         return all(torch.equal(a, b) and a.min() < a.max() for a, b in pairs)
 
     others = {key: tensor for key, tensor in tensors.items() if key not in trained}
     specs = set(map(spec_of, others.values()))
-    twins = {
-        sample(tensors[key]): tensors[key] for key in trained if spec_of(tensors[key]) in specs
-    }
-    tied = {k for k, t in others.items() if (twin := twins.get(sample(t))) and is_copy(t, twin)}
+    twins = {signature(tensors[k]): tensors[k] for k in trained if spec_of(tensors[k]) in specs}
+    tied = {k for k, t in others.items() if (twin := twins.get(signature(t))) and is_copy(t, twin)}
     return {key: tensor for key, tensor in tensors.items() if key not in tied}
 
 
-def _as_the_hook_saw(state: StoredState, weights: Weights) -> Weights:
+def _at_hook_precision(state: StoredState, weights: Weights) -> Weights:
     """Round the masters if the hook averaged the working weights, since a blend uses both."""
     if not state.meta.get("follows_working_weights"):
         return weights

@@ -4,8 +4,9 @@ Two of them, P_s and P_t, give the exact weighted mean of the steps between them
 
     S = (P_t − q·P_s) / (1 − q)    with q = (s/t)^(γ+1)
 
-Each such segment gets the weight that the wanted γ gives its steps. Only the slope inside a segment
-stays that of the kept γ. Steps are counted from the average's start.
+The kept γ is the one that the run averaged with, and the wanted γ is `--gamma`. Each segment gets
+the weight that the wanted γ gives its steps. Only the slope inside a segment stays that of the
+kept γ. Steps are counted from the average's start.
 """
 
 from collections import defaultdict
@@ -31,7 +32,7 @@ from scale_bema.posthoc.stored import StoredState
 from scale_bema.sharding.shard import LazyShard, Region
 
 MIN_COVERAGE = 2 / 3
-"""The share of the wanted weight that must fall on the right steps."""
+"""The least `Window.coverage` that is accepted."""
 MIN_SHIFT = 1 / 3
 """The result's mean age must move this share of the way from the kept one to the wanted one."""
 
@@ -41,9 +42,9 @@ class Window:
     """How closely the averages in some checkpoints can follow a wanted γ."""
 
     coefficients: dict[int, float]
-    """Of each checkpoint's average, by the step of its last update. Some may be negative."""
+    """The weight of each checkpoint's average, by its last update's step. Some may be negative."""
     coverage: float
-    """The share of the wanted weight that falls on the right steps."""
+    """The overlap, from 0 to 1, between the result's weights on the steps and the wanted ones."""
     age: float
     """The mean age of the result, in steps."""
     wanted_age: float
@@ -137,7 +138,7 @@ def best_series(
     state: StoredState, others: Iterable[StoredState], gamma: float, average: str | None
 ) -> Series:
     """The power average named `average`, or else the one that covers most of the window."""
-    BEMAConfig(gamma=gamma)  # refuses a bad one
+    BEMAConfig(gamma=gamma)  # raises if γ is invalid
     averages, progress = saved_state.settings(state.meta, "power")
     powers = [
         method

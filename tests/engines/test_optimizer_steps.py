@@ -125,7 +125,7 @@ def test_a_critic_may_warm_up_before_the_first_step():
         assert loop.bema.step == 0
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 @pytest.mark.parametrize("repeats", [1, 5])
 def test_the_order_of_a_list_changes_nothing(order, repeats):
     loop = Loop()

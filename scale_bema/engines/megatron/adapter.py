@@ -72,7 +72,7 @@ def build_adapter(
 class MegatronAdapter(Adapter):
     """A rank averages the masters that its optimizer has, for its part of the model.
 
-    Under the distributed optimizer that is one slice. Otherwise each data-parallel rank has a copy.
+    Each data-parallel rank has one slice under the distributed optimizer, and otherwise a copy.
     """
 
     def __init__(
@@ -80,12 +80,12 @@ class MegatronAdapter(Adapter):
     ) -> None:
         super().__init__()
         self.modules, self._optimizer, self._export_as = chunks, optimizer, export_as
-        # A given config renames the shards themselves, and a derived one only those of an export.
+        # A given `hf_config` renames the shards everywhere, and "auto" only in exports.
         self._rename: Callable[[list[Shard]], list[Shard]] = list
         self._rename_exports: Callable[[list[LazyShard]], list[LazyShard]] = list
-        self._gathering = swap.gathering_chunks([c for c in chunks if not fsdp.wraps(c)])
+        self._gathering = swap.gathering_chunks([c for c in chunks if not fsdp.is_wrapped(c)])
         self._stepping = self._offloaded_in_swap = False
-        self._norms: deque[HostCopy] = deque()
+        self._pending_norms: deque[HostCopy] = deque()
 
         # Pipeline stages hold different layers, so a refusal may come up on one of them only.
         with ranks.raise_on_all_ranks(UnsupportedError, "Mapping the Megatron model"):
@@ -93,7 +93,7 @@ class MegatronAdapter(Adapter):
             self.trained, self.unmapped_masters = masters.local, masters.hidden_by
             self._other_gathers = masters.gathers
             self._masters_are_split = bool(self._gathering or masters.gathers)
-            # Thousands of calls to `values` would add a tenth to an update of small tensors.
+            # Cached, since thousands of `values()` calls would slow an update by up to a tenth.
             fixed = [master.fixed for master in self.trained if master.fixed is not None]
             self._fixed_masters = fixed if len(fixed) == len(self.trained) else None
             self._fp8 = None
@@ -114,12 +114,10 @@ class MegatronAdapter(Adapter):
         if self._fp8:
             self._try_fp8_swap(self._fp8)
 
-    # Shards
-
     def masters(self) -> list[torch.Tensor]:
-        if not self._stepping:  # a step has just used them, and has no time for these checks
+        if not self._stepping:  # inside a step they are loaded, and the checks would only cost time
             self._require_masters(self.trained)
-            # A swap copies the buffers right after this call, before the adapter hears of it.
+            # A swap copies the buffers right after this call, before it calls `prepare_write`.
             self._require_buffers()
         return self._fixed_masters or [master.values() for master in self.trained]
 
@@ -147,7 +145,7 @@ class MegatronAdapter(Adapter):
         ]
 
     def _find_masters(self) -> Masters:
-        if all(map(fsdp.wraps, self.modules)):
+        if all(map(fsdp.is_wrapped, self.modules)):
             return fsdp.masters_of(self.modules, self._optimizer)
         optimizers.refuse_options(self._optimizer, self.modules)
         self._require_model()
@@ -165,8 +163,6 @@ class MegatronAdapter(Adapter):
             shards = slice_shards(shards, master.begin, master.begin + master.values().numel())
         is_owner = placement.first_replica if master.owned is None else master.owned
         return [replace(shard, owned=shard.owned and is_owner) for shard in shards]
-
-    # Step signal
 
     def connect(self, listener: Listener) -> None:
         optimizer = self._optimizer
@@ -194,7 +190,7 @@ class MegatronAdapter(Adapter):
             listener.before_step()
             result = step(*args, **kwargs)
             applied, grad_norm = result[:2] if isinstance(result, tuple) else (result, None)
-            if applied is None or applied:  # an optimizer that reports nothing skips nothing
+            if applied is None or applied:  # an optimizer that returns None never skips a step
                 self._check_norm(grad_norm)
                 listener.after_step()
         finally:
@@ -223,9 +219,9 @@ class MegatronAdapter(Adapter):
         if isinstance(norm, torch.Tensor) and not norm.is_cpu:
             # In 0.21 with Transformer Engine the norm stays on the GPU, so it is read only once its
             # copy has arrived. That may be at another step on each rank, so no collective follows.
-            self._norms.append(HostCopy([norm]))
-            while self._norms and self._norms[0].has_arrived():
-                if not math.isfinite(earlier := self._norms.popleft().result()[0].item()):
+            self._pending_norms.append(HostCopy([norm]))
+            while self._pending_norms and self._pending_norms[0].has_arrived():
+                if not math.isfinite(earlier := self._pending_norms.popleft().result()[0].item()):
                     self._check_masters_finite(earlier, RESTART)
         elif norm is not None and not math.isfinite(norm):  # all ranks see the same norm
             with ranks.raise_on_all_ranks():
@@ -241,15 +237,13 @@ class MegatronAdapter(Adapter):
 
     def applied_steps(self) -> int | None:
         """A collective, because a rank may have no masters, and so no count of its own."""
-        if fsdp.wraps(self.modules[0]):
+        if fsdp.is_wrapped(self.modules[0]):
             return None  # Megatron's load takes a dummy step, even if it then finds no checkpoint
         [steps] = ranks.all_reduce_max([optimizers.steps_taken(self._optimizer)])
         return None if steps < 0 else int(steps)
 
     def seems_resumed(self) -> bool:
         return optimizers.may_be_restored(self._optimizer)
-
-    # Swap
 
     def prepare_write(self) -> None:
         self._require_model()
@@ -283,7 +277,7 @@ class MegatronAdapter(Adapter):
     def preserve_engine_state(self) -> Iterator[None]:
         with swap.preserve_forward_state(self.modules), swap.preserve_due_gathers(self._gathering):
             yield
-        # What the swap's passes have gathered would outlive a step that follows at once.
+        # Weights gathered inside the swap would otherwise still be used after the next step.
         fsdp.drop_gathered(self.modules)
 
     def _guard_swaps(self, listener: Listener) -> None:
@@ -309,7 +303,7 @@ class MegatronAdapter(Adapter):
             # Every rank calls this before a step communicates. Raising only in the backward pass,
             # which starts on the last pipeline stage, would leave the other stages waiting.
             guard(chunk, "zero_grad_buffer", "zero_grad_buffer(), which starts a training step,")
-            if fsdp.wraps(chunk):  # its checkpoints do not go through the model's own methods
+            if fsdp.is_wrapped(chunk):  # its checkpoints do not go through the model's own methods
                 for name in ("state_dict_for_save_checkpoint", "load_state_dict"):
                     guard(chunk, name, f"The model's {name}()")
                     guard(chunk.module, name, f"The model's {name}()")
@@ -319,10 +313,10 @@ class MegatronAdapter(Adapter):
                 guard(model, name, f"The model's {name}()")
 
     def _try_fp8_swap(self, weights: FP8Weights) -> None:
-        """No test can cover every card and release of Transformer Engine, so each job tries one."""
+        """Each job tries a swap, as no test covers every card and Transformer Engine release."""
         with self.preserve_engine_state():
             swap.finish_gathers(self._gathering)
-            fault = weights.why_swaps_fail(self._gather)
+            fault = weights.try_swap(self._gather)
         with ranks.raise_on_all_ranks(UnsupportedError, "Trying a swap"):
             if fault:
                 raise UnsupportedError(f"A trial swap {fault}. {optimizers.DROP_FP8}")
@@ -365,10 +359,8 @@ class MegatronAdapter(Adapter):
 
     def _stored_weights(self) -> Iterator[torch.Tensor]:
         for chunk in self.modules:
-            weights = fsdp.held_weights(chunk) if fsdp.wraps(chunk) else chunk.parameters()
+            weights = fsdp.held_weights(chunk) if fsdp.is_wrapped(chunk) else chunk.parameters()
             yield from map(fp8_weights.storage_of, weights)
-
-    # Exports in Hugging Face format
 
     @property
     def exported_model(self) -> Any:
@@ -408,7 +400,7 @@ class MegatronAdapter(Adapter):
 
 
 def _is_freed(tensor: torch.Tensor) -> bool:
-    """Such a tensor keeps its shape, and its storage is resized to 0."""
+    """Offloading resizes a tensor's storage to 0, and leaves its shape."""
     return not tensor.untyped_storage().nbytes() and tensor.numel() > 0
 
 

@@ -146,7 +146,7 @@ def _patch_experts() -> None:
 
 
 class _TwoDevices(TorchFunctionMode):
-    """Every tensor claims to be on a GPU, except those that derive from a call of `cpu()`."""
+    """Makes `is_cuda` true for every tensor, except those that derive from a call of `cpu()`."""
 
     def __init__(self) -> None:
         super().__init__()

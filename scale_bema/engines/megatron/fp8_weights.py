@@ -36,7 +36,7 @@ def is_fp8(parameter: torch.Tensor) -> bool:
 
 
 def storage_of(parameter: Any) -> torch.Tensor:
-    """The tensor that has a parameter's memory. An FP8 one has none itself."""
+    """The tensor that holds a parameter's memory. An FP8 parameter is only a wrapper around it."""
     if not is_fp8(parameter):
         return parameter
     held = parameter.get_metadata()
@@ -58,7 +58,7 @@ class FP8Weights:
         """In a swap, each tensor of bytes or scales with the values that it had before."""
 
     def working(self, master: Master) -> torch.Tensor:
-        """For an FP8 weight, what it is quantised from. That is kept only during a swap."""
+        """For an FP8 weight, the bf16 slice to be quantised. It persists only during a swap."""
         if not is_fp8(master.parameter):
             return master.working()
         if master in self._staged:
@@ -67,7 +67,7 @@ class FP8Weights:
 
     def prepare_write(self) -> None:
         if self._live:
-            return  # an earlier write of this swap has saved them
+            return  # an earlier write in this swap has saved the live bytes and scales
         own = [master for master in self._masters if is_fp8(master.parameter)]
         self._staged = {master: self.working(master) for master in own}
         changed = [master.working() for master in own]
@@ -93,12 +93,12 @@ class FP8Weights:
         self._staged, self._live = {}, []
 
     def renew_transposes(self) -> None:
-        """Backward reads these. Megatron 0.16 leaves them stale after a forced gather."""
+        """Backward reads transposed copies, which Megatron 0.16 leaves stale after a gather."""
         post_all_gather_processing(self._parameters)
 
     @torch.no_grad()
-    def why_swaps_fail(self, gather: Callable[[], None]) -> str | None:
-        """Swap the masters in, then their negatives, and then go back. A collective."""
+    def try_swap(self, gather: Callable[[], None]) -> str | None:
+        """Swap in the masters, then their negatives, and restore. Returns any fault. Collective."""
 
         def swap_in() -> list[torch.Tensor]:
             self.quantise()
@@ -136,7 +136,7 @@ def _require_fp32_masters(optimizer: Any, masters: Masters) -> None:
 
 
 def _tensors(parameter: Any) -> list[torch.Tensor]:
-    """Its bytes, their transposed copy and its scales, with those of its quantiser."""
+    """An FP8 parameter's bytes, their transposed copy, its scales and its quantiser's tensors."""
     held = parameter.get_metadata() | vars(parameter._get_quantizer())
     held.pop("columnwise_scale_inv", None)  # follows from the others, and has unset padding
     return [value for value in held.values() if isinstance(value, torch.Tensor)]
@@ -151,4 +151,5 @@ def _checksums(parameter: Any) -> list[int]:
 
 
 def _sample(parameter: Any) -> torch.Tensor:
-    return parameter.dequantize().flatten()[:: parameter.numel() // _SAMPLE_ELEMENTS | 1].clone()
+    odd_stride = (parameter.numel() // _SAMPLE_ELEMENTS) | 1
+    return parameter.dequantize().flatten()[::odd_stride].clone()

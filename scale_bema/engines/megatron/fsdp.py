@@ -17,7 +17,7 @@ from scale_bema.engines.megatron.optimizers import Master, Masters, leaves
 from scale_bema.errors import UnsupportedError
 
 # Settings of the wrapper's, the model's or the optimizer's config: the value that is supported, and
-# the flag that changes it. The others move the weights or their gathers in ways that no test runs.
+# the flag that changes it. Other values move the weights or their gathers in untested ways.
 _REQUIRED = {
     "megatron_fsdp_version": (1, "--megatron-fsdp-version"),
     "megatron_fsdp_main_params_dtype": (torch.float32, "--megatron-fsdp-main-params-dtype"),
@@ -41,8 +41,8 @@ _REQUIRED = {
 }
 
 
-def wraps(chunk: nn.Module) -> bool:
-    """Whether the chunk has the wrapper of 0.21. `refuse_options` catches earlier ones."""
+def is_wrapped(chunk: nn.Module) -> bool:
+    """Whether Megatron-FSDP of 0.21 wraps the chunk. `refuse_options` rejects earlier releases."""
     names = {cls.__name__ for cls in type(chunk).__mro__}
     is_recent = (package_info.MAJOR, package_info.MINOR) >= (0, 21)
     return is_recent and bool(names & {"FullyShardedDataParallelV1", "FullyShardedDataParallelV2"})
@@ -50,7 +50,7 @@ def wraps(chunk: nn.Module) -> bool:
 
 def masters_of(chunks: Sequence[Any], optimizer: Any) -> Masters:
     _refuse_unsupported(chunks, optimizer)
-    found = Masters(gathers=[partial(_show_written_weights, chunk) for chunk in chunks])
+    found = Masters(gathers=[partial(_gather_written_weights, chunk) for chunk in chunks])
     for chunk in chunks:
         for bucket in chunk.param_and_grad_buffer.parameter_groups:
             masters = (_master(bucket, parameter) for parameter in bucket.params)
@@ -86,7 +86,7 @@ def _master(bucket: Any, parameter: nn.Parameter) -> Master:
     if bucket.sharding_strategy == "no_shard":  # every data-parallel rank steps all of it
         values = main.get_item(index).view(parameter.shape)
         return Master(parameter, lambda: values, parameter.detach, stepped=values, fixed=values)
-    # Otherwise each rank has a range of its own, and so stores it.
+    # Otherwise no other rank has this range, so this rank owns it.
     values = main.get_item(index, only_shard=True)
     working = partial(model.get_item, index, only_shard=True)
     begin, _ = main.locate_item_shard_in_global_item(index)
@@ -106,7 +106,7 @@ def held_weights(chunk: Any) -> list[torch.Tensor]:
 
 def drop_gathered(chunks: Sequence[Any]) -> None:
     """Wait for this rank's pending gathers, and make the next pass gather every bucket again."""
-    for chunk in filter(wraps, chunks):
+    for chunk in filter(is_wrapped, chunks):
         pipeline = chunk.module.all_gather_pipeline
         # `reset` would wait too, but warns. Each step leaves a gather pending.
         for key in list(pipeline.param_gather_event_map):
@@ -114,7 +114,7 @@ def drop_gathered(chunks: Sequence[Any]) -> None:
         pipeline.reset()
 
 
-def _show_written_weights(chunk: Any) -> None:
+def _gather_written_weights(chunk: Any) -> None:
     """Gather the buckets that every rank keeps whole. Forward passes gather the others."""
     chunk.start_param_sync(force_sync=True)
     drop_gathered([chunk])  # or a step that follows at once would count them as up to date
@@ -122,6 +122,6 @@ def _show_written_weights(chunk: Any) -> None:
 
 def originals(chunk: Any) -> dict[torch.Tensor, torch.Tensor]:
     """For each of the model's DTensors, the parameter that it had before it was wrapped."""
-    # Any call of `state_dict` does this, and would put DTensors in place of their stand-ins.
+    # `state_dict` makes this call too. Made now, it cannot later replace `placement`'s stand-ins.
     chunk.module._replace_param_with_distributed_if_needed()
     return {sharded: sharded.orig_param for sharded in chunk.parameters()}

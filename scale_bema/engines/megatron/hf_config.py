@@ -45,15 +45,12 @@ class HuggingFaceModel:
 
 
 def rotary_frequencies(hf_config: Any) -> torch.Tensor:
-    """For a GPTModel that is built from a Hugging Face config."""
+    """The `inv_freq` for a GPTModel that is built from a Hugging Face config."""
     return hf_guard.config_frequencies(hf_config)[0]
 
 
-# From a model
-
-
 def nearest_config(model: Any, overrides: Mapping[str, Any]) -> Any:
-    """`overrides` are settings that the model cannot tell, such as the unpadded vocabulary."""
+    """`overrides` are settings that a GPTModel does not know, such as the unpadded vocabulary."""
     from transformers import AutoConfig  # slow, and seldom needed
 
     config = model.config
@@ -100,7 +97,7 @@ def _dense(config: Any) -> tuple[str, dict[str, Any]]:
 
 
 def _moe(config: Any) -> tuple[str, dict[str, Any]]:
-    """The same for a model with experts. Qwen3-MoE has QK norms, and Mixtral has none."""
+    """Like `_dense`, for a model with experts. Qwen3-MoE has QK norms, and Mixtral has none."""
     window = max(hf_guard.sliding_windows(config).values(), default=None)
     settings = {"num_experts_per_tok": config.moe_router_topk, "sliding_window": window}
     if not config.qk_layernorm:
@@ -162,11 +159,8 @@ def _llama3_factor(model: Any) -> float | None:
     return float(f"{(1 - kept) / (scaled[-1].item() / plain - kept):.5g}") if kept < 1 else None
 
 
-# From the `args` in the checkpoint of a `pretrain_gpt` run
-
-
 def config_from_args(args: Namespace, iteration_folder: Path | None = None) -> Any:
-    """What `hf_config="auto"` derived in the run. It needs no GPU and no process group.
+    """What `hf_config="auto"` derives, from a checkpoint's `args`. Needs no GPU or process group.
 
     Without a tokenizer in `iteration_folder` or where the run had it, the config has the padded
     vocabulary and no token ids. Raises `InputError` if no class fits.
@@ -191,7 +185,7 @@ def config_from_args(args: Namespace, iteration_folder: Path | None = None) -> A
 
 class _UnvalidatedConfig(TransformerConfig):
     def __post_init__(self) -> None:
-        """Megatron's own would require this machine to have the run's kernels and GPUs."""
+        """Skip Megatron's validation, which needs the run's kernels and GPUs on this machine."""
         self.num_query_groups: int = self.num_query_groups or self.num_attention_heads
         self.moe_ffn_hidden_size: int = self.moe_ffn_hidden_size or self.ffn_hidden_size
 
@@ -203,7 +197,7 @@ def _model_without_layers(args: Namespace) -> SimpleNamespace:
     for flag in ("spec", "yaml_cfg", "multi_latent_attention", "heterogeneous_layers_config_path"):
         if value := getattr(args, flag):
             raise InputError(f"The run had {flag}={value!r}, so its layers are not known ones.")
-    # These files only set the rounding, and need not be on this machine.
+    # These files only choose numeric precisions, and need not be on this machine.
     recipes = dict.fromkeys(("te_precision_config_file", "kitchen_config_file"))
     config = core_transformer_config_from_args(
         Namespace(**vars(args) | recipes), _UnvalidatedConfig
@@ -239,7 +233,7 @@ def _rotary_of_args(args: Namespace, config: Any) -> Any:
 
 
 def _vocabulary(args: Namespace, iteration_folder: Path | None) -> dict[str, int]:
-    """Empty unless the tokenizer is on this machine. Nothing is downloaded."""
+    """Vocabulary size and token ids, if the tokenizer is on this machine. Nothing is downloaded."""
     from megatron.core.tokenizers.utils.build_tokenizer import build_tokenizer
 
     found = None

@@ -86,7 +86,7 @@ def check_class(model: nn.Module) -> None:
 
 
 def check_settings(config: Any) -> None:
-    """Raise unless every field has its default, is known to be harmless, or is mapped."""
+    """Raise unless every field has its default, is harmless, or is compared with the config."""
     parallelism = {field.name for field in dataclasses.fields(ModelParallelConfig)}
     unknown = [
         f"{field.name}={getattr(config, field.name)!r}"
@@ -222,7 +222,7 @@ def model_frequencies(model: Any) -> tuple[torch.Tensor, float]:
 
 
 def config_frequencies(hf_config: Any) -> tuple[torch.Tensor, float]:
-    """The same as `model_frequencies`, for the model of a Hugging Face config."""
+    """Like `model_frequencies`, for the model of a Hugging Face config."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS  # slow, and seldom needed
 
     if (kind := hf_config.rope_parameters["rope_type"]) != "default":

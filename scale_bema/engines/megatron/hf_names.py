@@ -78,7 +78,7 @@ class HuggingFaceNames:
         return [renamed for shard in shards for renamed, _ in self._rename(shard)]
 
     def lazy(self, pieces: Iterable[LazyShard]) -> list[LazyShard]:
-        """The same, for shards with their values."""
+        """Like `__call__`, for shards with their values."""
         return [
             piece._replace(shard=renamed, read=partial(_read_rows, piece, renamed, corner))
             for piece in pieces
@@ -94,7 +94,7 @@ class HuggingFaceNames:
         return pairs
 
     def _rename(self, shard: Shard) -> Iterator[tuple[Shard, Shape]]:
-        """Each part, with the index in `shard`'s box of its expert, if any, and its first row."""
+        """Each renamed part, with where it starts in `shard`'s box: (row,) or (expert, row)."""
         if _EXPERTS not in shard.key:
             yield from ((part, (row,)) for part, row in self._split_rows(shard))
             return

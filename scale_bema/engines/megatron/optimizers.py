@@ -39,7 +39,7 @@ class Master:
     optimizer: Any = None
     """The inner optimizer, if it is known."""
     stepped: torch.Tensor | None = None
-    """The tensor by which the inner optimizer knows the elements."""
+    """The tensor that the inner optimizer updates, and by which it keys its state."""
     begin: int | None = None
     """Where the elements start in the flattened parameter, or None if they are all of it."""
     owned: bool | None = None
@@ -54,9 +54,9 @@ class Masters:
 
     local: list[Master] = field(default_factory=list)
     hidden_by: str | None = None
-    """What hides the fp32 masters, if working weights stand in for them."""
+    """The optimizer or option that hides the fp32 masters, if working weights replace them."""
     gathers: list[Callable[[], None]] = field(default_factory=list)
-    """Collectives that send this rank's working weights on, where the wrapper does not."""
+    """Collectives that send this rank's working weights to the others, if the wrapper has none."""
 
 
 class _UnreachableMasters(Exception):
@@ -85,12 +85,12 @@ def refuse_options(optimizer: Any, chunks: Sequence[nn.Module]) -> None:
 
 
 def steps_taken(optimizer: Any) -> int:
-    """This rank's count, or -1 if it has none."""
+    """The optimizer's step count on this rank, or -1 if it has none."""
     return max(map(int, _step_counters(optimizer)), default=-1)
 
 
 def may_be_restored(optimizer: Any) -> bool:
-    """Whether a step count exceeds the writes that it has had in this process. An int has none."""
+    """Whether a step counter exceeds its in-place writes in this process. A plain int has none."""
     return any(int(step) > getattr(step, "_version", 0) for step in _step_counters(optimizer))
 
 
@@ -122,9 +122,6 @@ def is_sharded(group: Any) -> bool:
     return group.ddp_config.use_distributed_optimizer and not compact
 
 
-# The masters of each kind of optimizer
-
-
 def _collect(optimizer: Any, found: Masters) -> None:
     kind = megatron_class(optimizer)
     if isinstance(optimizer, torch.optim.Optimizer):
@@ -143,8 +140,8 @@ def _collect(optimizer: Any, found: Masters) -> None:
         raise _UnreachableMasters("Megatron's offload_optimizer_states")  # frees them between steps
     else:
         config = optimizer.config
-        # Transformer Engine's Adam then keeps the masters, as scaled fp16 or as the bits that bf16
-        # rounds away. What it is given to step, and so what is averaged, is the working weights.
+        # Transformer Engine's precision-aware Adam keeps the masters itself, as scaled fp16 or as
+        # the bits that bf16 rounds away. It is handed the working weights, so those are averaged.
         precision_aware = config.use_precision_aware_optimizer_no_fp8_or_ds_fp8
         if precision_aware and (config.bf16 or config.fp16) and not config.optimizer_cpu_offload:
             found.hidden_by = "Megatron's use_precision_aware_optimizer"
@@ -217,11 +214,8 @@ _READERS: dict[str, Callable[[Any], Iterator[Master]]] = {
 }
 
 
-# Working weights in place of masters
-
-
 class _Slice(NamedTuple):
-    """The elements of a flattened parameter that one data-parallel rank follows."""
+    """The elements of a flattened parameter that one data-parallel rank averages."""
 
     rank: int
     parameter: nn.Parameter
@@ -233,7 +227,7 @@ class _Slice(NamedTuple):
 
 
 def _working_weights(chunks: Sequence[Any], hidden_by: str) -> Masters:
-    """Split each bucket over its data-parallel ranks, as the distributed optimizer would.
+    """Working weights in place of masters, split over ranks as the distributed optimizer would.
 
     Under `overlap_param_gather`, a rank's own slice is the only one that is fresh after a step.
     """
@@ -266,7 +260,7 @@ def _working_weights(chunks: Sequence[Any], hidden_by: str) -> Masters:
 
 
 def _slices(buffer: Any) -> Iterator[_Slice]:
-    """The slices of all ranks."""
+    """Divide each bucket of `buffer` equally among the ranks, and yield every rank's slices."""
     for parameter, (start, stop, index) in buffer.param_index_map.items():
         bucket = buffer.buckets[index]
         share = -(-bucket.grad_data.numel() // buffer.data_parallel_group.size())

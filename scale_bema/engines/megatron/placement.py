@@ -27,7 +27,7 @@ class Placement:
     name: str
     tensor: torch.Tensor
     shards: list[Shard] = field(default_factory=list)
-    """Marked as owned in every data-parallel replica, though only one should store them."""
+    """Their `owned` ignores data parallelism, so combine it with `first_replica`."""
     first_replica: bool = True
     """Whether this is the first of the data-parallel ranks that hold the tensor."""
 
@@ -56,7 +56,7 @@ def _plain_stand_ins(chunk: nn.Module) -> Iterator[dict[torch.Tensor, torch.Tens
 
     Yields the original of each. The stand-ins' memory is never touched, so it costs nothing.
     """
-    if fsdp.wraps(chunk):
+    if fsdp.is_wrapped(chunk):
         originals = fsdp.originals(chunk)
     else:
         originals = {p: p for p in chunk.parameters() if fp8_weights.is_fp8(p)}
@@ -64,7 +64,7 @@ def _plain_stand_ins(chunk: nn.Module) -> Iterator[dict[torch.Tensor, torch.Tens
     for present, original in originals.items():
         empty = torch.empty(original.shape, dtype=original.dtype, device="cpu")
         stand_ins[present] = nn.Parameter(empty)
-        vars(stand_ins[present]).update(vars(original))  # such as how tensor ranks split it
+        vars(stand_ins[present]).update(vars(original))  # such as its tensor-parallel attributes
     with ExitStack() as undo:
         for layer in chunk.modules():
             for name, present in [*layer.named_parameters(recurse=False)]:

@@ -1,7 +1,7 @@
 """What a swap does in Megatron besides writing this rank's working weights.
 
 Under the distributed optimizer, a rank writes only its own slice of each bucket of the
-data-parallel wrapper, and an all-gather shows the slices to the others. A forward pass also changes
+data-parallel wrapper, and an all-gather sends the slices to the others. A forward pass also changes
 state outside the model's buffers, which has to be put back for training to go on bit for bit.
 """
 
@@ -26,9 +26,6 @@ _LOSS_TRACKERS = {
 }
 
 
-# All-gathers of the weights
-
-
 def gathering_chunks(chunks: Sequence[Any]) -> list[Any]:
     """The chunks whose wrapper gathers weights after a step."""
     options = "use_distributed_optimizer", "overlap_param_gather"
@@ -37,7 +34,7 @@ def gathering_chunks(chunks: Sequence[Any]) -> list[Any]:
 
 
 def finish_gathers(chunks: Sequence[Any]) -> None:
-    """Call it before a write. If a gather is pending, `gather` only waits, and sends nothing."""
+    """Wait for pending all-gathers. Otherwise `gather` would only wait too, and send nothing."""
     for group in _bucket_groups(chunks):
         if group.param_gather_handle is not None:
             group.start_param_sync(force_sync=True)
@@ -77,27 +74,24 @@ def _bucket_groups(chunks: Sequence[Any]) -> list[Any]:
     ]
 
 
-# State that forward passes change
-
-
 @contextmanager
 def preserve_forward_state(chunks: Sequence[nn.Module]) -> Iterator[None]:
     with ExitStack() as undo:
-        _keep_random_streams(undo)
+        _restore_rng_on_exit(undo)
         for name, tracker_of in _LOSS_TRACKERS.items():
             if (module := sys.modules.get(f"{_PACKAGE}.{name}")) is not None:
-                _keep(tracker_of(module), undo)
+                _restore_on_exit(tracker_of(module), undo)
         for layer in (layer for chunk in chunks for layer in chunk.modules()):
             # QK-clip scales the weights down by the largest attention logit since the last step.
             if (name := "current_max_attn_logits") in vars(layer):
                 undo.callback(setattr, layer, name, getattr(layer, name))
             # Under delayed scaling, Transformer Engine takes FP8 scales from earlier passes.
             if (scaling := getattr(layer, "fp8_meta", {}).get("scaling_fwd")) is not None:
-                _keep(vars(scaling), undo)
+                _restore_on_exit(vars(scaling), undo)
         yield
 
 
-def _keep(record: dict[str, Any], undo: ExitStack) -> None:
+def _restore_on_exit(record: dict[str, Any], undo: ExitStack) -> None:
     """Have `undo` restore a nested record.
 
     Tensors get their values back in place, because CUDA graphs refer to their memory.
@@ -108,12 +102,12 @@ def _keep(record: dict[str, Any], undo: ExitStack) -> None:
         if isinstance(value, torch.Tensor):
             undo.callback(value.data.copy_, value.detach().clone())
         elif isinstance(value, dict):
-            _keep(value, undo)
+            _restore_on_exit(value, undo)
         elif type(value).__name__ == "MetricEntry":
-            _keep(vars(value), undo)
+            _restore_on_exit(vars(value), undo)
 
 
-def _keep_random_streams(undo: ExitStack) -> None:
+def _restore_rng_on_exit(undo: ExitStack) -> None:
     """Dropout under model parallelism draws from the tracker's streams, and not from torch's."""
     tracker = random._CUDA_RNG_STATE_TRACKER
     if tracker is None or not tracker.get_states():

@@ -56,15 +56,15 @@ class TorchAdapter(TorchOptimizerAdapter):
         self.splits_ties = is_pipeline
         self._stage_of: dict[str, placement.Stage] = {}
         self._partitioners: dict[placement.Stage, RowPartitioner] = {}
-        self._plain: list[torch.Tensor] | None = None
+        self._cached_masters: list[torch.Tensor] | None = None
         """The masters, if each is a whole parameter and so need not be looked up for each use."""
         # The file formats of PEFT and diffusers are worked out from the whole model, and a stage
         # has only a part. So such a pipeline is exported as bare tensors.
-        whole_format = all(
+        is_plain_transformers = all(
             is_transformers_model(module) and not getattr(module, "peft_config", None)
             for module in self.modules
         )
-        self._exports_bare = is_pipeline and ranks.all_reduce_max([not whole_format])[0]
+        self._exports_bare = is_pipeline and ranks.all_reduce_max([not is_plain_transformers])[0]
         with ranks.raise_on_all_ranks():
             if shard_state and ranks.world_size() > 1:
                 self._split_state()
@@ -83,11 +83,9 @@ class TorchAdapter(TorchOptimizerAdapter):
                     "Under FSDP2 the state is sharded anyway."
                 )
 
-    # Shards
-
     def masters(self) -> list[torch.Tensor]:
-        if self._plain is not None:
-            return self._plain
+        if self._cached_masters is not None:
+            return self._cached_masters
         return [local_tensor(p) if rows is None else p.data[rows] for _, p, rows in self._parts]
 
     def some_masters(self, indices: Iterable[int]) -> dict[int, torch.Tensor]:
@@ -113,7 +111,7 @@ class TorchAdapter(TorchOptimizerAdapter):
     def follow_model(self, trained: Collection[str] = ()) -> None:
         super().follow_model(trained)
         plain = [p for _, p, rows in self._parts if rows is None and local_tensor(p) is p]
-        self._plain = plain if len(plain) == len(self._parts) else None
+        self._cached_masters = plain if len(plain) == len(self._parts) else None
 
     def _parameters(self, named: Collection[str]) -> dict[str, Any]:
         tensors = self._tensors()
@@ -136,14 +134,10 @@ class TorchAdapter(TorchOptimizerAdapter):
         self._stage_of = {key: stage for key, (_, stage) in found.items()}
         return {key: tensor for key, (tensor, _) in found.items()}
 
-    # Step signal
-
     def _prepare_step(self) -> None:
         super()._prepare_step()
         for stage in self._stages:
             stage.sample_copies()
-
-    # Swap
 
     def prepare_write(self) -> None:
         for module in self.modules:
@@ -239,7 +233,7 @@ class RowPartitioner:
 
 @contextmanager
 def _gradients_stashed(model: nn.Module, ddp: DistributedDataParallel | None) -> Iterator[None]:
-    """The block starts without gradients. Its own are dropped, and the earlier ones come back."""
+    """Stash the pending gradients during the block, and drop any that the block computes."""
 
     def slots() -> list[fsdp2.Slot]:
         return [*((p, "grad", None) for p in model.parameters()), *fsdp2.gradient_slots(model)]

@@ -27,7 +27,7 @@ from scale_bema.sharding.adapter import Adapter, Listener
 from scale_bema.sharding.shard import Shard, local_tensor
 
 _connected: WeakSet["TorchOptimizerAdapter"] = WeakSet()
-"""The adapters to tell of torch's pruning and parametrizations."""
+"""The adapters to notify when torch's pruning or a parametrization rewrites a parameter."""
 
 
 class Part(NamedTuple):
@@ -35,7 +35,7 @@ class Part(NamedTuple):
 
     shards: list[Shard]
     source: Any
-    """The parameter, or under FSDP1 its place in a flat one. It stays the same if it is renamed."""
+    """The parameter, or under FSDP1 its place in a flat one. A rename does not change it."""
     index: Any = None
     """Which of the source's local elements the master has. None is all of them."""
 
@@ -51,32 +51,30 @@ class TorchOptimizerAdapter(Adapter):
         self.modules, self.shards, self._optimizers = modules, [], optimizers
         self._parts: list[Part] = []
         self._names: dict[Any, list[str]] = {}
-        """The source of each averaged parameter, with its present names."""
+        """The current names of each averaged parameter, by its `Part.source`."""
         self._frozen: list[torch.Tensor] = []
         self._structure = _Structure()
 
     def _map_model(self) -> None:
         """A subclass calls this once it is set up. It raises if the model cannot be averaged."""
         self.follow_model()
-        trained = map(self._trained_as, self._names)
+        trained = map(self._optimizer_param, self._names)
         _check_optimizers(self._optimizers, [*trained, *self._frozen])
         self.unaveraged()  # so that a frozen tensor that cannot be mapped is refused now
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_listener": None}
 
-    # Shards
-
     def working(self) -> list[torch.Tensor]:
         return self.masters()
 
     def stepped(self) -> list[int]:
-        held, sources = self.step_watcher.weights(), (part.source for part in self._parts)
-        return [i for i, source in enumerate(sources) if id(self._trained_as(source)) in held]
+        held = self.step_watcher.weights()
+        return [i for i, p in enumerate(self._parts) if id(self._optimizer_param(p.source)) in held]
 
     def follow_model(self, trained: Collection[str] = ()) -> None:
-        # A tied parameter goes by its first name. It gets another only if a saved state has that
-        # too, as one from a pipeline has each stage's name for it.
+        # A tied parameter goes by its first name, and by any other that a saved state has in
+        # `trained`. A state from a pipeline has each stage's name for it.
         names: dict[Any, list[str]] = {}
         for name, source in self._parameters(trained).items():
             if source not in names or name in trained:
@@ -89,17 +87,21 @@ class TorchOptimizerAdapter(Adapter):
             own[0]: source
             for source, own in names.items()
             if source not in self._names
-            and (self._trained_as(source).requires_grad or any(name in trained for name in own))
+            and (
+                self._optimizer_param(source).requires_grad or any(name in trained for name in own)
+            )
         }
         self._parts += self._parts_of(new)
         present = {source: names[source] for source in (*self._names, *new.values())}
         renamed = any(own != present[source] for source, own in self._names.items())
         if new or renamed:
-            self.shards[:] = [_named(part.shards, present[part.source]) for part in self._parts]
+            self.shards[:] = [
+                _under_names(part.shards, present[part.source]) for part in self._parts
+            ]
         self._names = present
 
         # What `_prepare_step` looks at, to tell cheaply whether the model has changed again.
-        self._frozen = [self._trained_as(source) for source in names if source not in present]
+        self._frozen = [self._optimizer_param(source) for source in names if source not in present]
         layers = (layer for module in self.modules for layer in module.modules())
         self._structure = _Structure(table for layer in layers for table in self._tables(layer))
 
@@ -121,8 +123,6 @@ class TorchOptimizerAdapter(Adapter):
                     f"the block."
                 )
 
-    # Step signal
-
     def connect(self, listener: Listener) -> None:
         self._listener = listener
         self.step_watcher = StepWatcher(self, self._optimizers, listener, self._prepare_step)
@@ -137,27 +137,24 @@ class TorchOptimizerAdapter(Adapter):
     def seems_resumed(self) -> bool:
         return any(map(optimizer_state.was_restored, self._optimizers))
 
-    # Swap
-
     def around_weight_swap(self) -> AbstractContextManager[None]:
         return optimizer_state.deferring_mode_switches(self.step_watcher.optimizers)
 
     # Writes to an averaged parameter by torch's utilities
 
     @contextmanager
-    def _masking(self, parameter: torch.Tensor, mask: torch.Tensor) -> Iterator[None]:
+    def _around_masking(self, parameter: torch.Tensor, mask: torch.Tensor) -> Iterator[None]:
         """Surround the multiplication of `parameter` by its pruning mask."""
         self._listener.refuse_in_swap("prune.remove()")
-        local_mask = local_tensor(
-            torch.ones_like(parameter).mul_(mask)
-        )  # a DTensor's mask may be whole
+        # A DTensor's mask may be whole. The product is sharded like the parameter.
+        local_mask = local_tensor(torch.ones_like(parameter).mul_(mask))
         yield
         for index, (_, source, rows) in enumerate(self._parts):
             if source is parameter:
                 self._listener.mask_applied(index, local_mask if rows is None else local_mask[rows])
 
     @contextmanager
-    def _rewriting(self, parameter: torch.Tensor, new: torch.Tensor) -> Iterator[None]:
+    def _around_rewrite(self, parameter: torch.Tensor, new: torch.Tensor) -> Iterator[None]:
         """Surround the write by which a parametrization gives `parameter` another meaning."""
         name = self._names[parameter][0]
         self._listener.refuse_in_swap(f"A parametrization that rewrites {name}")
@@ -179,16 +176,16 @@ class TorchOptimizerAdapter(Adapter):
     def _parts_of(self, parameters: dict[str, Any]) -> list[Part]:
         """This rank's masters for some of the entries that `_parameters` has just returned."""
 
-    def _trained_as(self, source: Any) -> torch.Tensor:
+    def _optimizer_param(self, source: Any) -> torch.Tensor:
         """The tensor that an optimizer would hold for `source`."""
         return source
 
     def _tables(self, layer: nn.Module) -> list[Any]:
-        """The dicts in which a change to `layer` shows."""
+        """The dicts of `layer` that `_Structure` watches for changes."""
         return [layer._modules, layer._parameters]
 
 
-def _named(shards: list[Shard], names: list[str]) -> list[Shard]:
+def _under_names(shards: list[Shard], names: list[str]) -> list[Shard]:
     """`shards` under each of `names`. They are stored under the first."""
     return [
         replace(shard, key=name, owned=shard.owned and name == names[0])
@@ -198,7 +195,7 @@ def _named(shards: list[Shard], names: list[str]) -> list[Shard]:
 
 
 def _check_optimizers(optimizers: Sequence[Any], parameters: Iterable[torch.Tensor]) -> None:
-    """An optimizer may hold only frozen `parameters`, as in a frozen stage or before unfreezing."""
+    """Refuse another model's optimizers. One with only frozen `parameters` is accepted."""
     for optimizer in optimizers:
         if not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "step")):
             raise InputError(
@@ -241,7 +238,7 @@ class _Structure:
 
 
 def _is_gathered_copy(now: Any, before: Any) -> bool:
-    """FSDP2 leaves one in a parameter's place after a forward pass."""
+    """After a forward pass, FSDP2 may leave a gathered copy in a sharded parameter's place."""
     if now is None or not isinstance(before, DTensor):
         return False
     return getattr(now, "device_mesh", None) != before.device_mesh
@@ -249,7 +246,7 @@ def _is_gathered_copy(now: Any, before: Any) -> bool:
 
 @functools.cache
 def _patch_pruning_and_parametrize() -> None:
-    """Torch has no hooks for these writes, and they leave no trace but the new values."""
+    """Report `prune.remove` and parametrizations' writes to adapters. torch has no such hooks."""
     remove, write = prune.BasePruningMethod.remove, parametrize._maybe_set
 
     @functools.wraps(remove)
@@ -259,7 +256,7 @@ def _patch_pruning_and_parametrize() -> None:
         with ExitStack() as stack:
             for adapter in _connected:
                 if parameter in adapter._names:
-                    stack.enter_context(adapter._masking(parameter, mask))
+                    stack.enter_context(adapter._around_masking(parameter, mask))
             remove(method, module)
 
     @functools.wraps(write)
@@ -269,7 +266,7 @@ def _patch_pruning_and_parametrize() -> None:
             if not called_by(parametrize.__name__, "right_inverse"):
                 for adapter in _connected:
                     if parameter in adapter._names and not torch.equal(parameter, new):
-                        stack.enter_context(adapter._rewriting(parameter, new))
+                        stack.enter_context(adapter._around_rewrite(parameter, new))
             write(parameter, new)
 
     setattr(prune.BasePruningMethod, "remove", remove_pruning)  # noqa: B010 (for mypy)

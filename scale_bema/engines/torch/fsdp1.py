@@ -46,8 +46,6 @@ class FSDP1Adapter(TorchOptimizerAdapter):
         if is_pipeline:
             raise UnsupportedError(PIPELINE_REFUSAL)
 
-    # Shards
-
     def masters(self) -> list[torch.Tensor]:
         return _local_tensors(self._parts)
 
@@ -56,16 +54,16 @@ class FSDP1Adapter(TorchOptimizerAdapter):
         return dict(zip(parts, _local_tensors([*parts.values()]), strict=True))
 
     def unaveraged(self) -> list[tuple[Shard, torch.Tensor]]:
-        weights = _Weights(self._model)
+        weights = _Unflattened(self._model)
         self._check_names({key: weights.source(key) for key in weights.whole})
         return weights.local_shards(self._first_rank, without=self._names)
 
     @property
     def exported_model(self) -> nn.Module:
-        return _Weights(self._model).unwrapped
+        return _Unflattened(self._model).unwrapped
 
     def _parameters(self, named: Collection[str]) -> dict[str, Any]:
-        weights = _Weights(self._model)
+        weights = _Unflattened(self._model)
         placement.check_trained(weights.unwrapped, weights.whole, named)
         keys = (key for key, tensor in weights.whole.items() if isinstance(tensor, nn.Parameter))
         return {key: weights.source(key) for key in keys}
@@ -73,13 +71,11 @@ class FSDP1Adapter(TorchOptimizerAdapter):
     def _parts_of(self, parameters: dict[str, Any]) -> list[Part]:
         return _parts(parameters, self._first_rank)
 
-    def _trained_as(self, source: Any) -> torch.Tensor:
-        return source if isinstance(source, torch.Tensor) else source.trained_as
+    def _optimizer_param(self, source: Any) -> torch.Tensor:
+        return source if isinstance(source, torch.Tensor) else source.optimizer_param
 
     def _tables(self, layer: nn.Module) -> list[Any]:
         return [layer._modules]  # FSDP1 rewrites a layer's parameters in each pass
-
-    # Swap
 
     def prepare_write(self) -> None:
         _reshard(self._model)
@@ -94,11 +90,11 @@ class FSDP1Reference(ReferenceAdapter):
 
     def __init__(self, model: nn.Module) -> None:
         _refuse_summoned(model)
-        self._model, self.module = model, _Weights(model).unwrapped
+        self._model, self.module = model, _Unflattened(model).unwrapped
         placement.check_model(self.module)
 
     def tensors(self) -> list[tuple[Shard, torch.Tensor]]:
-        return _Weights(self._model).local_shards(ranks.members()[0])
+        return _Unflattened(self._model).local_shards(ranks.members()[0])
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -117,14 +113,14 @@ class _Flattened:
     index: int
 
     @property
-    def trained_as(self) -> nn.Parameter:
+    def optimizer_param(self) -> nn.Parameter:
         """What an optimizer would hold: the original under `use_orig_params`, else the flat one."""
         flat = self.handle.flat_param
         return flat if flat._params is None else flat._params[self.index]
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """Of the whole parameter. FSDP1 flattens it in the order of its memory format."""
+        """The whole parameter's strides. FSDP1 flattens it in the order of its memory format."""
         flat = self.handle.flat_param
         if flat._contiguities[self.index]:
             return torch.empty(flat._shapes[self.index], device="meta").stride()
@@ -140,21 +136,23 @@ class _Flattened:
         if self.handle.uses_sharded_strategy:
             # Under hybrid sharding, several groups hold the same shards. The first stores them.
             owned = first_rank in dist.get_process_group_ranks(self.handle.process_group)
-        # Cut the range into boxes with the dimensions in memory order, and then put those back.
+        # Cut the range into boxes with the dimensions in memory order, then restore their order.
         order = sorted(range(len(shape)), key=self.strides.__getitem__, reverse=True)
         in_memory = Shard.whole(key, [shape[dim] for dim in order], owned=owned)
         span = place.intra_param_start_idx, place.intra_param_end_idx + 1
 
-        def unordered(values: Sequence[int]) -> tuple[int, ...]:
+        def in_shape_order(values: Sequence[int]) -> tuple[int, ...]:
             return tuple(values[order.index(dim)] for dim in range(len(shape)))
 
         return [
-            replace(box, shape=shape, offset=unordered(box.offset), size=unordered(box.size))
+            replace(
+                box, shape=shape, offset=in_shape_order(box.offset), size=in_shape_order(box.size)
+            )
             for box in slice_shards([in_memory], *span, at=place.offset_in_shard)
         ]
 
 
-class _Weights:
+class _Unflattened:
     """A wrapped model's parameters and persistent buffers, under their names before wrapping."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -163,7 +161,7 @@ class _Weights:
         self.whole = named_tensors(self.unwrapped)
 
     def source(self, key: str) -> Any:
-        """Its place in a flat parameter, or the tensor itself if FSDP1 does not flatten it."""
+        """A tensor's place in a flat parameter, or the tensor itself if it is not flattened."""
         return self._flattened.get(id(self.whole[key]), self.whole[key])
 
     def local_shards(
@@ -193,7 +191,7 @@ def _unflattened_skeleton(model: nn.Module) -> tuple[nn.Module, dict[int, _Flatt
                 )
             source = _Flattened(handle, index)
             values = torch.empty(flat._shapes[index], dtype=dtype, device="meta")
-            meta = metas[module][name] = nn.Parameter(values, source.trained_as.requires_grad)
+            meta = metas[module][name] = nn.Parameter(values, source.optimizer_param.requires_grad)
             flattened[id(meta)] = source
         for name, module, _, first_name, first_module, _ in flat._shared_param_infos:
             metas[module][name] = metas[first_module][first_name]
@@ -246,7 +244,7 @@ def _local_shard(handle: Any) -> torch.Tensor:
     flat = handle.flat_param
     if not hasattr(flat, "_local_shard"):  # before the first pass
         return flat.data
-    # A value assigned to an original parameter's `data` would reach it only in the next pass.
+    # FSDP1 would copy a value assigned to an original parameter's `data` only in the next pass.
     is_sharded = flat.data_ptr() == flat._local_shard.data_ptr()
     if handle._use_orig_params and is_sharded and handle._training_state.name == "IDLE":
         handle._writeback_orig_params()
@@ -295,7 +293,7 @@ def _reshard(model: nn.Module) -> None:
 
 @contextmanager
 def _gradients_stashed(model: nn.Module) -> Iterator[None]:
-    """The block starts without gradients. Its own are dropped, and the earlier ones come back."""
+    """Stash the pending gradients during the block, and drop any that the block computes."""
     flats = [handle.flat_param for handle in _handles(model)]
     with ExitStack() as undo:
         for parameter in {*flats, *model.parameters()}:
@@ -305,7 +303,7 @@ def _gradients_stashed(model: nn.Module) -> Iterator[None]:
             undo.callback(setattr, flat, "_post_backward_called", flat._post_backward_called)
             if (mask := flat._is_grad_none_mask) is not None:
                 undo.callback(setattr, flat, "_is_grad_none_mask", list(mask))
-            undo.callback(_set_pending, flat, vars(flat).pop("_saved_grad_shard", None))
+            undo.callback(_set_saved_grad_shard, flat, vars(flat).pop("_saved_grad_shard", None))
             if getattr(flat, "_cpu_grad", None) is not None:
                 undo.callback(setattr, flat, "_cpu_grad", flat._cpu_grad)
                 flat._cpu_grad = None
@@ -313,13 +311,13 @@ def _gradients_stashed(model: nn.Module) -> Iterator[None]:
 
 
 def _set_gradient(parameter: torch.Tensor, gradient: torch.Tensor | None) -> None:
-    """Going through `data` allows another size, as under `no_sync`, or another dtype or device."""
+    """Assign through `data`, which accepts another dtype, device or size (as under `no_sync`)."""
     parameter.grad = None if gradient is None else torch.empty_like(parameter)
     if parameter.grad is not None and gradient is not None:
         parameter.grad.data = gradient
 
 
-def _set_pending(flat: Any, gradient: torch.Tensor | None) -> None:
+def _set_saved_grad_shard(flat: Any, gradient: torch.Tensor | None) -> None:
     """Set the accumulated gradient shard. FSDP1 tests whether the attribute exists."""
     vars(flat).pop("_saved_grad_shard", None)
     if gradient is not None:

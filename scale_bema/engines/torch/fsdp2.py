@@ -9,7 +9,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 Slot = tuple[Any, str, object]
-"""An object, the name of its attribute, and the value that this has without gradients."""
+"""An object, the name of an attribute, and that attribute's value when there is no gradient."""
 
 
 def reshard(model: nn.Module) -> None:
@@ -51,7 +51,7 @@ def gradient_slots(model: nn.Module) -> Iterator[Slot]:
 
 
 def _if_stored(owner: object, **blanks: object) -> list[Slot]:
-    """For the attributes that only some releases of torch store."""
+    """The slots that `owner` has, for attributes that exist only in some releases of torch."""
     return [(owner, name, blank) for name, blank in blanks.items() if name in vars(owner)]
 
 

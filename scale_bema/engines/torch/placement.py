@@ -39,9 +39,6 @@ _Run = tuple[int, int]
 """Consecutive indices, as (start, length)."""
 
 
-# Which models can be mapped
-
-
 def check_model(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if isinstance(parameter, nn.UninitializedParameter):
@@ -80,13 +77,10 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return not subclass and tensor.layout is torch.strided
 
 
-# A tensor's shards
-
-
 def shards_of(key: str, tensor: torch.Tensor, first_rank: int) -> list[Shard]:
-    """The shards that make up `local(tensor)`.
+    """The shards that make up `local_tensor(tensor)`.
 
-    `first_rank` is the global rank of the first to hold the tensor. Its replica is the owner.
+    `first_rank` is the first global rank that holds the tensor. Its replica owns the shards.
     """
     if not isinstance(tensor, DTensor) or not tensor.numel():
         owned = not dist.is_initialized() or dist.get_rank() == first_rank
@@ -164,7 +158,7 @@ class Stage:
     first_rank: int = 0
     """The global rank of its first replica."""
     copies: set[str] = field(default_factory=set)
-    """The names that an earlier stage has too."""
+    """The names of its tensors that an earlier stage has too, and stores."""
     _samples: dict[str, torch.Tensor] | None = None
 
     def sample_copies(self) -> None:
@@ -173,7 +167,7 @@ class Stage:
             self._samples = self._sample_buffers()
 
     def check_copies(self) -> None:
-        """A buffer that training changes here may be unused, and so stale, in the first stage."""
+        """Raise if training has changed a copied buffer: the stored copy may then be stale."""
         for name, sample in self._sample_buffers().items():
             if _as_text(sample) != _as_text((self._samples or {}).get(name, sample)):
                 raise UnsupportedError(
@@ -198,8 +192,8 @@ class _Label(NamedTuple):
     num_stages: int | None = None
 
 
-class _Entry(NamedTuple):
-    """What one stage on one rank has under a name."""
+class _TensorInfo(NamedTuple):
+    """A summary of one stage's tensor on one rank, to compare with its replicas and copies."""
 
     rank: int
     label: _Label
@@ -209,7 +203,7 @@ class _Entry(NamedTuple):
     sample: str
 
     @classmethod
-    def of(cls, tensor: torch.Tensor, label: _Label) -> "_Entry":
+    def of(cls, tensor: torch.Tensor, label: _Label) -> "_TensorInfo":
         is_parameter, sample = isinstance(tensor, nn.Parameter), _as_text(_sample(tensor))
         shape = tuple(tensor.shape)
         return cls(ranks.rank(), label, shape, is_parameter, _is_trained(tensor), sample)
@@ -224,7 +218,7 @@ def find_stages(parts: Sequence[nn.Module]) -> tuple[list[Stage], bool]:
         numbers = _stage_numbers()
         labels = [_label(stage.module, numbers) for stage in stages]
         entries = [
-            (stage, name, tensor, _Entry.of(tensor, label))
+            (stage, name, tensor, _TensorInfo.of(tensor, label))
             for stage, label in zip(stages, labels, strict=True)
             for name, tensor in named_tensors(stage.module).items()
         ]
@@ -275,12 +269,12 @@ def _stage_numbers() -> dict[nn.Module, tuple[int, int]]:
     """The index and the count of stages, for each module that a `PipelineStage` runs.
 
     Two stages with equal names and equal first values would otherwise pass for replicas. A module
-    does not refer to its stage, so only the garbage collector can find that.
+    does not refer to its stage, so stages are searched for among the garbage collector's objects.
     """
     pipelining = sys.modules.get("torch.distributed.pipelining")
     if pipelining is None or ranks.world_size() == 1:
         return {}
-    base = pipelining.PipelineStage.__base__  # which the tracer's stages share
+    base = pipelining.PipelineStage.__base__  # also the base of the tracer's stages
     found = (each for each in gc.get_objects() if type.__subclasscheck__(base, type(each)))
     return {unwrap(each.submod)[0]: (each.stage_index, each.num_stages) for each in found}
 
@@ -292,7 +286,7 @@ def _label(module: nn.Module, numbers: dict[nn.Module, tuple[int, int]]) -> _Lab
     return _Label(digest, *numbers.get(module, ()))
 
 
-def _check_same(name: str, first: _Entry, mine: _Entry, *, is_copy: bool) -> None:
+def _check_same(name: str, first: _TensorInfo, mine: _TensorInfo, *, is_copy: bool) -> None:
     where = f"ranks {first.rank} and {mine.rank}"
     if first.rank == mine.rank:
         where = f"two stages of rank {mine.rank}"
@@ -341,5 +335,5 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _as_text(sample: torch.Tensor) -> str:
-    """As bytes, NaN equals NaN, and packed dtypes can be read."""
+    """The sample's bytes in hex, so that NaN equals NaN and packed dtypes can be compared."""
     return bytes(sample.view(torch.uint8).tolist()).hex()

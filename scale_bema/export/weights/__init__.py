@@ -1,13 +1,6 @@
 """Anybody's checkpoint as whole tensors that stay on disk until they are read, in one process.
 
-`base.locate` tells the format from the files' names, and each format has a reader:
-
-    model_folder   safetensors, as `save_pretrained` writes them
-    stores         scale_bema's own shard store
-    zero           DeepSpeed's ZeRO
-    state_dicts    a state dict from `torch.save` (`torch_file`) or from DCP (`dcp`)
-    megatron       Megatron's `torch_dist`, which is DCP with keys of its own
-
+`base.locate` detects the format from the files' names, and each format has a reader in this folder.
 DCP takes seconds to import, so the readers of pickles are imported only when they are needed.
 """
 

@@ -1,6 +1,6 @@
-"""What the readers share: their result, `Weights`, and telling which of them a checkpoint needs.
+"""What the readers share: their result, `Weights`, and choosing the reader for a checkpoint.
 
-The format is told from the names of a checkpoint's files. None of them is opened.
+The format is detected from the names of a checkpoint's files. None of them is opened.
 """
 
 import re
@@ -29,7 +29,6 @@ _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt")
 _NO_MODEL = re.compile(r"^(opt|sched|scaler|rng|meta)|train_state|rank")
 _PICKLED_BY = {"zero": "DeepSpeed", "dcp": "torch.distributed.checkpoint", "torch": "torch.save"}
 
-
 Read = Callable[[Region], torch.Tensor]
 
 
@@ -43,18 +42,18 @@ class Weights:
     description: str
     """Which weights these are, for the user."""
     buffers: Collection[str] | None = None
-    """The tensors that are not trained, if the checkpoint tells."""
+    """The tensors that are not trained, if the checkpoint says which they are."""
     stem: str = MODEL
     config: Mapping[str, Any] = field(default_factory=dict)
-    """That of the model or adapter, if it was saved with the weights."""
+    """The config of the model or adapter, if it was saved with the weights."""
 
     @property
     def is_model_folder(self) -> bool:
-        """Whether `save_pretrained` wrote them. Any others have the names that are in memory."""
+        """Whether `save_pretrained` wrote them. All others have the state dict's names."""
         return self.kind == "safetensors" and bool(self.config)
 
     def under(self, prefix: str) -> "Weights":
-        """The part that is one module."""
+        """The weights of one submodule, with `prefix` removed from their names."""
         names = {key: key.removeprefix(prefix) for key in self.tensors if key.startswith(prefix)}
         buffers = self.buffers and {names[key] for key in self.buffers if key in names}
         tensors = {name: self.tensors[key] for key, name in names.items()}
@@ -79,7 +78,7 @@ class Location(NamedTuple):
 
 
 def locate(path: Path) -> Location | None:
-    """The weights in a checkpoint, finished or not.
+    """Where a checkpoint's weights are, and their format. The checkpoint may be incomplete.
 
     Safetensors come first, then sharded files, then a file from `torch.save` that is named for the
     model or is the only one.
@@ -99,8 +98,8 @@ def kind_of(path: Path) -> str | None:
 
 
 def find_shards(folder: Path) -> Location | None:
-    """The files that each rank has written, also if there are safetensors beside them."""
-    # A tag may be inside, as in Transformers' checkpoint-N, Accelerate's and Lightning's.
+    """Where a checkpoint's per-rank files are, even if there are safetensors beside them."""
+    # Transformers, Accelerate and Lightning put DeepSpeed's tag folder inside their checkpoint.
     tags = {file.parent for file in folder.glob("*/*_states.pt")}
     tag = tags.pop() if len(tags) == 1 else folder
     for inner in (folder, folder / ACCELERATE_MODEL, folder / "model"):
@@ -137,7 +136,9 @@ def pickles_in(folder: Path) -> list[Path]:
     return sorted({*filter(Path.is_file, files), *dcp_folders} - of_deepspeed)
 
 
-def deferred(specs: Mapping[str, TensorSpec], open_tensor: Callable[[str], Read]) -> Tensors:
+def opened_on_demand(
+    specs: Mapping[str, TensorSpec], open_tensor: Callable[[str], Read]
+) -> Tensors:
     """Tensors that are opened at their first read. Only the latest stays open, to save memory."""
     latest = lru_cache(maxsize=1)(open_tensor)
 
@@ -149,7 +150,7 @@ def deferred(specs: Mapping[str, TensorSpec], open_tensor: Callable[[str], Read]
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Name `path` in whatever another library's reader raises. A bad pickle can raise anything."""
+    """Turn any error of another library's reader into one of ours that names `path`."""
     try:
         yield
     except ScaleBemaError:
@@ -162,7 +163,7 @@ def reading(path: Path) -> Iterator[None]:
         raise UnsupportedError(f"{path} cannot be read: {error}") from None
     except PermissionError as error:
         raise CheckpointError(f"{error.filename} cannot be read: {error.strerror}.") from None
-    except Exception as error:
+    except Exception as error:  # a bad pickle can raise anything
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         if "weights_only" in cause:  # torch's advice to turn that off does not mend a file
             cause = "torch.load finds no tensor where the index has one"

@@ -21,15 +21,15 @@ from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 from scale_bema.errors import CheckpointError
 from scale_bema.export.tensors import Tensors
 from scale_bema.export.weights import torch_file
-from scale_bema.export.weights.base import Read, deferred, reading
+from scale_bema.export.weights.base import Read, opened_on_demand, reading
 from scale_bema.sharding.shard import Region, Shape, Shard, TensorSpec
 
 METADATA = ".metadata"
 _COPY_FILE = "__0_0.distcp"
 
 
-class _AnyPython(pickle.Unpickler):
-    """The metadata holds a path, which Python 3.13 pickles under a module that others lack."""
+class _PortableUnpickler(pickle.Unpickler):
+    """The metadata holds a Path, which Python 3.13 pickles under a module that older ones lack."""
 
     def find_class(self, module: str, name: str) -> Any:
         return super().find_class(module.replace("pathlib._local", "pathlib"), name)
@@ -51,7 +51,7 @@ class DcpFolder:
                 f"made with `*` also leaves that file out."
             )
         with reading(folder / METADATA), (folder / METADATA).open("rb") as file:
-            self._metadata = _AnyPython(file).load()
+            self._metadata = _PortableUnpickler(file).load()
             self.entries = self._metadata.state_dict_metadata
             self.paths = self._metadata.planner_data or {}
             """The keys that lead to each entry in the nested state dict that was saved."""
@@ -75,7 +75,7 @@ class DcpFolder:
                 )
 
     def value(self, key: str) -> Any:
-        """An entry that is no tensor, or else the first number in a tensor."""
+        """The value of a non-tensor entry, or the first element of a tensor."""
         if key in self.specs:
             tensor = self.tensors([key])[key]
             return tensor.read((slice(0, 1),) * len(tensor.shard.shape)).item()
@@ -85,7 +85,8 @@ class DcpFolder:
     def tensors(self, keys: Iterable[str]) -> Tensors:
         with reading(self.path):
             chunks = {key: _Chunks(self.path, key, self._metadata) for key in keys}
-        return deferred({key: self.specs[key] for key in chunks}, lambda key: chunks[key].reader())
+        specs = {key: self.specs[key] for key in chunks}
+        return opened_on_demand(specs, lambda key: chunks[key].reader())
 
     def copy(
         self,
@@ -93,7 +94,7 @@ class DcpFolder:
         keys: Collection[str],
         new: Mapping[str, Iterable[tuple[Shape, torch.Tensor]]],
     ) -> None:
-        """Write the entries `keys` as a checkpoint. `new` has some tensors' chunks by their offset.
+        """Copy the entries `keys` to `target`. `new` replaces tensors with (offset, values) chunks.
 
         DCP's own writer would hold all tensors of a file at once.
         """
@@ -124,7 +125,7 @@ class DcpFolder:
 
 
 class _Chunks:
-    """Where one tensor's chunks are. In arrays, because there are ranks × tensors of them."""
+    """Where one tensor's chunks are, in compact arrays: a checkpoint has ranks × tensors chunks."""
 
     def __init__(self, folder: Path, key: str, metadata: Metadata) -> None:
         entry: Any = metadata.state_dict_metadata[key]

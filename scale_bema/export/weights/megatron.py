@@ -37,12 +37,12 @@ def is_checkpoint(saved: DcpFolder) -> bool:
 
 
 def _is_fsdp_with_live_weights(saved: DcpFolder) -> bool:
-    """The format `fsdp_dtensor` has other names than the state, so the callback saves a copy."""
+    """`fsdp_dtensor` names tensors unlike the BEMA state, so our callback also saves its own."""
     return _FSDP_ARGS in saved.entries and (saved.path / LIVE_WEIGHTS).is_dir()
 
 
 def read(saved: DcpFolder) -> Weights:
-    """Megatron stacks all layers' copies of a tensor. Here each has its number, as in a state."""
+    """Megatron stacks a tensor across layers. This splits it by layer, as the BEMA state does."""
     if _is_fsdp_with_live_weights(saved):
         return replace(stores.read_store(saved.path / LIVE_WEIGHTS), path=saved.path)
     keys = _weight_keys(saved)
@@ -74,7 +74,7 @@ def read(saved: DcpFolder) -> Weights:
 def write(source: Path, tensors: Tensors, root: Path) -> None:
     """Copy the checkpoint `source` into a new root, with other weights and no optimizer."""
     saved = DcpFolder(source)
-    # Megatron starts at iteration 0 from a folder that is named for none.
+    # A folder without an iteration in its name becomes `release`, which loads as iteration 0.
     name = source.resolve().name if MEGATRON_STEP.fullmatch(source.resolve().name) else "release"
     ours = f"*{CALLBACK_STATE}*", f"*{LIVE_WEIGHTS}*"
     stale = shutil.ignore_patterns("*.distcp", METADATA, "integrity.json", *ours)
@@ -92,7 +92,7 @@ def write(source: Path, tensors: Tensors, root: Path) -> None:
 
 
 def saved_args(folder: Path) -> Any:
-    """The arguments of `pretrain`. None for a loop of one's own."""
+    """The `args` that `pretrain` saved, or None if a custom loop wrote the checkpoint."""
     with suppress(ScaleBemaError, KeyError), warnings.catch_warnings(action="ignore"):
         if (folder / _COMMON_FILE).exists():
             return torch_file.load(folder / _COMMON_FILE)["args"]
@@ -119,7 +119,7 @@ def _read_layer(whole: LazyShard, index: Shape, region: Region) -> torch.Tensor:
 
 
 def _read_master(weight: LazyShard, master: LazyShard, region: Region) -> torch.Tensor:
-    """A stored master counts only if it rounds to the stored weight.
+    """Read fp32 masters. A stored value is the master only if it rounds to the stored weight.
 
     Transformer Engine's precision-aware Adam stores a remainder in its place: the master's bits
     minus those of the bf16 weight, as a whole number.

@@ -54,7 +54,7 @@ def read(path: Path, only: Collection[str] | None = None) -> Weights:
 
 
 def fetch(name: str, *, weights: bool) -> Path:
-    """`name` if it is a path, or else a Hub model's config and tokenizer, and maybe its weights."""
+    """`name` if it is a path. Otherwise download that Hub model, with or without its `weights`."""
     if Path(name).exists():
         return Path(name)
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
@@ -104,7 +104,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _read_header(path: Path) -> Mapping[str, _Entry]:
-    """safetensors validates the file. Its own reads map the whole file, or load a whole tensor."""
+    """safetensors only validates the file: its reads would map all of it, or load whole tensors."""
     with path.open("rb") as file:
         try:
             with safe_open(path, framework="numpy"):

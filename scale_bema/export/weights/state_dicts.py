@@ -1,6 +1,6 @@
 """Finding the model, the step and any average in a state dict from DCP or `torch.save`.
 
-The model is the first of these that exists. If there are two such, `--model_key` must choose.
+The model is the first of these that exists. If several match, `--model_key` must choose.
 
 1. The tensors at the top level, if their names have dots, as a model's own state dict has.
 2. The outermost dict under a usual key, such as "model" or "state_dict".
@@ -33,7 +33,7 @@ def load(path: Path) -> Saved:
 
 
 def read(saved: Saved, *, everything: bool) -> Weights:
-    """The one state dict that is the model, or else `everything` under its whole key."""
+    """The model's state dict, or with `everything`, all tensors under their full keys."""
     if isinstance(saved, DcpFolder) and megatron.is_checkpoint(saved):
         return megatron.read(saved)
     if everything:
@@ -58,7 +58,7 @@ def models(saved: Saved) -> Iterator[Weights]:
 
 
 def _candidates(saved: Saved) -> dict[str, dict[str, str]]:
-    """Each dict that may hold weights, by its key. It maps its entries' keys to their names."""
+    """The dicts that may hold weights, by key. Each maps its entries' full keys to their names."""
     of_averages = tuple(f"{prefix}tensors." for prefix in average_prefixes(saved))
     dicts: dict[str, dict[str, str]] = defaultdict(dict)
     for key in saved.specs:
@@ -96,7 +96,7 @@ def _weights(saved: Saved, outer: str, names: Mapping[str, str]) -> Weights:
 
 
 def _live_keys(saved: Saved) -> dict[str, str]:
-    """Where Lightning's `state_dict` holds an average, our callback has kept the live weights."""
+    """If Lightning's `state_dict` holds an average, map its keys to our callback's live weights."""
     starts = [f"{prefix.removesuffix('state.')}live." for prefix in average_prefixes(saved)]
     return {
         f"state_dict.{key.removeprefix(start)}": key
@@ -107,7 +107,7 @@ def _live_keys(saved: Saved) -> dict[str, str]:
 
 
 def step(saved: Saved, *, of_optimizer: bool = False) -> int | None:
-    """The loop's count, or the optimizer's own, which starts again if the optimizer does."""
+    """The loop's step count, or else the optimizer's, which restarts with a new optimizer."""
     keys = [
         k for k in saved.entries if _STEP.search(k) and bool(_OPTIMIZER.search(k)) == of_optimizer
     ]
@@ -118,6 +118,6 @@ def step(saved: Saved, *, of_optimizer: bool = False) -> int | None:
 
 
 def average_prefixes(saved: Saved) -> list[str]:
-    """What comes before the entries of each `bema.state_dict()`."""
+    """The key prefix of each `bema.state_dict()` in `saved`."""
     prefixes = (key.removesuffix("meta") for key in saved.entries if key.endswith("meta"))
     return [p for p in prefixes if all(p + name in saved.entries for name in ("version", "names"))]

@@ -12,7 +12,7 @@ from scale_bema.errors import CheckpointError
 from scale_bema.export.config_files import settings_in
 from scale_bema.export.model_format import ADAPTER, MODEL
 from scale_bema.export.tensors import Tensors
-from scale_bema.export.weights.base import Read, Weights, deferred
+from scale_bema.export.weights.base import Read, Weights, opened_on_demand
 from scale_bema.file_names import MODEL_FILES, TRAINER_STATE
 from scale_bema.sharding.names import plain_name
 
@@ -44,7 +44,7 @@ def group(store: Store, name: str) -> Tensors:
     def find(plain: str) -> Read:
         return store.whole(name, keys[plain], verify_now=False).read
 
-    return deferred({plain: store.tensors[name][key] for plain, key in keys.items()}, find)
+    return opened_on_demand({plain: store.tensors[name][key] for plain, key in keys.items()}, find)
 
 
 def _weights(store: Store, dtypes: Mapping[str, str]) -> Weights:

@@ -32,7 +32,7 @@ class _Run(NamedTuple):
 class DiskTensor:
     """A tensor whose storage is runs of elements in files.
 
-    It has those of a tensor's methods with which DeepSpeed's reader cuts and joins flat partitions.
+    It has just the tensor methods that DeepSpeed's reader uses to cut and join flat partitions.
     """
 
     runs: Sequence[_Run]
@@ -65,7 +65,7 @@ class DiskTensor:
         return self.dtype.is_floating_point
 
     def float(self) -> "DiskTensor":
-        return self  # the average widens what it reads
+        return self  # values are converted to fp32 later, as they are averaged
 
     def contiguous(self) -> "DiskTensor":
         return self
@@ -134,7 +134,7 @@ def load(path: Path, start: int = 0, length: int | None = None) -> Any:
 
     with reading(path), path.open("rb") as file:
         saved: Any = file if length is None else _create_file_view(file, start, length)
-        # Not `torch.load`, which this function stands in for while DeepSpeed's reader runs.
+        # Not `torch.load`: `zero.py` patches that to call this function.
         return on_disk(torch.serialization.load(saved, "meta", _PICKLE, weights_only=False))
 
 
@@ -159,7 +159,7 @@ class TorchFile:
                 )
 
     def value(self, key: str) -> Any:
-        """An entry that is no tensor, or else the first number in a tensor."""
+        """The value of a non-tensor entry, or the first element of a tensor."""
         value = self.entries[key]
         return value.read((slice(0, 1),) * len(value.shape)).item() if key in self.specs else value
 

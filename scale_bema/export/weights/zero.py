@@ -14,7 +14,7 @@ import torch
 
 from scale_bema.errors import CheckpointError, UnsupportedError
 from scale_bema.export.weights import torch_file
-from scale_bema.export.weights.base import Weights, deferred, reading
+from scale_bema.export.weights.base import Weights, opened_on_demand, reading
 from scale_bema.export.weights.torch_file import DiskTensor
 from scale_bema.sharding.names import plain_name
 from scale_bema.sharding.shard import TensorSpec
@@ -41,7 +41,7 @@ def read(folder: Path) -> Weights:
         module = {plain_name(k): t for k, t in state["module"].items() if isinstance(t, DiskTensor)}
         buffers = set(map(plain_name, state["buffer_names"]))
         partitioned = not (folder / _WHOLE_MODEL).exists()
-        # Under ZeRO-3 the module's parameters are empty. Under ZeRO-1 only it has the frozen ones.
+        # Under ZeRO-3 `module`'s parameters are empty. Under ZeRO-1 it alone has the frozen ones.
         tensors: dict[str, Any] = {
             k: t for k, t in module.items() if k in buffers or not partitioned
         }
@@ -51,7 +51,7 @@ def read(folder: Path) -> Weights:
             tensors |= {k: t for k, t in _merged(folder.absolute()).items() if k not in buffers}
             description = "the fp32 masters of DeepSpeed's ZeRO"
     specs = {k: TensorSpec(tuple(t.shape), module.get(k, t).dtype) for k, t in tensors.items()}
-    lazy = deferred(specs, lambda key: tensors[key].contiguous().read)
+    lazy = opened_on_demand(specs, lambda key: tensors[key].contiguous().read)
     return Weights(folder, "zero", lazy, description, buffers)
 
 
@@ -83,12 +83,12 @@ def _merged(folder: Path) -> dict[str, Any]:
         state.get("optimizer_state_dict", {}).setdefault("zero_stage", 1)
         return state
 
-    chatter = io.StringIO()
+    discarded = io.StringIO()
     with (
         chdir(folder),  # the reader would take brackets in the path for a pattern
         patch.object(torch, "load", load),
-        redirect_stdout(chatter),
-        redirect_stderr(chatter),
+        redirect_stdout(discarded),
+        redirect_stderr(discarded),
     ):
         merged = get_fp32_state_dict_from_zero_checkpoint(".", tag=".", lazy_mode=True)
     return {plain_name(key): tensor for key, tensor in merged.items()}
