@@ -218,7 +218,7 @@ class AverageSet:
             return progress.fit.choice
         if choice.mix or choice == Choice("live"):
             return choice
-        own = self.method(choice).offers[0]
+        own = self.method(choice).readable_weights[0]
         return replace(choice, weights=own) if choice.weights == "bema" else choice
 
     def blend(self, choice: Choice, progress: Progress) -> Blend:
@@ -257,19 +257,28 @@ class AverageSet:
                 f"This run has no average named {choice.average!r}. Its extra ones: "
                 f"{', '.join(self.extra) or 'none'}."
             )
-        offered = ["bema", *(weights for method in named for weights in method.offers), "live"]
+        offered = [
+            "bema",
+            *(weights for method in named for weights in method.readable_weights),
+            "live",
+        ]
         if choice.weights not in offered:
             raise InputError(
                 f"With method {named[0].config.method!r}, the weights to read are one of "
                 f"{', '.join(map(repr, offered))}, not {choice.weights!r}."
             )
         if not choice.values:
-            return next((method for method in named if choice.weights in method.offers), named[0])
+            return next(
+                (method for method in named if choice.weights in method.readable_weights), named[0]
+            )
         for method in named:
-            if [*choice.values] == [method.takes] and choice.weights in ("bema", method.offers[0]):
+            if [*choice.values] == [method.read_argument] and choice.weights in (
+                "bema",
+                method.readable_weights[0],
+            ):
                 if THETA0 not in self.state_names:
                     raise InputError(
-                        f'{method.takes} needs θ₀, which method "{self.main.method}" does not keep.'
+                        f'{method.read_argument} needs θ₀, which method "{self.main.method}" does not keep.'
                     )
                 return method
         raise InputError(
@@ -291,7 +300,7 @@ class AverageSet:
             f"The average has made no update yet, so these are the live weights: this is step "
             f"{progress.step}"
         )
-        if "update_freq" in method.ignores:
+        if "update_freq" in method.unused_settings:
             return f"{start}, and the first comes at step {origin + 1}."
         return (
             f"{start}, and with update_freq={config.update_freq} and "

@@ -99,7 +99,7 @@ class BEMAConfig:
 
     def uses(self, setting: str) -> bool:
         """Whether the setting has an effect under this `method`."""
-        return any(setting not in kind.ignores for kind in METHODS[self.method])
+        return any(setting not in kind.unused_settings for kind in METHODS[self.method])
 
     def given(self) -> set[str]:
         """The names of the settings that the caller chose.

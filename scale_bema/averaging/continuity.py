@@ -192,7 +192,7 @@ class _WeightCheck:
     """
 
     def __init__(self, adapter: Adapter, step: int) -> None:
-        shards = [(i, s) for i in adapter.stepped() for s in adapter.shards[i] if s.numel]
+        shards = [(i, s) for i in adapter.optimized_indices() for s in adapter.shards[i] if s.numel]
         shards = shards[:: math.ceil(len(shards) / _TENSORS) or 1]
         self._adapter, self._sampled = adapter, [(i, s, _first_row(s)) for i, s in shards]
         sizes = (min(shard.size[-1], _ELEMENTS) if shard.size else 1 for _, shard in shards)
@@ -325,7 +325,11 @@ class _LoadCheck:
 
     def _checksums(self) -> list[float]:
         masters, shards = self._adapter.masters(), self._adapter.shards
-        boxes = (s.view(masters[i].detach()) for i in self._adapter.stepped() for s in shards[i])
+        boxes = (
+            s.view(masters[i].detach())
+            for i in self._adapter.optimized_indices()
+            for s in shards[i]
+        )
         return [box.sum(dtype=torch.float32).item() for box in boxes]
 
     def _is_partial_and_unverifiable(self) -> bool:

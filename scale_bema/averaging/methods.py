@@ -1,7 +1,7 @@
 """The averaging methods: the state that each keeps, how it is updated, and how it is read.
 
 A method touches no tensor. It states its updates and reads as a `Blend` of named tensors, so a new
-one is a subclass of `Method` here and an entry in `AVERAGES`, and needs no kernel.
+one is a subclass of `Method` here and an entry in `METHOD_CLASSES`, and needs no kernel.
 
 θ is the live weights, θ₀ the weights at which averaging began, and t the optimizer steps applied.
 """
@@ -40,11 +40,11 @@ class Method(ABC):
     """Its name, if it is an extra average."""
 
     name: ClassVar[str]
-    offers: ClassVar[tuple[str, ...]]
+    readable_weights: ClassVar[tuple[str, ...]]
     """The weights that can be read from its state, its own first."""
-    ignores: ClassVar[tuple[str, ...]] = ("gamma",)
+    unused_settings: ClassVar[tuple[str, ...]] = ("gamma",)
     """The fields of `BEMAConfig` that have no effect on it."""
-    takes: ClassVar[str | None] = None
+    read_argument: ClassVar[str | None] = None
     """The argument, "alpha" or "shrink", with which a read may move its weights along θ − θ₀."""
 
     @abstractmethod
@@ -57,7 +57,7 @@ class Method(ABC):
 
     @abstractmethod
     def read(self, weights: str, clock: Clock, value: float | None = None) -> Blend:
-        """How to compute `weights`, one of its `offers`. `value` is what it `takes`."""
+        """How to compute `weights`, one of `readable_weights`. `value` is its `read_argument`."""
 
     def check(self) -> None:  # noqa: B027
         """Raise if the settings do not suit this method."""
@@ -104,7 +104,7 @@ class EMA(Method):
     """The exponential moving average: EMA ← EMA + β·(θ − EMA)."""
 
     name = "ema"
-    offers: ClassVar[tuple[str, ...]] = ("ema",)
+    readable_weights: ClassVar[tuple[str, ...]] = ("ema",)
 
     def state_names(self) -> tuple[str, ...]:
         return (self.prefixed("ema"),)
@@ -136,8 +136,8 @@ class BiasCorrectedEMA(EMA):
     """BEMA (Block and Zhang, arXiv 2508.00180): EMA + α·(θ − θ₀), computed when it is read."""
 
     name = "bema"
-    offers = ("standard", "ema")
-    takes = "alpha"
+    readable_weights = ("standard", "ema")
+    read_argument = "alpha"
 
     def state_names(self) -> tuple[str, ...]:
         return (*super().state_names(), THETA0)
@@ -151,7 +151,7 @@ class DEMA(EMA):
     """The double EMA: 2·EMA − EMA(EMA)."""
 
     name = "dema"
-    offers = ("dema", "ema")
+    readable_weights = ("dema", "ema")
 
     def state_names(self) -> tuple[str, ...]:
         return self.prefixed("ema"), self.prefixed("ema_of_ema")
@@ -174,7 +174,7 @@ class OUEMA(Method):
     """The Ornstein-Uhlenbeck EMA: an EMA of (θ − α·θ₀)/(1 − α)."""
 
     name = "ouema"
-    offers = ("ouema",)
+    readable_weights = ("ouema",)
 
     def check(self) -> None:
         first = self.config.update_after + self.config.update_freq
@@ -203,8 +203,8 @@ class Power(Method):
     """
 
     name = "power"
-    offers = ("power",)
-    ignores = (
+    readable_weights = ("power",)
+    unused_settings = (
         "update_freq",
         "ema_power",
         "bias_power",
@@ -213,7 +213,7 @@ class Power(Method):
         "min_ema_multiplier",
         "decay",
     )
-    takes = "shrink"
+    read_argument = "shrink"
 
     def state_names(self) -> tuple[str, ...]:
         return (self.prefixed("power"),)
@@ -253,15 +253,15 @@ def _schedule() -> list[int]:
     return steps
 
 
-AVERAGES: dict[str, type[Method]] = {
+METHOD_CLASSES: dict[str, type[Method]] = {
     kind.name: kind for kind in (BiasCorrectedEMA, EMA, OUEMA, DEMA, Power)
 }
 
 METHODS: dict[str, tuple[type[Method], ...]] = {
     "auto": (Power, BiasCorrectedEMA),
-    **{name: (kind,) for name, kind in AVERAGES.items()},
+    **{name: (kind,) for name, kind in METHOD_CLASSES.items()},
 }
 """The averages that each `method` keeps. Until `tune` has fitted a mix, a read gives the first."""
 
-WEIGHTS = (*AVERAGES, "standard", "live")
+WEIGHTS = (*METHOD_CLASSES, "standard", "live")
 """What can be swapped in or exported, if the run keeps it."""

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from scale_bema.averaging.config import BEMAConfig
-from scale_bema.averaging.methods import AVERAGES
+from scale_bema.averaging.methods import METHOD_CLASSES
 from scale_bema.cli.flags import Parser, add_checkpoint_flags
 from scale_bema.posthoc.recipe import MERGES
 from scale_bema.text import printable
@@ -78,7 +78,7 @@ def _parser() -> Parser:
     add = parser.add_argument_group("the average").add_argument
     add(
         "--method",
-        choices=[*AVERAGES, *MERGES],
+        choices=[*METHOD_CLASSES, *MERGES],
         help="how to merge the live weights (default: the run's stored average, or else power)",
     )
     add("--last", metavar="N", type=int, help="mean and wsm take only the last N checkpoints")

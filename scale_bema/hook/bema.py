@@ -87,9 +87,9 @@ def attach(
         averages = AverageSet(config or BEMAConfig(), {} if extra is None else extra, is_peft)
         average = AverageState(adapter, averages, StatePlacement(offload, device), step)
         listener = EngineListener(average, sharded=state_dict.is_sharded(adapter.shards))
-        if adapter.unmapped_masters and ranks.rank() == 0:
+        if adapter.masters_hidden_by and ranks.rank() == 0:
             warnings.warn(
-                f"BEMA cannot reach the master weights under {adapter.unmapped_masters}, so it "
+                f"BEMA cannot reach the master weights under {adapter.masters_hidden_by}, so it "
                 f"averages the weights that the model computes with, in fp32.",
                 stacklevel=2,
             )

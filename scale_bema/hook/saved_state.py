@@ -59,7 +59,7 @@ class Record:
             fit=fit.choice.as_json() if fit and fit.step == progress.step else None,
             run=progress.run,
             export=vars(plan_for(average.adapter)),
-            follows_working_weights=average.adapter.unmapped_masters is not None,
+            follows_working_weights=average.adapter.masters_hidden_by is not None,
         )
 
 

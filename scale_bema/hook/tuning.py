@@ -70,7 +70,7 @@ class Search:
 
         # The live weights and each method's own are always tried, and the earliest wins a tie.
         named = [Choice("live")] + [
-            Choice(method.offers[0], method.average)
+            Choice(method.readable_weights[0], method.average)
             for method in averages.methods
             if method.clock(progress) and method.average in (None, *averages.extra)
         ]

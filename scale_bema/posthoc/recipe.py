@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from scale_bema.averaging.average_set import Choice
 from scale_bema.averaging.blend import LIVE, THETA0, Blend, Update
 from scale_bema.averaging.config import BEMAConfig
-from scale_bema.averaging.methods import AVERAGES, Clock
+from scale_bema.averaging.methods import METHOD_CLASSES, Clock
 from scale_bema.errors import InputError
 from scale_bema.export.record import ExportRecord
 from scale_bema.text import first_few
@@ -92,14 +92,16 @@ def _flags(name: str) -> set[str]:
     """The settings that a method takes."""
     if name in MERGES:
         return {"method", "last"}
-    method = AVERAGES[name]
-    return {*_CONFIG, *filter(None, [method.takes]), "initial"} - set(method.ignores)
+    method = METHOD_CLASSES[name]
+    return {*_CONFIG, *filter(None, [method.read_argument]), "initial"} - set(
+        method.unused_settings
+    )
 
 
 def _check_flags(name: str, settings: Mapping[str, Any]) -> None:
     for flag in settings:
         if flag not in _flags(name):
-            owners = " or ".join(f'"{m}"' for m in (*AVERAGES, *MERGES) if flag in _flags(m))
+            owners = " or ".join(f'"{m}"' for m in (*METHOD_CLASSES, *MERGES) if flag in _flags(m))
             raise InputError(
                 f"--{flag} does not apply to --method {name}. Only method {owners} takes it."
             )
@@ -150,12 +152,12 @@ def _hook_method(inputs: Inputs, name: str, settings: Mapping[str, Any]) -> Reci
     if name == "power":
         weight_up_to = {s: ((s - start) / (end - start)) ** (config.gamma + 1) for s in steps}
         steps = [step for step in steps if weight_up_to[step] > NEGLIGIBLE]
-    method = AVERAGES[name](config)
+    method = METHOD_CLASSES[name](config)
     updates = {
         step: method.updates(Clock(step, start, before))
         for before, step in pairwise([start, *steps])
     }
-    weights = method.offers[0]
+    weights = method.readable_weights[0]
     result = method.read(weights, Clock(end, start, steps[-1]), *choice.values.values())
     alpha = sum(result.alphas) if name == "bema" else None
     record = ExportRecord(weights, end, alpha, choice.shrink, bema=config, checkpoints=steps)

@@ -93,7 +93,7 @@ class Adapter(ABC):
     """The model: one module, or a pipeline rank's chunks."""
     refresh_is_collective: bool = False
     """Whether `refresh_model` waits for other ranks."""
-    unmapped_masters: str | None = None
+    masters_hidden_by: str | None = None
     """If `masters()` gives the working weights, the engine's feature that hides the real ones."""
     splits_ties: bool = False
     """Whether a tied weight may have a name on each of two ranks, as in torch's pipelines."""
@@ -118,7 +118,7 @@ class Adapter(ABC):
         masters = self.masters()
         return {index: masters[index] for index in indices}
 
-    def stepped(self) -> Iterable[int]:
+    def optimized_indices(self) -> Iterable[int]:
         """The indices of the masters that an optimizer updates, unlike a target network's."""
         return range(len(self.shards))
 

@@ -75,7 +75,7 @@ class DeepSpeedAdapter(Adapter):
 
         self.partitions = partitions_of(engine)
         self.refresh_is_collective = self.partitions.refresh_is_collective
-        self.unmapped_masters = self.partitions.unmapped_masters
+        self.masters_hidden_by = self.partitions.masters_hidden_by
 
         def locate(parameter: torch.Tensor) -> Placement:
             if id(parameter) not in placements:

@@ -30,7 +30,7 @@ class Partitions(ABC):
 
     # `DeepSpeedAdapter` copies these two attributes, and forwards its methods of the same names.
     refresh_is_collective = False
-    unmapped_masters: str | None = None
+    masters_hidden_by: str | None = None
 
     def __init__(self, engine: Any) -> None:
         self.optimizer = engine.optimizer
@@ -253,7 +253,7 @@ class SuperOffload(Zero3):
     So the average follows the working weights.
     """
 
-    unmapped_masters = "SuperOffload"
+    masters_hidden_by = "SuperOffload"
 
     def masters(self) -> Tensors:
         return self.working()
@@ -264,13 +264,13 @@ class NVMe(Zero3):
 
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
-        self.unmapped_masters = "NVMe offload" if self.optimizer.swap_optimizer else None
+        self.masters_hidden_by = "NVMe offload" if self.optimizer.swap_optimizer else None
 
     def parameters(self) -> Sequence[Tensors]:
         return [[parameter] for parameter in self._trained]
 
     def masters(self) -> Tensors:
-        if self.unmapped_masters:
+        if self.masters_hidden_by:
             return self.working()  # the masters are on disk between steps
         groups = self.optimizer.fp16_partitioned_groups
         return [

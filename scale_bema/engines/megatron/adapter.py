@@ -90,7 +90,7 @@ class MegatronAdapter(Adapter):
         # Pipeline stages hold different layers, so a refusal may come up on one of them only.
         with ranks.raise_on_all_ranks(UnsupportedError, "Mapping the Megatron model"):
             masters = self._find_masters()
-            self.trained, self.unmapped_masters = masters.local, masters.hidden_by
+            self.trained, self.masters_hidden_by = masters.local, masters.hidden_by
             self._other_gathers = masters.gathers
             self._masters_are_split = bool(self._gathering or masters.gathers)
             # Cached, since thousands of `values()` calls would slow an update by up to a tenth.

@@ -68,7 +68,7 @@ class TorchOptimizerAdapter(Adapter):
     def working(self) -> list[torch.Tensor]:
         return self.masters()
 
-    def stepped(self) -> list[int]:
+    def optimized_indices(self) -> list[int]:
         held = self.step_watcher.weights()
         return [i for i, p in enumerate(self._parts) if id(self._optimizer_param(p.source)) in held]
 
