@@ -272,13 +272,11 @@ class AverageSet:
                 (method for method in named if choice.weights in method.readable_weights), named[0]
             )
         for method in named:
-            if [*choice.values] == [method.read_argument] and choice.weights in (
-                "bema",
-                method.readable_weights[0],
-            ):
+            argument, own_weights = method.read_argument, method.readable_weights[0]
+            if [*choice.values] == [argument] and choice.weights in ("bema", own_weights):
                 if THETA0 not in self.state_names:
                     raise InputError(
-                        f'{method.read_argument} needs θ₀, which method "{self.main.method}" does not keep.'
+                        f'{argument} needs θ₀, which method "{self.main.method}" does not keep.'
                     )
                 return method
         raise InputError(

@@ -72,6 +72,11 @@ class BEMAConfig:
     """The power average weighs step τ by τ^γ, so a larger γ averages over fewer steps."""
 
     def __post_init__(self) -> None:
+        if str(self.update_freq) == "auto":
+            raise InputError(
+                'Only a callback, which knows the length of the run, takes update_freq="auto". '
+                "Here give about 2.5·√steps."
+            )
         if self.method not in tuple(METHODS):
             raise InputError(f"method is one of {tuple(METHODS)}, not {self.method!r}.")
         for field in fields(self):

@@ -71,7 +71,7 @@ def _parser() -> Parser:
         "log_dir",
         metavar="LOG_DIR",
         type=Path,
-        help="searched recursively; or one event file, or a Trainer's trainer_state.json",
+        help="searched recursively; or one event file, metrics.jsonl or trainer_state.json",
     )
     add(
         "--output_path",

@@ -72,7 +72,8 @@ def _check_options(
         if name not in known:
             raise InputError(
                 f"attach takes no option {name!r} for a {engine} model. The options of that "
-                f"engine are: {', '.join(known) or 'none'}."
+                f"engine are: {', '.join(known) or 'none'}. Settings of the average go in a "
+                f"BEMAConfig, as the second argument."
             )
 
 

@@ -134,14 +134,14 @@ class Verdict:
         lines = [f"Ship {run / self.folder}", f"It holds {self.weights} at step {self.step:,}."]
         if self.why_untuned:
             lines.append(f"Nothing was tuned: {self.why_untuned}.")
-        if self.test and not self.rejected and self.fit not in (None, self.weights):
-            lines.append(f"Tuning found {self.fit}, which did not clearly do better in the test.")
         if self.test:
             lines.append(self._describe(self.test))
         elif self.trials:
             lines.append(
                 f"No average beat them on {self.selection_examples:,} held-out example(s)."
             )
+        if self.test and not self.rejected and self.fit not in (None, self.weights):
+            lines.append(f"Tuning found {self.fit}, which did not clearly do better in that test.")
         return lines
 
     def _describe(self, test: Comparison) -> str:
@@ -156,7 +156,7 @@ class Verdict:
         if test.standard_error is not None:
             text += f" ± {test.standard_error:.4f} (standard error)"
         if test.is_small:
-            return f"{text}. That is too little data to tell it from noise."
+            return f"{text}. That is too little data to be sure."
         if test.standard_error is None:
             return f"{text}. Its standard error is not known."
         within_noise = abs(test.gain) <= 2 * test.standard_error

@@ -21,6 +21,7 @@ from tensorboard.compat.proto import types_pb2
 from tensorboard.util.tensor_util import make_ndarray
 
 from scale_bema.errors import InputError
+from scale_bema.file_names import METRICS
 from scale_bema.files import atomic_write
 from scale_bema.metrics.event_restarts import (
     KEPT,
@@ -32,7 +33,9 @@ from scale_bema.metrics.event_restarts import (
     split_at_restarts,
 )
 from scale_bema.metrics.log_history import TRAINER_STATE, find_trainer_state, read_history
+from scale_bema.metrics.sinks import read_rows, values_of
 from scale_bema.metrics.tensorboard import EventReader, is_restart, scalars_record, version_record
+from scale_bema.provenance.manifest import MANIFEST
 
 _CONFLICTS_SHOWN = 5
 
@@ -102,7 +105,7 @@ def write_tensorboard(curves: Mapping[str, np.ndarray], folder: Path) -> None:
 
 
 def _find_log_files(log_dir: Path) -> tuple[list[Path], list[str]]:
-    """Each event file once, or else a Trainer's state; and a warning for each unreadable folder."""
+    """Each event file once, or else one JSON log; and a warning for each unreadable folder."""
     if not os.path.exists(log_dir):  # noqa: PTH110 (Path.exists raises on too long a name)
         raise InputError(f"{log_dir} does not exist. It must be a local folder or event file.")
     if log_dir.is_file():
@@ -113,7 +116,13 @@ def _find_log_files(log_dir: Path) -> tuple[list[Path], list[str]]:
     for top, subfolders, names in os.walk(log_dir, onerror=errors.append, followlinks=True):
         folder = Path(top)
         visited.add(folder.resolve())
-        subfolders[:] = sorted(sub for sub in subfolders if (folder / sub).resolve() not in visited)
+        subfolders[:] = [
+            name
+            for name in sorted(subfolders)
+            if (folder / name).resolve() not in visited
+            # A code snapshot holds the project's files, whose logs are not this run's.
+            if not os.path.exists(folder / name / MANIFEST)  # noqa: PTH110 (it may be unreadable)
+        ]
         for name in sorted(names):
             # rsync and macOS leave hidden files beside the real one, and the profiler a stub.
             is_stray = name.startswith(".") or name.endswith(".profile-empty")
@@ -122,10 +131,13 @@ def _find_log_files(log_dir: Path) -> tuple[list[Path], list[str]]:
     warnings = [f"{error.filename} cannot be read: {error.strerror}" for error in errors]
     if files:
         return list(files.values()), warnings
+    if (log_dir / METRICS).is_file():
+        return [log_dir / METRICS], warnings
     if state := find_trainer_state(log_dir):
         return [state], warnings
     raise InputError(
-        f"There is no TensorBoard event file (*tfevents*) under {log_dir}, and no {TRAINER_STATE}."
+        f"There is no TensorBoard event file (*tfevents*) under {log_dir}, no {METRICS} and "
+        f"no {TRAINER_STATE}."
     )
 
 
@@ -140,7 +152,8 @@ class _LogFile:
         self.created = 0.0
         # The host and the process id in `events.out.tfevents.TIME.HOST.PID.COUNTER`.
         self.process = path.name.split(".")[4:-1]
-        read = self._read_trainer_state if path.suffix.lower() == ".json" else self._read_events
+        is_json = path.suffix.lower() in (".json", ".jsonl")
+        read = self._read_history if is_json else self._read_events
         points = (
             (MARKER if tag is None else tag_numbers.setdefault(tag, len(tag_numbers)), *rest, KEPT)
             for tag, *rest in read()
@@ -165,12 +178,20 @@ class _LogFile:
             reader.problems.append(f"cannot be read: {error.strerror}")
         self.problems = [f"{self.path} {problem}" for problem in reader.problems]
 
-    def _read_trainer_state(self) -> Iterator[tuple[str | None, int, float, float]]:
-        history = read_history(self.path)
-        time = self.path.stat().st_mtime  # The history has no times of its own.
+    def _read_history(self) -> Iterator[tuple[str | None, int, float, float]]:
+        """A `metrics.jsonl` or a Trainer's state. Neither keeps points that a restart abandoned."""
+        if self.path.suffix.lower() == ".jsonl":
+            history = [(row["step"], _numbers_in(row)) for row in read_rows(self.path)]
+        else:
+            history = read_history(self.path)
+        time = self.path.stat().st_mtime  # A Trainer's state has no times of its own.
         for step, values in history:
             self.tags.update(values)
             yield from ((tag, step, value, time) for tag, value in values.items())
+
+
+def _numbers_in(row: Mapping[str, Any]) -> dict[str, float]:
+    return {tag: value for tag, value in values_of(row).items() if isinstance(value, int | float)}
 
 
 def _scalar(entry: Any, plugins: dict[str, str]) -> float | None:

@@ -14,7 +14,7 @@ from scale_bema.export.record import ExportRecord, read_record
 from scale_bema.export.tensors import Tensors, lazy, spec_of
 from scale_bema.export.weights import Weights, open_weights
 from scale_bema.export.weights.base import kind_of
-from scale_bema.file_names import BEMA_MODEL, CHECKPOINTS
+from scale_bema.file_names import BEMA_MODEL, CHECKPOINTS, EXPORT_RECORD
 from scale_bema.hook import saved_state
 from scale_bema.posthoc.inputs import Say, checkpoints_in, named_step, step_of
 from scale_bema.posthoc.layout import Layout, layout_of, merged_layout
@@ -79,6 +79,8 @@ def _open(
             faults.append(fault)
     if faults:
         raise faults[0]
+    if choice != Choice("live") and (checkpoint / EXPORT_RECORD).exists():
+        raise InputError(f"{checkpoint} is an export already. Give its run, or a checkpoint.")
     if choice != Choice("live"):
         raise InputError(
             f"{why_no_state(checkpoint, allow_pickle)} It has only live weights, which "

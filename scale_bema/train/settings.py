@@ -80,7 +80,7 @@ class BEMASettings:
     enabled: bool | None = None
     """Average the weights. A bare `--bema`, or any other setting here, turns it on."""
     update_freq: int | None = None
-    """Steps between updates. By default chosen to suit the run's length."""
+    """Steps between updates. Leave it out to have it suit the run's length."""
     ema_power: float | None = None
     """How fast β, the newest weights' share of the EMA, decays. By default 0.5."""
     bias_power: float | None = None

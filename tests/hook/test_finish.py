@@ -88,7 +88,7 @@ def test_a_gain_may_be_within_noise(count, spread, tmp_path):
     targets[test] += noise - noise.mean()
     verdict = finish(bema, tmp_path, squared_errors(model, targets))
     assert verdict.test.gain == pytest.approx(0.25)
-    assert verdict.lines(tmp_path)[-1].endswith("within noise." if count > 20 else "from noise.")
+    assert verdict.lines(tmp_path)[-1].endswith("within noise." if count > 20 else "be sure.")
 
 
 @pytest.mark.parametrize("count", [1, 100])

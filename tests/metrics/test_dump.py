@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import subprocess
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.util.tensor_util import make_tensor_proto
 
 from scale_bema.cli.main import main
+from scale_bema.metrics import MetricLogger, MetricsConfig
+from scale_bema.provenance import take_snapshot
 from tests.metrics.logs import curve, dump, point, points, write_events
 from tests.metrics.readers import read_accumulator
 
@@ -158,3 +161,16 @@ def test_a_runs_own_records_are_never_overwritten(logs, capsys, name):
     assert main(["metrics", "dump", str(logs), "--output_path", str(logs / name)]) == 2
     assert "end it in .json" in capsys.readouterr().err
     assert (logs / name).read_text() == "kept"
+
+
+@pytest.mark.parametrize("tensorboard", [True, False])
+def test_a_run_gives_its_own_curve_and_not_one_in_its_code_snapshot(tensorboard, tmp_path):
+    project, run = tmp_path / "project", tmp_path / "run"
+    write_events(project / "samples", points(1, range(1, 9), 9.0))
+    subprocess.run("git init -q && git add .", shell=True, cwd=project, check=True)
+    take_snapshot(run / "code", source=project)
+    assert [*run.rglob("*tfevents*")]
+    with MetricLogger(run, MetricsConfig(tensorboard=tensorboard), resume_step=0) as logger:
+        for step in (1, 2):
+            logger.log(step, {"loss": 0.5})
+    assert dump(run) == dump(run / "metrics.jsonl") == {"loss": curve((range(1, 3), 0.5))}

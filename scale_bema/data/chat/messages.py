@@ -4,6 +4,8 @@ Afterwards each message has a `role` and a `content` that is text. Its calls are
 and an answer that gets no loss has `"weight": 0`.
 """
 
+import difflib
+import functools
 from typing import Any
 
 from scale_bema.data.chat.nested import as_list, as_object, decoded
@@ -121,6 +123,12 @@ def _decoded_throughout(value: Any) -> Any:
     return value
 
 
+@functools.lru_cache
+def _is_misspelt_assistant(role: str) -> bool:
+    """Many templates print any role, so nothing else would notice that the turn is not trained."""
+    return role != "assistant" and bool(difflib.get_close_matches(role, ["assistant"], cutoff=0.8))
+
+
 def _read_message(raw: Any, where: str) -> Message:
     if not isinstance(raw, dict):
         raise InputError(f"{where}: expected an object with 'role' and 'content', not {show(raw)}.")
@@ -136,6 +144,8 @@ def _read_message(raw: Any, where: str) -> Message:
             raise InputError(f"{where}: there is no {key!r}. Keys found: {show_keys(message)}.")
     role = as_text(message["role"], "role", where).strip().lower()
     message["role"] = ROLES.get(role, role)
+    if _is_misspelt_assistant(role):
+        raise InputError(f"{where}: the role {show(role)} would get no loss. Is it 'assistant'?")
     parts = []
     if isinstance(message["content"], list):
         parts = list(map(decoded, message["content"]))

@@ -100,3 +100,9 @@ def test_content_in_parts_as_in_llama_factory_v1(texts):
     question = ASK | {"content": [{"type": "text", "value": "q"}], "loss_weight": 0.0}
     row = {"messages": [question, answer(parts, loss_weight=1.0)]}
     assert texts(row) == [f"[u]q$[a]«(why)so{call}$»"]
+
+
+@pytest.mark.parametrize("role", ["asistant", "Assistent", "assitant", "assistant:"])
+def test_a_misspelt_assistant_is_not_left_out_of_the_loss(texts, role):
+    with pytest.raises(InputError, match=r"line 1.*would get no loss"):
+        texts({"messages": [ASK, {"role": role, "content": "a"}, ASK, answer("b")]})
