@@ -91,6 +91,8 @@ def entry(folder, flags, kill_at=None):
     except SystemExit as stop:
         assert not stop.code
     finally:
+        if writer := global_vars.get_tensorboard_writer():
+            writer.flush()  # a test's rank exits too quickly for the writer's thread
         _end_workers()
 
 
