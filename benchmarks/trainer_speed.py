@@ -78,7 +78,7 @@ def ours(run: Run, folder: str, *flags: str) -> None:
     read, tokens = StepMeter.read, []
 
     def read_and_mark(meter, batch, *more):
-        tokens.append(batch.real_tokens)
+        tokens.append(int(batch.lengths.sum()))
         run.step_ended(sum(tokens))
         return read(meter, batch, *more)
 

@@ -1,4 +1,4 @@
-"""How often `scale-bema export` opens the files of a ZeRO-3 checkpoint, under a hard `ulimit -n`.
+"""How often `scale-bema export` opens the files of a ZeRO-3 checkpoint, under `ulimit -n`.
 
 The model has the 70B's tensors, each with a piece on every rank, but they are narrow.
 """
@@ -73,8 +73,9 @@ def _reshard(checkpoint: Path, size: int) -> None:
                     store.write(saved.folder, kind, pieces, meta)
 
 
-def _export(checkpoint: Path, ulimit: int) -> dict:
-    resource.setrlimit(resource.RLIMIT_NOFILE, (ulimit, ulimit))
+def _export(checkpoint: Path, ulimit: int, is_hard: bool) -> dict:
+    hard = ulimit if is_hard else resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (ulimit, hard))
     opened, seconds = Counter(), []
 
     def export() -> None:
@@ -101,15 +102,18 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=1024)
     parser.add_argument("--layers", type=int, default=80)
     parser.add_argument("--ulimit", type=int, default=1024)
+    parser.add_argument("--hard", action="store_true", help="the hard limit too")
     args = parser.parse_args()
-    table = Table(f"scale-bema export with at most {args.ulimit:,} open files", [])
+    table = Table(f"scale-bema export under ulimit -n {args.ulimit}", [])
     jobs = {1: partial(llama, 32), args.ranks: partial(_narrow_llama, args.layers, args.ranks)}
     for size, build in jobs.items():
         with tempfile.TemporaryDirectory() as name:
             checkpoint = in_child(_train_one_step, build, Path(name))
             if size > 1:
                 in_child(_reshard, checkpoint, size)
-            table.rows.append({"Ranks": size} | in_child(_export, checkpoint, args.ulimit))
+            table.rows.append(
+                {"Ranks": size} | in_child(_export, checkpoint, args.ulimit, args.hard)
+            )
     print(table.markdown())
 
 
