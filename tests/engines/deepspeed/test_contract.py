@@ -18,6 +18,8 @@ SET_UPS = {
     "zero0-fused-fp16": (2, build("FusedJob", 0, "fp16")),
     "zero1-fp32": (2, build("EngineJob", 1)),
     "zero2-bf16": (2, build("EngineJob", 2, "bf16")),
+    "zero2-fp16": (2, build("EngineJob", 2, "fp16")),
+    "zero3-fp16": (2, build("EngineJob", 3, "fp16")),
     "zero3-bf16": (2, build("EngineJob", 3, "bf16")),
     "zero3-fp32-3-ranks": (3, build("EngineJob", 3)),
     "zero3-1-rank": (1, build("EngineJob", 3, "bf16")),
@@ -34,7 +36,9 @@ SET_UPS = {
     "autotp-zero0": (2, build("AutoTPJob", 0)),
     "autotp-zero2-2-replicas": (4, build("AutoTPJob", 2, "bf16")),
     "ulysses-zero1": (2, build("UlyssesJob", 1, "bf16")),
+    "ulysses-zero3": (2, build("UlyssesJob", 3, "bf16")),
     "muon-zero2": (2, build("MuonJob", 2, "bf16")),
+    "muon-zero3": (2, build("MuonJob", 3, "bf16")),
     "lora-zero3": (2, build("LoraJob", 3, "bf16")),
 }
 WITH_ALL_CHECKS = {"zero2-bf16", "zero3-fp32-3-ranks", "pipeline-zero0"}

@@ -37,6 +37,7 @@ SET_UPS = {
     "pipeline traced": (2, jobs.Traced),
     "pipeline and ddp": (4, partial(Pipeline, wrap="split ddp")),
     "pipeline and fsdp": (4, partial(INTERLEAVED, wrap="fsdp")),
+    "pipeline and tensor parallel": (4, partial(Pipeline, wrap="tensor")),
 }
 WITH_ALL_CHECKS = {
     "vision",
