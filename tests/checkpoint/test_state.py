@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from scale_bema.checkpoint import atomic, tensor_file
-from scale_bema.checkpoint.store import SPAN_BYTES, Store
+from scale_bema.checkpoint.store import Store
+from scale_bema.checkpoint.store.rank_file import SPAN_BYTES
 from scale_bema.errors import CheckpointError, DamagedCheckpointError
 from scale_bema.hook.saved_state import KIND
 from scale_bema.sharding.shard import Shard
