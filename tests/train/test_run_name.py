@@ -88,6 +88,7 @@ def test_a_replaced_setting_is_not_in_the_name(tmp_path):
     assert str(output_dir(config)) == name("--warmup_ratio 0.1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sample", ["run-v1", "run-v2"])
 def test_only_the_command_of_an_earlier_releases_run_is_refused(sample, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
