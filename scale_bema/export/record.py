@@ -134,18 +134,20 @@ class Verdict:
         lines = [f"Ship {run / self.folder}", f"It holds {self.weights} at step {self.step:,}."]
         if self.why_untuned:
             lines.append(f"Nothing was tuned: {self.why_untuned}.")
+        tested = self.rejected  # named where "its" could mean other weights
+        if self.test and not self.rejected and self.fit not in (None, self.weights):
+            lines.append(f"Tuning found {self.fit}, which did not clearly do better in the test.")
+            tested = self.weights
         if self.test:
-            lines.append(self._describe(self.test))
+            subject = f"the {self.metric} of {tested}" if tested else f"its {self.metric}"
+            lines.append(self._describe(self.test, subject))
         elif self.trials:
             lines.append(
                 f"No average beat them on {self.selection_examples:,} held-out example(s)."
             )
-        if self.test and not self.rejected and self.fit not in (None, self.weights):
-            lines.append(f"Tuning found {self.fit}, which did not clearly do better in that test.")
         return lines
 
-    def _describe(self, test: Comparison) -> str:
-        subject = f"the {self.metric} of {self.rejected}" if self.rejected else f"its {self.metric}"
+    def _describe(self, test: Comparison, subject: str) -> str:
         start = f"On {test.examples:,} held-out example(s) that took no part in tuning, {subject}"
         if test.score is None:
             return f"{start} is not finite."

@@ -6,6 +6,7 @@
 """
 
 import shutil
+from functools import partial
 
 import pytest
 
@@ -112,3 +113,12 @@ def test_a_tuned_run_goes_on_with_its_whole_state(argv, steps, trajectory, tmp_p
     assert_same_weights(export(folder, out), folder / "bema")
     assert_same_weights(folder / "tuned.old1", TUNED / "run/tuned")
     assert not (folder / "tuned").exists() and not (folder / "tuning.json").exists()
+
+
+@pytest.mark.slow
+def test_its_default_folder_is_named_before_a_setting_without_effect_is_refused(tmp_path):
+    copy = shutil.copytree(SAMPLE, tmp_path / "copy")
+    (copy / "runs").mkdir()
+    (copy / "run").rename(copy / "runs/model-0f1ae4b4")
+    command = [*COMMAND[:-2], "--min_lr", 0]  # A new run at a constant rate would refuse it.
+    assert "give --output_dir runs/model-0f1ae4b4" in refusal(1, command, partial(launch, cwd=copy))
