@@ -21,7 +21,7 @@ from simpleeval import DEFAULT_OPERATORS, InvalidExpression, SimpleEval
 
 from scale_bema.errors import InputError
 from scale_bema.metrics.log_history import history_of, is_trainer_state
-from scale_bema.metrics.sinks import parse_row, values_of
+from scale_bema.metrics.sinks import read_all_rows, values_of
 
 MAX_LENGTH = 2000
 _MAX_DEPTH = 100
@@ -175,14 +175,9 @@ def run_check(expression: str, data: Data) -> CheckResult:
 
 def _read_lines(path: Path) -> dict[str, dict[int, Any]]:
     tags: dict[str, dict[int, Any]] = defaultdict(dict)
-    with path.open("rb") as lines:
-        for number, line in enumerate(lines, start=1):
-            if row := parse_row(line):
-                for tag, value in values_of(row).items():
-                    tags[tag][row["step"]] = value
-            # A check must not pass because rows were skipped. Only the last line may be cut off.
-            elif line.endswith(b"\n") and not line.isspace():
-                raise InputError(f'Line {number} of {path} is not like {{"step": 1, "tag": 0.5}}.')
+    for row in read_all_rows(path):
+        for tag, value in values_of(row).items():
+            tags[tag][row["step"]] = value
     if not tags:
         raise InputError(f'{path} has no metrics. Each line is like {{"step": 1, "tag": 0.5}}.')
     return tags

@@ -33,7 +33,7 @@ from scale_bema.metrics.event_restarts import (
     split_at_restarts,
 )
 from scale_bema.metrics.log_history import TRAINER_STATE, find_trainer_state, read_history
-from scale_bema.metrics.sinks import read_rows, values_of
+from scale_bema.metrics.sinks import read_all_rows, values_of
 from scale_bema.metrics.tensorboard import EventReader, is_restart, scalars_record, version_record
 from scale_bema.provenance.manifest import MANIFEST
 
@@ -181,7 +181,7 @@ class _LogFile:
     def _read_history(self) -> Iterator[tuple[str | None, int, float, float]]:
         """A `metrics.jsonl` or a Trainer's state. Neither keeps points that a restart abandoned."""
         if self.path.suffix.lower() == ".jsonl":
-            history = [(row["step"], _numbers_in(row)) for row in read_rows(self.path)]
+            history = [(row["step"], _numbers_in(row)) for row in read_all_rows(self.path)]
         else:
             history = read_history(self.path)
         time = self.path.stat().st_mtime  # A Trainer's state has no times of its own.

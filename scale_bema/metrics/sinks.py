@@ -199,6 +199,19 @@ def read_rows(path: Path) -> Iterator[dict[str, Any]]:
             yield from filter(None, map(parse_row, lines))
 
 
+def read_all_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """Like `read_rows`, but only the last line may be cut off.
+
+    For checks and dumps: a check must not pass because rows were skipped.
+    """
+    with path.open("rb") as lines:
+        for number, line in enumerate(lines, start=1):
+            if row := parse_row(line):
+                yield row
+            elif line.endswith(b"\n") and not line.isspace():
+                raise InputError(f'Line {number} of {path} is not like {{"step": 1, "tag": 0.5}}.')
+
+
 def parse_row(line: bytes) -> dict[str, Any] | None:
     try:
         row = json.loads(line)

@@ -174,3 +174,9 @@ def test_a_run_gives_its_own_curve_and_not_one_in_its_code_snapshot(tensorboard,
         for step in (1, 2):
             logger.log(step, {"loss": 0.5})
     assert dump(run) == dump(run / "metrics.jsonl") == {"loss": curve((range(1, 3), 0.5))}
+
+
+def test_a_damaged_line_of_metrics_jsonl_is_not_skipped(tmp_path, capsys):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "loss": 9\n{"step": 2, "loss": 1}\n')
+    assert main(["metrics", "dump", str(tmp_path)]) == 2
+    assert "Line 1 of" in capsys.readouterr().err
